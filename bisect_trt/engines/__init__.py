@@ -1,0 +1,1 @@
+"""Workers, the oracle, and one adapter an engine: the only place that imports an engine."""

@@ -1,0 +1,31 @@
+"""Asks the CUDA driver which GPU this process would use."""
+
+from __future__ import annotations
+
+import ctypes
+import sys
+
+_CAPABILITY_MAJOR, _CAPABILITY_MINOR = 75, 76
+
+
+def describe_gpu() -> dict[str, str]:
+    """`gpu` and `driver`, or else `cannot_run` with the reason."""
+    try:
+        cuda = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+    except OSError:
+        return {"cannot_run": "no NVIDIA driver is installed"}
+    device = ctypes.c_int()
+    status = cuda.cuInit(0) or cuda.cuDeviceGet(ctypes.byref(device), 0)
+    if status:
+        return {"cannot_run": f"the NVIDIA driver finds no usable GPU (CUDA error {status})"}
+
+    name = ctypes.create_string_buffer(256)
+    version, major, minor = ctypes.c_int(), ctypes.c_int(), ctypes.c_int()
+    cuda.cuDeviceGetName(name, len(name), device)
+    cuda.cuDriverGetVersion(ctypes.byref(version))
+    cuda.cuDeviceGetAttribute(ctypes.byref(major), _CAPABILITY_MAJOR, device)
+    cuda.cuDeviceGetAttribute(ctypes.byref(minor), _CAPABILITY_MINOR, device)
+    return {
+        "gpu": f"{name.value.decode(errors='replace')} (sm_{major.value}{minor.value})",
+        "driver": f"CUDA {version.value // 1000}.{version.value % 1000 // 10}",
+    }

@@ -1,0 +1,158 @@
+"""ONNX Runtime as a candidate: with its optimiser on, or with a TensorRT provider."""
+
+from __future__ import annotations
+
+import importlib
+import json
+import os
+import statistics
+import time
+from typing import Any
+
+import numpy as np
+import onnxruntime as ort
+
+from . import wire
+from .gpu import describe_gpu
+from .serve import Channel, EngineError
+
+_CLASSIC = "TensorrtExecutionProvider"
+_RTX_PLUGIN = "onnxruntime_ep_nv_tensorrt_rtx"
+
+
+class Adapter:
+    def __init__(self, channel: Channel, request: dict[str, Any]) -> None:
+        self.channel = channel
+        self.scratch = request["scratch"]
+        self.session: Any = None
+        self.provider = "CPUExecutionProvider"
+        self.devices: list[Any] = []
+        self.device: dict[str, str] = {}
+        self.tensorrt = request["engine"] == "onnxruntime-tensorrt"
+        self.profiling = False
+        if self.tensorrt:
+            self.device = describe_gpu()
+            self._find_provider()
+
+    def describe(self, request: dict[str, Any]) -> dict[str, Any]:
+        classic = self.provider == _CLASSIC
+        return {
+            "version": ort.__version__ + (f" ({self.provider})" if self.tensorrt else ""),
+            "precision_flags": classic,
+            "repeatable_builds": not classic,
+            # Reordered FP32 sums lose a few of the 23 bits, and folded normalisations a few more.
+            "float32_bits": 10 if self.tensorrt else 14,
+            **self.device,
+        }
+
+    def build(self, request: dict[str, Any]) -> dict[str, Any]:
+        self.session = None
+        self.channel.enter("build")
+        options = ort.SessionOptions()
+        options.add_session_config_entry(
+            "session.model_external_initializers_file_folder_path", request["weights_folder"]
+        )
+        # Packing copies every weight, and changes no fusion.
+        options.add_session_config_entry("session.disable_prepacking", "1")
+        self.channel.enter("launch")
+        for plugin in request["config"]["plugins"] if not self.tensorrt else ():
+            options.register_custom_ops_library(plugin)
+        providers: Any = [self.provider]
+        if self.tensorrt:
+            self.profiling = options.enable_profiling = True
+            options.profile_file_prefix = os.path.join(self.scratch, "profile")
+            settings = self._provider_options(request)
+            providers = [(self.provider, settings), "CUDAExecutionProvider"]
+            if self.devices:
+                options.add_provider_for_devices(self.devices, settings)
+                providers = None
+
+        self.channel.enter("build")
+        with open(request["model"], "rb") as file:
+            model = file.read()
+        try:
+            self.session = ort.InferenceSession(model, options, providers, enable_fallback=False)
+        except Exception as error:
+            raise EngineError(str(error)) from error
+        if self.provider not in self.session.get_providers():
+            raise RuntimeError(f"ONNX Runtime could not load {self.provider}")
+        return {}
+
+    def run(self, request: dict[str, Any]) -> dict[str, Any]:
+        self.channel.enter("run")
+        wanted = {described.name for described in self.session.get_inputs()}
+        feeds = {name: value for name, value in wire.read(request["feeds"]).items() if name in wanted}
+        names = [described.name for described in self.session.get_outputs()]
+        if any(isinstance(value, wire.Raw) for value in feeds.values()):
+            raise TypeError("ONNX Runtime's Python interface takes no BF16 or FP8 tensors")
+        try:
+            values = self.session.run(names, feeds)
+        except Exception as error:
+            if "numpy" in str(error).lower():  # The binding's limit, not the engine's fault.
+                raise
+            raise EngineError(str(error)) from error
+        outputs = {n: v for n, v in zip(names, values) if isinstance(v, np.ndarray)}
+        reply: dict[str, Any] = {"tensors": wire.write(request["out"], outputs)}
+        if self.profiling:
+            reply["elsewhere"] = self._nodes_run_elsewhere()
+        if request["timed_runs"]:
+            seconds = []
+            for _ in range(request["timed_runs"]):
+                start = time.perf_counter()
+                self.session.run(names, feeds)
+                seconds.append(time.perf_counter() - start)
+            reply["latency"] = statistics.median(seconds)
+        return reply
+
+    def _find_provider(self) -> None:
+        try:
+            plugin = importlib.import_module(_RTX_PLUGIN)
+        except ImportError:
+            if _CLASSIC not in ort.get_available_providers():
+                raise RuntimeError("this ONNX Runtime has no TensorRT provider") from None
+            self.provider = _CLASSIC
+            return
+        self.provider = plugin.get_ep_name()
+        ort.register_execution_provider_library(self.provider, plugin.get_library_path())
+        self.devices = [d for d in ort.get_ep_devices() if d.ep_name == self.provider][:1]
+        if not self.devices:
+            raise RuntimeError(f"{self.provider} finds no GPU that it supports")
+
+    def _provider_options(self, request: dict[str, Any]) -> dict[str, str]:
+        config = request["config"]
+        prefix = "nv" if self.devices else "trt"
+        settings = {}
+        ranges = {
+            name: entry["shapes"]
+            for name, entry in request["profiles"][0].items()
+            if entry["dynamic"]
+        }
+        for index, bound in enumerate(("min", "opt", "max") if ranges else ()):
+            settings[f"{prefix}_profile_{bound}_shapes"] = ",".join(
+                f"{name}:{'x'.join(map(str, shapes[index]))}" for name, shapes in ranges.items()
+            )
+        if config["workspace_bytes"] is not None:
+            settings[f"{prefix}_max_workspace_size"] = str(config["workspace_bytes"])
+        if config["optimization_level"] is not None:
+            settings[f"{prefix}_builder_optimization_level"] = str(config["optimization_level"])
+        if request["precision_flag"]:
+            settings[f"trt_{request['precision_flag']}_enable"] = "1"
+        if config["sparse_weights"]:
+            settings[f"{prefix}_sparsity_enable"] = "1"
+        if config["plugins"]:
+            settings[f"{prefix}_extra_plugin_lib_paths"] = ";".join(config["plugins"])
+        return {**settings, **dict(config["provider_options"])}
+
+    def _nodes_run_elsewhere(self) -> list[str]:
+        """The provider may take only part of a graph, or none, and only the profile tells."""
+        self.profiling = False
+        path = self.session.end_profiling()
+        with open(path, encoding="utf-8") as file:
+            events = [event for event in json.load(file) if "provider" in event.get("args", {})]
+        os.remove(path)
+        return [
+            event["name"][: -len("_kernel_time")]
+            for event in events
+            if event["args"]["provider"] != self.provider
+            and not event["args"].get("op_name", "").startswith("Memcpy")
+        ]

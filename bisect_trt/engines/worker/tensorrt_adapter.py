@@ -1,0 +1,309 @@
+"""Classic TensorRT and TensorRT-RTX, through Polygraphy."""
+
+from __future__ import annotations
+
+import ctypes
+import importlib
+import json
+import os
+import re
+import statistics
+from typing import Any
+
+import numpy as np
+
+from . import wire
+from .gpu import describe_gpu
+from .serve import Channel, EngineError
+
+_NUMPY_NAMES = {
+    "FLOAT": "float32",
+    "HALF": "float16",
+    "BF16": "bfloat16",
+    "FP8": "float8_e4m3fn",
+}
+
+
+class Adapter:
+    def __init__(self, channel: Channel, request: dict[str, Any]) -> None:
+        self.channel = channel
+        self.rtx = request["engine"] == "tensorrt-rtx"
+        os.environ["POLYGRAPHY_USE_TENSORRT_RTX"] = str(int(self.rtx))
+        os.environ["POLYGRAPHY_AUTOINSTALL_DEPS"] = "0"
+        self.trt = importlib.import_module("tensorrt_rtx" if self.rtx else "tensorrt")
+        self.polygraphy = importlib.import_module("polygraphy.backend.trt")
+        self.errors: list[str] = []
+        self.logger = self._install_logger()
+        self.device = describe_gpu()
+        self.timing_cache = os.path.join(request["scratch"], "timing.cache")
+        self.runtime_cache: Any = None
+        self.engine: Any = None
+        self.runner: Any = None
+        self.runner_key: tuple | None = None
+        self.unfused = False
+
+    def describe(self, request: dict[str, Any]) -> dict[str, Any]:
+        network = self.trt.INetworkDefinition
+        return {
+            "version": self.trt.__version__,
+            "precision_flags": hasattr(self.trt.BuilderFlag, "FP16"),
+            "shows_unfused": hasattr(network, "mark_unfused_tensors_as_debug_tensors"),
+            "repeatable_builds": self.rtx,
+            "specializes": self.rtx,
+            **self.device,
+        }
+
+    def build(self, request: dict[str, Any]) -> dict[str, Any]:
+        self._release_runner()
+        self.engine = None
+        self.errors.clear()
+        self.unfused = request["unfused"]
+        config = request["config"]
+        self.channel.enter("launch")
+        self.polygraphy.load_plugins(config["plugins"])
+        if request["engine_file"]:
+            self.channel.enter("start")
+            with open(request["engine_file"], "rb") as file:
+                return self._load(file.read())
+
+        self.channel.enter("parse")
+        builder, network, parser = self._parse(request)
+        self.channel.enter("build")
+        pinned = not self.rtx and not request["fresh"]
+        plan = self._attempt(
+            self.polygraphy.engine_bytes_from_network,
+            (builder, network, parser),
+            self._config(request, network, pinned),
+            save_timing_cache=self.timing_cache if pinned else None,
+        )
+        if request["save_engine"]:
+            with open(request["save_engine"], "wb") as saved:
+                saved.write(plan)
+        if "cannot_run" in self.device:
+            return {}
+        self.channel.enter("start")
+        return self._load(plan)
+
+    def run(self, request: dict[str, Any]) -> dict[str, Any]:
+        from polygraphy.common import FormattedArray
+
+        self.errors.clear()
+        self._activate(request["profile"], request["specialized"])
+        self.channel.enter("run")
+        feeds = {
+            name: FormattedArray(tensor.data, tensor.shape)
+            if isinstance(tensor, wire.Raw)
+            else tensor
+            for name, tensor in wire.read(request["feeds"]).items()
+        }
+
+        def infer(**options: bool) -> dict[str, Any]:
+            # Raw buffers, since Polygraphy cannot return BF16 or FP8 as NumPy.
+            return self._attempt(
+                self.runner.infer, feeds, check_inputs=False, return_raw_buffers=True, **options
+            )
+
+        with wire.Writer(request["out"] + ".unfused") as unfused:
+            if self.unfused:
+                self.listener = self._listen(unfused, request["unfused_bytes"])
+            outputs = {
+                name: wire.Raw(
+                    np.asarray(raw.array),
+                    _dtype_name(self.engine.get_tensor_dtype(name)),
+                    tuple(raw.shape),
+                )
+                for name, raw in infer().items()
+                if isinstance(raw, FormattedArray)
+            }
+        reply = {"tensors": wire.write(request["out"], outputs), "unfused": unfused.manifest}
+        if request["timed_runs"]:
+            seconds = []
+            for _ in range(request["timed_runs"]):
+                infer(copy_outputs_to_host=False)
+                seconds.append(self.runner.last_inference_time())
+            return {**reply, "latency": statistics.median(seconds)}
+        return reply
+
+    def _install_logger(self) -> Any:
+        trt, errors = self.trt, self.errors
+
+        class Logger(trt.ILogger):  # type: ignore[name-defined]
+            def log(self, severity: Any, message: str) -> None:
+                if int(severity) <= int(trt.ILogger.WARNING):
+                    print(f"[TensorRT {severity.name}] {message}", flush=True)
+                if int(severity) <= int(trt.ILogger.ERROR):
+                    errors.append(message)
+
+        logger = Logger()
+        importlib.import_module("polygraphy.backend.trt.util").TRT_LOGGER = logger  # type: ignore[attr-defined]
+        polygraphy_logger = importlib.import_module("polygraphy.logger").G_LOGGER
+        polygraphy_logger.module_severity = polygraphy_logger.WARNING
+        polygraphy_logger.colors = False
+        return logger
+
+    def _attempt(self, action: Any, *args: Any, **kwargs: Any) -> Any:
+        """Calls Polygraphy. On failure, TensorRT's first error says more than the exception."""
+        from polygraphy.exception import PolygraphyException
+
+        try:
+            return action(*args, **kwargs)
+        except PolygraphyException as error:
+            if not self.errors:
+                raise
+            raise EngineError("\n".join(self.errors)) from error
+
+    def _parse(self, request: dict[str, Any]) -> tuple:
+        config = request["config"]
+        # TensorRT 11 and RTX are strongly typed whatever is asked.
+        typed = config["strongly_typed"] and hasattr(self.trt.BuilderFlag, "FP16")
+        builder, network = self.polygraphy.create_network(strongly_typed=typed)
+        if hasattr(self.trt, "init_libnvinfer_plugins"):
+            self.trt.init_libnvinfer_plugins(self.logger, "")
+        parser = self.trt.OnnxParser(network, self.logger)
+        with open(request["model"], "rb") as file:
+            # The path only tells the parser where external weights are.
+            parsed = parser.parse(file.read(), os.path.join(request["weights_folder"], "model.onnx"))
+        if not parsed:
+            found = [parser.get_error(index) for index in range(parser.num_errors)]
+            nodes: dict[str, str] = {}
+            for error in found:
+                if hasattr(error, "node_name") and error.node_name():
+                    nodes.setdefault(error.node_name(), error.desc())
+            reasons = [error.desc() for error in found] or self.errors
+            raise EngineError("\n".join(reasons) or "The parser gave no reason.", nodes)
+        if self.unfused:
+            network.mark_unfused_tensors_as_debug_tensors()
+        return builder, network, parser
+
+    def _config(self, request: dict[str, Any], network: Any, pinned: bool) -> Any:
+        config = request["config"]
+        inputs = [network.get_input(index) for index in range(network.num_inputs)]
+        profiles = []
+        for ranges in request["profiles"]:
+            profile = self.polygraphy.Profile()
+            for tensor in inputs:
+                entry = ranges[tensor.name]
+                bounds = entry["values"] if tensor.is_shape_tensor else entry["shapes"]
+                profile.add(tensor.name, *(tuple(bound) for bound in bounds))
+            profiles.append(profile)
+
+        options: dict[str, Any] = {"tf32": config["tf32"], "profiles": profiles}
+        if config["optimization_level"] is not None:
+            options["builder_optimization_level"] = config["optimization_level"]
+        if config["workspace_bytes"] is not None:
+            pool = self.trt.MemoryPoolType.WORKSPACE
+            options["memory_pool_limits"] = {pool: config["workspace_bytes"]}
+        if config["sparse_weights"]:
+            options["sparse_weights"] = True
+        if pinned and os.path.exists(self.timing_cache):
+            options["load_timing_cache"] = self.timing_cache
+        elif config["timing_cache"] and not request["fresh"]:
+            options["load_timing_cache"] = config["timing_cache"]
+        if request["precision_flag"]:
+            options[request["precision_flag"]] = True
+        if request["float32_nodes"]:
+            self._hold_in_float32(network, set(request["float32_nodes"]))
+            options["precision_constraints"] = "obey"
+        return self.polygraphy.CreateConfig(**options)
+
+    def _hold_in_float32(self, network: Any, names: set[str]) -> None:
+        floats = (self.trt.float32, self.trt.float16)
+        for layer in network:
+            if names & {layer.name, *_onnx_nodes(getattr(layer, "metadata", ""))}:
+                outputs = [layer.get_output(index) for index in range(layer.num_outputs)]
+                if all(output.dtype in floats for output in outputs):
+                    layer.precision = self.trt.float32
+                    for index in range(layer.num_outputs):
+                        layer.set_output_type(index, self.trt.float32)
+
+    def _load(self, plan: Any) -> dict[str, Any]:
+        self.engine = self._attempt(self.polygraphy.engine_from_bytes, plan)
+        inspector = self.engine.create_engine_inspector()
+        text = inspector.get_engine_information(self.trt.LayerInformationFormat.JSON)
+        try:
+            described = json.loads(text).get("Layers", [])
+        except ValueError:
+            described = []
+        layers = [
+            {
+                "name": layer.get("Name", ""),
+                "nodes": _onnx_nodes(layer.get("Metadata", "")),
+                "outputs": [output.get("Name", "") for output in layer.get("Outputs", [])],
+            }
+            for layer in described
+            if isinstance(layer, dict)
+        ]
+        return {"layers": layers}
+
+    def _activate(self, profile: int, specialized: bool) -> None:
+        if self.runner_key == (profile, specialized):
+            return
+        self._release_runner()
+        self.channel.enter("start")
+        if self.rtx:
+            # Left alone, RTX swaps kernels in the background, and no two runs are comparable.
+            strategies = self.trt.DynamicShapesKernelSpecializationStrategy
+            self.runtime_config = config = self.engine.create_runtime_config()
+            config.dynamic_shapes_kernel_specialization_strategy = (
+                strategies.EAGER if specialized else strategies.NONE
+            )
+            if self.runtime_cache is None:
+                self.runtime_cache = config.create_runtime_cache()
+            config.set_runtime_cache(self.runtime_cache)
+            context = self.engine.create_execution_context(config)
+        else:
+            context = self.engine.create_execution_context()
+        if context is None:
+            raise EngineError("\n".join(self.errors) or "No execution context could be created.")
+        runner = self.polygraphy.TrtRunner(context, optimization_profile=profile or None)
+        self._attempt(runner.activate)
+        self.runner, self.runner_key = runner, (profile, specialized)
+
+    def _release_runner(self) -> None:
+        if self.runner is not None:
+            self.runner.deactivate()
+        self.runner = self.runner_key = None
+
+    def _listen(self, writer: wire.Writer, budget: int) -> Any:
+        """Collects unfused debug tensors, up to `budget` bytes in all."""
+        from polygraphy import cuda
+
+        trt = self.trt
+        left = [budget]
+
+        class Listener(trt.IDebugListener):  # type: ignore[name-defined]
+            def process_debug_tensor(
+                self, address: Any, location: Any, dtype: Any, shape: Any, name: str, stream: int
+            ) -> None:
+                size = int(np.prod(tuple(shape), dtype=np.int64)) * int(dtype.itemsize)
+                if not 0 < size <= left[0] or location == trt.TensorLocation.HOST:
+                    return
+                left[0] -= size
+                data = np.empty(size, np.uint8)
+                runtime = cuda.wrapper()
+                runtime.stream_synchronize(stream)
+                runtime.memcpy(
+                    data.ctypes.data, _pointer(address), size, cuda.MemcpyKind.DeviceToHost
+                )
+                writer.add(name, wire.Raw(data, _dtype_name(dtype), tuple(shape)))
+
+        listener = Listener()
+        self.runner.context.set_debug_listener(listener)
+        self.runner.context.unfused_tensors_debug_state = True
+        return listener
+
+
+def _dtype_name(dtype: Any) -> str:
+    return _NUMPY_NAMES.get(dtype.name, dtype.name.lower())
+
+
+def _onnx_nodes(metadata: str) -> list[str]:
+    return re.findall(r"\[ONNX Layer: (.*?)\](?=[\x1e\x1f]|\[ONNX Layer: |$)", metadata)
+
+
+def _pointer(address: Any) -> int:
+    if isinstance(address, int):
+        return address
+    unwrap = ctypes.pythonapi.PyCapsule_GetPointer
+    unwrap.restype, unwrap.argtypes = ctypes.c_void_p, [ctypes.py_object, ctypes.c_char_p]
+    return unwrap(address, None)

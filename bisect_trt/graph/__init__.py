@@ -1,0 +1,1 @@
+"""Load, index, cut and rewrite ONNX graphs."""

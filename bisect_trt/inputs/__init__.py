@@ -1,0 +1,1 @@
+"""Tensor files, shape specifications and random data."""

@@ -1,0 +1,1 @@
+"""Rounding, the noise envelope, comparison and the symptom. Knows only arrays."""

@@ -1,0 +1,1 @@
+"""Draws findings. Needs no model and no engine."""
