@@ -81,7 +81,9 @@ class Adapter:
     def run(self, request: dict[str, Any]) -> dict[str, Any]:
         self.channel.enter("run")
         wanted = {described.name for described in self.session.get_inputs()}
-        feeds = {name: value for name, value in wire.read(request["feeds"]).items() if name in wanted}
+        feeds = {
+            name: value for name, value in wire.read(request["feeds"]).items() if name in wanted
+        }
         names = [described.name for described in self.session.get_outputs()]
         if any(isinstance(value, wire.Raw) for value in feeds.values()):
             raise TypeError("ONNX Runtime's Python interface takes no BF16 or FP8 tensors")

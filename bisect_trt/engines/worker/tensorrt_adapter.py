@@ -76,10 +76,7 @@ class Adapter:
             self._config(request, network, pinned),
             save_timing_cache=self.timing_cache if pinned else None,
         )
-        if request["save_engine"]:
-            with open(request["save_engine"], "wb") as saved:
-                saved.write(plan)
-        if "cannot_run" in self.device:
+        if "cannot_run" in self.device or request["build_only"]:
             return {}
         self.channel.enter("start")
         return self._load(plan)
@@ -162,7 +159,9 @@ class Adapter:
         parser = self.trt.OnnxParser(network, self.logger)
         with open(request["model"], "rb") as file:
             # The path only tells the parser where external weights are.
-            parsed = parser.parse(file.read(), os.path.join(request["weights_folder"], "model.onnx"))
+            parsed = parser.parse(
+                file.read(), os.path.join(request["weights_folder"], "model.onnx")
+            )
         if not parsed:
             found = [parser.get_error(index) for index in range(parser.num_errors)]
             nodes: dict[str, str] = {}
@@ -273,18 +272,19 @@ class Adapter:
 
         class Listener(trt.IDebugListener):  # type: ignore[name-defined]
             def process_debug_tensor(
-                self, address: Any, location: Any, dtype: Any, shape: Any, name: str, stream: int
+                self, address: int, location: Any, dtype: Any, shape: Any, name: str, stream: int
             ) -> None:
                 size = int(np.prod(tuple(shape), dtype=np.int64)) * int(dtype.itemsize)
-                if not 0 < size <= left[0] or location == trt.TensorLocation.HOST:
+                if not 0 < size <= left[0]:
                     return
                 left[0] -= size
                 data = np.empty(size, np.uint8)
                 runtime = cuda.wrapper()
                 runtime.stream_synchronize(stream)
-                runtime.memcpy(
-                    data.ctypes.data, _pointer(address), size, cuda.MemcpyKind.DeviceToHost
-                )
+                if location == trt.TensorLocation.HOST:
+                    ctypes.memmove(data.ctypes.data, address, size)
+                else:
+                    runtime.memcpy(data.ctypes.data, address, size, cuda.MemcpyKind.DeviceToHost)
                 writer.add(name, wire.Raw(data, _dtype_name(dtype), tuple(shape)))
 
         listener = Listener()
@@ -299,11 +299,3 @@ def _dtype_name(dtype: Any) -> str:
 
 def _onnx_nodes(metadata: str) -> list[str]:
     return re.findall(r"\[ONNX Layer: (.*?)\](?=[\x1e\x1f]|\[ONNX Layer: |$)", metadata)
-
-
-def _pointer(address: Any) -> int:
-    if isinstance(address, int):
-        return address
-    unwrap = ctypes.pythonapi.PyCapsule_GetPointer
-    unwrap.restype, unwrap.argtypes = ctypes.c_void_p, [ctypes.py_object, ctypes.c_char_p]
-    return unwrap(address, None)

@@ -1,0 +1,67 @@
+"""Runs a request from start to end: the diagnosis, and what is done with it."""
+
+from __future__ import annotations
+
+import dataclasses
+import hashlib
+from collections.abc import Callable
+from pathlib import Path
+
+from bisect_trt.diagnose.casebook import Casebook
+from bisect_trt.diagnose.describe import listing
+from bisect_trt.diagnose.equipment import Equipment, equip, unsupported_settings
+from bisect_trt.diagnose.intake import read_problem
+from bisect_trt.diagnose.problem import Problem, Workshop
+from bisect_trt.diagnose.versions import diagnose_under_each
+from bisect_trt.engines.budget import Budget
+from bisect_trt.errors import InconclusiveError
+from bisect_trt.findings import Findings
+from bisect_trt.request import Request
+
+Afterwards = Callable[[Problem, Workshop, Casebook], None]
+
+
+def investigate(
+    request: Request,
+    budget: Budget,
+    book: Casebook,
+    log: Path | None = None,
+    afterwards: Afterwards | None = None,
+) -> Findings:
+    """`afterwards` runs while the engines are still up."""
+    with equip(request, budget, log) as equipment:
+        problem, workshops = _set_up(equipment, book)
+        try:
+            workshop = diagnose_under_each(problem, workshops, equipment, book)
+            if afterwards is not None:
+                afterwards(problem, workshop, book)
+        except InconclusiveError as stop:
+            book.cut_short(stop.problem, stop.next_step)
+    return book.findings()
+
+
+def _set_up(equipment: Equipment, book: Casebook) -> tuple[Problem, dict[str, Workshop]]:
+    request = equipment.request
+    notes: list[str] = []
+    problem = read_problem(request, equipment.scratch, notes)
+    workshops = {python: equipment.workshop(python) for python in request.python or ("",)}
+    engine = next(iter(workshops.values())).bench.engine.info
+    unhonoured = (*problem.unhonoured, *unsupported_settings(problem, engine.name))
+    if unhonoured:
+        book.warn(f"Could not honour {listing(unhonoured, 12)}.")
+    if precision := problem.config.precision:
+        by_flag = engine.precision_flags and not problem.config.strongly_typed
+        how = "set the builder flag" if by_flag else "converted the model, all but its interface"
+        notes.append(f"--{precision} {how}. The reference runs the FP32 original.")
+    for note in notes:
+        book.note(note)
+    book.set(model=_identify(request.model, problem))
+    return dataclasses.replace(problem, unhonoured=unhonoured), workshops
+
+
+def _identify(path: Path, problem: Problem) -> dict[str, str]:
+    digest = hashlib.sha256()
+    with path.open("rb") as file:
+        while block := file.read(1 << 22):
+            digest.update(block)
+    return {"path": str(path), "sha256": digest.hexdigest(), "nodes": str(len(problem.graph.nodes))}

@@ -1,0 +1,1 @@
+"""Bug reports small enough to send."""

@@ -1,0 +1,33 @@
+"""`bisect-trt doctor`: check this machine."""
+
+from __future__ import annotations
+
+import argparse
+import sys
+
+
+def register(commands: argparse._SubParsersAction) -> None:
+    parser = commands.add_parser("doctor", help="check the driver, the GPU and the engines")
+    parser.add_argument("--python", default=sys.executable, metavar="PATH", help="has TensorRT")
+    parser.set_defaults(execute=execute)
+
+
+def execute(arguments: argparse.Namespace) -> int:
+    from rich.text import Text
+
+    from bisect_trt.diagnose.checkup import checkup
+    from bisect_trt.report.terminal import make_console
+    from bisect_trt.report.text import printable
+
+    console, fit = make_console(), True
+    for check in checkup(arguments.python):
+        fit = fit and (check.passed or check.optional)
+        mark = (
+            ("ok   ", "green")
+            if check.passed
+            else ("note ", "yellow")
+            if check.optional
+            else ("FAIL ", "red")
+        )
+        console.print(Text.assemble(mark, (f"{check.subject}: ", "bold"), printable(check.detail)))
+    return 0 if fit else 3

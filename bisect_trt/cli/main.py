@@ -1,0 +1,60 @@
+"""The `bisect-trt` command. Heavy imports wait until a command runs, so `--help` is instant."""
+
+from __future__ import annotations
+
+import argparse
+import errno
+import os
+import signal
+import sys
+from collections.abc import Sequence
+from typing import NoReturn
+
+import bisect_trt
+from bisect_trt.cli import doctor, run, show
+from bisect_trt.errors import BisectError, UnfitError
+from bisect_trt.report.text import printable
+
+_INTERRUPTED = 130
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(
+        prog="bisect-trt",
+        description=bisect_trt.__doc__,
+        epilog="Exit status: 0 the engines agree, 1 a fault was found, 2 bad usage or input, "
+        "3 inconclusive or the environment is not fit.",
+    )
+    parser.add_argument("--version", action="version", version=bisect_trt.__version__)
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for command in (run, show, doctor):
+        command.register(commands)
+    parsed = parser.parse_args(arguments)
+
+    for name in ("SIGTERM", "SIGHUP"):
+        if hasattr(signal, name) and signal.getsignal(getattr(signal, name)) != signal.SIG_IGN:
+            signal.signal(getattr(signal, name), _interrupt)
+    try:
+        return int(parsed.execute(parsed))
+    except KeyboardInterrupt:
+        return _INTERRUPTED
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return _INTERRUPTED
+    except BisectError as error:
+        return _report(error)
+    except MemoryError:
+        return _report(UnfitError("This machine ran out of memory.", "Use smaller shapes."))
+    except OSError as error:
+        full = error.errno in (errno.ENOSPC, errno.EDQUOT)
+        hint = "Free some space, or point TMPDIR at a larger disk." if full else "Check that path."
+        return _report(UnfitError(f"{error.filename or 'A file'}: {error.strerror}.", hint))
+
+
+def _report(error: BisectError) -> int:
+    print(f"bisect-trt: {printable(str(error))}", file=sys.stderr)
+    return error.exit_status
+
+
+def _interrupt(number: int, frame: object) -> NoReturn:
+    raise KeyboardInterrupt

@@ -1,0 +1,149 @@
+"""What to say when the engines agree: what that covers, and where else the trouble may lie."""
+
+from __future__ import annotations
+
+from bisect_trt.diagnose.casebook import Case, Casebook
+from bisect_trt.diagnose.describe import listing, measurements, worst_elements
+from bisect_trt.diagnose.interface import interface_of
+from bisect_trt.diagnose.problem import Problem
+from bisect_trt.diagnose.reproduce import Observation
+from bisect_trt.diagnose.wording import engine_title
+from bisect_trt.errors import InconclusiveError, InputError, first_line
+from bisect_trt.experiment import Outcome, Status
+from bisect_trt.findings import Evidence, Finding
+from bisect_trt.inputs.conform import show_shape
+from bisect_trt.numerics.symptom import Match, WrongTensor
+from bisect_trt.search.scene import Sighting
+
+_NOTABLE_ERROR = 0.03
+
+
+def conclude_agreement(problem: Problem, seen: list[Observation], book: Casebook) -> None:
+    engine = seen[0].scene.lab.engine
+    for observation in seen:
+        if observation.unjudged:
+            name = observation.unjudged[0]
+            found = observation.sighting.comparisons[name]
+            book.set(outputs=measurements(observation.sighting.comparisons))
+            raise InconclusiveError(
+                f"The output {name} cannot be judged: {found.reason}.",
+                "Try another input, or judge by --atol and --rtol.",
+            )
+        if observation.sighting.symptom:
+            book.warn("The outputs pass your tolerance, but differ by more than rounding explains.")
+    compared = [found for o in seen for found in o.sighting.comparisons.values()]
+    if not compared:
+        raise InconclusiveError("No output of the model is a tensor, so none could be compared.")
+    if problem.unhonoured:
+        raise InconclusiveError(
+            f"The engines agree, but our build lacks {listing(problem.unhonoured, 8)}, which can "
+            "change the numbers.",
+            "Check your own engine file with --engine.",
+        )
+    worst = max(found.error for found in compared)
+    if worst > _NOTABLE_ERROR:
+        book.warn(
+            f"An output is off by {worst:.0%}. Rounding explains that, but it may matter to you."
+        )
+    if all(sample.random for sample in problem.samples):
+        book.warn(
+            "The input was random, and many faults show only on real data: give it with --input."
+        )
+    book.set(checklist=_checklist(problem))
+    book.close("agree", f"{engine_title(engine)} agrees with the reference.")
+
+
+def export_fault(observation: Observation, book: Casebook) -> Case | None:
+    """Compares what the user expects with the reference. A finding only if the engines agree."""
+    scene, expected = observation.scene, observation.trial.sample.expected
+    if not expected:
+        return None
+    theirs = scene.sighting(Outcome(Status.RAN, expected))
+    if not theirs.symptom:
+        book.note("The expected outputs match the reference, so the export is sound.")
+        return None
+    if observation.bad:
+        same = theirs.match(observation.sighting.symptom) is Match.SAME
+        book.warn(
+            "The expected outputs match the candidate, not the reference. That is natural if "
+            "TensorRT wrote them. If your framework did, doubt the reference."
+            if same
+            else "The expected outputs match neither engine, so the export may be wrong as well."
+        )
+        return None
+    name, wrong = next(iter(theirs.symptom.wrong.items()))
+    count, elements = worst_elements(WrongTensor(wrong.actual, wrong.expected, wrong.comparison))
+    finding = Finding(
+        "export",
+        proven=True,
+        nodes=(),
+        first_bad_tensor=name,
+        summary=f"Both engines agree, and differ from the expected {listing(theirs.symptom.wrong)}.",
+        affected_outputs=tuple(theirs.symptom.wrong),
+        output_errors=measurements(theirs.comparisons),
+        wrong_elements=count,
+        worst_elements=elements,
+        evidence=(Evidence("engines_agree", True, "the candidate matches the reference"),),
+        next_step="Check the export (eval mode, traced branches) and the input's preprocessing. "
+        "If trtexec wrote the expected values, give its command line with --trtexec.",
+    )
+    return Case(finding, scene)
+
+
+def beyond_tolerance(observation: Observation) -> Case:
+    """The user's tolerance fails on outputs that are as close as rounding lets them be."""
+    finding = Finding(
+        "precision",
+        proven=False,
+        nodes=(),
+        cause="rounding",
+        summary="The outputs miss your tolerance, but healthy rounding alone would: no node is at fault.",
+        output_errors=measurements(observation.sighting.comparisons),
+        next_step="Loosen the tolerance, or build in a wider type.",
+    )
+    return Case(finding, observation.scene)
+
+
+def check_engine_file(problem: Problem, ours: Observation, book: Casebook) -> None:
+    """Only a fault that our own build shows too can be searched for."""
+    book.step("check the engine file")
+    theirs: Sighting = ours.scene.observe(engine_file=problem.engine_file)
+    if theirs.outcome.status is Status.BUILT:
+        return
+    if theirs.outcome.failed:
+        raise InputError(
+            f"{problem.engine_file} does not load or run here: {first_line(theirs.outcome.message)}.",
+            "An engine needs the model, TensorRT version and GPU that it was built for.",
+        )
+    if not theirs.comparisons:
+        raise InputError(
+            f"{problem.engine_file} has none of the model's outputs.", "Check the file."
+        )
+    if theirs.symptom and not ours.bad:
+        book.set(outputs=measurements(theirs.comparisons))
+        raise InconclusiveError(
+            "Your engine file is wrong and our rebuild is right, so they were built differently.",
+            "Give the command that built it with --trtexec, or try --rebuilds 8.",
+        )
+    if not ours.bad:
+        book.note("Your engine file agrees with the reference too.")
+    elif theirs.match(ours.sighting.symptom) is Match.SAME:
+        book.note("Your engine file is wrong in the same way as our rebuild.")
+    else:
+        state = "wrong in another way" if theirs.symptom else "right on this input"
+        book.warn(f"Your engine file is {state}: the findings are about our rebuild.")
+
+
+def _checklist(problem: Problem) -> tuple[str, ...]:
+    interface = interface_of(problem.graph)
+    items = []
+    for slot in interface.inputs:
+        dynamic = slot.dims is None or any(isinstance(size, str) for size in slot.dims)
+        shape = ", and call set_input_shape before every run" if dynamic else ""
+        items.append(
+            f"Feed '{slot.name}' as contiguous {slot.dtype}, {show_shape(slot.dims)}{shape}."
+        )
+    items += [f"Read '{slot.name}' as {slot.dtype}, by name." for slot in interface.outputs]
+    if len(problem.profiles) > 1:
+        items.append("Select the profile that holds your shape before you set the shape.")
+    return tuple(items)

@@ -1,0 +1,219 @@
+"""For a model that does not parse, build, start or run: every smallest set of nodes that fails."""
+
+from __future__ import annotations
+
+import dataclasses
+import time
+from collections import defaultdict
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from bisect_trt.diagnose import describe, wording
+from bisect_trt.diagnose.canary import check_engine_works
+from bisect_trt.diagnose.casebook import Case, Casebook
+from bisect_trt.diagnose.explain import Context
+from bisect_trt.diagnose.problem import Workshop
+from bisect_trt.errors import InconclusiveError, first_line
+from bisect_trt.experiment import Outcome, Status
+from bisect_trt.findings import Evidence, Finding
+from bisect_trt.numerics.symptom import error_signature
+from bisect_trt.search.failure import Failure, smallest_failing
+from bisect_trt.search.hide import hiding_marks
+from bisect_trt.search.scene import Scene
+from bisect_trt.search.trigger import triggering_outputs, victim_of
+
+_MOST_ROUNDS = 20
+_LONGEST_MESSAGE = 1500
+
+
+@dataclass(frozen=True, eq=False)
+class _Refusal:
+    scene: Scene
+    outcome: Outcome
+    nodes: frozenset[int]
+    cut: Scene | None
+    reasons: dict[str, str] = dataclasses.field(default_factory=dict)
+
+
+def find_failures(
+    scene: Scene, outcome: Outcome, context: Context, workshop: Workshop, book: Casebook
+) -> None:
+    _check_blameable(outcome)
+    if outcome.stage in ("parse", "build"):
+        scene = scene.but(build_only=True)
+    if not outcome.named_nodes:
+        check_engine_works(workshop, scene.experiment, book)
+
+    graph, current = scene.graph, scene
+    for _ in range(_MOST_ROUNDS):
+        book.step("shrink")
+        refusals = _named_by_parser(current, outcome) or [_shrunk(current, outcome)]
+        numbers = [_record(refusal, context, book) for refusal in refusals]
+
+        book.step("prove")
+        nodes = {index for refusal in refusals for index in refusal.nodes}
+        start = time.monotonic()
+        rest = _without(current, nodes)
+        after = rest.attempt() if rest else None
+        if outcome.status is Status.TIMEOUT:
+            quick = time.monotonic() - start < workshop.bench.budget.deadline(outcome.stage) / 3
+            if after is None or after.failed or not quick:
+                book.retract(numbers[0])
+                raise _merely_slow(outcome)
+        again = after is not None and Failure.of(graph, outcome).shown_by(graph, after)
+        for number, refusal in zip(numbers, refusals, strict=True):
+            _settle(number, refusal, None if after is None else not again, context, book)
+        if rest is None or after is None or not after.failed:
+            break
+        _check_blameable(after)
+        current, outcome = rest, after
+    else:
+        raise InconclusiveError(f"The search stopped after {_MOST_ROUNDS} rounds of failures.")
+    _settle_repeats(scene, context, book)
+
+
+def _check_blameable(outcome: Outcome) -> None:
+    said = first_line(outcome.message)
+    if outcome.status is Status.OUT_OF_MEMORY:
+        raise InconclusiveError(
+            f"The engine ran out of memory at the {outcome.stage} stage, which is no node's fault: {said}.",
+            "Free some memory, or use smaller shapes or another --workspace.",
+        )
+    if outcome.status is Status.HARNESS_ERROR:
+        raise InconclusiveError(
+            f"The engine could not be asked: {said}.", "Run `bisect-trt doctor`."
+        )
+
+
+def _merely_slow(outcome: Outcome) -> InconclusiveError:
+    return InconclusiveError(
+        f"The {outcome.stage} stage ran past its deadline, and no small part of the model hangs, "
+        "so it may just be slow.",
+        "Raise --build-timeout.",
+    )
+
+
+def _named_by_parser(scene: Scene, outcome: Outcome) -> list[_Refusal]:
+    """The nodes that the parser refuses alone too, grouped by operator and reason."""
+    graph = scene.graph
+    named = {graph.index[name] for name in outcome.named_nodes if name in graph.index} & scene.nodes
+    apart = scene.cut(named, apart=True) if named else None
+    groups: dict[tuple[str, str], dict[str, str]] = defaultdict(dict)
+    for name, reason in (apart.attempt().named_nodes if apart else {}).items():
+        if graph.index.get(name) in named:
+            kind = error_signature(reason).partition(":")[0]
+            groups[graph.nodes[graph.index[name]].op_type, kind][name] = outcome.named_nodes[name]
+    return [
+        _Refusal(scene, outcome, nodes, scene.cut([min(nodes)]), reasons)
+        for reasons in groups.values()
+        if (nodes := frozenset(graph.index[name] for name in reasons))
+    ]
+
+
+def _shrunk(scene: Scene, outcome: Outcome) -> _Refusal:
+    failure = Failure.of(scene.graph, outcome)
+    part = smallest_failing(scene, failure)
+    if part is None:
+        raise _merely_slow(outcome)
+    cut = scene.cut(part.nodes, part.keep)
+    if cut is None or not failure.shown_by(scene.graph, cut.attempt()):
+        raise InconclusiveError(
+            f"The engine gives a {outcome.status.value} that no cut of the model repeats: "
+            f"{first_line(outcome.message)}."
+        )
+    return _Refusal(scene, outcome, part.nodes, cut)
+
+
+def _without(scene: Scene, nodes: Collection[int]) -> Scene | None:
+    graph = scene.graph
+    gone = set(nodes)
+    for index in sorted(nodes):
+        if not all(map(graph.can_cut, graph.writes[index])):
+            gone.update(graph.readers(index))
+    return scene.splice(scene.leaving(gone), drop=gone)
+
+
+def _record(refusal: _Refusal, context: Context, book: Casebook) -> int:
+    scene, outcome = refusal.scene, refusal.outcome
+    support = refusal.cut.nodes if refusal.cut and not refusal.reasons else ()
+    nodes = tuple(
+        dataclasses.replace(node, reason=refusal.reasons.get(node.name, ""))
+        for node in describe.node_infos(scene, refusal.nodes, support)
+    )
+    message = next(iter(refusal.reasons.values()), outcome.message)
+    finding = Finding(
+        "unsupported",
+        proven=False,
+        nodes=nodes,
+        cause=outcome.status.value,
+        message=message.strip().partition("\n")[0][:_LONGEST_MESSAGE],
+        evidence=(Evidence("cut_fails", True, "cut out, it fails with the same error"),),
+        shapes=context.shapes,
+        remarks=tuple(filter(None, [context.sibling.remark])),
+    )
+    finding = dataclasses.replace(
+        finding, **wording.of_failure(finding, scene.lab.engine, outcome.stage)
+    )
+    return book.add(Case(finding, scene, refusal.cut, refusal.nodes), "fails")
+
+
+def _settle(
+    number: int, refusal: _Refusal, cured: bool | None, context: Context, book: Casebook
+) -> None:
+    """`cured` is whether the error goes with these nodes. None if they cannot be taken out."""
+    scene, graph, outcome = refusal.scene, refusal.scene.graph, refusal.outcome
+    evidence = book.cases[number].finding.evidence[:1]
+    if refusal.reasons:
+        named = Evidence("parser_names_it", True, "the parser names it in the whole model")
+        book.amend(number, proven=True, evidence=(*evidence, named))
+        return
+    if not cured:
+        return
+    # An error that shows only next to one of our own splices may be of our making.
+    beside_splice = any(
+        n in scene.given and n in graph.producer for n in graph.read_by(refusal.nodes)
+    )
+    gone = Evidence("right_values_cure", True, "without it, the rest of the model loses that error")
+    book.amend(number, proven=not beside_splice, evidence=(*evidence, gone))
+    if outcome.status is Status.TIMEOUT:
+        return
+
+    book.step("explain")
+    failure = Failure.of(graph, outcome)
+
+    def shows(outputs: tuple[str, ...]) -> bool | None:
+        result = scene.attempt(outputs=outputs)
+        return True if failure.shown_by(graph, result) else None if result.failed else False
+
+    served = [
+        name for name in scene.outputs if refusal.nodes & graph.ancestors([name], scene.given)
+    ]
+    if served:
+        victim = victim_of(scene, served)
+        triggers = triggering_outputs(scene, victim, shows, context.sibling.extra_outputs)
+        book.amend(number, triggered_by=tuple(triggers))
+    if outcome.stage != "parse":
+        known = [context.sibling.taps]
+        hiders = hiding_marks(scene, refusal.nodes, lambda m: not scene.attempt(m).failed, known)
+        book.amend(number, hidden_by=tuple(hiders))
+    if inner := context.look_inside(book.cases[number]):
+        book.amend(number, nodes=inner.nodes, remarks=inner.remarks)
+    book.amend(
+        number, **wording.of_failure(book.cases[number].finding, scene.lab.engine, outcome.stage)
+    )
+
+
+def _settle_repeats(scene: Scene, context: Context, book: Casebook) -> None:
+    """Nodes whose error outlived them are guilty if it returns with them alone. Else we made it."""
+    for number, case in reversed(list(enumerate(book.cases))):
+        others = {index for other in book.cases if other is not case for index in other.nodes}
+        if len(case.finding.evidence) > 1 or not others or case.cut is None:
+            continue
+        alone = _without(scene, others)
+        if alone is None:
+            continue
+        outcome = alone.attempt()
+        if Failure.of(scene.graph, case.cut.attempt()).shown_by(scene.graph, outcome):
+            _settle(number, _Refusal(alone, outcome, case.nodes, case.cut), True, context, book)
+        elif not outcome.failed:
+            book.retract(number)

@@ -1,0 +1,82 @@
+"""Nodes that the reference cannot vouch for: invalid ones, plugins, and random operators."""
+
+from __future__ import annotations
+
+from bisect_trt.diagnose.casebook import Case, Casebook
+from bisect_trt.diagnose.describe import listing, node_infos, show_shapes
+from bisect_trt.diagnose.stage import shapes_of
+from bisect_trt.errors import InconclusiveError
+from bisect_trt.findings import Evidence, Finding
+from bisect_trt.search.scene import Scene
+
+
+def model_fault(scene: Scene, random_input: bool) -> Case | None:
+    """A node that neither ONNX Runtime nor ONNX's own evaluator can run on these inputs."""
+    graph = scene.graph
+    live = graph.ancestors(scene.outputs, scene.given)
+    for name, gap in scene.truth.survey.gaps.items():
+        index = graph.index[name]
+        if not gap.invalid or index not in live:
+            continue
+        shapes = show_shapes(shapes_of(scene.experiment.feeds))
+        indices = [n for n in graph.reads[index][1:] if not graph.is_derived(n)]
+        if random_input and (indices or graph.nodes[index].op_type != "Reshape"):
+            raise InconclusiveError(
+                f"The model cannot take random inputs at {shapes}: {name} says: {gap.reason}.",
+                "Give a real input with --input.",
+            )
+        finding = Finding(
+            "model",
+            proven=True,
+            nodes=node_infos(scene, [index]),
+            summary=f"The model is at fault: {name} cannot run at {shapes} in any engine.",
+            message=gap.reason,
+            evidence=(
+                Evidence(
+                    "reference_fails", True, "ONNX Runtime and ONNX's evaluator both refuse it"
+                ),
+            ),
+            next_step="If a size is fixed inside the model, export it again with dynamic axes. "
+            "Otherwise check the input's shape and values.",
+        )
+        return Case(finding, scene, nodes=frozenset({index}))
+    return None
+
+
+def without_randomness(scene: Scene, book: Casebook) -> Scene:
+    """Both engines get the same recorded draws."""
+    nodes = scene.graph.random & scene.nodes
+    pinned = scene.splice(scene.leaving(nodes)) if nodes else None
+    if pinned is None:
+        return scene
+    names = listing(scene.graph.nodes[index].name for index in sorted(nodes))
+    book.warn(f"Not judged: {names}, being random. Both engines were given the same draws.")
+    return pinned
+
+
+def around_unknown_nodes(scene: Scene, book: Casebook) -> Scene:
+    """Compares up to each node that only the candidate has, and goes on from what it gave there."""
+    graph = scene.graph
+    while gaps := scene.truth.survey.gaps:
+        nodes = {graph.index[name] for name in gaps} & graph.ancestors(scene.outputs, scene.given)
+        if not nodes:
+            break
+        names = listing(graph.nodes[index].name for index in sorted(nodes))
+        results = scene.leaving(nodes)
+        outcome = scene.attempt(results)
+        if any(name not in outcome.tensors for name in results):
+            raise InconclusiveError(
+                f"The reference cannot compute {names}, and the candidate does not show the result."
+            )
+        before = [n for n in graph.read_by(nodes) if n in graph.producer and graph.can_mark(n)]
+        outputs = tuple(dict.fromkeys((*scene.outputs, *before)))
+        feeds = {**scene.experiment.feeds, **{name: outcome.tensors[name] for name in results}}
+        live = frozenset(graph.ancestors(outputs, stop={*scene.given, *results}))
+        used = {*graph.read_by(live), *outputs}
+        feeds = {name: value for name, value in feeds.items() if name in used}
+        scene = scene.but(nodes=live, outputs=outputs, feeds=feeds, profiles=(), profile=0)
+        book.warn(
+            f"Not judged: {names}, which the reference does not implement. "
+            "The model was compared up to there and from there on."
+        )
+    return scene

@@ -1,0 +1,93 @@
+"""Steps 2 to 5 for one fault: follows leads until one is proven to cause the symptom."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from bisect_trt.diagnose.sibling import Sibling
+from bisect_trt.numerics.symptom import Match, Symptom
+from bisect_trt.search.isolate import Cut, isolate
+from bisect_trt.search.locate import Lead, Locator
+from bisect_trt.search.prove import Proof, Standing, prove
+from bisect_trt.search.scene import Scene, Sighting
+from bisect_trt.search.trigger import triggering_outputs, victim_of
+
+_MOST_LEADS = 12
+_MOST_DIFFERING_NODES = 24
+
+
+@dataclass(frozen=True, eq=False)
+class Culprit:
+    scene: Scene
+    sighting: Sighting
+    symptom: Symptom
+    nodes: frozenset[int]
+    cut: Cut | None  # None if the fault does not survive being cut out.
+    proof: Proof
+    locator: Locator
+    target: str
+
+
+def hunt(scene: Scene, sighting: Sighting, symptom: Symptom, sibling: Sibling) -> Culprit | None:
+    graph, listener = scene.graph, scene.lab.listener
+    listener.step("locate")
+    triggers = triggers_of(scene, victim_of(scene, symptom.wrong), Symptom({}), sibling)
+    locator = Locator(scene, symptom)
+    innocent: set[int] = set()
+    leads = itertools.chain(_from_difference(scene, sibling, triggers), locator.leads())
+    for lead in itertools.islice(leads, _MOST_LEADS):
+        listener.step("cut out")
+        cut = isolate(scene, lead, sighting.outcome.layers, triggers, innocent)
+        if cut is not None:
+            nodes, keep = cut.part.nodes, cut.part.keep
+            wrong = {name: cut.sighting.tensors[name] for name in cut.sighting.comparisons}
+            target = min(cut.sighting.symptom.wrong, key=graph.producer.__getitem__)
+        elif lead.final and lead.target is not None:
+            nodes, keep, target = lead.nodes - graph.derived or lead.nodes, (), lead.target
+            wrong = {target: {**sighting.tensors, **locator.wrong_values}[target]}
+        else:
+            listener.step("locate")
+            continue
+
+        listener.step("prove")
+        proof = prove(scene, symptom, nodes, wrong, keep)
+        if proof.standing is not Standing.INNOCENT:
+            return Culprit(scene, sighting, symptom, nodes, cut, proof, locator, target)
+        if cut is not None:
+            innocent |= nodes
+            listener.warn(
+                f"{target} can be wrong when it is looked at, but that is not what makes your "
+                "outputs wrong, so it was set aside."
+            )
+        locator.refute(cut.sighting.symptom.wrong if cut else wrong)
+        listener.step("locate")
+    return None
+
+
+def triggers_of(scene: Scene, victim: str, remaining: Symptom, sibling: Sibling) -> list[str]:
+    """`remaining` is what other faults leave in the outputs once this one is gone."""
+
+    def shows(outputs: tuple[str, ...]) -> bool | None:
+        sighting = scene.observe(outputs=outputs)
+        if sighting.outcome.failed:
+            return None
+        others_only = sighting.each(remaining).get(victim) is Match.SAME
+        return victim in sighting.symptom.wrong and not others_only
+
+    return triggering_outputs(scene, victim, shows, sibling.extra_outputs)
+
+
+def _from_difference(scene: Scene, sibling: Sibling, triggers: list[str]) -> Iterator[Lead]:
+    """A triggering output, or a good sibling, points at where the two engines part."""
+    graph = scene.graph
+    others = [name for name in scene.outputs if name not in triggers]
+    heads = graph.ancestors(triggers, scene.given) - graph.ancestors(others, scene.given)
+    if not triggers and not sibling.extra_outputs:
+        heads = set(sibling.own_nodes & scene.nodes)
+    taps = [*sibling.taps, *triggers, *graph.read_by(heads)]
+    nodes = heads | {graph.producer[name] for name in taps if name in graph.producer}
+    nodes = (nodes & scene.nodes) - graph.derived
+    if 0 < len(nodes) <= _MOST_DIFFERING_NODES and sibling != Sibling():
+        yield Lead(frozenset(nodes))

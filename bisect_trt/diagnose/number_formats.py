@@ -1,0 +1,207 @@
+"""Tells the limits of FP16 and BF16 from a fault of the engine, and says them in numbers."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import ml_dtypes
+import numpy as np
+
+from bisect_trt.diagnose.casebook import Case, Casebook
+from bisect_trt.diagnose.describe import listing, measurements, node_infos
+from bisect_trt.experiment import Outcome, Status
+from bisect_trt.findings import Evidence, Finding
+from bisect_trt.graph import precision
+from bisect_trt.graph.types import LOW_FLOATS, numpy_type
+from bisect_trt.graph.weights import read_tensor
+from bisect_trt.numerics.evaluation import Question
+from bisect_trt.numerics.rounding import is_float, largest_finite
+from bisect_trt.numerics.symptom import Match
+from bisect_trt.search.isolate import Cut
+from bisect_trt.search.scene import Scene, Sighting
+
+_TITLES = {"float16": "FP16", "bfloat16": "BF16"}
+_SUDDEN_GAIN = 20.0
+_SUMS = frozenset("""Add Conv Einsum Gemm MatMul ReduceMean ReduceSum Sub Sum""".split())
+
+
+@dataclass(frozen=True)
+class Cause:
+    name: str
+    message: str
+
+
+def cause_of(cut: Cut, cured_by_float32: bool) -> Cause | None:
+    """Only if the reference fails likewise when held to the format, and FP32 cures the engine."""
+    scene = cut.scene
+    if not scene.truth.low_precision:
+        return None
+    held = scene.truth.ask(scene.outputs, Question(narrow=True)).tensors
+    if scene.sighting(Outcome(Status.RAN, held)).match(cut.sighting.symptom) is not Match.SAME:
+        return None
+    if not cured_by_float32:
+        widened = scene.observe(widened=scene.nodes)
+        if widened.outcome.failed or widened.symptom:
+            return None
+    causes = (*overflows(scene), *clamped_constants(scene), *_underflows(scene))
+    first = scene.graph.nodes[min(cut.part.nodes)].name
+    return (
+        causes[0] if causes else Cause("rounding", f"{first} needs more digits than its type has")
+    )
+
+
+def overflows(scene: Scene) -> list[Cause]:
+    """Where, on this input, a result first exceeds the type that the candidate holds it in."""
+    graph, facts = scene.graph, scene.truth.facts
+    over: set[str] = set()
+    causes = []
+    for index, dtype in _formats(scene).items():
+        for name in graph.writes[index]:
+            if (
+                name in facts
+                and facts[name].peak > largest_finite(dtype)
+                and not graph.is_derived(name)
+            ):
+                # A mask value such as -3.4e38 is clamped, and stays a mask.
+                inherited = any(
+                    n in over or (graph.is_derived(n) and _peak(scene, n) > largest_finite(dtype))
+                    for n in graph.reads[index]
+                )
+                over.add(name)
+                if not inherited:
+                    reaches = f"{graph.nodes[index].name} reaches {facts[name].peak:.3g}"
+                    limit = f"{_TITLES[dtype.name]} ends at {largest_finite(dtype):.5g}"
+                    causes.append(Cause("overflow", f"{reaches}; {limit}"))
+    return causes
+
+
+def clamped_constants(scene: Scene) -> list[Cause]:
+    graph = scene.graph
+    return [
+        Cause(
+            "clamped constant",
+            f"{graph.nodes[index].name} reads a constant of {_peak(scene, name):.3g}, which "
+            f"{_TITLES[dtype.name]} clamps to {largest_finite(dtype):.5g}",
+        )
+        for index, dtype in _formats(scene).items()
+        for name in graph.reads[index]
+        if name in graph.initializers or graph.producer.get(name) in graph.literals
+        if _peak(scene, name) > largest_finite(dtype)
+    ]
+
+
+def warn_of_ranges(scene: Scene, book: Casebook) -> None:
+    """Needs only the reference, so it also works with no GPU."""
+    if not scene.truth.low_precision:
+        return
+    if found := overflows(scene):
+        more = f" So do {len(found) - 1} more nodes." if len(found) > 1 else ""
+        hidden = " This engine hides it, but another build or an extra output may not."
+        book.warn(f"{found[0].message}.{more}{'' if scene.lab.engine.cannot_run else hidden}")
+    if scene.experiment.config.precision and (found := clamped_constants(scene)):
+        more = f", as do {len(found) - 1} more nodes" if len(found) > 1 else ""
+        book.warn(f"{found[0].message}{more}.")
+
+
+def loss_of_digits(scene: Scene, sighting: Sighting, outputs: list[str]) -> Case | None:
+    """For outputs that rounding alone ruins: the node that magnifies it, if there is one."""
+    if not scene.truth.low_precision:
+        return None
+    widened = scene.observe(widened=scene.nodes)
+    before, after = sighting.comparisons, widened.comparisons
+    if not all(
+        n in after and after[n].right and after[n].error < before[n].error / 4 for n in outputs
+    ):
+        return None
+
+    graph = scene.graph
+    facts = scene.truth.ask(outputs, Question(trials=3, ranges=True)).facts
+    floor = min(found.noise for found in before.values() if found.noise) if before else 0.0
+    gains = {}
+    for index in graph.ancestors(outputs, scene.given) - graph.derived:
+        made, read = (
+            max((facts[name].noise for name in names if name in facts), default=0.0)
+            for names in (graph.writes[index], graph.reads[index])
+        )
+        gains[index] = made / max(read, min(floor, 2e-4))
+    index = max(gains, key=gains.__getitem__)
+    node = graph.nodes[index]
+    if gains[index] < _SUDDEN_GAIN:
+        nodes: list[int] = []
+        cause = Cause(
+            "drift", f"Rounding adds up through the model until it ruins {listing(outputs)}"
+        )
+    else:
+        nodes = [index]
+        name = "cancellation" if node.op_type in _SUMS else "amplification"
+        cause = Cause(name, f"{node.name} magnifies rounding {gains[index]:.0f} times, by {name}")
+    finding = Finding(
+        "precision",
+        proven=False,
+        nodes=node_infos(scene, nodes),
+        first_bad_tensor=graph.writes[index][0] if nodes else None,
+        summary=f"{cause.message}.",
+        cause=cause.name,
+        message=cause.message,
+        affected_outputs=tuple(outputs),
+        output_errors=measurements({name: before[name] for name in outputs}),
+        evidence=(
+            Evidence(
+                "reference_shows_it", True, "the reference moves as far when it rounds likewise"
+            ),
+            Evidence("float32_cures", True, "with the whole model in FP32, the outputs agree"),
+        ),
+        next_step="Keep that part in FP32, with the nodes that feed it.",
+    )
+    return Case(finding, scene, nodes=frozenset(nodes))
+
+
+def _underflows(scene: Scene) -> list[Cause]:
+    graph = scene.graph
+    causes = []
+    for index, dtype in _formats(scene).items():
+        smallest = float(ml_dtypes.finfo(dtype).smallest_normal)
+        names = (*graph.reads[index], *graph.writes[index])
+        values = {**_constants(scene, names), **scene.truth.values(names)}
+        for name, value in values.items():
+            tiny = (
+                np.abs(value[(value != 0) & (np.abs(value) < smallest / 16)])
+                if is_float(value.dtype)
+                else np.empty(0)
+            )
+            if tiny.size * 100 > value.size:
+                verb = "falls to" if name in graph.writes[index] else "reads values of"
+                limit = f"{_TITLES[dtype.name]} loses digits below {smallest:.2g}"
+                message = f"{graph.nodes[index].name} {verb} {np.median(tiny):.2g}; {limit}"
+                causes.append(Cause("underflow", message))
+    return causes
+
+
+def _formats(scene: Scene) -> dict[int, np.dtype]:
+    """The nodes that compute in a 16-bit type, in order."""
+    graph = scene.graph
+    retyped = precision.node_types(graph, scene.experiment)
+    elements = {
+        index: retyped.get(graph.nodes[index].name) or graph.element_type(graph.writes[index][0])
+        for index in sorted(scene.nodes - graph.literals)
+        if graph.writes[index]
+    }
+    return {i: numpy_type(element) for i, element in elements.items() if element in LOW_FLOATS}
+
+
+def _constants(scene: Scene, names: tuple[str, ...]) -> dict[str, np.ndarray]:
+    graph = scene.graph
+    return {
+        n: read_tensor(graph.initializers[n], graph.weights_folder)
+        for n in names
+        if n in graph.initializers
+    }
+
+
+def _peak(scene: Scene, name: str) -> float:
+    value = _constants(scene, (name,)).get(name)
+    if value is None:
+        return scene.truth.facts[name].peak if name in scene.truth.facts else 0.0
+    if value.dtype != np.float32:
+        return 0.0
+    return float(np.abs(value).max(initial=0, where=np.isfinite(value)))

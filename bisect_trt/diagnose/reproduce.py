@@ -1,0 +1,176 @@
+"""Step 1: builds the model as given, and looks for an input and a shape at which it is wrong."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import threading
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from bisect_trt.diagnose import gaps
+from bisect_trt.diagnose.casebook import Case, Casebook
+from bisect_trt.diagnose.describe import listing, measurements, show_shapes
+from bisect_trt.diagnose.stage import Stage, at_bound, shapes_of
+from bisect_trt.errors import BisectError, InconclusiveError
+from bisect_trt.experiment import Outcome, Status
+from bisect_trt.findings import Rate
+from bisect_trt.inputs.bind import Sample
+from bisect_trt.numerics.compare import State
+from bisect_trt.search import flaky
+from bisect_trt.search.scene import Scene, Sighting
+from bisect_trt.search.spans import is_dynamic
+
+_REBUILDS_OF_A_TIMED_BUILDER = 3
+
+
+@dataclass(frozen=True, eq=False)
+class Trial:
+    sample: Sample
+    profile: int = 0
+    origin: Sample | None = None  # The user's sample that this one was stretched from.
+    distinct: bool = False
+    specialized: bool = False
+
+
+@dataclass(frozen=True, eq=False)
+class Observation:
+    trial: Trial
+    scene: Scene
+    sighting: Sighting
+    rate: Rate | None = None
+    model_fault: Case | None = None
+    acceptable: bool | None = None  # By the user's own tolerance or judge, if there is one.
+
+    @property
+    def bad(self) -> bool:
+        if self.model_fault or self.sighting.outcome.failed:
+            return True
+        return bool(self.sighting.symptom) if self.acceptable is None else not self.acceptable
+
+    @property
+    def unjudged(self) -> list[str]:
+        found = self.sighting.comparisons if self.acceptable is None else {}
+        return [name for name in found if found[name].state is State.UNJUDGED]
+
+
+def reproduce(stage: Stage, book: Casebook) -> list[Observation]:
+    """Every sample that the user gave, then the profile's shapes until one is bad."""
+    seen: list[Observation] = []
+    for trial in _trials(stage, book):
+        if trial.origin and any(earlier.bad for earlier in seen):
+            break
+        seen.append(observe(stage, trial, book, repeat=not seen))
+        last = seen[-1]
+        shown = next((o for o in seen if o.bad), last)
+        book.set(outputs=measurements(shown.sighting.comparisons))
+        if last.sighting.outcome.status is not Status.RAN and not (
+            last.sighting.outcome.status is Status.BUILT and stage.problem.profiles
+        ):
+            break
+    book.set(covers=tuple(_label(o) for o in seen if o.sighting.outcome.status is Status.RAN))
+    wrong = [o.trial.sample.label for o in seen if o.bad]
+    if wrong and len(stage.problem.samples) > 1:
+        book.note(f"{len(wrong)} of {len(seen)} samples are wrong: {listing(wrong, 12)}.")
+    return seen
+
+
+def observe(stage: Stage, trial: Trial, book: Casebook, repeat: bool = False) -> Observation:
+    scene = whole = stage.scene(trial.sample.feeds, trial.profile)
+    if trial.specialized:
+        scene = scene.but(specialized=True)
+    scene = gaps.without_randomness(scene, book)
+    outcome = _attempt_beside_reference(scene)
+    stage.remember(whole)
+    if fault := gaps.model_fault(scene, trial.sample.random):
+        return Observation(trial, scene, scene.sighting(Outcome(Status.BUILT)), model_fault=fault)
+    if outcome.status is not Status.RAN:
+        return Observation(trial, scene, scene.sighting(outcome))
+
+    _check_who_ran(scene, outcome, book)
+    if (judged := gaps.around_unknown_nodes(scene, book)) is not scene:
+        scene, outcome = judged, judged.attempt()
+    sighting, rate = scene.sighting(outcome), None
+    if not outcome.failed and (repeat or sighting.symptom):
+        sighting, rate = flaky.repeat_runs(scene, sighting)
+    rebuilds = stage.lab.tactics.rebuilds
+    if rebuilds is None and sighting.symptom and not stage.lab.engine.repeatable_builds:
+        rebuilds = _REBUILDS_OF_A_TIMED_BUILDER
+    if rebuilds and repeat and not rate and not sighting.outcome.failed:
+        sighting, rate = flaky.repeat_builds(scene, sighting, rebuilds)
+
+    acceptable = None
+    if (judge := stage.problem.judge) and not sighting.outcome.failed:
+        expected = scene.truth.values(
+            n for n in sighting.comparisons if n in stage.lab.graph.outputs
+        )
+        acceptable = all(judge(n, value, sighting.tensors[n]) for n, value in expected.items())
+    return Observation(trial, scene, sighting, rate, acceptable=acceptable)
+
+
+def _attempt_beside_reference(scene: Scene) -> Outcome:
+    """The two engines are in separate processes, so neither need wait for the other."""
+
+    def survey() -> None:
+        with contextlib.suppress(BisectError, AssertionError, OSError):  # Raised again on use.
+            assert scene.truth.survey
+
+    thread = threading.Thread(target=survey, daemon=True)
+    thread.start()
+    outcome = scene.attempt()
+    thread.join()
+    return outcome
+
+
+def _check_who_ran(scene: Scene, outcome: Outcome, book: Casebook) -> None:
+    graph = scene.graph
+    if substituted := scene.truth.survey.substituted:
+        book.note(f"ONNX's own evaluator stood in for ONNX Runtime at {listing(substituted)}.")
+    if not outcome.elsewhere:
+        return
+    computing = {graph.nodes[index].name for index in scene.nodes - graph.derived}
+    if len(outcome.elsewhere) >= len(computing):
+        raise InconclusiveError(
+            "ONNX Runtime gave none of the nodes to its TensorRT provider.", "See the log for why."
+        )
+    book.warn(f"TensorRT did not run {listing(outcome.elsewhere)}: another provider did.")
+
+
+def _trials(stage: Stage, book: Casebook) -> Iterator[Trial]:
+    problem = stage.problem
+    tried = []
+    for sample in problem.samples:
+        profile = stage.profile_holding(sample.feeds)
+        if profile is None:
+            book.note(f"{sample.label} lies outside the profile, so it was only used to fill it.")
+        else:
+            tried.append((profile, shapes_of(sample.feeds), False))
+            yield Trial(sample, profile)
+
+    origin = problem.samples[0]
+    for number, profile_spans in enumerate(problem.profiles):
+        for distinct in (False, True):
+            for bound, bound_name in enumerate(("min", "opt", "max")):
+                feeds = at_bound(origin.feeds, profile_spans, bound, distinct)
+                grown = any(
+                    value.ndim > 1 and len(value) > len(origin.feeds[name])
+                    for name, value in feeds.items()
+                )
+                values = [span.values[bound] for span in profile_spans.values() if span.values]
+                key = (number, {**shapes_of(feeds), **({"": values} if values else {})}, distinct)
+                if key in tried or (distinct and not grown):
+                    continue
+                tried.append(key)  # type: ignore[arg-type]
+                filling = (", distinct rows" if distinct else ", copies") if grown else ""
+                label = f"{origin.label} at {bound_name}{filling}"
+                yield Trial(Sample(label, feeds, random=origin.random), number, origin, distinct)
+        if stage.lab.engine.specializes and is_dynamic(profile_spans):
+            feeds = at_bound(origin.feeds, profile_spans, 1, distinct=True)
+            label = f"{origin.label} at opt, with shape-specialised kernels"
+            sample = dataclasses.replace(origin, label=label, feeds=feeds, expected={})
+            yield Trial(sample, number, origin, distinct=True, specialized=True)
+
+
+def _label(observation: Observation) -> str:
+    sample = observation.trial.sample
+    return f"{sample.label} ({show_shapes(shapes_of(sample.feeds))})"

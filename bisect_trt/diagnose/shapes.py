@@ -1,0 +1,152 @@
+"""Whether a fault depends on the shape that is run, or on the profile that is built."""
+
+from __future__ import annotations
+
+import dataclasses
+
+import numpy as np
+
+from bisect_trt.diagnose.casebook import Casebook
+from bisect_trt.diagnose.describe import listing, show_shapes, wrong_mask
+from bisect_trt.diagnose.reproduce import Observation, observe
+from bisect_trt.diagnose.stage import Stage, at_shapes, shapes_of
+from bisect_trt.experiment import Profile, Span
+from bisect_trt.findings import ShapeResult
+from bisect_trt.graph.types import dimensions
+from bisect_trt.numerics.compare import State, compare
+from bisect_trt.numerics.symptom import Match
+from bisect_trt.search.shapes import Shapes, boundary
+from bisect_trt.search.spans import is_dynamic
+
+_WIDE_BATCH = 32
+
+
+def smallest_failing_shape(
+    stage: Stage, bad: Observation, book: Casebook
+) -> tuple[Observation, ShapeResult | None]:
+    if not stage.problem.profiles or bad.rate:
+        return bad, None
+    book.step("shapes")
+    profile = stage.problem.profiles[bad.trial.profile]
+    origin = bad.trial.origin or bad.trial.sample
+    found = {repr(_within(profile, bad)): bad}
+
+    def is_wrong(shapes: Shapes) -> bool:
+        if repr(shapes) not in found:
+            feeds = at_shapes(origin.feeds, shapes, bad.trial.distinct)
+            feeds.update((n, bad.trial.sample.feeds[n]) for n in profile if profile[n].values)
+            sample = dataclasses.replace(bad.trial.sample, feeds=feeds, expected={})
+            found[repr(shapes)] = observe(
+                stage, dataclasses.replace(bad.trial, sample=sample), book
+            )
+        return found[repr(shapes)].bad
+
+    passing: Shapes | None = None
+    lowest = {name: span.shapes[0] for name, span in profile.items()}
+    failing: Shapes = lowest
+    if not is_wrong(lowest):
+        passing, failing = boundary(lowest, _within(profile, bad), is_wrong)
+    bad = found[repr(failing)]
+    matters = None if bad.model_fault else _profile_matters(stage, bad, profile)
+    if passing is None and not matters:
+        return bad, None
+    rows = _wrong_rows(bad)
+    summary = _summary(passing, failing, matters, is_dynamic(profile), rows, bad)
+    return bad, ShapeResult(
+        summary, dict(failing), dict(passing) if passing else None, matters, rows
+    )
+
+
+def warn_if_rows_mix(stage: Stage, seen: list[Observation], book: Casebook) -> None:
+    """The first row is the same with copies and with distinct rows, so its result should be too."""
+    for mixed in (o for o in seen if o.trial.distinct):
+        shapes = shapes_of(mixed.trial.sample.feeds)
+        plain = [
+            o for o in seen if not o.trial.distinct and shapes_of(o.trial.sample.feeds) == shapes
+        ]
+        batch = next((shape[0] for shape in shapes.values() if len(shape) > 1), 1)
+        for name, value in (
+            mixed.scene.truth.values(stage.lab.graph.outputs).items() if plain else ()
+        ):
+            other = plain[0].scene.truth.values([name]).get(name, value)
+            rowwise = value.shape == other.shape and value.shape[:1] == (batch,)
+            if rowwise and compare(other[:1], value[:1], bits=10).wrong:
+                book.warn(
+                    f"The rows of a batch influence each other in {name}, in the reference too. "
+                    "If they should not, look for a reduction or a reshape across the batch."
+                )
+                return
+
+
+def _within(profile: Profile, observation: Observation) -> Shapes:
+    return {name: observation.trial.sample.feeds[name].shape for name in profile}
+
+
+def _profile_matters(stage: Stage, bad: Observation, profile: Profile) -> bool | None:
+    """Builds for the same input under another profile: a fixed one, or else a wide one."""
+    feeds, graph = bad.trial.sample.feeds, stage.lab.graph
+    other: dict[str, Span] = {}
+    if not is_dynamic(profile):
+        for name in profile:
+            dims, shape = dimensions(graph.inputs[name].type), feeds[name].shape
+            if dims and isinstance(dims[0], str):
+                wide = (max(_WIDE_BATCH, 2 * shape[0]), *shape[1:])
+                other[name] = Span(((1, *shape[1:]), wide, wide))
+        if not other:
+            return None
+    sighting = bad.scene.observe(profiles=(other,), profile=0)
+    if bad.sighting.outcome.failed:
+        return not sighting.outcome.failed
+    match = sighting.match(bad.sighting.symptom)
+    return None if match is Match.BROKEN else match is Match.GONE
+
+
+def _wrong_rows(bad: Observation) -> tuple[int, ...]:
+    batch = next((v.shape[:1] for v in bad.trial.sample.feeds.values() if v.ndim > 1), ())
+    rows: set[int] = set()
+    for wrong in bad.sighting.symptom.wrong.values():
+        if (
+            batch
+            and wrong.expected.shape[:1] == batch
+            and wrong.comparison.state is not State.SHAPE
+        ):
+            rows.update(np.flatnonzero(wrong_mask(wrong).reshape(*batch, -1).any(axis=1)).tolist())
+    return tuple(sorted(rows))
+
+
+def _summary(
+    passing: Shapes | None,
+    failing: Shapes,
+    profile_matters: bool | None,
+    dynamic: bool,
+    rows: tuple[int, ...],
+    bad: Observation,
+) -> str:
+    sentences = []
+    if passing is not None:
+        moved = {
+            (axis, low, high)
+            for name in failing
+            for axis, (low, high) in enumerate(zip(passing[name], failing[name], strict=True))
+            if low != high
+        }
+        if len(moved) == 1 and min(moved)[0] == 0:
+            sentences.append("Right up to batch {1}, wrong from {2}.".format(*min(moved)))
+        else:
+            sentences.append(
+                f"Right up to {show_shapes(passing)}, wrong from {show_shapes(failing)}."
+            )
+    if profile_matters:
+        other = "fixed at that shape" if dynamic else "with a range of batch sizes"
+        sentences.append(f"The profile decides: built {other}, {show_shapes(failing)} is right.")
+    elif profile_matters is not None:
+        sentences.append("The run-time shape decides, not the profile.")
+    if rows:
+        batch = next(len(value) for value in bad.trial.sample.feeds.values() if value.ndim > 1)
+        everything = len(rows) == batch
+        sentences.append(
+            "Every row is wrong." if everything else f"Wrong rows: {listing(map(str, rows), 9)}."
+        )
+    if bad.trial.distinct and not bad.trial.specialized:
+        sentences.append("A batch of equal rows hides it.")
+    return " ".join(sentences)

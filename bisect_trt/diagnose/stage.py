@@ -1,0 +1,110 @@
+"""Sets the whole model up as a scene, for one sample at one shape."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping
+
+import numpy as np
+
+from bisect_trt.diagnose.problem import Problem
+from bisect_trt.experiment import Experiment, Profile, Shape
+from bisect_trt.graph.types import dimensions, infer_types
+from bisect_trt.inputs.generate import stretch
+from bisect_trt.numerics.evaluation import Fact, Question
+from bisect_trt.search.lab import Lab
+from bisect_trt.search.scene import Scene
+from bisect_trt.search.spans import Spans
+
+Feeds = Mapping[str, np.ndarray]
+
+
+class Stage:
+    def __init__(self, lab: Lab, problem: Problem) -> None:
+        self.lab = lab
+        self.problem = problem
+        self._facts: dict[str, Mapping[str, Fact]] = {}
+
+    def scene(self, feeds: Feeds, profile: int = 0) -> Scene:
+        return Scene(self.lab, self._experiment(feeds, profile), self._spans)
+
+    def profile_holding(self, feeds: Feeds) -> int | None:
+        if not self.problem.profiles:
+            return 0
+        holding = (i for i, profile in enumerate(self.problem.profiles) if _holds(profile, feeds))
+        return next(holding, None)
+
+    def remember(self, scene: Scene) -> None:
+        """Keeps a whole scene's facts, which spares the reference a pass when a cut needs them."""
+        self._facts[_key(scene.experiment.feeds)] = scene.truth.facts
+
+    @functools.cached_property
+    def _spans(self) -> Spans:
+        return Spans(self.problem.profiles, self._facts_at)
+
+    def _experiment(self, feeds: Feeds, profile: int) -> Experiment:
+        graph, problem = self.lab.graph, self.problem
+        return Experiment(
+            frozenset(range(len(graph.nodes))),
+            graph.outputs,
+            feeds,
+            config=problem.config,
+            profiles=problem.profiles,
+            profile=profile,
+        )
+
+    def _facts_at(self, profile: Profile, bound: int) -> Mapping[str, Fact]:
+        feeds = at_bound(self.problem.samples[0].feeds, profile, bound)
+        if _key(feeds) not in self._facts:
+            graph = self.lab.graph
+            evaluation = self.lab.reference(self._experiment(feeds, 0), Question())
+            facts = dict(evaluation.facts)
+            if evaluation.gaps:
+                shapes = {name: value.shape for name, value in feeds.items()}
+                for name, inferred in infer_types(graph.model, graph.nodes, shapes).items():
+                    dims = dimensions(inferred)
+                    sizes = tuple(size for size in dims or () if isinstance(size, int))
+                    if sizes == dims:
+                        facts.setdefault(name, Fact(sizes, ""))
+            self._facts[_key(feeds)] = facts
+        return self._facts[_key(feeds)]
+
+
+def at_bound(sample: Feeds, profile: Profile, bound: int, distinct: bool = False) -> Feeds:
+    """The sample at a profile's min (0), opt (1) or max (2)."""
+    feeds = at_shapes(sample, {n: span.shapes[bound] for n, span in profile.items()}, distinct)
+    for name, span in profile.items():
+        if span.values:
+            feeds[name] = np.array(span.values[bound], sample[name].dtype).reshape(span.shapes[0])
+    return feeds
+
+
+def at_shapes(
+    sample: Feeds, shapes: Mapping[str, Shape], distinct: bool = False
+) -> dict[str, np.ndarray]:
+    return {
+        name: stretch(value, shapes[name], distinct) if name in shapes else value
+        for name, value in sample.items()
+    }
+
+
+def shapes_of(feeds: Feeds) -> dict[str, Shape]:
+    return {name: value.shape for name, value in feeds.items()}
+
+
+def _holds(profile: Profile, feeds: Feeds) -> bool:
+    def within(bounds: tuple[Shape, Shape, Shape], now: Shape) -> bool:
+        rows = zip(bounds[0], now, bounds[2], strict=False)
+        return len(now) == len(bounds[0]) and all(low <= size <= high for low, size, high in rows)
+
+    return all(
+        within(span.values, tuple(feeds[name].reshape(-1).tolist()))
+        if span.values
+        else within(span.shapes, feeds[name].shape)
+        for name, span in profile.items()
+    )
+
+
+def _key(feeds: Feeds) -> str:
+    few = {n: v.tolist() for n, v in feeds.items() if v.size <= 16 and v.dtype.kind in "iub"}
+    return repr((shapes_of(feeds), few))

@@ -1,0 +1,102 @@
+"""The diagnosis, from end to end."""
+
+from __future__ import annotations
+
+import functools
+
+from bisect_trt.diagnose import agreement, bodies, number_formats, shapes
+from bisect_trt.diagnose.casebook import Casebook
+from bisect_trt.diagnose.data import on_random_data
+from bisect_trt.diagnose.divergence import find_faults
+from bisect_trt.diagnose.explain import Context
+from bisect_trt.diagnose.failures import find_failures
+from bisect_trt.diagnose.problem import Problem, Workshop
+from bisect_trt.diagnose.reproduce import Observation, reproduce
+from bisect_trt.diagnose.sibling import study_sibling
+from bisect_trt.diagnose.stage import Stage
+from bisect_trt.diagnose.wording import engine_title
+from bisect_trt.errors import InconclusiveError, UnfitError
+from bisect_trt.experiment import Status
+from bisect_trt.findings import Findings
+
+
+def diagnose(problem: Problem, workshop: Workshop, book: Casebook) -> Findings:
+    try:
+        book.step("reproduce")
+        stage = Stage(workshop.lab(problem.graph, book), problem)
+        seen = reproduce(stage, book)
+        bad = next((observation for observation in seen if observation.bad), None)
+        if problem.engine_file:
+            agreement.check_engine_file(problem, bad or seen[0], book)
+        if bad is None:
+            _when_nothing_is_wrong(stage, seen, book)
+        else:
+            _when_something_is_wrong(stage, bad, workshop, book)
+        if book.cases:
+            book.conclude()
+    except (InconclusiveError, UnfitError) as stop:
+        book.cut_short(stop.problem, stop.next_step)
+    return book.findings()
+
+
+def _when_something_is_wrong(
+    stage: Stage, bad: Observation, workshop: Workshop, book: Casebook
+) -> None:
+    if bad.sighting.symptom:
+        agreement.export_fault(bad, book)
+    if bad.acceptable is False and not bad.sighting.symptom:
+        book.add(agreement.beyond_tolerance(bad), "diverge")
+        return
+
+    bad, by_shape = shapes.smallest_failing_shape(stage, bad, book)
+    if fault := bad.model_fault:
+        book.amend(book.add(fault, "fails"), shapes=by_shape)
+        return
+
+    scene, sighting = bad.scene, bad.sighting
+    real_data = bool(sighting.symptom) and not bad.trial.sample.random
+    tried_random, on_random = on_random_data(scene) if real_data else (False, None)
+    context = Context(
+        study_sibling(scene, stage.problem, workshop, book),
+        bad.rate,
+        by_shape,
+        on_random,
+        tried_random,
+        functools.partial(
+            bodies.look_inside, workshop=workshop, diagnose=functools.partial(_aside, workshop)
+        ),
+    )
+    if sighting.outcome.failed:
+        find_failures(scene, sighting.outcome, context, workshop, book)
+    else:
+        find_faults(scene, sighting, context, book)
+
+
+def _when_nothing_is_wrong(stage: Stage, seen: list[Observation], book: Casebook) -> None:
+    for observation in seen:
+        number_formats.warn_of_ranges(observation.scene, book)
+    if seen[0].sighting.outcome.status is Status.BUILT:
+        engine = stage.lab.engine
+        book.close(
+            "inconclusive",
+            f"{engine_title(engine)} parses and builds the model, but cannot compare results: "
+            f"{engine.cannot_run}.",
+            "Run the same command on a machine with an NVIDIA GPU.",
+        )
+        return
+    shapes.warn_if_rows_mix(stage, seen, book)
+    for observation in seen:
+        case = agreement.export_fault(observation, book)
+        if case is None and observation.unjudged:
+            case = number_formats.loss_of_digits(
+                observation.scene, observation.sighting, observation.unjudged
+            )
+        if case is not None:
+            book.add(case, "diverge")
+            return
+    agreement.conclude_agreement(stage.problem, seen, book)
+
+
+def _aside(workshop: Workshop, problem: Problem) -> Findings:
+    """A diagnosis of part of a model, which adds nothing to the main one's record."""
+    return diagnose(problem, workshop, Casebook(workshop.bench.budget))

@@ -1,0 +1,80 @@
+"""Diagnoses under one interpreter, and asks every other whether it shows the same findings."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from bisect_trt.diagnose.casebook import Case, Casebook
+from bisect_trt.diagnose.equipment import Equipment
+from bisect_trt.diagnose.problem import Problem, Workshop
+from bisect_trt.diagnose.steps import diagnose
+from bisect_trt.diagnose.wording import engine_title
+from bisect_trt.experiment import Status
+from bisect_trt.findings import VersionResult
+from bisect_trt.search.lab import Lab
+from bisect_trt.search.scene import Scene
+
+_FINE = ("right", "builds")
+
+
+def diagnose_under_each(
+    problem: Problem, workshops: Mapping[str, Workshop], equipment: Equipment, book: Casebook
+) -> Workshop:
+    """Takes the interpreters in order until one has a fault, and returns that one's workshop."""
+    agreeing = []
+    for workshop in workshops.values():
+        workshop.bench.on_build = book.built
+        book.set(environment=equipment.environment(workshop), complete=False)
+        if diagnose(problem, workshop, book).verdict != "agree":
+            break
+        agreeing.append(engine_title(workshop.bench.engine.info))
+    if len(workshops) > 1 and len(agreeing) == len(workshops):
+        book.close("agree", f"{' and '.join(agreeing)} agree with the reference.")
+    if len(workshops) > 1 and book.cases:
+        book.step("compare versions")
+        labs = {python: other.lab(problem.graph, book) for python, other in workshops.items()}
+        for number, case in enumerate(book.cases):
+            if case.finding.kind not in ("model", "export"):
+                rows = tuple(_result(case, python, lab) for python, lab in labs.items())
+                book.amend(number, versions=rows, **_advice(rows, workshop, labs))
+    return workshop
+
+
+def _result(case: Case, python: str, lab: Lab) -> VersionResult:
+    """The minimal model first, since it is quick, and then the whole one."""
+
+    def state(scene: Scene | None) -> str:
+        if scene is None:
+            return "unknown"
+        sighting = Scene(lab, scene.experiment, scene.spans).observe()
+        status = sighting.outcome.status
+        if status in (Status.OUT_OF_MEMORY, Status.HARNESS_ERROR):
+            return "unknown"
+        if status is not Status.RAN:
+            return "builds" if status is Status.BUILT else "fails"
+        judged = all(found.right for found in sighting.comparisons.values())
+        return "wrong" if sighting.symptom else "right" if judged else "unknown"
+
+    return VersionResult(python, engine_title(lab.engine), state(case.cut), state(case.scene))
+
+
+def _advice(
+    rows: tuple[VersionResult, ...], faulty: Workshop, labs: Mapping[str, Lab]
+) -> dict[str, str]:
+    fine = [row for row in rows if row.whole in _FINE]
+    if not fine:
+        return {}
+    engine, best = faulty.bench.engine.info, labs[fine[-1].python].engine
+
+    def number(version: str) -> list[int]:
+        return [int(part) for part in version.split(".") if part.isdecimal()]
+
+    move = (
+        "upgrade" if number(best.version) > number(engine.version) else "stay on or go back to it"
+    )
+    if best.name != engine.name:
+        move = "switch to it"
+    broken = "Fails" if fine[-1].whole == "builds" else "Wrong"
+    return {
+        "next_step": f"{broken} in {engine.version}, {fine[-1].whole} in {best.version}: {move}."
+    }

@@ -1,0 +1,48 @@
+"""What a run may spend, and what it has spent."""
+
+from __future__ import annotations
+
+import math
+import time
+from dataclasses import dataclass, field
+
+from bisect_trt.errors import InconclusiveError
+
+DEFAULT_BUILD_TIMEOUT = 1800.0
+_LAUNCH_SECONDS = 180.0
+_REFERENCE_SECONDS = 7200.0
+_SHORTEST_SCALED_SECONDS = 120.0
+
+
+@dataclass
+class Budget:
+    max_builds: int | None = None
+    time_limit: float | None = None
+    build_timeout: float = DEFAULT_BUILD_TIMEOUT
+    builds: int = 0
+    runs: int = 0
+    started: float = field(default_factory=time.monotonic)
+
+    @property
+    def seconds(self) -> float:
+        return time.monotonic() - self.started
+
+    def deadline(self, stage: str, share: float = 1.0) -> float:
+        """Seconds for one stage. A small `share` of the model gets less, so hangs cost less."""
+        scaled = max(self.build_timeout * share * 4, _SHORTEST_SCALED_SECONDS)
+        own = {"launch": _LAUNCH_SECONDS, "reference": _REFERENCE_SECONDS}
+        left = math.inf if self.time_limit is None else self.time_limit - self.seconds
+        return min(own.get(stage, min(self.build_timeout, scaled)), left)
+
+    def check_time(self) -> None:
+        if self.time_limit is not None and self.seconds >= self.time_limit:
+            raise InconclusiveError(
+                f"The time limit of {self.time_limit:g} s ran out.", "Raise --time-limit."
+            )
+
+    def spend_build(self) -> None:
+        if self.max_builds is not None and self.builds >= self.max_builds:
+            raise InconclusiveError(
+                f"The budget of {self.max_builds} builds ran out.", "Raise --max-builds."
+            )
+        self.builds += 1

@@ -1,0 +1,158 @@
+"""A real candidate engine, in a worker process."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from bisect_trt.engines.budget import Budget
+from bisect_trt.engines.engine import Build
+from bisect_trt.engines.process import Reply, Worker, read_tensors
+from bisect_trt.engines.worker import wire
+from bisect_trt.errors import UnfitError, first_line
+from bisect_trt.experiment import EngineInfo, Experiment, Layer, Outcome, Status
+from bisect_trt.graph.types import dimensions
+
+_ADAPTERS = {
+    "tensorrt": "tensorrt_adapter",
+    "tensorrt-rtx": "tensorrt_adapter",
+    "onnxruntime": "onnxruntime_adapter",
+    "onnxruntime-tensorrt": "onnxruntime_adapter",
+}
+_STAGE_ERRORS = {
+    "parse": Status.PARSE_ERROR,
+    "build": Status.BUILD_ERROR,
+    "start": Status.START_ERROR,
+    "run": Status.RUN_ERROR,
+}
+_OUT_OF_MEMORY = re.compile(
+    r"out ?of ?memory|bad_alloc|MemoryError|Failed to allocate|insufficient (memory|workspace)"
+    r"|CUDA Error: 2\b|No space left",
+    re.IGNORECASE,
+)
+_UNFUSED_BYTES = 1 << 30
+
+
+class WorkerEngine:
+    def __init__(self, name: str, python: str, scratch: Path, log: Path, budget: Budget) -> None:
+        self._name = name
+        self._python = python
+        self._budget = budget
+        self._share = 1.0
+        adapter = f"bisect_trt.engines.worker.{_ADAPTERS[name]}"
+        self._worker = Worker(python, adapter, scratch, log, engine=name)
+        self._worker.send("describe")  # Starts up while the model loads.
+
+    @functools.cached_property
+    def info(self) -> EngineInfo:
+        reply = self._worker.wait(self._budget.deadline)
+        if reply.result is None:
+            self._budget.check_time()
+            cause = first_line(reply.error or reply.died or "it did not answer in time")
+            raise UnfitError(
+                f"{self._name} does not start under {self._python}: {cause}.",
+                "Run `bisect-trt doctor` to see what to install.",
+            )
+        return EngineInfo(self._name, **reply.result)
+
+    def build(self, build: Build) -> Outcome:
+        experiment = build.experiment
+        self._share = build.share
+        path = Path(self._worker.new_file())
+        path.write_bytes(build.model.SerializeToString())
+        reply = self._call(
+            "build",
+            model=str(path),
+            weights_folder=str(build.weights_folder),
+            config=dataclasses.asdict(experiment.config),
+            profiles=_profiles(build),
+            precision_flag=build.precision_flag,
+            float32_nodes=build.float32_nodes,
+            unfused=experiment.unfused,
+            fresh=experiment.build_trial > 0,
+            build_only=experiment.build_only,
+            engine_file=experiment.engine_file,
+        )
+        path.unlink()
+        if reply.result is None:
+            return self._failure(reply)
+        layers = tuple(
+            Layer(layer["name"], tuple(layer["nodes"]), tuple(layer["outputs"]))
+            for layer in reply.result.get("layers", ())
+        )
+        return Outcome(Status.BUILT, layers=layers)
+
+    def run(self, feeds: Mapping[str, np.ndarray], experiment: Experiment) -> Outcome:
+        reply = self._call(
+            "run",
+            feeds=wire.write(self._worker.new_file(), feeds),
+            out=self._worker.new_file(),
+            profile=experiment.profile,
+            specialized=experiment.specialized,
+            timed_runs=experiment.timed_runs,
+            unfused_bytes=_UNFUSED_BYTES,
+        )
+        if (result := reply.result) is None:
+            return self._failure(reply)
+        return Outcome(
+            Status.RAN,
+            read_tensors(result["tensors"]),
+            unfused=read_tensors(result["unfused"]) if "unfused" in result else {},
+            elsewhere=tuple(result.get("elsewhere", ())),
+            latency=result.get("latency"),
+        )
+
+    def close(self) -> None:
+        self._worker.stop()
+
+    def _call(self, call: str, **arguments: Any) -> Reply:
+        assert self.info  # The answer to the greeting comes first.
+        deadline = functools.partial(self._budget.deadline, share=self._share)
+        return self._worker.call(call, deadline, **arguments)
+
+    def _failure(self, reply: Reply) -> Outcome:
+        stage, message = reply.stage, reply.error
+        if reply.timed_out:
+            self._budget.check_time()
+            seconds = self._budget.deadline(stage, self._share)
+            status, message = Status.TIMEOUT, f"No answer after {seconds:g} s."
+        elif reply.killed:
+            status, message = Status.OUT_OF_MEMORY, "The worker was killed (SIGKILL)."
+        elif reply.died:
+            status, message = Status.CRASH, f"The engine's process died ({reply.died})."
+        elif _OUT_OF_MEMORY.search(message):
+            status = Status.OUT_OF_MEMORY
+        else:
+            status = _STAGE_ERRORS[stage] if reply.refused else Status.HARNESS_ERROR
+        if stage == "launch":
+            status = Status.HARNESS_ERROR
+        if status not in (Status.PARSE_ERROR, Status.BUILD_ERROR, Status.START_ERROR) or (
+            "cuda error" in message.lower()
+        ):
+            self._worker.stop()  # Its CUDA context may be poisoned.
+        return Outcome(status, stage=stage, message=message, named_nodes=reply.nodes)
+
+
+def _profiles(build: Build) -> list[dict[str, dict[str, Any]]]:
+    """Every input's range in every profile. An input with no span is held at the size fed."""
+    experiment = build.experiment
+    profiles = []
+    for spans in experiment.profiles or ({},):
+        ranges = {}
+        for value in build.model.graph.input:
+            fed, span = experiment.feeds[value.name], spans.get(value.name)
+            may_be_shape = fed.dtype.kind in "iub" and fed.size <= 64
+            values = [[int(item) for item in fed.flat] if may_be_shape else []] * 3
+            ranges[value.name] = {
+                "shapes": span.shapes if span else [fed.shape] * 3,
+                "values": span.values if span and span.values else values,
+                "dynamic": any(isinstance(dim, str) for dim in dimensions(value.type) or ()),
+            }
+        profiles.append(ranges)
+    return profiles

@@ -1,0 +1,64 @@
+"""Which packages an interpreter has, found without importing them."""
+
+from __future__ import annotations
+
+import json
+import subprocess
+
+from bisect_trt.errors import InputError, UnfitError
+
+_MODULES = {"tensorrt": "tensorrt", "tensorrt-rtx": "tensorrt_rtx"}
+_PROBE = """
+import importlib.metadata as m, importlib.util as u, json, sys
+sys.path[:] = filter(None, sys.path)
+found = {n: "" for n in ("tensorrt", "tensorrt_rtx", "polygraphy", "numpy") if u.find_spec(n)}
+for name in ("onnxruntime", "onnxruntime-gpu", "polygraphy", "numpy"):
+    try:
+        found[name] = m.version(name)
+    except m.PackageNotFoundError:
+        pass
+print("\\n" + json.dumps(found))
+"""
+INSTALL_TENSORRT = (
+    "Install one with `pip install '.[rtx]'` or `pip install '.[tensorrt]'` in the checkout, or "
+    "name an interpreter that has it with --python PATH. `--candidate onnxruntime` needs neither."
+)
+
+
+def packages_of(python: str) -> dict[str, str]:
+    """Names, with versions where these are known."""
+    hint = "Give --python the path of a Python interpreter, 3.8 or later."
+    try:
+        answer = subprocess.run(
+            [python, "-c", _PROBE], stdin=subprocess.DEVNULL, capture_output=True, timeout=120
+        )
+        return dict(json.loads(answer.stdout.splitlines()[-1]))
+    except OSError as error:
+        raise InputError(f"Cannot start {python}: {error.strerror}.", hint) from error
+    except (subprocess.TimeoutExpired, IndexError, ValueError, TypeError) as error:
+        raise InputError(f"{python} does not answer as Python does.", hint) from error
+
+
+def tensorrt_flavours(packages: dict[str, str]) -> list[str]:
+    return [name for name, module in _MODULES.items() if module in packages]
+
+
+def choose_candidate(asked: str | None, python: str) -> str:
+    if asked is not None and asked not in _MODULES:
+        return asked
+    packages = packages_of(python)
+    flavours = [name for name in tensorrt_flavours(packages) if asked in (None, name)]
+    if not flavours:
+        raise UnfitError(f"{python} has no {asked or 'TensorRT'}.", INSTALL_TENSORRT)
+    if len(flavours) > 1:
+        raise InputError(
+            "Both TensorRT and TensorRT-RTX are installed.",
+            "Choose with --candidate tensorrt or --candidate tensorrt-rtx.",
+        )
+    for needed in ("numpy", "polygraphy"):
+        if needed not in packages:
+            raise UnfitError(
+                f"{python} has TensorRT but no {needed}.",
+                f"Run `{python} -m pip install {needed}`.",
+            )
+    return flavours[0]

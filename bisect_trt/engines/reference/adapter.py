@@ -1,0 +1,54 @@
+"""The reference's side of its worker process. It runs under our own interpreter."""
+
+from __future__ import annotations
+
+import dataclasses
+from pathlib import Path
+from typing import Any
+
+import onnx
+import onnxruntime as ort
+
+from bisect_trt.engines.process import read_tensors
+from bisect_trt.engines.reference.interpreter import Interpreter
+from bisect_trt.engines.reference.kernels import Kernels
+from bisect_trt.engines.worker import wire
+from bisect_trt.engines.worker.serve import Channel
+from bisect_trt.experiment import BuildConfig, Experiment
+from bisect_trt.graph.index import Graph
+from bisect_trt.numerics.evaluation import Question
+
+
+class Adapter:
+    def __init__(self, channel: Channel, request: dict[str, Any]) -> None:
+        self.channel = channel
+        self.kernels = Kernels(request["device"])
+        self.interpreters: dict[str, Interpreter] = {}
+
+    def describe(self, request: dict[str, Any]) -> dict[str, Any]:
+        return {"version": ort.__version__, "providers": ort.get_available_providers()}
+
+    def evaluate(self, request: dict[str, Any]) -> dict[str, Any]:
+        self.channel.enter("reference")
+        path = request["model"]
+        if path not in self.interpreters:
+            model = onnx.ModelProto.FromString(Path(path).read_bytes())
+            graph = Graph(model, Path(request["weights_folder"]))
+            self.interpreters[path] = Interpreter(graph, self.kernels, request["float32_bits"])
+        experiment = Experiment(
+            nodes=frozenset(request["nodes"]),
+            outputs=tuple(request["outputs"]),
+            feeds=read_tensors(request["given"]),
+            config=BuildConfig(precision=request["precision"]),
+            widened=frozenset(request["widened"]),
+        )
+        result = self.interpreters[path](experiment, Question(**request["question"]))
+        flips = {n: e.flips for n, e in result.envelopes.items() if e.flips is not None}
+        return {
+            "tensors": wire.write(request["out"], result.tensors),
+            "flips": wire.write(request["out"] + ".flips", flips),
+            "envelopes": {n: {**vars(e), "flips": None} for n, e in result.envelopes.items()},
+            "facts": {name: list(vars(fact).values()) for name, fact in result.facts.items()},
+            "gaps": {name: dataclasses.astuple(gap) for name, gap in result.gaps.items()},
+            "substituted": result.substituted,
+        }

@@ -1,0 +1,175 @@
+"""Runs one node on ONNX Runtime, or on ONNX's own evaluator where ORT has no kernel."""
+
+from __future__ import annotations
+
+import contextlib
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import onnx
+import onnxruntime as ort
+from onnx import helper
+
+from bisect_trt.errors import UnfitError, first_line
+from bisect_trt.graph.index import bodies, reads_of
+from bisect_trt.graph.types import onnx_type
+from bisect_trt.numerics.evaluation import Gap
+
+Kernel = Callable[[Sequence[Any]], list[Any]]
+_THREADED_FROM_ELEMENTS = 1 << 16
+_CUDA = "CUDAExecutionProvider"
+
+
+class NoResultError(Exception):
+    def __init__(self, gap: Gap) -> None:
+        super().__init__(gap.reason)
+        self.gap = gap
+
+
+class Kernels:
+    """Nodes that differ only in names, weights or sizes share one session."""
+
+    def __init__(self, device: str = "cpu") -> None:
+        self._providers: list[Any] = ["CPUExecutionProvider"]
+        self._sessions: dict[tuple[Any, ...], Kernel | Exception] = {}
+        ort.set_default_logger_severity(4)
+        if device == "cuda":
+            self._use_cuda()
+
+    def run(
+        self,
+        node: onnx.NodeProto,
+        values: Sequence[Any],
+        model: onnx.ModelProto,
+        types: Mapping[str, onnx.TypeProto],
+    ) -> tuple[list[Any], Kernel, bool]:
+        """The results, the kernel that gave them, and whether that is ONNX's evaluator."""
+        alone, names = _anonymous(node)
+        described = [
+            _describe(value, types.get(name))
+            for name, value in zip(reads_of(node), values, strict=True)
+        ]
+        large = any(getattr(value, "size", 0) >= _THREADED_FROM_ELEMENTS for value in values)
+        opsets = tuple((entry.domain, entry.version) for entry in model.opset_import)
+        key = (alone.SerializeToString(), tuple(described), large, opsets)
+
+        def single() -> onnx.ModelProto:
+            inputs = [
+                onnx.ValueInfoProto(name=name, type=onnx.TypeProto.FromString(value_type))
+                for name, value_type in zip(names, described, strict=True)
+            ]
+            outputs = [onnx.ValueInfoProto(name=name) for name in alone.output if name]
+            graph = helper.make_graph([alone], "node", inputs, outputs)
+            return onnx.ModelProto(
+                ir_version=model.ir_version, opset_import=model.opset_import, graph=graph
+            )
+
+        if key not in self._sessions:
+            try:
+                self._sessions[key] = self._session(single(), names, large)
+            except Exception as error:  # ORT's error types share no base class.
+                self._sessions[key] = error
+        kernel = self._sessions[key]
+        if isinstance(kernel, Exception):
+            gap = Gap(_reason(kernel), invalid=False)
+        else:
+            try:
+                return kernel(values), kernel, False
+            except MemoryError:
+                raise
+            except Exception as error:
+                if "alloc" in str(error).lower():
+                    raise MemoryError(first_line(error)) from error
+                limit = any(
+                    word in str(error).lower() for word in ("support", "implement", "numpy")
+                )
+                gap = Gap(_reason(error), invalid=not limit)
+        try:
+            kernel = _evaluator(single(), names)
+            return kernel(values), kernel, True
+        except Exception as error:
+            raise NoResultError(gap) from error
+
+    def _session(self, model: onnx.ModelProto, names: list[str], large: bool) -> Kernel:
+        options = ort.SessionOptions()
+        options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+        options.enable_cpu_mem_arena = options.enable_mem_pattern = False
+        options.intra_op_num_threads = 0 if large else 1
+        options.log_severity_level = 4
+        options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+        session = ort.InferenceSession(
+            model.SerializeToString(), options, self._providers, enable_fallback=False
+        )
+        if _CUDA in str(self._providers) and _CUDA not in session.get_providers():
+            raise RuntimeError("ONNX Runtime fell back to the CPU")
+        for value in (*session.get_inputs(), *session.get_outputs()):
+            if any(word in value.type for word in ("float8", "float4", "int4", "int2")):
+                raise NotImplementedError(f"{value.type} cannot cross ONNX Runtime's Python API")
+
+        def kernel(values: Sequence[Any]) -> list[Any]:
+            return session.run(None, dict(zip(names, values, strict=True)))
+
+        return kernel
+
+    def _use_cuda(self) -> None:
+        with contextlib.suppress(AttributeError):
+            ort.preload_dlls()
+        # Each session has an arena of its own, so none may grow ahead of need.
+        settings = {"use_tf32": "0", "arena_extend_strategy": "kSameAsRequested"}
+        self._providers.insert(0, (_CUDA, settings))
+        probe = onnx.parser.parse_model(
+            '<ir_version: 8, opset_import: ["": 17]> g (float[1] x) => (float[1] y) {y = Neg(x)}'
+        )
+        try:
+            self._session(probe, ["x"], large=False)([np.ones(1, np.float32)])
+        except Exception as error:
+            raise UnfitError(
+                f"ONNX Runtime cannot use CUDA here: {first_line(error)}.",
+                "Use --reference cpu, or run `bisect-trt doctor`.",
+            ) from error
+
+
+def _anonymous(node: onnx.NodeProto) -> tuple[onnx.NodeProto, list[str]]:
+    alone = onnx.NodeProto(op_type=node.op_type, domain=node.domain, attribute=node.attribute)
+    # A body refers to outer tensors by name, so those names have to stay.
+    keep = any(bodies(node))
+    names = {name: name if keep else f"in{i}" for i, name in enumerate(reads_of(node))}
+    alone.input.extend(names.get(name, "") for name in node.input)
+    alone.output.extend(
+        name if keep or not name else f"out{i}" for i, name in enumerate(node.output)
+    )
+    return alone, list(names.values())
+
+
+def _describe(value: Any, declared: onnx.TypeProto | None) -> bytes:
+    if declared is not None and declared.HasField("optional_type"):
+        described = declared
+    elif isinstance(value, np.ndarray):
+        described = helper.make_tensor_type_proto(onnx_type(value.dtype), [None] * value.ndim)
+    elif isinstance(value, list) and value and isinstance(value[0], np.ndarray):
+        element = helper.make_tensor_type_proto(onnx_type(value[0].dtype), None)
+        described = helper.make_sequence_type_proto(element)
+    else:
+        described = declared or onnx.TypeProto()
+    return described.SerializeToString()
+
+
+def _evaluator(model: onnx.ModelProto, names: list[str]) -> Kernel:
+    from onnx.reference import ReferenceEvaluator
+
+    evaluator = ReferenceEvaluator(model)
+
+    def kernel(values: Sequence[Any]) -> list[Any]:
+        with warnings.catch_warnings(), np.errstate(all="ignore"):
+            warnings.simplefilter("ignore")
+            results = evaluator.run(None, dict(zip(names, values, strict=True)))
+        return [np.asarray(r) if isinstance(r, np.generic) else r for r in results]
+
+    return kernel
+
+
+def _reason(error: Exception) -> str:
+    text = first_line(str(error).rpartition("Status Message: ")[2], limit=2000)
+    return text.rpartition("was false. ")[2][:300]

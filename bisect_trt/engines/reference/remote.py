@@ -1,0 +1,93 @@
+"""The reference in a worker process, so that a crash in one of its kernels is survived."""
+
+from __future__ import annotations
+
+import dataclasses
+import sys
+from pathlib import Path
+from typing import Any
+
+from bisect_trt.engines.budget import Budget
+from bisect_trt.engines.process import Reply, Worker, read_tensors
+from bisect_trt.engines.worker import wire
+from bisect_trt.errors import InconclusiveError, UnfitError, first_line
+from bisect_trt.experiment import Experiment
+from bisect_trt.graph.index import Graph
+from bisect_trt.numerics.envelope import Envelope
+from bisect_trt.numerics.evaluation import Evaluation, Fact, Gap, Question, Reference
+
+
+class RemoteReference:
+    def __init__(self, device: str, scratch: Path, log: Path, budget: Budget) -> None:
+        self._budget = budget
+        adapter = "bisect_trt.engines.reference.adapter"
+        self._worker = Worker(sys.executable, adapter, scratch, log, device=device)
+        self._worker.send("describe")  # Starts up while the model loads.
+        self._description: dict[str, Any] = {}
+
+    def describe(self) -> dict[str, Any]:
+        if not self._description:
+            reply = self._worker.wait(self._budget.deadline)
+            if reply.result is None:
+                cause = _cause(reply).removeprefix("UnfitError: ")
+                hint = "" if "doctor" in cause else "Run `bisect-trt doctor`."
+                raise UnfitError(f"The reference does not start: {cause}.", hint)
+            self._description = reply.result
+        return self._description
+
+    def bind(self, graph: Graph, float32_bits: int) -> Reference:
+        model = self._worker.new_file()
+        Path(model).write_bytes(graph.model.SerializeToString())
+
+        def evaluate(experiment: Experiment, question: Question) -> Evaluation:
+            self.describe()
+            reply = self._worker.call(
+                "evaluate",
+                self._budget.deadline,
+                model=model,
+                weights_folder=str(graph.weights_folder),
+                float32_bits=float32_bits,
+                nodes=sorted(experiment.nodes),
+                outputs=experiment.outputs,
+                given=wire.write(
+                    self._worker.new_file(), {**experiment.feeds, **experiment.constants}
+                ),
+                precision=experiment.config.precision,
+                widened=sorted(experiment.widened),
+                question=dataclasses.asdict(question),
+                out=self._worker.new_file(),
+            )
+            if reply.result is None:
+                self._budget.check_time()
+                raise InconclusiveError(f"The reference gave no answer: {_cause(reply)}.")
+            return _decode(reply.result)
+
+        return evaluate
+
+    def close(self) -> None:
+        self._worker.stop()
+
+
+def _decode(result: dict[str, Any]) -> Evaluation:
+    flips = read_tensors(result["flips"])
+    return Evaluation(
+        tensors=read_tensors(result["tensors"]),
+        envelopes={
+            name: Envelope(**{**fields, "flips": flips.get(name)})
+            for name, fields in result["envelopes"].items()
+        },
+        facts={
+            name: Fact(tuple(shape), dtype, None if values is None else tuple(values), *rest)
+            for name, (shape, dtype, values, *rest) in result["facts"].items()
+        },
+        gaps={name: Gap(*fields) for name, fields in result["gaps"].items()},
+        substituted=tuple(result["substituted"]),
+    )
+
+
+def _cause(reply: Reply) -> str:
+    if reply.timed_out:
+        return "it ran past its deadline"
+    if reply.killed:
+        return "it was killed, most likely for want of memory"
+    return f"it crashed ({reply.died})" if reply.died else first_line(reply.error)

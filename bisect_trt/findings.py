@@ -1,0 +1,235 @@
+"""The result of a run, and its JSON form. `findings.schema.json` describes the same format."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import math
+import os
+import types
+import typing
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+from bisect_trt.errors import InputError
+from bisect_trt.limits import MAX_JSON_BYTES
+
+FORMAT_VERSION = 1
+Verdict = Literal["agree", "diverge", "fails", "inconclusive"]
+Kind = Literal[
+    "model", "export", "nondeterministic", "unsupported", "precision", "shape", "operator", "fusion"
+]
+_EXIT_STATUS = {"agree": 0, "diverge": 1, "fails": 1, "inconclusive": 3}
+
+
+@dataclass(frozen=True)
+class TensorInfo:
+    name: str
+    dtype: str = ""
+    shape: tuple[int | str, ...] | None = None
+
+
+@dataclass(frozen=True)
+class NodeInfo:
+    name: str
+    op_type: str
+    index: int = 0  # Its place in the model file.
+    attributes: dict[str, str] = field(default_factory=dict)
+    inputs: tuple[TensorInfo, ...] = ()
+    outputs: tuple[TensorInfo, ...] = ()
+    scope: str = ""
+    source: str = ""
+    inside: tuple[str, ...] = ()  # The control-flow nodes around it, outermost first.
+    reason: str = ""  # The engine's own words for refusing it.
+    supporting: bool = False  # It could not be cut away from the others.
+
+
+@dataclass(frozen=True)
+class Measurement:
+    tensor: str
+    state: str
+    error: float | None = None  # None where the tensors differ in shape or in what is finite.
+    noise: float | None = None
+
+
+@dataclass(frozen=True)
+class Element:
+    index: tuple[int, ...]
+    expected: str
+    actual: str
+
+
+@dataclass(frozen=True)
+class Evidence:
+    check: str
+    holds: bool
+    detail: str
+
+
+@dataclass(frozen=True)
+class Fusion:
+    """How one engine grouped the nodes around a fault: a tuple of node names for each layer."""
+
+    title: str
+    layers: tuple[tuple[str, ...], ...]
+    layer_names: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Rate:
+    varies: Literal["run", "build"]
+    wrong: int
+    trials: int
+    low: float  # The 95% interval of the true rate.
+    high: float
+
+
+@dataclass(frozen=True)
+class ShapeResult:
+    summary: str
+    failing: dict[str, tuple[int, ...]]
+    passing: dict[str, tuple[int, ...]] | None = None
+    profile_matters: bool | None = None
+    wrong_rows: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True)
+class VersionResult:
+    python: str
+    engine: str
+    minimal: str  # "wrong", "right", "fails", "builds" or "unknown".
+    whole: str
+
+
+@dataclass(frozen=True)
+class Finding:
+    kind: Kind
+    proven: bool
+    nodes: tuple[NodeInfo, ...]
+    first_bad_tensor: str | None = None
+    hidden_by: tuple[str, ...] = ()
+    triggered_by: tuple[str, ...] = ()
+    summary: str = ""
+    next_step: str = ""
+    cause: str = ""  # For precision, what ran out. For unsupported, how the engine failed.
+    message: str = ""
+    affected_outputs: tuple[str, ...] = ()
+    input_errors: tuple[Measurement, ...] = ()
+    output_errors: tuple[Measurement, ...] = ()
+    wrong_elements: int | None = None
+    worst_elements: tuple[Element, ...] = ()
+    path: tuple[Measurement, ...] = ()
+    evidence: tuple[Evidence, ...] = ()
+    fusion: tuple[Fusion, ...] = ()
+    rate: Rate | None = None
+    shapes: ShapeResult | None = None
+    only_on_given_input: bool | None = None
+    remarks: tuple[str, ...] = ()
+    versions: tuple[VersionResult, ...] = ()
+
+
+@dataclass(frozen=True)
+class BuildRecord:
+    step: str
+    nodes: int
+    outputs: int
+    outcome: str
+    seconds: float
+
+
+@dataclass(frozen=True)
+class Cost:
+    builds: int = 0
+    seconds: float = 0.0
+    runs: int = 0
+
+
+@dataclass(frozen=True)
+class Findings:
+    verdict: Verdict
+    findings: tuple[Finding, ...] = ()
+    warnings: tuple[str, ...] = ()
+    cost: Cost = Cost()
+    summary: str = ""
+    next_step: str = ""
+    notes: tuple[str, ...] = ()
+    complete: bool = True  # False while the run goes on, and if it was cut short.
+    model: dict[str, str] = field(default_factory=dict)
+    environment: dict[str, str] = field(default_factory=dict)
+    covers: tuple[str, ...] = ()  # The inputs and shapes that were compared.
+    outputs: tuple[Measurement, ...] = ()
+    suspects: tuple[str, ...] = ()  # The narrowest range so far, if the search did not end.
+    checklist: tuple[str, ...] = ()
+    experiments: tuple[BuildRecord, ...] = ()
+    format_version: int = FORMAT_VERSION
+
+    @property
+    def exit_status(self) -> int:
+        return _EXIT_STATUS[self.verdict]
+
+
+def finite_or_none(value: float) -> float | None:
+    return float(value) if math.isfinite(value) else None
+
+
+def to_json(findings: Findings) -> str:
+    document = {"format_version": FORMAT_VERSION, **dataclasses.asdict(findings)}
+    return json.dumps(document, indent=1, allow_nan=False) + "\n"
+
+
+def save(findings: Findings, path: Path) -> None:
+    """A reader sees the old file or the new one, never half of one."""
+    draft = path.with_name(f".{path.name}.{os.getpid()}.part")
+    try:
+        draft.write_text(to_json(findings), encoding="utf-8")
+        os.replace(draft, path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def load(path: Path) -> Findings:
+    hint = "Give a JSON file that `bisect-trt run` wrote."
+    try:
+        if path.stat().st_size > MAX_JSON_BYTES:
+            raise ValueError("it is over 1 GiB")
+        document = json.loads(path.read_bytes())
+        version = document["format_version"] if isinstance(document, dict) else None
+        if isinstance(version, int) and version > FORMAT_VERSION:
+            raise InputError(
+                f"{path} has format version {version}, which is newer than this release.",
+                "Upgrade bisect-trt.",
+            )
+        return _decode(Findings, document, "the file")
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}.", "Check the path.") from error
+    except KeyError as error:
+        raise InputError(f"{path} is not a findings file: it has no {error}.", hint) from error
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path} is not a findings file: {error}.", hint) from error
+
+
+def _decode(wanted: Any, value: Any, where: str) -> Any:
+    origin, arguments = typing.get_origin(wanted), typing.get_args(wanted)
+    if dataclasses.is_dataclass(wanted) and isinstance(value, dict):
+        hints = typing.get_type_hints(wanted)
+        known = {key: _decode(hints[key], item, key) for key, item in value.items() if key in hints}
+        try:
+            return wanted(**known)  # type: ignore[operator]
+        except TypeError:
+            raise ValueError(f"{where} lacks a required key") from None
+    if origin in (types.UnionType, typing.Union):
+        for option in arguments:
+            try:
+                return _decode(option, value, where)
+            except ValueError:
+                continue
+    elif origin is tuple and isinstance(value, list):
+        return tuple(_decode(arguments[0], item, where) for item in value)
+    elif origin is dict and isinstance(value, dict):
+        return {key: _decode(arguments[1], item, where) for key, item in value.items()}
+    elif (origin is Literal and value in arguments) or type(value) is wanted:
+        return value
+    elif wanted is float and type(value) is int:
+        return float(value)
+    raise ValueError(f"{where} has the wrong type")

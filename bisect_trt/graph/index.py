@@ -1,0 +1,218 @@
+"""A model's nodes in dependency order, with the questions that every search asks of them."""
+
+from __future__ import annotations
+
+import heapq
+from collections import defaultdict
+from collections.abc import Callable, Container, Iterable, Iterator
+from pathlib import Path
+
+import onnx
+
+from bisect_trt.errors import InputError
+from bisect_trt.graph.types import infer_types
+
+_RANDOM_OPS = frozenset(
+    """Bernoulli Multinomial RandomNormal RandomNormalLike RandomUniform
+    RandomUniformLike""".split()
+)
+_SHAPE_READERS = frozenset({"Shape", "Size"})
+_QUANTIZERS = frozenset(
+    ["QuantizeLinear", "DequantizeLinear", "TRT_FP8QuantizeLinear", "TRT_FP8DequantizeLinear"]
+)
+EXPORT_AGAIN = "Export the model again."
+
+
+def bodies(node: onnx.NodeProto) -> Iterator[onnx.GraphProto]:
+    for attribute in node.attribute:
+        if attribute.type == onnx.AttributeProto.GRAPH:
+            yield attribute.g
+        yield from attribute.graphs
+
+
+def all_nodes(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
+    for node in nodes:
+        yield node
+        for body in bodies(node):
+            yield from all_nodes(body.node)
+
+
+def reads_of(node: onnx.NodeProto) -> tuple[str, ...]:
+    """A node's inputs, and the outer tensors that its bodies capture."""
+    names = [name for name in node.input if name]
+    for body in bodies(node):
+        names += captures_of(body)
+    return tuple(dict.fromkeys(names))
+
+
+def captures_of(body: onnx.GraphProto) -> list[str]:
+    local = {value.name for value in body.input} | {tensor.name for tensor in body.initializer}
+    local.update(name for inner in body.node for name in inner.output)
+    used = [name for inner in body.node for name in reads_of(inner)]
+    return [name for name in (*used, *(v.name for v in body.output)) if name not in local]
+
+
+class Graph:
+    """Nodes are known by their index in `nodes`. Every node has a unique name."""
+
+    def __init__(self, model: onnx.ModelProto, weights_folder: Path) -> None:
+        self.model = model
+        self.weights_folder = weights_folder
+        self.initializers = {tensor.name: tensor for tensor in model.graph.initializer}
+        self.inputs = {v.name: v for v in model.graph.input if v.name not in self.initializers}
+        self.declared_outputs = {value.name: value for value in model.graph.output}
+        self.outputs = tuple(self.declared_outputs)
+
+        in_file = list(model.graph.node)
+        _name_uniquely(in_file)
+        self.file_index = self._dependency_order(in_file)
+        self.nodes = [in_file[position] for position in self.file_index]
+        self.index = {node.name: index for index, node in enumerate(self.nodes)}
+        self.reads = [reads_of(node) for node in self.nodes]
+        self.writes = [tuple(name for name in node.output if name) for node in self.nodes]
+        self.producer = {name: i for i, names in enumerate(self.writes) for name in names}
+        self.consumers: dict[str, list[int]] = defaultdict(list)
+        for index, names in enumerate(self.reads):
+            for name in names:
+                self.consumers[name].append(index)
+
+        self.types = infer_types(model, self.nodes)
+        self.literals = {i for i, node in enumerate(self.nodes) if node.op_type == "Constant"}
+        self.random = {i for i, node in enumerate(self.nodes) if self._is_random(node)}
+        self.quantizers = {i for i, node in enumerate(self.nodes) if node.op_type in _QUANTIZERS}
+        # Nodes whose results follow from weights and shapes alone, whatever the inputs hold.
+        self.derived: set[int] = set()
+        for index, node in enumerate(self.nodes):
+            if node.op_type in _SHAPE_READERS or (
+                index not in self.random and all(map(self.is_derived, self.reads[index]))
+            ):
+                self.derived.add(index)
+
+    def is_derived(self, tensor: str) -> bool:
+        return tensor in self.initializers or self.producer.get(tensor) in self.derived
+
+    def element_type(self, tensor: str) -> int:
+        """Zero if it is unknown, or not a tensor."""
+        return self.types[tensor].tensor_type.elem_type if tensor in self.types else 0
+
+    def can_cut(self, tensor: str) -> bool:
+        """A quantise pair stays with the operator that it feeds; a sequence cannot be fed."""
+        is_tensor = tensor not in self.types or self.types[tensor].HasField("tensor_type")
+        return is_tensor and self.producer.get(tensor) not in self.quantizers
+
+    def can_mark(self, tensor: str) -> bool:
+        return self.can_cut(tensor) and not self.is_derived(tensor)
+
+    def ancestors(
+        self, tensors: Iterable[str], stop: Container[str] = (), by_value: bool = False
+    ) -> set[int]:
+        """Producers of `tensors`, back to `stop`. `by_value` also ends at a reader of shapes."""
+        return set(self.post_order(tensors, stop, by_value))
+
+    def post_order(
+        self, tensors: Iterable[str], stop: Container[str] = (), by_value: bool = False
+    ) -> list[int]:
+        """The same nodes, depth first, which keeps each branch together."""
+
+        def parents(names: Iterable[str]) -> Iterator[int]:
+            found = {self.producer[n] for n in names if n in self.producer and n not in stop}
+            return iter(sorted(found))
+
+        order: list[int] = []
+        seen: set[int] = set()
+        stack = [(-1, parents(tensors))]
+        while stack:
+            parent = next((p for p in stack[-1][1] if p not in seen), None)
+            if parent is None:
+                order.append(stack.pop()[0])
+                continue
+            seen.add(parent)
+            ends = by_value and self.nodes[parent].op_type in _SHAPE_READERS
+            stack.append((parent, parents(() if ends else self.reads[parent])))
+        return order[:-1]
+
+    def readers(self, index: int) -> list[int]:
+        return [reader for name in self.writes[index] for reader in self.consumers.get(name, ())]
+
+    def neighbours(self, index: int) -> list[int]:
+        sources = [self.producer[name] for name in self.reads[index] if name in self.producer]
+        return sources + self.readers(index)
+
+    def descendants(self, nodes: Iterable[int]) -> set[int]:
+        return spread(nodes, self.readers)
+
+    def written_by(self, nodes: Iterable[int]) -> list[str]:
+        return [name for index in sorted(nodes) for name in self.writes[index]]
+
+    def read_by(self, nodes: Iterable[int]) -> list[str]:
+        return list(dict.fromkeys(name for index in sorted(nodes) for name in self.reads[index]))
+
+    def _is_random(self, node: onnx.NodeProto) -> bool:
+        if node.op_type == "Dropout" and len(node.input) > 2 and node.input[2]:
+            training = self.initializers.get(node.input[2])
+            source = self.producer.get(node.input[2])
+            if source in self.literals:
+                training = self.nodes[source].attribute[0].t
+            return training is None or bool(onnx.numpy_helper.to_array(training))
+        return any(inner.op_type in _RANDOM_OPS for inner in all_nodes([node]))
+
+    def _dependency_order(self, nodes: list[onnx.NodeProto]) -> list[int]:
+        """Keeps the file's order wherever that is valid."""
+        given = {*self.inputs, *self.initializers}
+        writer: dict[str, int] = {}
+        for position, node in enumerate(nodes):
+            for name in filter(None, node.output):
+                if name in writer or name in given:
+                    raise InputError(f"The model defines the tensor '{name}' twice.", EXPORT_AGAIN)
+                writer[name] = position
+
+        readers: dict[int, list[int]] = defaultdict(list)
+        waiting = []
+        for position, node in enumerate(nodes):
+            needed = [name for name in reads_of(node) if name not in given]
+            for name in needed:
+                if name not in writer:
+                    raise InputError(
+                        f"The node '{node.name}' reads '{name}', which nothing in the model makes.",
+                        EXPORT_AGAIN,
+                    )
+                readers[writer[name]].append(position)
+            waiting.append(len(needed))
+        for name in self.outputs:
+            if name not in writer and name not in given:
+                raise InputError(f"Nothing in the model makes its output '{name}'.", EXPORT_AGAIN)
+
+        ready = [position for position, count in enumerate(waiting) if not count]
+        order = []
+        while ready:
+            order.append(heapq.heappop(ready))
+            for reader in readers[order[-1]]:
+                waiting[reader] -= 1
+                if not waiting[reader]:
+                    heapq.heappush(ready, reader)
+        if len(order) < len(nodes):
+            stuck = next(node.name for node, count in zip(nodes, waiting, strict=True) if count)
+            raise InputError(f"The model has a cycle, at or before '{stuck}'.", EXPORT_AGAIN)
+        return order
+
+
+def spread(
+    start: Iterable[int], step: Callable[[int], Iterable[int]], radius: int | None = None
+) -> set[int]:
+    """Every node within `radius` steps of `start`."""
+    reached = set(start)
+    edge = set(reached)
+    while edge and radius != 0:
+        edge = {other for index in edge for other in step(index)} - reached
+        reached |= edge
+        radius = None if radius is None else radius - 1
+    return reached
+
+
+def _name_uniquely(nodes: list[onnx.NodeProto]) -> None:
+    """Engines report by node name, so an unnamed or repeated one gets its place in the file."""
+    taken: set[str] = set()
+    for position, node in enumerate(nodes):
+        while not node.name or node.name in taken:
+            node.name = f"{node.name or node.op_type}#{position}"
+        taken.add(node.name)

@@ -1,0 +1,195 @@
+"""Reads a model file, refuses what is broken, and evens out how exporters differ."""
+
+from __future__ import annotations
+
+import tempfile
+from collections.abc import Iterable
+from pathlib import Path
+
+import onnx
+import onnx.inliner
+import onnx.version_converter
+from google.protobuf.message import DecodeError
+from onnx import TensorProto, numpy_helper
+
+from bisect_trt.errors import InputError, first_line
+from bisect_trt.graph import weights
+from bisect_trt.graph.index import EXPORT_AGAIN, Graph, all_nodes, bodies
+from bisect_trt.graph.types import opset_of, schema_of
+from bisect_trt.limits import MAX_MODEL_FILE_BYTES, MAX_NESTING, MAX_NODES, check_tensor_size
+
+# Below 4, weights must be listed as inputs. Above 10, some ONNX Runtime releases refuse the file.
+_IR_VERSIONS = (4, 10)
+_OLDEST_RUNNABLE_OPSET = 7
+
+
+def read_model(path: Path) -> onnx.ModelProto:
+    try:
+        if path.stat().st_size > MAX_MODEL_FILE_BYTES:
+            raise InputError(
+                f"{path} is over 2 GiB, which no ONNX file can be.",
+                "Export it again with its weights as external data.",
+            )
+        content = path.read_bytes()
+    except OSError as error:
+        raise InputError(
+            f"Cannot read the model {path}: {error.strerror}.", "Check the path."
+        ) from error
+    if content.startswith(b"version https://git-lfs"):
+        raise InputError(f"{path} is a Git LFS pointer, not a model.", "Run `git lfs pull`.")
+    try:
+        model = onnx.ModelProto.FromString(content)
+    except DecodeError:
+        model = onnx.ModelProto()
+    if not model.HasField("graph") or not model.opset_import:
+        raise InputError(
+            f"{path} is not an ONNX model, or it is truncated.", "Copy or export it again."
+        )
+    return model
+
+
+def prepare(
+    model: onnx.ModelProto, folder: Path, scratch: Path, notes: list[str], own_weights: bool = False
+) -> Graph:
+    """Takes `model` over and changes it. `folder` holds its external data.
+
+    `own_weights` copies external data to `scratch` too, so that more can be written beside it.
+    """
+    _check_text(model)
+    _check_size(model)
+    if not model.graph.output:
+        raise InputError("The model has no outputs.", EXPORT_AGAIN)
+    _refuse_sparse(model.graph)
+    external = False
+    for tensor in weights.all_tensors(model.graph):
+        _check_tensor(tensor, folder)
+        if weights.is_external(tensor) and weights.byte_size(tensor) < weights.INLINE_BYTES:
+            weights.embed(tensor, folder)
+        external = external or weights.is_external(tensor)
+
+    # An engine takes one folder of weights, and the user's is never written to.
+    if own_weights or not external:
+        home = Path(tempfile.mkdtemp(prefix="weights-", dir=scratch))
+        file = weights.WeightFile(home / "weights.bin")
+        for tensor in weights.all_tensors(model.graph):
+            file.take(tensor, folder)
+        folder = home
+        model = onnx.ModelProto.FromString(model.SerializeToString())  # Frees the moved bytes.
+
+    model.ir_version = min(max(model.ir_version, _IR_VERSIONS[0]), _IR_VERSIONS[1])
+    model = _modernise(model, notes)
+    graph = Graph(model, folder.resolve())
+    _check_nodes(graph)
+    return graph
+
+
+def _modernise(model: onnx.ModelProto, notes: list[str]) -> onnx.ModelProto:
+    opset = opset_of(model)
+    try:
+        if model.functions:
+            model = onnx.inliner.inline_local_functions(model)
+            notes.append("The model's local functions were inlined, as TensorRT's parser does.")
+        if 0 < opset < _OLDEST_RUNNABLE_OPSET:
+            model = onnx.version_converter.convert_version(model, _OLDEST_RUNNABLE_OPSET + 2)
+            notes.append(f"No engine runs opset {opset}, so the model was converted to opset 9.")
+    except Exception as error:  # These C++ passes raise a different type for each complaint.
+        raise InputError(
+            f"The model's functions or opset cannot be resolved: {first_line(error)}.", EXPORT_AGAIN
+        ) from error
+    return model
+
+
+def _check_text(model: onnx.ModelProto) -> None:
+    """Protobuf hands back bytes for a name that is not UTF-8."""
+    graph = model.graph
+    names = [v.name for group in (graph.input, graph.output, graph.initializer) for v in group]
+    names += [entry.domain for entry in model.opset_import]
+    for node in all_nodes(graph.node):
+        names += [node.name, node.op_type, node.domain, *node.input, *node.output]
+        names += [attribute.name for attribute in node.attribute]
+    if any(isinstance(name, bytes) for name in names):
+        raise InputError("The model holds a name that is not valid text.", EXPORT_AGAIN)
+
+
+def _check_size(model: onnx.ModelProto) -> None:
+    """Counts nodes as they will be once functions are inlined, without inlining them."""
+    functions = {(function.domain, function.name): function for function in model.functions}
+    sizes: dict[tuple[str, str], int] = {}
+
+    def count(nodes: Iterable[onnx.NodeProto], depth: int) -> int:
+        if depth > MAX_NESTING:
+            raise InputError(
+                f"The model nests bodies or functions more than {MAX_NESTING} deep.", EXPORT_AGAIN
+            )
+        total = 0
+        for node in nodes:
+            key = (node.domain, node.op_type)
+            if key in functions and key not in sizes:
+                sizes[key] = count(functions[key].node, depth + 1)
+            total += sizes.get(key, 1) + sum(count(b.node, depth + 1) for b in bodies(node))
+        return total
+
+    if count(model.graph.node, 0) > MAX_NODES:
+        raise InputError(f"The model has more than {MAX_NODES:,} nodes.", "Debug it in parts.")
+
+
+def _check_tensor(tensor: TensorProto, folder: Path) -> None:
+    known = tensor.data_type in onnx.helper.get_all_tensor_dtypes()
+    if not known or any(size < 0 for size in tensor.dims):
+        raise InputError(f"The weight '{tensor.name}' has no valid type or shape.", EXPORT_AGAIN)
+    check_tensor_size(f"The weight '{tensor.name}'", weights.byte_size(tensor))
+    if weights.is_external(tensor):
+        weights.check_external(tensor, folder)
+        return
+    try:
+        if not tensor.HasField("raw_data"):
+            array = numpy_helper.to_array(tensor)
+            if array.nbytes >= weights.INLINE_BYTES and array.dtype.kind != "O":
+                tensor.CopyFrom(numpy_helper.from_array(array, tensor.name))
+        elif len(tensor.raw_data) != weights.byte_size(tensor):
+            raise ValueError
+    except (ValueError, TypeError):
+        raise InputError(
+            f"The data of the weight '{tensor.name}' does not fill its shape.", EXPORT_AGAIN
+        ) from None
+
+
+def _refuse_sparse(graph: onnx.GraphProto) -> None:
+    if graph.sparse_initializer:
+        raise InputError(
+            "The model has sparse initialisers, which TensorRT does not read.",
+            "Export it again with dense weights.",
+        )
+
+
+def _check_nodes(graph: Graph) -> None:
+    """ONNX's checker, a node at a time: on a whole model it also refuses plugins."""
+    context = onnx.checker.C.CheckerContext()
+    context.ir_version = graph.model.ir_version
+    context.opset_imports = {entry.domain: entry.version for entry in graph.model.opset_import}
+    for node in graph.nodes:
+        schema = schema_of(graph.model, node)
+        if schema is None or schema.deprecated or node.domain == "ai.onnx":
+            continue
+        if any(a.HasField("g") or weights.is_external(a.t) for a in node.attribute):
+            continue
+        try:
+            onnx.checker.check_node(node, context)
+            if all(graph.element_type(name) for name in node.input if name):
+                _check_types(graph, node, schema)
+        except (onnx.checker.ValidationError, TypeError) as error:
+            raise InputError(
+                f"The node '{node.name}' is not valid ONNX: {first_line(error)}.", EXPORT_AGAIN
+            ) from error
+
+
+def _check_types(graph: Graph, node: onnx.NodeProto, schema: onnx.defs.OpSchema) -> None:
+    """Only types that must be equal: engines accept more types than a schema lists."""
+    formals = schema.inputs
+    bound: dict[str, int] = {}
+    for position, name in enumerate(node.input):
+        formal = formals[min(position, len(formals) - 1)]
+        element = graph.element_type(name)
+        if name and formal.is_homogeneous and bound.setdefault(formal.type_str, element) != element:
+            first, second = map(TensorProto.DataType.Name, (bound[formal.type_str], element))
+            raise TypeError(f"its inputs mix {first} and {second}")

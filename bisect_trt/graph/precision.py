@@ -1,0 +1,201 @@
+"""Changes the float type in which nodes compute, by Casts. Names and the interface stay."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+
+import ml_dtypes
+import numpy as np
+import onnx
+from onnx import TensorProto, helper, numpy_helper
+
+from bisect_trt.experiment import Experiment
+from bisect_trt.graph.extract import original_name
+from bisect_trt.graph.index import Graph, bodies, reads_of
+from bisect_trt.graph.types import LOW_FLOATS, PRECISION_TYPES, numpy_type, schema_of
+from bisect_trt.graph.weights import WeightFile, read_tensor
+
+_FLOATS = LOW_FLOATS | {TensorProto.FLOAT}
+# The last three read a type off an attribute or an input that conversion does not follow.
+_NEVER_RETYPED = frozenset({"Constant", "Shape", "Size", "EyeLike", "CastLike", "BitCast"})
+WeightConverter = Callable[[TensorProto, int], TensorProto]
+
+
+def node_types(graph: Graph, experiment: Experiment, lower: bool = True) -> dict[str, int]:
+    """The nodes, by name, that this experiment computes in another type than the model's."""
+    wanted: dict[str, int] = {}
+    if lower and experiment.config.precision:
+        low = PRECISION_TYPES[experiment.config.precision]
+        for index in experiment.nodes - experiment.widened - _size_arithmetic(graph):
+            if _can_retype(graph, index, {TensorProto.FLOAT}):
+                wanted[graph.nodes[index].name] = low
+    for index in experiment.nodes & experiment.widened:
+        if _can_retype(graph, index, LOW_FLOATS):
+            wanted[graph.nodes[index].name] = TensorProto.FLOAT
+    return wanted
+
+
+def clamp(array: np.ndarray, element_type: int) -> np.ndarray:
+    """As converters do: a finite constant beyond the type's range becomes its largest value."""
+    dtype = numpy_type(element_type)
+    largest = float(ml_dtypes.finfo(dtype).max)
+    wide = array.astype(np.float32, copy=False)
+    return np.asarray(np.where(np.isinf(wide), wide, wide.clip(-largest, largest)), dtype)
+
+
+def weight_converter(graph: Graph, file: WeightFile | None) -> WeightConverter:
+    """With a file, each large weight is converted once and then shared by all experiments."""
+    stored: dict[tuple[bytes, int], TensorProto] = {}
+
+    def convert(tensor: TensorProto, element_type: int) -> TensorProto:
+        key = (tensor.SerializeToString(), element_type)
+        if key in stored:
+            return stored[key]
+        array = clamp(read_tensor(tensor, graph.weights_folder), element_type)
+        if file is None or not tensor.external_data:
+            return numpy_helper.from_array(array)
+        return stored.setdefault(key, file.store("", array))
+
+    return convert
+
+
+def retype(
+    model: onnx.ModelProto, graph: Graph, wanted: Mapping[str, int], convert: WeightConverter
+) -> None:
+    """Rewrites `model`, an extract of `graph`, in place."""
+    if not wanted:
+        return
+    part = model.graph
+    constants = {tensor.name: tensor for tensor in part.initializer}
+    for node in part.node:
+        if node.op_type == "Constant" and node.attribute[0].name == "value":
+            constants[node.output[0]] = node.attribute[0].t
+    nodes: list[onnx.NodeProto] = []
+    held: dict[str, int] = {}  # The type of each tensor whose producer was retyped.
+    copies: set[str] = set()
+
+    def declared(name: str) -> int:
+        return graph.element_type(original_name(name))
+
+    def spelled(name: str, element_type: int) -> str:
+        own = element_type == declared(name)
+        return name if own else f"{name}/{numpy_type(element_type).name}"
+
+    def view(name: str, element_type: int) -> str:
+        have = held.get(name, declared(name))
+        copy = spelled(name, element_type)
+        if have != element_type and copy not in copies:
+            copies.add(copy)
+            if name in constants:
+                part.initializer.append(convert(constants[name], element_type))
+                part.initializer[-1].name = copy
+            else:
+                source = spelled(name, have)
+                nodes.append(
+                    helper.make_node("Cast", [source], [copy], f"{copy}/cast", to=element_type)
+                )
+        return copy
+
+    for original in part.node:
+        node = onnx.NodeProto()
+        node.CopyFrom(original)
+        target = wanted.get(node.name)
+        if target is None:
+            if node.op_type == "Shape" and node.input[0] in held:
+                node.input[0] = spelled(node.input[0], held[node.input[0]])
+            else:
+                for name in filter(held.__contains__, reads_of(node)):
+                    view(name, declared(name))
+            nodes.append(node)
+            continue
+        schema = schema_of(model, node)
+        assert schema is not None
+        for position, name in enumerate(node.input):
+            if name and declared(name) in _FLOATS:
+                free = _takes_any_float(schema.inputs, position)
+                own = held.get(name, declared(name)) if node.op_type == "Cast" else target
+                node.input[position] = view(name, own if free else declared(name))
+        for position, name in enumerate(node.output):
+            if declared(name) in _FLOATS and _takes_any_float(schema.outputs, position):
+                held[name] = target
+                node.output[position] = spelled(name, target)
+        _retype_attributes(node, target, convert)
+        nodes.append(node)
+
+    for value in part.output:
+        if value.name in held:
+            view(value.name, declared(value.name))
+    used = {name for node in nodes for name in reads_of(node)} | {v.name for v in part.output}
+    kept = [tensor for tensor in part.initializer if tensor.name in used]
+    part.ClearField("initializer")
+    part.initializer.extend(kept)
+    part.ClearField("node")
+    part.node.extend(n for n in nodes if n.op_type != "Constant" or n.output[0] in used)
+
+
+def promote(node: onnx.NodeProto, convert: WeightConverter) -> None:
+    """Makes a node that is given FP32 for FP16 and BF16 compute in FP32 throughout."""
+    _retype_attributes(node, TensorProto.FLOAT, convert, LOW_FLOATS)
+    for body in bodies(node):
+        body.ClearField("value_info")
+        for value in (*body.input, *body.output):
+            tensor_type = value.type.sequence_type.elem_type.tensor_type
+            if value.type.HasField("tensor_type"):
+                tensor_type = value.type.tensor_type
+            if tensor_type.elem_type in LOW_FLOATS:
+                tensor_type.elem_type = TensorProto.FLOAT
+        for tensor in body.initializer:
+            if tensor.data_type in LOW_FLOATS:
+                name = tensor.name
+                tensor.CopyFrom(convert(tensor, TensorProto.FLOAT))
+                tensor.name = name
+        for inner in body.node:
+            promote(inner, convert)
+
+
+def _retype_attributes(
+    node: onnx.NodeProto, target: int, convert: WeightConverter, sources: Collection[int] = _FLOATS
+) -> None:
+    for attribute in node.attribute:
+        if attribute.name in ("to", "dtype", "output_dtype") and attribute.i in sources:
+            attribute.i = target
+        elif attribute.HasField("t") and attribute.t.data_type in sources:
+            attribute.t.CopyFrom(convert(attribute.t, target))
+
+
+def _can_retype(graph: Graph, index: int, sources: Collection[int]) -> bool:
+    node = graph.nodes[index]
+    schema = schema_of(graph.model, node)
+    if schema is None or node.op_type in _NEVER_RETYPED or any(bodies(node)):
+        return False
+    names = (*graph.reads[index], *graph.writes[index])
+    if (
+        index in graph.quantizers
+        or index in graph.random
+        or not all(map(graph.element_type, names))
+    ):
+        return False
+    if node.op_type == "ConstantOfShape" and not node.attribute:
+        return False
+    return any(
+        graph.element_type(name) in sources and _takes_any_float(formals, position)
+        for formals, tensors in ((schema.inputs, node.input), (schema.outputs, node.output))
+        for position, name in enumerate(tensors)
+    )
+
+
+def _takes_any_float(formals: Sequence[onnx.defs.OpSchema.FormalParameter], position: int) -> bool:
+    # TensorRT takes BF16 wherever it takes FP16, even where an older opset does not list it.
+    return "tensor(float16)" in formals[min(position, len(formals) - 1)].types
+
+
+def _size_arithmetic(graph: Graph) -> set[int]:
+    """Float nodes that work out a size or a scale. Rounding those would change shapes."""
+    exact: list[str] = []
+    for node in graph.nodes:
+        to_integer = node.op_type == "Cast" and graph.element_type(node.output[0]) not in _FLOATS
+        if to_integer or node.op_type == "Range":
+            exact += node.input
+        elif node.op_type in ("Resize", "Upsample"):
+            exact += node.input[1:]
+    return graph.ancestors(filter(graph.is_derived, exact), by_value=True)

@@ -1,0 +1,34 @@
+"""Where a node came from, as far as its exporter left word."""
+
+from __future__ import annotations
+
+import re
+
+import onnx
+
+_FRAME = re.compile(r'File "([^"]+)", line (\d+)|^(\S+\.py)\((\d+)\)', re.MULTILINE)
+_TORCH_OWN = re.compile(r"[/\\]torch[/\\]")
+
+
+def scope_of(node: onnx.NodeProto) -> str:
+    """The module's path, such as `encoder.layers.3.attention`, and its class if that is known."""
+    metadata = _metadata(node)
+    paths = re.findall(r"'([^']*)'", metadata.get("pkg.torch.onnx.name_scopes", ""))[:-1]
+    classes = re.findall(r"'([^']*)'", metadata.get("pkg.torch.onnx.class_hierarchy", ""))[:-1]
+    if paths and classes:
+        return f"{paths[-1]} ({classes[-1].rpartition('.')[2]})".strip()
+    return node.name.rpartition("/")[0].strip("/").replace("/", ".")
+
+
+def source_of(node: onnx.NodeProto) -> str:
+    """The innermost line of the user's own code, as `file:line`."""
+    trace = _metadata(node).get("pkg.torch.onnx.stack_trace")
+    frames = [(a or c, b or d) for a, b, c, d in _FRAME.findall(trace or str(node.doc_string))]
+    if trace:  # Python's order. TorchScript writes the innermost frame first.
+        frames.reverse()
+    own = [frame for frame in frames if not _TORCH_OWN.search(frame[0])] or frames
+    return ":".join(own[0]) if own else ""
+
+
+def _metadata(node: onnx.NodeProto) -> dict[str, str]:
+    return {entry.key: str(entry.value) for entry in node.metadata_props}

@@ -1,0 +1,129 @@
+"""Weights stay on disk, and every experiment refers to them there."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from pathlib import Path, PureWindowsPath
+
+import numpy as np
+import onnx
+from onnx import TensorProto, numpy_helper
+
+from bisect_trt.errors import InputError
+from bisect_trt.graph.index import EXPORT_AGAIN, all_nodes, bodies
+from bisect_trt.graph.types import numpy_type, onnx_type
+
+# Smaller tensors stay in the model, where shape inference and parsers expect axes and shapes.
+INLINE_BYTES = 4096
+_ALIGNMENT = 4096
+
+
+def all_tensors(graph: onnx.GraphProto) -> Iterator[TensorProto]:
+    yield from graph.initializer
+    for node in all_nodes(graph.node):
+        for attribute in node.attribute:
+            if attribute.HasField("t"):
+                yield attribute.t
+        for body in bodies(node):
+            yield from body.initializer
+
+
+def is_external(tensor: TensorProto) -> bool:
+    return tensor.data_location == TensorProto.EXTERNAL
+
+
+def byte_size(tensor: TensorProto) -> int:
+    name = TensorProto.DataType.Name(tensor.data_type)
+    packed = 4 if name.endswith(("INT4", "E2M1")) else 2 if name.endswith("INT2") else 0
+    bits = packed or 8 * numpy_type(tensor.data_type).itemsize
+    return -(-math.prod(tensor.dims) * bits // 8)
+
+
+def check_external(tensor: TensorProto, folder: Path) -> None:
+    location, offset = _place(tensor)
+    written = PureWindowsPath(location)  # Reads both kinds of separator.
+    path = folder / location
+    escapes = written.anchor or ".." in written.parts or "\0" in location
+    if escapes or not path.resolve().is_relative_to(folder.resolve()):
+        raise InputError(
+            f"The weight '{tensor.name}' is stored in '{location}', outside the model's folder.",
+            "Copy the model and its weight files into one folder, as files and not as links.",
+        )
+    if not path.is_file():
+        raise InputError(
+            f"The model's weight file {path} is missing.", "Put it next to the model file."
+        )
+    if offset < 0 or offset + byte_size(tensor) > path.stat().st_size:
+        raise InputError(
+            f"The weight file {path} is too short to hold '{tensor.name}'.", "Copy it again."
+        )
+
+
+def read_tensor(tensor: TensorProto, folder: Path) -> np.ndarray:
+    """Maps an external tensor rather than reading it, where its type allows."""
+    if not is_external(tensor):
+        return numpy_helper.to_array(tensor)
+    dtype = numpy_type(tensor.data_type)
+    if byte_size(tensor) != math.prod(tensor.dims) * dtype.itemsize:
+        unpacked = TensorProto()
+        unpacked.CopyFrom(tensor)
+        embed(unpacked, folder)
+        return numpy_helper.to_array(unpacked)
+    array = _raw(tensor, folder).view(dtype).reshape(tuple(tensor.dims))
+    return array if array.flags.aligned else array.copy()
+
+
+def embed(tensor: TensorProto, folder: Path) -> None:
+    tensor.raw_data = _raw(tensor, folder).tobytes()
+    tensor.ClearField("external_data")
+    tensor.ClearField("data_location")
+
+
+class WeightFile:
+    """A file that weights are appended to."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+
+    def take(self, tensor: TensorProto, folder: Path) -> None:
+        """Moves a large tensor's data here, out of the model or out of a file in `folder`."""
+        if is_external(tensor):
+            self._append(tensor, _raw(tensor, folder).data)
+        elif byte_size(tensor) >= INLINE_BYTES and tensor.HasField("raw_data"):
+            self._append(tensor, tensor.raw_data)
+            tensor.ClearField("raw_data")
+
+    def store(self, name: str, array: np.ndarray) -> TensorProto:
+        if array.nbytes < INLINE_BYTES:
+            return numpy_helper.from_array(array, name)
+        tensor = TensorProto(name=name, dims=array.shape, data_type=onnx_type(array.dtype))
+        self._append(tensor, np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
+        return tensor
+
+    def _append(self, tensor: TensorProto, data: bytes | memoryview) -> None:
+        with self.path.open("ab") as file:
+            file.write(bytes(-file.tell() % _ALIGNMENT))
+            place = {"location": self.path.name, "offset": file.tell(), "length": len(data)}
+            file.write(data)
+        tensor.data_location = TensorProto.EXTERNAL
+        tensor.ClearField("external_data")
+        for key, value in place.items():
+            tensor.external_data.add(key=key, value=str(value))
+
+
+def _place(tensor: TensorProto) -> tuple[str, int]:
+    entries = {entry.key: entry.value for entry in tensor.external_data}
+    try:
+        return entries["location"], int(entries.get("offset") or 0)
+    except (KeyError, ValueError):
+        raise InputError(
+            f"The model does not say where its weight '{tensor.name}' is stored.", EXPORT_AGAIN
+        ) from None
+
+
+def _raw(tensor: TensorProto, folder: Path) -> np.ndarray:
+    location, offset = _place(tensor)
+    if not byte_size(tensor):
+        return np.empty(0, np.uint8)
+    return np.asarray(np.memmap(folder / location, np.uint8, "r", offset, byte_size(tensor)))

@@ -1,0 +1,175 @@
+"""Decides which stored tensor is which of the model's inputs."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+import numpy as np
+
+from bisect_trt.errors import InputError
+from bisect_trt.experiment import Shape
+from bisect_trt.inputs.conform import Slot, conform, show_shape
+from bisect_trt.inputs.files import Stored, read_samples
+
+_POSITIONAL = re.compile(r"(arr_\d+)?")
+
+
+@dataclass(frozen=True, eq=False)
+class Sample:
+    label: str
+    feeds: Mapping[str, np.ndarray]
+    expected: Mapping[str, np.ndarray] = field(default_factory=dict)
+    random: bool = False
+
+
+@dataclass(frozen=True)
+class Interface:
+    inputs: Sequence[Slot]
+    outputs: Sequence[Slot]
+    weights: Collection[str] = ()  # Listed as inputs, but constants to TensorRT.
+
+
+def load_samples(
+    specs: Sequence[str], interface: Interface, hints: Mapping[str, Shape], notes: list[str]
+) -> list[Sample]:
+    """Each spec is FILE or NAME=FILE. One file serves every sample of a folder beside it."""
+    names = [slot.name for slot in interface.inputs]
+    columns = [_read(spec, names, "input") for spec in specs]
+    if len(columns) > 1 and all(_is_whole(s, names) for column in columns for s in column):
+        columns = [[sample for column in columns for sample in column]]
+    counts = {len(column) for column in columns} - {1}
+    if len(counts) > 1:
+        raise InputError(
+            f"The --input folders hold different numbers of samples: {sorted(counts)}.",
+            "Give each input the same number.",
+        )
+    samples = []
+    for row in range(max(counts, default=1)):
+        stored = [tensor for column in columns for tensor in column[row % len(column)]]
+        samples.append(_bind(stored, interface, hints, notes))
+    return samples
+
+
+def load_expected(specs: Sequence[str], interface: Interface) -> dict[str, np.ndarray]:
+    names = [slot.name for slot in interface.outputs]
+    stored = [tensor for spec in specs for tensor in _read(spec, names, "output")[0]]
+    paired, spare = _pair(stored, interface.outputs, "output")
+    if spare:
+        raise _unknown(spare[0], names, "output")
+    return _as_expected(paired, interface)
+
+
+def _read(spec: str, names: Sequence[str], role: str) -> list[list[Stored]]:
+    name, path = "", spec
+    if "=" in spec and not os.path.exists(spec):
+        known = [name for name in names if spec.startswith(name + "=")]
+        name = max(known, key=len) if known else spec.partition("=")[0]
+        path = spec[len(name) + 1 :]
+    samples = read_samples(Path(path).expanduser(), role)
+    if not name:
+        return samples
+    if name not in names:
+        raise _unknown(replace(samples[0][0], name=name), names, role)
+    named = [[t for t in sample if len(sample) == 1 or t.name == name] for sample in samples]
+    if not all(named):
+        raise InputError(
+            f"{path} holds several arrays, and none is called '{name}'.",
+            "Give the file without NAME=.",
+        )
+    return [[replace(sample[0], name=name)] for sample in named]
+
+
+def _is_whole(stored: Sequence[Stored], names: Sequence[str]) -> bool:
+    return len(stored) >= len(names)
+
+
+def _bind(
+    stored: list[Stored], interface: Interface, hints: Mapping[str, Shape], notes: list[str]
+) -> Sample:
+    names = [slot.name for slot in interface.inputs]
+    outputs = {slot.name for slot in interface.outputs} - set(names)
+    expected = {tensor.name: tensor for tensor in stored if tensor.name in outputs}
+    given = [tensor for tensor in stored if tensor.name not in outputs]
+    paired, spare = _pair(given, interface.inputs, "input")
+    missing = [name for name in names if name not in paired]
+    for tensor in spare:
+        if tensor.name in interface.weights:
+            notes.append(f"Ignored '{tensor.name}': TensorRT takes it from the model's weights.")
+        elif missing:
+            raise _unknown(tensor, names, "input")
+        else:
+            notes.append(f"Ignored '{tensor.name}' in {tensor.path}: the model has no such input.")
+    if missing:
+        raise InputError(
+            f"No value was given for the input '{missing[0]}'.", f"Add --input {missing[0]}=FILE."
+        )
+    feeds = {
+        slot.name: conform(paired[slot.name], slot, notes, hints.get(slot.name))
+        for slot in interface.inputs
+    }
+    _check_shared_dimensions(feeds, interface.inputs)
+    paths = dict.fromkeys(t.path.parent if t.path.suffix == ".pb" else t.path for t in stored)
+    label = ", ".join(path.name or str(path) for path in paths)
+    return Sample(label, feeds, _as_expected(expected, interface))
+
+
+def _pair(
+    stored: Sequence[Stored], slots: Sequence[Slot], role: str
+) -> tuple[dict[str, Stored], list[Stored]]:
+    """By name where there is one, and otherwise in order."""
+    names = [slot.name for slot in slots]
+    paired: dict[str, Stored] = {}
+    for tensor in stored:
+        if tensor.name in paired:
+            raise InputError(f"The {role} '{tensor.name}' is given twice.", "Give it once.")
+        if tensor.name in names:
+            paired[tensor.name] = tensor
+    rest = [tensor for tensor in stored if tensor.name not in names]
+    unnamed = [tensor for tensor in rest if _POSITIONAL.fullmatch(tensor.name)]
+    spare = [tensor for tensor in rest if tensor not in unnamed]
+    free = [name for name in names if name not in paired]
+    if unnamed and len(unnamed) != len(free):
+        raise InputError(
+            f"{unnamed[0].path} does not say which {role} it is for, and the model has "
+            f"{len(names)}: {', '.join(names) or 'none'}.",
+            f"Name each with --{'input' if role == 'input' else 'expected'} NAME=FILE.",
+        )
+    if all(tensor.name for tensor in unnamed):
+        unnamed.sort(key=lambda tensor: int(tensor.name[4:]))
+    paired.update(zip(free, unnamed, strict=False))
+    return paired, spare
+
+
+def _unknown(tensor: Stored, names: Sequence[str], role: str) -> InputError:
+    return InputError(
+        f"The model has no {role} '{tensor.name}', which is given by {tensor.path}.",
+        f"Its {role}s are: {', '.join(names) or 'none'}.",
+    )
+
+
+def _as_expected(stored: Mapping[str, Stored], interface: Interface) -> dict[str, np.ndarray]:
+    """Expected values keep their own precision, since they are only compared."""
+    expected = {}
+    for slot in interface.outputs:
+        if (tensor := stored.get(slot.name)) is not None:
+            plain = not tensor.raw and tensor.array.dtype.kind in "biuf"
+            expected[slot.name] = tensor.array if plain else conform(tensor, slot, [])
+    return expected
+
+
+def _check_shared_dimensions(feeds: Mapping[str, np.ndarray], slots: Sequence[Slot]) -> None:
+    sizes: dict[str, tuple[int, str]] = {}
+    for slot in slots:
+        for dim, size in zip(slot.dims or (), feeds[slot.name].shape, strict=False):
+            if isinstance(dim, str) and dim != "?":
+                first, owner = sizes.setdefault(dim, (size, slot.name))
+                if first != size:
+                    raise InputError(
+                        f"The model calls a dimension '{dim}' in both '{owner}' and '{slot.name}' "
+                        f"({show_shape(slot.dims)}), but it is given as {first} and as {size}.",
+                        "TensorRT takes equal names for equal sizes: make them equal, or rename one.",
+                    )

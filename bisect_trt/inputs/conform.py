@@ -1,0 +1,120 @@
+"""Fits a stored tensor to what the model expects. A harmless change is noted; any other is refused."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from bisect_trt.errors import InputError
+from bisect_trt.experiment import Shape
+from bisect_trt.inputs.files import Stored
+
+
+@dataclass(frozen=True)
+class Slot:
+    """An input or output of the model."""
+
+    name: str
+    dtype: np.dtype
+    dims: tuple[int | str, ...] | None  # A free dimension is its name. None if the rank is unknown.
+    # For random data: the size of the table that it indexes, and whether it is a mask.
+    indexes: int | None = None
+    mask: bool = False
+
+    def accepts(self, shape: Shape) -> bool:
+        return self.dims is None or (
+            len(shape) == len(self.dims)
+            and all(isinstance(d, str) or d == s for d, s in zip(self.dims, shape, strict=True))
+        )
+
+
+def show_shape(dims: tuple[int | str, ...] | None) -> str:
+    return "any shape" if dims is None else "x".join(map(str, dims)) or "a scalar"
+
+
+def conform(stored: Stored, slot: Slot, notes: list[str], hint: Shape | None = None) -> np.ndarray:
+    """`hint` is the shape to give raw bytes, where the model leaves it open."""
+    array = _from_bytes(stored, slot, hint) if stored.raw else stored.array
+    array = _conform_shape(array, stored, slot, notes)
+    return np.asarray(_conform_type(array, stored, slot, notes), order="C")
+
+
+def _from_bytes(stored: Stored, slot: Slot, hint: Shape | None) -> np.ndarray:
+    count, spare = divmod(stored.array.size, slot.dtype.itemsize)
+    dims = slot.dims or ()
+    fixed = math.prod(size for size in dims if isinstance(size, int))
+    free = sum(isinstance(size, str) for size in dims)
+    shape = None
+    if hint is not None and math.prod(hint) == count:
+        shape = hint
+    elif free > 1 or slot.dims is None:
+        raise InputError(
+            f"{stored.path} is raw bytes, and '{slot.name}' ({show_shape(slot.dims)}) could take "
+            "them in several shapes.",
+            f"Give the shape with --shapes {slot.name}:1x...",
+        )
+    elif fixed and (count == fixed or (free and count % fixed == 0)):
+        shape = tuple(size if isinstance(size, int) else count // fixed for size in dims)
+    if spare or shape is None:
+        raise InputError(
+            f"{stored.path} has {stored.array.size:,} bytes, which is not '{slot.name}' "
+            f"({show_shape(slot.dims)}, {slot.dtype}).",
+            "Check the type that it was written in.",
+        )
+    return stored.array.view(slot.dtype).reshape(shape)
+
+
+def _conform_shape(array: np.ndarray, stored: Stored, slot: Slot, notes: list[str]) -> np.ndarray:
+    if slot.accepts(array.shape):
+        return array
+    if slot.accepts((1, *array.shape)):
+        notes.append(f"Added a batch axis of 1 to '{slot.name}'.")
+        return array[None]
+    if array.size == 1 and slot.accepts(()):
+        return array.reshape(())
+    advice = "Save the tensor that the model is really given."
+    if array.ndim > 2 and slot.accepts(np.moveaxis(array, -1, 1).shape):
+        advice = "It looks channels-last: transpose it first."
+    raise InputError(
+        f"The input '{slot.name}' takes {show_shape(slot.dims)}, but {stored.path} holds "
+        f"{show_shape(array.shape)}.",
+        advice,
+    )
+
+
+def _conform_type(array: np.ndarray, stored: Stored, slot: Slot, notes: list[str]) -> np.ndarray:
+    if not array.dtype.isnative:
+        array = array.astype(array.dtype.newbyteorder("="))
+    if array.dtype == slot.dtype or (slot.dtype.kind == "O" and array.dtype.kind in "OU"):
+        return array.astype(slot.dtype, copy=False)
+    if array.dtype.name.startswith("void") and not array.dtype.names:
+        # How NumPy saves BF16 and FP8.
+        if array.dtype.itemsize == slot.dtype.itemsize and slot.dtype.isbuiltin != 1:
+            return array.view(slot.dtype)
+    refusal = f"The input '{slot.name}' takes {slot.dtype}, but {stored.path} holds {array.dtype}"
+    advice = f"Convert it to {slot.dtype} as your application does."
+    if (
+        array.dtype.kind in "OUSMmc"
+        or array.dtype.name.startswith("void")
+        or slot.dtype.kind == "O"
+    ):
+        raise InputError(f"{refusal}.", advice)
+    to_float = "float" in slot.dtype.name
+    if to_float and array.dtype == np.uint8:
+        raise InputError(f"{refusal}, like an image that has not been scaled yet.", advice)
+
+    with np.errstate(all="ignore"):
+        converted = array.astype(slot.dtype)
+        if to_float and "float" in array.dtype.name:
+            kept = np.isfinite(converted) == np.isfinite(array)
+        else:
+            kept = converted.astype(array.dtype) == array
+            kept &= (converted < 0) == (array < 0)
+    if not np.all(kept):
+        value = array[~kept].flat[0]
+        raise InputError(f"{refusal}, with values such as {value} that would be lost.", advice)
+    if not stored.untyped:
+        notes.append(f"Converted '{slot.name}' from {array.dtype} to {slot.dtype}.")
+    return converted

@@ -1,0 +1,269 @@
+"""Reads tensors from the files that people save them in. Nothing here unpickles."""
+
+from __future__ import annotations
+
+import base64
+import io
+import json
+import math
+import re
+import struct
+import zipfile
+import zlib
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, Any
+
+import ml_dtypes
+import numpy as np
+
+from bisect_trt.errors import InputError, first_line
+from bisect_trt.limits import MAX_JSON_BYTES, check_tensor_size
+
+SUFFIXES = (".npy", ".npz", ".pb", ".bin", ".raw", ".dat", ".json", ".safetensors")
+_RAW_SUFFIXES = (".bin", ".raw", ".dat")
+_SAFETENSORS_TYPES = {
+    **{f"{kind.upper()}{8 * n}": f"<{kind}{n}" for kind in "fiu" for n in (1, 2, 4, 8)},
+    "BOOL": np.bool_,
+    "BF16": ml_dtypes.bfloat16,
+    "F8_E4M3": ml_dtypes.float8_e4m3fn,
+    "F8_E5M2": ml_dtypes.float8_e5m2,
+}
+_SAVE_AGAIN = "Save it again with numpy.save or numpy.savez."
+
+
+@dataclass(frozen=True, eq=False)
+class Stored:
+    """One tensor as its file holds it."""
+
+    name: str  # Empty if the file gives none.
+    array: np.ndarray
+    path: Path
+    raw: bool = False  # Bytes, with no type or shape.
+    untyped: bool = False  # Written as text, so its type is ours to choose.
+
+
+def read_samples(path: Path, role: str = "input") -> list[list[Stored]]:
+    """A file holds one sample, except Polygraphy's JSON. A folder holds one a file or subfolder."""
+    if not path.is_dir():
+        return _read_file(path)
+    numbered = sorted(path.glob(f"{role}_*.pb"), key=_natural)
+    if numbered:
+        return [[tensor for file in numbered for tensor in _read_file(file)[0]]]
+    entries = [
+        entry
+        for entry in sorted(path.iterdir(), key=_natural)
+        if not entry.name.startswith(".")
+        and (
+            any(entry.glob(f"{role}_*.pb")) if entry.is_dir() else entry.suffix.lower() in SUFFIXES
+        )
+        and not entry.name.endswith(".findings.json")
+    ]
+    if not entries:
+        raise InputError(
+            f"The folder {path} holds no samples.", f"Samples end in {', '.join(SUFFIXES)}."
+        )
+    return [sample for entry in entries for sample in read_samples(entry, role)]
+
+
+def _natural(path: Path) -> list[tuple[int, str]]:
+    parts = re.split(r"([0-9]+)", path.name)
+    return [(int(part), "") if index % 2 else (0, part) for index, part in enumerate(parts)]
+
+
+def _read_file(path: Path) -> list[list[Stored]]:
+    suffix = path.suffix.lower()
+    try:
+        with path.open("rb") as file:
+            head = file.read(8)
+            file.seek(0)
+            if not head:
+                raise InputError(f"{path} is empty.", "Save it again.")
+            if head.startswith(b"\x93NUMPY"):
+                return [[Stored("", _read_npy(file, path, path.stat().st_size), path)]]
+            if head.startswith(b"PK\x03\x04"):
+                return [_read_npz(path)]
+            if suffix in _RAW_SUFFIXES:
+                check_tensor_size(str(path), path.stat().st_size)
+                return [[Stored("", np.fromfile(file, np.uint8), path, raw=True)]]
+        if suffix == ".safetensors":
+            return [_read_safetensors(path)]
+        if suffix == ".pb":
+            return [[_read_proto(path)]]
+        if suffix == ".json":
+            return _read_json(path)
+        if head[:1] == b"\x80" or suffix in (".pkl", ".pickle", ".pt", ".pth"):
+            raise _pickled(path, torch=suffix in (".pt", ".pth"))
+        if suffix in (".npy", ".npz"):
+            raise ValueError("it does not start as a NumPy file does")
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}.", "Check the path.") from error
+    except _DAMAGE as error:
+        raise InputError(
+            f"{path} is truncated or damaged: {first_line(error, 120)}.", "Save it again."
+        ) from error
+    raise InputError(f"{path} is in no format that is read here.", f"Use {', '.join(SUFFIXES)}.")
+
+
+_DAMAGE = (
+    ValueError,
+    KeyError,
+    TypeError,
+    EOFError,
+    OverflowError,
+    RecursionError,
+    SyntaxError,
+    RuntimeError,
+    struct.error,
+    zipfile.BadZipFile,
+    zlib.error,
+)
+
+
+def _pickled(path: Path, torch: bool = False, numpy: bool = False) -> InputError:
+    name = repr(str(path))
+    if torch:
+        line = f"numpy.save('input.npy', torch.load({name}).cpu().numpy())"
+    elif numpy:
+        line = f"numpy.savez('input.npz', **numpy.load({name}, allow_pickle=True).item())"
+    else:
+        line = f"numpy.save('input.npy', pickle.load(open({name}, 'rb')))"
+    return InputError(
+        f"{path} is pickled, and reading a pickle can run any code.",
+        f"If you trust it, save it again in Python: {line}",
+    )
+
+
+def _read_npy(file: IO[bytes], path: Path, size: int) -> np.ndarray:
+    """The header is checked first, so that a false one allocates nothing."""
+    version = np.lib.format.read_magic(file)
+    formats = np.lib.format
+    header = formats.read_array_header_1_0 if version == (1, 0) else formats.read_array_header_2_0
+    shape, _, dtype = header(file)
+    if dtype.hasobject:
+        raise _pickled(path, numpy=True)
+    needed = math.prod(shape) * dtype.itemsize
+    check_tensor_size(str(path), needed)
+    if needed > size - file.tell():
+        raise EOFError(f"its shape {shape} needs {needed:,} bytes")
+    file.seek(0)
+    return np.lib.format.read_array(file, allow_pickle=False)
+
+
+def _read_npz(path: Path) -> list[Stored]:
+    with zipfile.ZipFile(path) as archive:
+        members = archive.infolist()
+        if any(member.filename.endswith(".pkl") for member in members):
+            raise _pickled(path, torch=True)
+        check_tensor_size(str(path), sum(member.file_size for member in members))
+        tensors = []
+        for member in members:
+            if member.filename.endswith(".npy") and not member.filename.startswith("__MACOSX/"):
+                with archive.open(member) as file:
+                    array = _read_npy(file, path, member.file_size)
+                tensors.append(Stored(member.filename.removesuffix(".npy"), array, path))
+    if not tensors:
+        raise InputError(f"{path} holds no arrays.", _SAVE_AGAIN)
+    return tensors
+
+
+def _read_proto(path: Path) -> Stored:
+    import onnx
+    from google.protobuf.message import DecodeError
+
+    try:
+        tensor = onnx.TensorProto.FromString(path.read_bytes())
+    except DecodeError as error:
+        raise ValueError("it is not an ONNX tensor") from error
+    if not tensor.data_type or tensor.external_data or tensor.data_location:
+        raise ValueError("it is not an ONNX tensor that holds its own data")
+    check_tensor_size(str(path), math.prod(tensor.dims))
+    return Stored(str(tensor.name), onnx.numpy_helper.to_array(tensor), path)
+
+
+def _read_safetensors(path: Path) -> list[Stored]:
+    """Read here because the safetensors package gives no BF16 or FP8 without PyTorch."""
+    content = np.memmap(path, np.uint8, "r")
+    (length,) = struct.unpack("<Q", content[:8].tobytes())
+    if length > min(content.size - 8, MAX_JSON_BYTES):
+        raise EOFError("its header is longer than the file")
+    header, data = dict(json.loads(content[8 : 8 + length].tobytes())), content[8 + length :]
+    header.pop("__metadata__", None)
+    return [
+        Stored(
+            name,
+            np.array(data[slice(*entry["data_offsets"])])
+            .view(_SAFETENSORS_TYPES[entry["dtype"]])
+            .reshape(entry["shape"]),
+            path,
+        )
+        for name, entry in header.items()
+    ]
+
+
+def _read_json(path: Path) -> list[list[Stored]]:
+    if path.stat().st_size > MAX_JSON_BYTES:
+        raise InputError(f"{path} is over the limit of 1 GiB for JSON.", _SAVE_AGAIN)
+    content = path.read_bytes()
+    text = content.decode(json.detect_encoding(content))
+
+    def pairs(items: list[tuple[str, Any]]) -> dict[str, Any]:
+        if len(dict(items)) < len(items):
+            raise InputError(f"{path} gives one name twice.", "Remove one of the two.")
+        return dict(items)
+
+    try:
+        document = json.loads(text, object_pairs_hook=pairs)
+    except json.JSONDecodeError as error:
+        # trtexec writes non-finite values as C++ does.
+        spelled = re.sub(r"(?<=[\[,\s])-?nan(?=[\],\s])", "NaN", text)
+        spelled = re.sub(r"(?<=[\[,\s-])inf(?=[\],\s])", "Infinity", spelled)
+        if spelled == text:
+            raise InputError(
+                f"{path} is not valid JSON: {error.msg} at line {error.lineno}.",
+                "Correct it there.",
+            ) from error
+        document = json.loads(spelled, object_pairs_hook=pairs)
+
+    if isinstance(document, dict) and document.get("polygraphy_class") == "RunResults":
+        document = [result["outputs"] for result in document["lst"][0][1]]
+    records = isinstance(document, list) and document and all(isinstance(i, dict) for i in document)
+    if records and all({"name", "dimensions", "values"} <= item.keys() for item in document):
+        return [[_from_trtexec(item, path) for item in document]]
+    if records or (isinstance(document, dict) and not _is_encoded(document)):
+        return [
+            [_from_json(name, value, path) for name, value in sample.items()]
+            for sample in (document if records else [document])
+        ]
+    return [[_from_json("", document, path)]]
+
+
+def _is_encoded(value: Any) -> bool:
+    return isinstance(value, dict) and "polygraphy_class" in value
+
+
+def _from_trtexec(item: dict[str, Any], path: Path) -> Stored:
+    shape = [int(size) for size in re.findall(r"\d+", str(item["dimensions"]))]
+    flat = _from_json(item["name"], item["values"], path)
+    return Stored(flat.name, flat.array.reshape(shape), path, untyped=True)
+
+
+def _from_json(name: str, value: Any, path: Path) -> Stored:
+    if _is_encoded(value) and "values" in value:
+        value = value["values"]
+    if _is_encoded(value):
+        if "array" not in value:
+            raise _pickled(path, torch=True)
+        content = base64.b64decode(value["array"])
+        return Stored(name, _read_npy(io.BytesIO(content), path, len(content)), path)
+    what = f"'{name}' in {path}" if name else str(path)
+    try:
+        array = np.array(value)
+    except ValueError:
+        raise InputError(f"The rows of {what} differ in length.", "Make them equal.") from None
+    if array.dtype.kind not in "biuf":
+        raise InputError(
+            f"{what} holds something other than numbers.",
+            "Write each tensor as nested lists of numbers, with no quotes and no null.",
+        )
+    return Stored(name, array, path, untyped=True)

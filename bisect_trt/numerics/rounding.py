@@ -1,0 +1,50 @@
+"""Rounds FP32 arrays as a shorter mantissa would, leaving the exponent's range alone."""
+
+from __future__ import annotations
+
+import functools
+
+import ml_dtypes
+import numpy as np
+
+MANTISSA_BITS = {"float16": 10, "bfloat16": 7}
+_CHUNK = 1 << 16
+_EXPONENT = np.uint32(0x7F800000)
+
+
+def is_float(dtype: np.dtype) -> bool:
+    return "float" in dtype.name
+
+
+def largest_finite(dtype: np.dtype) -> float:
+    return float(ml_dtypes.finfo(dtype).max)
+
+
+def convert(array: np.ndarray, dtype: np.dtype | type) -> np.ndarray:
+    """A cast in which overflow is an expected result, not a warning."""
+    with np.errstate(over="ignore", invalid="ignore"):
+        return array.astype(dtype, copy=False)
+
+
+def round_mantissa(array: np.ndarray, bits: int, seed: int | None) -> np.ndarray:
+    """To nearest with no seed, else up or down at random. A value that fits never moves."""
+    source = np.ascontiguousarray(convert(array, np.float32)).reshape(-1).view(np.uint32)
+    rounded = np.empty_like(source)
+    dropped = 23 - bits
+    keep = np.uint32(0xFFFFFFFF << dropped & 0xFFFFFFFF)
+    for start in range(0, source.size, _CHUNK):
+        chunk, out = source[start : start + _CHUNK], rounded[start : start + _CHUNK]
+        if seed is None:
+            np.add(chunk, np.uint32(1 << dropped - 1), out=out)
+        else:
+            offset = (seed * 40503 + start // _CHUNK * 7919) % _CHUNK
+            np.add(chunk, _dither(dropped)[offset : offset + chunk.size], out=out)
+        out &= keep
+        # NaN and infinity stay as they are, and the largest finite values must not become them.
+        np.copyto(out, chunk, where=(chunk & _EXPONENT) >= _EXPONENT - np.uint32(1 << 23))
+    return rounded.view(np.float32).reshape(array.shape).astype(array.dtype, copy=False)
+
+
+@functools.cache
+def _dither(dropped: int) -> np.ndarray:
+    return np.random.default_rng(0).integers(0, 1 << dropped, 2 * _CHUNK, dtype=np.uint32)

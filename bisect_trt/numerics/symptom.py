@@ -1,0 +1,102 @@
+"""What is wrong with a model, recorded once, so that no search drifts to another bug."""
+
+from __future__ import annotations
+
+import enum
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from bisect_trt.numerics.compare import Comparison, State
+from bisect_trt.numerics.distance import element_errors
+from bisect_trt.numerics.rounding import is_float
+
+_SAME_WITHIN = 0.3
+
+
+class Match(enum.Enum):
+    SAME = "same"
+    CHANGED = "changed"  # Still wrong, in another way.
+    GONE = "gone"
+    BROKEN = "broken"  # No answer: the experiment failed for a reason of its own.
+
+
+@dataclass(frozen=True, eq=False)
+class WrongTensor:
+    expected: np.ndarray
+    actual: np.ndarray
+    comparison: Comparison
+
+    @property
+    def distinctive(self) -> bool:
+        """Wrong floats are a fingerprint of their cause. NaN or a flipped label could be anyone's."""
+        return self.comparison.state is State.VALUES and is_float(self.expected.dtype)
+
+    def match(self, actual: np.ndarray, comparison: Comparison) -> Match:
+        if comparison.right:
+            return Match.GONE
+        if actual.shape != self.actual.shape:
+            return Match.CHANGED
+        if self.comparison.state is State.SHAPE:
+            return Match.SAME
+        if not is_float(self.expected.dtype):
+            moved = np.count_nonzero(actual != self.actual)
+            same = moved <= _SAME_WITHIN * np.count_nonzero(self.actual != self.expected)
+            return Match.SAME if same else Match.CHANGED
+
+        before = element_errors(self.expected, self.actual)
+        after = element_errors(self.expected, actual)
+        was, now = np.isinf(before), np.isinf(after)
+        if np.count_nonzero(was != now) > _SAME_WITHIN * np.count_nonzero(was):
+            return Match.CHANGED
+        if was.any():
+            return Match.SAME
+        # Only where the fault shows: elsewhere a million roundings could outweigh one element.
+        shows = np.maximum(np.abs(before), np.abs(after)) > 0.1 * np.abs(before).max()
+        old, new = before[shows].astype(np.float64), after[shows].astype(np.float64)
+        same = np.linalg.norm(new - old) <= _SAME_WITHIN * np.linalg.norm(old)
+        return Match.SAME if same else Match.CHANGED
+
+
+@dataclass(frozen=True, eq=False)
+class Symptom:
+    """The wrong outputs. With none, it says that the engines agree."""
+
+    wrong: Mapping[str, WrongTensor]
+
+    def __bool__(self) -> bool:
+        return bool(self.wrong)
+
+    def each(
+        self, tensors: Mapping[str, np.ndarray], comparisons: Mapping[str, Comparison]
+    ) -> dict[str, Match]:
+        return {
+            name: wrong.match(tensors[name], comparisons[name])
+            for name, wrong in self.wrong.items()
+            if name in comparisons
+        }
+
+    def match(
+        self, tensors: Mapping[str, np.ndarray], comparisons: Mapping[str, Comparison]
+    ) -> Match:
+        """`comparisons` covers the model's outputs, and no marked tensor."""
+        matches = set(self.each(tensors, comparisons).values())
+        if any(found.wrong and name not in self.wrong for name, found in comparisons.items()):
+            return Match.CHANGED
+        if matches <= {Match.GONE}:
+            return Match.GONE
+        return Match.SAME if matches == {Match.SAME} else Match.CHANGED
+
+
+def error_signature(message: str, names: Iterable[str] = ()) -> str:
+    """An engine's first error, without what changes as a model shrinks: names, sizes, addresses."""
+    line = next((line for line in message.splitlines() if line.strip()), "")
+    line = re.sub(r"\{ForeignNode\[.*\]\}", "{region}", line)
+    for name in sorted((name for name in names if name in line), key=len, reverse=True):
+        line = re.sub(rf"(?<![\w/.]){re.escape(name)}(?![\w/])", "_", line)
+    line = re.sub(r"\b__my\w+|\b0x[0-9a-fA-F]+", "_", line)
+    # A source line number tells two assertions apart, so it stays.
+    line = re.sub(r"(?<!\.cpp:)(?<!\.cc:)(?<!\.h:)(?<!\d)-?\d+", "#", line)
+    return re.sub(r"#(?:[,x ]+#)+", "#", line).strip()

@@ -1,0 +1,50 @@
+"""Everything that a user can ask of a run. Importing this loads nothing heavy."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+CANDIDATES = ("tensorrt", "tensorrt-rtx", "onnxruntime", "onnxruntime-tensorrt")
+
+
+@dataclass(frozen=True)
+class Request:
+    """The fields are the flags of `bisect-trt run`."""
+
+    model: Path
+    inputs: Sequence[str] = ()
+    expected: Sequence[str] = ()
+    good: Path | None = None
+    seed: int = 0
+
+    candidate: str | None = None
+    reference: str = "cpu"
+    python: Sequence[str] = ()
+
+    trtexec: str = ""
+    fp16: bool = False
+    bf16: bool = False
+    no_tf32: bool = False
+    strongly_typed: bool = False
+    sparse_weights: bool = False
+    optimization_level: int | None = None
+    workspace: str | None = None
+    timing_cache: str | None = None
+    plugins: Sequence[str] = ()
+    provider_option: Sequence[str] = ()
+    engine: str | None = None
+    min_shapes: Sequence[str] = ()
+    opt_shapes: Sequence[str] = ()
+    max_shapes: Sequence[str] = ()
+    shapes: Sequence[str] = ()
+
+    atol: float | None = None
+    rtol: float | None = None
+    strategy: str = "auto"
+    max_marks: int = 256
+    rebuilds: int | None = None
+    max_builds: int | None = None
+    time_limit: float | None = None
+    build_timeout: float | None = None

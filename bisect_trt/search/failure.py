@@ -1,0 +1,61 @@
+"""Finds the smallest set of nodes on which the engine fails in the same way.
+
+"The same" is the status, the stage and the first error less its names and numbers. Any other
+failure counts as a pass, so the search cannot drift to a second problem.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from bisect_trt.experiment import Outcome, Status
+from bisect_trt.graph.index import Graph
+from bisect_trt.numerics.symptom import error_signature
+from bisect_trt.search.scene import Scene
+from bisect_trt.search.shrink import Part, shrink
+
+# A build that is merely slow needs many nodes to be slow. A hang needs few.
+MOST_HANGING_NODES = 8
+
+
+@dataclass(frozen=True)
+class Failure:
+    status: Status
+    stage: str
+    signature: str
+
+    @classmethod
+    def of(cls, graph: Graph, outcome: Outcome) -> Failure:
+        names = (*graph.index, *graph.producer, *graph.inputs) if outcome.message else ()
+        # Which signal a memory error raises is luck.
+        message = "" if outcome.status is Status.CRASH else outcome.message
+        return cls(outcome.status, outcome.stage, error_signature(message, names))
+
+    def shown_by(self, graph: Graph, outcome: Outcome) -> bool:
+        return outcome.status is self.status and Failure.of(graph, outcome) == self
+
+
+def smallest_failing(scene: Scene, failure: Failure) -> Part | None:
+    """None if a timeout turns out to belong to no small part."""
+    graph = scene.graph
+
+    def fails(part: Part) -> Collection[str] | None:
+        cut = scene.cut(part.nodes, part.keep)
+        if cut is None or not failure.shown_by(graph, cut.attempt()):
+            return None
+        scene.lab.listener.suspects([graph.nodes[index].name for index in sorted(part.nodes)])
+        return ()
+
+    part = Part(scene.nodes - graph.literals, scene.outputs)
+    while failure.status is Status.TIMEOUT and len(part.nodes) > MOST_HANGING_NODES:
+        # Each timeout costs a whole deadline, so give up as soon as no half has the hang.
+        order = sorted(part.nodes)
+        half, quarter = (len(order) + 1) // 2, len(order) // 4
+        halves = (order[:half], order[half:], order[quarter : quarter + half + 1])
+        parts = (Part(frozenset(nodes), part.keep) for nodes in halves)
+        smaller = next((other for other in parts if fails(other) is not None), None)
+        if smaller is None:
+            return None
+        part = smaller
+    return shrink(graph, part, fails)

@@ -1,0 +1,118 @@
+"""From a lead to the smallest cut that is wrong on right inputs.
+
+A cut is itself a mark, and a fault may need neighbours, readers or a far output. So when the lead's
+own nodes pass, the cut grows in every direction until it fails, and only then shrinks.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
+
+from bisect_trt.experiment import Layer
+from bisect_trt.graph.index import spread
+from bisect_trt.search.locate import Lead
+from bisect_trt.search.scene import Scene, Sighting
+from bisect_trt.search.shrink import Part, shrink
+
+_RADII = (2, 4, 8, 16)
+_LARGEST_CUT = 160
+
+
+@dataclass(frozen=True, eq=False)
+class Cut:
+    part: Part
+    scene: Scene
+    sighting: Sighting
+    each_right_alone: bool | None = None
+
+
+def isolate(
+    scene: Scene,
+    lead: Lead,
+    layers: Sequence[Layer],
+    triggers: Sequence[str],
+    innocent: Collection[int],
+) -> Cut | None:
+    cuts: dict[Part, Cut] = {}
+
+    def fails(part: Part) -> Collection[str] | None:
+        cut = scene.cut(part.nodes, part.keep)
+        if cut is None or not (sighting := cut.observe()).symptom:
+            return None
+        cuts[part] = Cut(part, cut, sighting)
+        return list(sighting.symptom.wrong)
+
+    graph = scene.graph
+    for part in _attempts(scene, lead, layers, triggers, innocent):
+        scene.truth.values([*graph.read_by(part.nodes), *graph.written_by(part.nodes)])
+        if (wrong := fails(part)) is None:
+            continue
+        scene.lab.listener.step("shrink")
+        part = shrink(graph, part, fails, wrong, thrifty=True)
+        if len(part.nodes) == 1:
+            return cuts[part]
+        alone = _wrong_alone(scene, part) if len(part.nodes) > 2 else []
+        for index in alone or ():
+            if fails(single := Part(frozenset({index}))) is not None:
+                return cuts[single]
+        return Cut(part, cuts[part].scene, cuts[part].sighting, each_right_alone=alone == [])
+    return None
+
+
+def _wrong_alone(scene: Scene, part: Part) -> list[int] | None:
+    """One build in which every node has inputs and outputs of its own. None if it does not run."""
+    apart = scene.cut(part.nodes, apart=True)
+    if apart is None or (sighting := apart.observe()).outcome.failed:
+        return None
+    return sorted({scene.graph.producer[name] for name in sighting.symptom.wrong})
+
+
+def _attempts(
+    scene: Scene,
+    lead: Lead,
+    layers: Sequence[Layer],
+    triggers: Sequence[str],
+    innocent: Collection[int],
+) -> Iterator[Part]:
+    graph = scene.graph
+    usable = scene.nodes - graph.literals - set(innocent)
+    seed = lead.nodes & usable
+    names = {graph.nodes[index].name for index in seed}
+    fused = {
+        graph.index[name]
+        for layer in layers
+        if len(layer.nodes) <= _LARGEST_CUT // 4 and not names.isdisjoint(layer.nodes)
+        for name in layer.nodes
+        if name in graph.index
+    }
+    triggering = {graph.producer[name] for name in triggers if name in graph.producer}
+
+    def near(radius: int) -> set[int]:
+        def step(index: int) -> frozenset[int]:
+            return (usable - graph.derived).intersection(graph.neighbours(index))
+
+        far = spread(triggering, step, radius // 2)
+        return spread((seed | fused) - graph.derived, step, radius) | far
+
+    def with_sizes(nodes: Collection[int]) -> set[int]:
+        """Baking sizes and folded weights in would also bake a fault in their arithmetic away."""
+        derived = [name for name in graph.read_by(nodes) if graph.is_derived(name)]
+        return set(nodes) | graph.ancestors(derived, scene.given, by_value=True)
+
+    sets: list[Collection[int]] = [seed - graph.derived, (seed | fused) - graph.derived]
+    sets += [
+        with_sizes((fused - graph.derived) | seed),
+        *map(near, _RADII if lead.final else _RADII[:2]),
+    ]
+    tried: set[Part] = set()
+    for position, nodes in enumerate(sets):
+        chosen = frozenset(nodes) & usable
+        if not chosen or (position > 2 and len(chosen) > _LARGEST_CUT):
+            continue
+        read = set(graph.read_by(chosen))
+        kept = [n for n in (*scene.outputs, lead.target) if n and graph.producer.get(n) in chosen]
+        part = Part(chosen, tuple(dict.fromkeys(name for name in kept if name in read)))
+        if part not in tried:
+            tried.add(part)
+            yield part

@@ -1,0 +1,40 @@
+"""Everything a search may consult about one graph, and how it tells of its progress."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from bisect_trt.experiment import EngineInfo, Oracle
+from bisect_trt.graph.index import Graph
+from bisect_trt.numerics.evaluation import Reference
+
+
+class Listener(Protocol):
+    def step(self, name: str) -> None: ...
+
+    def suspects(self, names: Sequence[str]) -> None: ...
+
+    def warn(self, text: str) -> None: ...
+
+
+@dataclass(frozen=True)
+class Tactics:
+    binary: bool = False
+    max_marks: int = 256
+    max_marked_bytes: int = 1 << 30
+    rebuilds: int | None = None  # Extra builds of the plain model, to catch a flaky builder.
+
+
+@dataclass
+class Lab:
+    graph: Graph
+    oracle: Oracle
+    reference: Reference
+    engine: EngineInfo
+    listener: Listener
+    tactics: Tactics = Tactics()
+    # On a flaky engine, how many right answers in a row it takes to believe one.
+    runs_to_pass: int = 1
+    builds_to_pass: int = 1

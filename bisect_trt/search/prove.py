@@ -1,0 +1,217 @@
+"""Decides whether nodes that can be wrong are what makes the user's outputs wrong.
+
+Right values spliced in cure the outputs at any later node too, and a cut can create a fault of its
+own. So a proof needs the wrong values as well: they must bring back this very symptom. Where the
+symptom is no fingerprint (NaN looks like any other NaN), right values just before the nodes must
+leave the outputs wrong.
+"""
+
+from __future__ import annotations
+
+import enum
+import math
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from bisect_trt.graph import precision
+from bisect_trt.graph.index import spread
+from bisect_trt.graph.types import numpy_type
+from bisect_trt.numerics.compare import ENVELOPE_FACTOR, fits
+from bisect_trt.numerics.distance import distance
+from bisect_trt.numerics.symptom import Match, Symptom
+from bisect_trt.search.scene import Scene, Sighting
+
+_SPLICE_ATTEMPTS = 3
+
+
+class Standing(enum.Enum):
+    CAUSE = "cause"
+    INNOCENT = "innocent"
+    MASKED = "masked"  # It could give the symptom, but curing it changes nothing. Ask again later.
+    UNTESTED = "untested"  # No build with right values there would run.
+
+
+@dataclass(frozen=True, eq=False)
+class Proof:
+    standing: Standing
+    wrong_values: Mapping[str, np.ndarray]
+    cured: Scene | None = None
+    remaining: Symptom = field(default_factory=lambda: Symptom({}))
+    affected: tuple[str, ...] = ()
+    widened: bool = False
+    same_values: bool = False  # The replay gave the user's wrong values, not just wrong ones.
+    survives_right_inputs: bool | None = None
+    more_upstream: bool = False
+
+
+def prove(
+    scene: Scene,
+    symptom: Symptom,
+    nodes: Collection[int],
+    wrong: Mapping[str, np.ndarray],
+    keep: Collection[str] = (),
+) -> Proof:
+    """`wrong` is what `nodes` gave, and `keep` the inner outputs that they need for it."""
+    replay = scene.replay(wrong)
+    if replay.match(symptom) is not Match.SAME:
+        wrong, replay = _through_readers(scene, nodes, keep, wrong, replay)
+    brought_back = [name for name in symptom.wrong if name in replay.symptom.wrong]
+    if not brought_back:
+        return Proof(Standing.INNOCENT, wrong)
+
+    same = {name for name, match in replay.each(symptom).items() if match is Match.SAME}
+    explained = {name for name in same if symptom.wrong[name].distinctive}
+    attempt = _cure(scene, nodes)
+    if attempt is None:
+        return Proof(Standing.UNTESTED, wrong, affected=tuple(brought_back), same_values=bool(same))
+    cured, after, widened = attempt
+    remaining = {
+        name: still for name, still in after.symptom.wrong.items() if name in symptom.wrong
+    }
+    changes = after.each(symptom)
+    affected = tuple(name for name in brought_back if changes.get(name) is not Match.SAME)
+    if not affected and not explained:
+        standing = Standing.MASKED if same else Standing.INNOCENT
+        return Proof(standing, wrong, cured, Symptom(remaining), tuple(brought_back), widened)
+    if not affected:
+        return Proof(Standing.INNOCENT, wrong)
+
+    if remaining and not widened:
+        # With a second fault downstream, only the candidate itself can bring the symptom back.
+        again = _fed_wrong(cured, wrong)
+        same |= {name for name, match in again.each(symptom).items() if match is Match.SAME}
+        explained = {name for name in same if symptom.wrong[name].distinctive}
+        for name in explained.intersection(remaining, again.tensors):
+            if _offset(symptom, replay, name) < 1 < _offset(symptom, again, name):
+                del remaining[name]  # The user's build lacks that fault: our splice made it.
+
+    survives, upstream = None, False
+    in_part = not remaining and any(_offset(symptom, replay, name) > 1 for name in explained)
+    if in_part or not explained.intersection(affected):
+        survives, upstream = _with_right_inputs(scene, symptom, nodes, affected, Symptom(remaining))
+    standing = Standing.CAUSE
+    if not explained.intersection(affected) and not survives:
+        standing = Standing.UNTESTED if survives is None else Standing.INNOCENT
+    same_values = bool(same.intersection(affected))
+    return Proof(
+        standing,
+        wrong,
+        cured,
+        Symptom(remaining),
+        affected,
+        widened,
+        same_values,
+        survives,
+        upstream,
+    )
+
+
+def _offset(symptom: Symptom, sighting: Sighting, name: str) -> float:
+    """How far an output is from the user's wrong one. Up to 1 is rounding."""
+    recorded, seen = symptom.wrong[name], sighting.tensors.get(name)
+    if seen is None or seen.shape != recorded.actual.shape or not recorded.distinctive:
+        return 0.0 if sighting.each(symptom).get(name) is Match.SAME else math.inf
+    return distance(recorded.actual, seen).bulk / (ENVELOPE_FACTOR * recorded.comparison.noise)
+
+
+def _fed_wrong(cured: Scene, wrong: Mapping[str, np.ndarray]) -> Sighting:
+    """Runs the engine that was built for the splice again, on the wrong values."""
+    feeds = dict(cured.experiment.feeds)
+    for name, value in wrong.items():
+        if name in feeds and value.shape == feeds[name].shape:
+            feeds[name] = cured.as_fed(name, value)
+    return cured.observe(feeds=feeds)
+
+
+def without_fault(scene: Scene, nodes: Collection[int]) -> tuple[Scene | None, bool]:
+    """The scene with these nodes' results put right, and whether that took FP32 and no splice."""
+    graph = scene.graph
+    leaving = scene.leaving(nodes)
+    if not _out_of_range(scene, leaving):
+        return scene.splice(leaving), False
+
+    def carries_it(index: int) -> list[int]:
+        unfit = _out_of_range(scene, graph.writes[index])
+        return [r for name in unfit for r in graph.consumers.get(name, ()) if r in scene.nodes]
+
+    region = spread(nodes, carries_it)
+    return scene.but(widened=scene.experiment.widened | region), True
+
+
+def _out_of_range(scene: Scene, names: Collection[str]) -> list[str]:
+    """The tensors whose right values do not fit the type that the candidate holds them in."""
+    if not scene.truth.low_precision:
+        return []
+    graph = scene.graph
+    retyped = precision.node_types(graph, scene.experiment)
+
+    def held_as(name: str) -> int:
+        return retyped.get(graph.nodes[graph.producer[name]].name) or graph.element_type(name)
+
+    values = scene.truth.values(name for name in names if held_as(name))
+    return [name for name, value in values.items() if not fits(value, numpy_type(held_as(name)))]
+
+
+def _through_readers(
+    scene: Scene,
+    nodes: Collection[int],
+    keep: Collection[str],
+    wrong: Mapping[str, np.ndarray],
+    replay: Sighting,
+) -> tuple[Mapping[str, np.ndarray], Sighting]:
+    """An inner tensor that others read may be wrong too. Marking would hide that; readers do not."""
+    graph = scene.graph
+    unshown = [name for name in scene.leaving(nodes) if name not in wrong]
+    readers = {r for name in unshown for r in graph.consumers.get(name, ()) if r in scene.nodes}
+    if not readers:
+        return wrong, replay
+    # With the nodes between the readers, since one reader may feed another.
+    between = graph.descendants(readers) & graph.ancestors(graph.written_by(readers), scene.given)
+    wider = scene.cut({*nodes, *between}, [*keep, *wrong, *scene.leaving(between)])
+    if wider is None or not (sighting := wider.observe()).symptom:
+        return wrong, replay
+    values = {name: sighting.tensors[name] for name in sighting.comparisons}
+    return values, scene.replay(values)
+
+
+def _cure(scene: Scene, nodes: Collection[int]) -> tuple[Scene, Sighting, bool] | None:
+    """A splice can break the build. Then it moves one node downstream."""
+    graph, region = scene.graph, set(nodes)
+
+    def inseparable(index: int) -> list[int]:
+        return [] if all(map(graph.can_cut, graph.writes[index])) else graph.readers(index)
+
+    for _ in range(_SPLICE_ATTEMPTS):
+        region = spread(region, inseparable) & scene.nodes
+        cured, widened = without_fault(scene, region)
+        if cured is not None and not (after := cured.observe()).outcome.failed:
+            return cured, after, widened
+        region = spread(region, graph.readers, 1)
+    return None
+
+
+def _with_right_inputs(
+    scene: Scene,
+    symptom: Symptom,
+    nodes: Collection[int],
+    affected: Collection[str],
+    remaining: Symptom,
+) -> tuple[bool | None, bool]:
+    """Whether the fault outlives right values at the nodes' inputs, and whether these change it."""
+    graph = scene.graph
+    cut = scene.cut(nodes)
+    inputs = [name for name in cut.experiment.feeds if name not in scene.given] if cut else []
+    inputs = [name for name in inputs if not graph.is_derived(name)]
+    if not inputs:
+        return True, False
+    fed = scene.splice(inputs)
+    if fed is None or (sighting := fed.observe()).outcome.failed:
+        return None, False
+    as_if_cured = sighting.each(remaining)
+    survives = any(
+        name in sighting.symptom.wrong and as_if_cured.get(name) is not Match.SAME
+        for name in affected
+    )
+    return survives, survives and any(_offset(symptom, sighting, n) > 1 for n in affected)

@@ -1,0 +1,128 @@
+"""The reference's view of one experiment: right values, and a verdict on any others."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import math
+from collections.abc import Iterable, Mapping
+
+import numpy as np
+
+from bisect_trt.experiment import Experiment
+from bisect_trt.graph.types import LOW_FLOATS, numpy_type
+from bisect_trt.numerics.compare import Comparison, State, compare
+from bisect_trt.numerics.envelope import Envelope
+from bisect_trt.numerics.evaluation import Evaluation, Fact, Question
+from bisect_trt.numerics.rounding import MANTISSA_BITS, is_float
+from bisect_trt.search.lab import Lab
+
+_SMALL_ELEMENTS = 1 << 24
+_KEPT_BYTES = 1 << 31
+_CLOSE_CALL = 3.0
+
+
+class Truth:
+    def __init__(self, lab: Lab, experiment: Experiment) -> None:
+        self._lab = lab
+        self._experiment = experiment
+        self._values: dict[str, np.ndarray] = {}
+        self._envelopes: dict[str, tuple[int, Envelope]] = {}
+
+    @functools.cached_property
+    def survey(self) -> Evaluation:
+        """One exact pass: the outputs, the facts of every tensor, and what could not be computed."""
+        survey = self._lab.reference(self._experiment, Question(ranges=self.low_precision))
+        self._values.update(survey.tensors)
+        return survey
+
+    @property
+    def facts(self) -> Mapping[str, Fact]:
+        return self.survey.facts
+
+    @functools.cached_property
+    def low_precision(self) -> bool:
+        graph, experiment = self._lab.graph, self._experiment
+        tensors = graph.written_by(experiment.nodes)
+        return bool(experiment.config.precision) or any(
+            graph.element_type(name) in LOW_FLOATS for name in tensors
+        )
+
+    @functools.cached_property
+    def elements(self) -> int:
+        return sum(math.prod(fact.shape) for fact in self.facts.values())
+
+    def values(self, names: Iterable[str]) -> dict[str, np.ndarray]:
+        """In FP32 or better. A tensor that the reference cannot compute is left out."""
+        wanted = [name for name in names if name in self.facts]
+        missing = [name for name in wanted if name not in self._values]
+        if missing:
+            if self.elements <= _SMALL_ELEMENTS:
+                missing = [name for name in self.facts if name not in self._values]
+            found = self.ask(missing, Question(), start_from=self._values).tensors
+            if sum(value.nbytes for value in self._values.values()) > _KEPT_BYTES:
+                self._values = {n: self._values[n] for n in wanted if n in self._values}
+            self._values.update(found)
+        return {name: self._values[name] for name in wanted}
+
+    def judge(
+        self, tensors: Mapping[str, np.ndarray], thorough: bool = True
+    ) -> dict[str, Comparison]:
+        """The envelope is computed only for tensors that need one, and refined for close calls."""
+        expected = self.values(tensors)
+        unknown = Comparison(State.UNJUDGED, reason="the reference cannot compute it")
+        results = dict.fromkeys(tensors, unknown)
+
+        def settle(names: Iterable[str]) -> None:
+            for name in names:
+                envelope = self._envelopes.get(name, (0, Envelope()))[1]
+                results[name] = compare(expected[name], tensors[name], self._bits(name), envelope)
+
+        settle(expected)
+        first, second = (6, 24) if self.elements <= _SMALL_ELEMENTS else (2, 6)
+        settle(self._widen([name for name in expected if results[name].wrong], first))
+        if thorough:
+            close = [
+                name
+                for name, found in results.items()
+                if found.wrong
+                and (found.excess < _CLOSE_CALL or not is_float(expected[name].dtype))
+            ]
+            settle(self._widen(close, second))
+        return results
+
+    def ask(
+        self,
+        names: Iterable[str],
+        question: Question,
+        start_from: Mapping[str, np.ndarray] | None = None,
+    ) -> Evaluation:
+        """Computes just `names`, taking `start_from` in place of those tensors."""
+        graph, experiment = self._lab.graph, self._experiment
+        outputs = tuple(names)
+        given = {**experiment.feeds, **experiment.constants, **(start_from or {})}
+        nodes = frozenset(graph.ancestors(outputs, stop=given))
+        feeds = {name: given[name] for name in (*graph.read_by(nodes), *outputs) if name in given}
+        part = dataclasses.replace(
+            experiment, nodes=nodes, outputs=outputs, feeds=feeds, constants={}
+        )
+        return self._lab.reference(part, question)
+
+    def _widen(self, names: list[str], trials: int) -> list[str]:
+        names = [name for name in names if self._envelopes.get(name, (0,))[0] < trials]
+        if names:
+            graph, experiment = self._lab.graph, self._experiment
+            given = {*experiment.feeds, *experiment.constants}
+            producers = {graph.producer.get(name, -1) for name in names} & experiment.nodes
+            nodes = producers | graph.ancestors(graph.read_by(producers), stop=given)
+            part = dataclasses.replace(experiment, nodes=frozenset(nodes), outputs=tuple(names))
+            envelopes = self._lab.reference(part, Question(trials)).envelopes
+            self._envelopes.update((name, (trials, envelopes[name])) for name in envelopes)
+        return names
+
+    def _bits(self, tensor: str) -> int:
+        element = self._lab.graph.element_type(tensor)
+        own = numpy_type(element).name if element in LOW_FLOATS else ""
+        lowered = {"fp16": "float16", "bf16": "bfloat16"}.get(self._experiment.config.precision, "")
+        bits = [MANTISSA_BITS[name] for name in (own, lowered) if name]
+        return min(self._lab.engine.float32_bits, *bits, 23)
