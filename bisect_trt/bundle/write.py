@@ -1,6 +1,139 @@
-def check_bundle_folder(*a):
-    pass
+"""Writes one folder for each finding, and runs its script to see that it fails."""
+
+from __future__ import annotations
+
+import json
+import re
+import shutil
+import subprocess
+import sys
+from importlib import resources
+from pathlib import Path
+
+from bisect_trt.bundle import files, markdown, settings
+from bisect_trt.bundle.anonymize import anonymize
+from bisect_trt.bundle.reduce import reduce
+from bisect_trt.bundle.reproducer import Gate, Reproducer, lift
+from bisect_trt.diagnose.casebook import Case, Casebook
+from bisect_trt.diagnose.problem import Problem, Workshop
+from bisect_trt.errors import InputError
+from bisect_trt.experiment import Outcome, Status
+from bisect_trt.search.scene import Scene, Sighting
+
+_STARTUP_SECONDS = 30.0
 
 
-def write_bundles(*a):
-    pass
+def check_bundle_folder(folder: Path | None, anonymous: bool) -> None:
+    if folder is None and anonymous:
+        raise InputError("--anonymize is for a bundle.", "Add --bundle DIR.")
+    if folder is not None and (folder.exists() or folder.is_symlink()):
+        raise InputError(f"{folder} exists, and a bundle never overwrites.", "Name a new folder.")
+    if folder is not None and not folder.absolute().parent.is_dir():
+        raise InputError(f"The folder {folder.parent} does not exist.", "Create it first.")
+
+
+def write_bundles(
+    folder: Path, anonymous: bool, problem: Problem, workshop: Workshop, book: Casebook
+) -> None:
+    if not book.cases:
+        book.note("No bundle was written, as there is no finding.")
+        return
+    book.step("bundle")
+    draft = workshop.scratch / "bundle"
+    cases = sorted(book.cases, key=lambda case: min(case.nodes, default=-1))
+    places = [Path(f"finding-{n}" if len(cases) > 1 else "") for n in range(1, len(cases) + 1)]
+    results = [
+        _write_one(case, draft / place, anonymous, problem, workshop, book)
+        for case, place in zip(cases, places, strict=True)
+    ]
+    check_bundle_folder(folder, anonymous)
+    shutil.copytree(draft, folder)
+    for place, (verified, remains) in zip(places, results, strict=True):
+        size = sum(file.stat().st_size for file in (folder / place).iterdir())
+        if verified:
+            book.note(
+                f"Bundle: {folder / place}, {size / 1000:,.0f} KB, verified by running its script."
+            )
+        else:
+            book.warn(f"The script in {folder / place} does not show the fault in a fresh process.")
+        if remains:
+            book.note(f"What remains of yours in {folder / place}: {' '.join(remains)}")
+
+
+def _write_one(
+    case: Case, folder: Path, anonymous: bool, problem: Problem, workshop: Workshop, book: Casebook
+) -> tuple[bool, list[str]]:
+    source = case.cut or (case.finding.kind == "model" and case.scene.cut(case.nodes)) or case.scene
+    gate = Gate(case, source, workshop, book)
+    whole = _with_safe_names(lift(source))
+    # The script's process has no history, so a fault that survived shrinking here may not there.
+    for reproducer in dict.fromkeys((reduce(whole, gate) if gate.can_shrink else whole, whole)):
+        remains: list[str] = []
+        if anonymous:
+            reproducer, remains = anonymize(reproducer, gate)
+        scene = gate.scene(reproducer)
+        seen = scene.observe()
+        expected = scene.truth.values(scene.outputs)
+        if case.finding.kind == "export":
+            names = dict(zip(source.outputs, scene.outputs, strict=True))
+            given = next(sample.expected for sample in problem.samples if sample.expected)
+            expected = {} if anonymous else {names[name]: value for name, value in given.items()}
+            seen = scene.sighting(Outcome(Status.RAN, expected))
+
+        shutil.rmtree(folder, ignore_errors=True)
+        folder.mkdir(parents=True)
+        files.write_model(scene, folder)
+        files.write_tensors(reproducer.feeds, expected, folder)
+        verified, commands = _write_and_run_script(scene, seen, folder, anonymous, workshop)
+        environment = book.findings().environment
+        text = markdown.report(case.finding, scene, seen, environment, commands, remains, verified)
+        (folder / "README.md").write_text(text, encoding="utf-8")
+        if verified:
+            break
+    return verified, remains
+
+
+def _with_safe_names(reproducer: Reproducer) -> Reproducer:
+    """Tensor names end up in command lines and archives, where only plain ones are safe."""
+    names: dict[str, str] = {}
+    taken: set[str] = set()
+
+    def safe(name: str) -> str:
+        if name not in names:
+            plain = re.sub(r"\W+", "_", name, flags=re.ASCII).strip("_")[-80:] or "tensor"
+            names[name] = plain if plain not in taken else f"{plain}__{len(names)}"
+            taken.add(names[name])
+        return names[name]
+
+    return reproducer.renamed(safe)
+
+
+def _write_and_run_script(
+    scene: Scene, seen: Sighting, folder: Path, anonymous: bool, workshop: Workshop
+) -> tuple[bool, dict[str, str]]:
+    timeout = workshop.bench.budget.build_timeout + _STARTUP_SECONDS
+    described = settings.script_settings(scene, seen, timeout)
+    script = resources.files("bisect_trt.engines").joinpath("standalone_script.py")
+    (folder / "reproduce.py").write_bytes(script.read_bytes())
+    (folder / "settings.json").write_text(json.dumps(described), encoding="utf-8")
+    result = subprocess.run(
+        [workshop.python or sys.executable, "-B", str(folder / "reproduce.py")],
+        stdin=subprocess.DEVNULL,
+        capture_output=True,
+        text=True,
+        errors="replace",
+    )
+    if anonymous:
+        described["plugins"] = [f"./{Path(path).name}" for path in described["plugins"]]
+        (folder / "settings.json").write_text(json.dumps(described), encoding="utf-8")
+
+    if seen.outcome.status is Status.CRASH:
+        verified = result.returncode not in (0, 1, 2)
+    elif seen.outcome.status is Status.TIMEOUT:
+        verified = "Timeout (" in result.stderr
+    else:
+        verified = result.returncode == 1 and "BUG: " in result.stdout
+    on_tensorrt = described["engine"] != "onnxruntime"
+    return verified, settings.commands(
+        described, list(scene.experiment.feeds)
+    ) if on_tensorrt else {}

@@ -43,7 +43,9 @@ class Equipment:
         tactics = Tactics(
             request.strategy == "binary", request.max_marks, rebuilds=request.rebuilds
         )
-        return Workshop(Bench(engine, self.budget), self.reference.bind, self.scratch, tactics)
+        return Workshop(
+            Bench(engine, self.budget), self.reference.bind, self.scratch, tactics, python
+        )
 
     def environment(self, workshop: Workshop) -> dict[str, str]:
         engine = workshop.bench.engine.info

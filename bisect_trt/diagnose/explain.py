@@ -33,6 +33,7 @@ class Context:
     shapes: ShapeResult | None = None
     on_random: Scene | None = None  # The model on random data, if it is right there.
     tried_random: bool = False
+    unsteady: bool = False  # Always wrong, but not always in the same way.
     look_inside: Callable[[Case], Finding | None] = lambda case: None
 
 
@@ -57,7 +58,9 @@ def record(culprit: Culprit, context: Context, book: Casebook, doubt: bool = Fal
 
     proof = culprit.proof
     if proof.standing is Standing.CAUSE:
-        victim = victim_of(scene, proof.affected)
+        victim = victim_of(
+            scene, {*proof.affected, *culprit.symptom.wrong.keys() - proof.remaining.wrong.keys()}
+        )
         triggers = triggers_of(scene, victim, proof.remaining, context.sibling)
         amend(triggered_by=tuple(triggers))
         hiders = _hiders(culprit, context) if book.cases[number].finding.kind != "precision" else []
@@ -89,6 +92,12 @@ def _first_draft(culprit: Culprit, context: Context, doubt: bool) -> Finding:
         remarks.append(what_is_special(scene, context.on_random, inputs))
     if cut is not None and not clear:
         remarks.append("The error is too close to rounding noise to call proven.")
+    if cut is not None and not cut.minimal:
+        remarks.append("A smaller cut gave no answer, so some of these nodes may be bystanders.")
+        clear = False
+    if context.unsteady:
+        remarks.append("The wrong values differ from run to run, as when stale memory is read.")
+    remarks += _shared_buffers(culprit)
     if doubt:
         remarks.append("Another fault covers this one, so it was seen only through a mark of ours.")
 
@@ -111,6 +120,17 @@ def _first_draft(culprit: Culprit, context: Context, doubt: bool) -> Finding:
         remarks=tuple(filter(None, remarks)),
     )
     return dataclasses.replace(finding, **wording.of_divergence(finding, scene.lab.engine))
+
+
+def _shared_buffers(culprit: Culprit) -> list[str]:
+    """Layers that look separate can still be merged, by writing into one tensor."""
+    names = {culprit.scene.graph.nodes[index].name for index in culprit.nodes}
+    writers: dict[str, list[str]] = {}
+    for layer in culprit.sighting.outcome.layers:
+        for output in layer.outputs if names.intersection(layer.nodes) else ():
+            writers.setdefault(output, []).append(layer.nodes[0])
+    shared = (describe.listing(nodes) for nodes in writers.values() if len(set(nodes)) > 1)
+    return [f"The layers of {nodes} write into one buffer." for nodes in shared]
 
 
 def _path(culprit: Culprit) -> dict[str, Comparison]:

@@ -14,6 +14,7 @@ from bisect_trt.findings import Evidence, Finding
 from bisect_trt.graph import precision
 from bisect_trt.graph.types import LOW_FLOATS, numpy_type
 from bisect_trt.graph.weights import read_tensor
+from bisect_trt.numerics.compare import State
 from bisect_trt.numerics.evaluation import Question
 from bisect_trt.numerics.rounding import is_float, largest_finite
 from bisect_trt.numerics.symptom import Match
@@ -37,7 +38,13 @@ def cause_of(cut: Cut, cured_by_float32: bool) -> Cause | None:
     if not scene.truth.low_precision:
         return None
     held = scene.truth.ask(scene.outputs, Question(narrow=True)).tensors
-    if scene.sighting(Outcome(Status.RAN, held)).match(cut.sighting.symptom) is not Match.SAME:
+    narrow, symptom = scene.sighting(Outcome(Status.RAN, held)), cut.sighting.symptom
+    # An engine that also accumulates in 16 bits overflows in more elements than the reference.
+    both_overflow = any(
+        narrow.comparisons[name].state is wrong.comparison.state is State.NON_FINITE
+        for name, wrong in symptom.wrong.items()
+    )
+    if not both_overflow and narrow.match(symptom) is not Match.SAME:
         return None
     if not cured_by_float32:
         widened = scene.observe(widened=scene.nodes)

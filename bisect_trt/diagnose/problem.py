@@ -38,6 +38,7 @@ class Workshop:
     reference: Callable[[Graph, int], Reference]
     scratch: Path
     tactics: Tactics = Tactics()  # noqa: RUF009
+    python: str = ""  # The candidate's interpreter.
 
     def lab(self, graph: Graph, listener: Listener) -> Lab:
         engine = self.bench.engine.info

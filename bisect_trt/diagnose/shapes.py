@@ -24,7 +24,7 @@ _WIDE_BATCH = 32
 def smallest_failing_shape(
     stage: Stage, bad: Observation, book: Casebook
 ) -> tuple[Observation, ShapeResult | None]:
-    if not stage.problem.profiles or bad.rate:
+    if not stage.problem.profiles or (bad.rate and bad.rate.wrong < bad.rate.trials):
         return bad, None
     book.step("shapes")
     profile = stage.problem.profiles[bad.trial.profile]

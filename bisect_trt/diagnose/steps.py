@@ -56,12 +56,14 @@ def _when_something_is_wrong(
     scene, sighting = bad.scene, bad.sighting
     real_data = bool(sighting.symptom) and not bad.trial.sample.random
     tried_random, on_random = on_random_data(scene) if real_data else (False, None)
+    unsteady = bad.rate is not None and bad.rate.wrong == bad.rate.trials
     context = Context(
         study_sibling(scene, stage.problem, workshop, book),
-        bad.rate,
+        None if unsteady else bad.rate,
         by_shape,
         on_random,
         tried_random,
+        unsteady,
         functools.partial(
             bodies.look_inside, workshop=workshop, diagnose=functools.partial(_aside, workshop)
         ),

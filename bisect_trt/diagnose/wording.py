@@ -29,8 +29,6 @@ def of_divergence(finding: Finding, engine: EngineInfo) -> dict[str, Any]:
         summary = (
             f"{subject} {verb} wrong in {rate.wrong} of {rate.trials} {rate.varies}s on {title}"
         )
-        if rate.wrong == rate.trials:
-            summary = f"{subject} {verb} wrong in another way each {rate.varies} on {title}"
     elif finding.kind == "precision":
         summary = finding.message
     elif not any(item.check == "cut_fails" and item.holds for item in finding.evidence):

@@ -45,6 +45,8 @@ class WorkerEngine:
         self._python = python
         self._budget = budget
         self._share = 1.0
+        self._last_build: Build | None = None
+        self._builds = 0  # By the process that is running now.
         adapter = f"bisect_trt.engines.worker.{_ADAPTERS[name]}"
         self._worker = Worker(python, adapter, scratch, log, engine=name)
         self._worker.send("describe")  # Starts up while the model loads.
@@ -62,6 +64,29 @@ class WorkerEngine:
         return EngineInfo(self._name, **reply.result)
 
     def build(self, build: Build) -> Outcome:
+        self._last_build = build
+        self._builds += 1
+        outcome = self._build(build)
+        return self.build(build) if self._inherited_crash(outcome) else outcome
+
+    def run(self, feeds: Mapping[str, np.ndarray], experiment: Experiment) -> Outcome:
+        outcome = self._run(feeds, experiment)
+        if self._inherited_crash(outcome) and self._last_build is not None:
+            rebuilt = self.build(self._last_build)
+            return rebuilt if rebuilt.failed else self.run(feeds, experiment)
+        return outcome
+
+    def close(self) -> None:
+        self._worker.stop()
+
+    def _inherited_crash(self, outcome: Outcome) -> bool:
+        """An earlier engine may have corrupted the process, so only a fresh one's crash counts."""
+        inherited = outcome.status is Status.CRASH and self._builds > 1
+        if not self._worker.alive:
+            self._builds = 0
+        return inherited
+
+    def _build(self, build: Build) -> Outcome:
         experiment = build.experiment
         self._share = build.share
         path = Path(self._worker.new_file())
@@ -88,7 +113,7 @@ class WorkerEngine:
         )
         return Outcome(Status.BUILT, layers=layers)
 
-    def run(self, feeds: Mapping[str, np.ndarray], experiment: Experiment) -> Outcome:
+    def _run(self, feeds: Mapping[str, np.ndarray], experiment: Experiment) -> Outcome:
         reply = self._call(
             "run",
             feeds=wire.write(self._worker.new_file(), feeds),
@@ -107,9 +132,6 @@ class WorkerEngine:
             elsewhere=tuple(result.get("elsewhere", ())),
             latency=result.get("latency"),
         )
-
-    def close(self) -> None:
-        self._worker.stop()
 
     def _call(self, call: str, **arguments: Any) -> Reply:
         assert self.info  # The answer to the greeting comes first.

@@ -55,6 +55,10 @@ class Worker:
         self._process: subprocess.Popen[bytes] | None = None
         self._replies: queue.Queue[dict[str, Any] | None] = queue.Queue()
 
+    @property
+    def alive(self) -> bool:
+        return self._process is not None
+
     def new_file(self) -> str:
         return str(self._scratch / f"{next(_file_numbers)}.bin")
 

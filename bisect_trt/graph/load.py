@@ -15,7 +15,7 @@ from onnx import TensorProto, numpy_helper
 from bisect_trt.errors import InputError, first_line
 from bisect_trt.graph import weights
 from bisect_trt.graph.index import EXPORT_AGAIN, Graph, all_nodes, bodies
-from bisect_trt.graph.types import opset_of, schema_of
+from bisect_trt.graph.types import formal_at, opset_of, schema_of
 from bisect_trt.limits import MAX_MODEL_FILE_BYTES, MAX_NESTING, MAX_NODES, check_tensor_size
 
 # Below 4, weights must be listed as inputs. Above 10, some ONNX Runtime releases refuse the file.
@@ -185,10 +185,9 @@ def _check_nodes(graph: Graph) -> None:
 
 def _check_types(graph: Graph, node: onnx.NodeProto, schema: onnx.defs.OpSchema) -> None:
     """Only types that must be equal: engines accept more types than a schema lists."""
-    formals = schema.inputs
     bound: dict[str, int] = {}
     for position, name in enumerate(node.input):
-        formal = formals[min(position, len(formals) - 1)]
+        formal = formal_at(schema.inputs, position)
         element = graph.element_type(name)
         if name and formal.is_homogeneous and bound.setdefault(formal.type_str, element) != element:
             first, second = map(TensorProto.DataType.Name, (bound[formal.type_str], element))

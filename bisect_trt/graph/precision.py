@@ -12,7 +12,7 @@ from onnx import TensorProto, helper, numpy_helper
 from bisect_trt.experiment import Experiment
 from bisect_trt.graph.extract import original_name
 from bisect_trt.graph.index import Graph, bodies, reads_of
-from bisect_trt.graph.types import LOW_FLOATS, PRECISION_TYPES, numpy_type, schema_of
+from bisect_trt.graph.types import LOW_FLOATS, PRECISION_TYPES, formal_at, numpy_type, schema_of
 from bisect_trt.graph.weights import WeightFile, read_tensor
 
 _FLOATS = LOW_FLOATS | {TensorProto.FLOAT}
@@ -186,7 +186,7 @@ def _can_retype(graph: Graph, index: int, sources: Collection[int]) -> bool:
 
 def _takes_any_float(formals: Sequence[onnx.defs.OpSchema.FormalParameter], position: int) -> bool:
     # TensorRT takes BF16 wherever it takes FP16, even where an older opset does not list it.
-    return "tensor(float16)" in formals[min(position, len(formals) - 1)].types
+    return "tensor(float16)" in formal_at(formals, position).types
 
 
 def _size_arithmetic(graph: Graph) -> set[int]:

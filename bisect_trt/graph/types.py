@@ -78,4 +78,32 @@ def infer_types(
     }
     for tensor in graph.initializer:
         types[tensor.name] = helper.make_tensor_type_proto(tensor.data_type, tensor.dims)
+    for node in nodes:
+        for position, name in enumerate(node.output):
+            if name and name not in types and (element := _implied(model, node, position, types)):
+                types[name] = helper.make_tensor_type_proto(element, None)
     return types
+
+
+def formal_at(
+    formals: Sequence[onnx.defs.OpSchema.FormalParameter], position: int
+) -> onnx.defs.OpSchema.FormalParameter:
+    return formals[min(position, len(formals) - 1)]
+
+
+def _implied(
+    model: onnx.ModelProto, node: onnx.NodeProto, position: int, types: Mapping[str, onnx.TypeProto]
+) -> int:
+    """ONNX's inference stops at some operators, and TensorRT takes no output without a type."""
+    known = {
+        i: types[name].tensor_type.elem_type for i, name in enumerate(node.input) if name in types
+    }
+    schema = schema_of(model, node)
+    if schema is None:
+        return known.get(0, 0)
+    formal = formal_at(schema.outputs, position)
+    if len(formal.types) == 1 and (only := min(formal.types)).startswith("tensor("):
+        return TensorProto.DataType.Value(only[len("tensor(") : -1].upper())
+    alike = [known[i] for i in known if formal_at(schema.inputs, i).type_str == formal.type_str]
+    stated = [attribute.i for attribute in node.attribute if attribute.name in ("to", "dtype")]
+    return next(iter(stated + alike), 0) if formal.is_homogeneous else 0

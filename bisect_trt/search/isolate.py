@@ -25,6 +25,7 @@ class Cut:
     scene: Scene
     sighting: Sighting
     each_right_alone: bool | None = None
+    minimal: bool = True  # False if some smaller cut gave no answer, so a node may be a bystander.
 
 
 def isolate(
@@ -36,9 +37,15 @@ def isolate(
 ) -> Cut | None:
     cuts: dict[Part, Cut] = {}
 
+    unanswered: list[frozenset[int]] = []
+
     def fails(part: Part) -> Collection[str] | None:
-        cut = scene.cut(part.nodes, part.keep)
-        if cut is None or not (sighting := cut.observe()).symptom:
+        if (cut := scene.cut(part.nodes, part.keep)) is None:
+            return None
+        sighting = cut.observe()
+        if not sighting.symptom:
+            if sighting.outcome.failed or not all(c.right for c in sighting.comparisons.values()):
+                unanswered.append(part.nodes)
             return None
         cuts[part] = Cut(part, cut, sighting)
         return list(sighting.symptom.wrong)
@@ -56,7 +63,10 @@ def isolate(
         for index in alone or ():
             if fails(single := Part(frozenset({index}))) is not None:
                 return cuts[single]
-        return Cut(part, cuts[part].scene, cuts[part].sighting, each_right_alone=alone == [])
+        minimal = not any(
+            len(part.nodes - nodes) == 1 and nodes < part.nodes for nodes in unanswered
+        )
+        return Cut(part, cuts[part].scene, cuts[part].sighting, minimal and alone == [], minimal)
     return None
 
 

@@ -23,7 +23,8 @@ from bisect_trt.search.unfused import glimpse
 _WORTH_CUTTING = 12
 _SPARSE_GAP = 8
 _MOST_SPARSE_MARKS = 32
-_MOST_BANNED = 24
+_MOST_BANNED = 12
+_MOST_MENTIONED = 3
 _DISTURBANCE = {
     Match.CHANGED: "changes the outputs by itself",
     Match.BROKEN: "stops the engine from building or running",
@@ -190,10 +191,11 @@ class Locator:
         self._banned.add(marks[0])
         if match is Match.GONE:
             return marks[0]
-        self.scene.lab.listener.warn(
-            f"Marking {marks[0]} as an output {_DISTURBANCE[match]}. "
-            "Your model does not mark it, so the search went round it."
-        )
+        if len(self._banned) <= _MOST_MENTIONED:
+            self.scene.lab.listener.warn(
+                f"Marking {marks[0]} as an output {_DISTURBANCE[match]}. "
+                "Your model does not mark it, so the search went round it."
+            )
         return None
 
     def _look(self, marks: Sequence[str]) -> Match | None:

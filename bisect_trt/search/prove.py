@@ -125,11 +125,13 @@ def _fed_wrong(cured: Scene, wrong: Mapping[str, np.ndarray]) -> Sighting:
     return cured.observe(feeds=feeds)
 
 
-def without_fault(scene: Scene, nodes: Collection[int]) -> tuple[Scene | None, bool]:
+def without_fault(
+    scene: Scene, nodes: Collection[int], widen: bool = False
+) -> tuple[Scene | None, bool]:
     """The scene with these nodes' results put right, and whether that took FP32 and no splice."""
     graph = scene.graph
     leaving = scene.leaving(nodes)
-    if not _out_of_range(scene, leaving):
+    if not widen and not _out_of_range(scene, leaving):
         return scene.splice(leaving), False
 
     def carries_it(index: int) -> list[int]:
@@ -164,12 +166,13 @@ def _through_readers(
     """An inner tensor that others read may be wrong too. Marking would hide that; readers do not."""
     graph = scene.graph
     unshown = [name for name in scene.leaving(nodes) if name not in wrong]
-    readers = {r for name in unshown for r in graph.consumers.get(name, ()) if r in scene.nodes}
+    others = scene.nodes.difference(nodes)
+    readers = {r for name in unshown for r in graph.consumers.get(name, ()) if r in others}
     if not readers:
         return wrong, replay
     # With the nodes between the readers, since one reader may feed another.
     between = graph.descendants(readers) & graph.ancestors(graph.written_by(readers), scene.given)
-    wider = scene.cut({*nodes, *between}, [*keep, *wrong, *scene.leaving(between)])
+    wider = scene.cut({*nodes, *between}, [*keep, *wrong, *scene.leaving(between - set(nodes))])
     if wider is None or not (sighting := wider.observe()).symptom:
         return wrong, replay
     values = {name: sighting.tensors[name] for name in sighting.comparisons}
@@ -177,17 +180,20 @@ def _through_readers(
 
 
 def _cure(scene: Scene, nodes: Collection[int]) -> tuple[Scene, Sighting, bool] | None:
-    """A splice can break the build. Then it moves one node downstream."""
+    """A splice or a Cast can break the build. Then it moves one node downstream."""
     graph, region = scene.graph, set(nodes)
 
     def inseparable(index: int) -> list[int]:
         return [] if all(map(graph.can_cut, graph.writes[index])) else graph.readers(index)
 
+    widened = False
     for _ in range(_SPLICE_ATTEMPTS):
         region = spread(region, inseparable) & scene.nodes
-        cured, widened = without_fault(scene, region)
+        cured, widened = without_fault(scene, region, widen=widened)
         if cured is not None and not (after := cured.observe()).outcome.failed:
             return cured, after, widened
+        if cured is not None and widened:
+            region |= cured.experiment.widened
         region = spread(region, graph.readers, 1)
     return None
 

@@ -13,7 +13,10 @@ from bisect_trt.search.scene import Scene
 
 def victim_of(scene: Scene, outputs: Collection[str]) -> str:
     """The output that most of the model serves: extra outputs are taps and small heads."""
-    return max(outputs, key=lambda name: len(scene.graph.ancestors([name], scene.given)))
+    return max(
+        filter(outputs.__contains__, scene.outputs),
+        key=lambda name: len(scene.graph.ancestors([name], scene.given)),
+    )
 
 
 def triggering_outputs(

@@ -253,6 +253,7 @@ class Adapter:
         else:
             context = self.engine.create_execution_context()
         if context is None:
+            self.runtime_cache = None  # It now holds a failed entry, and a hit on that segfaults.
             raise EngineError("\n".join(self.errors) or "No execution context could be created.")
         runner = self.polygraphy.TrtRunner(context, optimization_profile=profile or None)
         self._attempt(runner.activate)

@@ -1,0 +1,37 @@
+"""Runs the product's diagnosis in this process, with a simulated engine as the candidate."""
+
+import tempfile
+from pathlib import Path
+
+import onnx
+
+from bisect_trt.diagnose.casebook import Casebook
+from bisect_trt.diagnose.problem import Problem, Workshop
+from bisect_trt.diagnose.steps import diagnose
+from bisect_trt.engines.budget import Budget
+from bisect_trt.engines.oracle import Bench
+from bisect_trt.engines.reference.interpreter import Interpreter
+from bisect_trt.engines.reference.kernels import Kernels
+from bisect_trt.graph.index import Graph
+from bisect_trt.inputs.bind import Sample
+from bisect_trt.search.lab import Tactics
+
+_KERNELS = Kernels()
+
+
+def simulate(model, feeds, engine, good=None, tactics=None, budget=None, **problem):
+    budget = budget or Budget()
+    with tempfile.TemporaryDirectory() as folder:
+
+        def graph_of(proto):
+            return Graph(onnx.ModelProto.FromString(proto.SerializeToString()), Path(folder))
+
+        def reference(graph, bits):
+            return Interpreter(graph, _KERNELS, bits)
+
+        workshop = Workshop(Bench(engine, budget), reference, Path(folder), tactics or Tactics())
+        book = Casebook(budget)
+        workshop.bench.on_build = book.built
+        samples = [Sample("sample", feeds)]
+        problem = Problem(graph_of(model), samples, good=good and graph_of(good), **problem)
+        return diagnose(problem, workshop, book)

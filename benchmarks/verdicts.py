@@ -1,0 +1,114 @@
+"""How often the verdict is exact, on a simulated engine with planted faults.
+
+python -m benchmarks.verdicts [--seeds 26] [--kind NAME ...] [--jobs N]
+"""
+
+import argparse
+import math
+import os
+import statistics
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass
+
+from benchmarks.simulation import scenarios
+from benchmarks.simulation.harness import simulate
+from bisect_trt.search.lab import Tactics
+
+
+@dataclass(frozen=True)
+class Result:
+    kind: str
+    seed: int
+    grade: str  # "exact", "inconclusive" (true, but short of the answer), "wrong", "wrong, proven".
+    builds: int
+    nodes: int
+
+
+def diagnose(scenario, seed=0):
+    network = scenario.network
+    good = scenario.good_outputs and network.model(scenario.good_outputs, rename=True)
+    model = network.model(scenario.outputs)
+    tactics = Tactics(rebuilds=scenario.rebuilds)
+    return simulate(model, {"x": network.input}, scenario.engine(seed), good, tactics)
+
+
+def grade(scenario, findings):
+    answers = {answer.nodes: answer for answer in scenario.answers}
+    guilty = frozenset().union(*answers)
+    exact = findings.verdict == scenario.verdict and len(findings.findings) == len(answers)
+    wrong = findings.verdict == "agree" and bool(answers)
+    for finding in findings.findings:
+        named = frozenset(node.name for node in finding.nodes)
+        answer = answers.get(named)
+        false_claim = not _claims_hold(scenario, finding)
+        if finding.proven and (false_claim or not named <= guilty):
+            return "wrong, proven"
+        wrong = wrong or false_claim or not named & guilty
+        exact = exact and (
+            answer is not None
+            and (finding.kind, finding.proven) == (answer.kind, answer.proven)
+            and finding.triggered_by == answer.triggers
+            and (bool(finding.hidden_by) or not answer.hidden or len(answers) > 1)
+            and (finding.only_on_given_input or not scenario.only_on_input)
+        )
+    return "wrong" if wrong else "exact" if exact else "inconclusive"
+
+
+def _claims_hold(scenario, finding):
+    """Asks the simulator whether the named marks and outputs do what the finding says."""
+    named = {node.name for node in finding.nodes}
+    others = frozenset().union(*(answer.nodes for answer in scenario.answers)) - named
+    rules = [rule for rule in scenario.rules if rule.node not in others]
+    hiders, triggers = (
+        [int(n[1:]) for n in names] for names in (finding.hidden_by, finding.triggered_by)
+    )
+    if hiders and scenario.error([*scenario.outputs, *hiders], rules) > 0.05:
+        return False
+    without = [index for index in scenario.outputs if index not in triggers]
+    return not triggers or scenario.error(without, rules) < 0.05
+
+
+def trial(kind, seed, largest=None):
+    scenario = scenarios.make(kind, seed, largest)
+    findings = diagnose(scenario, seed)
+    nodes = len(scenario.network.model(scenario.outputs).graph.node)
+    return Result(kind, seed, grade(scenario, findings), findings.cost.builds, nodes)
+
+
+def table(results):
+    lines = [
+        "| Kind | Scenarios | Exact | Inconclusive | Wrong | Wrong and proven | Median builds "
+        "| Median builds / log2 N |",
+        "| --- |" + " ---: |" * 7,
+    ]
+    groups = {kind: [r for r in results if r.kind == kind] for kind in scenarios.KINDS}
+    for kind, group in {**groups, "all": results}.items():
+        if group:
+            grades = [result.grade for result in group]
+            counts = [grades.count(g) for g in ("exact", "inconclusive", "wrong", "wrong, proven")]
+            builds = statistics.median(result.builds for result in group)
+            ratio = statistics.median(result.builds / math.log2(result.nodes) for result in group)
+            cells = [kind.replace("_", " "), len(group), *counts, f"{builds:g}", f"{ratio:.2f}"]
+            lines.append("| " + " | ".join(map(str, cells)) + " |")
+    return "\n".join(lines)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--seeds", type=int, default=26, help="scenarios of each kind")
+    parser.add_argument("--first-seed", type=int, default=0)
+    parser.add_argument("--kind", nargs="+", default=list(scenarios.KINDS))
+    parser.add_argument("--jobs", type=int, default=os.cpu_count())
+    arguments = parser.parse_args()
+    seeds = range(arguments.first_seed, arguments.first_seed + arguments.seeds)
+    work = [(kind, seed) for seed in seeds for kind in arguments.kind]
+    with ProcessPoolExecutor(arguments.jobs) as pool:
+        results = list(pool.map(trial, *zip(*work, strict=True)))
+    print(table(results))
+    for result in results:
+        if result.grade != "exact":
+            print(result)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,68 @@
+"""The bundle's report, under the headings of NVIDIA's issue form."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+from bisect_trt.diagnose.describe import node_infos, worst_elements
+from bisect_trt.findings import Finding
+from bisect_trt.report.text import number, printable, type_of
+from bisect_trt.search.scene import Scene, Sighting
+
+
+def report(
+    finding: Finding,
+    scene: Scene,
+    seen: Sighting,
+    environment: Mapping[str, str],
+    commands: Mapping[str, str],
+    remains: Sequence[str],
+    verified: bool,
+) -> str:
+    """Describes the bundle's own model, so it names nothing that anonymising removed."""
+    nodes = [
+        f"{', '.join(map(type_of, node.outputs))} = {node.op_type}"
+        f"({', '.join(map(type_of, node.inputs))}) "
+        + " ".join(f"{key}={value}" for key, value in node.attributes.items())
+        for node in node_infos(scene, scene.nodes - scene.graph.literals)[:40]
+    ]
+    observed = [f"{seen.outcome.status.value}: {seen.outcome.message}"[:2000]] * seen.outcome.failed
+    for name, wrong in seen.symptom.wrong.items():
+        count, elements = worst_elements(wrong)
+        found = wrong.comparison
+        observed.append(
+            f"{name}: {count} wrong elements, error {number(found.error)} (rounding: {number(found.noise)})"
+        )
+        observed += [
+            f"  {list(e.index)} expected {e.expected}, got {e.actual}" for e in elements[:3]
+        ]
+    facts = [f"{key}: {value}" for key, value in environment.items()]
+    facts += [
+        f"{v.engine}: minimal model {v.minimal}, whole model {v.whole}" for v in finding.versions
+    ]
+    checked = "It did so" if verified else "**It did not fail**"
+    sections = [
+        "## Description",
+        f"A fault of the kind `{finding.kind}`, in these nodes:",
+        _block(nodes),
+        "Against ONNX Runtime with its optimiser off, the engine gives:",
+        _block(observed),
+        "## Environment",
+        _block(facts),
+        "## Relevant Files",
+        "`model.onnx`; its inputs as `inputs.npz`, `inputs.json` and `input_N.bin`; the right "
+        "outputs as `expected.npz` and `expected.json`.",
+        "## Steps To Reproduce",
+        _block(["python reproduce.py"]),
+        f"The script exits with 1 while the bug exists. {checked} in a fresh process when this was written.",
+    ]
+    for tool, command in commands.items():
+        sections += [f"With {tool}:", _block([command])]
+    if remains:
+        sections += ["## What remains of the original model", _block(remains)]
+    return "\n\n".join(sections) + "\n"
+
+
+def _block(lines: Sequence[str]) -> str:
+    """Indented, so that no text from a model can close the block."""
+    return "\n".join(f"    {printable(line).rstrip()}" for line in lines)

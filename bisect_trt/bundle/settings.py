@@ -1,0 +1,130 @@
+"""How a bundle is built and judged: for its script, for trtexec and for Polygraphy."""
+
+from __future__ import annotations
+
+import re
+import shlex
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from bisect_trt.bundle.files import lowers_by_flag
+from bisect_trt.graph.types import dimensions
+from bisect_trt.numerics.compare import State
+from bisect_trt.numerics.rounding import convert, is_float
+from bisect_trt.numerics.symptom import WrongTensor
+from bisect_trt.search.scene import Scene, Sighting
+
+_BOUNDS = ("min", "opt", "max")
+
+
+def script_settings(scene: Scene, seen: Sighting, timeout: float) -> dict[str, Any]:
+    experiment, engine = scene.experiment, scene.lab.engine
+    config = experiment.config
+    builder: dict[str, Any] = {"tf32": config.tf32}
+    if config.precision and lowers_by_flag(scene):
+        builder[config.precision] = True
+    if config.optimization_level is not None:
+        builder["builder_optimization_level"] = config.optimization_level
+    if config.sparse_weights:
+        builder["sparse_weights"] = True
+    provider = re.search(r"\((\w+)\)", engine.version)
+    return {
+        "engine": engine.name,
+        "builder": builder,
+        "strongly_typed": config.strongly_typed and engine.precision_flags,
+        "workspace_bytes": config.workspace_bytes,
+        "plugins": list(config.plugins),
+        "provider": provider[1] if provider else "",
+        "provider_options": dict(config.provider_options),
+        "profiles": _profiles(scene),
+        "profile": experiment.profile,
+        "shapes": {name: value.shape for name, value in experiment.feeds.items()},
+        "build_only": experiment.build_only,
+        "fails": seen.outcome.failed,
+        "builds": scene.lab.builds_to_pass,
+        "runs": scene.lab.runs_to_pass,
+        "timeout_seconds": timeout,
+        "atol": {name: _tolerance(wrong) for name, wrong in seen.symptom.wrong.items()},
+    }
+
+
+def commands(settings: Mapping[str, Any], inputs: list[str]) -> dict[str, str]:
+    builder, ranges = settings["builder"], settings["profiles"][settings["profile"]]
+    rtx = settings["engine"] == "tensorrt-rtx"
+    trtexec = ["tensorrt_rtx" if rtx else "trtexec", "--onnx=model.onnx"]
+    polygraphy = ["polygraphy", "run", "model.onnx", "--trt"]
+
+    def both(theirs: str, ours: str) -> None:
+        trtexec.extend(theirs.split())
+        polygraphy.extend(ours.split())
+
+    both(*(("", "--tf32") if builder["tf32"] else ("--noTF32", "")))
+    for flag in {"fp16", "bf16"} & builder.keys():
+        both(f"--{flag}", f"--{flag}")
+    if settings["strongly_typed"]:
+        both("--stronglyTyped", "--strongly-typed")
+    if (level := builder.get("builder_optimization_level")) is not None:
+        both(f"--builderOptimizationLevel={level}", f"--builder-optimization-level {level}")
+    if size := settings["workspace_bytes"]:
+        both(f"--memPoolSize=workspace:{size >> 20}", f"--pool-limit workspace:{size}")
+    if builder.get("sparse_weights"):
+        both("--sparsity=enable", "--sparse-weights")
+    for plugin in settings["plugins"]:
+        trtexec.append(f"--staticPlugins={Path(plugin).name}")
+        polygraphy += ["--plugins", Path(plugin).name]
+    for position, bound in enumerate(_BOUNDS if ranges else ()):
+        shapes = {name: bounds[position] for name, bounds in ranges.items()}
+        trtexec.append(f"--{bound}Shapes={_trtexec_shapes(shapes)}")
+        polygraphy += [
+            f"--trt-{bound}-shapes",
+            *(f"{n}:{list(s)}".replace(" ", "") for n, s in shapes.items()),
+        ]
+
+    if ranges:
+        trtexec.append(
+            f"--shapes={_trtexec_shapes({name: settings['shapes'][name] for name in ranges})}"
+        )
+    if inputs:
+        files = ",".join(f"{name}:input_{position}.bin" for position, name in enumerate(inputs))
+        trtexec.append(f"--loadInputs={files}")
+    trtexec.append("--exportOutput=actual.json")
+    polygraphy += ["--load-inputs", "inputs.json"]
+    if settings["atol"]:
+        atol = f"{max(settings['atol'].values()):.3g}"
+        polygraphy += ["--load-outputs", "expected.json", "--rtol", "0", "--atol", atol]
+    switch = "POLYGRAPHY_USE_TENSORRT_RTX=1 " if rtx else ""
+    return {"trtexec": shlex.join(trtexec), "Polygraphy": switch + shlex.join(polygraphy)}
+
+
+def _trtexec_shapes(shapes: Mapping[str, Any]) -> str:
+    return ",".join(f"{name}:{'x'.join(map(str, shape))}" for name, shape in shapes.items())
+
+
+def _profiles(scene: Scene) -> list[dict[str, Any]]:
+    experiment = scene.experiment
+    profiles = []
+    for spans in experiment.profiles or ({},):
+        ranges = {}
+        for name, value in experiment.feeds.items():
+            dims = dimensions(scene.graph.inputs[name].type) or ()
+            if name in spans:
+                ranges[name] = spans[name].values or spans[name].shapes
+            elif any(isinstance(size, str) for size in dims):
+                ranges[name] = (value.shape,) * 3
+        profiles.append(ranges)
+    return profiles
+
+
+def _tolerance(wrong: WrongTensor) -> float:
+    """Well above rounding and well below the fault, so that the script passes once it is fixed."""
+    if not is_float(wrong.expected.dtype):
+        return 0.0
+    expected = convert(wrong.expected, np.float64)
+    with np.errstate(invalid="ignore"):
+        gaps = np.abs(
+            expected - wrong.actual if wrong.comparison.state is State.VALUES else expected
+        )
+    return float(gaps.max(initial=0, where=np.isfinite(gaps))) / 4
