@@ -98,6 +98,6 @@ def _unmask(
                 explain.record(dataclasses.replace(culprit, **changes), context, book)  # type: ignore[arg-type]
                 return
     book.warn(
-        f"{culprit.target} can be wrong too, but another fault covers whatever it does to your "
-        "outputs. Run again once that is fixed."
+        f"{culprit.target} can be wrong when it is looked at, but putting it right changes nothing "
+        "in your outputs, so it was set aside. Run again once the rest is fixed."
     )

@@ -175,6 +175,8 @@ def _evidence(culprit: Culprit) -> tuple[Evidence, ...]:
         evidence.append(
             Evidence("survives_right_inputs", True, "right values just before it cure nothing")
         )
+    if proof.survives_right_inputs is False:
+        evidence.append(Evidence("survives_right_inputs", False, "right values before it cure too"))
     if cut is not None and cut.each_right_alone:
         evidence.append(Evidence("each_right_alone", True, "each node is right alone"))
     return tuple(evidence)

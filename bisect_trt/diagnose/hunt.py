@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -12,7 +13,7 @@ from bisect_trt.search.isolate import Cut, isolate
 from bisect_trt.search.locate import Lead, Locator
 from bisect_trt.search.prove import Proof, Standing, prove
 from bisect_trt.search.scene import Scene, Sighting
-from bisect_trt.search.trigger import triggering_outputs, victim_of
+from bisect_trt.search.trigger import heads_of, triggering_outputs, victim_of
 
 _MOST_LEADS = 12
 _MOST_DIFFERING_NODES = 24
@@ -53,6 +54,9 @@ def hunt(scene: Scene, sighting: Sighting, symptom: Symptom, sibling: Sibling) -
 
         listener.step("prove")
         proof = prove(scene, symptom, nodes, wrong, keep)
+        if cut is None and proof.survives_right_inputs is False:
+            # Any splice cures a fault that needs the whole model, so that refutes nothing.
+            proof = dataclasses.replace(proof, standing=Standing.UNTESTED)
         if proof.standing is not Standing.INNOCENT:
             return Culprit(scene, sighting, symptom, nodes, cut, proof, locator, target)
         if cut is not None:
@@ -82,12 +86,12 @@ def triggers_of(scene: Scene, victim: str, remaining: Symptom, sibling: Sibling)
 def _from_difference(scene: Scene, sibling: Sibling, triggers: list[str]) -> Iterator[Lead]:
     """A triggering output, or a good sibling, points at where the two engines part."""
     graph = scene.graph
-    others = [name for name in scene.outputs if name not in triggers]
-    heads = graph.ancestors(triggers, scene.given) - graph.ancestors(others, scene.given)
+    heads = heads_of(scene, triggers)
     if not triggers and not sibling.extra_outputs:
         heads = set(sibling.own_nodes & scene.nodes)
     taps = [*sibling.taps, *triggers, *graph.read_by(heads)]
     nodes = heads | {graph.producer[name] for name in taps if name in graph.producer}
+    nodes.update(reader for name in sibling.taps for reader in graph.consumers.get(name, ()))
     nodes = (nodes & scene.nodes) - graph.derived
-    if 0 < len(nodes) <= _MOST_DIFFERING_NODES and sibling != Sibling():
-        yield Lead(frozenset(nodes))
+    if 0 < len(nodes) <= _MOST_DIFFERING_NODES:
+        yield Lead(frozenset(nodes), growth=int(bool(sibling.taps)))

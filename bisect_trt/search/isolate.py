@@ -14,6 +14,7 @@ from bisect_trt.graph.index import spread
 from bisect_trt.search.locate import Lead
 from bisect_trt.search.scene import Scene, Sighting
 from bisect_trt.search.shrink import Part, shrink
+from bisect_trt.search.trigger import heads_of
 
 _RADII = (2, 4, 8, 16)
 _LARGEST_CUT = 160
@@ -56,7 +57,7 @@ def isolate(
         if (wrong := fails(part)) is None:
             continue
         scene.lab.listener.step("shrink")
-        part = shrink(graph, part, fails, wrong, thrifty=True)
+        part = shrink(graph, part, fails, wrong)
         if len(part.nodes) == 1:
             return cuts[part]
         alone = _wrong_alone(scene, part) if len(part.nodes) > 2 else []
@@ -97,11 +98,15 @@ def _attempts(
         if name in graph.index
     }
     triggering = {graph.producer[name] for name in triggers if name in graph.producer}
+    heads = heads_of(scene, triggers)
+    triggering |= heads if len(heads) <= _LARGEST_CUT // 8 else set()
+
+    data = usable - graph.derived
+
+    def step(index: int) -> frozenset[int]:
+        return data.intersection(graph.neighbours(index))
 
     def near(radius: int) -> set[int]:
-        def step(index: int) -> frozenset[int]:
-            return (usable - graph.derived).intersection(graph.neighbours(index))
-
         far = spread(triggering, step, radius // 2)
         return spread((seed | fused) - graph.derived, step, radius) | far
 
@@ -110,11 +115,13 @@ def _attempts(
         derived = [name for name in graph.read_by(nodes) if graph.is_derived(name)]
         return set(nodes) | graph.ancestors(derived, scene.given, by_value=True)
 
-    sets: list[Collection[int]] = [seed - graph.derived, (seed | fused) - graph.derived]
-    sets += [
-        with_sizes((fused - graph.derived) | seed),
-        *map(near, _RADII if lead.final else _RADII[:2]),
-    ]
+    layer = (seed | fused | triggering) - graph.derived
+    sets: list[Collection[int]] = [seed - graph.derived, layer, with_sizes(layer | seed)]
+    if lead.growth and not triggers:
+        # A fusion most often begins just above a tensor that was seen right.
+        last = [max(seed)] if seed else []
+        sets.append(layer | spread(last, lambda i: {n for n in step(i) if n < i}, 3))
+    sets += map(near, _RADII[: lead.growth])
     tried: set[Part] = set()
     for position, nodes in enumerate(sets):
         chosen = frozenset(nodes) & usable

@@ -21,8 +21,8 @@ from bisect_trt.search.scene import Scene
 from bisect_trt.search.unfused import glimpse
 
 _WORTH_CUTTING = 12
-_SPARSE_GAP = 8
-_MOST_SPARSE_MARKS = 32
+_SPARSE_GAP = 6
+_MOST_SPARSE_MARKS = 64
 _MOST_BANNED = 12
 _MOST_MENTIONED = 3
 _DISTURBANCE = {
@@ -35,7 +35,8 @@ _DISTURBANCE = {
 class Lead:
     nodes: frozenset[int]
     target: str | None = None
-    final: bool = False  # No mark can narrow it further.
+    growth: int = 2  # How many times the cut may double in radius before the lead is given up.
+    final: bool = False  # Its inputs were seen right, and no mark can narrow it further.
 
 
 class Locator:
@@ -46,7 +47,8 @@ class Locator:
         self.seen: dict[str, Comparison] = {}
         self.wrong_values: dict[str, np.ndarray] = {}
         self.hiding_sets: list[list[str]] = []
-        self._dismissed: set[str] = set()
+        self._dismissed: set[str] = set()  # Wrong, but harmless or refuted.
+        self._refuted: set[str] = set()
         self._banned: set[str] = set()
         self._sparse = False
         # Wrong values that depend on memory layout change with every mark, so a changed symptom
@@ -64,7 +66,14 @@ class Locator:
                 if self._harmless(target):
                     self._dismissed.add(target)
                     continue
-                lead = Lead(frozenset(self._region(target)), target, final=True)
+                region = frozenset(self._region(target))
+                if not self._refuted.isdisjoint(self.graph.read_by(region)):
+                    # It may only have inherited an error that was set aside: a cut will tell.
+                    yield Lead(region, target, growth=0)
+                    self._refuted.add(target)
+                    self._dismissed.add(target)
+                    continue
+                lead = Lead(region, target, growth=4, final=True)
                 if lead in offered:
                     return
             else:
@@ -84,11 +93,15 @@ class Locator:
         """These tensors can be wrong, but that is not what makes the user's outputs wrong."""
         if self._doubted and not self._strict:
             self._strict = True
-            for name in self._doubted:
-                del self.seen[name]
-                self.wrong_values.pop(name, None)
+            stale = self._doubted
         else:
-            self._dismissed.update(tensors)
+            self._refuted.update(tensors)
+            self._dismissed |= self._refuted
+            below = self.graph.descendants(self.graph.producer[name] for name in self._refuted)
+            stale = set(self.graph.written_by(below)).intersection(self.wrong_values)
+        for name in stale:
+            self.seen.pop(name, None)
+            self.wrong_values.pop(name, None)
 
     def _first_look(self) -> Iterator[Lead]:
         found = glimpse(self.scene, self.symptom)

@@ -24,12 +24,13 @@ from bisect_trt.numerics.symptom import Match, Symptom
 from bisect_trt.search.scene import Scene, Sighting
 
 _SPLICE_ATTEMPTS = 3
+_SLIGHT = 2.0
 
 
 class Standing(enum.Enum):
     CAUSE = "cause"
     INNOCENT = "innocent"
-    MASKED = "masked"  # It could give the symptom, but curing it changes nothing. Ask again later.
+    MASKED = "masked"  # Curing it changes nothing. Ask again when the other faults are cured.
     UNTESTED = "untested"  # No build with right values there would run.
 
 
@@ -71,24 +72,32 @@ def prove(
         name: still for name, still in after.symptom.wrong.items() if name in symptom.wrong
     }
     changes = after.each(symptom)
-    affected = tuple(name for name in brought_back if changes.get(name) is not Match.SAME)
-    if not affected and not explained:
-        standing = Standing.MASKED if same else Standing.INNOCENT
-        return Proof(standing, wrong, cured, Symptom(remaining), tuple(brought_back), widened)
+    # Beside a larger fault, curing this one moves the outputs only a little.
+    affected = tuple(
+        name
+        for name in brought_back
+        if changes.get(name) is not Match.SAME or _offset(symptom, after, name) > _SLIGHT
+    )
     if not affected:
-        return Proof(Standing.INNOCENT, wrong)
+        return Proof(Standing.MASKED, wrong, cured, Symptom(remaining), tuple(brought_back))
 
+    closest = replay
     if remaining and not widened:
         # With a second fault downstream, only the candidate itself can bring the symptom back.
-        again = _fed_wrong(cured, wrong)
-        same |= {name for name, match in again.each(symptom).items() if match is Match.SAME}
+        closest = again = _fed_wrong(cured, wrong)
+        same |= {
+            name
+            for name, match in again.each(symptom).items()
+            if match is Match.SAME
+            and _offset(symptom, again, name) < _offset(symptom, after, name) / 3
+        }
         explained = {name for name in same if symptom.wrong[name].distinctive}
         for name in explained.intersection(remaining, again.tensors):
             if _offset(symptom, replay, name) < 1 < _offset(symptom, again, name):
                 del remaining[name]  # The user's build lacks that fault: our splice made it.
 
     survives, upstream = None, False
-    in_part = not remaining and any(_offset(symptom, replay, name) > 1 for name in explained)
+    in_part = any(_offset(symptom, closest, name) > 1 for name in explained)
     if in_part or not explained.intersection(affected):
         survives, upstream = _with_right_inputs(scene, symptom, nodes, affected, Symptom(remaining))
     standing = Standing.CAUSE

@@ -9,9 +9,9 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 
-from bisect_trt.graph.index import Graph, spread
+from bisect_trt.graph.index import Graph
 
-_ONE_BY_ONE = 4
+_ONE_BY_ONE = 8
 
 
 @dataclass(frozen=True)
@@ -24,69 +24,47 @@ class Part:
 Fails = Callable[[Part], Collection[str] | None]
 
 
-def shrink(
-    graph: Graph, part: Part, fails: Fails, wrong: Collection[str] = (), thrifty: bool = False
-) -> Part:
-    """`thrifty` takes it that pieces of a part that passed would pass too."""
-    return _Shrinker(graph, part, fails, wrong, thrifty).run()
+def shrink(graph: Graph, part: Part, fails: Fails, wrong: Collection[str] = ()) -> Part:
+    return _Shrinker(graph, part, fails, wrong).run()
 
 
 class _Shrinker:
-    def __init__(
-        self, graph: Graph, part: Part, fails: Fails, wrong: Collection[str], thrifty: bool
-    ) -> None:
+    def __init__(self, graph: Graph, part: Part, fails: Fails, wrong: Collection[str]) -> None:
         self.graph = graph
         self.part = part
         self.wrong = wrong
         self._fails = fails
-        self._thrifty = thrifty
-        self._passed: list[Part] = []
+        self._passed: set[Part] = set()
 
     def run(self) -> Part:
         self._keep_what_feeds_the_error()
-        self._trim(from_end=True)
-        self._trim(from_end=False)
+        self._trim(self._order()[::-1])
+        self._trim(self._farthest_first())
         chunk = len(self.part.nodes) // 2
-        while len(self.part.nodes) > 2 * _ONE_BY_ONE and chunk > 1:
+        while len(self.part.nodes) > _ONE_BY_ONE and chunk > 1:
             order = self._order()
             for start in range(0, len(order), chunk):
                 self._accept(self.part.nodes.difference(order[start : start + chunk]))
             chunk = min(chunk, len(self.part.nodes)) // 2
-        while self._drop_one():
+        while self._drop_singly():
             pass
         return self.part
 
     def _accept(self, nodes: Iterable[int], keep: tuple[str, ...] | None = None) -> bool:
         chosen = frozenset(nodes)
         kept = self.part.keep if keep is None else keep
-        trial = Part(chosen, tuple(n for n in kept if self.graph.producer.get(n) in chosen))
-        if not chosen or trial == self.part or self._known_to_pass(trial):
+        read = set(self.graph.read_by(chosen))
+        trial = Part(
+            chosen, tuple(n for n in kept if n in read and self.graph.producer.get(n) in chosen)
+        )
+        if not chosen or trial == self.part or trial in self._passed:
             return False
         wrong = self._fails(trial)
         if wrong is None:
-            self._passed.append(trial)
+            self._passed.add(trial)
             return False
         self.part, self.wrong = trial, wrong
         return True
-
-    def _known_to_pass(self, trial: Part) -> bool:
-        if trial in self._passed:
-            return True
-        pieces = self._pieces(trial.nodes) if self._thrifty and self._passed else []
-        return (
-            len(pieces) > 1
-            and not trial.keep
-            and all(any(piece <= other.nodes for other in self._passed) for piece in pieces)
-        )
-
-    def _pieces(self, nodes: frozenset[int]) -> list[set[int]]:
-        left, pieces = set(nodes), []
-        while left:
-            pieces.append(
-                spread([min(left)], lambda i: nodes.intersection(self.graph.neighbours(i)))
-            )
-            left -= pieces[-1]
-        return pieces
 
     def _order(self) -> list[int]:
         """Depth first, so that a run of neighbours in the list is a piece of one branch."""
@@ -103,11 +81,19 @@ class _Shrinker:
             feeding.sort(key=len)
             self._accept(feeding[0])
 
-    def _trim(self, from_end: bool) -> None:
-        """Binary search for the most nodes that one end can lose."""
-        order = self._order()[:: -1 if from_end else 1]
-        if len(order) <= _ONE_BY_ONE:
-            return
+    def _farthest_first(self) -> list[int]:
+        """By distance from the last node, which trimming has shown to be needed."""
+        order = self._order()
+        near = dict.fromkeys(order[-1:])
+        edge = list(near)
+        while edge:
+            around = {other for index in edge for other in self.graph.neighbours(index)}
+            edge = sorted((around & self.part.nodes) - near.keys(), reverse=True)
+            near.update(dict.fromkeys(edge))
+        return [index for index in order if index not in near] + list(near)[::-1]
+
+    def _trim(self, order: list[int]) -> None:
+        """Binary search for the most nodes that can go from the front of `order`."""
         can, cannot = 0, len(order)
         while cannot - can > 1:
             middle = (can + cannot) // 2
@@ -116,17 +102,11 @@ class _Shrinker:
             else:
                 cannot = middle
 
-    def _drop_one(self) -> bool:
-        graph, nodes, keep = self.graph, self.part.nodes, self.part.keep
-
-        def splits(index: int) -> bool:
-            return len(self._pieces(nodes - {index})) > 1
-
-        if any(self._accept(nodes - {index}) for index in sorted(nodes, key=splits)):
-            return True
-        read = set(graph.read_by(nodes))
-        return any(
-            self._accept(nodes, tuple(other for other in keep if other != name))
-            for name in keep
-            if name in read
-        )
+    def _drop_singly(self) -> bool:
+        """Tries each node, and then each inner output. True if any could go."""
+        before = self.part
+        for index in sorted(before.nodes):
+            self._accept(self.part.nodes - {index})
+        for name in self.part.keep:
+            self._accept(self.part.nodes, tuple(n for n in self.part.keep if n != name))
+        return self.part != before

@@ -19,6 +19,12 @@ def victim_of(scene: Scene, outputs: Collection[str]) -> str:
     )
 
 
+def heads_of(scene: Scene, outputs: Collection[str]) -> set[int]:
+    """The nodes that are there for these outputs only."""
+    graph, others = scene.graph, set(scene.outputs).difference(outputs)
+    return graph.ancestors(outputs, scene.given) - graph.ancestors(others, scene.given)
+
+
 def triggering_outputs(
     scene: Scene,
     victim: str,
