@@ -22,9 +22,10 @@ from bisect_trt.search.unfused import glimpse
 
 _WORTH_CUTTING = 12
 _SPARSE_GAP = 6
-_MOST_SPARSE_MARKS = 64
+_MOST_SPARSE_MARKS = 40
 _MOST_BANNED = 12
 _MOST_MENTIONED = 3
+_REDRAWS = 3
 _DISTURBANCE = {
     Match.CHANGED: "changes the outputs by itself",
     Match.BROKEN: "stops the engine from building or running",
@@ -50,7 +51,7 @@ class Locator:
         self._dismissed: set[str] = set()  # Wrong, but harmless or refuted.
         self._refuted: set[str] = set()
         self._banned: set[str] = set()
-        self._sparse = False
+        self._misses = 0  # Marked builds that lost the symptom.
         # Wrong values that depend on memory layout change with every mark, so a changed symptom
         # is accepted until a lead that rests on one has been refuted.
         self._strict = False
@@ -162,9 +163,10 @@ class Locator:
         marks = []
         if tactics.binary:
             marks = choose.crossing(graph, order, 1, unseen, tactics.max_marks)
-        elif self._sparse:
+        elif self._misses:
             count = len(unseen.intersection(graph.written_by(order))) // _SPARSE_GAP
-            cuts = min(max(count, 1), _MOST_SPARSE_MARKS, tactics.max_marks)
+            cuts = min(max(count, 1), _MOST_SPARSE_MARKS)
+            cuts = min(cuts + (self._misses - 1) % _REDRAWS, tactics.max_marks)
             marks = choose.crossing(graph, order, cuts, unseen, width=1)
         return (
             marks
@@ -184,10 +186,10 @@ class Locator:
         match = self._look(marks)
         if match is None:
             return None
-        if len(marks) > _SPARSE_GAP and not self._sparse:
-            self._sparse = True
+        # Few marks hide a fault, so fewer or other ones usually miss it. That is the cheap way out.
+        self._misses += 1
+        if len(marks) > _SPARSE_GAP // 2 and self._misses <= _REDRAWS:
             return None
-        self._sparse = True
         confirmed = True
         while len(marks) > 1:
             half = marks[: len(marks) // 2]

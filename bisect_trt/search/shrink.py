@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from bisect_trt.graph.index import Graph
 
 _ONE_BY_ONE = 8
+_LIKELY_SIZES = (2, 3, 4, 8)  # Most faults need few nodes, so these come before halving.
 
 
 @dataclass(frozen=True)
@@ -39,7 +40,7 @@ class _Shrinker:
     def run(self) -> Part:
         self._keep_what_feeds_the_error()
         self._trim(self._order()[::-1])
-        self._trim(self._farthest_first())
+        self._trim(self._farthest_first(), _LIKELY_SIZES)
         chunk = len(self.part.nodes) // 2
         while len(self.part.nodes) > _ONE_BY_ONE and chunk > 1:
             order = self._order()
@@ -92,9 +93,15 @@ class _Shrinker:
             near.update(dict.fromkeys(edge))
         return [index for index in order if index not in near] + list(near)[::-1]
 
-    def _trim(self, order: list[int]) -> None:
+    def _trim(self, order: list[int], first_sizes: Iterable[int] = ()) -> None:
         """Binary search for the most nodes that can go from the front of `order`."""
         can, cannot = 0, len(order)
+        for size in first_sizes:
+            if size < len(order) and not can:
+                if self._accept(order[-size:]):
+                    can = len(order) - size
+                else:
+                    cannot = len(order) - size
         while cannot - can > 1:
             middle = (can + cannot) // 2
             if self._accept(order[middle:]):
