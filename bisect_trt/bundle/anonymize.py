@@ -11,7 +11,7 @@ from bisect_trt.bundle.reproducer import Gate, Reproducer
 from bisect_trt.graph.rename import strip_text
 from bisect_trt.graph.weights import all_tensors
 from bisect_trt.inputs.conform import show_shape
-from bisect_trt.numerics.rounding import convert, is_float
+from bisect_trt.numerics.rounding import convert, is_float, largest_magnitude
 from bisect_trt.search.minimal import minimal_subset
 
 _MOST_STRUCTURAL_INTEGERS = 16
@@ -73,7 +73,7 @@ def _like(value: np.ndarray, seed: int) -> np.ndarray:
     if value.dtype.kind == "O":
         return np.full(value.shape, "text", object)
     wide = convert(value, np.float64)
-    peak = np.abs(wide[np.isfinite(wide)]).max(initial=0)
+    peak = largest_magnitude(wide)
     scale = 10.0 ** np.floor(np.log10(peak)) if peak else 1.0
     low = -scale if (wide < 0).any() else 0
     if is_float(value.dtype):

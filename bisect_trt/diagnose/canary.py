@@ -12,6 +12,7 @@ from bisect_trt.diagnose.wording import engine_title
 from bisect_trt.errors import UnfitError, first_line
 from bisect_trt.experiment import EngineInfo, Experiment, Outcome, Status
 from bisect_trt.graph.index import Graph
+from bisect_trt.graph.types import opset_of
 from bisect_trt.search.lab import Listener
 from bisect_trt.search.scene import Scene
 
@@ -20,13 +21,18 @@ canary (float[2, 2] x) => (float[2, 2] y) { product = MatMul(x, x)  y = Relu(pro
 _REFUSES_GPU = ("compute capability", "unsupported sm", "not supported", "unsupported gpu")
 
 
-def check_engine_works(workshop: Workshop, like: Experiment | None, listener: Listener) -> Status:
-    """Builds with the settings of `like`, so that a setting which nothing survives shows here."""
-    graph = Graph(onnx.parser.parse_model(_MODEL), workshop.scratch)
+def check_engine_works(workshop: Workshop, like: Scene | None, listener: Listener) -> Status:
+    """Takes the opset and settings of `like`, so that one which nothing survives shows here."""
+    model = onnx.parser.parse_model(_MODEL)
+    if like is not None:
+        model.opset_import[0].version = opset_of(like.graph.model) or 17
+    graph = Graph(model, workshop.scratch)
     feeds = {"x": np.array([[1, -2], [3, 4]], np.float32)}
     experiment = Experiment(frozenset({0, 1}), ("y",), feeds)
     if like is not None:
-        experiment = dataclasses.replace(experiment, config=like.config, build_only=like.build_only)
+        experiment = dataclasses.replace(
+            experiment, config=like.experiment.config, build_only=like.experiment.build_only
+        )
     lab = workshop.lab(graph, listener)
     sighting = Scene(lab, experiment).observe()
     if sighting.outcome.failed or sighting.symptom:
@@ -46,5 +52,5 @@ def _unfit(engine: EngineInfo, outcome: Outcome) -> UnfitError:
         )
     return UnfitError(
         f"{title} fails here even on a two-node model: {said}.",
-        "Check the build flags, and run `bisect-trt doctor`.",
+        "Check the opset and the build flags, and run `bisect-trt doctor`.",
     )

@@ -42,7 +42,7 @@ def find_failures(
     if outcome.stage in ("parse", "build"):
         scene = scene.but(build_only=True)
     if not outcome.named_nodes:
-        check_engine_works(workshop, scene.experiment, book)
+        check_engine_works(workshop, scene, book)
 
     graph, current = scene.graph, scene
     for _ in range(_MOST_ROUNDS):

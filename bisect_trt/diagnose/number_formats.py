@@ -16,7 +16,7 @@ from bisect_trt.graph.types import LOW_FLOATS, numpy_type
 from bisect_trt.graph.weights import read_tensor
 from bisect_trt.numerics.compare import State
 from bisect_trt.numerics.evaluation import Question
-from bisect_trt.numerics.rounding import is_float, largest_finite
+from bisect_trt.numerics.rounding import is_float, largest_finite, largest_magnitude
 from bisect_trt.numerics.symptom import Match
 from bisect_trt.search.isolate import Cut
 from bisect_trt.search.scene import Scene, Sighting
@@ -46,7 +46,8 @@ def cause_of(cut: Cut, cured_by_float32: bool) -> Cause | None:
     )
     if not both_overflow and narrow.match(symptom) is not Match.SAME:
         return None
-    if not cured_by_float32:
+    # A cut's outputs keep their type, so widening inside it cannot cure an overflow there.
+    if not cured_by_float32 and not (both_overflow and overflows(scene)):
         widened = scene.observe(widened=scene.nodes)
         if widened.outcome.failed or widened.symptom:
             return None
@@ -102,11 +103,11 @@ def warn_of_ranges(scene: Scene, book: Casebook) -> None:
     if not scene.truth.low_precision:
         return
     if found := overflows(scene):
-        more = f" So do {len(found) - 1} more nodes." if len(found) > 1 else ""
+        more = f" {len(found)} nodes overflow in all." if len(found) > 1 else ""
         hidden = " This engine hides it, but another build or an extra output may not."
         book.warn(f"{found[0].message}.{more}{'' if scene.lab.engine.cannot_run else hidden}")
     if scene.experiment.config.precision and (found := clamped_constants(scene)):
-        more = f", as do {len(found) - 1} more nodes" if len(found) > 1 else ""
+        more = f" ({len(found)} nodes in all)" if len(found) > 1 else ""
         book.warn(f"{found[0].message}{more}.")
 
 
@@ -211,4 +212,4 @@ def _peak(scene: Scene, name: str) -> float:
         return scene.truth.facts[name].peak if name in scene.truth.facts else 0.0
     if value.dtype != np.float32:
         return 0.0
-    return float(np.abs(value).max(initial=0, where=np.isfinite(value)))
+    return largest_magnitude(value)

@@ -78,10 +78,10 @@ def reproduce(stage: Stage, book: Casebook) -> list[Observation]:
 def observe(stage: Stage, trial: Trial, book: Casebook, repeat: bool = False) -> Observation:
     scene = whole = stage.scene(trial.sample.feeds, trial.profile)
     if trial.specialized:
-        scene = scene.but(specialized=True)
+        scene = whole = scene.but(specialized=True)
+    stage.share_truth(whole)
     scene = gaps.without_randomness(scene, book)
     outcome = _attempt_beside_reference(scene)
-    stage.remember(whole)
     if fault := gaps.model_fault(scene, trial.sample.random):
         return Observation(trial, scene, scene.sighting(Outcome(Status.BUILT)), model_fault=fault)
     if outcome.status is not Status.RAN:

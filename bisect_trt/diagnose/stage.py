@@ -9,12 +9,13 @@ import numpy as np
 
 from bisect_trt.diagnose.problem import Problem
 from bisect_trt.experiment import Experiment, Profile, Shape
-from bisect_trt.graph.types import dimensions, infer_types
+from bisect_trt.graph.types import fixed_shape, infer_types
 from bisect_trt.inputs.generate import stretch
-from bisect_trt.numerics.evaluation import Fact, Question
+from bisect_trt.numerics.evaluation import Fact
 from bisect_trt.search.lab import Lab
 from bisect_trt.search.scene import Scene
 from bisect_trt.search.spans import Spans
+from bisect_trt.search.truth import Truth
 
 Feeds = Mapping[str, np.ndarray]
 
@@ -23,7 +24,7 @@ class Stage:
     def __init__(self, lab: Lab, problem: Problem) -> None:
         self.lab = lab
         self.problem = problem
-        self._facts: dict[str, Mapping[str, Fact]] = {}
+        self._truths: dict[str, tuple[Feeds, Truth]] = {}  # The latest for each set of shapes.
 
     def scene(self, feeds: Feeds, profile: int = 0) -> Scene:
         return Scene(self.lab, self._experiment(feeds, profile), self._spans)
@@ -34,9 +35,13 @@ class Stage:
         holding = (i for i, profile in enumerate(self.problem.profiles) if _holds(profile, feeds))
         return next(holding, None)
 
-    def remember(self, scene: Scene) -> None:
-        """Keeps a whole scene's facts, which spares the reference a pass when a cut needs them."""
-        self._facts[_key(scene.experiment.feeds)] = scene.truth.facts
+    def share_truth(self, scene: Scene) -> None:
+        """Whole scenes with equal inputs have one truth, so the reference runs once for them all."""
+        feeds = scene.experiment.feeds
+        known, truth = self._truths.get(_key(feeds), (None, None))
+        if known and truth and all(np.array_equal(known[name], feeds[name]) for name in feeds):
+            scene.truth = truth
+        self._truths[_key(feeds)] = (feeds, scene.truth)
 
     @functools.cached_property
     def _spans(self) -> Spans:
@@ -55,19 +60,15 @@ class Stage:
 
     def _facts_at(self, profile: Profile, bound: int) -> Mapping[str, Fact]:
         feeds = at_bound(self.problem.samples[0].feeds, profile, bound)
-        if _key(feeds) not in self._facts:
+        known = self._truths.get(_key(feeds))
+        survey = (known[1] if known else self.scene(feeds).truth).survey
+        facts = dict(survey.facts)
+        if survey.gaps:
             graph = self.lab.graph
-            evaluation = self.lab.reference(self._experiment(feeds, 0), Question())
-            facts = dict(evaluation.facts)
-            if evaluation.gaps:
-                shapes = {name: value.shape for name, value in feeds.items()}
-                for name, inferred in infer_types(graph.model, graph.nodes, shapes).items():
-                    dims = dimensions(inferred)
-                    sizes = tuple(size for size in dims or () if isinstance(size, int))
-                    if sizes == dims:
-                        facts.setdefault(name, Fact(sizes, ""))
-            self._facts[_key(feeds)] = facts
-        return self._facts[_key(feeds)]
+            for name, inferred in infer_types(graph.model, graph.nodes, shapes_of(feeds)).items():
+                if (shape := fixed_shape(inferred)) is not None:
+                    facts.setdefault(name, Fact(shape, ""))
+        return facts
 
 
 def at_bound(sample: Feeds, profile: Profile, bound: int, distinct: bool = False) -> Feeds:

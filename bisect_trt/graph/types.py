@@ -33,6 +33,12 @@ def dimensions(value_type: onnx.TypeProto) -> tuple[int | str, ...] | None:
     )
 
 
+def fixed_shape(value_type: onnx.TypeProto) -> Shape | None:
+    dims = dimensions(value_type)
+    sizes = tuple(size for size in dims or () if isinstance(size, int))
+    return sizes if sizes == dims else None
+
+
 def is_standard(node: onnx.NodeProto) -> bool:
     return onnx.defs.has(node.op_type, "" if node.domain == "ai.onnx" else node.domain)
 

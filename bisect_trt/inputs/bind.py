@@ -92,8 +92,9 @@ def _bind(
 ) -> Sample:
     names = [slot.name for slot in interface.inputs]
     outputs = {slot.name for slot in interface.outputs} - set(names)
-    expected = {tensor.name: tensor for tensor in stored if tensor.name in outputs}
-    given = [tensor for tensor in stored if tensor.name not in outputs]
+    results = [tensor for tensor in stored if tensor.expected or tensor.name in outputs]
+    expected = _pair(results, interface.outputs, "output")[0]
+    given = [tensor for tensor in stored if tensor not in results]
     paired, spare = _pair(given, interface.inputs, "input")
     missing = [name for name in names if name not in paired]
     for tensor in spare:

@@ -10,7 +10,7 @@ import re
 import struct
 import zipfile
 import zlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import IO, Any
 
@@ -40,6 +40,7 @@ class Stored:
     array: np.ndarray
     path: Path
     raw: bool = False  # Bytes, with no type or shape.
+    expected: bool = False  # Its file says that it is an output.
     untyped: bool = False  # Written as text, so its type is ours to choose.
 
 
@@ -49,7 +50,9 @@ def read_samples(path: Path, role: str = "input") -> list[list[Stored]]:
         return _read_file(path)
     numbered = sorted(path.glob(f"{role}_*.pb"), key=_natural)
     if numbered:
-        return [[tensor for file in numbered for tensor in _read_file(file)[0]]]
+        results = sorted(path.glob("output_*.pb"), key=_natural) if role == "input" else []
+        expected = [replace(_read_file(file)[0][0], expected=True) for file in results]
+        return [[_read_file(file)[0][0] for file in numbered] + expected]
     entries = [
         entry
         for entry in sorted(path.iterdir(), key=_natural)

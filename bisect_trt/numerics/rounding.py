@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 import functools
+import os
+from concurrent.futures import ThreadPoolExecutor
 
 import ml_dtypes
 import numpy as np
 
 MANTISSA_BITS = {"float16": 10, "bfloat16": 7}
-_CHUNK = 1 << 16
+_CHUNK = 1 << 17
+_TASK = 1 << 20
 _EXPONENT = np.uint32(0x7F800000)
+_TOP_EXPONENT = np.uint32(0x7F000000)
 
 
 def is_float(dtype: np.dtype) -> bool:
@@ -26,23 +30,42 @@ def convert(array: np.ndarray, dtype: np.dtype | type) -> np.ndarray:
         return array.astype(dtype, copy=False)
 
 
+def largest_magnitude(array: np.ndarray) -> float:
+    """Among the finite values."""
+    wide = array if array.dtype.char in "fd" else convert(array, np.float32)
+    peak = max(wide.max(initial=0), -wide.min(initial=0))
+    return float(peak if np.isfinite(peak) else np.abs(wide[np.isfinite(wide)]).max(initial=0))
+
+
 def round_mantissa(array: np.ndarray, bits: int, seed: int | None) -> np.ndarray:
     """To nearest with no seed, else up or down at random. A value that fits never moves."""
     source = np.ascontiguousarray(convert(array, np.float32)).reshape(-1).view(np.uint32)
     rounded = np.empty_like(source)
     dropped = 23 - bits
     keep = np.uint32(0xFFFFFFFF << dropped & 0xFFFFFFFF)
-    for start in range(0, source.size, _CHUNK):
-        chunk, out = source[start : start + _CHUNK], rounded[start : start + _CHUNK]
-        if seed is None:
-            np.add(chunk, np.uint32(1 << dropped - 1), out=out)
-        else:
-            offset = (seed * 40503 + start // _CHUNK * 7919) % _CHUNK
-            np.add(chunk, _dither(dropped)[offset : offset + chunk.size], out=out)
-        out &= keep
-        # NaN and infinity stay as they are, and the largest finite values must not become them.
-        np.copyto(out, chunk, where=(chunk & _EXPONENT) >= _EXPONENT - np.uint32(1 << 23))
+
+    def round_from(first: int) -> None:
+        for start in range(first, min(first + _TASK, source.size), _CHUNK):
+            chunk, out = source[start : start + _CHUNK], rounded[start : start + _CHUNK]
+            if seed is None:
+                np.add(chunk, np.uint32(1 << dropped - 1), out=out)
+            else:
+                offset = (seed * 40503 + start // _CHUNK * 7919) % _CHUNK
+                np.add(chunk, _dither(dropped)[offset : offset + chunk.size], out=out)
+            out &= keep
+            # NaN and infinity stay as they are, and the largest finite values must not become them.
+            exponents = chunk & _EXPONENT
+            if exponents.max() >= _TOP_EXPONENT:
+                np.copyto(out, chunk, where=exponents >= _TOP_EXPONENT)
+
+    tasks = range(0, source.size, _TASK)
+    list((_threads().map if len(tasks) > 1 else map)(round_from, tasks))
     return rounded.view(np.float32).reshape(array.shape).astype(array.dtype, copy=False)
+
+
+@functools.cache
+def _threads() -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(min(os.cpu_count() or 1, 8))
 
 
 @functools.cache

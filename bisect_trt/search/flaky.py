@@ -18,12 +18,14 @@ _RUNS_TO_AGREE = 16
 _RUNS_FOR_A_RATE = 48
 _BUILDS_FOR_A_RATE = 16
 _MOST_REPEATS = {"run": 400, "build": 40}
-_REPEATED_ELEMENTS = 1 << 28
+_REPEATED_ELEMENTS = 1 << 32
+_ELEMENTS_A_NODE_COSTS = 1 << 16
 
 
 def repeat_runs(scene: Scene, first: Sighting) -> tuple[Sighting, Rate | None]:
     """Runs the one engine again and again. Returns a wrong sighting if any is."""
-    affordable = max(_REPEATED_ELEMENTS * 8 // max(scene.truth.elements, 1), 2)
+    work = scene.truth.elements + _ELEMENTS_A_NODE_COSTS * len(scene.nodes)
+    affordable = max(_REPEATED_ELEMENTS // max(work, 1), 2)
     sightings = [first]
     while len(sightings) < min(
         _RUNS_FOR_A_RATE if _any_wrong(sightings) else _RUNS_TO_AGREE, affordable

@@ -18,6 +18,7 @@ from bisect_trt.search.trigger import heads_of
 
 _RADII = (2, 4, 8, 16)
 _LARGEST_CUT = 160
+_SMALL_MODEL = 24
 
 
 @dataclass(frozen=True, eq=False)
@@ -125,7 +126,9 @@ def _attempts(
     tried: set[Part] = set()
     for position, nodes in enumerate(sets):
         chosen = frozenset(nodes) & usable
-        if not chosen or (position > 2 and len(chosen) > _LARGEST_CUT):
+        # A cut that is most of the model isolates nothing.
+        largest = min(_LARGEST_CUT, max(len(usable) * 2 // 3, _SMALL_MODEL))
+        if not chosen or (position > 2 and len(chosen) > largest):
             continue
         read = set(graph.read_by(chosen))
         kept = [n for n in (*scene.outputs, lead.target) if n and graph.producer.get(n) in chosen]

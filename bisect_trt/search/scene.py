@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from bisect_trt.experiment import Experiment, Outcome, Status
-from bisect_trt.graph.types import dimensions, infer_types, numpy_type
+from bisect_trt.graph.types import fixed_shape, infer_types, numpy_type
 from bisect_trt.numerics.compare import Comparison
 from bisect_trt.numerics.evaluation import Question
 from bisect_trt.numerics.rounding import convert
@@ -121,7 +121,12 @@ class Scene:
             for name in graph.read_by(nodes)
             if graph.producer.get(name) in nodes
             and name not in self.given
-            and not (apart and graph.producer[name] in core and graph.can_mark(name))
+            and not (
+                apart
+                and graph.producer[name] in core
+                and graph.can_mark(name)
+                and self._is_known(name)
+            )
         }
         kept = set(keep)
         outputs = []
@@ -198,21 +203,23 @@ class Scene:
                 values[name] = np.broadcast_to(np.zeros((), dtype), shape)
         return values
 
+    def _is_known(self, name: str) -> bool:
+        by_shape = self.experiment.build_only and not self.graph.is_derived(name)
+        return name in self.truth.facts or (by_shape and self._shape(name) is not None)
+
     def _is_few(self, name: str) -> bool:
         return name in self.truth.facts and self.truth.facts[name].values is not None
 
     def _shape(self, name: str) -> tuple[int, ...] | None:
         if name in self.truth.facts:
             return self.truth.facts[name].shape
-        dims = self._inferred_shapes.get(name)
-        sizes = tuple(size for size in dims or () if isinstance(size, int))
-        return sizes if sizes == dims else None
+        return self._inferred_shapes.get(name)
 
     @functools.cached_property
-    def _inferred_shapes(self) -> dict[str, tuple[int | str, ...] | None]:
+    def _inferred_shapes(self) -> dict[str, tuple[int, ...] | None]:
         shapes = {name: value.shape for name, value in self.experiment.feeds.items()}
         types = infer_types(self.graph.model, self.graph.nodes, shapes)
-        return {name: dimensions(value_type) for name, value_type in types.items()}
+        return {name: fixed_shape(value_type) for name, value_type in types.items()}
 
     def _varies(self, name: str) -> bool:
         return self.spans.varies(name, self.truth.facts.get(name))
@@ -226,13 +233,10 @@ class Scene:
                 producer = graph.producer.get(name)
                 if producer is None or producer in nodes or name in self.given:
                     continue
-                known = name in self.truth.facts or (
-                    self.experiment.build_only
-                    and not graph.is_derived(name)
-                    and self._shape(name) is not None
-                )
                 fixed = not (graph.is_derived(name) and self._varies(name))
-                if producer in graph.literals or not (known and fixed and graph.can_cut(name)):
+                if producer in graph.literals or not (
+                    self._is_known(name) and fixed and graph.can_cut(name)
+                ):
                     nodes.add(producer)
                     pending.append(producer)
         return nodes

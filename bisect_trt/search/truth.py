@@ -18,6 +18,7 @@ from bisect_trt.numerics.rounding import MANTISSA_BITS, is_float
 from bisect_trt.search.lab import Lab
 
 _SMALL_ELEMENTS = 1 << 24
+_FEW_NODES = 1500
 _KEPT_BYTES = 1 << 31
 _CLOSE_CALL = 3.0
 
@@ -79,7 +80,8 @@ class Truth:
                 results[name] = compare(expected[name], tensors[name], self._bits(name), envelope)
 
         settle(expected)
-        first, second = (6, 24) if self.elements <= _SMALL_ELEMENTS else (2, 6)
+        cheap = self.elements <= _SMALL_ELEMENTS and len(self._experiment.nodes) <= _FEW_NODES
+        first, second = (6, 24) if cheap else (2, 8)
         settle(self._widen([name for name in expected if results[name].wrong], first))
         if thorough:
             close = [

@@ -18,7 +18,13 @@ from bisect_trt.graph.index import Graph, bodies
 from bisect_trt.graph.types import LOW_FLOATS, numpy_type
 from bisect_trt.numerics.envelope import Envelope, summarise
 from bisect_trt.numerics.evaluation import Evaluation, Fact, Gap, Question
-from bisect_trt.numerics.rounding import MANTISSA_BITS, convert, is_float, round_mantissa
+from bisect_trt.numerics.rounding import (
+    MANTISSA_BITS,
+    convert,
+    is_float,
+    largest_magnitude,
+    round_mantissa,
+)
 
 _LOST = object()  # A perturbed run could not compute this.
 _LARGEST_PERTURBED_WEIGHT = 1 << 20
@@ -244,10 +250,7 @@ class _Pass:
             self.tensors[name] = exact
             self.envelopes[name] = envelope
         few = exact.dtype.kind in "iu" and exact.ndim < 2 and exact.size <= _MOST_VALUES_IN_A_SHAPE
-        peak = 0.0
-        if ranges and is_float(exact.dtype):
-            magnitude = np.abs(convert(exact, np.float32))
-            peak = float(magnitude.max(initial=0, where=np.isfinite(magnitude)))
+        peak = largest_magnitude(exact) if ranges and is_float(exact.dtype) else 0.0
         values = tuple(exact.reshape(-1).tolist()) if few else None
         self.facts[name] = Fact(exact.shape, exact.dtype.name, values, peak, envelope.bulk)
 

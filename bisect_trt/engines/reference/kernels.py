@@ -147,7 +147,9 @@ def _describe(value: Any, declared: onnx.TypeProto | None) -> bytes:
     if declared is not None and declared.HasField("optional_type"):
         described = declared
     elif isinstance(value, np.ndarray):
-        described = helper.make_tensor_type_proto(onnx_type(value.dtype), [None] * value.ndim)
+        # Operators tell an omitted input from a given one by its being empty.
+        dims = [None if size else 0 for size in value.shape]
+        described = helper.make_tensor_type_proto(onnx_type(value.dtype), dims)
     elif isinstance(value, list) and value and isinstance(value[0], np.ndarray):
         element = helper.make_tensor_type_proto(onnx_type(value[0].dtype), None)
         described = helper.make_sequence_type_proto(element)

@@ -93,7 +93,11 @@ class Adapter:
             if "numpy" in str(error).lower():  # The binding's limit, not the engine's fault.
                 raise
             raise EngineError(str(error)) from error
-        outputs = {n: v for n, v in zip(names, values) if isinstance(v, np.ndarray)}
+        outputs: dict[str, Any] = {n: v for n, v in zip(names, values) if isinstance(v, np.ndarray)}
+        for described in self.session.get_outputs():
+            if described.type == "tensor(float8e4m3fn)":  # It comes back as its bits.
+                bits = outputs[described.name]
+                outputs[described.name] = wire.Raw(bits, "float8_e4m3fn", bits.shape)
         reply: dict[str, Any] = {"tensors": wire.write(request["out"], outputs)}
         if self.profiling:
             reply["elsewhere"] = self._nodes_run_elsewhere()

@@ -167,8 +167,8 @@ class Adapter:
             nodes: dict[str, str] = {}
             for error in found:
                 if hasattr(error, "node_name") and error.node_name():
-                    nodes.setdefault(error.node_name(), error.desc())
-            reasons = [error.desc() for error in found] or self.errors
+                    nodes.setdefault(error.node_name(), _reason(error))
+            reasons = [_reason(error) for error in found] or self.errors
             raise EngineError("\n".join(reasons) or "The parser gave no reason.", nodes)
         if self.unfused:
             network.mark_unfused_tensors_as_debug_tensors()
@@ -292,6 +292,12 @@ class Adapter:
         self.runner.context.set_debug_listener(listener)
         self.runner.context.unfused_tensors_debug_state = True
         return listener
+
+
+def _reason(error: Any) -> str:
+    """For an operator that it lacks, the parser's whole message is the word "false"."""
+    said = error.desc()
+    return "The parser does not implement this operator." if said.strip() == "false" else said
 
 
 def _dtype_name(dtype: Any) -> str:

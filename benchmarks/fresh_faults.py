@@ -1,0 +1,141 @@
+"""Finds real TensorRT faults in random chains, and checks each verdict by brute force.
+
+    python -m benchmarks.fresh_faults [--seconds 120] [--jobs N] [--first-seed 0]
+
+The check shares only the worker process with the product. It cuts models itself, takes right values
+from a plain ONNX Runtime session, and calls an error of over 3% wrong.
+"""
+
+import argparse
+import itertools
+import os
+import tempfile
+import time
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import onnx
+import onnxruntime as ort
+from onnx import helper
+
+from benchmarks.random_chains import chain
+from benchmarks.warm import warm_workers
+from bisect_trt.engines.engine import Build
+from bisect_trt.experiment import Experiment, Status
+from bisect_trt.request import Request
+
+_WRONG = 0.03
+
+
+class BruteForce:
+    def __init__(self, model, value, engine):
+        self.model, self.engine = model, engine
+        self.everything = {node.name for node in model.graph.node}
+        names = [node.output[0] for node in model.graph.node]
+        options = ort.SessionOptions()
+        options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+        self.right = {"x": value}
+        marked, _ = self._cut(self.everything, names)
+        session = ort.InferenceSession(
+            marked.SerializeToString(), options, ["CPUExecutionProvider"]
+        )
+        self.right.update(zip(names, session.run(names, self.right), strict=True))
+
+    def result(self, names, marks=()):
+        """'right', 'wrong', or how the engine failed."""
+        model, feeds = self._cut(names, marks)
+        experiment = Experiment(frozenset(), (), feeds)
+        outcome = self.engine.build(Build(model, Path(), experiment))
+        if not outcome.failed and not self.engine.info.cannot_run:
+            outcome = self.engine.run(feeds, experiment)
+        if outcome.status not in (Status.RAN, Status.BUILT):
+            return outcome.status.value
+        errors = [
+            np.linalg.norm(got - self.right[name]) / max(np.linalg.norm(self.right[name]), 1e-9)
+            for name, got in outcome.tensors.items()
+        ]
+        return "right" if all(error < _WRONG for error in errors) else "wrong"
+
+    def objections(self, finding, only):
+        names = {node.name for node in finding.nodes}
+        symptom = finding.cause if finding.kind == "unsupported" else "wrong"
+        found = [] if self.result(names) == symptom else ["does not fail alone"]
+        for name in sorted(names) if len(names) > 1 else ():
+            if self.result(names - {name}) == symptom:
+                found.append(f"fails without {name}")
+        if (
+            only
+            and finding.hidden_by
+            and self.result(self.everything, finding.hidden_by) != "right"
+        ):
+            found.append("the marks do not cure it")
+        return found
+
+    def _cut(self, names, marks):
+        nodes = [node for node in self.model.graph.node if node.name in names]
+        read = [name for node in nodes for name in node.input]
+        made = [node.output[0] for node in nodes]
+        feeds = {name: self.right[name] for name in read if name in self.right and name not in made}
+        graph = helper.make_graph(
+            nodes,
+            "cut",
+            [helper.make_tensor_value_info(name, 1, value.shape) for name, value in feeds.items()],
+            [
+                helper.make_tensor_value_info(n, 1, None)
+                for n in made
+                if n not in read or n in marks
+            ],
+            [weight for weight in self.model.graph.initializer if weight.name in read],
+        )
+        return helper.make_model(graph, opset_imports=self.model.opset_import, ir_version=10), feeds
+
+
+def search(seeds, seconds):
+    end, tried, rows = time.monotonic() + seconds, 0, []
+    with warm_workers() as (run, workshop), tempfile.TemporaryDirectory() as name:
+        model_path, input_path = Path(name, "model.onnx"), Path(name, "x.npy")
+        for seed in itertools.takewhile(lambda _: time.monotonic() < end, seeds):
+            model, value = chain(seed)
+            onnx.save(model, model_path)
+            np.save(input_path, value)
+            findings = run(Request(model_path, [str(input_path)], time_limit=45))
+            tried += 1
+            if findings.verdict == "inconclusive" and not findings.complete:
+                print(f"seed {seed}: {findings.summary}", flush=True)
+            for finding in findings.findings:
+                check = BruteForce(model, value, workshop.bench.engine)
+                objections = check.objections(finding, only=len(findings.findings) == 1)
+                operators = " ".join(node.op_type for node in finding.nodes)
+                rows.append((finding.proven, not objections, operators))
+                print(
+                    f"seed {seed}: {finding.kind} {finding.cause}, proven {finding.proven}: {operators}; "
+                    f"hidden by {list(finding.hidden_by)}; {findings.cost.builds} builds; "
+                    f"{', '.join(objections) or 'confirmed'}",
+                    flush=True,
+                )
+    return tried, rows
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--seconds", type=float, default=120, help="after which no chain is begun")
+    parser.add_argument("--jobs", type=int, default=os.cpu_count())
+    parser.add_argument("--first-seed", type=int, default=0)
+    arguments = parser.parse_args()
+    shares = [
+        range(arguments.first_seed + job, 10**9, arguments.jobs) for job in range(arguments.jobs)
+    ]
+    with ProcessPoolExecutor(arguments.jobs) as pool:
+        results = list(pool.map(search, shares, itertools.repeat(arguments.seconds)))
+    rows = [row for _, found in results for row in found]
+    proven = [confirmed for is_proven, confirmed, _ in rows if is_proven]
+    print(
+        f"{sum(tried for tried, _ in results)} chains, {len(rows)} findings of "
+        f"{len({row[2] for row in rows})} operator patterns; {len(proven)} proven, "
+        f"of which {sum(proven)} confirmed and {len(proven) - sum(proven)} refuted"
+    )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,26 @@
+"""Diagnoses many models on one pair of workers, so that each does not pay for their start."""
+
+import contextlib
+import dataclasses
+
+from bisect_trt.diagnose.casebook import Casebook
+from bisect_trt.diagnose.equipment import equip
+from bisect_trt.diagnose.intake import read_problem
+from bisect_trt.diagnose.steps import diagnose
+from bisect_trt.engines.budget import Budget
+from bisect_trt.engines.oracle import Bench
+from bisect_trt.request import Request
+
+
+@contextlib.contextmanager
+def warm_workers(candidate=None):
+    """Yields a function from a request to findings, and the workshop that it uses."""
+    with equip(Request(None, candidate=candidate), Budget(build_timeout=60)) as equipment:
+        workshop = equipment.workshop()
+
+        def run(request):
+            budget = Budget(build_timeout=60, time_limit=request.time_limit)
+            fresh = dataclasses.replace(workshop, bench=Bench(workshop.bench.engine, budget))
+            return diagnose(read_problem(request, equipment.scratch, []), fresh, Casebook(budget))
+
+        yield run, workshop

@@ -1,0 +1,76 @@
+import functools
+import importlib.util
+import json
+import subprocess
+import sys
+from dataclasses import dataclass
+
+import pytest
+
+from bisect_trt.engines.worker.gpu import describe_gpu
+from tests.support import FIXTURES, environment
+
+
+@functools.cache
+def _missing():
+    builder = "" if importlib.util.find_spec("tensorrt_rtx") else "TensorRT-RTX is not installed"
+    return {"builder": builder, "gpu": builder or describe_gpu().get("cannot_run", "")}
+
+
+def pytest_runtest_setup(item):
+    for marker, reason in _missing().items():
+        if reason and item.get_closest_marker(marker):
+            pytest.skip(reason)
+
+
+@dataclass
+class Result:
+    status: int
+    out: str
+    err: str
+    json: dict | None
+
+    @property
+    def finding(self):
+        (only,) = self.json["findings"]
+        return only
+
+    @property
+    def named(self):
+        return [[node["name"] for node in found["nodes"]] for found in self.json["findings"]]
+
+    @property
+    def text(self):
+        return " ".join(self.out.split())
+
+
+@pytest.fixture
+def command(tmp_path):
+    """Runs the real command in an empty folder, and holds it to what every run promises."""
+
+    def run(*arguments, **variables):
+        scratch = tmp_path / "scratch"
+        scratch.mkdir(exist_ok=True)
+        before = set(tmp_path.glob("*.findings.json"))
+        done = subprocess.run(
+            [sys.executable, "-m", "bisect_trt", *map(str, arguments)],
+            cwd=tmp_path,
+            env=environment(TMPDIR=str(scratch), **variables),
+            capture_output=True,
+            text=True,
+        )
+        assert "Traceback" not in done.stderr, done.stderr
+        assert not list(scratch.glob("bisect-trt-*"))
+        saved = [json.loads(p.read_text()) for p in set(tmp_path.glob("*.findings.json")) - before]
+        return Result(done.returncode, done.stdout, done.stderr, saved[0] if saved else None)
+
+    return run
+
+
+@pytest.fixture
+def run_fixture(command):
+    def run(name, *flags, model="model"):
+        folder = FIXTURES / name
+        return command("run", folder / f"{model}.onnx", "--input", folder / "bug.npy", *flags)
+
+    return run

@@ -1,0 +1,70 @@
+"""A quick slice of the verdict benchmark, and seeded properties, on the simulated engine."""
+
+import numpy as np
+import pytest
+
+from benchmarks import verdicts
+from benchmarks.simulation import scenarios
+from benchmarks.simulation.engine import SimulatedEngine
+from benchmarks.simulation.harness import simulate
+from benchmarks.simulation.networks import Network
+from benchmarks.simulation.rules import Rule
+from bisect_trt.experiment import Status
+from tests.support import named
+
+
+@pytest.mark.parametrize("seed", [100, 101, 103])
+@pytest.mark.parametrize("kind", scenarios.KINDS)
+def test_each_kind_of_scenario_gets_its_exact_answer(kind, seed):
+    assert verdicts.trial(kind, seed, largest=130).grade == "exact"
+
+
+@pytest.mark.parametrize("seed", range(201, 241, 2))
+@pytest.mark.parametrize("kind", ["plain", "fp16_plain"])
+def test_a_planted_node_is_always_found_through_rounding_noise(kind, seed):
+    assert verdicts.trial(kind, seed, largest=80).grade == "exact"
+
+
+def line(length=30):
+    return Network(np.random.default_rng(0), [[index - 1] for index in range(length)])
+
+
+def run(network, rules, outputs=None):
+    model = network.model(outputs or [len(network.nodes) - 1])
+    return simulate(model, {"x": network.input}, SimulatedEngine(rules))
+
+
+def test_a_nan_that_our_marks_create_is_not_taken_for_a_hidden_nan_upstream():
+    rules = [Rule("n8", "nan", fused=("n7", "n8")), Rule("n20", "nan", marked=("n20",))]
+    assert named(run(line(), rules)) == [["n7", "n8"]]
+
+
+def test_two_faults_that_each_give_the_same_nan_are_both_proven():
+    network = Network(np.random.default_rng(0), [[-1], [0], [1], [0], [3], [2, 4]])
+    for _ in range(3):
+        network.add([len(network.nodes) - 1], "MatMul", np.full((8, 8), 0.1))
+    findings = run(network, [Rule("n1", "nan"), Rule("n3", "nan")])
+    assert named(findings) == [["n1"], ["n3"]] and all(f.proven for f in findings.findings)
+
+
+def test_nodes_are_not_proven_guilty_because_smaller_cuts_do_not_build():
+    refusal = Rule("n10", marked=("n10",), failure=Status.BUILD_ERROR, message="no")
+    findings = run(line(), [Rule("n10"), refusal])
+    assert "n10" in named(findings)[0] and not findings.findings[0].proven
+    assert any("Marking t10" in warning for warning in findings.warnings)
+
+
+def test_a_mask_with_one_wrong_element_is_shown_as_such():
+    network = line(6)
+    network.add([network.add([5], "Equal", 0.0)], "Identity")
+    model = network.model([7])
+    model.graph.output[0].type.tensor_type.elem_type = 9
+    (finding,) = simulate(model, {"x": network.input}, SimulatedEngine([Rule("n6")])).findings
+    assert (finding.nodes[0].name, finding.proven, finding.wrong_elements) == ("n6", True, 1)
+    (element,) = finding.worst_elements
+    assert (element.index, element.expected, element.actual) == ((0, 5), "False", "True")
+
+
+def test_a_flaky_fault_comes_with_its_rate():
+    (finding,) = run(line(), [Rule("n9", run_rate=0.4)]).findings
+    assert finding.rate.varies == "run" and finding.rate.low < 0.4 < finding.rate.high

@@ -1,0 +1,169 @@
+"""Real faults of TensorRT-RTX 1.6, and healthy models, on a GPU."""
+
+import os
+import subprocess
+import sys
+
+import numpy as np
+import onnx
+import pytest
+
+from tests.support import FIXTURES, parse
+
+pytestmark = pytest.mark.gpu
+
+
+def summary(result):
+    return [
+        (f["kind"], f["proven"], names)
+        for f, names in zip(result.json["findings"], result.named, strict=True)
+    ]
+
+
+@pytest.mark.parametrize("flags", [["--bundle", "b", "--anonymize"], ["--strategy", "binary"]])
+def test_an_operator_that_is_wrong_alone_is_named_and_proven(run_fixture, flags):
+    result = run_fixture("group_norm", *flags)
+    assert summary(result) == [("operator", True, ["norm"])]
+    assert result.json["cost"]["builds"] <= 10 or "verified by running" in result.text
+    assert len(result.out.splitlines()) <= 40 and not result.json["warnings"]
+
+
+def test_a_fault_that_needs_real_data_says_what_is_special(run_fixture):
+    result = run_fixture("large_logit")
+    assert summary(result) == [("operator", True, ["log_sum"])]
+    assert result.finding["only_on_given_input"] and "reaches 1" in result.finding["remarks"][0]
+
+
+def test_two_faults_are_both_found(run_fixture):
+    assert summary(run_fixture("two_faults")) == [
+        ("operator", True, ["norm"]),
+        ("operator", True, ["log_sum"]),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("name", "model", "flags"),
+    [
+        ("healthy_half", "model", []),
+        ("healthy_mask", "model", []),
+        ("extra_heads", "o1", []),
+        ("sign_flip", "model", ["--fp16"]),
+        ("sign_flip", "model", ["--bf16"]),
+    ],
+)
+def test_a_healthy_model_agrees(run_fixture, name, model, flags):
+    assert run_fixture(name, *flags, model=model).json["verdict"] == "agree"
+
+
+@pytest.mark.parametrize("flags", [[], ["--good", FIXTURES / "extra_heads/o1.onnx"]])
+def test_an_extra_output_that_corrupts_another_is_the_trigger(run_fixture, flags):
+    result = run_fixture("extra_heads", *flags, model="o3")
+    assert summary(result) == [("fusion", True, ["up1", "features", "pad", "up2"])]
+    assert (result.finding["triggered_by"], result.finding["hidden_by"]) == (
+        ["mask_out"],
+        ["features_out"],
+    )
+    assert "image_out" in result.finding["affected_outputs"] and len(result.finding["fusion"]) == 2
+
+
+def test_an_overflow_is_told_from_an_engine_fault(run_fixture):
+    result = run_fixture("square_overflow")
+    assert summary(result) == [("precision", True, ["square"])] and "65504" in result.text
+
+
+def test_the_batch_size_at_which_a_fault_begins_is_found(run_fixture):
+    result = run_fixture("batch_overflow", "--min-shapes", "x:1x6x16", "--max-shapes", "x:32x6x16")
+    assert summary(result) == [("precision", True, ["energy"])]
+    shapes = result.finding["shapes"]
+    assert shapes["failing"]["x"][0] == shapes["passing"]["x"][0] + 1 > 2
+
+
+@pytest.mark.parametrize(
+    ("text", "flags"),
+    [
+        (
+            """g (float[n,6] x, int64[2] size, float gain) => (int64[] at, float[] y, float[] none, float total)
+            <float zero = {0}, int64[1] start = {0}> {
+                positive = Greater(x, zero)  at = NonZero(positive)
+                scaled = Mul(x, gain)  y = Reshape(scaled, size)
+                none = Slice(x, start, start)  total = ReduceMax<keepdims=0>(x) }""",
+            "--min-shapes x:2x6,size:3x4 --max-shapes x:4x6,size:6x4 "
+            "--min-shapes x:6x6,size:9x4 --max-shapes x:8x6,size:12x4",
+        ),
+        (
+            """g (float[1,20,4] boxes, float[1,2,20] scores) => (int64[] kept)
+            <int64[1] most = {10}, float[1] overlap = {0.5}> {
+                kept = NonMaxSuppression(boxes, scores, most, overlap) }""",
+            "",
+        ),
+        ("g (bfloat16[4,8] x) => (bfloat16[4,8] y) { a = Tanh(x)  y = Add(a, x) }", ""),
+        (
+            """g (float[16,16] x) => (float[16,16] y) <float s = {0.05}, int8 z = {0}, float8e4m3fn f = {0}> {
+                q = QuantizeLinear(x, s, z)  d = DequantizeLinear(q, s, z)  m = MatMul(d, d)
+                q8 = QuantizeLinear(m, s, f)  d8 = DequantizeLinear(q8, s, f)  y = MatMul(d8, d8) }""",
+            "",
+        ),
+    ],
+    ids=["shape tensors, two profiles", "nms", "bf16", "int8 and fp8"],
+)
+def test_unusual_tensors_are_compared(command, tmp_path, text, flags):
+    onnx.save(parse(text), tmp_path / "m.onnx")
+    result = command("run", "m.onnx", *flags.split())
+    assert result.json["verdict"] == "agree", result.out
+
+
+def test_an_engine_file_is_checked_against_the_rebuild(run_fixture, tmp_path):
+    build = [
+        sys.executable,
+        "-c",
+        "import sys; from polygraphy.tools import main; sys.exit(main())",
+    ]
+    convert = [
+        "convert",
+        FIXTURES / "group_norm/model.onnx",
+        "--convert-to",
+        "trt",
+        "-o",
+        tmp_path / "e.plan",
+    ]
+    subprocess.run(
+        [*build, *convert], env={**os.environ, "POLYGRAPHY_USE_TENSORRT_RTX": "1"}, check=True
+    )
+    assert (
+        "wrong in the same way as our rebuild"
+        in run_fixture("group_norm", "--engine", "e.plan").text
+    )
+
+
+def test_the_commands_in_a_bundle_show_the_fault_with_polygraphy(run_fixture, tmp_path):
+    run_fixture("large_logit", "--bundle", "b")
+    line = next(
+        t for t in (tmp_path / "b/README.md").read_text().splitlines() if "polygraphy run" in t
+    )
+    tool = f"{sys.executable} -c 'import sys; from polygraphy.tools import main; sys.exit(main())'"
+    done = subprocess.run(
+        line.replace("polygraphy", tool, 1),
+        shell=True,
+        cwd=tmp_path / "b",
+        capture_output=True,
+        text=True,
+    )
+    assert (
+        done.returncode == 1
+        and "FAILED" in done.stdout + done.stderr
+        and "Pass Rate" in done.stdout + done.stderr
+    )
+    assert np.load(tmp_path / "b/inputs.npz").files
+
+
+def test_onnxruntimes_tensorrt_provider_shows_the_same_fault(run_fixture):
+    pytest.importorskip("onnxruntime_ep_nv_tensorrt_rtx")
+    result = run_fixture("group_norm", "--candidate", "onnxruntime-tensorrt", "--bundle", "b")
+    assert (
+        summary(result) == [("operator", True, ["norm"])] and "verified by running" in result.text
+    )
+
+
+def test_doctor_passes(command):
+    result = command("doctor")
+    assert result.status == 0, result.out

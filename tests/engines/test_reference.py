@@ -1,0 +1,63 @@
+"""The noise envelope, judged against an engine that really rounds."""
+
+import numpy as np
+import onnx
+import pytest
+
+from benchmarks.simulation.harness import simulate
+from bisect_trt.experiment import EngineInfo
+from tests.support import TamperedEngine, named, parse, swapping
+
+
+class HalfInputEngine(TamperedEngine):
+    """Rounds what its matrix product reads to 10 bits, as tensor cores do."""
+
+    info = EngineInfo("rounding", float32_bits=10)
+
+    def run(self, feeds, experiment):
+        return super().run(
+            {n: v.astype(np.float16).astype(v.dtype) for n, v in feeds.items()}, experiment
+        )
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize(
+    "decision",
+    [
+        "y = ArgMax<axis=1>(p)",
+        "top, y = TopK(p, five)",
+        "y = Greater(p, zero)",
+        "r = Relu(p)  y = Greater(r, zero)",
+        "y = Floor(p)",
+        "y = Cast<to=7>(p)",
+        "y = QuantizeLinear(p, step)",
+        "m = Less(p, zero)  y = Where(m, x, p)",
+    ],
+)
+def test_decisions_that_rounding_turns_are_excused(decision, seed):
+    model = parse(
+        "g (float[3000,32] x, float[32,32] w) => (y) <int64[1] five = {5}, float zero = {0}, float step = {0.1}>"
+        f"{{ p = MatMul(x, w)  {decision} }}"
+    )
+    rng = np.random.default_rng(seed)
+    feeds = {
+        n: rng.standard_normal(s).astype(np.float32)
+        for n, s in (("x", (3000, 32)), ("w", (32, 32)))
+    }
+    assert simulate(model, feeds, HalfInputEngine()).verdict == "agree"
+
+
+def test_a_comparison_of_identical_inputs_gets_no_excuse():
+    model = parse(
+        "g (float[3] x) => (bool[3] y) <float limit = {0.3}> { a = Identity(x)  y = Greater(a, limit) }"
+    )
+    feeds = {"x": np.array([0.1, 0.3, 0.5], np.float32)}
+    assert named(simulate(model, feeds, swapping("y", "GreaterOrEqual"))) == [["y"]]
+
+
+def test_the_reference_computes_a_half_model_in_float32():
+    model = parse("g (float16[1] x) => (float16[1] y) { square = Mul(x, x)  y = Sqrt(square) }")
+    onnx.checker.check_model(model)
+    findings = simulate(model, {"x": np.array([300], np.float16)}, swapping("square", "Mul"))
+    said = " ".join((*findings.warnings, findings.summary))
+    assert "square reaches 9e+04; FP16 ends at 65504" in said
