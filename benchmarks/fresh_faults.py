@@ -1,16 +1,15 @@
 """Finds real TensorRT faults in random chains, and checks each verdict by brute force.
 
-    python -m benchmarks.fresh_faults [--seconds 120] [--jobs N] [--first-seed 0]
+    python -m benchmarks.fresh_faults [--chains 320 | --seeds N ...] [--jobs N]
 
-The check shares only the worker process with the product. It cuts models itself, takes right values
-from a plain ONNX Runtime session, and calls an error of over 3% wrong.
+The check shares nothing with the product. It cuts models itself, takes right values from a plain
+ONNX Runtime session, runs them through Polygraphy with no cache, and calls a tensor wrong if an
+element is off by a tenth of its standard deviation. Set POLYGRAPHY_USE_TENSORRT_RTX=1 for RTX.
 """
 
 import argparse
-import itertools
 import os
 import tempfile
-import time
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
@@ -18,19 +17,20 @@ import numpy as np
 import onnx
 import onnxruntime as ort
 from onnx import helper
+from polygraphy.backend import trt
+from polygraphy.exception import PolygraphyException
+from polygraphy.logger import G_LOGGER
 
 from benchmarks.random_chains import chain
 from benchmarks.warm import warm_workers
-from bisect_trt.engines.engine import Build
-from bisect_trt.experiment import Experiment, Status
 from bisect_trt.request import Request
 
-_WRONG = 0.03
+_WRONG = 0.1
 
 
 class BruteForce:
-    def __init__(self, model, value, engine):
-        self.model, self.engine = model, engine
+    def __init__(self, model, value):
+        self.model = model
         self.everything = {node.name for node in model.graph.node}
         names = [node.output[0] for node in model.graph.node]
         options = ort.SessionOptions()
@@ -43,18 +43,22 @@ class BruteForce:
         self.right.update(zip(names, session.run(names, self.right), strict=True))
 
     def result(self, names, marks=()):
-        """'right', 'wrong', or how the engine failed."""
+        """'right', 'wrong', or the stage at which the engine failed."""
         model, feeds = self._cut(names, marks)
-        experiment = Experiment(frozenset(), (), feeds)
-        outcome = self.engine.build(Build(model, Path(), experiment))
-        if not outcome.failed and not self.engine.info.cannot_run:
-            outcome = self.engine.run(feeds, experiment)
-        if outcome.status not in (Status.RAN, Status.BUILT):
-            return outcome.status.value
-        errors = [
-            np.linalg.norm(got - self.right[name]) / max(np.linalg.norm(self.right[name]), 1e-9)
-            for name, got in outcome.tensors.items()
-        ]
+        stage = "parse error"
+        try:
+            network = trt.network_from_onnx_bytes(model.SerializeToString())
+            stage = "build error"
+            plan = trt.engine_bytes_from_network(network, trt.CreateConfig(tf32=True))
+            stage = "start error"
+            with trt.TrtRunner(trt.engine_from_bytes(plan)) as runner:
+                stage = "run error"
+                errors = [
+                    np.abs(got - self.right[name]).max() / max(self.right[name].std(), 1e-6)
+                    for name, got in runner.infer(feeds).items()
+                ]
+        except PolygraphyException:
+            return stage
         return "right" if all(error < _WRONG for error in errors) else "wrong"
 
     def objections(self, finding, only):
@@ -91,20 +95,20 @@ class BruteForce:
         return helper.make_model(graph, opset_imports=self.model.opset_import, ir_version=10), feeds
 
 
-def search(seeds, seconds):
-    end, tried, rows = time.monotonic() + seconds, 0, []
-    with warm_workers() as (run, workshop), tempfile.TemporaryDirectory() as name:
+def search(seeds):
+    G_LOGGER.module_severity = G_LOGGER.CRITICAL + 1
+    rows = []
+    with warm_workers() as run, tempfile.TemporaryDirectory() as name:
         model_path, input_path = Path(name, "model.onnx"), Path(name, "x.npy")
-        for seed in itertools.takewhile(lambda _: time.monotonic() < end, seeds):
+        for seed in seeds:
             model, value = chain(seed)
             onnx.save(model, model_path)
             np.save(input_path, value)
             findings = run(Request(model_path, [str(input_path)], time_limit=45))
-            tried += 1
             if findings.verdict == "inconclusive" and not findings.complete:
                 print(f"seed {seed}: {findings.summary}", flush=True)
             for finding in findings.findings:
-                check = BruteForce(model, value, workshop.bench.engine)
+                check = BruteForce(model, value)
                 objections = check.objections(finding, only=len(findings.findings) == 1)
                 operators = " ".join(node.op_type for node in finding.nodes)
                 rows.append((finding.proven, not objections, operators))
@@ -114,24 +118,22 @@ def search(seeds, seconds):
                     f"{', '.join(objections) or 'confirmed'}",
                     flush=True,
                 )
-    return tried, rows
+    return rows
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seconds", type=float, default=120, help="after which no chain is begun")
+    parser.add_argument("--chains", type=int, default=320)
+    parser.add_argument("--seeds", type=int, nargs="+", help="these chains only")
     parser.add_argument("--jobs", type=int, default=os.cpu_count())
-    parser.add_argument("--first-seed", type=int, default=0)
     arguments = parser.parse_args()
-    shares = [
-        range(arguments.first_seed + job, 10**9, arguments.jobs) for job in range(arguments.jobs)
-    ]
+    seeds = arguments.seeds or range(arguments.chains)
+    shares = [seeds[job :: arguments.jobs] for job in range(arguments.jobs)]
     with ProcessPoolExecutor(arguments.jobs) as pool:
-        results = list(pool.map(search, shares, itertools.repeat(arguments.seconds)))
-    rows = [row for _, found in results for row in found]
+        rows = [row for found in pool.map(search, shares) for row in found]
     proven = [confirmed for is_proven, confirmed, _ in rows if is_proven]
     print(
-        f"{sum(tried for tried, _ in results)} chains, {len(rows)} findings of "
+        f"{len(seeds)} chains, {len(rows)} findings of "
         f"{len({row[2] for row in rows})} operator patterns; {len(proven)} proven, "
         f"of which {sum(proven)} confirmed and {len(proven) - sum(proven)} refuted"
     )

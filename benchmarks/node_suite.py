@@ -82,7 +82,7 @@ def main():
         warnings.simplefilter("ignore")
         cases = [c for c in collect_testcases(None) if re.search("".join(sys.argv[1:]), c.name)]
     counts = collections.Counter()
-    with warm_workers("onnxruntime") as (run, _), tempfile.TemporaryDirectory() as folder:
+    with warm_workers("onnxruntime") as run, tempfile.TemporaryDirectory() as folder:
         for case in cases:
             result, detail = grade(case, run, Path(folder))
             counts[result] += 1

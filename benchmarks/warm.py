@@ -14,7 +14,7 @@ from bisect_trt.request import Request
 
 @contextlib.contextmanager
 def warm_workers(candidate=None):
-    """Yields a function from a request to findings, and the workshop that it uses."""
+    """Yields a function from a request to findings."""
     with equip(Request(None, candidate=candidate), Budget(build_timeout=60)) as equipment:
         workshop = equipment.workshop()
 
@@ -23,4 +23,4 @@ def warm_workers(candidate=None):
             fresh = dataclasses.replace(workshop, bench=Bench(workshop.bench.engine, budget))
             return diagnose(read_problem(request, equipment.scratch, []), fresh, Casebook(budget))
 
-        yield run, workshop
+        yield run

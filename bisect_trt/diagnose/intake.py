@@ -13,6 +13,7 @@ from bisect_trt.diagnose.interface import (
 )
 from bisect_trt.diagnose.problem import Problem
 from bisect_trt.diagnose.sibling import check_same_inputs
+from bisect_trt.diagnose.stage import at_bound
 from bisect_trt.errors import InputError
 from bisect_trt.experiment import BuildConfig, Profile, Shape
 from bisect_trt.graph.index import Graph
@@ -122,6 +123,8 @@ def _samples(
         samples = load_samples(request.inputs, interface, shapes, notes)
     else:
         feeds = random_feeds(interface.inputs, shapes, request.seed)
+        sizes = {n: span for n, span in (profiles[0] if profiles else {}).items() if span.values}
+        feeds = dict(at_bound(feeds, sizes, 1))
         samples = [Sample(f"random data, seed {request.seed}", feeds, random=bool(feeds))]
     if request.expected:
         if len(samples) > 1 or samples[0].random:

@@ -148,7 +148,12 @@ def without_fault(
         return [r for name in unfit for r in graph.consumers.get(name, ()) if r in scene.nodes]
 
     region = spread(nodes, carries_it)
-    return scene.but(widened=scene.experiment.widened | region), True
+    # An output keeps its type, so one that cannot hold its value has no cure but to go.
+    lost = _out_of_range(
+        scene, [name for name in graph.written_by(region) if name in scene.outputs]
+    )
+    outputs = tuple(name for name in scene.outputs if name not in lost)
+    return scene.but(widened=scene.experiment.widened | region, outputs=outputs), True
 
 
 def _out_of_range(scene: Scene, names: Collection[str]) -> list[str]:

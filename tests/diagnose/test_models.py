@@ -84,6 +84,16 @@ def test_data_dependent_shapes_empty_tensors_and_scalars_are_searched():
     assert named(simulate(model, X, swapping("bad", "Cos"))) == [["bad"]]
 
 
+def test_a_fault_before_non_max_suppression_is_named_and_not_the_suppression():
+    model = parse("""g (float[1,20,4] boxes, float[1,2,20] x) => (int64[] y)
+        <int64[1] most = {10}, float[1] overlap = {0.5}> {
+        bad = Sin(x)  y = NonMaxSuppression(boxes, bad, most, overlap) }""")
+    rng = np.random.default_rng(0)
+    feeds = {"boxes": rng.random((1, 20, 4), np.float32), "x": rng.random((1, 2, 20), np.float32)}
+    assert named(simulate(model, feeds, swapping("bad", "Cos"))) == [["bad"]]
+    assert simulate(model, feeds, TamperedEngine()).verdict == "agree"
+
+
 def test_a_wrong_shape_is_a_fault():
     model = parse(
         "g (float[4,8] x) => (float[] y) { a = Tanh(x)  bad = Transpose(a)  y = Neg(bad) }"

@@ -82,19 +82,12 @@ def test_the_batch_size_at_which_a_fault_begins_is_found(run_fixture):
     ("text", "flags"),
     [
         (
-            """g (float[n,6] x, int64[2] size, float gain) => (int64[] at, float[] y, float[] none, float total)
-            <float zero = {0}, int64[1] start = {0}> {
-                positive = Greater(x, zero)  at = NonZero(positive)
+            """g (float[n,6] x, int64[2] size, float gain) => (float[] y, float[] none, float total)
+            <int64[1] start = {0}> {
                 scaled = Mul(x, gain)  y = Reshape(scaled, size)
-                none = Slice(x, start, start)  total = ReduceMax<keepdims=0>(x) }""",
+                none = Slice(x, start, start, start)  total = ReduceMax<keepdims=0>(x) }""",
             "--min-shapes x:2x6,size:3x4 --max-shapes x:4x6,size:6x4 "
             "--min-shapes x:6x6,size:9x4 --max-shapes x:8x6,size:12x4",
-        ),
-        (
-            """g (float[1,20,4] boxes, float[1,2,20] scores) => (int64[] kept)
-            <int64[1] most = {10}, float[1] overlap = {0.5}> {
-                kept = NonMaxSuppression(boxes, scores, most, overlap) }""",
-            "",
         ),
         ("g (bfloat16[4,8] x) => (bfloat16[4,8] y) { a = Tanh(x)  y = Add(a, x) }", ""),
         (
@@ -104,7 +97,7 @@ def test_the_batch_size_at_which_a_fault_begins_is_found(run_fixture):
             "",
         ),
     ],
-    ids=["shape tensors, two profiles", "nms", "bf16", "int8 and fp8"],
+    ids=["shape tensors, two profiles", "bf16", "int8 and fp8"],
 )
 def test_unusual_tensors_are_compared(command, tmp_path, text, flags):
     onnx.save(parse(text), tmp_path / "m.onnx")
