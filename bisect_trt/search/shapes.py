@@ -27,7 +27,8 @@ def boundary(
 
     low, high = 0, steps
     while high - low > 1:
-        middle = (low + high) // 2
+        # Small shapes are much cheaper to check, so the search doubles before it halves.
+        middle = min(2 * low + 1, (low + high) // 2)
         if is_wrong(at(middle)):
             high = middle
         else:

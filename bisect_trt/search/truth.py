@@ -18,6 +18,7 @@ from bisect_trt.numerics.rounding import MANTISSA_BITS, is_float
 from bisect_trt.search.lab import Lab
 
 _SMALL_ELEMENTS = 1 << 24
+_FEW_ELEMENTS = 256
 _FEW_NODES = 1500
 _KEPT_BYTES = 1 << 31
 _CLOSE_CALL = 3.0
@@ -84,11 +85,13 @@ class Truth:
         first, second = (6, 24) if cheap else (2, 8)
         settle(self._widen([name for name in expected if results[name].wrong], first))
         if thorough:
+            # Two trials measure the noise of a large float tensor well enough.
             close = [
                 name
-                for name, found in results.items()
-                if found.wrong
-                and (found.excess < _CLOSE_CALL or not is_float(expected[name].dtype))
+                for name, value in expected.items()
+                if results[name].wrong
+                and (results[name].excess < _CLOSE_CALL or not is_float(value.dtype))
+                and (cheap or value.size < _FEW_ELEMENTS or not is_float(value.dtype))
             ]
             settle(self._widen(close, second))
         return results
