@@ -39,6 +39,7 @@ class Casebook:
         self.on_change: Callable[[], None] = lambda: None
         self._budget = budget
         self._step = "load"
+        self._shapes = ""
         self._suspects: Sequence[str] | None = None
         self._findings = Findings("inconclusive", summary="The run has not ended.", complete=False)
 
@@ -93,6 +94,10 @@ class Casebook:
         finding = dataclasses.replace(case.finding, **fields)
         self.cases[number] = dataclasses.replace(case, finding=finding)
 
+    def remember_shapes(self, summary: str) -> None:
+        """Worth telling even if the run ends before any node is named."""
+        self._shapes = summary
+
     def retract(self, number: int) -> None:
         del self.cases[number]
 
@@ -118,7 +123,7 @@ class Casebook:
                 m.tensor for m in self._findings.outputs if m.state not in ("right", "unjudged")
             ]
             lead = f"The output {wrong[0]} is wrong, but no node is named. " if wrong else ""
-            self.close("inconclusive", lead + reason, next_step)
+            self.close("inconclusive", f"{lead}{reason} {self._shapes}".strip(), next_step)
         self.set(complete=False)
 
     def _tell(self) -> None:

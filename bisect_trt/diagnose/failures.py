@@ -97,7 +97,7 @@ def _named_by_parser(scene: Scene, outcome: Outcome) -> list[_Refusal]:
     """The nodes that the parser refuses alone too, grouped by operator and reason."""
     graph = scene.graph
     named = {graph.index[name] for name in outcome.named_nodes if name in graph.index} & scene.nodes
-    apart = scene.cut(named, apart=True) if named else None
+    apart = scene.cut(named, apart=graph.written_by(named)) if named else None
     groups: dict[tuple[str, str], dict[str, str]] = defaultdict(dict)
     for name, reason in (apart.attempt().named_nodes if apart else {}).items():
         if graph.index.get(name) in named:

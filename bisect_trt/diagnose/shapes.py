@@ -23,8 +23,9 @@ _WIDE_BATCH = 32
 
 def smallest_failing_shape(
     stage: Stage, bad: Observation, book: Casebook
-) -> tuple[Observation, ShapeResult | None]:
-    if not stage.problem.profiles or (bad.rate and bad.rate.wrong < bad.rate.trials):
+) -> tuple[Observation, Shapes | None]:
+    """Also returns the largest shapes below it that are right, if any are."""
+    if not _can_vary(stage, bad):
         return bad, None
     book.step("shapes")
     profile = stage.problem.profiles[bad.trial.profile]
@@ -46,15 +47,22 @@ def smallest_failing_shape(
     failing: Shapes = lowest
     if not is_wrong(lowest):
         passing, failing = boundary(lowest, _within(profile, bad), is_wrong)
-    bad = found[repr(failing)]
+    return found[repr(failing)], passing
+
+
+def dependence_on_shape(
+    stage: Stage, bad: Observation, passing: Shapes | None
+) -> ShapeResult | None:
+    if not _can_vary(stage, bad):
+        return None
+    profile = stage.problem.profiles[bad.trial.profile]
+    failing = _within(profile, bad)
     matters = None if bad.model_fault else _profile_matters(stage, bad, profile)
     if passing is None and not matters:
-        return bad, None
+        return None
     rows = _wrong_rows(bad)
     summary = _summary(passing, failing, matters, is_dynamic(profile), rows, bad)
-    return bad, ShapeResult(
-        summary, dict(failing), dict(passing) if passing else None, matters, rows
-    )
+    return ShapeResult(summary, dict(failing), dict(passing) if passing else None, matters, rows)
 
 
 def warn_if_rows_mix(stage: Stage, seen: list[Observation], book: Casebook) -> None:
@@ -76,6 +84,11 @@ def warn_if_rows_mix(stage: Stage, seen: list[Observation], book: Casebook) -> N
                     "If they should not, look for a reduction or a reshape across the batch."
                 )
                 return
+
+
+def _can_vary(stage: Stage, bad: Observation) -> bool:
+    """A fault that comes and goes would put the boundary anywhere."""
+    return bool(stage.problem.profiles) and not (bad.rate and bad.rate.wrong < bad.rate.trials)
 
 
 def _within(profile: Profile, observation: Observation) -> Shapes:

@@ -48,14 +48,17 @@ def _when_something_is_wrong(
         book.add(agreement.beyond_tolerance(bad), "diverge")
         return
 
-    bad, by_shape = shapes.smallest_failing_shape(stage, bad, book)
+    bad, passing = shapes.smallest_failing_shape(stage, bad, book)
+    scene, sighting = bad.scene, bad.sighting
+    real_data = bool(sighting.symptom) and not bad.trial.sample.random
+    tried_random, on_random = on_random_data(scene) if real_data else (False, None)
+    by_shape = shapes.dependence_on_shape(stage, bad, passing)  # The first to need another engine.
+    if by_shape is not None:
+        book.remember_shapes(by_shape.summary)
     if fault := bad.model_fault:
         book.amend(book.add(fault, "fails"), shapes=by_shape)
         return
 
-    scene, sighting = bad.scene, bad.sighting
-    real_data = bool(sighting.symptom) and not bad.trial.sample.random
-    tried_random, on_random = on_random_data(scene) if real_data else (False, None)
     unsteady = bad.rate is not None and bad.rate.wrong == bad.rate.trials
     context = Context(
         study_sibling(scene, stage.problem, workshop, book),

@@ -26,7 +26,7 @@ def tensorrt(settings: dict[str, Any]) -> Infer | None:
     from polygraphy.backend import trt as backend
     from polygraphy.common import FormattedArray
 
-    options = dict(settings["builder"], profiles=[])
+    options: dict[str, Any] = dict(settings["builder"], profiles=[])
     for ranges in settings["profiles"]:
         options["profiles"].append(backend.Profile())
         for name, bounds in ranges.items():

@@ -74,7 +74,7 @@ def isolate(
 
 def _wrong_alone(scene: Scene, part: Part) -> list[int] | None:
     """One build in which every node has inputs and outputs of its own. None if it does not run."""
-    apart = scene.cut(part.nodes, apart=True)
+    apart = scene.cut(part.nodes, apart=scene.graph.written_by(part.nodes))
     if apart is None or (sighting := apart.observe()).outcome.failed:
         return None
     return sorted({scene.graph.producer[name] for name in sighting.symptom.wrong})

@@ -17,6 +17,7 @@ import numpy as np
 from bisect_trt.numerics.compare import Comparison
 from bisect_trt.numerics.symptom import Match, Symptom
 from bisect_trt.search import marks as choose
+from bisect_trt.search.relay import is_faint, wrong_legs
 from bisect_trt.search.scene import Scene
 from bisect_trt.search.unfused import glimpse
 
@@ -26,6 +27,7 @@ _MOST_SPARSE_MARKS = 40
 _MOST_BANNED = 12
 _MOST_MENTIONED = 3
 _REDRAWS = 3
+_MOST_LEGS_TRIED = 4
 _DISTURBANCE = {
     Match.CHANGED: "changes the outputs by itself",
     Match.BROKEN: "stops the engine from building or running",
@@ -58,6 +60,9 @@ class Locator:
         self._doubted: set[str] = set()
 
     def leads(self) -> Iterator[Lead]:
+        if is_faint(self.symptom):
+            for nodes, end in wrong_legs(self.scene, self.symptom)[:_MOST_LEGS_TRIED]:
+                yield Lead(nodes, end, growth=1)
         if not self.scene.lab.tactics.binary:
             yield from self._first_look()
         offered: set[Lead] = set()
@@ -145,9 +150,12 @@ class Locator:
             if name in self.scene.truth.facts
         }.difference(self.seen, self._banned, self._dismissed, self.scene.given, self.scene.outputs)
         # A node above a right tensor is rarely at fault, so it waits until the others are done.
-        cleared = graph.ancestors(
-            (n for n, found in self.seen.items() if found.right), self.scene.given
+        # One below the target clears nothing: the error has only thinned out by then.
+        below = graph.descendants(region[-1:])
+        right = (
+            n for n, found in self.seen.items() if found.right and graph.producer[n] not in below
         )
+        cleared = graph.ancestors(right, self.scene.given)
         likely = [index for index in region if index not in cleared or index == region[-1]]
         if not unseen.intersection([*graph.read_by(likely), *graph.written_by(likely)]):
             likely = region

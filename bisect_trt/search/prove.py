@@ -58,7 +58,7 @@ def prove(
     replay = scene.replay(wrong)
     if replay.match(symptom) is not Match.SAME:
         wrong, replay = _through_readers(scene, nodes, keep, wrong, replay)
-    brought_back = [name for name in symptom.wrong if name in replay.symptom.wrong]
+    brought_back = [name for name in symptom.wrong if _contributes(symptom, replay, name)]
     if not brought_back:
         return Proof(Standing.INNOCENT, wrong)
 
@@ -115,6 +115,12 @@ def prove(
         survives,
         upstream,
     )
+
+
+def _contributes(symptom: Symptom, replay: Sighting, name: str) -> bool:
+    """One of several faint faults may not reach the threshold alone, yet be much of the error."""
+    found, whole = replay.comparisons.get(name), symptom.wrong[name].comparison
+    return found is not None and (found.wrong or (found.right and found.error > whole.error / 3))
 
 
 def _offset(symptom: Symptom, sighting: Sighting, name: str) -> float:

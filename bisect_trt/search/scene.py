@@ -108,25 +108,21 @@ class Scene:
         return self.sighting(Outcome(Status.RAN, result.tensors))
 
     def cut(
-        self, core: Collection[int], keep: Iterable[str] = (), apart: bool = False
+        self, core: Collection[int], keep: Iterable[str] = (), apart: Collection[str] = ()
     ) -> Scene | None:
-        """These nodes alone, on right values. `apart` also gives each node its own inputs.
+        """These nodes alone, on right values. The tensors in `apart` are fed, and output too.
 
         The outputs are the loose ends, and those of `keep` that the nodes make.
         """
         graph = self.graph
         nodes = self._with_support(self._without_loose_pairs(core))
+        handed = set(apart)
         inner = {
             name
             for name in graph.read_by(nodes)
             if graph.producer.get(name) in nodes
             and name not in self.given
-            and not (
-                apart
-                and graph.producer[name] in core
-                and graph.can_mark(name)
-                and self._is_known(name)
-            )
+            and not (name in handed and graph.can_mark(name) and self._is_known(name))
         }
         kept = set(keep)
         outputs = []

@@ -68,3 +68,11 @@ def test_a_mask_with_one_wrong_element_is_shown_as_such():
 def test_a_flaky_fault_comes_with_its_rate():
     (finding,) = run(line(), [Rule("n9", run_rate=0.4)]).findings
     assert finding.rate.varies == "run" and finding.rate.low < 0.4 < finding.rate.high
+
+
+@pytest.mark.parametrize("place", [300, 900, 1400])
+def test_a_faint_fault_under_the_rounding_of_a_deep_model_is_named(place):
+    findings = run(line(1500), [Rule(f"n{place}", "faint")])
+    (output,) = findings.outputs
+    assert 10 < output.error / output.noise < 40
+    assert named(findings) == [[f"n{place}"]] and findings.findings[0].proven
