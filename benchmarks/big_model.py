@@ -40,7 +40,7 @@ def write_model(folder, gigabytes):
 
 
 def resident_bytes(pid):
-    """Of a process and its children. Mapped weights count once in each process that touched them."""
+    """Of a process and its children. Mapped weights count in each process that read them."""
     try:
         pages = int(Path(f"/proc/{pid}/statm").read_text().split()[1])
         children = [

@@ -113,8 +113,8 @@ def search(seeds):
                 operators = " ".join(node.op_type for node in finding.nodes)
                 rows.append((finding.proven, not objections, operators))
                 print(
-                    f"seed {seed}: {finding.kind} {finding.cause}, proven {finding.proven}: {operators}; "
-                    f"hidden by {list(finding.hidden_by)}; {findings.cost.builds} builds; "
+                    f"seed {seed}: {finding.kind} {finding.cause}, proven {finding.proven}: "
+                    f"{operators}; hidden by {list(finding.hidden_by)}; {findings.cost.builds} builds; "
                     f"{', '.join(objections) or 'confirmed'}",
                     flush=True,
                 )

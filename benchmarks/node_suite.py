@@ -89,7 +89,8 @@ def main():
             if result != "agree":
                 print(f"{result}: {case.name}: {detail}", flush=True)
     print(
-        f"onnx {onnx.__version__}, onnxruntime {ort.__version__}, {len(cases)} tests: {dict(counts)}"
+        f"onnx {onnx.__version__}, onnxruntime {ort.__version__}, "
+        f"{len(cases)} tests: {dict(counts)}"
     )
 
 

@@ -78,7 +78,7 @@ def swapping(name, op_type):
 
 
 def patched_python(folder, before_session="", version=""):
-    """An interpreter in which `before_session` runs, with `model` and `options`, before each build."""
+    """An interpreter that runs `before_session`, with `model` and `options`, at each build."""
     folder.mkdir()
     hook = textwrap.indent(textwrap.dedent(before_session) or "pass", " " * 4)
     (folder / "sitecustomize.py").write_text(

@@ -31,7 +31,8 @@ def report(
         count, elements = worst_elements(wrong)
         found = wrong.comparison
         observed.append(
-            f"{name}: {count} wrong elements, error {number(found.error)} (rounding: {number(found.noise)})"
+            f"{name}: {count} wrong elements, error {number(found.error)} "
+            f"(rounding: {number(found.noise)})"
         )
         observed += [
             f"  {list(e.index)} expected {e.expected}, got {e.actual}" for e in elements[:3]
@@ -54,7 +55,8 @@ def report(
         "outputs as `expected.npz` and `expected.json`.",
         "## Steps To Reproduce",
         _block(["python reproduce.py"]),
-        f"The script exits with 1 while the bug exists. {checked} in a fresh process when this was written.",
+        f"The script exits with 1 while the bug exists. "
+        f"{checked} in a fresh process when this was written.",
     ]
     for tool, command in commands.items():
         sections += [f"With {tool}:", _block([command])]

@@ -71,6 +71,7 @@ def export_fault(observation: Observation, book: Casebook) -> Case | None:
             else "The expected outputs match neither engine, so the export may be wrong as well."
         )
         return None
+    names = tuple(theirs.symptom.wrong)
     name, wrong = next(iter(theirs.symptom.wrong.items()))
     count, elements = worst_elements(WrongTensor(wrong.actual, wrong.expected, wrong.comparison))
     finding = Finding(
@@ -78,8 +79,8 @@ def export_fault(observation: Observation, book: Casebook) -> Case | None:
         proven=True,
         nodes=(),
         first_bad_tensor=name,
-        summary=f"Both engines agree, and differ from the expected {listing(theirs.symptom.wrong)}.",
-        affected_outputs=tuple(theirs.symptom.wrong),
+        summary=f"Both engines agree, and differ from the expected {listing(names)}.",
+        affected_outputs=names,
         output_errors=measurements(theirs.comparisons),
         wrong_elements=count,
         worst_elements=elements,
@@ -97,7 +98,8 @@ def beyond_tolerance(observation: Observation) -> Case:
         proven=False,
         nodes=(),
         cause="rounding",
-        summary="The outputs miss your tolerance, but healthy rounding alone would: no node is at fault.",
+        summary="The outputs miss your tolerance, but healthy rounding alone would: "
+        "no node is at fault.",
         output_errors=measurements(observation.sighting.comparisons),
         next_step="Loosen the tolerance, or build in a wider type.",
     )
@@ -112,7 +114,8 @@ def check_engine_file(problem: Problem, ours: Observation, book: Casebook) -> No
         return
     if theirs.outcome.failed:
         raise InputError(
-            f"{problem.engine_file} does not load or run here: {first_line(theirs.outcome.message)}.",
+            f"{problem.engine_file} does not load or run here: "
+            f"{first_line(theirs.outcome.message)}.",
             "An engine needs the model, TensorRT version and GPU that it was built for.",
         )
     if not theirs.comparisons:

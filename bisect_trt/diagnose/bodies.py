@@ -62,7 +62,7 @@ def look_inside(
                 nodes = (
                     dataclasses.replace(n, inside=(node.name, *n.inside)) for n in finding.nodes
                 )
-                remark = f"The proof is for {node.name}. In its body, built alone, these nodes are proven."
+                remark = f"The proof is for {node.name}. These nodes are proven in its body alone."
                 return dataclasses.replace(finding, nodes=tuple(nodes), remarks=(remark,))
     return None
 

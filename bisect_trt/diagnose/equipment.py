@@ -49,9 +49,10 @@ class Equipment:
 
     def environment(self, workshop: Workshop) -> dict[str, str]:
         engine = workshop.bench.engine.info
+        reference = self.reference.describe()["version"]
         described = {
             "candidate": f"{engine.name} {engine.version}",
-            "reference": f"onnxruntime {self.reference.describe()['version']} ({self.request.reference})",
+            "reference": f"onnxruntime {reference} ({self.request.reference})",
             "gpu": engine.gpu,
             "driver": engine.driver,
             "onnx": onnx.__version__,

@@ -76,7 +76,8 @@ def _check_blameable(outcome: Outcome) -> None:
     said = first_line(outcome.message)
     if outcome.status is Status.OUT_OF_MEMORY:
         raise InconclusiveError(
-            f"The engine ran out of memory at the {outcome.stage} stage, which is no node's fault: {said}.",
+            f"The engine ran out of memory at the {outcome.stage} stage, "
+            f"which is no node's fault: {said}.",
             "Free some memory, or use smaller shapes or another --workspace.",
         )
     if outcome.status is Status.HARNESS_ERROR:

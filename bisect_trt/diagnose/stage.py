@@ -36,7 +36,7 @@ class Stage:
         return next(holding, None)
 
     def share_truth(self, scene: Scene) -> None:
-        """Whole scenes with equal inputs have one truth, so the reference runs once for them all."""
+        """Whole scenes with equal inputs have one truth, so the reference runs only once."""
         feeds = scene.experiment.feeds
         known, truth = self._truths.get(_key(feeds), (None, None))
         if known and truth and all(np.array_equal(known[name], feeds[name]) for name in feeds):

@@ -172,5 +172,5 @@ def _check_shared_dimensions(feeds: Mapping[str, np.ndarray], slots: Sequence[Sl
                     raise InputError(
                         f"The model calls a dimension '{dim}' in both '{owner}' and '{slot.name}' "
                         f"({show_shape(slot.dims)}), but it is given as {first} and as {size}.",
-                        "TensorRT takes equal names for equal sizes: make them equal, or rename one.",
+                        "TensorRT takes equal names for equal sizes: match them, or rename one.",
                     )

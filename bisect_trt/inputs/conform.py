@@ -1,4 +1,4 @@
-"""Fits a stored tensor to what the model expects. A harmless change is noted; any other is refused."""
+"""Fits a stored tensor to the model. A harmless change is noted; any other is refused."""
 
 from __future__ import annotations
 

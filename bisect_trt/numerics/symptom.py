@@ -31,7 +31,7 @@ class WrongTensor:
 
     @property
     def distinctive(self) -> bool:
-        """Wrong floats are a fingerprint of their cause. NaN or a flipped label could be anyone's."""
+        """Wrong floats are a fingerprint of their cause. NaN or a flipped label is not."""
         return self.comparison.state is State.VALUES and is_float(self.expected.dtype)
 
     def match(self, actual: np.ndarray, comparison: Comparison) -> Match:

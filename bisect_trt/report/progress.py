@@ -13,7 +13,7 @@ Update = Callable[[str, int, int | None], None]
 
 @contextlib.contextmanager
 def show_progress(console: Console) -> Iterator[Update]:
-    """One live line on a terminal. Elsewhere, a plain line each time the step or the count moves."""
+    """One live line on a terminal. Elsewhere, a plain line for each step and build."""
     status = console.status("load", spinner="line") if console.is_terminal else None
     last: list[object] = []
 

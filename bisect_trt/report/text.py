@@ -18,7 +18,7 @@ _DTYPES = {
 
 
 def printable(text: str) -> str:
-    """A name from a model may hold escape sequences or direction marks. They are shown, not obeyed."""
+    """Escape sequences and direction marks in a model's names are shown, not obeyed."""
     return "".join(
         character.encode("unicode_escape").decode()
         if unicodedata.category(character) in ("Cc", "Cf", "Cs", "Zl", "Zp")

@@ -183,7 +183,7 @@ def _through_readers(
     wrong: Mapping[str, np.ndarray],
     replay: Sighting,
 ) -> tuple[Mapping[str, np.ndarray], Sighting]:
-    """An inner tensor that others read may be wrong too. Marking would hide that; readers do not."""
+    """An inner tensor that others read may be wrong too. A mark would hide that; readers don't."""
     graph = scene.graph
     unshown = [name for name in scene.leaving(nodes) if name not in wrong]
     others = scene.nodes.difference(nodes)

@@ -33,7 +33,7 @@ class Truth:
 
     @functools.cached_property
     def survey(self) -> Evaluation:
-        """One exact pass: the outputs, the facts of every tensor, and what could not be computed."""
+        """One exact pass: the outputs, every tensor's facts, and what could not be computed."""
         survey = self._lab.reference(self._experiment, Question(ranges=self.low_precision))
         self._values.update(survey.tensors)
         return survey

@@ -63,7 +63,7 @@ def test_what_an_engine_prints_goes_to_the_log(run_fixture, tmp_path):
 
 @pytest.mark.parametrize("name", ["SIGINT", "SIGTERM"])
 def test_an_interrupt_saves_findings_and_leaves_nothing_behind(tmp_path, name):
-    hook = "open('pid.part', 'w').write(str(os.getpid())); os.rename('pid.part', 'pid'); time.sleep(600)"
+    hook = "open('new', 'w').write(str(os.getpid())); os.rename('new', 'pid'); time.sleep(600)"
     python = patched_python(tmp_path / "p", hook)
     (scratch := tmp_path / "scratch").mkdir()
     model = FIXTURES / "sign_flip/model.onnx"

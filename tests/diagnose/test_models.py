@@ -11,7 +11,8 @@ CONTROL_FLOW = {
     "If": """flow = If(yes) <
         then_branch = t () => (float[4,8] r) { p = Mul(a, two)  bad = Sin(p)  r = Add(bad, a) },
         else_branch = e () => (float[4,8] s) { s = Abs(a) }>""",
-    "Loop": """flow = Loop(three, yes, a) <body = b (int64 i, bool go, float[4,8] v) => (bool on, float[4,8] r) {
+    "Loop": """flow = Loop(three, yes, a) <body = b (int64 i, bool go, float[4,8] v)
+        => (bool on, float[4,8] r) {
         on = Identity(go)  p = Mul(v, two)  bad = Sin(p)  r = Add(bad, a) }>""",
     "Scan": """flow = Scan(a) <num_scan_inputs = 1, body = b (float[8] row) => (float[8] r) {
         p = Mul(row, two)  bad = Sin(p)  r = Add(bad, row) }>""",
@@ -54,7 +55,8 @@ def test_a_fault_in_shape_arithmetic_is_not_blamed_on_its_reader():
 @pytest.mark.parametrize("faulty", ["before", "after", None])
 def test_a_plugin_is_not_judged_but_both_sides_of_it_are(faulty):
     model = parse(
-        "g (float[4,8] x) => (float[4,8] y) { before = Sin(x)  plugin = acme.Swirl(before)  after = Sin(plugin)  y = Neg(after) }"
+        "g (float[4,8] x) => (float[4,8] y) { before = Sin(x)  plugin = acme.Swirl(before) "
+        "after = Sin(plugin)  y = Neg(after) }"
     )
 
     def edit(node, build):
@@ -73,13 +75,16 @@ def test_random_operators_get_the_same_draws_in_both_engines():
 
 def test_a_sequence_stays_inside_a_cut():
     model = parse("""g (float[4,8] x) => (float[4,8] y) {
-        rows = SplitToSequence(x)  joined = ConcatFromSequence<axis=0>(rows)  bad = Sin(joined)  y = Neg(bad) }""")
+        rows = SplitToSequence(x)  joined = ConcatFromSequence<axis=0>(rows)
+        bad = Sin(joined)  y = Neg(bad) }""")
     assert named(simulate(model, X, swapping("bad", "Cos"))) == [["bad"]]
 
 
 def test_data_dependent_shapes_empty_tensors_and_scalars_are_searched():
-    model = parse("""g (float[4,8] x) => (float y, float[] none) <float zero = {0}, int64[1] start = {0}> {
-        positive = Greater(x, zero)  at = NonZero(positive)  places = Cast<to=1>(at)  bad = Sin(places)
+    model = parse("""g (float[4,8] x) => (float y, float[] none)
+        <float zero = {0}, int64[1] start = {0}> {
+        positive = Greater(x, zero)  at = NonZero(positive)  places = Cast<to=1>(at)
+        bad = Sin(places)
         y = ReduceSum<keepdims=0>(bad)  none = Slice(x, start, start) }""")
     assert named(simulate(model, X, swapping("bad", "Cos"))) == [["bad"]]
 

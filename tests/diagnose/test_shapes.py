@@ -7,8 +7,10 @@ from benchmarks.simulation.harness import simulate
 from bisect_trt.experiment import Span
 from tests.support import ON_ORT, TamperedEngine, named, parse
 
-MODEL = """g (float[n,8] x) => (float[n,8] y) <int64[1] first = {0}, int64[1] last = {1}, int64[1] eight = {8}> {
-    a = Tanh(x)  dims = Shape(a)  rows = Slice(dims, first, last)  size = Concat<axis=0>(rows, eight)
+MODEL = """g (float[n,8] x) => (float[n,8] y)
+    <int64[1] first = {0}, int64[1] last = {1}, int64[1] eight = {8}> {
+    a = Tanh(x)  dims = Shape(a)  rows = Slice(dims, first, last)  size = Concat<axis=0>
+    (rows, eight)
     b = Reshape(a, size)  bad = Sin(b)  y = Neg(bad) }"""
 X = {"x": np.random.default_rng(0).standard_normal((1, 8)).astype(np.float32)}
 PROFILE = ({"x": Span(((1, 8), (32, 8), (32, 8)))},)
@@ -76,7 +78,8 @@ def test_rows_that_influence_each_other_earn_only_a_warning():
 
 
 def test_a_fixed_reshape_under_a_freed_batch_is_the_models_fault(command, tmp_path):
-    text = "g (float[1,8] x) => (float[] y) <int64[3] size = {1,2,4}> { a = Tanh(x)  fixed = Reshape(a, size)  y = Neg(fixed) }"
+    text = """g (float[1,8] x) => (float[] y) <int64[3] size = {1,2,4}> { a = Tanh(x)
+        fixed = Reshape(a, size)  y = Neg(fixed) }"""
     onnx.save(parse(text), tmp_path / "m.onnx")
     result = command("run", "m.onnx", *ON_ORT, "--min-shapes", "x:1x8", "--max-shapes", "x:4x8")
     assert (result.status, result.finding["kind"], result.named) == (1, "model", [["fixed"]])

@@ -39,11 +39,13 @@ def test_an_output_that_breaks_the_build_is_the_trigger(run_fixture, flags):
 
 
 def test_a_failure_under_a_profile_is_shrunk_with_the_profile_kept(command, tmp_path):
-    text = """g (float[2,1,h,w] x, bool flag) => (float[2,1,20,20] y) <int64[4] sizes = {2,1,20,20}> {
+    text = """g (float[2,1,h,w] x, bool flag) => (float[2,1,20,20] y)
+        <int64[4] sizes = {2,1,20,20}> {
         a = Tanh(x)
         choice = If(flag) <then_branch = t () => (float[] p) { p = Neg(a) },
                            else_branch = e () => (float[] q) { q = Abs(a) }>
-        resize = Resize<mode="cubic", coordinate_transformation_mode="align_corners">(choice, , , sizes)
+        resize = Resize<mode="cubic", coordinate_transformation_mode="align_corners">
+        (choice, , , sizes)
         y = Relu(resize) }"""
     onnx.save(parse(text, 19), tmp_path / "m.onnx")
     result = command(

@@ -91,9 +91,11 @@ def test_the_batch_size_at_which_a_fault_begins_is_found(run_fixture):
         ),
         ("g (bfloat16[4,8] x) => (bfloat16[4,8] y) { a = Tanh(x)  y = Add(a, x) }", ""),
         (
-            """g (float[16,16] x) => (float[16,16] y) <float s = {0.05}, int8 z = {0}, float8e4m3fn f = {0}> {
+            """g (float[16,16] x) => (float[16,16] y)
+            <float s = {0.05}, int8 z = {0}, float8e4m3fn f = {0}> {
                 q = QuantizeLinear(x, s, z)  d = DequantizeLinear(q, s, z)  m = MatMul(d, d)
-                q8 = QuantizeLinear(m, s, f)  d8 = DequantizeLinear(q8, s, f)  y = MatMul(d8, d8) }""",
+                q8 = QuantizeLinear(m, s, f)  d8 = DequantizeLinear(q8, s, f)
+                y = MatMul(d8, d8) }""",
             "",
         ),
     ],

@@ -36,7 +36,8 @@ class HalfInputEngine(TamperedEngine):
 )
 def test_decisions_that_rounding_turns_are_excused(decision, seed):
     model = parse(
-        "g (float[3000,32] x, float[32,32] w) => (y) <int64[1] five = {5}, float zero = {0}, float step = {0.1}>"
+        "g (float[3000,32] x, float[32,32] w) => (y) "
+        "<int64[1] five = {5}, float zero = {0}, float step = {0.1}>"
         f"{{ p = MatMul(x, w)  {decision} }}"
     )
     rng = np.random.default_rng(seed)
@@ -49,7 +50,8 @@ def test_decisions_that_rounding_turns_are_excused(decision, seed):
 
 def test_a_comparison_of_identical_inputs_gets_no_excuse():
     model = parse(
-        "g (float[3] x) => (bool[3] y) <float limit = {0.3}> { a = Identity(x)  y = Greater(a, limit) }"
+        "g (float[3] x) => (bool[3] y) <float limit = {0.3}> { a = Identity(x) "
+        "y = Greater(a, limit) }"
     )
     feeds = {"x": np.array([0.1, 0.3, 0.5], np.float32)}
     assert named(simulate(model, feeds, swapping("y", "GreaterOrEqual"))) == [["y"]]

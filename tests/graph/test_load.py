@@ -100,9 +100,11 @@ def test_a_fault_is_found_however_the_model_was_saved(command, tmp_path, save):
     "text",
     [
         '<ir_version: 3, opset_import: ["": 6]> g (float[2] x) => (float[2] y) { y = Relu(x) }',
-        """<ir_version: 9, opset_import: ["": 18, "acme": 1]> g (float[2] x) => (float[2] y) { y = acme.Twice(x) }
+        """<ir_version: 9, opset_import: ["": 18, "acme": 1]> g (float[2] x) => (float[2] y)
+        { y = acme.Twice(x) }
         <domain: "acme", opset_import: ["": 18]> Twice (a) => (b) { b = Add(a, a) }""",
-        '<ir_version: 9, opset_import: ["": 18]> g (float[2] x) => (float[2] y) <float top = {1}> { y = Clip(x, , top) }',
+        '<ir_version: 9, opset_import: ["": 18]> g (float[2] x) => (float[2] y) '
+        "<float top = {1}> { y = Clip(x, , top) }",
     ],
     ids=["old opset", "local function", "optional input"],
 )
@@ -121,7 +123,8 @@ def test_an_experiment_refers_to_weights_and_does_not_copy_them(tmp_path):
 
 def test_lowering_keeps_the_interface_and_leaves_size_arithmetic_in_float32(tmp_path):
     model = parse("""g (float[1,1,4,4] x) => (float[] y) <float half = {0.5}, float huge = {1e9}> {
-        dims = Shape(x)  sizes = Cast<to=1>(dims)  halved = Mul(sizes, half)  up = Ceil(halved)  size = Cast<to=7>(up)
+        dims = Shape(x)  sizes = Cast<to=1>(dims)  halved = Mul(sizes, half)
+        up = Ceil(halved)  size = Cast<to=7>(up)
         small = Resize(x, , , size)  y = Min(small, huge) }""")
     graph = prepare(model, tmp_path, tmp_path, [])
     whole = Experiment(

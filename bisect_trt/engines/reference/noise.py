@@ -41,7 +41,7 @@ def decides(node: onnx.NodeProto, result: object) -> bool:
 def push(
     node: onnx.NodeProto, position: int, exact: np.ndarray, rounded: Sequence[np.ndarray]
 ) -> np.ndarray | float:
-    """A shift of one input, several times its noise. Added or taken away, it turns every close call.
+    """A shift of several times an input's noise. One way or the other, it turns each close call.
 
     An element that no rounding moves is not shifted, so identical inputs get no excuse.
     """
