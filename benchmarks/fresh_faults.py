@@ -114,7 +114,8 @@ def search(seeds):
                 rows.append((finding.proven, not objections, operators))
                 print(
                     f"seed {seed}: {finding.kind} {finding.cause}, proven {finding.proven}: "
-                    f"{operators}; hidden by {list(finding.hidden_by)}; {findings.cost.builds} builds; "
+                    f"{operators}; hidden by {list(finding.hidden_by)}; "
+                    f"{findings.cost.builds} builds; "
                     f"{', '.join(objections) or 'confirmed'}",
                     flush=True,
                 )

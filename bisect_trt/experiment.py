@@ -62,7 +62,6 @@ class Experiment:
     run_trial: int = 0
     profile: int = 0
     specialized: bool = False  # Kernels compiled for this very shape, where the engine has them.
-    timed_runs: int = 0
 
 
 class Status(enum.Enum):
@@ -97,7 +96,6 @@ class Outcome:
     layers: tuple[Layer, ...] = ()
     unfused: Tensors = field(default_factory=dict)  # By the engine's own names.
     elsewhere: tuple[str, ...] = ()  # Nodes that a provider left to another one.
-    latency: float | None = None
 
     @property
     def failed(self) -> bool:

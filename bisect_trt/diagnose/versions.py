@@ -21,15 +21,19 @@ def diagnose_under_each(
     problem: Problem, workshops: Mapping[str, Workshop], equipment: Equipment, book: Casebook
 ) -> Workshop:
     """Takes the interpreters in order until one has a fault, and returns that one's workshop."""
-    agreeing = []
+    results = []
     for workshop in workshops.values():
         workshop.bench.on_build = book.built
         book.set(environment=equipment.environment(workshop), complete=False)
-        if diagnose(problem, workshop, book).verdict != "agree":
+        results.append(diagnose(problem, workshop, book))
+        if book.cases:
             break
-        agreeing.append(engine_title(workshop.bench.engine.info))
-    if len(workshops) > 1 and len(agreeing) == len(workshops):
-        book.close("agree", f"{' and '.join(agreeing)} agree with the reference.")
+    if len(workshops) > 1 and not book.cases:
+        titles = " and ".join(engine_title(each.bench.engine.info) for each in workshops.values())
+        book.close("agree", f"{titles} agree with the reference.")
+        if unsure := next((result for result in results if result.verdict != "agree"), None):
+            book.close(unsure.verdict, unsure.summary, unsure.next_step)
+            book.set(environment=unsure.environment, complete=unsure.complete, checklist=())
     if len(workshops) > 1 and book.cases:
         book.step("compare versions")
         labs = {python: other.lab(problem.graph, book) for python, other in workshops.items()}

@@ -120,7 +120,6 @@ class WorkerEngine:
             out=self._worker.new_file(),
             profile=experiment.profile,
             specialized=experiment.specialized,
-            timed_runs=experiment.timed_runs,
             unfused_bytes=_UNFUSED_BYTES,
         )
         if (result := reply.result) is None:
@@ -130,7 +129,6 @@ class WorkerEngine:
             read_tensors(result["tensors"]),
             unfused=read_tensors(result["unfused"]) if "unfused" in result else {},
             elsewhere=tuple(result.get("elsewhere", ())),
-            latency=result.get("latency"),
         )
 
     def _call(self, call: str, **arguments: Any) -> Reply:

@@ -141,7 +141,6 @@ def _run_key(experiment: Experiment) -> str:
         experiment.run_trial,
         experiment.profile,
         experiment.specialized,
-        experiment.timed_runs,
     )
     return f"{settings}{_digest(experiment.feeds)}"
 

@@ -76,7 +76,8 @@ class Worker:
 
     def wait(self, deadline: Callable[[str], float]) -> Reply:
         """`deadline` gives the seconds allowed for each stage that the worker enters."""
-        assert self._process is not None
+        process = self._process  # An interrupt may stop the worker while another thread waits.
+        assert process is not None
         stage = "launch"
         due = time.monotonic() + deadline(stage)
         while True:
@@ -86,7 +87,7 @@ class Worker:
                 if time.monotonic() > due:
                     self.stop()
                     return Reply(stage, timed_out=True)
-                if self._process.poll() is None or not self._replies.empty():
+                if process.poll() is None or not self._replies.empty():
                     continue
                 message = None
             if message is None:

@@ -104,6 +104,7 @@ def _check_text(model: onnx.ModelProto) -> None:
     graph = model.graph
     names = [v.name for group in (graph.input, graph.output, graph.initializer) for v in group]
     names += [entry.domain for entry in model.opset_import]
+    names += [graph.name, model.producer_name, model.producer_version]
     for node in all_nodes(graph.node):
         names += [node.name, node.op_type, node.domain, *node.input, *node.output]
         names += [attribute.name for attribute in node.attribute]
@@ -164,6 +165,10 @@ def _refuse_sparse(graph: onnx.GraphProto) -> None:
 
 def _check_nodes(graph: Graph) -> None:
     """ONNX's checker, a node at a time: on a whole model it also refuses plugins."""
+    known = {0, *onnx.helper.get_all_tensor_dtypes()}
+    for name in graph.types:
+        if graph.element_type(name) not in known:
+            raise InputError(f"The tensor '{name}' has a type that ONNX lacks.", EXPORT_AGAIN)
     context = onnx.checker.C.CheckerContext()
     context.ir_version = graph.model.ir_version
     context.opset_imports = {entry.domain: entry.version for entry in graph.model.opset_import}
@@ -171,9 +176,10 @@ def _check_nodes(graph: Graph) -> None:
         schema = schema_of(graph.model, node)
         if schema is None or schema.deprecated or node.domain == "ai.onnx":
             continue
-        if any(a.HasField("g") or weights.is_external(a.t) for a in node.attribute):
-            continue
         try:
+            if any(bodies(node)) or any(weights.is_external(a.t) for a in node.attribute):
+                _check_attributes(node, schema)
+                continue
             onnx.checker.check_node(node, context)
             if all(graph.element_type(name) for name in node.input if name):
                 _check_types(graph, node, schema)
@@ -181,6 +187,14 @@ def _check_nodes(graph: Graph) -> None:
             raise InputError(
                 f"The node '{node.name}' is not valid ONNX: {first_line(error)}.", EXPORT_AGAIN
             ) from error
+
+
+def _check_attributes(node: onnx.NodeProto, schema: onnx.defs.OpSchema) -> None:
+    """For a node that the checker cannot take alone, as it refers to things outside itself."""
+    given = {attribute.name: attribute.type for attribute in node.attribute}
+    for name, formal in schema.attributes.items():
+        if (formal.required or name in given) and given.get(name) != int(formal.type):  # type: ignore[call-overload]
+            raise TypeError(f"its attribute '{name}' is missing or has the wrong type")
 
 
 def _check_types(graph: Graph, node: onnx.NodeProto, schema: onnx.defs.OpSchema) -> None:

@@ -8,6 +8,7 @@ import json
 import math
 import re
 import struct
+import tokenize
 import zipfile
 import zlib
 from dataclasses import dataclass, replace
@@ -118,6 +119,7 @@ _DAMAGE = (
     SyntaxError,
     RuntimeError,
     struct.error,
+    tokenize.TokenError,
     zipfile.BadZipFile,
     zlib.error,
 )

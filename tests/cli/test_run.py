@@ -117,6 +117,13 @@ def test_two_interpreters_give_a_table_of_versions(run_fixture, tmp_path):
     assert "Wrong in 9.0, right in 9.1: upgrade." in result.text
 
 
+def test_agreement_needs_every_interpreter_to_agree(run_fixture, tmp_path):
+    unfit = patched_python(tmp_path / "unfit", "raise RuntimeError('driver mismatch')")
+    fine = patched_python(tmp_path / "fine")
+    result = run_fixture("healthy_mask", *ON_ORT, "--python", unfit, "--python", fine)
+    assert result.status == 3 and "driver mismatch" in result.text
+
+
 def test_doctor_runs_a_tiny_model_and_says_what_is_missing(command):
     result = command("doctor")
     assert "ONNX Runtime on the CPU" in result.text and "runs a tiny model correctly" in result.text

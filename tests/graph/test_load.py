@@ -30,6 +30,11 @@ def wide_model():
         ("y = Neg(x)  y = Abs(x)", "twice"),
         ("a = Neg(x)", "makes its output"),
         ("y = Add(x)", "not valid ONNX"),
+        (
+            "y = If(x) <then_branch = t () => (float[2] r) { r = Neg(x) }>",
+            "'else_branch' is missing",
+        ),
+        ("a = Cast<to=127>(x)  y = Cast<to=1>(a)", "a type that ONNX lacks"),
         ("i = Cast<to=7>(x)  y = Add(x, i)", "mix FLOAT and INT64"),
     ],
 )

@@ -73,6 +73,7 @@ def test_every_saved_form_gives_the_same_tensor(tmp_path, name):
         ("a.npy", lambda p: np.save(p, X.astype(np.float64) * 1e300), "would be lost"),
         ("a.npy", lambda p: np.save(p, X.transpose(0, 2, 1)), "channels-last"),
         ("a.npy", lambda p: p.write_bytes(b""), "empty"),
+        ("a.npy", lambda p: p.write_bytes(b"\x93NUMPY\x01\x00\x04\x00{(( "), "damaged"),
         ("a.npz", lambda p: p.write_bytes(b"PK\x03\x04junk"), "damaged"),
         ("a.npz", lambda p: np.savez(p, X, X), "does not say which input"),
         ("a.npz", lambda p: np.savez(p, z=X), "no input 'z'"),

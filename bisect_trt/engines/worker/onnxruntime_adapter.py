@@ -5,8 +5,7 @@ from __future__ import annotations
 import importlib
 import json
 import os
-import statistics
-import time
+import re
 from typing import Any
 
 import numpy as np
@@ -73,7 +72,7 @@ class Adapter:
         try:
             self.session = ort.InferenceSession(model, options, providers, enable_fallback=False)
         except Exception as error:
-            raise EngineError(str(error)) from error
+            raise EngineError(_plain(error)) from error
         if self.provider not in self.session.get_providers():
             raise RuntimeError(f"ONNX Runtime could not load {self.provider}")
         return {}
@@ -92,7 +91,7 @@ class Adapter:
         except Exception as error:
             if "numpy" in str(error).lower():  # The binding's limit, not the engine's fault.
                 raise
-            raise EngineError(str(error)) from error
+            raise EngineError(_plain(error)) from error
         outputs: dict[str, Any] = {n: v for n, v in zip(names, values) if isinstance(v, np.ndarray)}
         for described in self.session.get_outputs():
             if described.type == "tensor(float8e4m3fn)":  # It comes back as its bits.
@@ -101,13 +100,6 @@ class Adapter:
         reply: dict[str, Any] = {"tensors": wire.write(request["out"], outputs)}
         if self.profiling:
             reply["elsewhere"] = self._nodes_run_elsewhere()
-        if request["timed_runs"]:
-            seconds = []
-            for _ in range(request["timed_runs"]):
-                start = time.perf_counter()
-                self.session.run(names, feeds)
-                seconds.append(time.perf_counter() - start)
-            reply["latency"] = statistics.median(seconds)
         return reply
 
     def _find_provider(self) -> None:
@@ -162,3 +154,8 @@ class Adapter:
             if event["args"]["provider"] != self.provider
             and not event["args"].get("op_name", "").startswith("Memcpy")
         ]
+
+
+def _plain(error: Exception) -> str:
+    """The message without the C++ signature that precedes it, which can fill a screen."""
+    return re.sub(r"\S*/(\w+\.(?:h|cc):\d+) .*?\)(?: const)? (?=[A-Z])", r"\1 ", str(error))

@@ -7,7 +7,6 @@ import importlib
 import json
 import os
 import re
-import statistics
 from typing import Any
 
 import numpy as np
@@ -94,10 +93,10 @@ class Adapter:
             for name, tensor in wire.read(request["feeds"]).items()
         }
 
-        def infer(**options: bool) -> dict[str, Any]:
+        def infer() -> dict[str, Any]:
             # Raw buffers, since Polygraphy cannot return BF16 or FP8 as NumPy.
             return self._attempt(
-                self.runner.infer, feeds, check_inputs=False, return_raw_buffers=True, **options
+                self.runner.infer, feeds, check_inputs=False, return_raw_buffers=True
             )
 
         with wire.Writer(request["out"] + ".unfused") as unfused:
@@ -112,14 +111,7 @@ class Adapter:
                 for name, raw in infer().items()
                 if isinstance(raw, FormattedArray)
             }
-        reply = {"tensors": wire.write(request["out"], outputs), "unfused": unfused.manifest}
-        if request["timed_runs"]:
-            seconds = []
-            for _ in range(request["timed_runs"]):
-                infer(copy_outputs_to_host=False)
-                seconds.append(self.runner.last_inference_time())
-            return {**reply, "latency": statistics.median(seconds)}
-        return reply
+        return {"tensors": wire.write(request["out"], outputs), "unfused": unfused.manifest}
 
     def _install_logger(self) -> Any:
         trt, errors = self.trt, self.errors
