@@ -60,10 +60,9 @@ class Locator:
         self._doubted: set[str] = set()
 
     def leads(self) -> Iterator[Lead]:
-        if is_faint(self.symptom):
-            for nodes, end in wrong_legs(self.scene, self.symptom)[:_MOST_LEGS_TRIED]:
-                yield Lead(nodes, end, growth=1)
         if not self.scene.lab.tactics.binary:
+            if is_faint(self.symptom):
+                yield from self._within_wrong_legs()
             yield from self._first_look()
         offered: set[Lead] = set()
         while (target := self._target()) is not None:
@@ -108,6 +107,16 @@ class Locator:
         for name in stale:
             self.seen.pop(name, None)
             self.wrong_values.pop(name, None)
+
+    def _within_wrong_legs(self) -> Iterator[Lead]:
+        """In a leg of its own the fault is no longer faint, so marks can narrow it there."""
+        for nodes, end in wrong_legs(self.scene, self.symptom)[:_MOST_LEGS_TRIED]:
+            leg = self.scene.cut(nodes)
+            if leg is not None and (symptom := leg.observe().symptom):
+                inner = next(Locator(leg, symptom).leads(), None)
+                if inner is not None:
+                    yield Lead(inner.nodes, inner.target, growth=1)
+            yield Lead(nodes, end, growth=1)
 
     def _first_look(self) -> Iterator[Lead]:
         found = glimpse(self.scene, self.symptom)

@@ -40,7 +40,8 @@ def wrong_legs(scene: Scene, symptom: Symptom) -> list[tuple[frozenset[int], str
     relay = scene.cut(order, scene.outputs, apart=handovers)
     wrong = relay.observe().symptom.wrong if relay else {}
     stops = {*handovers, *scene.given}
-    return [
+    found = [
         (frozenset(graph.ancestors([name], stops - {name}, by_value=True)), name)
         for name in sorted(wrong, key=lambda name: -wrong[name].comparison.excess)
     ]
+    return [(nodes, end) for nodes, end in found if not nodes.issuperset(order)]
