@@ -50,7 +50,7 @@ def _set_up(equipment: Equipment, book: Casebook) -> tuple[Problem, dict[str, Wo
     if unhonoured:
         book.warn(f"Could not honour {listing(unhonoured, 12)}.")
     if precision := problem.config.precision:
-        by_flag = engine.precision_flags and not problem.config.strongly_typed
+        by_flag = engine.lowers_by_flag(problem.config)
         how = "set the builder flag" if by_flag else "converted the model, all but its interface"
         notes.append(f"--{precision} {how}. The reference runs the FP32 original.")
     for note in notes:

@@ -119,3 +119,7 @@ class EngineInfo:
     repeatable_builds: bool = True
     shows_unfused: bool = False
     specializes: bool = False
+
+    def lowers_by_flag(self, config: BuildConfig) -> bool:
+        """Whether FP16 or BF16 is asked of the builder. If not, the model has to be converted."""
+        return self.precision_flags and not config.strongly_typed

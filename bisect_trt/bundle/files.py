@@ -21,15 +21,12 @@ from bisect_trt.search.scene import Scene
 Tensors = Mapping[str, np.ndarray]
 
 
-def lowers_by_flag(scene: Scene) -> bool:
-    return scene.lab.engine.precision_flags and not scene.experiment.config.strongly_typed
-
-
 def write_model(scene: Scene, folder: Path) -> None:
     """The model as the engine was given it, with the output ranks that ONNX's checker asks for."""
     graph, experiment = scene.graph, scene.experiment
     model = extract(graph, experiment).model
-    wanted = precision.node_types(graph, experiment, lower=not lowers_by_flag(scene))
+    by_flag = scene.lab.engine.lowers_by_flag(experiment.config)
+    wanted = precision.node_types(graph, experiment, lower=not by_flag)
     precision.retype(model, graph, wanted, precision.weight_converter(graph, None))
     for value in model.graph.output:
         fact = scene.truth.facts.get(value.name)

@@ -16,10 +16,9 @@ from bisect_trt.graph import weights
 from bisect_trt.graph.extract import extract
 from bisect_trt.graph.index import Graph
 from bisect_trt.graph.rename import rename_tensors
+from bisect_trt.numerics.compare import CLEAR_EXCESS
 from bisect_trt.search.failure import Failure
 from bisect_trt.search.scene import Scene, Sighting
-
-_CLEAR_EXCESS = 2.0
 
 
 @dataclass(frozen=True, eq=False)
@@ -94,5 +93,5 @@ class Gate:
         if self._failure is not None:
             return seen if self._failure.shown_by(scene.graph, seen.outcome) else None
         found = [wrong.comparison for wrong in seen.symptom.wrong.values()]
-        clear = any(c.state in self._states and c.excess >= _CLEAR_EXCESS for c in found)
+        clear = any(c.state in self._states and c.excess >= CLEAR_EXCESS for c in found)
         return seen if clear else None

@@ -10,7 +10,6 @@ from typing import Any
 
 import numpy as np
 
-from bisect_trt.bundle.files import lowers_by_flag
 from bisect_trt.graph.types import dimensions
 from bisect_trt.numerics.compare import State
 from bisect_trt.numerics.rounding import convert, is_float
@@ -24,7 +23,7 @@ def script_settings(scene: Scene, seen: Sighting, timeout: float) -> dict[str, A
     experiment, engine = scene.experiment, scene.lab.engine
     config = experiment.config
     builder: dict[str, Any] = {"tf32": config.tf32}
-    if config.precision and lowers_by_flag(scene):
+    if config.precision and engine.lowers_by_flag(config):
         builder[config.precision] = True
     if config.optimization_level is not None:
         builder["builder_optimization_level"] = config.optimization_level

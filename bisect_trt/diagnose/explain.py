@@ -12,16 +12,13 @@ from bisect_trt.diagnose.data import what_is_special
 from bisect_trt.diagnose.hunt import Culprit, triggers_of
 from bisect_trt.diagnose.sibling import Sibling
 from bisect_trt.findings import Element, Evidence, Finding, Fusion, Kind, Rate, ShapeResult
-from bisect_trt.numerics.compare import Comparison
+from bisect_trt.numerics.compare import CLEAR_EXCESS, Comparison
 from bisect_trt.numerics.symptom import Match
 from bisect_trt.search import flaky
 from bisect_trt.search.hide import hiding_marks
 from bisect_trt.search.prove import Standing
 from bisect_trt.search.scene import Scene
 from bisect_trt.search.trigger import victim_of
-
-# A cut that is only just over the threshold may be rounding that the envelope underrates.
-_CLEAR_EXCESS = 2.0
 
 
 @dataclass(frozen=True, eq=False)
@@ -82,7 +79,7 @@ def _first_draft(culprit: Culprit, context: Context, doubt: bool) -> Finding:
     if cut is not None:
         local = cut.sighting.comparisons
         count, elements = describe.worst_elements(cut.sighting.symptom.wrong[culprit.target])
-        clear = max(found.excess for found in local.values()) >= _CLEAR_EXCESS
+        clear = max(found.excess for found in local.values()) >= CLEAR_EXCESS
     elif culprit.target in culprit.symptom.wrong:
         local = {culprit.target: culprit.symptom.wrong[culprit.target].comparison}
 

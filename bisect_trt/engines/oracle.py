@@ -46,7 +46,7 @@ class Bench:
             self.budget.check_time()
             part = extract(graph, experiment)
             config = experiment.config
-            by_flag = self.engine.info.precision_flags and not config.strongly_typed
+            by_flag = self.engine.info.lowers_by_flag(config)
             wanted = precision.node_types(graph, experiment, lower=not by_flag)
             precision.retype(part.model, graph, wanted, convert)
             flag = config.precision if by_flag else ""

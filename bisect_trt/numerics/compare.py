@@ -14,6 +14,8 @@ from bisect_trt.numerics.rounding import MANTISSA_BITS, convert, is_float
 
 # Healthy engines lie at 0.4 to 1.8 times the envelope, and real faults at several hundred.
 ENVELOPE_FACTOR = 10.0
+# An error that is only just over the threshold may be rounding that the envelope underrates.
+CLEAR_EXCESS = 2.0
 _PUSH_FACTOR = 1.5
 # An error this large is no agreement, even where rounding could explain it.
 _BLIND_ERROR = 0.2
