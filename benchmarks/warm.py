@@ -15,7 +15,9 @@ from bisect_trt.request import Request
 @contextlib.contextmanager
 def warm_workers(candidate=None):
     """Yields a function from a request to findings."""
-    with equip(Request(None, candidate=candidate), Budget(build_timeout=60)) as equipment:
+    with equip(
+        Request(None, candidate=candidate, workers=1), Budget(build_timeout=60)
+    ) as equipment:
         workshop = equipment.workshop()
 
         def run(request):

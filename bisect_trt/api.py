@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import hashlib
 from collections.abc import Callable
 from pathlib import Path
 
@@ -14,6 +13,7 @@ from bisect_trt.diagnose.intake import read_problem
 from bisect_trt.diagnose.problem import Problem, Workshop
 from bisect_trt.diagnose.versions import diagnose_under_each
 from bisect_trt.engines.budget import Budget
+from bisect_trt.engines.keys import file_digest
 from bisect_trt.errors import InconclusiveError
 from bisect_trt.findings import Findings
 from bisect_trt.request import Request
@@ -37,6 +37,11 @@ def investigate(
                 afterwards(problem, workshop, book)
         except InconclusiveError as stop:
             book.cut_short(stop.problem, stop.next_step)
+    for journal in (each.bench.journal for each in workshops.values()):
+        if journal and journal.store.trouble:
+            book.note(
+                f"The journal in {journal.store.folder} is incomplete: {journal.store.trouble}."
+            )
     return book.findings()
 
 
@@ -60,8 +65,4 @@ def _set_up(equipment: Equipment, book: Casebook) -> tuple[Problem, dict[str, Wo
 
 
 def _identify(path: Path, problem: Problem) -> dict[str, str]:
-    digest = hashlib.sha256()
-    with path.open("rb") as file:
-        while block := file.read(1 << 22):
-            digest.update(block)
-    return {"path": str(path), "sha256": digest.hexdigest(), "nodes": str(len(problem.graph.nodes))}
+    return {"path": str(path), "sha256": file_digest(path), "nodes": str(len(problem.graph.nodes))}

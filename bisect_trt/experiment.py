@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Protocol
 
@@ -62,6 +62,7 @@ class Experiment:
     run_trial: int = 0
     profile: int = 0
     specialized: bool = False  # Kernels compiled for this very shape, where the engine has them.
+    timed: bool = False  # Also measure the engine's latency.
 
 
 class Status(enum.Enum):
@@ -96,15 +97,23 @@ class Outcome:
     layers: tuple[Layer, ...] = ()
     unfused: Tensors = field(default_factory=dict)  # By the engine's own names.
     elsewhere: tuple[str, ...] = ()  # Nodes that a provider left to another one.
+    latency: float | None = None  # Seconds a run, without copies to and from the GPU.
 
     @property
     def failed(self) -> bool:
         return self.status not in (Status.RAN, Status.BUILT)
 
+    @property
+    def size(self) -> int:
+        return sum(v.nbytes for group in (self.tensors, self.unfused) for v in group.values())
+
 
 class Oracle(Protocol):
     def __call__(self, experiment: Experiment) -> Outcome:
         """Raises InconclusiveError once the budget is spent."""
+
+    def foresee(self, experiment: Callable[[], Experiment | None]) -> None:
+        """A hint that this may be asked next. It is only made if there is a worker to spare."""
 
 
 @dataclass(frozen=True)
@@ -119,6 +128,7 @@ class EngineInfo:
     repeatable_builds: bool = True
     shows_unfused: bool = False
     specializes: bool = False
+    saves_plans: bool = False  # A built engine can be written to a file and loaded again.
 
     def lowers_by_flag(self, config: BuildConfig) -> bool:
         """Whether FP16 or BF16 is asked of the builder. If not, the model has to be converted."""

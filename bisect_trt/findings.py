@@ -143,6 +143,8 @@ class Cost:
     builds: int = 0
     seconds: float = 0.0
     runs: int = 0
+    recalled: int = 0  # Answers from the journal.
+    unused_builds: int = 0  # Begun on idle cores ahead of need, and never asked for.
 
 
 @dataclass(frozen=True)

@@ -48,3 +48,7 @@ class Request:
     max_builds: int | None = None
     time_limit: float | None = None
     build_timeout: float | None = None
+    workers: int | None = None
+    journal: Path | None = None
+    journal_size: str | None = None
+    no_journal: bool = False

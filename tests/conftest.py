@@ -17,6 +17,14 @@ def _missing():
     return {"builder": builder, "gpu": builder or describe_gpu().get("cannot_run", "")}
 
 
+@pytest.fixture(autouse=True)
+def journal(tmp_path_factory, monkeypatch):
+    """Each test has a journal of its own, and none touches the user's."""
+    cache = tmp_path_factory.mktemp("cache")
+    monkeypatch.setenv("XDG_CACHE_HOME", str(cache))
+    return cache / "bisect-trt" / "journal"
+
+
 def pytest_runtest_setup(item):
     for marker, reason in _missing().items():
         if reason and item.get_closest_marker(marker):

@@ -88,6 +88,10 @@ def add_problem_flags(parser: argparse.ArgumentParser) -> None:
     add("--max-builds", type=_at_least(1), metavar="N", help="then report the narrowest range")
     add("--time-limit", type=_at_least(0.001), metavar="SECONDS", help="likewise")
     add("--build-timeout", type=_at_least(0.001), metavar="SECONDS", help="for each stage (1800)")
+    add("--workers", type=_at_least(1), metavar="N", help="builds at a time (by cores and memory)")
+    add("--journal", type=Path, metavar="DIR", help="default: ~/.cache/bisect-trt/journal")
+    add("--journal-size", metavar="SIZE", help="the most that it holds (4G)")
+    add("--no-journal", action="store_true", help="neither recall nor keep any build")
 
 
 def request_from(arguments: argparse.Namespace) -> Request:

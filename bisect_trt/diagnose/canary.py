@@ -28,13 +28,15 @@ def check_engine_works(workshop: Workshop, like: Scene | None, listener: Listene
         model.opset_import[0].version = opset_of(like.graph.model) or 17
     graph = Graph(model, workshop.scratch)
     feeds = {"x": np.array([[1, -2], [3, 4]], np.float32)}
-    experiment = Experiment(frozenset({0, 1}), ("y",), feeds)
+    # As a repeat trial, since the question is whether the engine works now.
+    experiment = Experiment(frozenset({0, 1}), ("y",), feeds, build_trial=1)
     if like is not None:
         experiment = dataclasses.replace(
             experiment, config=like.experiment.config, build_only=like.experiment.build_only
         )
     lab = workshop.lab(graph, listener)
-    sighting = Scene(lab, experiment).observe()
+    scene = Scene(lab, experiment)
+    sighting = scene.sighting(scene.attempt())
     if sighting.outcome.failed or sighting.symptom:
         raise _unfit(lab.engine, sighting.outcome)
     return sighting.outcome.status

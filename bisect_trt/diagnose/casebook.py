@@ -50,7 +50,13 @@ class Casebook:
             self._findings,
             findings=tuple(case.finding for case in ordered),
             suspects=tuple((self._suspects or ())[:_LISTED_SUSPECTS]),
-            cost=Cost(budget.builds, round(budget.seconds, 2), budget.runs),
+            cost=Cost(
+                budget.builds,
+                round(budget.seconds, 2),
+                budget.runs,
+                budget.recalled,
+                budget.unused_builds,
+            ),
         )
 
     def step(self, name: str) -> None:

@@ -67,7 +67,8 @@ def _try(subject: str, candidate: str, python: str, reference: str = "cpu") -> C
     budget = Budget(build_timeout=_TINY_MODEL_SECONDS)
     optional = reference == "cuda"
     try:
-        with equip(Request(Path(), candidate=candidate, reference=reference), budget) as equipment:
+        request = Request(Path(), candidate=candidate, reference=reference, workers=1)
+        with equip(request, budget) as equipment:
             workshop = equipment.workshop(python)
             status = check_engine_works(workshop, None, Casebook(budget))
             version = workshop.bench.engine.info.version

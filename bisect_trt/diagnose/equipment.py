@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import functools
+import os
 import platform
 import sys
 import tempfile
@@ -16,12 +18,19 @@ import bisect_trt
 from bisect_trt.diagnose.problem import Problem, Workshop
 from bisect_trt.engines.budget import DEFAULT_BUILD_TIMEOUT, Budget
 from bisect_trt.engines.candidate import WorkerEngine
+from bisect_trt.engines.capacity import workers_that_fit
 from bisect_trt.engines.discovery import choose_candidate
+from bisect_trt.engines.journal import DEFAULT_BYTES, Journal, default_folder
+from bisect_trt.engines.keys import digest_of
 from bisect_trt.engines.oracle import Bench
 from bisect_trt.engines.reference.remote import RemoteReference
+from bisect_trt.engines.store import Store
 from bisect_trt.errors import InputError
+from bisect_trt.inputs.trtexec import parse_size
 from bisect_trt.request import Request
 from bisect_trt.search.lab import Tactics
+
+_CHANGE_RESULTS = ("NVIDIA_TF32_OVERRIDE", "LD_LIBRARY_PATH", "LD_PRELOAD")
 
 
 @dataclass(frozen=True)
@@ -38,14 +47,38 @@ class Equipment:
         request = self.request
         python = python or sys.executable
         name = choose_candidate(request.candidate, python)
-        engine = WorkerEngine(name, python, self.scratch, self.log, self.budget)
-        self._stack.callback(engine.close)
+
+        def start() -> WorkerEngine:
+            engine = WorkerEngine(name, python, self.scratch, self.log, self.budget)
+            self._stack.callback(engine.close)
+            return engine
+
+        engine = start()
+        journal = None if request.no_journal else self._journal(engine, python)
+        spares = [start() for _ in range(_workers(request, name) - 1)]
+        bench = Bench(engine, self.budget, journal, self.scratch, spares)
+        self._stack.callback(bench.dismiss_spares)
         tactics = Tactics(
             request.strategy == "binary", request.max_marks, rebuilds=request.rebuilds
         )
-        return Workshop(
-            Bench(engine, self.budget), self.reference.bind, self.scratch, tactics, python
-        )
+        return Workshop(bench, self.reference.bind, self.scratch, tactics, python)
+
+    def _journal(self, engine: WorkerEngine, python: str) -> Journal:
+        request = self.request
+
+        def scope() -> str:
+            info = engine.info
+            return digest_of(
+                (info.name, info.version, info.gpu, info.driver, platform.machine()),
+                (request.reference, self.reference.describe()["version"]),
+                os.path.abspath(python),
+                [os.environ.get(name) for name in _CHANGE_RESULTS],
+            )
+
+        size = parse_size(request.journal_size) if request.journal_size else DEFAULT_BYTES
+        journal = Journal(Store(request.journal or default_folder(), size), functools.cache(scope))
+        self._stack.callback(journal.close)
+        return journal
 
     def environment(self, workshop: Workshop) -> dict[str, str]:
         engine = workshop.bench.engine.info
@@ -61,6 +94,15 @@ class Equipment:
             "bisect_trt": bisect_trt.__version__,
         }
         return {key: value for key, value in described.items() if value}
+
+
+def _workers(request: Request, engine: str) -> int:
+    """Only TensorRT-RTX builds on the CPU alone, with kernels that no timing picks."""
+    if request.workers is not None:
+        return request.workers
+    if engine != "tensorrt-rtx" or request.max_builds or len(request.python) > 1:
+        return 1
+    return workers_that_fit(request.model)
 
 
 def budget_of(request: Request) -> Budget:

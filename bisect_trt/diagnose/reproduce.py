@@ -20,6 +20,7 @@ from bisect_trt.numerics.compare import State
 from bisect_trt.search import flaky
 from bisect_trt.search.scene import Scene, Sighting
 from bisect_trt.search.spans import is_dynamic
+from bisect_trt.search.unfused import foresee_glimpse
 
 _REBUILDS_OF_A_TIMED_BUILDER = 3
 
@@ -81,6 +82,8 @@ def observe(stage: Stage, trial: Trial, book: Casebook, repeat: bool = False) ->
         scene = whole = scene.but(specialized=True)
     stage.share_truth(whole)
     scene = gaps.without_randomness(scene, book)
+    if repeat:
+        foresee_glimpse(scene)
     outcome = _attempt_beside_reference(scene)
     if fault := gaps.model_fault(scene, trial.sample.random):
         return Observation(trial, scene, scene.sighting(Outcome(Status.BUILT)), model_fault=fault)

@@ -44,6 +44,7 @@ class WorkerEngine:
         self._name = name
         self._python = python
         self._budget = budget
+        self._info: EngineInfo | None = None
         self._share = 1.0
         self._last_build: Build | None = None
         self._builds = 0  # By the process that is running now.
@@ -51,8 +52,13 @@ class WorkerEngine:
         self._worker = Worker(python, adapter, scratch, log, engine=name)
         self._worker.send("describe")  # Starts up while the model loads.
 
-    @functools.cached_property
+    @property
     def info(self) -> EngineInfo:
+        # Not a cached_property, whose lock every instance shares before Python 3.12.
+        self._info = self._info or self._describe()
+        return self._info
+
+    def _describe(self) -> EngineInfo:
         reply = self._worker.wait(self._budget.deadline)
         if reply.result is None:
             self._budget.check_time()
@@ -64,7 +70,7 @@ class WorkerEngine:
         return EngineInfo(self._name, **reply.result)
 
     def build(self, build: Build) -> Outcome:
-        self._last_build = build
+        self._last_build = dataclasses.replace(build, load_plan=None, save_plan=None)
         self._builds += 1
         outcome = self._build(build)
         return self.build(build) if self._inherited_crash(outcome) else outcome
@@ -77,7 +83,7 @@ class WorkerEngine:
         return outcome
 
     def close(self) -> None:
-        self._worker.stop()
+        self._worker.close()
 
     def _inherited_crash(self, outcome: Outcome) -> bool:
         """An earlier engine may have corrupted the process, so only a fresh one's crash counts."""
@@ -102,7 +108,9 @@ class WorkerEngine:
             unfused=experiment.unfused,
             fresh=experiment.build_trial > 0,
             build_only=experiment.build_only,
-            engine_file=experiment.engine_file,
+            engine_file=str(build.load_plan or experiment.engine_file),
+            save_plan=str(build.save_plan or ""),
+            timing_cache=str(build.timing_cache or ""),
         )
         path.unlink()
         if reply.result is None:
@@ -120,6 +128,7 @@ class WorkerEngine:
             out=self._worker.new_file(),
             profile=experiment.profile,
             specialized=experiment.specialized,
+            timed=experiment.timed,
             unfused_bytes=_UNFUSED_BYTES,
         )
         if (result := reply.result) is None:
@@ -129,6 +138,7 @@ class WorkerEngine:
             read_tensors(result["tensors"]),
             unfused=read_tensors(result["unfused"]) if "unfused" in result else {},
             elsewhere=tuple(result.get("elsewhere", ())),
+            latency=result.get("latency"),
         )
 
     def _call(self, call: str, **arguments: Any) -> Reply:

@@ -21,6 +21,9 @@ class Build:
     precision_flag: str = ""  # These two only for a weakly typed engine.
     float32_nodes: tuple[str, ...] = ()
     share: float = 1.0  # Of the whole model's nodes.
+    load_plan: Path | None = None  # The engine as it was built earlier.
+    save_plan: Path | None = None
+    timing_cache: Path | None = None  # Ours, which is written too.
 
 
 class Engine(Protocol):
@@ -34,3 +37,6 @@ class Engine(Protocol):
 
     def run(self, feeds: Mapping[str, np.ndarray], experiment: Experiment) -> Outcome:
         """Runs the engine that was built last."""
+
+    def close(self) -> None:
+        """Ends whatever it is doing, for good."""

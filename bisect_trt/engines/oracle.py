@@ -3,20 +3,22 @@
 from __future__ import annotations
 
 import dataclasses
-import hashlib
-import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass
+from pathlib import Path
 
-import numpy as np
-
+from bisect_trt.engines import keys
 from bisect_trt.engines.budget import Budget
 from bisect_trt.engines.engine import Build, Engine
-from bisect_trt.experiment import Experiment, Oracle, Outcome, Status
+from bisect_trt.engines.journal import Journal, is_repeat, is_settled
+from bisect_trt.engines.station import Answer, Job, Spare, Station
+from bisect_trt.errors import BisectError
+from bisect_trt.experiment import Experiment, Outcome, Status
 from bisect_trt.graph import precision
 from bisect_trt.graph.extract import extract
 from bisect_trt.graph.index import Graph
-from bisect_trt.graph.weights import WeightFile
+from bisect_trt.graph.weights import WeightFile, external_files
 
 _REMEMBERED_BYTES = 1 << 29
 
@@ -29,75 +31,101 @@ class BuildEvent:
 
 
 class Bench:
-    """One engine and one budget, shared by the oracles of any number of graphs."""
+    """One engine and one budget, shared by the oracles of any number of graphs.
 
-    def __init__(self, engine: Engine, budget: Budget) -> None:
+    `spares` are more of the same engine. They only ever save time: an answer of theirs that the
+    state of the machine could have decided is thrown away.
+    """
+
+    def __init__(
+        self,
+        engine: Engine,
+        budget: Budget,
+        journal: Journal | None = None,
+        scratch: Path | None = None,
+        spares: Sequence[Engine] = (),
+    ) -> None:
         self.engine = engine
         self.budget = budget
+        self.journal = journal
         self.on_build: Callable[[BuildEvent], None] = lambda event: None
-        self._loaded: tuple[str, Outcome] | None = None
-        self._outcomes: dict[tuple[str, str], Outcome] = {}
+        self._main = Station(engine, journal, scratch)
+        self._spares = [Spare(spare, journal, scratch) for spare in spares]
+        self._foreseen: dict[str, Future[Answer]] = {}
+        self._outcomes: dict[str, Outcome] = {}
 
-    def oracle(self, graph: Graph, weights: WeightFile | None = None) -> Oracle:
+    def oracle(self, graph: Graph, weights: WeightFile | None = None) -> GraphOracle:
         """`weights` lies in the graph's own weights folder, and takes converted weights."""
-        convert = precision.weight_converter(graph, weights)
+        return GraphOracle(self, graph, weights)
 
-        def answer(experiment: Experiment) -> Outcome:
-            self.budget.check_time()
-            part = extract(graph, experiment)
-            config = experiment.config
-            by_flag = self.engine.info.lowers_by_flag(config)
-            wanted = precision.node_types(graph, experiment, lower=not by_flag)
-            precision.retype(part.model, graph, wanted, convert)
-            flag = config.precision if by_flag else ""
-            widened = sorted(experiment.widened & experiment.nodes) if flag else ()
-            build = Build(
-                part.model,
-                graph.weights_folder,
-                experiment,
-                flag,
-                tuple(graph.nodes[index].name for index in widened),
-                len(experiment.nodes) / max(len(graph.nodes), 1),
-            )
-            outcome = self._answer(build)
-            tensors = {part.outputs.get(name, name): v for name, v in outcome.tensors.items()}
-            return dataclasses.replace(outcome, tensors=tensors)
+    @property
+    def has_idle_spare(self) -> bool:
+        return any(spare.idle for spare in self._spares) and self.engine.info.repeatable_builds
 
-        return answer
-
-    def _answer(self, build: Build) -> Outcome:
-        experiment = build.experiment
-        engine_key = _engine_key(build)
-        key = (engine_key, "" if experiment.build_only else _run_key(experiment))
-        known = self._outcomes.get((engine_key, "")) or self._outcomes.get(key)
+    def answer(self, job: Job) -> Outcome:
+        known = self._outcomes.get(job.engine_key) or self._outcomes.get(job.key)
         if known is not None:
             return known
+        experiment = job.build.experiment
+        journal = None if is_repeat(experiment) else self.journal
+        if journal and (known := journal.outcome(job.engine_key) or journal.outcome(job.key)):
+            self.budget.recalled += 1
+            self._remember(job.key, known)
+            return known
 
-        start = time.monotonic()
-        builds = self._loaded is None or self._loaded[0] != engine_key
-        if builds:
+        answer = self._from_spare(job) or self._main.answer(job, self.budget.spend_build)
+        if answer.outcome.status is Status.OUT_OF_MEMORY and self._spares:
+            self.dismiss_spares()
+            answer = self._main.answer(job, self.budget.spend_build)
+        self.budget.runs += answer.ran
+        key = job.key if answer.ran else job.engine_key
+        if answer.outcome.status is not Status.OUT_OF_MEMORY and not experiment.timed:
+            self._remember(key, answer.outcome)
+        if journal:
+            journal.keep(key, answer.outcome)
+        if answer.built:
+            self.on_build(BuildEvent(experiment, answer.outcome, answer.seconds))
+        return answer.outcome
+
+    def foresee(self, job: Job) -> None:
+        """Starts on the job now, if a spare is idle and nothing else would answer it."""
+        for key in (job.engine_key, job.key):
+            if key in self._outcomes or key in self._foreseen:
+                return
+            if self.journal and self.journal.has(key):
+                return
+        spare = next((spare for spare in self._spares if spare.idle), None)
+        if spare is not None and self._main.holds != job.engine_key:
+            self._foreseen[job.key] = spare.begin(job)
+            self.budget.unused_builds += 1
+
+    def dismiss_spares(self) -> None:
+        spares, self._spares = self._spares, []
+        self._foreseen.clear()
+        for spare in spares:
+            spare.close()
+
+    def _from_spare(self, job: Job) -> Answer | None:
+        foreseen = self._foreseen.pop(job.key, None)
+        future = foreseen or next(
+            (s.begin(job) for s in self._spares if s.idle and s.holds == job.engine_key), None
+        )
+        if future is None:
+            return None
+        try:
+            answer = future.result()
+        except BisectError:
+            return None
+        if not is_settled(answer.outcome):
+            return None
+        self.budget.unused_builds -= foreseen is not None
+        if answer.built:
             self.budget.spend_build()
-            self._loaded = (engine_key, self.engine.build(build))
-        assert self._loaded is not None
-        outcome = built = self._loaded[1]
-        if built.failed or experiment.build_only or self.engine.info.cannot_run:
-            key = (engine_key, "")
-        else:
-            self.budget.runs += 1
-            ran = self.engine.run(experiment.feeds, experiment)
-            outcome = dataclasses.replace(ran, layers=built.layers)
-        if outcome.failed:
-            self._loaded = None
-        self._remember(key, outcome)
-        if builds:
-            self.on_build(BuildEvent(experiment, outcome, time.monotonic() - start))
-        return outcome
+        return answer
 
-    def _remember(self, key: tuple[str, str], outcome: Outcome) -> None:
-        if outcome.status is Status.OUT_OF_MEMORY:
-            return
+    def _remember(self, key: str, outcome: Outcome) -> None:
         self._outcomes[key] = outcome
-        sizes = {key: _bytes(kept) for key, kept in self._outcomes.items()}
+        sizes = {key: kept.size for key, kept in self._outcomes.items()}
         while sum(sizes.values()) > _REMEMBERED_BYTES and len(sizes) > 1:
             largest = max((other for other in sizes if other != key), key=sizes.__getitem__)
             if not sizes[largest]:
@@ -105,52 +133,71 @@ class Bench:
             del sizes[largest], self._outcomes[largest]
 
 
-def _bytes(outcome: Outcome) -> int:
-    return sum(v.nbytes for group in (outcome.tensors, outcome.unfused) for v in group.values())
+class GraphOracle:
+    """Turns one graph's experiments into jobs for a bench."""
 
+    def __init__(self, bench: Bench, graph: Graph, weights: WeightFile | None) -> None:
+        self._bench = bench
+        self._graph = graph
+        self._convert = precision.weight_converter(graph, weights)
+        self._weights = weights_digest(graph) if bench.journal else str(graph.weights_folder)
+        self._latest: tuple[object, Job, Mapping[str, str]] | None = None
 
-def _engine_key(build: Build) -> str:
-    experiment = build.experiment
-    settings = (
-        build.weights_folder,
-        build.float32_nodes,
-        experiment.config,
-        _profile_key(experiment),
-        experiment.unfused,
-        experiment.build_only,
-        experiment.engine_file,
-        experiment.build_trial,
-    )
-    return hashlib.sha256(build.model.SerializeToString() + repr(settings).encode()).hexdigest()
+    def __call__(self, experiment: Experiment) -> Outcome:
+        self._bench.budget.check_time()
+        job, names = self._job(experiment)
+        outcome = self._bench.answer(job)
+        tensors = {names.get(name, name): value for name, value in outcome.tensors.items()}
+        return dataclasses.replace(outcome, tensors=tensors)
 
+    def foresee(self, experiment: Callable[[], Experiment | None]) -> None:
+        if self._bench.has_idle_spare and (wanted := experiment()) is not None:
+            self._bench.foresee(self._job(wanted)[0])
 
-def _profile_key(experiment: Experiment) -> list[object]:
-    """Without a span an input is built for the size fed, and for its value if it may be a shape."""
-    key: list[object] = []
-    for profile in experiment.profiles or ({},):
-        for name, value in experiment.feeds.items():
-            span = profile.get(name)
-            small = value.dtype.kind in "iu" and value.ndim < 2 and value.size <= 8
-            held = small and not (span and span.values)
-            key += [span or value.shape, value.tolist() if held else None]
-    return key
-
-
-def _run_key(experiment: Experiment) -> str:
-    settings = (
-        experiment.run_trial,
-        experiment.profile,
-        experiment.specialized,
-    )
-    return f"{settings}{_digest(experiment.feeds)}"
-
-
-def _digest(tensors: Mapping[str, np.ndarray]) -> str:
-    digest = hashlib.sha256()
-    for name, value in tensors.items():
-        digest.update(repr((name, value.dtype, value.shape)).encode())
-        if value.dtype.kind == "O":
-            digest.update(repr(value.tolist()).encode())
+    def _job(self, experiment: Experiment) -> tuple[Job, Mapping[str, str]]:
+        # Repeated runs would otherwise each pay for a copy of the whole graph.
+        recipe = _recipe(experiment)
+        if self._latest is not None and self._latest[0] == recipe:
+            _, earlier, names = self._latest
+            build = dataclasses.replace(earlier.build, experiment=experiment)
+            engine = earlier.engine_key
         else:
-            digest.update(np.ascontiguousarray(value).reshape(-1).view(np.uint8).data)
-    return digest.hexdigest()
+            build, names = self._build(experiment)
+            engine = keys.engine_key(build, self._weights)
+        job = Job(
+            build, engine, engine if experiment.build_only else keys.run_key(engine, experiment)
+        )
+        self._latest = (recipe, job, names)
+        return job, names
+
+    def _build(self, experiment: Experiment) -> tuple[Build, Mapping[str, str]]:
+        graph, config = self._graph, experiment.config
+        part = extract(graph, experiment)
+        by_flag = self._bench.engine.info.lowers_by_flag(config)
+        wanted = precision.node_types(graph, experiment, lower=not by_flag)
+        precision.retype(part.model, graph, wanted, self._convert)
+        flag = config.precision if by_flag else ""
+        widened = sorted(experiment.widened & experiment.nodes) if flag else ()
+        build = Build(
+            part.model,
+            graph.weights_folder,
+            experiment,
+            flag,
+            tuple(graph.nodes[index].name for index in widened),
+            len(experiment.nodes) / max(len(graph.nodes), 1),
+        )
+        return build, part.outputs
+
+
+def weights_digest(graph: Graph) -> str:
+    files = external_files(graph.model.graph)
+    return keys.digest_of([keys.file_digest(graph.weights_folder / name) for name in files])
+
+
+def _recipe(experiment: Experiment) -> dict[str, object]:
+    """Equal for two experiments only if they differ in no more than which run they are.
+
+    Tensors go by identity, which holds since the latest job keeps them alive.
+    """
+    tensors = {"feeds": id(experiment.feeds), "constants": id(experiment.constants)}
+    return {**vars(experiment), **tensors, "run_trial": 0}

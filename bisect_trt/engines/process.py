@@ -21,7 +21,7 @@ import ml_dtypes
 import numpy as np
 
 from bisect_trt.engines.worker import wire
-from bisect_trt.errors import InputError
+from bisect_trt.errors import InconclusiveError, InputError
 
 _LAUNCHER = Path(__file__).with_name("worker") / "launch.py"
 _POLL_SECONDS = 0.2
@@ -54,6 +54,8 @@ class Worker:
         self._log = log
         self._process: subprocess.Popen[bytes] | None = None
         self._replies: queue.Queue[dict[str, Any] | None] = queue.Queue()
+        self._closing = threading.Lock()  # One thread may close it while another starts it.
+        self._closed = False
 
     @property
     def alive(self) -> bool:
@@ -67,9 +69,12 @@ class Worker:
         return self.wait(deadline)
 
     def send(self, call: str, **arguments: Any) -> None:
-        process = self._process or self._start()
+        with self._closing:
+            if self._closed:
+                raise _stopped()
+            process = self._process or self._start()
         assert process.stdin is not None
-        with contextlib.suppress(OSError):  # A dead worker is reported by wait().
+        with contextlib.suppress(OSError, ValueError):  # A dead worker is reported by wait().
             line = json.dumps({"call": call, **self._greeting, **arguments})
             process.stdin.write(line.encode() + b"\n")
             process.stdin.flush()
@@ -77,7 +82,8 @@ class Worker:
     def wait(self, deadline: Callable[[str], float]) -> Reply:
         """`deadline` gives the seconds allowed for each stage that the worker enters."""
         process = self._process  # An interrupt may stop the worker while another thread waits.
-        assert process is not None
+        if process is None:
+            raise _stopped()
         stage = "launch"
         due = time.monotonic() + deadline(stage)
         while True:
@@ -91,11 +97,16 @@ class Worker:
                     continue
                 message = None
             if message is None:
-                return self._post_mortem(stage)
+                return self._post_mortem(process, stage)
             if "entered" not in message:
                 return Reply(stage, **message)
             stage = message["entered"]
             due = time.monotonic() + deadline(stage)
+
+    def close(self) -> None:
+        with self._closing:
+            self._closed = True
+        self.stop()
 
     def stop(self) -> None:
         process, self._process = self._process, None
@@ -139,11 +150,10 @@ class Worker:
         threading.Thread(target=_forward, args=(pipe, self._replies), daemon=True).start()
         return self._process
 
-    def _post_mortem(self, stage: str) -> Reply:
-        assert self._process is not None
+    def _post_mortem(self, process: subprocess.Popen[bytes], stage: str) -> Reply:
         with contextlib.suppress(subprocess.TimeoutExpired):
-            self._process.wait(5)
-        status = self._process.returncode or 0
+            process.wait(5)
+        status = process.returncode or 0
         self.stop()
         try:
             cause = signal.Signals(-status).name
@@ -153,7 +163,15 @@ class Worker:
 
 
 def read_tensors(manifest: Mapping[str, Any]) -> dict[str, np.ndarray]:
-    return wire.read(manifest, lambda name: np.dtype(getattr(ml_dtypes, name, name)))
+    return wire.read(manifest, dtype_named)
+
+
+def dtype_named(name: str) -> np.dtype:
+    return np.dtype(getattr(ml_dtypes, name, name))
+
+
+def _stopped() -> InconclusiveError:
+    return InconclusiveError("The worker was stopped.")
 
 
 def _inherit(descriptor: int) -> tuple[int, dict[str, Any]]:

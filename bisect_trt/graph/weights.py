@@ -33,6 +33,10 @@ def is_external(tensor: TensorProto) -> bool:
     return tensor.data_location == TensorProto.EXTERNAL
 
 
+def external_files(graph: onnx.GraphProto) -> list[str]:
+    return sorted({_place(tensor)[0] for tensor in all_tensors(graph) if is_external(tensor)})
+
+
 def byte_size(tensor: TensorProto) -> int:
     name = TensorProto.DataType.Name(tensor.data_type)
     packed = 4 if name.endswith(("INT4", "E2M1")) else 2 if name.endswith("INT2") else 0

@@ -210,6 +210,8 @@ def _overall(findings: Findings, footer: str) -> Iterator[Row]:
     cost, environment = findings.cost, findings.environment
     where = filter(None, (environment.get("candidate"), environment.get("gpu")))
     spent = f"{cost.builds} build{'s' * (cost.builds != 1)} in {cost.seconds:.1f} s"
+    if cost.recalled:
+        spent += f" ({cost.recalled} from the journal)"
     yield "Run", _text(", ".join((spent, *where)), "dim")
     if footer:
         yield "Saved", _text(footer, "dim")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import itertools
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -57,26 +57,17 @@ class Scene:
 
     def attempt(self, marks: Iterable[str] = (), **changes: Any) -> Outcome:
         """One answer from the candidate, not yet judged."""
-        experiment = dataclasses.replace(self.experiment, **changes)
-        # An output that was spliced in is not the engine's work, so it is not asked for.
-        spliced = {
-            name: experiment.feeds[name]
-            for name in experiment.outputs
-            if name in experiment.feeds and name in self.graph.producer
-            if self.graph.producer[name] not in experiment.nodes
-        }
-        outputs = tuple(dict.fromkeys(n for n in (*experiment.outputs, *marks) if n not in spliced))
-        if not outputs:
-            return Outcome(Status.RAN, spliced)
-        if "outputs" in changes:
-            nodes = self.graph.ancestors(outputs, stop=self.given)
-            experiment = dataclasses.replace(experiment, nodes=frozenset(nodes))
-        if spliced or "outputs" in changes:
-            used = {*self.graph.read_by(experiment.nodes), *outputs}
-            feeds = {name: value for name, value in experiment.feeds.items() if name in used}
-            experiment = dataclasses.replace(experiment, feeds=feeds)
-        outcome = self.lab.oracle(dataclasses.replace(experiment, outputs=outputs))
+        experiment, spliced = self._asking(marks, changes)
+        outcome = Outcome(Status.RAN) if experiment is None else self.lab.oracle(experiment)
         return dataclasses.replace(outcome, tensors={**outcome.tensors, **spliced})
+
+    def foresee(self, marks: Iterable[str] = (), **changes: Any) -> None:
+        """Says that this attempt may come next, so that an idle worker can begin it."""
+        self.lab.oracle.foresee(lambda: self._asking(marks, changes)[0])
+
+    def foresee_other(self, make: Callable[[], Scene | None]) -> None:
+        """The same for a cut or a splice, which is only made if a worker is idle."""
+        self.lab.oracle.foresee(lambda: other._asking((), {})[0] if (other := make()) else None)
 
     def observe(self, marks: Iterable[str] = (), **changes: Any) -> Sighting:
         """On a flaky engine, tries until it is wrong or has been right often enough."""
@@ -161,6 +152,29 @@ class Scene:
     def as_fed(self, name: str, value: np.ndarray) -> np.ndarray:
         element = self.graph.element_type(name)
         return convert(value, numpy_type(element)) if element else value
+
+    def _asking(
+        self, marks: Iterable[str], changes: Mapping[str, Any]
+    ) -> tuple[Experiment | None, dict[str, np.ndarray]]:
+        """The experiment for the oracle, and the outputs that are spliced in and so not asked."""
+        experiment = dataclasses.replace(self.experiment, **changes)
+        spliced = {
+            name: experiment.feeds[name]
+            for name in experiment.outputs
+            if name in experiment.feeds and name in self.graph.producer
+            if self.graph.producer[name] not in experiment.nodes
+        }
+        outputs = tuple(dict.fromkeys(n for n in (*experiment.outputs, *marks) if n not in spliced))
+        if not outputs:
+            return None, spliced
+        if "outputs" in changes:
+            nodes = self.graph.ancestors(outputs, stop=self.given)
+            experiment = dataclasses.replace(experiment, nodes=frozenset(nodes))
+        if spliced or "outputs" in changes:
+            used = {*self.graph.read_by(experiment.nodes), *outputs}
+            feeds = {name: value for name, value in experiment.feeds.items() if name in used}
+            experiment = dataclasses.replace(experiment, feeds=feeds)
+        return dataclasses.replace(experiment, outputs=outputs), spliced
 
     def _fed(
         self, nodes: frozenset[int], outputs: tuple[str, ...], sources: list[str]

@@ -25,6 +25,13 @@ class Glimpse:
     doubtful: list[frozenset[int]]  # Layers with a result that matches nothing, in engine order.
 
 
+def foresee_glimpse(scene: Scene) -> None:
+    """Whatever the symptom will be, this is the first look at it."""
+    engine = scene.lab.engine
+    if engine.shows_unfused and not engine.cannot_run and not scene.lab.tactics.binary:
+        scene.foresee(unfused=True)
+
+
 def glimpse(scene: Scene, symptom: Symptom) -> Glimpse | None:
     lab, graph = scene.lab, scene.graph
     if not lab.engine.shows_unfused or scene.truth.elements > lab.tactics.max_marked_bytes:

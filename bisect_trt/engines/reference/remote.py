@@ -65,7 +65,7 @@ class RemoteReference:
         return evaluate
 
     def close(self) -> None:
-        self._worker.stop()
+        self._worker.close()
 
 
 def _decode(result: dict[str, Any]) -> Evaluation:

@@ -14,6 +14,7 @@ import onnxruntime as ort
 from . import wire
 from .gpu import describe_gpu
 from .serve import Channel, EngineError
+from .stopwatch import seconds_a_run
 
 _CLASSIC = "TensorrtExecutionProvider"
 _RTX_PLUGIN = "onnxruntime_ep_nv_tensorrt_rtx"
@@ -100,6 +101,8 @@ class Adapter:
         reply: dict[str, Any] = {"tensors": wire.write(request["out"], outputs)}
         if self.profiling:
             reply["elsewhere"] = self._nodes_run_elsewhere()
+        if request["timed"]:
+            reply["latency"] = seconds_a_run(lambda: self.session.run(names, feeds))
         return reply
 
     def _find_provider(self) -> None:

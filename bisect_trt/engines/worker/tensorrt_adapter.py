@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import importlib
 import json
@@ -14,6 +15,7 @@ import numpy as np
 from . import wire
 from .gpu import describe_gpu
 from .serve import Channel, EngineError
+from .stopwatch import seconds_a_run
 
 _NUMPY_NAMES = {
     "FLOAT": "float32",
@@ -49,6 +51,7 @@ class Adapter:
             "shows_unfused": hasattr(network, "mark_unfused_tensors_as_debug_tensors"),
             "repeatable_builds": self.rtx,
             "specializes": self.rtx,
+            "saves_plans": True,
             **self.device,
         }
 
@@ -58,6 +61,9 @@ class Adapter:
         self.errors.clear()
         self.unfused = request["unfused"]
         config = request["config"]
+        if os.access(os.path.dirname(request["timing_cache"]), os.W_OK):
+            self.timing_cache = request["timing_cache"]
+
         self.channel.enter("launch")
         self.polygraphy.load_plugins(config["plugins"])
         if request["engine_file"]:
@@ -77,6 +83,8 @@ class Adapter:
         )
         if "cannot_run" in self.device or request["build_only"]:
             return {}
+        if request["save_plan"]:
+            _save(plan, request["save_plan"])
         self.channel.enter("start")
         return self._load(plan)
 
@@ -111,7 +119,13 @@ class Adapter:
                 for name, raw in infer().items()
                 if isinstance(raw, FormattedArray)
             }
-        return {"tensors": wire.write(request["out"], outputs), "unfused": unfused.manifest}
+        reply = {"tensors": wire.write(request["out"], outputs), "unfused": unfused.manifest}
+        return {**reply, "latency": self._latency() if request["timed"] else None}
+
+    def _latency(self) -> float | None:
+        """The last run's buffers are still bound, so nothing is copied."""
+        context, stream = self.runner.context, self.runner.stream
+        return seconds_a_run(lambda: context.execute_async_v3(stream.ptr), stream.synchronize)
 
     def _install_logger(self) -> Any:
         trt, errors = self.trt, self.errors
@@ -284,6 +298,16 @@ class Adapter:
         self.runner.context.set_debug_listener(listener)
         self.runner.context.unfused_tensors_debug_state = True
         return listener
+
+
+def _save(plan: Any, path: str) -> None:
+    """A full disk costs only the journal's copy."""
+    with contextlib.suppress(OSError):
+        try:
+            with open(path, "wb") as file:
+                file.write(plan)
+        except OSError:
+            os.remove(path)
 
 
 def _reason(error: Any) -> str:

@@ -1,0 +1,147 @@
+"""Outcomes and built engines on disk, so that a run that was killed repeats no build."""
+
+from __future__ import annotations
+
+import json
+import os
+import shutil
+import zipfile
+from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from bisect_trt.engines.keys import digest_of, file_digest
+from bisect_trt.engines.process import dtype_named
+from bisect_trt.engines.store import Store
+from bisect_trt.experiment import Experiment, Layer, Outcome, Status
+
+FORMAT_VERSION = 1
+DEFAULT_BYTES = 4 << 30
+
+_WRITTEN_AT_ONCE_BYTES = 1 << 24
+_OWN_SIGNALS = ("SIGSEGV", "SIGABRT", "SIGFPE", "SIGILL")
+
+
+def default_folder() -> Path:
+    cache = os.environ.get("XDG_CACHE_HOME") or os.environ.get("LOCALAPPDATA")
+    return Path(cache or os.path.expanduser("~/.cache"), "bisect-trt", "journal")
+
+
+def is_settled(outcome: Outcome) -> bool:
+    """Whether the experiment alone decided it, and not the state of the machine."""
+    if outcome.status is Status.CRASH:
+        return any(name in outcome.message for name in _OWN_SIGNALS)
+    passing = (Status.TIMEOUT, Status.OUT_OF_MEMORY, Status.HARNESS_ERROR)
+    return outcome.status not in passing and "cuda error" not in outcome.message.lower()
+
+
+def is_repeat(experiment: Experiment) -> bool:
+    """Such an experiment is only worth anything if it is really made again."""
+    return bool(experiment.build_trial or experiment.run_trial or experiment.timed)
+
+
+class Journal:
+    """`scope` names what every answer depends on besides its experiment: engines and GPU."""
+
+    def __init__(self, store: Store, scope: Callable[[], str]) -> None:
+        self.store = store
+        self._scope = scope
+        self._writer = ThreadPoolExecutor(1)
+
+    def has(self, key: str) -> bool:
+        return self.store.has(self._entry("outcome", key))
+
+    def outcome(self, key: str) -> Outcome | None:
+        return self.store.read(self._entry("outcome", key), _decode)
+
+    def keep(self, key: str, outcome: Outcome) -> None:
+        if is_settled(outcome):
+            self._write("outcome", key, outcome.size, lambda archive: _encode(outcome, archive))
+
+    def fetch_plan(self, key: str, target: Path) -> bool:
+        def extract(archive: zipfile.ZipFile) -> bool:
+            with archive.open("plan") as source, target.open("wb") as file:
+                shutil.copyfileobj(source, file, 1 << 22)
+            return True
+
+        return bool(self.store.read(self._entry("plan", key), extract))
+
+    def keep_plan(self, key: str, plan: Path) -> None:
+        """Takes the file over."""
+
+        def insert(archive: zipfile.ZipFile) -> None:
+            with plan.open("rb") as source, archive.open("plan", "w", force_zip64=True) as file:
+                shutil.copyfileobj(source, file, 1 << 22)
+
+        self._write("plan", key, plan.stat().st_size, insert)
+        self._writer.submit(plan.unlink)
+
+    def timing_cache(self, users_cache: str) -> Path:
+        """Where a builder that picks kernels by timing keeps its picks, for later runs too."""
+        entry = self._entry("timing", users_cache and file_digest(users_cache))
+        return self.store.folder / f"{entry}.timing"
+
+    def close(self) -> None:
+        self._writer.shutdown()
+        self.store.prune()
+
+    def _entry(self, kind: str, key: str) -> str:
+        return digest_of(FORMAT_VERSION, self._scope(), kind, key)
+
+    def _write(
+        self, kind: str, key: str, size: int, encode: Callable[[zipfile.ZipFile], None]
+    ) -> None:
+        if size <= _WRITTEN_AT_ONCE_BYTES:
+            self.store.write(self._entry(kind, key), size, encode)
+        else:
+            self._writer.submit(self.store.write, self._entry(kind, key), size, encode)
+
+
+def _encode(outcome: Outcome, archive: zipfile.ZipFile) -> None:
+    def tensors(group: str, values: Mapping[str, np.ndarray]) -> dict[str, Any]:
+        described = {}
+        for position, (name, value) in enumerate(values.items()):
+            entry: dict[str, Any] = {"dtype": value.dtype.name, "shape": value.shape}
+            if value.dtype.kind in "OU":
+                entry["strings"] = [str(item) for item in value.flat]
+            else:
+                entry["member"] = f"{group}/{position}"
+                with archive.open(entry["member"], "w", force_zip64=True) as file:
+                    file.write(np.ascontiguousarray(value).reshape(-1).view(np.uint8).data)
+            described[name] = entry
+        return described
+
+    header = {
+        "status": outcome.status.value,
+        "stage": outcome.stage,
+        "message": outcome.message,
+        "named_nodes": dict(outcome.named_nodes),
+        "layers": [(layer.name, layer.nodes, layer.outputs) for layer in outcome.layers],
+        "elsewhere": outcome.elsewhere,
+        "tensors": tensors("tensors", outcome.tensors),
+        "unfused": tensors("unfused", outcome.unfused),
+    }
+    archive.writestr("outcome.json", json.dumps(header))
+
+
+def _decode(archive: zipfile.ZipFile) -> Outcome:
+    def tensor(entry: dict[str, Any]) -> np.ndarray:
+        if "strings" in entry:
+            return np.array(entry["strings"], object).reshape(entry["shape"])
+        data = np.frombuffer(archive.read(entry["member"]), np.uint8)
+        return data.view(dtype_named(entry["dtype"])).reshape(entry["shape"])
+
+    header = json.loads(archive.read("outcome.json"))
+    return Outcome(
+        Status(header["status"]),
+        {name: tensor(entry) for name, entry in header["tensors"].items()},
+        header["stage"],
+        header["message"],
+        header["named_nodes"],
+        tuple(Layer(name, tuple(nodes), tuple(made)) for name, nodes, made in header["layers"]),
+        {name: tensor(entry) for name, entry in header["unfused"].items()},
+        tuple(header["elsewhere"]),
+    )

@@ -1,0 +1,100 @@
+"""Digests that say when two experiments need the same engine, or have the same answer.
+
+Journals on users' disks are found by these keys, so what goes into one must not change.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import hashlib
+import json
+from collections.abc import Mapping
+from pathlib import Path
+
+import numpy as np
+
+from bisect_trt.engines.engine import Build
+from bisect_trt.experiment import BuildConfig, Experiment
+
+
+def digest_of(*parts: object) -> str:
+    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
+
+
+def file_digest(path: Path | str) -> str:
+    status = Path(path).stat()
+    return _read_digest(str(path), status.st_ino, status.st_size, status.st_ctime_ns)
+
+
+def engine_key(build: Build, weights: str) -> str:
+    """`weights` stands for the external data that the model refers to."""
+    experiment = build.experiment
+    return digest_of(
+        hashlib.sha256(build.model.SerializeToString()).hexdigest(),
+        weights,
+        build.float32_nodes,
+        _settings(experiment.config),
+        _ranges(experiment),
+        experiment.unfused,
+        experiment.build_only,
+        experiment.engine_file and file_digest(experiment.engine_file),
+        experiment.build_trial,
+    )
+
+
+def run_key(engine: str, experiment: Experiment) -> str:
+    return digest_of(
+        engine,
+        experiment.run_trial,
+        experiment.profile,
+        experiment.specialized,
+        experiment.timed,
+        _tensors(experiment.feeds),
+    )
+
+
+@functools.lru_cache(256)
+def _read_digest(path: str, *version: int) -> str:
+    digest = hashlib.sha256()
+    with open(path, "rb") as file:
+        while block := file.read(1 << 22):
+            digest.update(block)
+    return digest.hexdigest()
+
+
+def _settings(config: BuildConfig) -> dict[str, object]:
+    """Only those that are set, so that a new setting changes no earlier key."""
+    unset = dataclasses.asdict(BuildConfig())
+    settings = {k: v for k, v in dataclasses.asdict(config).items() if v != unset[k]}
+    if config.plugins:
+        settings["plugins"] = [file_digest(path) for path in config.plugins]
+    if config.timing_cache:
+        settings["timing_cache"] = file_digest(config.timing_cache)
+    return settings
+
+
+def _ranges(experiment: Experiment) -> list[object]:
+    """Without a span an input is built for the size fed, and for its value if it may be a shape."""
+    ranges: list[object] = []
+    for profile in experiment.profiles or ({},):
+        for name, value in experiment.feeds.items():
+            span = profile.get(name)
+            small = value.dtype.kind in "iu" and value.ndim < 2 and value.size <= 8
+            held = small and not (span and span.values)
+            ranges += [
+                (span.shapes, span.values) if span else value.shape,
+                value.tolist() if held else None,
+            ]
+    return ranges
+
+
+def _tensors(tensors: Mapping[str, np.ndarray]) -> str:
+    digest = hashlib.sha256()
+    for name, value in tensors.items():
+        digest.update(json.dumps((name, value.dtype.name, value.shape)).encode())
+        if value.dtype.kind == "O":
+            digest.update(repr(value.tolist()).encode())
+        else:
+            digest.update(np.ascontiguousarray(value).reshape(-1).view(np.uint8).data)
+    return digest.hexdigest()

@@ -1,0 +1,114 @@
+"""One engine, and what it holds: builds only if neither it nor the journal has the build."""
+
+from __future__ import annotations
+
+import dataclasses
+import time
+import uuid
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+
+from bisect_trt.engines.engine import Build, Engine
+from bisect_trt.engines.journal import Journal
+from bisect_trt.experiment import Outcome
+
+
+@dataclass(frozen=True, eq=False)
+class Job:
+    build: Build
+    engine_key: str
+    key: str  # Equal to `engine_key` if the engine is not to be run.
+
+
+@dataclass(frozen=True, eq=False)
+class Answer:
+    outcome: Outcome
+    built: bool
+    ran: bool
+    seconds: float
+
+
+class Station:
+    def __init__(
+        self, engine: Engine, journal: Journal | None = None, scratch: Path | None = None
+    ) -> None:
+        self.engine = engine
+        self.holds = ""  # The key of the engine that is loaded, or being built.
+        self._journal = journal if scratch else None
+        self._scratch = scratch or Path()
+        self._loaded: Outcome | None = None
+
+    def answer(self, job: Job, before_build: Callable[[], None] = lambda: None) -> Answer:
+        start, experiment = time.monotonic(), job.build.experiment
+        built = False
+        if self.holds != job.engine_key or self._loaded is None:
+            self._loaded = self._from_plan(job)
+            if self._loaded is None:
+                before_build()
+                self._loaded, built = self._build(job), True
+            self.holds = job.engine_key
+
+        outcome = self._loaded
+        ran = not (outcome.failed or experiment.build_only or self.engine.info.cannot_run)
+        if ran:
+            result = self.engine.run(experiment.feeds, experiment)
+            outcome = dataclasses.replace(result, layers=outcome.layers)
+        if outcome.failed:
+            self.holds, self._loaded = "", None
+        return Answer(outcome, built, ran, time.monotonic() - start)
+
+    def _plan_file(self, job: Job) -> Path | None:
+        experiment, info = job.build.experiment, self.engine.info
+        never_run = experiment.build_only or info.cannot_run
+        if never_run or experiment.build_trial or experiment.engine_file or not info.saves_plans:
+            return None
+        return self._scratch / f"{uuid.uuid4().hex}.plan"
+
+    def _from_plan(self, job: Job) -> Outcome | None:
+        if self._journal is None or (plan := self._plan_file(job)) is None:
+            return None
+        try:
+            if not self._journal.fetch_plan(job.engine_key, plan):
+                return None
+            outcome = self.engine.build(dataclasses.replace(job.build, load_plan=plan))
+            return None if outcome.failed else outcome
+        finally:
+            plan.unlink(missing_ok=True)
+
+    def _build(self, job: Job) -> Outcome:
+        if self._journal is None:
+            return self.engine.build(job.build)
+        plan = self._plan_file(job)
+        timing = None
+        if not self.engine.info.repeatable_builds:
+            timing = self._journal.timing_cache(job.build.experiment.config.timing_cache)
+        outcome = self.engine.build(
+            dataclasses.replace(job.build, save_plan=plan, timing_cache=timing)
+        )
+        if plan is not None and plan.exists():
+            self._journal.keep_plan(job.engine_key, plan)
+        return outcome
+
+
+class Spare(Station):
+    """A station with a thread of its own, for experiments that may be wanted next."""
+
+    def __init__(self, engine: Engine, journal: Journal | None, scratch: Path | None) -> None:
+        super().__init__(engine, journal, scratch)
+        # One thread for good: Linux ends a worker with the thread that started it.
+        self._thread = ThreadPoolExecutor(1)
+        self._latest: Future[Answer] | None = None
+
+    @property
+    def idle(self) -> bool:
+        return self._latest is None or self._latest.done()
+
+    def begin(self, job: Job) -> Future[Answer]:
+        self._latest = self._thread.submit(self.answer, job)
+        return self._latest
+
+    def close(self) -> None:
+        self.engine.close()
+        self._thread.shutdown()
