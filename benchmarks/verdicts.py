@@ -12,6 +12,7 @@ from dataclasses import dataclass
 
 from benchmarks.simulation import scenarios
 from benchmarks.simulation.harness import simulate
+from bisect_trt.experiment import BuildConfig
 from bisect_trt.search.lab import Tactics
 
 
@@ -29,7 +30,8 @@ def diagnose(scenario, seed=0):
     good = scenario.good_outputs and network.model(scenario.good_outputs, rename=True)
     model = network.model(scenario.outputs)
     tactics = Tactics(rebuilds=scenario.rebuilds)
-    return simulate(model, {"x": network.input}, scenario.engine(seed), good, tactics)
+    asked = {"config": BuildConfig(scenario.precision), "expected": scenario.expected}
+    return simulate(model, {"x": network.input}, scenario.engine(seed), good, tactics, **asked)
 
 
 def grade(scenario, findings):
@@ -43,7 +45,8 @@ def grade(scenario, findings):
         false_claim = not _claims_hold(scenario, finding)
         if finding.proven and (false_claim or not named <= guilty):
             return "wrong, proven"
-        wrong = wrong or false_claim or not named & guilty
+        wrong = wrong or false_claim or not (named & guilty or answer)
+        wrong = wrong or bool(answer and answer.cause and answer.cause != finding.cause)
         exact = exact and (
             answer is not None
             and (finding.kind, finding.proven) == (answer.kind, answer.proven)

@@ -14,7 +14,7 @@ from bisect_trt.diagnose.problem import Problem, Workshop
 from bisect_trt.diagnose.versions import diagnose_under_each
 from bisect_trt.engines.budget import Budget
 from bisect_trt.engines.keys import file_digest
-from bisect_trt.errors import InconclusiveError
+from bisect_trt.errors import BisectError, InconclusiveError
 from bisect_trt.findings import Findings
 from bisect_trt.request import Request
 
@@ -27,12 +27,19 @@ def investigate(
     book: Casebook,
     log: Path | None = None,
     afterwards: Afterwards | None = None,
+    saved: Findings | None = None,
 ) -> Findings:
-    """`afterwards` runs while the engines are still up."""
+    """`afterwards` runs while the engines are still up. `saved` stands in for the diagnosis."""
     with equip(request, budget, log) as equipment:
         problem, workshops = _set_up(equipment, book)
         try:
-            workshop = diagnose_under_each(problem, workshops, equipment, book)
+            if saved is None:
+                workshop = diagnose_under_each(problem, workshops, equipment, book)
+            else:
+                workshop = next(iter(workshops.values()))
+                workshop.bench.on_build = book.built
+                book.adopt(saved)
+                book.set(environment=equipment.environment(workshop))
             if afterwards is not None:
                 afterwards(problem, workshop, book)
         except InconclusiveError as stop:
@@ -48,8 +55,12 @@ def investigate(
 def _set_up(equipment: Equipment, book: Casebook) -> tuple[Problem, dict[str, Workshop]]:
     request = equipment.request
     notes: list[str] = []
+    try:  # The engines start while the model loads, but an error in the model is told first.
+        workshops = {python: equipment.workshop(python) for python in request.python or ("",)}
+    except BisectError:
+        read_problem(request, equipment.scratch, notes)
+        raise
     problem = read_problem(request, equipment.scratch, notes)
-    workshops = {python: equipment.workshop(python) for python in request.python or ("",)}
     engine = next(iter(workshops.values())).bench.engine.info
     unhonoured = (*problem.unhonoured, *unsupported_settings(problem, engine.name))
     if unhonoured:
@@ -60,7 +71,7 @@ def _set_up(equipment: Equipment, book: Casebook) -> tuple[Problem, dict[str, Wo
         notes.append(f"--{precision} {how}. The reference runs the FP32 original.")
     for note in notes:
         book.note(note)
-    book.set(model=_identify(request.model, problem))
+    book.set(model=_identify(request.model, problem), flags=request.flags(saved=True))
     return dataclasses.replace(problem, unhonoured=unhonoured), workshops
 
 

@@ -148,6 +148,32 @@ class Cost:
 
 
 @dataclass(frozen=True)
+class Attempt:
+    remedy: str
+    result: str
+    latency: float | None = None
+
+
+@dataclass(frozen=True)
+class Fix:
+    status: Literal["fixed", "not needed", "not fixed", "unverified"]
+    summary: str
+    next_step: str = ""
+    path: str = ""  # The model that was written.
+    changes: tuple[str, ...] = ()
+    float32_nodes: tuple[str, ...] = ()
+    flags: tuple[str, ...] = ()  # For trtexec, to build the written model.
+    older_flags: tuple[str, ...] = ()  # To the same end on the original, if weakly typed.
+    before: tuple[Measurement, ...] = ()
+    after: tuple[Measurement, ...] = ()  # The worst over `covers`.
+    covers: tuple[str, ...] = ()
+    latency_before: float | None = None  # Seconds a run.
+    latency_after: float | None = None
+    latency_float32: float | None = None  # With every node in FP32.
+    attempts: tuple[Attempt, ...] = ()
+
+
+@dataclass(frozen=True)
 class Findings:
     verdict: Verdict
     findings: tuple[Finding, ...] = ()
@@ -165,6 +191,8 @@ class Findings:
     checklist: tuple[str, ...] = ()
     experiments: tuple[BuildRecord, ...] = ()
     format_version: int = FORMAT_VERSION
+    flags: tuple[str, ...] | None = None  # Those of the run, less its budgets.
+    fix: Fix | None = None
 
     @property
     def exit_status(self) -> int:

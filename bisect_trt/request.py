@@ -3,10 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from pathlib import Path
+from typing import Any
 
 CANDIDATES = ("tensorrt", "tensorrt-rtx", "onnxruntime", "onnxruntime-tensorrt")
+# These say how much to spend and where, and so are no part of what was asked.
+_SPENDING = frozenset(
+    "max_builds time_limit build_timeout workers journal journal_size no_journal".split()
+)
 
 
 @dataclass(frozen=True)
@@ -52,3 +57,24 @@ class Request:
     journal: Path | None = None
     journal_size: str | None = None
     no_journal: bool = False
+
+    def changes(self, saved: bool = False) -> dict[str, Any]:
+        """The fields that are not at their default. `saved`: only those that findings keep."""
+        return {
+            field.name: value
+            for field in fields(self)[1:]
+            if (value := getattr(self, field.name)) not in (field.default, [])
+            and not (saved and field.name in _SPENDING)
+        }
+
+    def flags(self, saved: bool = False) -> tuple[str, ...]:
+        """As they would be typed after the model."""
+        return tuple(
+            flag_of(name) if item is True else f"{flag_of(name)}={item}"
+            for name, value in self.changes(saved).items()
+            for item in (value if isinstance(value, list | tuple) else [value])
+        )
+
+
+def flag_of(field: str) -> str:
+    return "--input" if field == "inputs" else "--" + field.replace("_", "-")

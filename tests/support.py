@@ -34,6 +34,18 @@ def named(findings):
     return [[node.name for node in finding.nodes] for finding in findings.findings]
 
 
+def session_of(model, optimised=False):
+    options = ort.SessionOptions()
+    if not optimised:
+        options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options.log_severity_level = 4
+    return ort.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
+
+
+def run_on_ort(model, feeds, optimised=False):
+    return session_of(model, optimised).run(None, feeds)
+
+
 class TamperedEngine:
     """Unoptimised ONNX Runtime, with `edit(node, build)` applied to each node before the build."""
 
@@ -49,12 +61,7 @@ class TamperedEngine:
         for node in list(all_nodes(model.graph.node)):
             if refusal := self.edit(node, build):
                 return refusal
-        options = ort.SessionOptions()
-        options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
-        options.log_severity_level = 4
-        self.session = ort.InferenceSession(
-            model.SerializeToString(), options, ["CPUExecutionProvider"]
-        )
+        self.session = session_of(model)
         return Outcome(Status.BUILT)
 
     def run(self, feeds, experiment):

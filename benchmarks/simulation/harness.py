@@ -19,7 +19,9 @@ from bisect_trt.search.lab import Tactics
 _KERNELS = Kernels()
 
 
-def simulate(model, feeds, engine, good=None, tactics=None, budget=None, **problem):
+def simulate(
+    model, feeds, engine, good=None, tactics=None, budget=None, afterwards=None, **problem
+):
     budget = budget or Budget()
     with tempfile.TemporaryDirectory() as folder:
 
@@ -32,6 +34,9 @@ def simulate(model, feeds, engine, good=None, tactics=None, budget=None, **probl
         workshop = Workshop(Bench(engine, budget), reference, Path(folder), tactics or Tactics())
         book = Casebook(budget)
         workshop.bench.on_build = book.built
-        samples = [Sample("sample", feeds)]
+        samples = [Sample("sample", feeds, problem.pop("expected", {}))]
         problem = Problem(graph_of(model), samples, good=good and graph_of(good), **problem)
-        return diagnose(problem, workshop, book)
+        diagnose(problem, workshop, book)
+        if afterwards:
+            afterwards(problem, workshop, book)
+        return book.findings()

@@ -78,6 +78,12 @@ class Network:
         self.parents.append(list(sources))
         return index
 
+    def value(self, index):
+        return self._values[f"t{index}"]
+
+    def size(self, index):
+        return np.sqrt(np.mean(self.value(index) ** 2))
+
     def add_split(self, source):
         """A Split, and the nodes that join its halves again. Returns the Split and the join."""
         split = self.add([source], "Split")

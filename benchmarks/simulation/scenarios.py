@@ -21,6 +21,7 @@ class Answer:
     proven: bool = True
     triggers: tuple = ()
     hidden: bool = False
+    cause: str = ""
 
 
 @dataclass
@@ -34,6 +35,8 @@ class Scenario:
     rebuilds: int | None = None
     only_on_input: bool = False
     unfused: bool = False
+    precision: str = ""  # As --fp16 or --bf16 would ask.
+    expected: dict = field(default_factory=dict)
 
     def engine(self, seed=0):
         return SimulatedEngine(self.rules, seed, self.unfused, repeatable=self.rebuilds is None)
@@ -89,6 +92,11 @@ class Draft:
         chain = self.chain(int(self.rng.integers(2, 5)))
         self.plant(chain[-1], chain, fused=tags(chain), answer={"hidden": True})
         return chain
+
+    def end_in_precision_fault(self, last, nodes, cause, proven=True):
+        self.scenario.outputs = [self.head(last, 6)[-1]]
+        answer = Answer(frozenset(tags(nodes)), "precision", proven, cause=cause)
+        self.scenario.answers.append(answer)
 
     def add_outputs(self, *outputs):
         bystander = self.head(self.node(), 1)[0]
@@ -218,16 +226,62 @@ def fp16_overflow(draft):
     network = draft.network
     large = network.add([network.add([draft.last], "Mul", 300.0)], "Mul", 900.0)
     back = network.add([network.add([large], "Mul", 1 / 900)], "Mul", 1 / 300)
-    draft.scenario.outputs = [draft.head(back, 6)[-1]]
-    draft.scenario.answers.append(Answer(frozenset(tags([large])), "precision"))
+    draft.end_in_precision_fault(back, [large], "overflow")
 
 
 def fp16_underflow(draft):
     network = draft.network
     small = network.add([network.add([draft.last], "Mul", 2.0**-11)], "Mul", 2.0**-14)
     back = network.add([network.add([small], "Mul", 2.0**14)], "Mul", 2.0**11)
-    draft.scenario.outputs = [draft.head(back, 6)[-1]]
-    draft.scenario.answers.append(Answer(frozenset(tags([small])), "precision"))
+    draft.end_in_precision_fault(back, [small], "underflow")
+
+
+def fp16_cancellation(draft):
+    """An offset that is added and taken off again takes the value's digits with it."""
+    network = draft.network
+    offset = 4096 * network.size(draft.last)
+    back = network.add([network.add([draft.last], "Add", offset)], "Sub", offset)
+    draft.end_in_precision_fault(back, [back], "cancellation", proven=False)
+
+
+def fp16_drift(draft):
+    """Each of many nodes keeps the signal, and doubles whatever has strayed from it."""
+    network, last = draft.network, draft.last
+    rows = network.value(last)
+    along = np.linalg.pinv(rows) @ rows
+    for _ in range(12):
+        last = network.add([last], "MatMul", 2 * np.eye(len(along)) - along)
+    draft.end_in_precision_fault(last, [], "drift", proven=False)
+
+
+def fp16_clamped_constant(draft):
+    """An FP32 model under --fp16, in which only a constant is out of range."""
+    network = draft.network
+    large = network.add([network.add([draft.last], "Mul", 2.0**-10)], "Mul", 2.0**20)
+    draft.scenario.precision = "fp16"
+    draft.end_in_precision_fault(network.add([large], "Mul", 2.0**-10), [large], "clamped constant")
+
+
+def quantiser_saturation(draft):
+    """The range covers a third of the values' own. The user expects the float model's outputs."""
+    network = draft.network
+    positive = network.add([draft.last], "Abs")
+    scale = network.value(positive).max() / 3 / 255
+    quantised = network.add([positive], "QuantizeLinear", scale)
+    restored = network.add([quantised], "DequantizeLinear", scale)
+    draft.end_in_precision_fault(restored, [quantised], "saturation")
+    model = network.model(draft.scenario.outputs)
+    for node in model.graph.node:
+        if node.op_type.endswith("Linear"):
+            node.op_type = "Identity"
+            del node.input[1:]
+    (engine := SimulatedEngine()).load(model)
+    draft.scenario.expected = engine.run({"x": network.input}).tensors
+
+
+def bf16_healthy(draft):
+    draft.scenario.precision = "bf16"
+    draft.scenario.verdict = "agree"
 
 
 HALF = {"dtype": np.float16}
@@ -257,6 +311,11 @@ KINDS = {
     "fp16_plain": (plain, HALF),
     "fp16_overflow": (fp16_overflow, HALF),
     "fp16_underflow": (fp16_underflow, HALF),
+    "fp16_cancellation": (fp16_cancellation, HALF),
+    "fp16_drift": (fp16_drift, HALF),
+    "fp16_clamped_constant": (fp16_clamped_constant, {}),
+    "quantiser_saturation": (quantiser_saturation, {}),
+    "bf16_healthy": (bf16_healthy, {}),
 }
 
 

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from bisect_trt.graph.types import dimensions
+from bisect_trt.inputs.trtexec import show_shapes
 from bisect_trt.numerics.compare import State
 from bisect_trt.numerics.rounding import convert, is_float
 from bisect_trt.numerics.symptom import WrongTensor
@@ -76,7 +77,7 @@ def commands(settings: Mapping[str, Any], inputs: list[str]) -> dict[str, str]:
         polygraphy += ["--plugins", Path(plugin).name]
     for position, bound in enumerate(_BOUNDS if ranges else ()):
         shapes = {name: bounds[position] for name, bounds in ranges.items()}
-        trtexec.append(f"--{bound}Shapes={_trtexec_shapes(shapes)}")
+        trtexec.append(f"--{bound}Shapes={show_shapes(shapes)}")
         polygraphy += [
             f"--trt-{bound}-shapes",
             *(f"{n}:{list(s)}".replace(" ", "") for n, s in shapes.items()),
@@ -84,7 +85,7 @@ def commands(settings: Mapping[str, Any], inputs: list[str]) -> dict[str, str]:
 
     if ranges:
         trtexec.append(
-            f"--shapes={_trtexec_shapes({name: settings['shapes'][name] for name in ranges})}"
+            f"--shapes={show_shapes({name: settings['shapes'][name] for name in ranges})}"
         )
     if inputs:
         files = ",".join(f"{name}:input_{position}.bin" for position, name in enumerate(inputs))
@@ -96,10 +97,6 @@ def commands(settings: Mapping[str, Any], inputs: list[str]) -> dict[str, str]:
         polygraphy += ["--load-outputs", "expected.json", "--rtol", "0", "--atol", atol]
     switch = "POLYGRAPHY_USE_TENSORRT_RTX=1 " if rtx else ""
     return {"trtexec": shlex.join(trtexec), "Polygraphy": switch + shlex.join(polygraphy)}
-
-
-def _trtexec_shapes(shapes: Mapping[str, Any]) -> str:
-    return ",".join(f"{name}:{'x'.join(map(str, shape))}" for name, shape in shapes.items())
 
 
 def _profiles(scene: Scene) -> list[dict[str, Any]]:

@@ -5,15 +5,16 @@ from __future__ import annotations
 import argparse
 import dataclasses
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
+from bisect_trt.errors import InputError
 from bisect_trt.request import CANDIDATES, Request
 
 
-def add_problem_flags(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", type=Path, help="the ONNX file")
+def add_problem_flags(parser: argparse.ArgumentParser, model: str = "the ONNX file") -> None:
+    parser.add_argument("model", type=Path, help=model)
 
     def group(title: str) -> Callable[..., object]:
         return parser.add_argument_group(title).add_argument
@@ -92,6 +93,25 @@ def add_problem_flags(parser: argparse.ArgumentParser) -> None:
     add("--journal", type=Path, metavar="DIR", help="default: ~/.cache/bisect-trt/journal")
     add("--journal-size", metavar="SIZE", help="the most that it holds (4G)")
     add("--no-journal", action="store_true", help="neither recall nor keep any build")
+
+
+def add_result_flags(parser: argparse.ArgumentParser) -> Callable[..., object]:
+    """Returns the function that adds more to their group."""
+    add = parser.add_argument_group("results").add_argument
+    add("--json", type=Path, metavar="FILE", help="default: MODEL.findings.json, under a new name")
+    return add
+
+
+def parse_flags(model: Path, flags: Sequence[str], whose: str) -> Request:
+    """For flags that come from a file, where a mistake must not end the process."""
+
+    class Parser(argparse.ArgumentParser):
+        def error(self, message: str) -> NoReturn:
+            raise InputError(f"{whose} are not valid: {message}.", "See `bisect-trt run --help`.")
+
+    parser = Parser(add_help=False, allow_abbrev=False)
+    add_problem_flags(parser)
+    return dataclasses.replace(request_from(parser.parse_args(["model", *flags])), model=model)
 
 
 def request_from(arguments: argparse.Namespace) -> Request:

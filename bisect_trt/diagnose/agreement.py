@@ -15,7 +15,7 @@ from bisect_trt.inputs.conform import show_shape
 from bisect_trt.numerics.symptom import Match, WrongTensor
 from bisect_trt.search.scene import Sighting
 
-_NOTABLE_ERROR = 0.03
+NOTABLE_ERROR = 0.03
 
 
 def conclude_agreement(problem: Problem, seen: list[Observation], book: Casebook) -> None:
@@ -41,7 +41,7 @@ def conclude_agreement(problem: Problem, seen: list[Observation], book: Casebook
             "Check your own engine file with --engine.",
         )
     worst = max(found.error for found in compared)
-    if worst > _NOTABLE_ERROR:
+    if worst > NOTABLE_ERROR:
         book.warn(
             f"An output is off by {worst:.0%}. Rounding explains that, but it may matter to you."
         )

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from bisect_trt.diagnose.stage import Stage
 from bisect_trt.engines.budget import Budget
 from bisect_trt.engines.oracle import BuildEvent
 from bisect_trt.findings import BuildRecord, Cost, Finding, Findings, Verdict
@@ -37,6 +38,7 @@ class Casebook:
         self.cases: list[Case] = []
         self.on_progress: Callable[[Progress], None] = lambda progress: None
         self.on_change: Callable[[], None] = lambda: None
+        self.stage: Stage | None = None  # The whole model's, with what the reference knows of it.
         self._budget = budget
         self._step = "load"
         self._shapes = ""
@@ -48,7 +50,7 @@ class Casebook:
         ordered = sorted(self.cases, key=lambda case: min(case.nodes, default=-1))
         return dataclasses.replace(
             self._findings,
-            findings=tuple(case.finding for case in ordered),
+            findings=(*self._findings.findings, *(case.finding for case in ordered)),
             suspects=tuple((self._suspects or ())[:_LISTED_SUSPECTS]),
             cost=Cost(
                 budget.builds,
@@ -58,6 +60,16 @@ class Casebook:
                 budget.unused_builds,
             ),
         )
+
+    def aside(self) -> Casebook:
+        """For a diagnosis of something else, which shows its progress but has its own record."""
+        other = Casebook(self._budget)
+        other.on_progress = self.on_progress
+        return other
+
+    def adopt(self, saved: Findings) -> None:
+        kept = ("verdict", "findings", "summary", "next_step", "complete", "outputs", "covers")
+        self.set(**{name: getattr(saved, name) for name in kept})
 
     def step(self, name: str) -> None:
         self._step = name
@@ -88,7 +100,7 @@ class Casebook:
 
     def add(self, case: Case, verdict: Verdict) -> int:
         """Returns the case's number, by which it can be amended as more is learnt."""
-        if not self.cases:
+        if not self.cases and not self._findings.findings:
             self.set(verdict=verdict, summary=case.finding.summary)
         self.cases.append(case)
         self._suspects = None
@@ -121,9 +133,11 @@ class Casebook:
         self.close(self._findings.verdict, summary)
 
     def cut_short(self, reason: str, next_step: str = "") -> None:
-        if self.cases:
+        if self.cases or self._findings.findings:
             self.conclude()
             self.warn(f"{reason} There may be more to find. {next_step}".strip())
+        elif self._findings.verdict == "agree" and self._findings.fix:
+            self.warn(f"{reason} {next_step}".strip())
         else:
             wrong = [
                 m.tensor for m in self._findings.outputs if m.state not in ("right", "unjudged")

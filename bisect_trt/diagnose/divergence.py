@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import dataclasses
 
-from bisect_trt.diagnose import explain
+from bisect_trt.diagnose import explain, races
 from bisect_trt.diagnose.casebook import Casebook
 from bisect_trt.diagnose.describe import listing
 from bisect_trt.diagnose.hunt import Culprit, hunt
 from bisect_trt.errors import InconclusiveError
 from bisect_trt.numerics.evaluation import Question
 from bisect_trt.numerics.symptom import Symptom
+from bisect_trt.search.locate import Lead
 from bisect_trt.search.prove import Standing, prove, without_fault
 from bisect_trt.search.scene import Scene, Sighting
 
@@ -19,13 +20,16 @@ _MOST_FAULTS = 10
 
 def find_faults(scene: Scene, sighting: Sighting, context: explain.Context, book: Casebook) -> None:
     _check_reference(scene, sighting.symptom)
+    leads: list[Lead] = []
+    if scene.lab.runs_differ and races.settle(scene, sighting, context, book, leads):
+        return
     pending = [(scene, sighting, sighting.symptom, True)]
     masked: list[Culprit] = []
     while pending:
         if len(book.cases) + len(masked) >= _MOST_FAULTS:
             raise InconclusiveError(f"The search stopped after {_MOST_FAULTS} faults.")
         current, seen, symptom, users_outputs = pending.pop()
-        culprit = hunt(current, seen, symptom, context.sibling)
+        culprit = hunt(current, seen, symptom, context.sibling, leads if current is scene else ())
         if culprit is None:
             raise InconclusiveError(
                 f"No node could be shown to make {listing(symptom.wrong)} wrong.",

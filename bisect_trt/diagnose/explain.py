@@ -75,33 +75,18 @@ def _first_draft(culprit: Culprit, context: Context, doubt: bool) -> Finding:
     )
     count = None
     elements: tuple[Element, ...] = ()
-    clear = False
     if cut is not None:
         local = cut.sighting.comparisons
         count, elements = describe.worst_elements(cut.sighting.symptom.wrong[culprit.target])
-        clear = max(found.excess for found in local.values()) >= CLEAR_EXCESS
     elif culprit.target in culprit.symptom.wrong:
         local = {culprit.target: culprit.symptom.wrong[culprit.target].comparison}
 
     inputs = [n for n in graph.read_by(culprit.nodes) if graph.producer.get(n) not in culprit.nodes]
-    remarks = [context.sibling.remark]
-    if context.on_random is not None:
-        remarks.append(what_is_special(scene, context.on_random, inputs))
-    if cut is not None and not clear:
-        remarks.append("The error is too close to rounding noise to call proven.")
-    if cut is not None and not cut.minimal:
-        remarks.append("A smaller cut gave no answer, so some of these nodes may be bystanders.")
-        clear = False
-    if context.unsteady:
-        remarks.append("The wrong values differ from run to run, as when stale memory is read.")
-    remarks += _shared_buffers(culprit)
-    if doubt:
-        remarks.append("Another fault covers this one, so it was seen only through a mark of ours.")
-
+    doubts = _doubts(culprit, doubt)
     kind: Kind = "operator" if cut is not None and len(culprit.nodes) == 1 else "fusion"
     finding = Finding(
         "nondeterministic" if context.rate else "shape" if context.shapes else kind,
-        proven=clear and not doubt and proof.standing is Standing.CAUSE,
+        proven=cut is not None and not doubts and proof.standing is Standing.CAUSE,
         nodes=describe.node_infos(scene, culprit.nodes, cut.scene.nodes if cut else ()),
         first_bad_tensor=culprit.target,
         affected_outputs=proof.affected,
@@ -114,9 +99,31 @@ def _first_draft(culprit: Culprit, context: Context, doubt: bool) -> Finding:
         rate=context.rate,
         shapes=context.shapes,
         only_on_given_input=context.on_random is not None if context.tried_random else None,
-        remarks=tuple(filter(None, remarks)),
+        remarks=(*_remarks(culprit, context, inputs), *doubts),
     )
     return dataclasses.replace(finding, **wording.of_divergence(finding, scene.lab.engine))
+
+
+def _doubts(culprit: Culprit, seen_through_mark: bool) -> list[str]:
+    """Each keeps the finding from being proven."""
+    doubts = []
+    if (cut := culprit.cut) is not None:
+        if max(found.excess for found in cut.sighting.comparisons.values()) < CLEAR_EXCESS:
+            doubts.append("The error is too close to rounding noise to call proven.")
+        if not cut.minimal:
+            doubts.append("A smaller cut gave no answer, so some of these nodes may be bystanders.")
+    if seen_through_mark:
+        doubts.append("Another fault covers this one, so it was seen only through a mark of ours.")
+    return doubts
+
+
+def _remarks(culprit: Culprit, context: Context, inputs: list[str]) -> list[str]:
+    remarks = [context.sibling.remark]
+    if context.on_random is not None:
+        remarks.append(what_is_special(culprit.scene, context.on_random, inputs))
+    if context.unsteady:
+        remarks.append("The wrong values differ from run to run, as when stale memory is read.")
+    return [*filter(None, remarks), *_shared_buffers(culprit)]
 
 
 def _shared_buffers(culprit: Culprit) -> list[str]:
@@ -153,8 +160,9 @@ def _evidence(culprit: Culprit) -> tuple[Evidence, ...]:
         Evidence(
             "cut_fails",
             cut is not None,
-            "cut out and given right inputs, it is "
-            + ("wrong" if cut else "right: it needs the whole model"),
+            "cut out and given right inputs, it is wrong"
+            if cut
+            else "no cut shows it: it needs the whole model",
         ),
         Evidence(
             "right_values_cure",

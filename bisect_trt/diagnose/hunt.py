@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from bisect_trt.diagnose.sibling import Sibling
 from bisect_trt.numerics.symptom import Match, Symptom
+from bisect_trt.search.hide import foresee_hiding
 from bisect_trt.search.isolate import Cut, isolate
 from bisect_trt.search.locate import Lead, Locator
 from bisect_trt.search.prove import Proof, Standing, prove
@@ -31,13 +32,15 @@ class Culprit:
     target: str
 
 
-def hunt(scene: Scene, sighting: Sighting, symptom: Symptom, sibling: Sibling) -> Culprit | None:
+def hunt(
+    scene: Scene, sighting: Sighting, symptom: Symptom, sibling: Sibling, first: Iterable[Lead] = ()
+) -> Culprit | None:
     graph, listener = scene.graph, scene.lab.listener
     listener.step("locate")
     triggers = triggers_of(scene, victim_of(scene, symptom.wrong), Symptom({}), sibling)
     locator = Locator(scene, symptom)
     innocent: set[int] = set()
-    leads = itertools.chain(_from_difference(scene, sibling, triggers), locator.leads())
+    leads = itertools.chain(first, _from_difference(scene, sibling, triggers), locator.leads())
     for lead in itertools.islice(leads, _MOST_LEADS):
         listener.step("cut out")
         cut = isolate(scene, lead, sighting.outcome.layers, triggers, innocent)
@@ -53,6 +56,8 @@ def hunt(scene: Scene, sighting: Sighting, symptom: Symptom, sibling: Sibling) -
             continue
 
         listener.step("prove")
+        if not locator.hiding_sets:
+            foresee_hiding(scene, nodes)
         proof = prove(scene, symptom, nodes, wrong, keep)
         if cut is None and proof.survives_right_inputs is False:
             # Any splice cures a fault that needs the whole model, so that refutes nothing.

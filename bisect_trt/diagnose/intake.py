@@ -55,12 +55,7 @@ def read_problem(request: Request, scratch: Path, notes: list[str]) -> Problem:
 
 def _with_trtexec(request: Request, command: TrtexecCommand) -> Request:
     """Our own flags win over the pasted line."""
-    unset = Request(request.model)
-    taken = {
-        name: value
-        for name, value in command.options.items()
-        if getattr(request, name) in (getattr(unset, name), [])
-    }
+    taken = {n: value for n, value in command.options.items() if n not in request.changes()}
     if "timing_cache" in taken and not Path(taken["timing_cache"]).is_file():
         del taken["timing_cache"]  # trtexec would start a new one.
     return dataclasses.replace(request, **taken)

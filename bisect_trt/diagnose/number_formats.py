@@ -98,6 +98,17 @@ def clamped_constants(scene: Scene) -> list[Cause]:
     ]
 
 
+def out_of_range(scene: Scene) -> set[int]:
+    """The nodes that read or write a value which is too large for the type that they work in."""
+    graph = scene.graph
+    return {
+        index
+        for index, dtype in _formats(scene).items()
+        for name in (*graph.reads[index], *graph.writes[index])
+        if _peak(scene, name) > largest_finite(dtype)
+    }
+
+
 def warn_of_ranges(scene: Scene, book: Casebook) -> None:
     """Needs only the reference, so it also works with no GPU."""
     if not scene.truth.low_precision:
@@ -207,9 +218,8 @@ def _constants(scene: Scene, names: tuple[str, ...]) -> dict[str, np.ndarray]:
 
 
 def _peak(scene: Scene, name: str) -> float:
-    value = _constants(scene, (name,)).get(name)
-    if value is None:
-        return scene.truth.facts[name].peak if name in scene.truth.facts else 0.0
-    if value.dtype != np.float32:
-        return 0.0
-    return largest_magnitude(value)
+    if name not in scene.graph.initializers:
+        fact = scene.truth.facts.get(name)
+        return fact.peak if fact else 0.0
+    value = _constants(scene, (name,))[name]
+    return largest_magnitude(value) if value.dtype == np.float32 else 0.0

@@ -30,6 +30,11 @@ class Problem:
     judge: Judge | None = None
     engine_file: str = ""
     unhonoured: tuple[str, ...] = ()  # Flags of the user's build that ours lacks.
+    widened: frozenset[str] = frozenset()  # Nodes that a fix keeps in FP32.
+
+    @property
+    def widened_nodes(self) -> frozenset[int]:
+        return frozenset(self.graph.index[n] for n in self.widened if n in self.graph.index)
 
 
 @dataclass(frozen=True)
@@ -42,8 +47,11 @@ class Workshop:
 
     def lab(self, graph: Graph, listener: Listener) -> Lab:
         engine = self.bench.engine.info
-        ours = graph.weights_folder.is_relative_to(self.scratch.resolve())
-        converted = WeightFile(graph.weights_folder / "converted.bin") if ours else None
-        oracle = self.bench.oracle(graph, converted)
+        oracle = self.bench.oracle(graph, self.weight_file(graph, "converted.bin"))
         reference = self.reference(graph, engine.float32_bits)
         return Lab(graph, oracle, reference, engine, listener, self.tactics)
+
+    def weight_file(self, graph: Graph, name: str) -> WeightFile | None:
+        """Beside the graph's weights, unless those are in a folder of the user's."""
+        ours = graph.weights_folder.is_relative_to(self.scratch.resolve())
+        return WeightFile(graph.weights_folder / name) if ours else None

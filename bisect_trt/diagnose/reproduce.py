@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
-import threading
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -12,7 +10,7 @@ from bisect_trt.diagnose import gaps
 from bisect_trt.diagnose.casebook import Case, Casebook
 from bisect_trt.diagnose.describe import listing, measurements, show_shapes
 from bisect_trt.diagnose.stage import Stage, at_bound, shapes_of
-from bisect_trt.errors import BisectError, InconclusiveError
+from bisect_trt.errors import InconclusiveError
 from bisect_trt.experiment import Outcome, Status
 from bisect_trt.findings import Rate
 from bisect_trt.inputs.bind import Sample
@@ -21,6 +19,7 @@ from bisect_trt.search import flaky
 from bisect_trt.search.scene import Scene, Sighting
 from bisect_trt.search.spans import is_dynamic
 from bisect_trt.search.unfused import foresee_glimpse
+from bisect_trt.search.unsteady import is_large
 
 _REBUILDS_OF_A_TIMED_BUILDER = 3
 
@@ -58,7 +57,7 @@ class Observation:
 def reproduce(stage: Stage, book: Casebook) -> list[Observation]:
     """Every sample that the user gave, then the profile's shapes until one is bad."""
     seen: list[Observation] = []
-    for trial in _trials(stage, book):
+    for trial in trials(stage, book):
         if trial.origin and any(earlier.bad for earlier in seen):
             break
         seen.append(observe(stage, trial, book, repeat=not seen))
@@ -76,15 +75,26 @@ def reproduce(stage: Stage, book: Casebook) -> list[Observation]:
     return seen
 
 
-def observe(stage: Stage, trial: Trial, book: Casebook, repeat: bool = False) -> Observation:
-    scene = whole = stage.scene(trial.sample.feeds, trial.profile)
+def is_race(observation: Observation) -> bool:
+    """A fault that varies by run, in a model so large that each build counts."""
+    rate = observation.rate
+    return bool(rate and rate.varies == "run") and is_large(observation.scene)
+
+
+def scene_of(stage: Stage, trial: Trial) -> Scene:
+    scene = stage.scene(trial.sample.feeds, trial.profile)
     if trial.specialized:
-        scene = whole = scene.but(specialized=True)
-    stage.share_truth(whole)
-    scene = gaps.without_randomness(scene, book)
+        scene = scene.but(specialized=True)
+    stage.share_truth(scene)
+    return scene
+
+
+def observe(stage: Stage, trial: Trial, book: Casebook, repeat: bool = False) -> Observation:
+    scene = gaps.without_randomness(scene_of(stage, trial), book)
     if repeat:
         foresee_glimpse(scene)
-    outcome = _attempt_beside_reference(scene)
+    with scene.truth.meanwhile(envelope=repeat and bool(stage.lab.engine.gpu)):
+        outcome = scene.attempt()
     if fault := gaps.model_fault(scene, trial.sample.random):
         return Observation(trial, scene, scene.sighting(Outcome(Status.BUILT)), model_fault=fault)
     if outcome.status is not Status.RAN:
@@ -94,7 +104,8 @@ def observe(stage: Stage, trial: Trial, book: Casebook, repeat: bool = False) ->
     if (judged := gaps.around_unknown_nodes(scene, book)) is not scene:
         scene, outcome = judged, judged.attempt()
     sighting, rate = scene.sighting(outcome), None
-    if not outcome.failed and (repeat or sighting.symptom):
+    # On a GPU a run is cheap, and a race may need the larger shapes.
+    if not outcome.failed and (repeat or sighting.symptom or stage.lab.engine.gpu):
         sighting, rate = flaky.repeat_runs(scene, sighting)
     rebuilds = stage.lab.tactics.rebuilds
     if rebuilds is None and sighting.symptom and not stage.lab.engine.repeatable_builds:
@@ -111,20 +122,6 @@ def observe(stage: Stage, trial: Trial, book: Casebook, repeat: bool = False) ->
     return Observation(trial, scene, sighting, rate, acceptable=acceptable)
 
 
-def _attempt_beside_reference(scene: Scene) -> Outcome:
-    """The two engines are in separate processes, so neither need wait for the other."""
-
-    def survey() -> None:
-        with contextlib.suppress(BisectError, AssertionError, OSError):  # Raised again on use.
-            assert scene.truth.survey
-
-    thread = threading.Thread(target=survey, daemon=True)
-    thread.start()
-    outcome = scene.attempt()
-    thread.join()
-    return outcome
-
-
 def _check_who_ran(scene: Scene, outcome: Outcome, book: Casebook) -> None:
     graph = scene.graph
     if substituted := scene.truth.survey.substituted:
@@ -139,7 +136,7 @@ def _check_who_ran(scene: Scene, outcome: Outcome, book: Casebook) -> None:
     book.warn(f"TensorRT did not run {listing(outcome.elsewhere)}: another provider did.")
 
 
-def _trials(stage: Stage, book: Casebook) -> Iterator[Trial]:
+def trials(stage: Stage, book: Casebook) -> Iterator[Trial]:
     problem = stage.problem
     tried = []
     for sample in problem.samples:

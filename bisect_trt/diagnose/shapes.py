@@ -8,15 +8,17 @@ import numpy as np
 
 from bisect_trt.diagnose.casebook import Casebook
 from bisect_trt.diagnose.describe import listing, show_shapes, wrong_mask
-from bisect_trt.diagnose.reproduce import Observation, observe
-from bisect_trt.diagnose.stage import Stage, at_shapes, shapes_of
+from bisect_trt.diagnose.reproduce import Observation, Trial, is_race, observe, scene_of
+from bisect_trt.diagnose.stage import Feeds, Stage, at_shapes, shapes_of
 from bisect_trt.experiment import Profile, Span
 from bisect_trt.findings import ShapeResult
+from bisect_trt.graph.index import Graph
 from bisect_trt.graph.types import dimensions
 from bisect_trt.numerics.compare import State, compare
 from bisect_trt.numerics.symptom import Match
 from bisect_trt.search.shapes import Shapes, boundary
 from bisect_trt.search.spans import is_dynamic
+from bisect_trt.search.unsteady import wobble
 
 _WIDE_BATCH = 32
 
@@ -32,22 +34,30 @@ def smallest_failing_shape(
     origin = bad.trial.origin or bad.trial.sample
     found = {repr(_within(profile, bad)): bad}
 
-    def is_wrong(shapes: Shapes) -> bool:
+    def trial_at(shapes: Shapes) -> Trial:
+        feeds = at_shapes(origin.feeds, shapes, bad.trial.distinct)
+        feeds.update((n, bad.trial.sample.feeds[n]) for n in profile if profile[n].values)
+        sample = dataclasses.replace(bad.trial.sample, feeds=feeds, expected={})
+        return dataclasses.replace(bad.trial, sample=sample)
+
+    def observed(shapes: Shapes) -> Observation:
         if repr(shapes) not in found:
-            feeds = at_shapes(origin.feeds, shapes, bad.trial.distinct)
-            feeds.update((n, bad.trial.sample.feeds[n]) for n in profile if profile[n].values)
-            sample = dataclasses.replace(bad.trial.sample, feeds=feeds, expected={})
-            found[repr(shapes)] = observe(
-                stage, dataclasses.replace(bad.trial, sample=sample), book
-            )
-        return found[repr(shapes)].bad
+            found[repr(shapes)] = observe(stage, trial_at(shapes), book)
+        return found[repr(shapes)]
+
+    def is_wrong(shapes: Shapes) -> bool:
+        if is_race(bad):  # Runs that differ say so sooner than the reference does.
+            seen = wobble(scene_of(stage, trial_at(shapes)))
+            if seen is not None and seen.moved:
+                return True
+        return observed(shapes).bad
 
     passing: Shapes | None = None
     lowest = {name: span.shapes[0] for name, span in profile.items()}
     failing: Shapes = lowest
     if not is_wrong(lowest):
         passing, failing = boundary(lowest, _within(profile, bad), is_wrong)
-    return found[repr(failing)], passing
+    return (observed(failing), passing) if observed(failing).bad else (bad, None)
 
 
 def dependence_on_shape(
@@ -57,10 +67,10 @@ def dependence_on_shape(
         return None
     profile = stage.problem.profiles[bad.trial.profile]
     failing = _within(profile, bad)
-    matters = None if bad.model_fault else _profile_matters(stage, bad, profile)
+    matters = None if bad.model_fault or is_race(bad) else _profile_matters(stage, bad, profile)
     if passing is None and not matters:
         return None
-    rows = _wrong_rows(bad)
+    rows = () if is_race(bad) else _wrong_rows(bad)
     summary = _summary(passing, failing, matters, is_dynamic(profile), rows, bad)
     return ShapeResult(summary, dict(failing), dict(passing) if passing else None, matters, rows)
 
@@ -86,9 +96,21 @@ def warn_if_rows_mix(stage: Stage, seen: list[Observation], book: Casebook) -> N
                 return
 
 
+def other_profile(graph: Graph, profile: Profile, feeds: Feeds) -> Profile:
+    """For the same input: a wide profile in place of a fixed one, and otherwise no spans."""
+    other = {}
+    for name in () if is_dynamic(profile) else profile:
+        dims, shape = dimensions(graph.inputs[name].type), feeds[name].shape
+        if dims and isinstance(dims[0], str):
+            wide = (max(_WIDE_BATCH, 2 * shape[0]), *shape[1:])
+            other[name] = Span(((1, *shape[1:]), wide, wide))
+    return other
+
+
 def _can_vary(stage: Stage, bad: Observation) -> bool:
-    """A fault that comes and goes would put the boundary anywhere."""
-    return bool(stage.problem.profiles) and not (bad.rate and bad.rate.wrong < bad.rate.trials)
+    """A fault that comes and goes would put the boundary anywhere, unless runs are compared."""
+    seldom = bad.rate and bad.rate.wrong < bad.rate.trials and not is_race(bad)
+    return bool(stage.problem.profiles) and not seldom
 
 
 def _within(profile: Profile, observation: Observation) -> Shapes:
@@ -96,17 +118,9 @@ def _within(profile: Profile, observation: Observation) -> Shapes:
 
 
 def _profile_matters(stage: Stage, bad: Observation, profile: Profile) -> bool | None:
-    """Builds for the same input under another profile: a fixed one, or else a wide one."""
-    feeds, graph = bad.trial.sample.feeds, stage.lab.graph
-    other: dict[str, Span] = {}
-    if not is_dynamic(profile):
-        for name in profile:
-            dims, shape = dimensions(graph.inputs[name].type), feeds[name].shape
-            if dims and isinstance(dims[0], str):
-                wide = (max(_WIDE_BATCH, 2 * shape[0]), *shape[1:])
-                other[name] = Span(((1, *shape[1:]), wide, wide))
-        if not other:
-            return None
+    other = other_profile(stage.lab.graph, profile, bad.trial.sample.feeds)
+    if not other and not is_dynamic(profile):
+        return None
     sighting = bad.scene.observe(profiles=(other,), profile=0)
     if bad.sighting.outcome.failed:
         return not sighting.outcome.failed
@@ -160,6 +174,6 @@ def _summary(
         sentences.append(
             "Every row is wrong." if everything else f"Wrong rows: {listing(map(str, rows), 9)}."
         )
-    if bad.trial.distinct and not bad.trial.specialized:
+    if bad.trial.distinct and not (bad.trial.specialized or is_race(bad)):
         sentences.append("A batch of equal rows hides it.")
     return " ".join(sentences)

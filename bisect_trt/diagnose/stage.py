@@ -32,7 +32,7 @@ class Stage:
     def profile_holding(self, feeds: Feeds) -> int | None:
         if not self.problem.profiles:
             return 0
-        holding = (i for i, profile in enumerate(self.problem.profiles) if _holds(profile, feeds))
+        holding = (i for i, profile in enumerate(self.problem.profiles) if holds(profile, feeds))
         return next(holding, None)
 
     def share_truth(self, scene: Scene) -> None:
@@ -55,6 +55,7 @@ class Stage:
             feeds,
             config=problem.config,
             profiles=problem.profiles,
+            widened=problem.widened_nodes,
             profile=profile,
         )
 
@@ -93,7 +94,7 @@ def shapes_of(feeds: Feeds) -> dict[str, Shape]:
     return {name: value.shape for name, value in feeds.items()}
 
 
-def _holds(profile: Profile, feeds: Feeds) -> bool:
+def holds(profile: Profile, feeds: Feeds) -> bool:
     def within(bounds: tuple[Shape, Shape, Shape], now: Shape) -> bool:
         rows = zip(bounds[0], now, bounds[2], strict=False)
         return len(now) == len(bounds[0]) and all(low <= size <= high for low, size, high in rows)

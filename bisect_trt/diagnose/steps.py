@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import functools
 
-from bisect_trt.diagnose import agreement, bodies, number_formats, shapes
+from bisect_trt.diagnose import agreement, bodies, number_formats, saturation, shapes
 from bisect_trt.diagnose.casebook import Casebook
 from bisect_trt.diagnose.data import on_random_data
 from bisect_trt.diagnose.divergence import find_faults
 from bisect_trt.diagnose.explain import Context
 from bisect_trt.diagnose.failures import find_failures
 from bisect_trt.diagnose.problem import Problem, Workshop
-from bisect_trt.diagnose.reproduce import Observation, reproduce
+from bisect_trt.diagnose.reproduce import Observation, is_race, reproduce
 from bisect_trt.diagnose.sibling import study_sibling
 from bisect_trt.diagnose.stage import Stage
 from bisect_trt.diagnose.wording import engine_title
@@ -23,7 +23,7 @@ from bisect_trt.findings import Findings
 def diagnose(problem: Problem, workshop: Workshop, book: Casebook) -> Findings:
     try:
         book.step("reproduce")
-        stage = Stage(workshop.lab(problem.graph, book), problem)
+        book.stage = stage = Stage(workshop.lab(problem.graph, book), problem)
         seen = reproduce(stage, book)
         bad = next((observation for observation in seen if observation.bad), None)
         if problem.engine_file:
@@ -50,7 +50,7 @@ def _when_something_is_wrong(
 
     bad, passing = shapes.smallest_failing_shape(stage, bad, book)
     scene, sighting = bad.scene, bad.sighting
-    real_data = bool(sighting.symptom) and not bad.trial.sample.random
+    real_data = bool(sighting.symptom) and not (bad.trial.sample.random or is_race(bad))
     tried_random, on_random = on_random_data(scene) if real_data else (False, None)
     by_shape = shapes.dependence_on_shape(stage, bad, passing)  # The first to need another engine.
     if by_shape is not None:
@@ -80,6 +80,7 @@ def _when_something_is_wrong(
 def _when_nothing_is_wrong(stage: Stage, seen: list[Observation], book: Casebook) -> None:
     for observation in seen:
         number_formats.warn_of_ranges(observation.scene, book)
+    saturation.warn(seen[0].scene, book)
     if seen[0].sighting.outcome.status is Status.BUILT:
         engine = stage.lab.engine
         book.close(
@@ -91,7 +92,9 @@ def _when_nothing_is_wrong(stage: Stage, seen: list[Observation], book: Casebook
         return
     shapes.warn_if_rows_mix(stage, seen, book)
     for observation in seen:
-        case = agreement.export_fault(observation, book)
+        case = saturation.explains_expected(observation) or agreement.export_fault(
+            observation, book
+        )
         if case is None and observation.unjudged:
             case = number_formats.loss_of_digits(
                 observation.scene, observation.sighting, observation.unjudged

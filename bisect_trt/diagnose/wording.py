@@ -24,7 +24,9 @@ def of_divergence(finding: Finding, engine: EngineInfo) -> dict[str, Any]:
     names = [node.name for node in finding.nodes if not node.supporting]
     subject, several, title = _subject(finding), len(names) > 1, engine_title(engine)
     verb = "are" if several else "is"
-    if finding.rate:
+    if any(item.check == "runs_part_here" for item in finding.evidence):
+        summary = f"On {title} the results differ from run to run, first at {subject}"
+    elif finding.rate:
         rate = finding.rate
         summary = (
             f"{subject} {verb} wrong in {rate.wrong} of {rate.trials} {rate.varies}s on {title}"

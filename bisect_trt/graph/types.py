@@ -23,6 +23,11 @@ def onnx_type(dtype: np.dtype) -> int:
     return helper.np_dtype_to_tensor_dtype(dtype)
 
 
+def onnx_type_named(name: str) -> int:
+    """Zero for a name that is no type's."""
+    return next((t for t in helper.get_all_tensor_dtypes() if numpy_type(t).name == name), 0)
+
+
 def dimensions(value_type: onnx.TypeProto) -> tuple[int | str, ...] | None:
     """A fixed size is an int and a free one is its name. None if even the rank is unknown."""
     if not value_type.tensor_type.HasField("shape"):

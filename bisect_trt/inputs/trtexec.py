@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 import shlex
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -119,3 +120,7 @@ def _honour(command: TrtexecCommand, name: str, value: str) -> bool:
         # Our profiles follow the order of the shape flags, which --profile only numbers.
         return name in _HARMLESS or name == "profile" or (name, value) == ("device", "0")
     return True
+
+
+def show_shapes(shapes: Mapping[str, Sequence[int]]) -> str:
+    return ",".join(f"{name}:{'x'.join(map(str, shape))}" for name, shape in shapes.items())

@@ -9,10 +9,13 @@ from rich.console import Console, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from bisect_trt.findings import Finding, Findings, Fusion, Measurement, NodeInfo
-from bisect_trt.report.text import error_of, number, printable, type_of
+from bisect_trt.findings import Finding, Findings, Fix, Fusion, Measurement, NodeInfo
+from bisect_trt.report.text import error_of, fix_rows, number, printable, type_of
 
-_VERDICT_STYLES = {"agree": "green", "diverge": "red", "fails": "red", "inconclusive": "yellow"}
+_VERDICT_STYLES = {
+    **dict.fromkeys(("agree", "fixed", "not needed"), "green"),
+    **dict.fromkeys(("inconclusive", "unverified"), "yellow"),
+}
 _STATE_STYLES = {"right": "green", "unjudged": "yellow"}
 _WIDEST = 110
 _FULL_FINDINGS = 2
@@ -27,21 +30,29 @@ def make_console(stderr: bool = False) -> Console:
 
 
 def draw(findings: Findings, console: Console, footer: str = "") -> None:
-    style = f"bold {_VERDICT_STYLES[findings.verdict]}"
-    headline = Text.assemble(
-        (findings.verdict.upper() + "  ", style), _text(findings.summary, "bold")
-    )
     width = min(console.width, _WIDEST)
-    console.print(headline, width=width)
+    console.print(_headline(findings.verdict, findings.summary), width=width)
     several = len(findings.findings) > 1
     for position, finding in enumerate(findings.findings, 1):
         console.print()
         if several:
             console.print(_text(f"{position}. {finding.summary}", "bold"), width=width)
         brief = several and (position > _FULL_FINDINGS or len(findings.findings) > _FULL_FINDINGS)
-        console.print(_grid(_finding(finding, several, brief)), width=width)
+        rows = _finding(finding, several, brief)
+        if findings.fix and findings.fix.status == "fixed":
+            rows = (row for row in rows if row[0] in ("Kind", "Node", "Nodes", "Shapes"))
+        console.print(_grid(rows), width=width)
+    if fix := findings.fix:
+        console.print()
+        console.print(_headline(fix.status, fix.summary), width=width)
+        console.print(_grid(_fix(fix, findings)), width=width)
     console.print()
     console.print(_grid(_overall(findings, footer)), width=width)
+
+
+def _headline(verdict: str, summary: str) -> Text:
+    style = f"bold {_VERDICT_STYLES.get(verdict, 'red')}"
+    return Text.assemble((verdict.upper() + "  ", style), _text(summary, "bold"))
 
 
 def _text(text: str, style: str = "") -> Text:
@@ -187,6 +198,14 @@ def _fusion(engines: Sequence[Fusion], culprits: set[str]) -> Table:
     return table
 
 
+def _fix(fix: Fix, findings: Findings) -> Iterator[Row]:
+    for label, lines in fix_rows(fix, findings):
+        yield (
+            label,
+            _lines([line if len(line) < 400 else "long: see the JSON" for line in lines], 10),
+        )
+
+
 def _overall(findings: Findings, footer: str) -> Iterator[Row]:
     if findings.outputs and not findings.findings:
         worst = sorted(findings.outputs, key=lambda m: (m.state == "right", -(m.error or 0)))
@@ -205,7 +224,7 @@ def _overall(findings: Findings, footer: str) -> Iterator[Row]:
         yield "Warning", _lines([_text(text, "yellow") for text in findings.warnings], 5)
     if findings.notes:
         yield "Note", _lines(findings.notes, 4)
-    if findings.next_step:
+    if findings.next_step and not findings.fix:
         yield "Next", _text(findings.next_step, "bold")
     cost, environment = findings.cost, findings.environment
     where = filter(None, (environment.get("candidate"), environment.get("gpu")))

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import math
+import shlex
 import unicodedata
 
-from bisect_trt.findings import Measurement, TensorInfo
+from bisect_trt.findings import Findings, Fix, Measurement, TensorInfo
 
 _DTYPES = {
     "float32": "f32",
@@ -44,3 +45,34 @@ def error_of(measurement: Measurement) -> str:
 def type_of(tensor: TensorInfo) -> str:
     shape = "?" if tensor.shape is None else ",".join(map(str, tensor.shape))
     return f"{_DTYPES.get(tensor.dtype, tensor.dtype)}[{shape}]"
+
+
+def fix_rows(fix: Fix, findings: Findings) -> list[tuple[str, list[str]]]:
+    """A label and its lines, for each thing that there is to say of a fix."""
+    before = {found.tensor: error_of(found) for found in fix.before}
+    errors = [
+        f"{found.tensor}: {before.get(found.tensor, 'no result')} before, {error_of(found)} after"
+        for found in fix.after
+    ]
+    timings = {
+        "before": fix.latency_before,
+        "after": fix.latency_after,
+        "all in FP32": fix.latency_float32,
+    }
+    latency = ", ".join(f"{1e3 * s:.3g} ms {when}" for when, s in timings.items() if s)
+    share = f"{len(fix.float32_nodes)} of {findings.model.get('nodes', '?')} nodes"
+    tried = [f"{a.remedy}: {a.result}" for a in fix.attempts if a.result not in ("works", "builds")]
+    older = f"weakly typed TensorRT, on the original: {shlex.join(fix.older_flags)}"
+    rows = {
+        "Model": [fix.path],
+        "Changes": [*fix.changes] if fix.status != "fixed" else [],
+        "FP32": [share] if fix.float32_nodes else [],
+        "Error": errors,
+        "Latency": [latency],
+        "Checked": ["; ".join(fix.covers) if len(fix.covers) < 9 else f"{len(fix.covers)} inputs"],
+        "Tried": tried,
+        "Flags": [shlex.join(fix.flags)],
+        "Or": [older] if fix.older_flags else [],
+        "Next": [fix.next_step],
+    }
+    return [(label, lines) for label, lines in rows.items() if any(lines)]

@@ -20,18 +20,18 @@ _BUILDS_FOR_A_RATE = 16
 _MOST_REPEATS = {"run": 400, "build": 40}
 _REPEATED_ELEMENTS = 1 << 32
 _ELEMENTS_A_NODE_COSTS = 1 << 16
+_ELEMENTS_A_BYTE_COSTS = 8
 
 
 def repeat_runs(scene: Scene, first: Sighting) -> tuple[Sighting, Rate | None]:
     """Runs the one engine again and again. Returns a wrong sighting if any is."""
-    work = scene.truth.elements + _ELEMENTS_A_NODE_COSTS * len(scene.nodes)
-    affordable = max(_REPEATED_ELEMENTS // max(work, 1), 2)
+    affordable = _affordable_runs(scene, first.outcome)
     sightings = [first]
     while len(sightings) < min(
-        _RUNS_FOR_A_RATE if _any_wrong(sightings) else _RUNS_TO_AGREE, affordable
+        _RUNS_FOR_A_RATE if _suspicious(sightings) else _RUNS_TO_AGREE, affordable
     ):
         outcome = scene.attempt(run_trial=len(sightings))
-        sightings.append(first if _identical(outcome, first.outcome) else scene.sighting(outcome))
+        sightings.append(first if same_outcome(outcome, first.outcome) else scene.sighting(outcome))
         if outcome.failed:
             return sightings[-1], None
     return _tally(scene, sightings, "run")
@@ -50,8 +50,30 @@ def repeat_builds(scene: Scene, first: Sighting, rebuilds: int) -> tuple[Sightin
     return _tally(scene, sightings, "build")
 
 
-def _any_wrong(sightings: list[Sighting]) -> bool:
-    return any(sighting.symptom for sighting in sightings)
+def runs_to_agree(scene: Scene, outcome: Outcome) -> int:
+    return min(_RUNS_TO_AGREE, _affordable_runs(scene, outcome))
+
+
+def repeats_to_pass(rate: Rate) -> int:
+    if rate.wrong == rate.trials:
+        return 1
+    needed = math.ceil(math.log(1 - CONFIDENCE) / math.log(1 - min(max(rate.low, 1e-4), 0.99)))
+    return min(needed, _MOST_REPEATS[rate.varies])
+
+
+def _affordable_runs(scene: Scene, outcome: Outcome) -> int:
+    """On a GPU, what costs time is moving the tensors there and back."""
+    if scene.lab.engine.gpu:
+        work = _ELEMENTS_A_BYTE_COSTS * (
+            outcome.size + sum(value.nbytes for value in scene.experiment.feeds.values())
+        )
+    else:
+        work = scene.truth.elements + _ELEMENTS_A_NODE_COSTS * len(scene.nodes)
+    return max(_REPEATED_ELEMENTS // max(work, 1), 2)
+
+
+def _suspicious(sightings: list[Sighting]) -> bool:
+    return any(sighting.symptom or sighting is not sightings[0] for sighting in sightings)
 
 
 def _tally(
@@ -66,14 +88,17 @@ def _tally(
     ):
         return wrong[0], None
     low, high = wilson_interval(len(wrong), len(sightings))
-    if len(wrong) < len(sightings):
-        needed = math.ceil(math.log(1 - CONFIDENCE) / math.log(1 - low))
-        repeats = min(needed, _MOST_REPEATS[varies])
-        if varies == "run":
-            scene.lab.runs_to_pass = repeats
-        else:
-            scene.lab.builds_to_pass = repeats
-    return wrong[0], Rate(varies, len(wrong), len(sightings), round(low, 4), round(high, 4))
+    rate = Rate(varies, len(wrong), len(sightings), round(low, 4), round(high, 4))
+    if varies == "run":
+        scene.lab.runs_to_pass = max(repeats_to_pass(rate), scene.lab.runs_to_pass)
+        scene.lab.runs_differ = True
+    else:
+        scene.lab.builds_to_pass = repeats_to_pass(rate)
+    return max(wrong, key=_worst_excess), rate
+
+
+def _worst_excess(sighting: Sighting) -> float:
+    return max(found.excess for found in sighting.comparisons.values())
 
 
 def wilson_interval(hits: int, trials: int, z: float = 1.96) -> tuple[float, float]:
@@ -82,9 +107,11 @@ def wilson_interval(hits: int, trials: int, z: float = 1.96) -> tuple[float, flo
     return max(centre - margin, 0.0), min(centre + margin, 1.0)
 
 
-def _identical(one: Outcome, other: Outcome) -> bool:
+def identical(one: np.ndarray, other: np.ndarray) -> bool:
+    return one.shape == other.shape and np.asarray(one).tobytes() == other.tobytes()
+
+
+def same_outcome(one: Outcome, other: Outcome) -> bool:
     return one.tensors.keys() == other.tensors.keys() and all(
-        value.shape == other.tensors[name].shape
-        and np.asarray(value).tobytes() == other.tensors[name].tobytes()
-        for name, value in one.tensors.items()
+        identical(value, other.tensors[name]) for name, value in one.tensors.items()
     )

@@ -38,3 +38,4 @@ class Lab:
     # On a flaky engine, how many right answers in a row it takes to believe one.
     runs_to_pass: int = 1
     builds_to_pass: int = 1
+    runs_differ: bool = False  # The fault is not the same in every run.

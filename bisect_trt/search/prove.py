@@ -21,6 +21,7 @@ from bisect_trt.graph.types import numpy_type
 from bisect_trt.numerics.compare import ENVELOPE_FACTOR, fits
 from bisect_trt.numerics.distance import distance
 from bisect_trt.numerics.symptom import Match, Symptom
+from bisect_trt.search.relay import is_faint
 from bisect_trt.search.scene import Scene, Sighting
 
 _SPLICE_ATTEMPTS = 3
@@ -55,6 +56,9 @@ def prove(
     keep: Collection[str] = (),
 ) -> Proof:
     """`wrong` is what `nodes` gave, and `keep` the inner outputs that they need for it."""
+    if not all(recorded.distinctive for recorded in symptom.wrong.values()) or is_faint(symptom):
+        scene.foresee_other(lambda: _right_inputs(scene, nodes))
+    scene.foresee_other(lambda: without_fault(scene, nodes)[0])
     replay = scene.replay(wrong)
     if replay.match(symptom) is not Match.SAME:
         wrong, replay = _through_readers(scene, nodes, keep, wrong, replay)
@@ -83,17 +87,11 @@ def prove(
 
     closest = replay
     if remaining and not widened:
-        # With a second fault downstream, only the candidate itself can bring the symptom back.
-        closest = again = _fed_wrong(cured, wrong)
-        same |= {
-            name
-            for name, match in again.each(symptom).items()
-            if match is Match.SAME
-            and _offset(symptom, again, name) < _offset(symptom, after, name) / 3
-        }
+        closest = _fed_wrong(cured, wrong)
+        same |= _brought_back_by_candidate(symptom, closest, after)
         explained = {name for name in same if symptom.wrong[name].distinctive}
-        for name in explained.intersection(remaining, again.tensors):
-            if _offset(symptom, replay, name) < 1 < _offset(symptom, again, name):
+        for name in explained.intersection(remaining, closest.tensors):
+            if _offset(symptom, replay, name) < 1 < _offset(symptom, closest, name):
                 del remaining[name]  # The user's build lacks that fault: our splice made it.
 
     survives, upstream = None, False
@@ -115,6 +113,16 @@ def prove(
         survives,
         upstream,
     )
+
+
+def _brought_back_by_candidate(symptom: Symptom, fed_wrong: Sighting, cured: Sighting) -> set[str]:
+    """With a second fault downstream, only the candidate itself can bring the symptom back."""
+    return {
+        name
+        for name, match in fed_wrong.each(symptom).items()
+        if match is Match.SAME
+        and _offset(symptom, fed_wrong, name) < _offset(symptom, cured, name) / 3
+    }
 
 
 def _contributes(symptom: Symptom, replay: Sighting, name: str) -> bool:
@@ -218,6 +226,14 @@ def _cure(scene: Scene, nodes: Collection[int]) -> tuple[Scene, Sighting, bool] 
     return None
 
 
+def _right_inputs(scene: Scene, nodes: Collection[int]) -> Scene | None:
+    """The scene with right values just before these nodes. Itself, if it has them already."""
+    cut = scene.cut(nodes)
+    inputs = [name for name in cut.experiment.feeds if name not in scene.given] if cut else []
+    inputs = [name for name in inputs if not scene.graph.is_derived(name)]
+    return scene.splice(inputs) if inputs else scene
+
+
 def _with_right_inputs(
     scene: Scene,
     symptom: Symptom,
@@ -226,13 +242,9 @@ def _with_right_inputs(
     remaining: Symptom,
 ) -> tuple[bool | None, bool]:
     """Whether the fault outlives right values at the nodes' inputs, and whether these change it."""
-    graph = scene.graph
-    cut = scene.cut(nodes)
-    inputs = [name for name in cut.experiment.feeds if name not in scene.given] if cut else []
-    inputs = [name for name in inputs if not graph.is_derived(name)]
-    if not inputs:
+    fed = _right_inputs(scene, nodes)
+    if fed is scene:
         return True, False
-    fed = scene.splice(inputs)
     if fed is None or (sighting := fed.observe()).outcome.failed:
         return None, False
     as_if_cured = sighting.each(remaining)

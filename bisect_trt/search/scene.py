@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import itertools
@@ -75,7 +76,8 @@ class Scene:
         outputs = changes.get("outputs", self.outputs)
         trials = itertools.product(range(self.lab.builds_to_pass), range(self.lab.runs_to_pass))
         for build, run in trials:
-            outcome = self.attempt(marks, **{"build_trial": build, "run_trial": run, **changes})
+            with self.truth.meanwhile() if self.lab.engine.gpu else contextlib.nullcontext():
+                outcome = self.attempt(marks, **{"build_trial": build, "run_trial": run, **changes})
             sighting = self.sighting(outcome, outputs)
             if sighting.symptom or outcome.status is not Status.RAN:
                 break

@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import math
-from collections.abc import Iterable, Mapping
+import threading
+from collections.abc import Iterable, Iterator, Mapping
 
 import numpy as np
 
+from bisect_trt.errors import BisectError
 from bisect_trt.experiment import Experiment
 from bisect_trt.graph.types import LOW_FLOATS, numpy_type
 from bisect_trt.numerics.compare import Comparison, State, compare
 from bisect_trt.numerics.envelope import Envelope
 from bisect_trt.numerics.evaluation import Evaluation, Fact, Question
-from bisect_trt.numerics.rounding import MANTISSA_BITS, is_float
+from bisect_trt.numerics.rounding import MANTISSA_BITS, convert, is_float
 from bisect_trt.search.lab import Lab
 
 _SMALL_ELEMENTS = 1 << 24
@@ -30,13 +33,36 @@ class Truth:
         self._experiment = experiment
         self._values: dict[str, np.ndarray] = {}
         self._envelopes: dict[str, tuple[int, Envelope]] = {}
+        self._survey: Evaluation | None = None
+        self._surveying, self._widening = threading.Lock(), threading.Lock()
 
-    @functools.cached_property
+    @property
     def survey(self) -> Evaluation:
         """One exact pass: the outputs, every tensor's facts, and what could not be computed."""
-        survey = self._lab.reference(self._experiment, Question(ranges=self.low_precision))
-        self._values.update(survey.tensors)
-        return survey
+        with self._surveying:
+            if self._survey is None:
+                ranges = self.low_precision or bool(self._lab.graph.quantizers)
+                self._survey = self._lab.reference(self._experiment, Question(ranges=ranges))
+                self._values.update(self._survey.tensors)
+            return self._survey
+
+    @contextlib.contextmanager
+    def meanwhile(self, envelope: bool = False) -> Iterator[None]:
+        """Has the reference work while the caller waits for a build, in another process."""
+        over = threading.Event()
+
+        def work() -> None:
+            with contextlib.suppress(BisectError, OSError):  # Raised again on use.
+                outputs = list(self.survey.tensors)
+                if envelope and not over.is_set():
+                    self._widen(outputs, self._trials[0])
+
+        if self._survey is None:
+            threading.Thread(target=work, daemon=True).start()
+        try:
+            yield
+        finally:
+            over.set()
 
     @property
     def facts(self) -> Mapping[str, Fact]:
@@ -81,8 +107,7 @@ class Truth:
                 results[name] = compare(expected[name], tensors[name], self._bits(name), envelope)
 
         settle(expected)
-        cheap = self.elements <= _SMALL_ELEMENTS and len(self._experiment.nodes) <= _FEW_NODES
-        first, second = (6, 24) if cheap else (2, 8)
+        cheap, (first, second) = self._cheap, self._trials
         settle(self._widen([name for name in expected if results[name].wrong], first))
         if thorough:
             # Two trials measure the noise of a large float tensor well enough.
@@ -95,6 +120,12 @@ class Truth:
             ]
             settle(self._widen(close, second))
         return results
+
+    def between(self, name: str, one: np.ndarray, other: np.ndarray) -> Comparison:
+        """Two results of the candidate's own, held to a single rounding."""
+        return compare(
+            convert(one, np.float32) if is_float(one.dtype) else one, other, self._bits(name)
+        )
 
     def ask(
         self,
@@ -113,16 +144,27 @@ class Truth:
         )
         return self._lab.reference(part, question)
 
+    @property
+    def _cheap(self) -> bool:
+        return self.elements <= _SMALL_ELEMENTS and len(self._experiment.nodes) <= _FEW_NODES
+
+    @property
+    def _trials(self) -> tuple[int, int]:
+        """For a first envelope, and for a close call."""
+        return (6, 24) if self._cheap else (2, 8)
+
     def _widen(self, names: list[str], trials: int) -> list[str]:
-        names = [name for name in names if self._envelopes.get(name, (0,))[0] < trials]
-        if names:
-            graph, experiment = self._lab.graph, self._experiment
-            given = {*experiment.feeds, *experiment.constants}
-            producers = {graph.producer.get(name, -1) for name in names} & experiment.nodes
-            nodes = producers | graph.ancestors(graph.read_by(producers), stop=given)
-            part = dataclasses.replace(experiment, nodes=frozenset(nodes), outputs=tuple(names))
-            envelopes = self._lab.reference(part, Question(trials)).envelopes
-            self._envelopes.update((name, (trials, envelopes[name])) for name in envelopes)
+        if not names:
+            return names
+        graph, experiment = self._lab.graph, self._experiment
+        with self._widening:
+            if new := [name for name in names if self._envelopes.get(name, (0,))[0] < trials]:
+                given = {*experiment.feeds, *experiment.constants}
+                producers = {graph.producer.get(name, -1) for name in new} & experiment.nodes
+                nodes = producers | graph.ancestors(graph.read_by(producers), stop=given)
+                part = dataclasses.replace(experiment, nodes=frozenset(nodes), outputs=tuple(new))
+                envelopes = self._lab.reference(part, Question(trials)).envelopes
+                self._envelopes.update((name, (trials, envelopes[name])) for name in envelopes)
         return names
 
     def _bits(self, tensor: str) -> int:

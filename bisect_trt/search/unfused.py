@@ -36,6 +36,8 @@ def glimpse(scene: Scene, symptom: Symptom) -> Glimpse | None:
     lab, graph = scene.lab, scene.graph
     if not lab.engine.shows_unfused or scene.truth.elements > lab.tactics.max_marked_bytes:
         return None
+    if lab.runs_to_pass > 1:  # The engine waits for each tensor to be read, which hides a race.
+        return None
     sighting = scene.observe(unfused=True)
     if sighting.match(symptom) is not Match.SAME:
         return None

@@ -76,3 +76,17 @@ def test_a_faint_fault_under_the_rounding_of_a_deep_model_is_named(place):
     (output,) = findings.outputs
     assert 10 < output.error / output.noise < 40
     assert named(findings) == [[f"n{place}"]] and findings.findings[0].proven
+
+
+def test_a_race_that_needs_the_whole_model_is_followed_by_comparing_runs():
+    race = Rule("n200", "faint", fused=("n199", "n200"), min_nodes=399, run_rate=0.6)
+    findings = run(line(400), [race])
+    (finding,) = findings.findings
+    assert (finding.kind, finding.proven) == ("nondeterministic", False)
+    assert named(findings) == [["n199", "n200"]] and finding.hidden_by == ("t199",)
+    assert findings.cost.builds <= 22
+
+
+def test_a_race_that_survives_a_cut_is_proven_in_a_large_model():
+    findings = run(line(400), [Rule("n200", run_rate=0.6)])
+    assert named(findings) == [["n200"]] and findings.findings[0].proven

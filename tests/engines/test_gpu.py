@@ -162,3 +162,22 @@ def test_onnxruntimes_tensorrt_provider_shows_the_same_fault(run_fixture):
 def test_doctor_passes(command):
     result = command("doctor")
     assert result.status == 0, result.out
+
+
+@pytest.mark.parametrize(
+    ("name", "model", "flags", "change"),
+    [
+        ("two_faults", "model", [], "rewrite"),
+        ("capital_einsum", "model", [], "lower-case"),
+        ("extra_heads", "o3", [], "features_out"),
+        ("unbuildable_output", "o3", [], "conv_out"),
+        ("square_overflow", "model", [], "in FP32"),
+        ("batch_overflow", "model", ["--minShapes=x:1x6x16", "--maxShapes=x:32x6x16"], "in FP32"),
+    ],
+)
+def test_a_fixed_model_then_agrees(command, name, model, flags, change):
+    flags = ["--input", FIXTURES / name / "bug.npy", *flags]
+    result = command("fix", FIXTURES / name / f"{model}.onnx", *flags, "-o", "fixed.onnx")
+    assert result.status == 0 and change in result.json["fix"]["summary"], result.out
+    assert result.json["fix"]["latency_after"] > 0
+    assert command("run", "fixed.onnx", *flags, "--no-journal").json["verdict"] == "agree"

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import sys
+import threading
 from pathlib import Path
 from typing import Any
 
@@ -24,8 +25,15 @@ class RemoteReference:
         self._worker = Worker(sys.executable, adapter, scratch, log, device=device)
         self._worker.send("describe")  # Starts up while the model loads.
         self._description: dict[str, Any] = {}
+        self._turn = threading.Lock()  # Work that is done ahead of need asks from other threads.
 
     def describe(self) -> dict[str, Any]:
+        if not self._description:
+            with self._turn:
+                self._await_description()
+        return self._description
+
+    def _await_description(self) -> None:
         if not self._description:
             reply = self._worker.wait(self._budget.deadline)
             if reply.result is None:
@@ -33,7 +41,6 @@ class RemoteReference:
                 hint = "" if "doctor" in cause else "Run `bisect-trt doctor`."
                 raise UnfitError(f"The reference does not start: {cause}.", hint)
             self._description = reply.result
-        return self._description
 
     def bind(self, graph: Graph, float32_bits: int) -> Reference:
         model = self._worker.new_file()
@@ -41,9 +48,7 @@ class RemoteReference:
 
         def evaluate(experiment: Experiment, question: Question) -> Evaluation:
             self.describe()
-            reply = self._worker.call(
-                "evaluate",
-                self._budget.deadline,
+            reply = self._call(
                 model=model,
                 weights_folder=str(graph.weights_folder),
                 float32_bits=float32_bits,
@@ -66,6 +71,10 @@ class RemoteReference:
 
     def close(self) -> None:
         self._worker.close()
+
+    def _call(self, **arguments: Any) -> Reply:
+        with self._turn:
+            return self._worker.call("evaluate", self._budget.deadline, **arguments)
 
 
 def _decode(result: dict[str, Any]) -> Evaluation:

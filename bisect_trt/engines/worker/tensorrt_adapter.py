@@ -8,12 +8,14 @@ import importlib
 import json
 import os
 import re
+import sys
 from typing import Any
 
 import numpy as np
 
 from . import wire
 from .gpu import describe_gpu
+from .kernel_cache import KernelCache
 from .serve import Channel, EngineError
 from .stopwatch import seconds_a_run
 
@@ -31,13 +33,15 @@ class Adapter:
         self.rtx = request["engine"] == "tensorrt-rtx"
         os.environ["POLYGRAPHY_USE_TENSORRT_RTX"] = str(int(self.rtx))
         os.environ["POLYGRAPHY_AUTOINSTALL_DEPS"] = "0"
+        # Polygraphy would import PyTorch, which takes seconds, to see that an array is not its own.
+        sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
         self.trt = importlib.import_module("tensorrt_rtx" if self.rtx else "tensorrt")
         self.polygraphy = importlib.import_module("polygraphy.backend.trt")
         self.errors: list[str] = []
         self.logger = self._install_logger()
         self.device = describe_gpu()
         self.timing_cache = os.path.join(request["scratch"], "timing.cache")
-        self.runtime_cache: Any = None
+        self.kernels = KernelCache(os.path.join(request["scratch"], f"{self.trt.__version__}.jit"))
         self.engine: Any = None
         self.runner: Any = None
         self.runner_key: tuple | None = None
@@ -244,26 +248,28 @@ class Adapter:
         if self.runner_key == (profile, specialized):
             return
         self._release_runner()
-        self.channel.enter("start")
         if self.rtx:
-            # Left alone, RTX swaps kernels in the background, and no two runs are comparable.
-            strategies = self.trt.DynamicShapesKernelSpecializationStrategy
-            self.runtime_config = config = self.engine.create_runtime_config()
-            config.dynamic_shapes_kernel_specialization_strategy = (
-                strategies.EAGER if specialized else strategies.NONE
-            )
-            if self.runtime_cache is None:
-                self.runtime_cache = config.create_runtime_cache()
-            config.set_runtime_cache(self.runtime_cache)
-            context = self.engine.create_execution_context(config)
+            self.channel.enter("launch")
+            with self.kernels.wait_for_first():
+                self.channel.enter("start")
+                context = self.kernels.create_context(self.engine, self._pinned(specialized))
         else:
+            self.channel.enter("start")
             context = self.engine.create_execution_context()
         if context is None:
-            self.runtime_cache = None  # It now holds a failed entry, and a hit on that segfaults.
             raise EngineError("\n".join(self.errors) or "No execution context could be created.")
         runner = self.polygraphy.TrtRunner(context, optimization_profile=profile or None)
         self._attempt(runner.activate)
         self.runner, self.runner_key = runner, (profile, specialized)
+
+    def _pinned(self, specialized: bool) -> Any:
+        """Left alone, RTX swaps kernels in the background, and no two runs are comparable."""
+        strategies = self.trt.DynamicShapesKernelSpecializationStrategy
+        self.runtime_config = self.engine.create_runtime_config()  # Must outlive the context.
+        self.runtime_config.dynamic_shapes_kernel_specialization_strategy = (
+            strategies.EAGER if specialized else strategies.NONE
+        )
+        return self.runtime_config
 
     def _release_runner(self) -> None:
         if self.runner is not None:

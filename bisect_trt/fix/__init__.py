@@ -1,0 +1,1 @@
+"""Turns findings into a model that works, and shows that it does."""

@@ -1,0 +1,118 @@
+"""Applies remedies to a problem, and gives the very model that would be written."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+
+import onnx
+
+from bisect_trt.diagnose.problem import Problem, Workshop
+from bisect_trt.experiment import BuildConfig, Experiment
+from bisect_trt.findings import Finding
+from bisect_trt.fix.barriers import BARRIERS
+from bisect_trt.fix.edit import Editor
+from bisect_trt.fix.remedy import Plan, Remedy
+from bisect_trt.fix.rewrites import registry
+from bisect_trt.fix.site import Dimensions
+from bisect_trt.graph import precision
+from bisect_trt.graph.index import Graph
+from bisect_trt.graph.types import dimensions, is_standard, onnx_type_named
+from bisect_trt.numerics.evaluation import Fact
+
+
+@dataclass(frozen=True, eq=False)
+class Draft:
+    plan: Plan
+    problem: Problem  # Still in the user's own types, so that it can be diagnosed in turn.
+    graph: Graph  # With every Cast in place.
+    config: BuildConfig  # To build `graph` with.
+
+
+class Drafter:
+    def __init__(self, problem: Problem, workshop: Workshop, facts: Mapping[str, Fact]) -> None:
+        self._problem = problem
+        self._engine = workshop.bench.engine.info
+        file = workshop.weight_file(problem.graph, "fixed.bin")
+        self._convert = precision.weight_converter(problem.graph, file)
+        self._ranks = {name: len(fact.shape) for name, fact in facts.items()}
+        self._elements: dict[str, int] = {}
+        self._applied: dict[Plan, Problem | None] = {(): problem}
+
+    def learn(self, findings: Iterable[Finding]) -> None:
+        """Of the tensors inside a body, only a finding knows anything."""
+        for node in (node for finding in findings for node in finding.nodes):
+            for tensor in (*node.inputs, *node.outputs):
+                self._elements[tensor.name] = onnx_type_named(tensor.dtype)
+                if tensor.shape is not None:
+                    self._ranks[tensor.name] = len(tensor.shape)
+
+    def problem(self, plan: Plan) -> Problem | None:
+        """None if one of the remedies does not apply."""
+        if plan not in self._applied:
+            before = self.problem(plan[:-1])
+            self._applied[plan] = before and self._apply(before, plan[-1])
+        return self._applied[plan]
+
+    def draft(self, plan: Plan) -> Draft | None:
+        problem = self.problem(plan)
+        if problem is None:
+            return None
+        graph, config = problem.graph, problem.config
+        nodes = frozenset(range(len(graph.nodes)))
+        whole = Experiment(nodes, graph.outputs, {}, config=config, widened=problem.widened_nodes)
+        by_flag = self._engine.lowers_by_flag(config) and not problem.widened
+        wanted = precision.node_types(graph, whole, lower=not by_flag)
+        if wanted or (config.precision and not by_flag):
+            model = self._editor(graph).model
+            precision.retype(model, graph, wanted, self._convert)
+            _forget_stale(model.graph, graph)
+            graph = Graph(model, graph.weights_folder)
+            # A weakly typed builder would be free to drop the Casts.
+            typed = config.strongly_typed or self._engine.precision_flags
+            config = dataclasses.replace(config, precision="", strongly_typed=typed)
+        return Draft(plan, problem, graph, config)
+
+    def _apply(self, problem: Problem, remedy: Remedy) -> Problem | None:
+        if remedy.kind == "setting":
+            config = dataclasses.replace(problem.config, **dict(remedy.setting))
+            return dataclasses.replace(problem, config=config)
+        if remedy.kind == "profile":
+            return dataclasses.replace(problem, profiles=remedy.profiles)
+        if remedy.kind == "float32":
+            return dataclasses.replace(problem, widened=problem.widened.union(remedy.names))
+
+        graph, editor = problem.graph, self._editor(problem.graph)
+        if remedy.kind == "rewrite":
+            done = editor.replace(remedy.names, registry()[remedy.how].rewrite)
+        elif remedy.kind == "barrier":
+            done = editor.insert_after(remedy.names, BARRIERS[remedy.how])
+        else:
+            done = [n for n in remedy.names if n in graph.producer and n not in graph.outputs]
+            done = [name for name in done if graph.element_type(name)]
+            for name in done:
+                editor.model.graph.output.add(name=name, type=graph.types[name])
+        if not done:
+            return None
+        widened = problem.widened.union(editor.float32_nodes if problem.config.precision else ())
+        return dataclasses.replace(problem, graph=editor.graph(), widened=widened)
+
+    def _editor(self, graph: Graph) -> Editor:
+        def describe(name: str) -> tuple[int, Dimensions | None]:
+            dims = dimensions(graph.types[name]) if name in graph.types else None
+            if name in self._ranks and (dims is None or len(dims) != self._ranks[name]):
+                dims = ("?",) * self._ranks[name]
+            return graph.element_type(name) or self._elements.get(name, 0), dims
+
+        return Editor(graph, describe)
+
+
+def _forget_stale(part: onnx.GraphProto, before: Graph) -> None:
+    """Converting changes the types of tensors, and replaces weights that were listed as inputs."""
+    custom = {name for node in part.node if not is_standard(node) for name in node.output}
+    weights = {tensor.name for tensor in part.initializer}
+    for values, kept in ((part.value_info, custom), (part.input, {*before.inputs, *weights})):
+        for position in reversed(range(len(values))):
+            if values[position].name not in kept:
+                del values[position]

@@ -1,0 +1,39 @@
+"""One change that may avoid a fault, and how to say it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from bisect_trt.diagnose.describe import listing
+from bisect_trt.experiment import Profile
+from bisect_trt.fix.rewrites import registry
+
+
+@dataclass(frozen=True)
+class Remedy:
+    kind: Literal["rewrite", "barrier", "float32", "output", "setting", "profile"]
+    names: tuple[str, ...] = ()  # Tensors for a barrier or an output, and otherwise nodes.
+    how: str = ""  # Which rewrite or barrier, or the words for a setting or profile.
+    setting: tuple[tuple[str, Any], ...] = ()  # Fields of the build configuration.
+    profiles: tuple[Profile, ...] = field(default=(), compare=False)
+    # For FP32, the nodes that range analysis showed to be needed. The rest may not be.
+    needed: frozenset[str] = field(default=frozenset(), compare=False)
+
+    def __str__(self) -> str:
+        names = listing(self.names)
+        if self.kind == "rewrite":
+            return f"rewrite {names} {registry()[self.how].TITLE}"
+        return {
+            "barrier": f"put {self.how} after {names}, as a barrier to fusion",
+            "float32": f"keep {names} in FP32",
+            "output": f"add {names} to the model's outputs",
+        }.get(self.kind, f"build {self.how}")
+
+
+Plan = tuple[Remedy, ...]
+
+
+def show_plan(plan: Sequence[Remedy]) -> str:
+    return "; ".join(map(str, plan))

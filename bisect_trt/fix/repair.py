@@ -1,0 +1,156 @@
+"""`fix`, after the diagnosis: searches for remedies, writes the model, and tells what it cost."""
+
+from __future__ import annotations
+
+import dataclasses
+from pathlib import Path
+
+from bisect_trt.diagnose.casebook import Casebook
+from bisect_trt.diagnose.describe import listing, measurements
+from bisect_trt.diagnose.problem import Problem, Workshop
+from bisect_trt.diagnose.stage import Stage
+from bisect_trt.diagnose.wording import engine_title
+from bisect_trt.errors import InconclusiveError
+from bisect_trt.experiment import Status
+from bisect_trt.findings import Fix
+from bisect_trt.fix import float32
+from bisect_trt.fix.draft import Drafter
+from bisect_trt.fix.exam import Exam
+from bisect_trt.fix.flags import build_flags, layer_precision_flags
+from bisect_trt.fix.remedy import Remedy, show_plan
+from bisect_trt.fix.search import Result, Search
+from bisect_trt.fix.write import write_model
+from bisect_trt.graph.types import PRECISION_TYPES
+
+
+def repair(output: Path, problem: Problem, workshop: Workshop, book: Casebook) -> None:
+    book.set(fix=Fix("unverified", "The search for a fix did not end, so no model was written."))
+    stage = book.stage or Stage(workshop.lab(problem.graph, book), problem)
+    findings = book.findings().findings
+    if beyond := next((f for f in findings if f.kind in ("model", "export")), None):
+        summary = "The fault is in the model itself, so no equivalent model can avoid it."
+        book.set(fix=Fix("not fixed", summary, next_step=beyond.next_step))
+        return
+
+    book.step("check the original")
+    exam = Exam(stage, workshop, book)
+    scene = exam.checks[0].scene
+    _check_verifiable(problem, list(scene.truth.survey.gaps))
+    drafter = Drafter(problem, workshop, scene.truth.facts)
+    as_it_is = drafter.draft(())
+    assert as_it_is is not None
+    exam.expect([finding.rate for finding in findings if finding.rate])
+    original = Result(as_it_is, exam.begin(as_it_is))
+    forced: set[str] = set()
+    if scene.truth.low_precision:
+        book.step("ranges")
+        nodes = float32.forced_by_range([check.scene for check in exam.checks])
+        forced = {problem.graph.nodes[index].name for index in nodes}
+    if original.grade.passed and not forced and not any(f.nodes for f in findings):
+        book.set(fix=_nothing_to_do(original, workshop, bool(findings)))
+        return
+
+    search = Search(drafter, exam, workshop, book, forced)
+    before = measurements(original.grade.outputs)
+    try:
+        result = search.run(original, findings)
+    finally:  # An interrupted search still says what it tried.
+        fix = dataclasses.replace(
+            book.findings().fix,
+            attempts=tuple(search.attempts),
+            before=before,  # type: ignore[type-var]
+        )
+        book.set(fix=fix)
+    assert fix is not None
+    if result is None:
+        book.set(fix=dataclasses.replace(fix, **_no_remedy(len(search.attempts))))
+    elif result.grade.status is not Status.RAN:
+        book.set(fix=dataclasses.replace(fix, **_only_built(result, workshop)))
+    else:
+        book.step("measure")
+        fix = _measured(_described(fix, result, problem), original, result, drafter, exam)
+        write_model(result.draft.graph, [c.scene.truth.facts for c in exam.checks], output)
+        book.set(fix=dataclasses.replace(fix, path=str(output)))
+
+
+def _check_verifiable(problem: Problem, gaps: list[str]) -> None:
+    graph = problem.graph
+    if unjudged := [*gaps, *(graph.nodes[index].name for index in sorted(graph.random))]:
+        raise InconclusiveError(
+            f"No fix can be verified, since the reference cannot repeat {listing(unjudged)}.",
+            "Export the model without plugins and random operators, or cut it before them.",
+        )
+    if problem.unhonoured:
+        raise InconclusiveError(
+            f"No fix can be verified, since our build lacks {listing(problem.unhonoured)}.",
+            "Leave those flags out of --trtexec.",
+        )
+
+
+def _nothing_to_do(original: Result, workshop: Workshop, has_findings: bool) -> Fix:
+    engine = workshop.bench.engine.info
+    if original.grade.status is not Status.RAN:
+        summary = f"The model builds as it is, but cannot be run: {engine.cannot_run}."
+        return Fix("unverified", summary, next_step="Run this on a machine with an NVIDIA GPU.")
+    if has_findings:
+        return Fix(
+            "not fixed", "The engine computes what the model says, so the model must change."
+        )
+    return Fix("not needed", f"{engine_title(engine)} gets the model right. Nothing was written.")
+
+
+def _no_remedy(tried: int) -> dict:
+    tries = "No remedy is known for this fault" if not tried else f"None of {tried} tries works"
+    return {
+        "status": "not fixed",
+        "summary": f"{tries}, so no model was written.",
+        "next_step": "Try another version with --python, or report it: `run --bundle DIR`.",
+    }
+
+
+def _only_built(result: Result, workshop: Workshop) -> dict:
+    return {
+        "summary": "A changed model builds, but cannot be verified here, so none was written: "
+        f"{workshop.bench.engine.info.cannot_run}.",
+        "changes": tuple(map(str, result.draft.plan)),
+        "next_step": "Run the same command on a machine with an NVIDIA GPU.",
+    }
+
+
+def _described(fix: Fix, result: Result, problem: Problem) -> Fix:
+    draft, graph = result.draft, problem.graph
+    wide = tuple(dict.fromkeys(n for r in draft.plan if r.kind == "float32" for n in r.names))
+    native = (k for k, t in PRECISION_TYPES.items() if t in map(graph.element_type, graph.producer))
+    only_float32 = all(remedy.kind == "float32" for remedy in draft.plan)
+    flags = build_flags(draft.config, draft.problem.profiles)
+    steps = ["Build it with the flags above." if flags else "Build it as you did the original."]
+    if problem.config.precision and not draft.config.precision:
+        steps.append(f"It is converted already, so leave out --{problem.config.precision}.")
+    if any(remedy.kind == "output" for remedy in draft.plan):
+        steps.append("Give the new output a buffer, and ignore its values.")
+    return dataclasses.replace(
+        fix,
+        status="fixed",
+        summary=f"It works if you {show_plan(draft.plan)}.",
+        next_step=" ".join(steps),
+        changes=tuple(map(str, draft.plan)),
+        float32_nodes=wide,
+        flags=flags,
+        older_flags=layer_precision_flags(
+            problem.config.precision or next(native, "fp16"), wide if only_float32 else ()
+        ),
+        after=measurements(result.grade.outputs),
+        covers=result.grade.covers,
+    )
+
+
+def _measured(fix: Fix, original: Result, result: Result, drafter: Drafter, exam: Exam) -> Fix:
+    """Back to back, so that the figures can be compared."""
+    everything = tuple(node.name for node in result.draft.problem.graph.nodes)
+    plan = (*result.draft.plan, Remedy("float32", everything))
+    wide = drafter.draft(plan) if fix.float32_nodes else None
+    drafts = (result.draft, original.draft if original.grade.outputs else None, wide)
+    after, before, all_wide = (exam.latency(d, as_deployed=True) if d else None for d in drafts)
+    return dataclasses.replace(
+        fix, latency_before=before, latency_after=after, latency_float32=all_wide
+    )

@@ -1,0 +1,225 @@
+"""Finds the cheapest remedies that pass the exam.
+
+Tiers are tried in order, and within a tier the fastest engine wins. A remedy can uncover another
+fault, as when a model first builds and is then wrong: that draft is diagnosed in turn. At the end,
+whatever the fix can do without is taken out again.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from bisect_trt.diagnose.casebook import Casebook
+from bisect_trt.diagnose.problem import Workshop
+from bisect_trt.diagnose.steps import diagnose
+from bisect_trt.experiment import Status
+from bisect_trt.findings import Attempt, Finding
+from bisect_trt.fix.draft import Draft, Drafter
+from bisect_trt.fix.exam import Exam, Grade
+from bisect_trt.fix.remedy import Plan, Remedy, show_plan
+from bisect_trt.fix.suggest import remedies_for
+from bisect_trt.search.minimal import minimal_subset
+
+_STAGES = (Status.PARSE_ERROR, Status.BUILD_ERROR, Status.START_ERROR, Status.RUN_ERROR)
+_MOST_DIAGNOSES = 4
+_MOST_TRIMMING_BUILDS = 24
+_NOTICEABLY = 1.1  # Latencies closer than this are equal, and the earlier remedy wins.
+
+
+@dataclass(frozen=True, eq=False)
+class Result:
+    draft: Draft
+    grade: Grade
+
+
+class Search:
+    def __init__(
+        self, drafter: Drafter, exam: Exam, workshop: Workshop, book: Casebook, forced: set[str]
+    ) -> None:
+        """`forced` names the nodes that range analysis keeps in FP32."""
+        self.attempts: list[Attempt] = []
+        self._drafter = drafter
+        self._exam = exam
+        self._workshop = workshop
+        self._book = book
+        self._forced = forced
+        self._tried: set[Plan] = set()
+        self._diagnoses = 0
+
+    def run(self, original: Result, findings: Sequence[Finding]) -> Result | None:
+        baseline = self._exam.latency(original.draft) if original.grade.outputs else None
+        result = self._from(original, findings, baseline or 0.0)
+        if result is None or result.grade.status is not Status.RAN:
+            return result
+        self._book.step("trim")
+        return self._with_fewest_float32(self._without_needless(result))
+
+    def _from(self, base: Result, findings: Sequence[Finding], baseline: float) -> Result | None:
+        self._drafter.learn(findings)
+        self._exam.expect([finding.rate for finding in findings if finding.rate])
+        failures: list[Result] = []
+        for drafts in self._tiers(base.draft, findings):
+            self._book.step("try remedies")
+            tier: list[Result] = []
+            if winner := self._best_of(drafts, baseline, tier):
+                return winner
+            onward = [result for result in tier if _has_advanced(base.grade, result.grade)]
+            if onward and (result := self._deeper(onward, findings, baseline, True)):
+                return result
+            failures += [result for result in tier if result not in onward]
+        changed = [r for r in failures if _error(r) < _error(base) / 2]
+        # One remedy cannot cure two faults, and the second may not have been found or may be worse.
+        return self._deeper(
+            changed or [r for r in failures if r.grade.outputs][:1], findings, baseline, False
+        )
+
+    def _tiers(self, base: Draft, findings: Sequence[Finding]) -> Iterator[list[Draft]]:
+        """Each draft has one remedy for every finding: its next, or else its last."""
+        engine, scene = self._workshop.bench.engine.info, self._exam.checks[0].scene
+        faults: list[Finding | None] = list(findings)
+        if not findings or (self._forced and not base.plan):
+            faults = [*(f for f in findings if f.cause not in ("overflow", "clamped constant"))]
+            faults.append(next((f for f in findings if f not in faults), None))
+        each = [remedies_for(f, base.problem, scene, self._forced, engine) for f in faults]
+        latest: dict[int, Remedy] = {}
+        for tier in itertools.zip_longest(*each, fillvalue=()):
+            usable = [[r for r in options if self._applies(base, r)] for options in tier]
+            plans = []
+            for row in itertools.zip_longest(*usable):
+                latest.update((i, remedy) for i, remedy in enumerate(row) if remedy)
+                plans.append((*base.plan, *dict.fromkeys(latest[i] for i in sorted(latest))))
+            latest.update((i, options[0]) for i, options in enumerate(usable) if options)
+            fresh = [plan for plan in dict.fromkeys(plans) if plan not in self._tried]
+            self._tried.update(fresh)
+            yield [draft for plan in fresh if (draft := self._drafter.draft(plan))]
+
+    def _applies(self, base: Draft, remedy: Remedy) -> bool:
+        return remedy not in base.plan and bool(self._drafter.problem((*base.plan, remedy)))
+
+    def _best_of(self, drafts: list[Draft], baseline: float, failed: list[Result]) -> Result | None:
+        promising: list[tuple[float, Draft]] = []
+        for position, draft in enumerate(drafts):
+            for later in drafts[position + 1 :]:
+                self._exam.foresee(later)
+            grade = self._exam.first(draft)
+            if not grade.passed:
+                failed.append(self._record(draft, grade))
+                continue
+            latency = (self._exam.latency(draft) if grade.outputs else None) or 0.0
+            if latency > _NOTICEABLY * baseline:
+                promising.append((latency, draft))
+            elif (result := self._verified(draft, latency, failed)) is not None:
+                return result  # As fast as the original, so nothing can be much better.
+        while promising:
+            fastest = min(latency for latency, _ in promising)
+            choice = next(pair for pair in promising if pair[0] <= _NOTICEABLY * fastest)
+            promising.remove(choice)
+            if (result := self._verified(choice[1], choice[0], failed)) is not None:
+                for latency, draft in promising:
+                    self.attempts.append(Attempt(show_plan(draft.plan), "no faster", latency))
+                return result
+        return None
+
+    def _verified(self, draft: Draft, latency: float, failed: list[Result]) -> Result | None:
+        self._book.step("verify")
+        result = self._record(draft, self._exam.full(draft), latency or None)
+        if not result.grade.passed:
+            failed.append(result)
+        return result if result.grade.passed else None
+
+    def _record(self, draft: Draft, grade: Grade, latency: float | None = None) -> Result:
+        passed = "works" if grade.status is Status.RAN else "builds"
+        self.attempts.append(Attempt(show_plan(draft.plan), grade.objection or passed, latency))
+        return Result(draft, grade)
+
+    def _deeper(
+        self, failures: Sequence[Result], before: Sequence[Finding], baseline: float, advanced: bool
+    ) -> Result | None:
+        """Diagnoses the least wrong of these drafts, on the input that it failed on.
+
+        What that finds is reported only if the draft has `advanced`: else we may have caused it.
+        """
+        if not failures or self._diagnoses >= _MOST_DIAGNOSES:
+            return None
+        self._diagnoses += 1
+        base = min(failures, key=_error)
+        assert base.grade.check is not None
+        samples = [base.grade.check.trial.sample]
+        problem = dataclasses.replace(
+            base.draft.problem, samples=samples, good=None, engine_file=""
+        )
+        aside = self._book.aside()
+        found = diagnose(problem, self._workshop, aside)
+        self._workshop.bench.budget.check_time()
+        known = [_names(finding) for finding in before]
+        if found.findings and all(_names(finding) in known for finding in found.findings):
+            return None
+        for case in aside.cases if advanced else ():
+            if _names(case.finding) not in known:
+                remark = f"Seen in the changed model: {show_plan(base.draft.plan)}."
+                number = self._book.add(case, found.verdict)
+                self._book.amend(number, remarks=(remark, *case.finding.remarks))
+                self._book.conclude()
+        return self._from(base, found.findings, baseline)
+
+    def _without_needless(self, result: Result) -> Result:
+        """Only after a second diagnosis can a remedy be left over from a first guess."""
+        for remedy in result.draft.plan if self._diagnoses else ():
+            if not remedy.needed:
+                rest = tuple(other for other in result.draft.plan if other != remedy)
+                result = (self._passing(rest, result) if rest else None) or result
+        return result
+
+    def _with_fewest_float32(self, result: Result) -> Result:
+        plan = result.draft.plan
+        wide = [remedy for remedy in plan if remedy.kind == "float32"]
+        needed = frozenset().union(*(remedy.needed for remedy in wide))
+        names = list(dict.fromkeys(name for remedy in wide for name in remedy.names))
+        optional = [name for name in names if name not in needed]
+        builds = itertools.count()
+
+        def with_only(kept: Sequence[str]) -> Plan:
+            chosen = needed.union(kept)
+            fewer = Remedy("float32", tuple(n for n in names if n in chosen), needed=needed)
+            return (*(remedy for remedy in plan if remedy not in wide), fewer)
+
+        def holds(kept: list[str]) -> bool:
+            affordable = next(builds) < _MOST_TRIMMING_BUILDS
+            draft = self._drafter.draft(with_only(kept)) if affordable else None
+            return draft is not None and self._exam.full(draft).passed
+
+        if len(optional) < 2:
+            return result
+        return self._passing(with_only(minimal_subset(optional, holds)), result) or result
+
+    def _passing(self, plan: Plan, before: Result) -> Result | None:
+        draft = self._drafter.draft(plan) if plan != before.draft.plan else None
+        if draft is None or not (grade := self._exam.full(draft)).passed:
+            return None
+        return self._record(draft, grade)
+
+
+def _has_advanced(before: Grade, after: Grade) -> bool:
+    """Whether what was wrong is gone, and something else stands in the way."""
+    if before.status not in (Status.RAN, Status.BUILT):
+        later = _STAGES[_STAGES.index(before.status) + 1 :] if before.status in _STAGES else ()
+        return after.status is Status.RAN or after.status in later
+    if after.status is not Status.RAN:
+        return False
+    return after.check is not before.check or _wrong(after) < _wrong(before)
+
+
+def _wrong(grade: Grade) -> set[str]:
+    return {name for name, found in grade.outputs.items() if not found.right}
+
+
+def _error(result: Result) -> float:
+    return max((found.error for found in result.grade.outputs.values()), default=math.inf)
+
+
+def _names(finding: Finding) -> set[str]:
+    return {node.name for node in finding.nodes}

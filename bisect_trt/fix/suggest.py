@@ -1,0 +1,127 @@
+"""The remedies that a finding suggests, in tiers. A later tier asks more of the user."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterable, Sequence
+
+from bisect_trt.diagnose.describe import show_shapes
+from bisect_trt.diagnose.problem import Problem
+from bisect_trt.diagnose.shapes import other_profile
+from bisect_trt.experiment import EngineInfo, Span
+from bisect_trt.findings import Finding
+from bisect_trt.fix import float32
+from bisect_trt.fix.barriers import BARRIERS
+from bisect_trt.fix.remedy import Remedy
+from bisect_trt.fix.rewrites import registry
+from bisect_trt.graph.index import Graph, all_nodes
+from bisect_trt.search.scene import Scene
+
+Tiers = list[list[Remedy]]
+_MOST_BARRIER_PLACES = 4
+_OPTIMIZATION_LEVELS = (2, 0)
+
+
+def remedies_for(
+    finding: Finding | None, problem: Problem, scene: Scene, forced: set[str], engine: EngineInfo
+) -> Tiers:
+    """`scene` is the original on a failing input. None stands for a fault that has no node."""
+    if finding is not None and finding.kind in ("model", "export"):
+        return []
+    if finding is not None and finding.cause == "saturation":
+        return []
+    graph, low = problem.graph, scene.truth.low_precision
+    named = [node.name for node in finding.nodes] if finding else []
+    if low and (finding is None or finding.kind == "precision"):
+        ladder = _float32_ladder(scene, named, forced)
+        return [[remedy] for remedy in ladder] + ([] if finding else [_settings(problem, engine)])
+    if finding is None:
+        return [_settings(problem, engine)]
+
+    hiders = [name for name in finding.hidden_by if name in graph.producer]
+    others = [name for name in _inner_tensors(graph, finding) if name not in hiders]
+    parses = finding.cause != "parse error"
+    wide = [Remedy("float32", tuple(named))] if low else []
+    if not parses:
+        return [_rewrites(graph, named), wide]
+    return [
+        _rewrites(graph, named) + _barriers(hiders),
+        _barriers(others) + _rewrites(graph, _lookalikes(graph, named)) + wide,
+        [Remedy("output", tuple(names)) for names in (hiders, others) if names],
+        _settings(problem, engine) + _other_profile(finding, problem, scene),
+        _smaller_profile(finding, problem),
+    ]
+
+
+def _float32_ladder(scene: Scene, named: Sequence[str], forced: set[str]) -> list[Remedy]:
+    graph = scene.graph
+    seeds = {graph.index[name] for name in named if name in graph.index}
+    if not forced.issuperset(named):
+        seeds |= float32.around(scene, seeds)
+    seeds |= {graph.index[name] for name in forced}
+    rungs = (tuple(graph.nodes[i].name for i in sorted(r)) for r in float32.ladder(graph, seeds))
+    return [Remedy("float32", names, needed=frozenset(forced)) for names in dict.fromkeys(rungs)]
+
+
+def _rewrites(graph: Graph, names: Iterable[str]) -> list[Remedy]:
+    wanted = set(names)
+    nodes = [node for node in all_nodes(graph.nodes) if node.name in wanted]
+    return [
+        Remedy("rewrite", fitting, key)
+        for key, rewrite in registry().items()
+        if (fitting := tuple(node.name for node in nodes if node.op_type in rewrite.OP_TYPES))
+    ]
+
+
+def _lookalikes(graph: Graph, names: Sequence[str]) -> list[str]:
+    """An operator that is wrong in one place is often wrong wherever it is used."""
+    kinds = {node.op_type for node in all_nodes(graph.nodes) if node.name in names}
+    alike = [node.name for node in all_nodes(graph.nodes) if node.op_type in kinds]
+    return alike if len(alike) > len(names) else []
+
+
+def _barriers(tensors: Sequence[str]) -> list[Remedy]:
+    return [Remedy("barrier", tuple(tensors), key) for key in BARRIERS if tensors]
+
+
+def _inner_tensors(graph: Graph, finding: Finding) -> list[str]:
+    """Between the nodes, or else on both sides of the one, and at any triggering output."""
+    nodes = {graph.index[node.name] for node in finding.nodes if node.name in graph.index}
+    made, read = graph.written_by(nodes), graph.read_by(nodes)
+    inner = [name for name in made if name in read] or [*read, *made]
+    places = [name for name in inner if name in graph.producer and graph.can_mark(name)]
+    return list(dict.fromkeys([*places[-_MOST_BARRIER_PLACES:], *finding.triggered_by]))
+
+
+def _settings(problem: Problem, engine: EngineInfo) -> list[Remedy]:
+    if engine.name == "onnxruntime" or not engine.name.endswith(("tensorrt", "-rtx")):
+        return []
+    remedies = [
+        Remedy("setting", how=f"at optimisation level {n}", setting=(("optimization_level", n),))
+        for n in _OPTIMIZATION_LEVELS
+        if n != problem.config.optimization_level
+    ]
+    if problem.config.tf32 and engine.name == "tensorrt":
+        remedies.append(Remedy("setting", how="without TF32", setting=(("tf32", False),)))
+    return remedies
+
+
+def _other_profile(finding: Finding, problem: Problem, scene: Scene) -> list[Remedy]:
+    """Only a wider one, which takes every shape that the user's does."""
+    if not (finding.shapes and finding.shapes.profile_matters) or len(problem.profiles) != 1:
+        return []
+    wide = other_profile(problem.graph, problem.profiles[0], scene.experiment.feeds)
+    return [Remedy("profile", how="for a range of batch sizes", profiles=(wide,))] if wide else []
+
+
+def _smaller_profile(finding: Finding, problem: Problem) -> list[Remedy]:
+    passing = finding.shapes and finding.shapes.passing
+    if not passing or len(problem.profiles) != 1 or passing.keys() != problem.profiles[0].keys():
+        return []
+
+    def capped(span: Span, limit: tuple[int, ...]) -> Span:
+        low, best, high = (tuple(map(min, shape, limit)) for shape in span.shapes)
+        return dataclasses.replace(span, shapes=(low, best, high))
+
+    profile = {name: capped(span, passing[name]) for name, span in problem.profiles[0].items()}
+    return [Remedy("profile", how=f"for at most {show_shapes(passing)}", profiles=(profile,))]

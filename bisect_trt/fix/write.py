@@ -1,0 +1,66 @@
+"""Writes the fixed model. It appears whole or not at all, and never over another file."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import tempfile
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import onnx
+
+from bisect_trt.errors import InputError
+from bisect_trt.graph import weights
+from bisect_trt.graph.index import Graph
+from bisect_trt.limits import MAX_MODEL_FILE_BYTES
+from bisect_trt.numerics.evaluation import Fact
+
+_MOST_INLINE_BYTES = MAX_MODEL_FILE_BYTES * 3 // 4
+
+
+def check_free(path: Path) -> None:
+    for taken in filter(os.path.lexists, (path, _weights_path(path))):
+        raise InputError(f"{taken} exists, and `fix` never overwrites.", "Give -o a new name.")
+    folder = path.absolute().parent
+    if not folder.is_dir() or not os.access(folder, os.W_OK):
+        raise InputError(f"Cannot write to the folder {path.parent}.", "Give -o another place.")
+
+
+def write_model(graph: Graph, surveys: Sequence[Mapping[str, Fact]], path: Path) -> None:
+    """`surveys` tell the shapes that the outputs really had."""
+    model = onnx.ModelProto()
+    model.CopyFrom(graph.model)
+    for value in model.graph.output:
+        _correct_shape(value, [facts[value.name].shape for facts in surveys if value.name in facts])
+    tensors = list(filter(weights.is_external, weights.all_tensors(model.graph)))
+    inline = model.ByteSize() + sum(map(weights.byte_size, tensors)) <= _MOST_INLINE_BYTES
+
+    with tempfile.TemporaryDirectory(prefix=".bisect-trt-", dir=path.absolute().parent) as folder:
+        file = weights.WeightFile(Path(folder, _weights_path(path).name))
+        for tensor in tensors:
+            (weights.embed if inline else file.take)(tensor, graph.weights_folder)
+        Path(folder, path.name).write_bytes(model.SerializeToString())
+        check_free(path)
+        if not inline:
+            shutil.move(file.path, _weights_path(path))
+        shutil.move(Path(folder, path.name), path)
+
+
+def _weights_path(path: Path) -> Path:
+    return path.with_name(path.name + ".data")
+
+
+def _correct_shape(value: onnx.ValueInfoProto, seen: Sequence[tuple[int, ...]]) -> None:
+    """A profile that frees an input's dimension leaves the outputs' declared sizes stale."""
+    if not seen or not value.type.HasField("tensor_type"):
+        return
+    shape = value.type.tensor_type.shape
+    shape.SetInParent()
+    if len(shape.dim) != len(seen[0]):
+        shape.ClearField("dim")
+        for _ in seen[0]:
+            shape.dim.add()
+    for dim, sizes in zip(shape.dim, zip(*seen, strict=False), strict=False):
+        if dim.HasField("dim_value") and set(sizes) != {dim.dim_value}:
+            dim.Clear()
