@@ -56,6 +56,7 @@ def export(model):
             model,
             input_names=names,
             output_names=["hidden"],
+            dynamic_axes={key: {0: "batch", 1: "length"} for key in (*names, "hidden")},
             opset_version=18,
             dynamo=False,
         )

@@ -244,12 +244,13 @@ def fp16_cancellation(draft):
     draft.end_in_precision_fault(back, [back], "cancellation", proven=False)
 
 
-def fp16_drift(draft):
+def bf16_drift(draft):
     """Each of many nodes keeps the signal, and doubles whatever has strayed from it."""
     network, last = draft.network, draft.last
     rows = network.value(last)
     along = np.linalg.pinv(rows) @ rows
-    for _ in range(12):
+    draft.scenario.precision = "bf16"
+    for _ in range(round(np.log2(1200 / np.sqrt(len(draft.live))))):
         last = network.add([last], "MatMul", 2 * np.eye(len(along)) - along)
     draft.end_in_precision_fault(last, [], "drift", proven=False)
 
@@ -312,7 +313,7 @@ KINDS = {
     "fp16_overflow": (fp16_overflow, HALF),
     "fp16_underflow": (fp16_underflow, HALF),
     "fp16_cancellation": (fp16_cancellation, HALF),
-    "fp16_drift": (fp16_drift, HALF),
+    "bf16_drift": (bf16_drift, {}),
     "fp16_clamped_constant": (fp16_clamped_constant, {}),
     "quantiser_saturation": (quantiser_saturation, {}),
     "bf16_healthy": (bf16_healthy, {}),

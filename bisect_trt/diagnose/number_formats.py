@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import ml_dtypes
@@ -14,7 +15,7 @@ from bisect_trt.findings import Evidence, Finding
 from bisect_trt.graph import precision
 from bisect_trt.graph.types import LOW_FLOATS, numpy_type
 from bisect_trt.graph.weights import read_tensor
-from bisect_trt.numerics.compare import State
+from bisect_trt.numerics.compare import Comparison, State
 from bisect_trt.numerics.evaluation import Question
 from bisect_trt.numerics.rounding import is_float, largest_finite, largest_magnitude
 from bisect_trt.numerics.symptom import Match
@@ -23,6 +24,7 @@ from bisect_trt.search.scene import Scene, Sighting
 
 _TITLES = {"float16": "FP16", "bfloat16": "BF16"}
 _SUDDEN_GAIN = 20.0
+_RUINOUS_ERROR = 0.1
 _SUMS = frozenset("""Add Conv Einsum Gemm MatMul ReduceMean ReduceSum Sub Sum""".split())
 
 
@@ -122,6 +124,15 @@ def warn_of_ranges(scene: Scene, book: Casebook) -> None:
         book.warn(f"{found[0].message}{more}.")
 
 
+def ruined(comparisons: Mapping[str, Comparison]) -> list[str]:
+    """The outputs that are no fault of the engine's, and still too far off to be of use."""
+    return [
+        name
+        for name, found in comparisons.items()
+        if found.state is State.UNJUDGED or (found.right and found.error > _RUINOUS_ERROR)
+    ]
+
+
 def loss_of_digits(scene: Scene, sighting: Sighting, outputs: list[str]) -> Case | None:
     """For outputs that rounding alone ruins: the node that magnifies it, if there is one."""
     if not scene.truth.low_precision:
@@ -135,14 +146,16 @@ def loss_of_digits(scene: Scene, sighting: Sighting, outputs: list[str]) -> Case
 
     graph = scene.graph
     facts = scene.truth.ask(outputs, Question(trials=3, ranges=True)).facts
-    floor = min(found.noise for found in before.values() if found.noise) if before else 0.0
+    final = min(before[name].noise for name in outputs)
     gains = {}
     for index in graph.ancestors(outputs, scene.given) - graph.derived:
         made, read = (
             max((facts[name].noise for name in names if name in facts), default=0.0)
             for names in (graph.writes[index], graph.reads[index])
         )
-        gains[index] = made / max(read, min(floor, 2e-4))
+        one_rounding = 0.5 * 2.0 ** -scene.truth.bits(graph.writes[index][0])
+        # A jump that leaves the noise far below that of the outputs is not what ruins them.
+        gains[index] = made / max(read, one_rounding) if made * _SUDDEN_GAIN > final else 0.0
     index = max(gains, key=gains.__getitem__)
     node = graph.nodes[index]
     if gains[index] < _SUDDEN_GAIN:

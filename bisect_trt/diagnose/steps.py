@@ -95,10 +95,9 @@ def _when_nothing_is_wrong(stage: Stage, seen: list[Observation], book: Casebook
         case = saturation.explains_expected(observation) or agreement.export_fault(
             observation, book
         )
-        if case is None and observation.unjudged:
-            case = number_formats.loss_of_digits(
-                observation.scene, observation.sighting, observation.unjudged
-            )
+        ruined = number_formats.ruined(observation.sighting.comparisons)
+        if case is None and ruined and observation.acceptable is None:
+            case = number_formats.loss_of_digits(observation.scene, observation.sighting, ruined)
         if case is not None:
             book.add(case, "diverge")
             return

@@ -11,6 +11,7 @@ from bisect_trt.diagnose.agreement import NOTABLE_ERROR
 from bisect_trt.diagnose.casebook import Casebook
 from bisect_trt.diagnose.describe import listing
 from bisect_trt.diagnose.interface import interface_of
+from bisect_trt.diagnose.number_formats import ruined
 from bisect_trt.diagnose.problem import Workshop
 from bisect_trt.diagnose.reproduce import Trial, scene_of, trials
 from bisect_trt.diagnose.stage import Stage, holds
@@ -20,7 +21,7 @@ from bisect_trt.findings import Rate
 from bisect_trt.fix.draft import Draft
 from bisect_trt.fix.perturb import perturbed
 from bisect_trt.inputs.bind import Sample
-from bisect_trt.numerics.compare import Comparison, State
+from bisect_trt.numerics.compare import Comparison
 from bisect_trt.report.text import number
 from bisect_trt.search import flaky
 from bisect_trt.search.scene import Scene
@@ -68,17 +69,23 @@ class Exam:
                 self._repeats[rate.varies], flaky.repeats_to_pass(rate)
             )
 
-    def begin(self, original: Draft) -> Grade:
+    def begin(self) -> tuple[Draft, Grade]:
         """Grades the model as it is, and adds inputs near the one that it fails on."""
+        problem = self._stage.problem
+        original = Draft((), problem, problem.graph, problem.config)
+        self._oracles[original] = self._stage.lab.oracle
         grade = self.full(original)
-        self._ruined = {n for n, found in grade.outputs.items() if found.state is State.UNJUDGED}
+        if self._stage.problem.judge is None and self.checks[0].scene.truth.low_precision:
+            self._ruined = set(ruined(grade.outputs))
+        if self._ruined and grade.passed:
+            grade = self.full(original)
         near, slots = self.checks[0].trial, interface_of(self._stage.lab.graph).inputs
         for seed in range(_PERTURBATIONS):
             if feeds := perturbed(near.sample.feeds, slots, seed):
                 sample = Sample(f"{near.sample.label} perturbed ({seed + 1})", feeds)
                 trial = dataclasses.replace(near, sample=sample, origin=near.sample)
                 self.checks.append(Check(trial, scene_of(self._stage, trial), given=False))
-        return grade
+        return original, grade
 
     def foresee(self, draft: Draft) -> None:
         self._oracle(draft).foresee(lambda: self._experiment(draft, self.checks[0]))

@@ -37,10 +37,8 @@ def repair(output: Path, problem: Problem, workshop: Workshop, book: Casebook) -
     scene = exam.checks[0].scene
     _check_verifiable(problem, list(scene.truth.survey.gaps))
     drafter = Drafter(problem, workshop, scene.truth.facts)
-    as_it_is = drafter.draft(())
-    assert as_it_is is not None
     exam.expect([finding.rate for finding in findings if finding.rate])
-    original = Result(as_it_is, exam.begin(as_it_is))
+    original = Result(*exam.begin())
     forced: set[str] = set()
     if scene.truth.low_precision:
         book.step("ranges")

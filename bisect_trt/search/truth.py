@@ -104,7 +104,7 @@ class Truth:
         def settle(names: Iterable[str]) -> None:
             for name in names:
                 envelope = self._envelopes.get(name, (0, Envelope()))[1]
-                results[name] = compare(expected[name], tensors[name], self._bits(name), envelope)
+                results[name] = compare(expected[name], tensors[name], self.bits(name), envelope)
 
         settle(expected)
         cheap, (first, second) = self._cheap, self._trials
@@ -124,7 +124,7 @@ class Truth:
     def between(self, name: str, one: np.ndarray, other: np.ndarray) -> Comparison:
         """Two results of the candidate's own, held to a single rounding."""
         return compare(
-            convert(one, np.float32) if is_float(one.dtype) else one, other, self._bits(name)
+            convert(one, np.float32) if is_float(one.dtype) else one, other, self.bits(name)
         )
 
     def ask(
@@ -143,6 +143,14 @@ class Truth:
             experiment, nodes=nodes, outputs=outputs, feeds=feeds, constants={}
         )
         return self._lab.reference(part, question)
+
+    def bits(self, tensor: str) -> int:
+        """Of mantissa, that the candidate keeps of this tensor."""
+        element = self._lab.graph.element_type(tensor)
+        own = numpy_type(element).name if element in LOW_FLOATS else ""
+        lowered = {"fp16": "float16", "bf16": "bfloat16"}.get(self._experiment.config.precision, "")
+        bits = [MANTISSA_BITS[name] for name in (own, lowered) if name]
+        return min(self._lab.engine.float32_bits, *bits, 23)
 
     @property
     def _cheap(self) -> bool:
@@ -166,10 +174,3 @@ class Truth:
                 envelopes = self._lab.reference(part, Question(trials)).envelopes
                 self._envelopes.update((name, (trials, envelopes[name])) for name in envelopes)
         return names
-
-    def _bits(self, tensor: str) -> int:
-        element = self._lab.graph.element_type(tensor)
-        own = numpy_type(element).name if element in LOW_FLOATS else ""
-        lowered = {"fp16": "float16", "bf16": "bfloat16"}.get(self._experiment.config.precision, "")
-        bits = [MANTISSA_BITS[name] for name in (own, lowered) if name]
-        return min(self._lab.engine.float32_bits, *bits, 23)

@@ -90,3 +90,7 @@ def test_a_race_that_needs_the_whole_model_is_followed_by_comparing_runs():
 def test_a_race_that_survives_a_cut_is_proven_in_a_large_model():
     findings = run(line(400), [Rule("n200", run_rate=0.6)])
     assert named(findings) == [["n200"]] and findings.findings[0].proven
+
+
+def test_the_first_rounding_to_bf16_is_not_taken_for_a_cancellation():
+    assert verdicts.trial("bf16_drift", 2).grade == "exact"

@@ -1,11 +1,13 @@
 """`fix` on engines that are made to misbehave, and through the command on a real fault."""
 
+import functools
 import json
 
 import numpy as np
 import onnx
 import pytest
 
+from benchmarks.simulation import scenarios
 from benchmarks.simulation.harness import simulate
 from bisect_trt.experiment import BuildConfig, Outcome, Status
 from bisect_trt.fix import write
@@ -163,3 +165,20 @@ def test_with_no_gpu_a_model_that_only_builds_is_not_written(command, tmp_path):
     result = command("fix", folder / "model.onnx", *flags, CUDA_VISIBLE_DEVICES="")
     assert result.status == 3 and not (tmp_path / "f.onnx").exists()
     assert result.json["fix"]["changes"] == ["rewrite scores and mix in plain lower-case letters"]
+
+
+@pytest.mark.parametrize(
+    "kind", ["fp16_overflow", "fp16_underflow", "fp16_cancellation", "fp16_clamped_constant"]
+)
+def test_each_limit_of_a_format_is_fixed_with_a_few_nodes_in_fp32(kind, tmp_path):
+    scenario = scenarios.make(kind, 1, largest=80)
+    found = simulate(
+        scenario.network.model(scenario.outputs),
+        {"x": scenario.network.input},
+        scenario.engine(),
+        afterwards=functools.partial(repair, tmp_path / "fixed.onnx"),
+        config=BuildConfig(scenario.precision),
+    )
+    assert found.fix.status == "fixed" and found.fix.after[0].error < 0.03
+    assert scenario.answers[0].nodes <= set(found.fix.float32_nodes)
+    assert len(found.fix.float32_nodes) <= 3
