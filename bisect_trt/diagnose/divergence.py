@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 
-from bisect_trt.diagnose import explain, races
+from bisect_trt.diagnose import explain, races, ranges
 from bisect_trt.diagnose.casebook import Casebook
 from bisect_trt.diagnose.describe import listing
 from bisect_trt.diagnose.hunt import Culprit, hunt
@@ -20,6 +20,9 @@ _MOST_FAULTS = 10
 
 def find_faults(scene: Scene, sighting: Sighting, context: explain.Context, book: Casebook) -> None:
     _check_reference(scene, sighting.symptom)
+    scene, sighting = ranges.widen_all(scene, sighting, context, book)
+    if not sighting.symptom:
+        return
     leads: list[Lead] = []
     if scene.lab.runs_differ and races.settle(scene, sighting, context, book, leads):
         return

@@ -12,12 +12,10 @@ from bisect_trt.diagnose.casebook import Case, Casebook
 from bisect_trt.diagnose.describe import listing, measurements, node_infos
 from bisect_trt.experiment import Outcome, Status
 from bisect_trt.findings import Evidence, Finding
-from bisect_trt.graph import precision
-from bisect_trt.graph.types import LOW_FLOATS, numpy_type
 from bisect_trt.graph.weights import read_tensor
 from bisect_trt.numerics.compare import Comparison, State
 from bisect_trt.numerics.evaluation import Question
-from bisect_trt.numerics.rounding import is_float, largest_finite, largest_magnitude
+from bisect_trt.numerics.rounding import is_float, largest_finite
 from bisect_trt.numerics.symptom import Match
 from bisect_trt.search.isolate import Cut
 from bisect_trt.search.scene import Scene, Sighting
@@ -32,6 +30,7 @@ _SUMS = frozenset("""Add Conv Einsum Gemm MatMul ReduceMean ReduceSum Sub Sum"""
 class Cause:
     name: str
     message: str
+    node: int = -1
 
 
 def cause_of(cut: Cut, cured_by_float32: bool) -> Cause | None:
@@ -61,27 +60,26 @@ def cause_of(cut: Cut, cured_by_float32: bool) -> Cause | None:
 
 
 def overflows(scene: Scene) -> list[Cause]:
-    """Where, on this input, a result first exceeds the type that the candidate holds it in."""
-    graph, facts = scene.graph, scene.truth.facts
+    """Where, on this input, a value first exceeds the type that the candidate holds it in."""
+    graph = scene.graph
     over: set[str] = set()
     causes = []
-    for index, dtype in _formats(scene).items():
-        for name in graph.writes[index]:
-            if (
-                name in facts
-                and facts[name].peak > largest_finite(dtype)
-                and not graph.is_derived(name)
-            ):
-                # A mask value such as -3.4e38 is clamped, and stays a mask.
-                inherited = any(
-                    n in over or (graph.is_derived(n) and _peak(scene, n) > largest_finite(dtype))
-                    for n in graph.reads[index]
-                )
-                over.add(name)
-                if not inherited:
-                    reaches = f"{graph.nodes[index].name} reaches {facts[name].peak:.3g}"
-                    limit = f"{_TITLES[dtype.name]} ends at {largest_finite(dtype):.5g}"
-                    causes.append(Cause("overflow", f"{reaches}; {limit}"))
+    for index, dtype in scene.truth.formats.items():
+        limit = largest_finite(dtype)
+        read, made = (
+            [name for name in names if scene.truth.peak(name) > limit]
+            for names in (graph.reads[index], graph.writes[index])
+        )
+        # A mask value such as -3.4e38 is clamped, and stays a mask.
+        inherited = any(name in over or graph.is_derived(name) for name in read)
+        given = [name for name in read if name in graph.inputs]
+        over.update(made, given)
+        if (given or made) and not inherited and index not in graph.derived:
+            subject = f"The input {given[0]}" if given else graph.nodes[index].name
+            reaches = f"{subject} reaches {scene.truth.peak((given or made)[0]):.3g}"
+            causes.append(
+                Cause("overflow", f"{reaches}; {_TITLES[dtype.name]} ends at {limit:.5g}", index)
+            )
     return causes
 
 
@@ -90,13 +88,13 @@ def clamped_constants(scene: Scene) -> list[Cause]:
     return [
         Cause(
             "clamped constant",
-            f"{graph.nodes[index].name} reads a constant of {_peak(scene, name):.3g}, which "
+            f"{graph.nodes[index].name} reads a constant of {scene.truth.peak(name):.3g}, which "
             f"{_TITLES[dtype.name]} clamps to {largest_finite(dtype):.5g}",
         )
-        for index, dtype in _formats(scene).items()
+        for index, dtype in scene.truth.formats.items()
         for name in graph.reads[index]
         if name in graph.initializers or graph.producer.get(name) in graph.literals
-        if _peak(scene, name) > largest_finite(dtype)
+        if scene.truth.peak(name) > largest_finite(dtype)
     ]
 
 
@@ -105,9 +103,9 @@ def out_of_range(scene: Scene) -> set[int]:
     graph = scene.graph
     return {
         index
-        for index, dtype in _formats(scene).items()
+        for index, dtype in scene.truth.formats.items()
         for name in (*graph.reads[index], *graph.writes[index])
-        if _peak(scene, name) > largest_finite(dtype)
+        if scene.truth.peak(name) > largest_finite(dtype)
     }
 
 
@@ -183,7 +181,7 @@ def loss_of_digits(scene: Scene, sighting: Sighting, outputs: list[str]) -> Case
             ),
             Evidence("float32_cures", True, "with the whole model in FP32, the outputs agree"),
         ),
-        next_step="Keep that part in FP32, with the nodes that feed it.",
+        next_step="`bisect-trt fix` finds which nodes to keep in FP32.",
     )
     return Case(finding, scene, nodes=frozenset(nodes))
 
@@ -191,7 +189,7 @@ def loss_of_digits(scene: Scene, sighting: Sighting, outputs: list[str]) -> Case
 def _underflows(scene: Scene) -> list[Cause]:
     graph = scene.graph
     causes = []
-    for index, dtype in _formats(scene).items():
+    for index, dtype in scene.truth.formats.items():
         smallest = float(ml_dtypes.finfo(dtype).smallest_normal)
         names = (*graph.reads[index], *graph.writes[index])
         values = {**_constants(scene, names), **scene.truth.values(names)}
@@ -209,18 +207,6 @@ def _underflows(scene: Scene) -> list[Cause]:
     return causes
 
 
-def _formats(scene: Scene) -> dict[int, np.dtype]:
-    """The nodes that compute in a 16-bit type, in order."""
-    graph = scene.graph
-    retyped = precision.node_types(graph, scene.experiment)
-    elements = {
-        index: retyped.get(graph.nodes[index].name) or graph.element_type(graph.writes[index][0])
-        for index in sorted(scene.nodes - graph.literals)
-        if graph.writes[index]
-    }
-    return {i: numpy_type(element) for i, element in elements.items() if element in LOW_FLOATS}
-
-
 def _constants(scene: Scene, names: tuple[str, ...]) -> dict[str, np.ndarray]:
     graph = scene.graph
     return {
@@ -228,11 +214,3 @@ def _constants(scene: Scene, names: tuple[str, ...]) -> dict[str, np.ndarray]:
         for n in names
         if n in graph.initializers
     }
-
-
-def _peak(scene: Scene, name: str) -> float:
-    if name not in scene.graph.initializers:
-        fact = scene.truth.facts.get(name)
-        return fact.peak if fact else 0.0
-    value = _constants(scene, (name,))[name]
-    return largest_magnitude(value) if value.dtype == np.float32 else 0.0

@@ -61,8 +61,9 @@ class Stage:
 
     def _facts_at(self, profile: Profile, bound: int) -> Mapping[str, Fact]:
         feeds = at_bound(self.problem.samples[0].feeds, profile, bound)
-        known = self._truths.get(_key(feeds))
-        survey = (known[1] if known else self.scene(feeds).truth).survey
+        if _key(feeds) not in self._truths:
+            self.share_truth(self.scene(feeds))
+        survey = self._truths[_key(feeds)][1].survey
         facts = dict(survey.facts)
         if survey.gaps:
             graph = self.lab.graph

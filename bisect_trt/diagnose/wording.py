@@ -65,13 +65,13 @@ def _subject(finding: Finding) -> str:
 
 
 def _next_step(finding: Finding) -> str:
-    report = "`--bundle DIR` writes a bug report."
+    report = "`bisect-trt fix` tries that for you, and `--bundle DIR` writes a bug report."
     if finding.kind == "precision":
-        return "Keep that part in FP32, or scale its values into range."
+        return "`bisect-trt fix` keeps that part in FP32. Or scale its values into range."
     if finding.hidden_by:
         return f"Add {listing(finding.hidden_by)} to the model's outputs to avoid it. {report}"
     if finding.triggered_by:
         return f"Drop the output {listing(finding.triggered_by)} to avoid it. {report}"
     if finding.shapes:
         return f"Build for the shapes that are right. {report}"
-    return f"Write that part with other operators, or try another version. {report}"
+    return f"Write that part with other operators. {report}"

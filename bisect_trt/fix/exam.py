@@ -144,7 +144,9 @@ class Exam:
                 apart = scene.truth.between(name, first.tensors[name], other.tensors[name])
                 if apart.wrong:
                     objection = f"{name} differs from run to run, by {number(apart.error)}"
-                    return Grade(last.status, objection, outputs=scene.sighting(other).comparisons)
+                    right = scene.truth.values([name]).get(name, first.tensors[name])
+                    error = scene.truth.between(name, right, other.tensors[name])
+                    return Grade(last.status, objection, outputs={name: error})
         for outcome in outcomes:
             grade = self._judge(check, outcome)
             if not grade.passed:

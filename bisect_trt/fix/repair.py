@@ -8,16 +8,16 @@ from pathlib import Path
 from bisect_trt.diagnose.casebook import Casebook
 from bisect_trt.diagnose.describe import listing, measurements
 from bisect_trt.diagnose.problem import Problem, Workshop
+from bisect_trt.diagnose.ranges import forced_by_range
 from bisect_trt.diagnose.stage import Stage
 from bisect_trt.diagnose.wording import engine_title
 from bisect_trt.errors import InconclusiveError
 from bisect_trt.experiment import Status
 from bisect_trt.findings import Fix
-from bisect_trt.fix import float32
 from bisect_trt.fix.draft import Drafter
 from bisect_trt.fix.exam import Exam
 from bisect_trt.fix.flags import build_flags, layer_precision_flags
-from bisect_trt.fix.remedy import Remedy, show_plan
+from bisect_trt.fix.remedy import Remedy
 from bisect_trt.fix.search import Result, Search
 from bisect_trt.fix.write import write_model
 from bisect_trt.graph.types import PRECISION_TYPES
@@ -42,7 +42,7 @@ def repair(output: Path, problem: Problem, workshop: Workshop, book: Casebook) -
     forced: set[str] = set()
     if scene.truth.low_precision:
         book.step("ranges")
-        nodes = float32.forced_by_range([check.scene for check in exam.checks])
+        nodes = forced_by_range([check.scene for check in exam.checks])
         forced = {problem.graph.nodes[index].name for index in nodes}
     if original.grade.passed and not forced and not any(f.nodes for f in findings):
         book.set(fix=_nothing_to_do(original, workshop, bool(findings)))
@@ -121,7 +121,7 @@ def _described(fix: Fix, result: Result, problem: Problem) -> Fix:
     native = (k for k, t in PRECISION_TYPES.items() if t in map(graph.element_type, graph.producer))
     only_float32 = all(remedy.kind == "float32" for remedy in draft.plan)
     flags = build_flags(draft.config, draft.problem.profiles)
-    steps = ["Build it with the flags above." if flags else "Build it as you did the original."]
+    steps = ["Build it with the flags above." if flags else "Build it with no special flags."]
     if problem.config.precision and not draft.config.precision:
         steps.append(f"It is converted already, so leave out --{problem.config.precision}.")
     if any(remedy.kind == "output" for remedy in draft.plan):
@@ -129,7 +129,7 @@ def _described(fix: Fix, result: Result, problem: Problem) -> Fix:
     return dataclasses.replace(
         fix,
         status="fixed",
-        summary=f"It works if you {show_plan(draft.plan)}.",
+        summary="The changed model agrees with the original's reference.",
         next_step=" ".join(steps),
         changes=tuple(map(str, draft.plan)),
         float32_nodes=wide,

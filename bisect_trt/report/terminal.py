@@ -9,7 +9,7 @@ from rich.console import Console, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from bisect_trt.findings import Finding, Findings, Fix, Fusion, Measurement, NodeInfo
+from bisect_trt.findings import Finding, Findings, Fusion, Measurement, NodeInfo
 from bisect_trt.report.text import error_of, fix_rows, number, printable, type_of
 
 _VERDICT_STYLES = {
@@ -45,7 +45,8 @@ def draw(findings: Findings, console: Console, footer: str = "") -> None:
     if fix := findings.fix:
         console.print()
         console.print(_headline(fix.status, fix.summary), width=width)
-        console.print(_grid(_fix(fix, findings)), width=width)
+        rows = ((label, _lines(lines, 10)) for label, lines in fix_rows(fix, findings))
+        console.print(_grid(rows), width=width)
     console.print()
     console.print(_grid(_overall(findings, footer)), width=width)
 
@@ -196,14 +197,6 @@ def _fusion(engines: Sequence[Fusion], culprits: set[str]) -> Table:
     for row in itertools.islice(itertools.zip_longest(*(engine.layers for engine in engines)), 5):
         table.add_row(*map(cell, row))
     return table
-
-
-def _fix(fix: Fix, findings: Findings) -> Iterator[Row]:
-    for label, lines in fix_rows(fix, findings):
-        yield (
-            label,
-            _lines([line if len(line) < 400 else "long: see the JSON" for line in lines], 10),
-        )
 
 
 def _overall(findings: Findings, footer: str) -> Iterator[Row]:

@@ -47,7 +47,9 @@ def type_of(tensor: TensorInfo) -> str:
     return f"{_DTYPES.get(tensor.dtype, tensor.dtype)}[{shape}]"
 
 
-def fix_rows(fix: Fix, findings: Findings) -> list[tuple[str, list[str]]]:
+def fix_rows(
+    fix: Fix, findings: Findings, most_characters: int = 300
+) -> list[tuple[str, list[str]]]:
     """A label and its lines, for each thing that there is to say of a fix."""
     before = {found.tensor: error_of(found) for found in fix.before}
     errors = [
@@ -62,17 +64,19 @@ def fix_rows(fix: Fix, findings: Findings) -> list[tuple[str, list[str]]]:
     latency = ", ".join(f"{1e3 * s:.3g} ms {when}" for when, s in timings.items() if s)
     share = f"{len(fix.float32_nodes)} of {findings.model.get('nodes', '?')} nodes"
     tried = [f"{a.remedy}: {a.result}" for a in fix.attempts if a.result not in ("works", "builds")]
-    older = f"weakly typed TensorRT, on the original: {shlex.join(fix.older_flags)}"
+    older = shlex.join(fix.older_flags)
+    if len(older) > most_characters:
+        older = "see `fix.older_flags` in the JSON"
     rows = {
         "Model": [fix.path],
-        "Changes": [*fix.changes] if fix.status != "fixed" else [],
+        "Changes": [*fix.changes],
         "FP32": [share] if fix.float32_nodes else [],
         "Error": errors,
         "Latency": [latency],
         "Checked": ["; ".join(fix.covers) if len(fix.covers) < 9 else f"{len(fix.covers)} inputs"],
         "Tried": tried,
         "Flags": [shlex.join(fix.flags)],
-        "Or": [older] if fix.older_flags else [],
+        "Or": [f"on weakly typed TensorRT, build the original with: {older}"] if older else [],
         "Next": [fix.next_step],
     }
     return [(label, lines) for label, lines in rows.items() if any(lines)]

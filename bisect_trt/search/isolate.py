@@ -11,6 +11,7 @@ from dataclasses import dataclass
 
 from bisect_trt.experiment import Layer
 from bisect_trt.graph.index import spread
+from bisect_trt.numerics.rounding import largest_finite
 from bisect_trt.search.locate import Lead
 from bisect_trt.search.scene import Scene, Sighting
 from bisect_trt.search.shrink import Part, shrink
@@ -44,6 +45,8 @@ def isolate(
     def fails(part: Part) -> Collection[str] | None:
         if (cut := scene.cut(part.nodes, part.keep)) is None:
             return None
+        if _fed_out_of_range(scene, cut):
+            return None
         sighting = cut.observe()
         if not sighting.symptom:
             if sighting.outcome.failed or not all(c.right for c in sighting.comparisons.values()):
@@ -70,6 +73,19 @@ def isolate(
         )
         return Cut(part, cuts[part].scene, cuts[part].sighting, minimal and alone == [], minimal)
     return None
+
+
+def _fed_out_of_range(scene: Scene, cut: Scene) -> bool:
+    """A value that has overflowed already is no right input, and its reader is not to blame."""
+    if not scene.truth.low_precision:
+        return False
+    fed = set(cut.experiment.feeds) - scene.given
+    return any(
+        scene.truth.peak(name) > largest_finite(dtype)
+        for index, dtype in cut.truth.formats.items()
+        for name in fed.intersection(scene.graph.reads[index])
+        if scene.graph.producer.get(name) in scene.truth.formats
+    )
 
 
 def _wrong_alone(scene: Scene, part: Part) -> list[int] | None:

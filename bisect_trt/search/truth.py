@@ -13,11 +13,13 @@ import numpy as np
 
 from bisect_trt.errors import BisectError
 from bisect_trt.experiment import Experiment
+from bisect_trt.graph import precision
 from bisect_trt.graph.types import LOW_FLOATS, numpy_type
+from bisect_trt.graph.weights import read_tensor
 from bisect_trt.numerics.compare import Comparison, State, compare
 from bisect_trt.numerics.envelope import Envelope
 from bisect_trt.numerics.evaluation import Evaluation, Fact, Question
-from bisect_trt.numerics.rounding import MANTISSA_BITS, convert, is_float
+from bisect_trt.numerics.rounding import MANTISSA_BITS, convert, is_float, largest_magnitude
 from bisect_trt.search.lab import Lab
 
 _SMALL_ELEMENTS = 1 << 24
@@ -79,6 +81,27 @@ class Truth:
     @functools.cached_property
     def elements(self) -> int:
         return sum(math.prod(fact.shape) for fact in self.facts.values())
+
+    @functools.cached_property
+    def formats(self) -> dict[int, np.dtype]:
+        """The nodes that compute in a 16-bit type, in order."""
+        graph = self._lab.graph
+        retyped = precision.node_types(graph, self._experiment)
+        elements = {
+            index: retyped.get(graph.nodes[index].name)
+            or graph.element_type(graph.writes[index][0])
+            for index in sorted(self._experiment.nodes - graph.literals)
+            if graph.writes[index]
+        }
+        return {i: numpy_type(element) for i, element in elements.items() if element in LOW_FLOATS}
+
+    def peak(self, name: str) -> float:
+        """The largest finite magnitude, in a model of low precision."""
+        graph = self._lab.graph
+        if name not in graph.initializers:
+            return self.facts[name].peak if name in self.facts else 0.0
+        value = read_tensor(graph.initializers[name], graph.weights_folder)
+        return largest_magnitude(value) if value.dtype == np.float32 else 0.0
 
     def values(self, names: Iterable[str]) -> dict[str, np.ndarray]:
         """In FP32 or better. A tensor that the reference cannot compute is left out."""

@@ -9,7 +9,7 @@ from benchmarks.simulation.engine import SimulatedEngine
 from benchmarks.simulation.harness import simulate
 from benchmarks.simulation.networks import Network
 from benchmarks.simulation.rules import Rule
-from bisect_trt.experiment import Status
+from bisect_trt.experiment import BuildConfig, Status
 from tests.support import named
 
 
@@ -94,3 +94,34 @@ def test_a_race_that_survives_a_cut_is_proven_in_a_large_model():
 
 def test_the_first_rounding_to_bf16_is_not_taken_for_a_cancellation():
     assert verdicts.trial("bf16_drift", 2).grade == "exact"
+
+
+def overflowing(places):
+    network = line(3)
+    for _ in range(places):
+        large = network.add([network.add([len(network.nodes) - 1], "Mul", 300.0)], "Mul", 900.0)
+        network.add([network.add([network.add([large], "Mul", 1 / 900)], "Mul", 1 / 300)])
+    return network
+
+
+def in_half(network, rules=(), scale=1):
+    model, feeds = network.model([len(network.nodes) - 1]), {"x": network.input * scale}
+    return simulate(model, feeds, SimulatedEngine(rules), config=BuildConfig("fp16"))
+
+
+def test_overflow_in_every_layer_is_one_finding_that_blames_no_reader():
+    findings = in_half(overflowing(12))
+    assert named(findings) == [[f"n{4 + 5 * layer}" for layer in range(12)]]
+    assert findings.findings[0].proven and findings.cost.builds == 2
+
+
+def test_an_engine_fault_behind_several_overflows_is_still_found():
+    findings = in_half(overflowing(3), [Rule("n17")])
+    assert named(findings) == [["n4", "n9", "n14"], ["n17"]]
+    assert [finding.kind for finding in findings.findings] == ["precision", "operator"]
+
+
+def test_an_input_beyond_fp16_is_named_as_such():
+    network = Network(np.random.default_rng(0), [])
+    network.add([network.add([-1], "Mul", 1e-3)], "Neg")
+    assert in_half(network, scale=np.float32(1e5)).summary.startswith("The input x reaches")

@@ -178,6 +178,6 @@ def test_doctor_passes(command):
 def test_a_fixed_model_then_agrees(command, name, model, flags, change):
     flags = ["--input", FIXTURES / name / "bug.npy", *flags]
     result = command("fix", FIXTURES / name / f"{model}.onnx", *flags, "-o", "fixed.onnx")
-    assert result.status == 0 and change in result.json["fix"]["summary"], result.out
+    assert result.status == 0 and change in result.json["fix"]["changes"][0], result.out
     assert result.json["fix"]["latency_after"] > 0
     assert command("run", "fixed.onnx", *flags, "--no-journal").json["verdict"] == "agree"
