@@ -1,5 +1,35 @@
 """Find and prove the node at which an ONNX model goes wrong under TensorRT."""
 
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from bisect_trt import testing
+    from bisect_trt.engines.custom import Candidate
+    from bisect_trt.errors import BisectError
+    from bisect_trt.findings import Finding
+    from bisect_trt.library import Result, run
+
 __version__ = "0.1.0"
-# The command line and the findings format are the interface. Every module here is internal.
-__all__ = ["__version__"]
+# With the command line and the findings format, these are the interface. All else is internal.
+__all__ = ["BisectError", "Candidate", "Finding", "Result", "__version__", "run", "testing"]
+
+_HOMES = {
+    "BisectError": "errors",
+    "Candidate": "engines.custom",
+    "Finding": "findings",
+    "Result": "library",
+    "run": "library",
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        """Loaded on first use, so that the command starts at once."""
+        if name == "testing":
+            return importlib.import_module("bisect_trt.testing")
+        if name not in _HOMES:
+            raise AttributeError(f"module 'bisect_trt' has no attribute '{name}'")
+        return getattr(importlib.import_module(f"bisect_trt.{_HOMES[name]}"), name)

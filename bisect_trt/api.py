@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 from collections.abc import Callable
 from pathlib import Path
@@ -10,7 +11,8 @@ from bisect_trt.diagnose.casebook import Casebook
 from bisect_trt.diagnose.describe import listing
 from bisect_trt.diagnose.equipment import Equipment, equip, unsupported_settings
 from bisect_trt.diagnose.intake import read_problem
-from bisect_trt.diagnose.problem import Problem, Workshop
+from bisect_trt.diagnose.pictures import illustrate
+from bisect_trt.diagnose.problem import NOTHING_GIVEN, Given, Problem, Workshop
 from bisect_trt.diagnose.versions import diagnose_under_each
 from bisect_trt.engines.budget import Budget
 from bisect_trt.engines.keys import file_digest
@@ -28,10 +30,12 @@ def investigate(
     log: Path | None = None,
     afterwards: Afterwards | None = None,
     saved: Findings | None = None,
+    given: Given = NOTHING_GIVEN,
+    full_pictures: bool = False,
 ) -> Findings:
     """`afterwards` runs while the engines are still up. `saved` stands in for the diagnosis."""
     with equip(request, budget, log) as equipment:
-        problem, workshops = _set_up(equipment, book)
+        problem, workshops = _set_up(equipment, book, given)
         try:
             if saved is None:
                 workshop = diagnose_under_each(problem, workshops, equipment, book)
@@ -42,6 +46,8 @@ def investigate(
                 book.set(environment=equipment.environment(workshop))
             if afterwards is not None:
                 afterwards(problem, workshop, book)
+            with contextlib.suppress(InconclusiveError):  # The verdict stands without them.
+                illustrate(book, full_pictures)
         except InconclusiveError as stop:
             book.cut_short(stop.problem, stop.next_step)
     for journal in (each.bench.journal for each in workshops.values()):
@@ -52,15 +58,20 @@ def investigate(
     return book.findings()
 
 
-def _set_up(equipment: Equipment, book: Casebook) -> tuple[Problem, dict[str, Workshop]]:
+def _set_up(
+    equipment: Equipment, book: Casebook, given: Given
+) -> tuple[Problem, dict[str, Workshop]]:
     request = equipment.request
     notes: list[str] = []
     try:  # The engines start while the model loads, but an error in the model is told first.
-        workshops = {python: equipment.workshop(python) for python in request.python or ("",)}
+        workshops = {
+            python: equipment.workshop(python, given.candidate)
+            for python in request.python or ("",)
+        }
     except BisectError:
-        read_problem(request, equipment.scratch, notes)
+        read_problem(request, equipment.scratch, notes, given)
         raise
-    problem = read_problem(request, equipment.scratch, notes)
+    problem = read_problem(request, equipment.scratch, notes, given)
     engine = next(iter(workshops.values())).bench.engine.info
     unhonoured = (*problem.unhonoured, *unsupported_settings(problem, engine.name))
     if unhonoured:

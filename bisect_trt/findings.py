@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import json
 import math
 import os
+import sys
 import types
 import typing
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
@@ -103,6 +106,36 @@ class VersionResult:
 
 
 @dataclass(frozen=True)
+class Point:
+    tensor: str
+    depth: int  # Its node's place in running order.
+    state: str = ""  # Empty if only its noise is known.
+    error: float | None = None
+    noise: float | None = None
+    carried: bool = False  # Computed by the reference from the culprit's wrong values.
+
+
+@dataclass(frozen=True)
+class HeatMap:
+    """The worst error over all other axes. A cell is None where it holds a new NaN or infinity."""
+
+    axes: tuple[int, ...]
+    sizes: tuple[int, ...]
+    cells: tuple[tuple[float | None, ...], ...]
+
+
+@dataclass(frozen=True)
+class Picture:
+    nodes: tuple[NodeInfo, ...] = ()  # The culprit and those around it.
+    layers: tuple[Fusion, ...] = ()
+    opset: int = 0
+    points: tuple[Point, ...] = ()
+    tensor: str = ""  # The one that `heat` and `values` show.
+    heat: tuple[HeatMap, ...] = ()
+    values: tuple[tuple[float | None, ...], ...] = ()  # Expected and actual.
+
+
+@dataclass(frozen=True)
 class Finding:
     kind: Kind
     proven: bool
@@ -127,6 +160,7 @@ class Finding:
     only_on_given_input: bool | None = None
     remarks: tuple[str, ...] = ()
     versions: tuple[VersionResult, ...] = ()
+    picture: Picture | None = field(default=None, repr=False)
 
 
 @dataclass(frozen=True)
@@ -136,6 +170,7 @@ class BuildRecord:
     outputs: int
     outcome: str
     seconds: float
+    showed: str = ""
 
 
 @dataclass(frozen=True)
@@ -209,10 +244,28 @@ def to_json(findings: Findings) -> str:
 
 
 def save(findings: Findings, path: Path) -> None:
+    write_whole(path, to_json(findings).encode())
+
+
+def check_replaceable(path: Path) -> None:
+    if not path.exists() or (path.is_file() and not path.stat().st_size):
+        return
+    try:
+        if not path.is_file():
+            raise InputError("")
+        load(path)
+    except InputError:
+        raise InputError(
+            f"{path} exists and is not a findings file, so it will not be replaced.",
+            "Give the findings another name.",
+        ) from None
+
+
+def write_whole(path: Path, content: bytes) -> None:
     """A reader sees the old file or the new one, never half of one."""
     draft = path.with_name(f".{path.name}.{os.getpid()}.part")
     try:
-        draft.write_text(to_json(findings), encoding="utf-8")
+        draft.write_bytes(content)
         os.replace(draft, path)
     finally:
         draft.unlink(missing_ok=True)
@@ -230,7 +283,7 @@ def load(path: Path) -> Findings:
                 f"{path} has format version {version}, which is newer than this release.",
                 "Upgrade bisect-trt.",
             )
-        return _decode(Findings, document, "the file")
+        return decode(Findings, document, "the file")
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.", "Check the path.") from error
     except KeyError as error:
@@ -239,11 +292,14 @@ def load(path: Path) -> Findings:
         raise InputError(f"{path} is not a findings file: {error}.", hint) from error
 
 
-def _decode(wanted: Any, value: Any, where: str) -> Any:
+_hints: Callable[[Any], dict[str, Any]] = functools.cache(typing.get_type_hints)
+
+
+def decode(wanted: Any, value: Any, where: str) -> Any:
     origin, arguments = typing.get_origin(wanted), typing.get_args(wanted)
     if dataclasses.is_dataclass(wanted) and isinstance(value, dict):
-        hints = typing.get_type_hints(wanted)
-        known = {key: _decode(hints[key], item, key) for key, item in value.items() if key in hints}
+        hints = _hints(wanted)
+        known = {key: decode(hints[key], item, key) for key, item in value.items() if key in hints}
         try:
             return wanted(**known)  # type: ignore[operator]
         except TypeError:
@@ -251,15 +307,16 @@ def _decode(wanted: Any, value: Any, where: str) -> Any:
     if origin in (types.UnionType, typing.Union):
         for option in arguments:
             try:
-                return _decode(option, value, where)
+                return decode(option, value, where)
             except ValueError:
                 continue
     elif origin is tuple and isinstance(value, list):
-        return tuple(_decode(arguments[0], item, where) for item in value)
+        return tuple(decode(arguments[0], item, where) for item in value)
     elif origin is dict and isinstance(value, dict):
-        return {key: _decode(arguments[1], item, where) for key, item in value.items()}
+        return {key: decode(arguments[1], item, where) for key, item in value.items()}
+    elif wanted is float:
+        if type(value) in (int, float) and abs(value) <= sys.float_info.max:
+            return float(value)
     elif (origin is Literal and value in arguments) or type(value) is wanted:
         return value
-    elif wanted is float and type(value) is int:
-        return float(value)
     raise ValueError(f"{where} has the wrong type")

@@ -7,16 +7,15 @@ import pytest
 from tests.support import ROOT, environment
 
 PACKAGE = ROOT / "bisect_trt"
-PLAIN = {"errors", "experiment", "findings", "limits", "request"}
+PLAIN = {"errors", "experiment", "findings", "flags", "limits", "request"}
+BELOW_API = frozenset({"diagnose", "report", "search", "engines", "graph", "numerics", "inputs"})
 MAY_IMPORT = {
     **dict.fromkeys(("inputs", "graph", "numerics", "report", *PLAIN), frozenset()),
     "engines": {"graph", "numerics"},
     "search": {"graph", "numerics"},
     "diagnose": {"search", "engines", "graph", "numerics", "inputs"},
-    **dict.fromkeys(
-        ("api", "bundle", "fix"),
-        frozenset({"diagnose", "report", "search", "engines", "graph", "numerics", "inputs"}),
-    ),
+    **dict.fromkeys(("api", "bundle", "fix"), BELOW_API),
+    **dict.fromkeys(("library", "sweep", "testing"), BELOW_API | {"api", "library"}),
 }
 SOURCES = sorted(path.relative_to(PACKAGE) for path in PACKAGE.rglob("*.py"))
 

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 
 from bisect_trt.diagnose.describe import node_infos, worst_elements
 from bisect_trt.findings import Finding
-from bisect_trt.report.text import number, printable, type_of
+from bisect_trt.report.text import number, origin, printable, type_of, versions
 from bisect_trt.search.scene import Scene, Sighting
 
 
@@ -18,6 +18,7 @@ def report(
     commands: Mapping[str, str],
     remains: Sequence[str],
     verified: bool,
+    anonymous: bool = True,
 ) -> str:
     """Describes the bundle's own model, so it names nothing that anonymising removed."""
     nodes = [
@@ -38,9 +39,7 @@ def report(
             f"  {list(e.index)} expected {e.expected}, got {e.actual}" for e in elements[:3]
         ]
     facts = [f"{key}: {value}" for key, value in environment.items()]
-    facts += [
-        f"{v.engine}: minimal model {v.minimal}, whole model {v.whole}" for v in finding.versions
-    ]
+    facts += versions(finding)
     checked = "It did so" if verified else "**It did not fail**"
     sections = [
         "## Description",
@@ -58,6 +57,9 @@ def report(
         f"The script exits with 1 while the bug exists. "
         f"{checked} in a fresh process when this was written.",
     ]
+    origins = [f"{node.op_type}: {origin(node)}" for node in finding.nodes if node.source]
+    if origins and not anonymous:
+        sections += ["## Where the nodes come from", _block(origins)]
     for tool, command in commands.items():
         sections += [f"With {tool}:", _block([command])]
     if remains:

@@ -86,7 +86,9 @@ def _write_one(
         files.write_tensors(reproducer.feeds, expected, folder)
         verified, commands = _write_and_run_script(scene, seen, folder, anonymous, workshop)
         environment = book.findings().environment
-        text = markdown.report(case.finding, scene, seen, environment, commands, remains, verified)
+        text = markdown.report(
+            case.finding, scene, seen, environment, commands, remains, verified, anonymous
+        )
         (folder / "README.md").write_text(text, encoding="utf-8")
         if verified:
             break

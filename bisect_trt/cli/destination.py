@@ -31,7 +31,7 @@ def reserve(model: Path, asked: Path | None) -> Destination:
             path, fresh = _first_free(Path(), stem, ".findings.json"), True
         else:
             path, fresh = asked, not asked.exists()
-            _check_replaceable(asked)
+            findings.check_replaceable(asked)
             if fresh:
                 path.touch()
         name = path.name.removesuffix(".json").removesuffix(".findings")
@@ -52,17 +52,3 @@ def _first_free(folder: Path, stem: str, suffix: str) -> Path:
             continue
         return path
     raise AssertionError
-
-
-def _check_replaceable(path: Path) -> None:
-    if not path.exists() or (path.is_file() and not path.stat().st_size):
-        return
-    try:
-        if not path.is_file():
-            raise InputError("")
-        findings.load(path)
-    except InputError:
-        raise InputError(
-            f"{path} exists and is not a findings file, so it will not be replaced.",
-            "Give --json another name.",
-        ) from None

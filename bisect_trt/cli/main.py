@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 import bisect_trt
-from bisect_trt.cli import doctor, fix, run, show
+from bisect_trt.cli import doctor, fix, run, show, sweep
 from bisect_trt.errors import BisectError, UnfitError
 from bisect_trt.report.text import printable
 
@@ -27,7 +27,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     )
     parser.add_argument("--version", action="version", version=bisect_trt.__version__)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for command in (run, fix, show, doctor):
+    for command in (run, fix, sweep, show, doctor):
         command.register(commands)
     parsed = parser.parse_args(arguments)
 

@@ -6,10 +6,10 @@ import dataclasses
 from pathlib import Path
 
 from bisect_trt import findings
-from bisect_trt.cli.options import parse_flags
 from bisect_trt.engines.keys import file_digest
 from bisect_trt.errors import InputError
 from bisect_trt.findings import Findings
+from bisect_trt.flags import parse_flags
 from bisect_trt.request import Request, flag_of
 
 # A findings file may come from anyone, so what runs code is only taken from the command line.

@@ -88,7 +88,7 @@ def export_fault(observation: Observation, book: Casebook) -> Case | None:
         next_step="Check the export (eval mode, traced branches) and the input's preprocessing. "
         "If trtexec wrote the expected values, give its command line with --trtexec.",
     )
-    return Case(finding, scene)
+    return Case(finding, scene, sighting=theirs)
 
 
 def beyond_tolerance(observation: Observation) -> Case:

@@ -3,15 +3,20 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
+
+import numpy as np
 
 from bisect_trt.diagnose.stage import Stage
 from bisect_trt.engines.budget import Budget
 from bisect_trt.engines.oracle import BuildEvent
+from bisect_trt.errors import first_line
 from bisect_trt.findings import BuildRecord, Cost, Finding, Findings, Verdict
-from bisect_trt.search.scene import Scene
+from bisect_trt.numerics.compare import Comparison
+from bisect_trt.numerics.symptom import WrongTensor
+from bisect_trt.search.scene import Scene, Sighting
 
 _LISTED_SUSPECTS = 2000
 
@@ -31,6 +36,10 @@ class Case:
     scene: Scene
     cut: Scene | None = None
     nodes: frozenset[int] = frozenset()
+    sighting: Sighting | None = None  # Of the whole scene.
+    seen: Mapping[str, Comparison] = field(default_factory=dict)  # The tensors that were looked at.
+    wrong: Mapping[str, WrongTensor] = field(default_factory=dict)  # What the cut gave.
+    blamed: Mapping[str, np.ndarray] = field(default_factory=dict)  # What the proof replayed.
 
 
 class Casebook:
@@ -40,6 +49,8 @@ class Casebook:
         self.on_change: Callable[[], None] = lambda: None
         self.stage: Stage | None = None  # The whole model's, with what the reference knows of it.
         self._budget = budget
+        self._parent: Casebook | None = None
+        self._unexplained = False
         self._step = "load"
         self._shapes = ""
         self._suspects: Sequence[str] | None = None
@@ -64,7 +75,7 @@ class Casebook:
     def aside(self) -> Casebook:
         """For a diagnosis of something else, which shows its progress but has its own record."""
         other = Casebook(self._budget)
-        other.on_progress = self.on_progress
+        other._parent = self
         return other
 
     def adopt(self, saved: Findings) -> None:
@@ -73,6 +84,8 @@ class Casebook:
 
     def step(self, name: str) -> None:
         self._step = name
+        if self._parent is not None:
+            self._parent.step(name)
         self._tell()
         self.on_change()
 
@@ -83,11 +96,21 @@ class Casebook:
     def built(self, event: BuildEvent) -> None:
         experiment = event.experiment
         sizes = len(experiment.nodes), len(experiment.outputs)
-        record = BuildRecord(
-            self._step, *sizes, event.outcome.status.value, round(event.seconds, 2)
-        )
+        status, seconds = event.outcome.status.value, round(event.seconds, 2)
+        said = f"{status}: {first_line(event.outcome.message, 200)}" * event.outcome.failed
+        record = BuildRecord(self._step, *sizes, status, seconds, said)
+        self._unexplained = not said
         self.set(experiments=(*self._findings.experiments, record))
         self.step(self._step)
+
+    def saw(self, text: str) -> None:
+        """What the latest build showed. An empty text says that another experiment begins."""
+        if self._parent is not None:
+            self._parent.saw(text)
+        if self._unexplained and text:
+            *earlier, latest = self._findings.experiments
+            self.set(experiments=(*earlier, dataclasses.replace(latest, showed=text)))
+        self._unexplained = False
 
     def set(self, **fields: Any) -> None:
         self._findings = dataclasses.replace(self._findings, **fields)

@@ -19,6 +19,7 @@ from bisect_trt.diagnose.problem import Problem, Workshop
 from bisect_trt.engines.budget import DEFAULT_BUILD_TIMEOUT, Budget
 from bisect_trt.engines.candidate import WorkerEngine
 from bisect_trt.engines.capacity import workers_that_fit
+from bisect_trt.engines.custom import Candidate, CustomEngine
 from bisect_trt.engines.discovery import choose_candidate
 from bisect_trt.engines.journal import DEFAULT_BYTES, Journal, default_folder
 from bisect_trt.engines.keys import digest_of
@@ -42,10 +43,19 @@ class Equipment:
     reference: RemoteReference
     _stack: contextlib.ExitStack
 
-    def workshop(self, python: str | None = None) -> Workshop:
+    def workshop(self, python: str | None = None, own: Candidate | None = None) -> Workshop:
         """Starts a candidate. It loads in the background until it is first used."""
         request = self.request
         python = python or sys.executable
+        tactics = Tactics(
+            request.strategy == "binary", request.max_marks, rebuilds=request.rebuilds
+        )
+        # Nothing tells when a user's own engine has changed, so its answers are not journalled.
+        bench = Bench(CustomEngine(own), self.budget) if own else self._bench(python)
+        return Workshop(bench, self.reference.bind, self.scratch, tactics, python)
+
+    def _bench(self, python: str) -> Bench:
+        request = self.request
         name = choose_candidate(request.candidate, python)
 
         def start() -> WorkerEngine:
@@ -58,10 +68,7 @@ class Equipment:
         spares = [start() for _ in range(_workers(request, name) - 1)]
         bench = Bench(engine, self.budget, journal, self.scratch, spares)
         self._stack.callback(bench.dismiss_spares)
-        tactics = Tactics(
-            request.strategy == "binary", request.max_marks, rebuilds=request.rebuilds
-        )
-        return Workshop(bench, self.reference.bind, self.scratch, tactics, python)
+        return bench
 
     def _journal(self, engine: WorkerEngine, python: str) -> Journal:
         request = self.request
@@ -84,7 +91,7 @@ class Equipment:
         engine = workshop.bench.engine.info
         reference = self.reference.describe()["version"]
         described = {
-            "candidate": f"{engine.name} {engine.version}",
+            "candidate": f"{engine.name} {engine.version}".strip(),
             "reference": f"onnxruntime {reference} ({self.request.reference})",
             "gpu": engine.gpu,
             "driver": engine.driver,

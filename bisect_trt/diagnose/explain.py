@@ -38,7 +38,11 @@ def record(culprit: Culprit, context: Context, book: Casebook, doubt: bool = Fal
     """Saves the finding at once, and amends it as each further experiment ends."""
     scene, cut = culprit.scene, culprit.cut
     finding = _first_draft(culprit, context, doubt)
-    number = book.add(Case(finding, scene, cut.scene if cut else None, culprit.nodes), "diverge")
+    case = Case(finding, scene, None, culprit.nodes, culprit.sighting, culprit.locator.seen)
+    case = dataclasses.replace(case, blamed=culprit.proof.wrong_values)
+    if cut is not None:
+        case = dataclasses.replace(case, cut=cut.scene, wrong=cut.sighting.symptom.wrong)
+    number = book.add(case, "diverge")
 
     def amend(**fields: object) -> None:
         book.amend(number, **fields)

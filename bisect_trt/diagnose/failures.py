@@ -117,7 +117,7 @@ def _shrunk(scene: Scene, outcome: Outcome) -> _Refusal:
     if part is None:
         raise _merely_slow(outcome)
     cut = scene.cut(part.nodes, part.keep)
-    if cut is None or not failure.shown_by(scene.graph, cut.attempt()):
+    if cut is None or not failure.resembles(scene.graph, cut.attempt()):
         raise InconclusiveError(
             f"The engine gives a {outcome.status.value} that no cut of the model repeats: "
             f"{first_line(outcome.message)}."

@@ -11,14 +11,14 @@ from bisect_trt.diagnose.interface import (
     covering_profile,
     interface_of,
 )
-from bisect_trt.diagnose.problem import Problem
+from bisect_trt.diagnose.problem import NOTHING_GIVEN, Given, Problem
 from bisect_trt.diagnose.sibling import check_same_inputs
 from bisect_trt.diagnose.stage import at_bound
 from bisect_trt.errors import InputError
 from bisect_trt.experiment import BuildConfig, Profile, Shape
 from bisect_trt.graph.index import Graph
 from bisect_trt.graph.load import prepare, read_model
-from bisect_trt.inputs.bind import Interface, Sample, load_expected, load_samples
+from bisect_trt.inputs.bind import Interface, Sample, bind, load_expected, load_samples
 from bisect_trt.inputs.conform import show_shape
 from bisect_trt.inputs.generate import random_feeds
 from bisect_trt.inputs.shapes import ShapeFlags, parse_shapes, read_profiles
@@ -27,7 +27,9 @@ from bisect_trt.numerics.compare import Tolerance
 from bisect_trt.request import Request
 
 
-def read_problem(request: Request, scratch: Path, notes: list[str]) -> Problem:
+def read_problem(
+    request: Request, scratch: Path, notes: list[str], given: Given = NOTHING_GIVEN
+) -> Problem:
     command = parse_trtexec(request.trtexec)
     request = _with_trtexec(request, command)
     config = _config(request)
@@ -41,11 +43,11 @@ def read_problem(request: Request, scratch: Path, notes: list[str]) -> Problem:
 
     interface = interface_of(graph)
     check_profiles(interface, profiles)
-    samples = _samples(request, interface, profiles, notes)
+    samples = _samples(request, given, interface, profiles, notes)
     if not profiles and (profiles := covering_profile(samples)):
         notes.append("The samples differ in shape, so one engine was built for their whole range.")
-    judge = None
-    if request.atol is not None or request.rtol is not None:
+    judge = given.judge
+    if judge is None and (request.atol is not None or request.rtol is not None):
         judge = Tolerance(request.atol or 0.0, request.rtol or 0.0)
     engine_file = _existing(request.engine, "engine") if request.engine else ""
     return Problem(
@@ -100,7 +102,11 @@ def _load(
 
 
 def _samples(
-    request: Request, interface: Interface, profiles: tuple[Profile, ...], notes: list[str]
+    request: Request,
+    given: Given,
+    interface: Interface,
+    profiles: tuple[Profile, ...],
+    notes: list[str],
 ) -> list[Sample]:
     slots = {slot.name: slot for slot in interface.inputs}
     shapes: dict[str, Shape] = {
@@ -114,16 +120,18 @@ def _samples(
                 f"The input '{name}' is {show_shape(slots[name].dims)}, not {show_shape(shape)}.",
                 "To free a fixed dimension, give --min-shapes and --max-shapes.",
             )
-    if request.inputs:
+    if given.samples:
+        samples = [bind(list(stored), interface, shapes, notes) for stored in given.samples]
+    elif request.inputs:
         samples = load_samples(request.inputs, interface, shapes, notes)
     else:
         feeds = random_feeds(interface.inputs, shapes, request.seed)
         sizes = {n: span for n, span in (profiles[0] if profiles else {}).items() if span.values}
         feeds = dict(at_bound(feeds, sizes, 1))
         samples = [Sample(f"random data, seed {request.seed}", feeds, random=bool(feeds))]
-    if request.expected:
+    if request.expected or given.expected:
         if len(samples) > 1 or samples[0].random:
             raise InputError("--expected needs exactly one sample.", "Give it with --input.")
-        expected = load_expected(request.expected, interface)
+        expected = load_expected(request.expected, interface, given.expected)
         samples = [dataclasses.replace(samples[0], expected=expected)]
     return samples

@@ -38,7 +38,7 @@ def cause_of(cut: Cut, cured_by_float32: bool) -> Cause | None:
     scene = cut.scene
     if not scene.truth.low_precision:
         return None
-    held = scene.truth.ask(scene.outputs, Question(narrow=True)).tensors
+    held = scene.truth.held_strictly(frozenset())
     narrow, symptom = scene.sighting(Outcome(Status.RAN, held)), cut.sighting.symptom
     # An engine that also accumulates in 16 bits overflows in more elements than the reference.
     both_overflow = any(
@@ -183,7 +183,7 @@ def loss_of_digits(scene: Scene, sighting: Sighting, outputs: list[str]) -> Case
         ),
         next_step="`bisect-trt fix` finds which nodes to keep in FP32.",
     )
-    return Case(finding, scene, nodes=frozenset(nodes))
+    return Case(finding, scene, nodes=frozenset(nodes), sighting=sighting)
 
 
 def _underflows(scene: Scene) -> list[Cause]:

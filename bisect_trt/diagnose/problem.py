@@ -8,16 +8,31 @@ from pathlib import Path
 
 import numpy as np
 
+from bisect_trt.engines.custom import Candidate
 from bisect_trt.engines.oracle import Bench
 from bisect_trt.experiment import BuildConfig, Profile
 from bisect_trt.graph.index import Graph
 from bisect_trt.graph.weights import WeightFile
 from bisect_trt.inputs.bind import Sample
+from bisect_trt.inputs.files import Stored
 from bisect_trt.numerics.evaluation import Reference
 from bisect_trt.search.lab import Lab, Listener, Tactics
 
 # Given an output's name, its expected value and its actual one: is it good enough?
 Judge = Callable[[str, np.ndarray, np.ndarray], bool]
+
+
+@dataclass(frozen=True, eq=False)
+class Given:
+    """What a caller in Python hands over that no flag can name."""
+
+    samples: Sequence[Sequence[Stored]] = ()
+    expected: Sequence[Stored] = ()
+    judge: Judge | None = None
+    candidate: Candidate | None = None
+
+
+NOTHING_GIVEN = Given()
 
 
 @dataclass(frozen=True, eq=False)

@@ -29,6 +29,7 @@ def settle(
         return False
     _announce(trail, book)
     book.step("cut out")
+    trail.foresee_narrowing()
     lead = Lead(frozenset(trail.suspects), trail.target, growth=1)
     if isolate(scene, lead, sighting.outcome.layers, (), ()) is not None:
         leads.append(lead)
@@ -40,10 +41,10 @@ def settle(
         return False
 
     finding = _finding(trail, sighting, context)
-    number = book.add(Case(finding, scene, nodes=frozenset(trail.suspects)), "diverge")
+    number = book.add(
+        Case(finding, scene, None, frozenset(trail.suspects), sighting, trail.moved), "diverge"
+    )
     book.step("explain")
-    for name in trail.hiders[1:]:
-        scene.foresee([name])
     if cure := next((name for name in trail.hiders if _cures(scene, name)), None):
         finding = dataclasses.replace(finding, hidden_by=(cure,))
         book.amend(number, hidden_by=(cure,), **wording.of_divergence(finding, scene.lab.engine))

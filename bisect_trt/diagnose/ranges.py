@@ -15,7 +15,6 @@ from bisect_trt.diagnose.explain import Context
 from bisect_trt.experiment import Outcome, Status
 from bisect_trt.findings import Evidence, Finding
 from bisect_trt.graph.index import Graph, spread
-from bisect_trt.numerics.evaluation import Question
 from bisect_trt.numerics.symptom import Match
 from bisect_trt.search.scene import Scene, Sighting
 
@@ -81,7 +80,7 @@ def widen_all(
         remarks=tuple(f"{cause.message}." for cause in causes[1:]),
         next_step="`bisect-trt fix` keeps these nodes in FP32.",
     )
-    book.add(Case(finding, scene, scene.cut([causes[0].node]), culprits), "diverge")
+    book.add(Case(finding, scene, scene.cut([causes[0].node]), culprits, sighting), "diverge")
     return widened, after
 
 
@@ -100,6 +99,5 @@ def _regions(graph: Graph, nodes: set[int]) -> list[set[int]]:
 
 
 def _held_strictly(scene: Scene, widened: set[int]) -> Sighting:
-    wider = scene.but(widened=scene.experiment.widened | widened)
-    tensors = wider.truth.ask(scene.outputs, Question(narrow=True)).tensors
+    tensors = scene.truth.held_strictly(frozenset(widened))
     return scene.sighting(Outcome(Status.RAN, tensors))

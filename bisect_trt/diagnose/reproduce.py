@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from bisect_trt.diagnose import gaps
 from bisect_trt.diagnose.casebook import Case, Casebook
 from bisect_trt.diagnose.describe import listing, measurements, show_shapes
-from bisect_trt.diagnose.stage import Stage, at_bound, shapes_of
+from bisect_trt.diagnose.stage import Stage, at_bound, at_shapes, shapes_of
 from bisect_trt.errors import InconclusiveError
 from bisect_trt.experiment import Outcome, Status
 from bisect_trt.findings import Rate
@@ -19,7 +19,7 @@ from bisect_trt.search import flaky
 from bisect_trt.search.scene import Scene, Sighting
 from bisect_trt.search.spans import is_dynamic
 from bisect_trt.search.unfused import foresee_glimpse
-from bisect_trt.search.unsteady import is_large
+from bisect_trt.search.unsteady import is_large, races
 
 _REBUILDS_OF_A_TIMED_BUILDER = 3
 
@@ -100,6 +100,9 @@ def observe(stage: Stage, trial: Trial, book: Casebook, repeat: bool = False) ->
     if outcome.status is not Status.RAN:
         return Observation(trial, scene, scene.sighting(outcome))
 
+    if (smaller := _halved_race(stage, trial, scene)) is not None:
+        if (seen := observe(stage, smaller, book)).bad:
+            return seen
     _check_who_ran(scene, outcome, book)
     if (judged := gaps.around_unknown_nodes(scene, book)) is not scene:
         scene, outcome = judged, judged.attempt()
@@ -107,6 +110,7 @@ def observe(stage: Stage, trial: Trial, book: Casebook, repeat: bool = False) ->
     # On a GPU a run is cheap, and a race may need the larger shapes.
     if not outcome.failed and (repeat or sighting.symptom or stage.lab.engine.gpu):
         sighting, rate = flaky.repeat_runs(scene, sighting)
+    book.saw(sighting.summary)
     rebuilds = stage.lab.tactics.rebuilds
     if rebuilds is None and sighting.symptom and not stage.lab.engine.repeatable_builds:
         rebuilds = _REBUILDS_OF_A_TIMED_BUILDER
@@ -120,6 +124,24 @@ def observe(stage: Stage, trial: Trial, book: Casebook, repeat: bool = False) ->
         )
         acceptable = all(judge(n, value, sighting.tensors[n]) for n, value in expected.items())
     return Observation(trial, scene, sighting, rate, acceptable=acceptable)
+
+
+def _halved_race(stage: Stage, trial: Trial, scene: Scene) -> Trial | None:
+    """If the runs differ at half the size too, that spares the reference the larger envelope."""
+    if not (stage.problem.profiles and stage.lab.engine.gpu and is_large(scene) and races(scene)):
+        return None
+    feeds, profile = trial.sample.feeds, stage.problem.profiles[trial.profile]
+    shapes = {
+        name: tuple(
+            (low + now) // 2 for low, now in zip(span.shapes[0], feeds[name].shape, strict=True)
+        )
+        for name, span in profile.items()
+    }
+    if all(feeds[name].shape == shape for name, shape in shapes.items()):
+        return None
+    sample = dataclasses.replace(trial.sample, feeds=at_shapes(feeds, shapes), expected={})
+    half = dataclasses.replace(trial, sample=sample)
+    return half if races(stage.scene(sample.feeds, trial.profile)) else None
 
 
 def _check_who_ran(scene: Scene, outcome: Outcome, book: Casebook) -> None:

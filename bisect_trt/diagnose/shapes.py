@@ -18,7 +18,7 @@ from bisect_trt.numerics.compare import State, compare
 from bisect_trt.numerics.symptom import Match
 from bisect_trt.search.shapes import Shapes, boundary
 from bisect_trt.search.spans import is_dynamic
-from bisect_trt.search.unsteady import wobble
+from bisect_trt.search.unsteady import races
 
 _WIDE_BATCH = 32
 
@@ -46,11 +46,8 @@ def smallest_failing_shape(
         return found[repr(shapes)]
 
     def is_wrong(shapes: Shapes) -> bool:
-        if is_race(bad):  # Runs that differ say so sooner than the reference does.
-            seen = wobble(scene_of(stage, trial_at(shapes)))
-            if seen is not None and seen.moved:
-                return True
-        return observed(shapes).bad
+        # Runs that differ say so sooner than the reference does.
+        return (is_race(bad) and races(scene_of(stage, trial_at(shapes)))) or observed(shapes).bad
 
     passing: Shapes | None = None
     lowest = {name: span.shapes[0] for name, span in profile.items()}

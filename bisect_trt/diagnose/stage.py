@@ -41,6 +41,10 @@ class Stage:
         known, truth = self._truths.get(_key(feeds), (None, None))
         if known and truth and all(np.array_equal(known[name], feeds[name]) for name in feeds):
             scene.truth = truth
+        elif self._truths:
+            first_feeds, first = next(iter(self._truths.values()))
+            if _size(first_feeds) < _size(feeds):
+                scene.truth.smaller = first
         self._truths[_key(feeds)] = (feeds, scene.truth)
 
     @functools.cached_property
@@ -106,6 +110,10 @@ def holds(profile: Profile, feeds: Feeds) -> bool:
         else within(span.shapes, feeds[name].shape)
         for name, span in profile.items()
     )
+
+
+def _size(feeds: Feeds) -> int:
+    return sum(value.size for value in feeds.values())
 
 
 def _key(feeds: Feeds) -> str:

@@ -9,7 +9,7 @@ from bisect_trt.errors import InputError, UnfitError
 
 _MODULES = {"tensorrt": "tensorrt", "tensorrt-rtx": "tensorrt_rtx"}
 _PROBE = """
-import importlib.metadata as m, importlib.util as u, json, sys
+import importlib.metadata as m, importlib.util as u, json, os, sys
 sys.path[:] = filter(None, sys.path)
 found = {n: "" for n in ("tensorrt", "tensorrt_rtx", "polygraphy", "numpy") if u.find_spec(n)}
 for name in ("onnxruntime", "onnxruntime-gpu", "polygraphy", "numpy"):
@@ -17,6 +17,10 @@ for name in ("onnxruntime", "onnxruntime-gpu", "polygraphy", "numpy"):
         found[name] = m.version(name)
     except m.PackageNotFoundError:
         pass
+for name in ("tensorrt", "tensorrt_rtx", "onnxruntime"):
+    spec = u.find_spec(name)
+    if spec and spec.origin:  # A wheel unpacked by hand has no recorded version, only a date.
+        found["installed " + name] = str(os.stat(spec.origin).st_mtime_ns)
 print("\\n" + json.dumps(found))
 """
 INSTALL_TENSORRT = (

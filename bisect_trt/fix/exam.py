@@ -113,6 +113,7 @@ class Exam:
             if experiment is None and not check.given:
                 continue
             grade = self._sit(draft, check, experiment)
+            self._stage.lab.listener.saw(grade.objection or "right" * bool(grade.outputs))
             if not grade.passed:
                 self.checks.insert(0, self.checks.pop(self.checks.index(check)))
                 return dataclasses.replace(grade, check=check)

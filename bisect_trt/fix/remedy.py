@@ -10,6 +10,8 @@ from bisect_trt.diagnose.describe import listing
 from bisect_trt.experiment import Profile
 from bisect_trt.fix.rewrites import registry
 
+_LONGEST_LIST = 100
+
 
 @dataclass(frozen=True)
 class Remedy:
@@ -23,6 +25,8 @@ class Remedy:
 
     def __str__(self) -> str:
         names = listing(self.names)
+        if len(names) > _LONGEST_LIST and len(self.names) > 1:
+            names = f"{self.names[0]} and {len(self.names) - 1} more"
         if self.kind == "rewrite":
             return f"rewrite {names} {registry()[self.how].TITLE}"
         return {

@@ -50,13 +50,15 @@ def load_samples(
     samples = []
     for row in range(max(counts, default=1)):
         stored = [tensor for column in columns for tensor in column[row % len(column)]]
-        samples.append(_bind(stored, interface, hints, notes))
+        samples.append(bind(stored, interface, hints, notes))
     return samples
 
 
-def load_expected(specs: Sequence[str], interface: Interface) -> dict[str, np.ndarray]:
+def load_expected(
+    specs: Sequence[str], interface: Interface, arrays: Sequence[Stored] = ()
+) -> dict[str, np.ndarray]:
     names = [slot.name for slot in interface.outputs]
-    stored = [tensor for spec in specs for tensor in _read(spec, names, "output")[0]]
+    stored = [*arrays, *(tensor for spec in specs for tensor in _read(spec, names, "output")[0])]
     paired, spare = _pair(stored, interface.outputs, "output")
     if spare:
         raise _unknown(spare[0], names, "output")
@@ -87,7 +89,7 @@ def _is_whole(stored: Sequence[Stored], names: Sequence[str]) -> bool:
     return len(stored) >= len(names)
 
 
-def _bind(
+def bind(
     stored: list[Stored], interface: Interface, hints: Mapping[str, Shape], notes: list[str]
 ) -> Sample:
     names = [slot.name for slot in interface.inputs]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import os
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
 import ml_dtypes
@@ -28,6 +29,29 @@ def convert(array: np.ndarray, dtype: np.dtype | type) -> np.ndarray:
     """A cast in which overflow is an expected result, not a warning."""
     with np.errstate(over="ignore", invalid="ignore"):
         return array.astype(dtype, copy=False)
+
+
+def through(array: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    """FP32 values as they come back from a narrower type, its range included."""
+    if dtype != np.float16 or array.dtype != np.float32:
+        return convert(convert(array, dtype), np.float32)
+    source = np.ascontiguousarray(array).reshape(-1)
+    held = np.empty_like(source)
+
+    # NumPy's own cast to FP16 is ten times slower. Adding a large number drops the same digits.
+    def hold_from(first: int) -> None:
+        for start in range(first, min(first + _TASK, source.size), _CHUNK):
+            chunk, out = source[start : start + _CHUNK], held[start : start + _CHUNK]
+            power = (chunk.view(np.uint32) & _EXPONENT).view(np.float32)
+            large = power.clip(2.0**-14, 2.0**16) * np.float32(1.5 * 2**13)
+            with np.errstate(over="ignore", invalid="ignore"):
+                np.subtract(chunk + large, large, out=out)
+                out *= np.float32(2.0**112)  # What FP16 cannot hold now overflows FP32 too.
+                out *= np.float32(2.0**-112)
+            np.copysign(out, chunk, out=out)
+
+    _in_parallel(hold_from, source.size)
+    return held.reshape(array.shape)
 
 
 def largest_magnitude(array: np.ndarray) -> float:
@@ -58,9 +82,13 @@ def round_mantissa(array: np.ndarray, bits: int, seed: int | None) -> np.ndarray
             if exponents.max() >= _TOP_EXPONENT:
                 np.copyto(out, chunk, where=exponents >= _TOP_EXPONENT)
 
-    tasks = range(0, source.size, _TASK)
-    list((_threads().map if len(tasks) > 1 else map)(round_from, tasks))
+    _in_parallel(round_from, source.size)
     return rounded.view(np.float32).reshape(array.shape).astype(array.dtype, copy=False)
+
+
+def _in_parallel(work: Callable[[int], None], size: int) -> None:
+    tasks = range(0, size, _TASK)
+    list((_threads().map if len(tasks) > 1 else map)(work, tasks))
 
 
 @functools.cache

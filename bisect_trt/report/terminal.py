@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import itertools
 from collections.abc import Iterator, Sequence
 
@@ -10,12 +11,10 @@ from rich.table import Table
 from rich.text import Text
 
 from bisect_trt.findings import Finding, Findings, Fusion, Measurement, NodeInfo
+from bisect_trt.report import text as words
 from bisect_trt.report.text import error_of, fix_rows, number, printable, type_of
 
-_VERDICT_STYLES = {
-    **dict.fromkeys(("agree", "fixed", "not needed"), "green"),
-    **dict.fromkeys(("inconclusive", "unverified"), "yellow"),
-}
+MOOD_STYLES = {"good": "green", "bad": "red", "unsure": "yellow"}
 _STATE_STYLES = {"right": "green", "unjudged": "yellow"}
 _WIDEST = 110
 _FULL_FINDINGS = 2
@@ -51,8 +50,14 @@ def draw(findings: Findings, console: Console, footer: str = "") -> None:
     console.print(_grid(_overall(findings, footer)), width=width)
 
 
+def as_text(findings: Findings) -> str:
+    file = io.StringIO()
+    draw(findings, Console(file=file, width=_WIDEST, color_system=None, force_jupyter=False))
+    return "\n".join(line.rstrip() for line in file.getvalue().splitlines())
+
+
 def _headline(verdict: str, summary: str) -> Text:
-    style = f"bold {_VERDICT_STYLES.get(verdict, 'red')}"
+    style = f"bold {MOOD_STYLES[words.mood(verdict)]}"
     return Text.assemble((verdict.upper() + "  ", style), _text(summary, "bold"))
 
 
@@ -77,14 +82,16 @@ def _grid(rows: Iterator[Row]) -> Table:
 
 
 def _finding(finding: Finding, several: bool, brief: bool) -> Iterator[Row]:
-    standing = "proven" if finding.proven else "not proven"
-    yield "Kind", _text(", ".join(filter(None, (finding.kind, finding.cause, standing))))
+    yield "Kind", _text(words.standing(finding))
     if finding.nodes:
         yield "Node" + "s" * (len(finding.nodes) > 1), _nodes(finding.nodes)
     if finding.message and finding.kind in ("unsupported", "model"):
         yield "Error", _text(finding.message[:320])
     if finding.output_errors and not brief:
-        yield "Error", _errors(finding.input_errors[:3], finding.output_errors[:3])
+        yield (
+            "Error",
+            _errors(finding.input_errors[:3], finding.output_errors[:3], _was_cut(finding)),
+        )
     if finding.worst_elements and not brief:
         yield "Worst", _worst(finding, 1 if several else 3)
     if len(finding.path) > 1 and not several:
@@ -92,15 +99,8 @@ def _finding(finding: Finding, several: bool, brief: bool) -> Iterator[Row]:
         yield "Path", _text(" > ".join(steps))
     if finding.fusion and not several and (len(finding.nodes) > 1 or len(finding.fusion) > 1):
         yield "Fusion", _fusion(finding.fusion, {node.name for node in finding.nodes})
-    if finding.triggered_by:
-        yield "Trigger", _text(f"the output {', '.join(finding.triggered_by)}")
-    if finding.hidden_by:
-        yield "Cure", _text(f"marking {', '.join(finding.hidden_by)} hides it (built and checked)")
-    if finding.shapes:
-        yield "Shapes", _text(finding.shapes.summary)
-    if rate := finding.rate:
-        counts = f"wrong in {rate.wrong} of {rate.trials} {rate.varies}s"
-        yield "Rate", _text(f"{counts} ({rate.low:.0%} to {rate.high:.0%}, at 95% confidence)")
+    for label, lines in words.circumstances(finding):
+        yield label, _lines(lines, 1)
     if finding.evidence and not (several and finding.proven):
         marks = {True: ("yes ", "green"), False: ("no  ", "yellow")}
         yield (
@@ -108,14 +108,17 @@ def _finding(finding: Finding, several: bool, brief: bool) -> Iterator[Row]:
             _lines([Text.assemble(marks[e.holds], _text(e.detail)) for e in finding.evidence], 6),
         )
     if finding.versions:
-        rows = [
-            f"{v.engine}: minimal model {v.minimal}, whole model {v.whole}"
-            for v in finding.versions
-        ]
-        yield "Versions", _lines(rows, 8)
+        yield "Versions", _lines(words.versions(finding), 8)
     if finding.remarks and not brief:
         yield "Also", _lines(finding.remarks, 3)
     yield "Next", _text(finding.next_step, "bold")
+
+
+def _was_cut(finding: Finding) -> bool:
+    """If not, its errors are those of the whole model's tensors, on inputs that nobody gave."""
+    return bool(finding.input_errors) or any(
+        e.check == "cut_fails" and e.holds for e in finding.evidence
+    )
 
 
 def _ends(path: Sequence[Measurement]) -> Sequence[Measurement]:
@@ -126,10 +129,7 @@ def _ends(path: Sequence[Measurement]) -> Sequence[Measurement]:
 def _nodes(nodes: Sequence[NodeInfo]) -> Text:
     lines = []
     for node in nodes if len(nodes) <= 4 else nodes[:1]:
-        attributes = " ".join(f"{key}={value}" for key, value in node.attributes.items())
-        line = Text.assemble(
-            _text(node.name, "bold"), "  ", _text(f"{node.op_type} {attributes}".strip())
-        )
+        line = Text.assemble(_text(node.name, "bold"), "  ", _text(words.operator(node)))
         if len(nodes) > 1:
             line.append(_text(f"  > {', '.join(map(type_of, node.outputs))}", "dim"))
             line.truncate(2 * 70, overflow="ellipsis")
@@ -143,8 +143,8 @@ def _nodes(nodes: Sequence[NodeInfo]) -> Text:
         lines.append(
             _text(rest if len(rest) < 200 else f"and {len(nodes) - 1} more, to {nodes[-1].name}")
         )
-    origin = ", ".join(filter(None, (" > ".join(first.inside), first.scope, first.source)))
-    return _lines([*lines, _text(f"in {origin}", "dim")] if origin else lines, 8)
+    origins = [_text(f"in {o}", "dim") for o in dict.fromkeys(map(words.origin, nodes)) if o]
+    return Text("\n", overflow="fold").join([*lines, *([_lines(origins, 4)] if origins else [])])
 
 
 def _errors(
@@ -158,7 +158,7 @@ def _errors(
         table.add_row("in  (given the reference's values)", "0", "", Text("right", "green"))
     for role, group in (("in  ", inputs), ("out ", outputs)):
         for found in group:
-            state = found.state if found.state in _STATE_STYLES else "wrong"
+            state = words.state_of(found)
             table.add_row(
                 _text(role * roles + found.tensor),
                 error_of(found),
@@ -221,9 +221,6 @@ def _overall(findings: Findings, footer: str) -> Iterator[Row]:
         yield "Next", _text(findings.next_step, "bold")
     cost, environment = findings.cost, findings.environment
     where = filter(None, (environment.get("candidate"), environment.get("gpu")))
-    spent = f"{cost.builds} build{'s' * (cost.builds != 1)} in {cost.seconds:.1f} s"
-    if cost.recalled:
-        spent += f" ({cost.recalled} from the journal)"
-    yield "Run", _text(", ".join((spent, *where)), "dim")
+    yield "Run", _text(", ".join((words.spent(cost), *where)), "dim")
     if footer:
         yield "Saved", _text(footer, "dim")

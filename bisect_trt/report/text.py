@@ -6,7 +6,16 @@ import math
 import shlex
 import unicodedata
 
-from bisect_trt.findings import Findings, Fix, Measurement, TensorInfo
+from bisect_trt.findings import (
+    Cost,
+    Finding,
+    Findings,
+    Fix,
+    Measurement,
+    NodeInfo,
+    Point,
+    TensorInfo,
+)
 
 _DTYPES = {
     "float32": "f32",
@@ -36,7 +45,7 @@ def number(value: float) -> str:
     return f"{value:.1e}".replace("e-0", "e-").replace("e+0", "e").replace("e+", "e")
 
 
-def error_of(measurement: Measurement) -> str:
+def error_of(measurement: Measurement | Point) -> str:
     if measurement.error is not None:
         return number(measurement.error)
     return "other shape" if measurement.state == "shape" else "NaN/inf"
@@ -45,6 +54,57 @@ def error_of(measurement: Measurement) -> str:
 def type_of(tensor: TensorInfo) -> str:
     shape = "?" if tensor.shape is None else ",".join(map(str, tensor.shape))
     return f"{_DTYPES.get(tensor.dtype, tensor.dtype)}[{shape}]"
+
+
+def mood(verdict: str) -> str:
+    if verdict in ("inconclusive", "unverified", "error"):
+        return "unsure"
+    return "good" if verdict in ("agree", "fixed", "not needed") else "bad"
+
+
+def state_of(measurement: Measurement) -> str:
+    return measurement.state if measurement.state in ("right", "unjudged") else "wrong"
+
+
+def standing(finding: Finding) -> str:
+    proven = "proven" if finding.proven else "not proven"
+    return ", ".join(filter(None, (finding.kind, finding.cause, proven)))
+
+
+def operator(node: NodeInfo) -> str:
+    return " ".join([node.op_type, *(f"{key}={value}" for key, value in node.attributes.items())])
+
+
+def origin(node: NodeInfo) -> str:
+    return ", ".join(filter(None, (" > ".join(node.inside), node.scope, node.source)))
+
+
+def circumstances(finding: Finding) -> list[tuple[str, list[str]]]:
+    """A label and its line, for each thing that the fault needs or that cures it."""
+    rows = []
+    if finding.triggered_by:
+        rows.append(("Trigger", f"the output {', '.join(finding.triggered_by)}"))
+    if finding.hidden_by:
+        rows.append(
+            ("Cure", f"marking {', '.join(finding.hidden_by)} hides it (built and checked)")
+        )
+    if finding.shapes:
+        rows.append(("Shapes", finding.shapes.summary))
+    if rate := finding.rate:
+        counts = f"wrong in {rate.wrong} of {rate.trials} {rate.varies}s"
+        rows.append(("Rate", f"{counts} ({rate.low:.0%} to {rate.high:.0%}, at 95% confidence)"))
+    return [(label, [line]) for label, line in rows]
+
+
+def versions(finding: Finding) -> list[str]:
+    return [
+        f"{v.engine}: minimal model {v.minimal}, whole model {v.whole}" for v in finding.versions
+    ]
+
+
+def spent(cost: Cost) -> str:
+    recalled = f" ({cost.recalled} from the journal)" * bool(cost.recalled)
+    return f"{cost.builds} build{'s' * (cost.builds != 1)} in {cost.seconds:.1f} s{recalled}"
 
 
 def fix_rows(

@@ -6,6 +6,7 @@ failure counts as a pass, so the search cannot drift to a second problem.
 
 from __future__ import annotations
 
+import re
 from collections.abc import Collection
 from dataclasses import dataclass
 
@@ -17,6 +18,9 @@ from bisect_trt.search.shrink import Part, shrink
 
 # A build that is merely slow needs many nodes to be slow. A hang needs few.
 MOST_HANGING_NODES = 8
+_MOST_TRIED_ALONE = 3
+_ALIKE = 0.8
+_WORDED = (Status.PARSE_ERROR, Status.BUILD_ERROR)
 
 
 @dataclass(frozen=True)
@@ -34,6 +38,14 @@ class Failure:
 
     def shown_by(self, graph: Graph, outcome: Outcome) -> bool:
         return outcome.status is self.status and Failure.of(graph, outcome) == self
+
+    def resembles(self, graph: Graph, outcome: Outcome) -> bool:
+        """The same words in the same order, with more of them in one of the two."""
+        other = Failure.of(graph, outcome)
+        fewer, more = sorted((re.findall(r"\w+", f.signature) for f in (self, other)), key=len)
+        rest = iter(more)
+        alike = len(fewer) > _ALIKE * len(more) and all(word in rest for word in fewer)
+        return other == self or (alike and (other.status, other.stage) == (self.status, self.stage))
 
 
 def smallest_failing(scene: Scene, failure: Failure) -> Part | None:
@@ -58,4 +70,15 @@ def smallest_failing(scene: Scene, failure: Failure) -> Part | None:
         if smaller is None:
             return None
         part = smaller
-    return shrink(graph, part, fails)
+    part = shrink(graph, part, fails)
+    return _one_that_fails_alike(scene, part, failure) or part
+
+
+def _one_that_fails_alike(scene: Scene, part: Part, failure: Failure) -> Part | None:
+    """An error that spells out a node's surroundings reads differently once they are cut away."""
+    if failure.status not in _WORDED or not 1 < len(part.nodes) <= _MOST_TRIED_ALONE:
+        return None
+    for index in sorted(part.nodes):
+        if (cut := scene.cut([index])) and failure.resembles(scene.graph, cut.attempt()):
+            return Part(frozenset({index}))
+    return None

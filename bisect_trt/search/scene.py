@@ -14,7 +14,7 @@ import numpy as np
 
 from bisect_trt.experiment import Experiment, Outcome, Status
 from bisect_trt.graph.types import fixed_shape, infer_types, numpy_type
-from bisect_trt.numerics.compare import Comparison
+from bisect_trt.numerics.compare import Comparison, State
 from bisect_trt.numerics.evaluation import Question
 from bisect_trt.numerics.rounding import convert
 from bisect_trt.numerics.symptom import Match, Symptom, WrongTensor
@@ -31,6 +31,16 @@ class Sighting:
     tensors: Mapping[str, np.ndarray]  # The scene's outputs, and any marks.
     comparisons: Mapping[str, Comparison]  # The outputs only.
     symptom: Symptom
+
+    @property
+    def summary(self) -> str:
+        if not self.symptom:
+            right = all(found.right for found in self.comparisons.values())
+            return "" if not self.comparisons else "right" if right else "beyond judging"
+        name, wrong = max(self.symptom.wrong.items(), key=lambda item: item[1].comparison.error)
+        found = wrong.comparison
+        size = f"off by {found.error:.2g}" if found.state is State.VALUES else found.state.value
+        return f"wrong: {name}, {size}"
 
     def match(self, symptom: Symptom) -> Match:
         """The gate that every search passes: is this still the same failure?"""
@@ -75,12 +85,14 @@ class Scene:
         marks = tuple(marks)
         outputs = changes.get("outputs", self.outputs)
         trials = itertools.product(range(self.lab.builds_to_pass), range(self.lab.runs_to_pass))
+        self.lab.listener.saw("")
         for build, run in trials:
             with self.truth.meanwhile() if self.lab.engine.gpu else contextlib.nullcontext():
                 outcome = self.attempt(marks, **{"build_trial": build, "run_trial": run, **changes})
             sighting = self.sighting(outcome, outputs)
             if sighting.symptom or outcome.status is not Status.RAN:
                 break
+        self.lab.listener.saw(sighting.summary)
         return sighting
 
     def sighting(self, outcome: Outcome, outputs: Collection[str] | None = None) -> Sighting:

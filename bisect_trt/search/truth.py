@@ -27,6 +27,9 @@ _FEW_ELEMENTS = 256
 _FEW_NODES = 1500
 _KEPT_BYTES = 1 << 31
 _CLOSE_CALL = 3.0
+_WORST_OVER_BULK = 5.0
+_BORROWED_EXCESS = 0.4
+_BORROWED_FROM_TIMES_SMALLER = 4
 
 
 class Truth:
@@ -35,6 +38,8 @@ class Truth:
         self._experiment = experiment
         self._values: dict[str, np.ndarray] = {}
         self._envelopes: dict[str, tuple[int, Envelope]] = {}
+        self._strict: dict[frozenset[int], Mapping[str, np.ndarray]] = {}
+        self.smaller: Truth | None = None  # The same model on a smaller input.
         self._survey: Evaluation | None = None
         self._surveying, self._widening = threading.Lock(), threading.Lock()
 
@@ -130,7 +135,12 @@ class Truth:
                 results[name] = compare(expected[name], tensors[name], self.bits(name), envelope)
 
         settle(expected)
-        cheap, (first, second) = self._cheap, self._trials
+        cheap, (first, second) = self.cheap, self._trials
+        for name in expected if self.smaller else ():
+            if results[name].state is State.VALUES and (lent := self._borrowed(name)):
+                found = compare(expected[name], tensors[name], self.bits(name), lent)
+                if found.right and found.excess < _BORROWED_EXCESS:
+                    results[name] = found
         settle(self._widen([name for name in expected if results[name].wrong], first))
         if thorough:
             # Two trials measure the noise of a large float tensor well enough.
@@ -144,11 +154,21 @@ class Truth:
             settle(self._widen(close, second))
         return results
 
-    def between(self, name: str, one: np.ndarray, other: np.ndarray) -> Comparison:
-        """Two results of the candidate's own, held to a single rounding."""
-        return compare(
-            convert(one, np.float32) if is_float(one.dtype) else one, other, self.bits(name)
-        )
+    def held_strictly(self, widened: frozenset[int]) -> Mapping[str, np.ndarray]:
+        """The outputs when every node but these is held to its own type, range and all."""
+        if widened not in self._strict:
+            wider = dataclasses.replace(
+                self._experiment, widened=self._experiment.widened | widened
+            )
+            self._strict[widened] = self._lab.reference(wider, Question(narrow=True)).tensors
+        return self._strict[widened]
+
+    def between(
+        self, name: str, one: np.ndarray, other: np.ndarray, noise: float = 0.0
+    ) -> Comparison:
+        """With no envelope of its own: held to `noise`, or else to a single rounding."""
+        wide = convert(one, np.float32) if one.itemsize < 4 and is_float(one.dtype) else one
+        return compare(wide, other, self.bits(name), Envelope(noise, _WORST_OVER_BULK * noise))
 
     def ask(
         self,
@@ -175,14 +195,28 @@ class Truth:
         bits = [MANTISSA_BITS[name] for name in (own, lowered) if name]
         return min(self._lab.engine.float32_bits, *bits, 23)
 
+    def _borrowed(self, name: str) -> Envelope | None:
+        """Relative noise hardly depends on the batch, and a small one's costs far less to find.
+
+        It only ever clears a tensor that lies well inside it.
+        """
+        smaller = self.smaller
+        if smaller is None or self.cheap or name in self._envelopes or name not in smaller.facts:
+            return None
+        if smaller.elements * _BORROWED_FROM_TIMES_SMALLER > self.elements:
+            return None
+        smaller._widen([name], smaller._trials[0])
+        envelope = smaller._envelopes.get(name, (0, None))[1]
+        return envelope and Envelope(envelope.bulk, envelope.worst)
+
     @property
-    def _cheap(self) -> bool:
+    def cheap(self) -> bool:
         return self.elements <= _SMALL_ELEMENTS and len(self._experiment.nodes) <= _FEW_NODES
 
     @property
     def _trials(self) -> tuple[int, int]:
         """For a first envelope, and for a close call."""
-        return (6, 24) if self._cheap else (2, 8)
+        return (6, 24) if self.cheap else (2, 8)
 
     def _widen(self, names: list[str], trials: int) -> list[str]:
         if not names:

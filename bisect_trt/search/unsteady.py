@@ -57,7 +57,14 @@ def wobble(scene: Scene, marks: Iterable[str] = ()) -> Wobble | None:
                 moved.setdefault(name, found)
         if not moved.keys().isdisjoint(scene.outputs):
             break
+    if marks:
+        scene.lab.listener.saw("the runs differ" if moved else "every run is the same")
     return Wobble(moved, steady)
+
+
+def races(scene: Scene) -> bool:
+    seen = wobble(scene)
+    return seen is not None and bool(seen.moved)
 
 
 class Trail:
@@ -87,6 +94,10 @@ class Trail:
                 return True
         return False
 
+    def foresee_narrowing(self) -> None:
+        for name in self._next_marks() if self._unseen() else ():
+            self.scene.foresee([self.target, name])
+
     def narrow(self) -> None:
         """One new mark a build, since any may hide the fault. Each that does is a workaround."""
         for _ in range(_MOST_ROUNDS):
@@ -100,6 +111,7 @@ class Trail:
                     self._tried.add(name)
                     if self._look(keep, [name]) is False:
                         self.hiders.append(name)
+                        self.scene.foresee([name])  # It has yet to be tried without the witness.
 
     def _unseen(self) -> set[str]:
         scene, graph = self.scene, self.scene.graph

@@ -3,7 +3,7 @@ import pytest
 
 from bisect_trt.numerics.compare import State, compare
 from bisect_trt.numerics.envelope import summarise
-from bisect_trt.numerics.rounding import round_mantissa
+from bisect_trt.numerics.rounding import convert, round_mantissa, through
 from bisect_trt.numerics.symptom import error_signature
 
 VALUES = np.random.default_rng(0).standard_normal(1_200_000).astype(np.float32)
@@ -54,3 +54,12 @@ def test_an_errors_signature_ignores_names_and_sizes_but_not_the_assertion():
 
     assert signature(12, "/a/Conv", "1,8") == signature(12, "other", "4,16,2")
     assert signature(12, "/a/Conv", "1,8") != signature(13, "/a/Conv", "1,8")
+
+
+def test_the_quick_way_through_fp16_is_numpys():
+    rng = np.random.default_rng(0)
+    values = rng.standard_normal(200_000) * 10.0 ** rng.uniform(-10, 7, 200_000)
+    edges = [0, -0.0, np.inf, -np.inf, np.nan, 65504, 65519.99, 65520, 2**-25, 2049, 2051, 3e38]
+    values = np.append(values, edges).astype(np.float32)
+    expected = convert(values, np.float16).astype(np.float32)
+    np.testing.assert_array_equal(through(values, np.dtype(np.float16)), expected)

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
+import ctypes
 import dataclasses
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -18,9 +21,12 @@ from bisect_trt.experiment import BuildConfig, Experiment
 from bisect_trt.graph.index import Graph
 from bisect_trt.numerics.evaluation import Question
 
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+
 
 class Adapter:
     def __init__(self, channel: Channel, request: dict[str, Any]) -> None:
+        _keep_freed_memory()
         self.channel = channel
         self.kernels = Kernels(request["device"])
         self.interpreters: dict[str, Interpreter] = {}
@@ -52,3 +58,11 @@ class Adapter:
             "gaps": {name: dataclasses.astuple(gap) for name, gap in result.gaps.items()},
             "substituted": result.substituted,
         }
+
+
+def _keep_freed_memory() -> None:
+    """glibc maps every large tensor afresh, and the page faults cost more than most nodes do."""
+    if sys.platform == "linux":
+        with contextlib.suppress(AttributeError):  # Other C libraries lack the call.
+            ctypes.CDLL(None).mallopt(_M_MMAP_MAX, 0)
+            ctypes.CDLL(None).mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)

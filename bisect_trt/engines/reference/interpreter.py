@@ -20,10 +20,11 @@ from bisect_trt.numerics.envelope import Envelope, summarise
 from bisect_trt.numerics.evaluation import Evaluation, Fact, Gap, Question
 from bisect_trt.numerics.rounding import (
     MANTISSA_BITS,
-    convert,
     is_float,
+    largest_finite,
     largest_magnitude,
     round_mantissa,
+    through,
 )
 
 _LOST = object()  # A perturbed run could not compute this.
@@ -234,7 +235,10 @@ class _Pass:
         producer = self.graph.producer.get(name)
         constant = name in self.graph.initializers or producer in self.graph.literals
         if constant and element in LOW_FLOATS and _is_wide_float(value):
-            value = _widen(precision.clamp(value, element))
+            limit = largest_finite(numpy_type(element))
+            value = np.asarray(np.where(np.isinf(value), value, value.clip(-limit, limit)))
+        elif name in self.live and element == self._format(self.graph.producer[name], name):
+            return value  # Its producer has held it to this type already.
         return _hold(value, element)
 
     def _record(self, name: str, lanes: list[Any]) -> None:
@@ -264,7 +268,7 @@ def _widen(value: Any) -> Any:
 
 def _hold(value: Any, element: int) -> Any:
     if element in LOW_FLOATS and _is_wide_float(value):
-        return _widen(convert(value, numpy_type(element)))
+        return through(value, numpy_type(element))
     return value
 
 

@@ -12,6 +12,7 @@ import onnx
 import onnxruntime as ort
 from onnx import helper
 
+from bisect_trt.engines.capacity import cores
 from bisect_trt.errors import UnfitError, first_line
 from bisect_trt.graph.index import bodies, reads_of
 from bisect_trt.graph.types import onnx_type
@@ -19,6 +20,7 @@ from bisect_trt.numerics.evaluation import Gap
 
 Kernel = Callable[[Sequence[Any]], list[Any]]
 _THREADED_FROM_ELEMENTS = 1 << 16
+_MOST_THREADS = 8  # Each session has a pool of its own, and wakes all of it for every node.
 _CUDA = "CUDAExecutionProvider"
 
 
@@ -96,7 +98,7 @@ class Kernels:
         options = ort.SessionOptions()
         options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
         options.enable_cpu_mem_arena = options.enable_mem_pattern = False
-        options.intra_op_num_threads = 0 if large else 1
+        options.intra_op_num_threads = min(cores(), _MOST_THREADS) if large else 1
         options.log_severity_level = 4
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
         session = ort.InferenceSession(

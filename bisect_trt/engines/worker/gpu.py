@@ -10,9 +10,8 @@ _CAPABILITY_MAJOR, _CAPABILITY_MINOR = 75, 76
 
 def describe_gpu() -> dict[str, str]:
     """`gpu` and `driver`, or else `cannot_run` with the reason."""
-    try:
-        cuda = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
-    except OSError:
+    cuda = _driver()
+    if cuda is None:
         return {"cannot_run": "no NVIDIA driver is installed"}
     device = ctypes.c_int()
     status = cuda.cuInit(0) or cuda.cuDeviceGet(ctypes.byref(device), 0)
@@ -29,3 +28,16 @@ def describe_gpu() -> dict[str, str]:
         "gpu": f"{name.value.decode(errors='replace')} (sm_{major.value}{minor.value})",
         "driver": f"CUDA {version.value // 1000}.{version.value % 1000 // 10}",
     }
+
+
+def count_gpus() -> int:
+    cuda, count = _driver(), ctypes.c_int()
+    failed = cuda is None or cuda.cuInit(0) or cuda.cuDeviceGetCount(ctypes.byref(count))
+    return 0 if failed else count.value
+
+
+def _driver() -> ctypes.CDLL | None:
+    try:
+        return ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+    except OSError:
+        return None

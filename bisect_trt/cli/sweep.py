@@ -1,0 +1,99 @@
+"""`bisect-trt sweep`: run many models, and report them together."""
+
+from __future__ import annotations
+
+import argparse
+import functools
+import itertools
+import os
+import shlex
+from pathlib import Path
+
+from bisect_trt.errors import InputError
+from bisect_trt.flags import at_least
+
+
+def register(commands: argparse._SubParsersAction) -> None:
+    parser = commands.add_parser(
+        "sweep",
+        help="run many models, here or on Ray",
+        epilog="Exit status: 0 every row agrees, 1 a row has a fault, 2 bad usage, 3 neither.",
+        allow_abbrev=False,
+    )
+    add = parser.add_argument
+    add("source", type=Path, help="a folder of models, or a TOML file")
+    add(
+        "--precision",
+        action="append",
+        default=[],
+        choices=("as-is", "fp16", "bf16"),
+        help="repeatable",
+    )
+    add("--python", action="append", default=[], metavar="PATH", help="an interpreter; repeatable")
+    add("--flags", default="", metavar="FLAGS", help="for every run, as --flags='--no-tf32'")
+    add("--jobs", type=at_least(1), metavar="N", help="rows at a time (one for each GPU)")
+    add("--ray", nargs="?", const="", metavar="ADDRESS", help="run the rows on a Ray cluster")
+    add(
+        "--json", type=Path, default=Path("sweep.json"), metavar="FILE", help="resumed (sweep.json)"
+    )
+    add("--junit", type=Path, metavar="FILE", help="also write JUnit XML")
+    add("--compare", type=Path, metavar="FILE", help="an earlier sweep's JSON")
+    parser.set_defaults(execute=execute)
+
+
+def execute(arguments: argparse.Namespace) -> int:
+    from rich.text import Text
+
+    from bisect_trt.findings import write_whole
+    from bisect_trt.report.terminal import make_console
+    from bisect_trt.report.text import printable
+    from bisect_trt.sweep import record, reports
+    from bisect_trt.sweep.cluster import run_on_ray
+    from bisect_trt.sweep.conduct import Executor, conduct
+    from bisect_trt.sweep.local import run_locally
+    from bisect_trt.sweep.plan import read_plan
+
+    plan = read_plan(
+        arguments.source, arguments.precision, arguments.python, _split(arguments.flags)
+    )
+    _check_destinations(arguments.json, arguments.junit)
+    earlier = record.load(arguments.compare) if arguments.compare else None
+    executor: Executor = functools.partial(run_locally, at_once=arguments.jobs)
+    if arguments.ray is not None:
+        executor = functools.partial(run_on_ray, address=arguments.ray)
+    progress, count = make_console(stderr=True), itertools.count(1)
+
+    def tell(entry: record.Entry) -> None:
+        line = f"{next(count)}/{len(plan.rows)} {entry.row.model} {entry.row.setting()}"
+        progress.print(Text(printable(f"{line.strip()}: {entry.verdict}")), soft_wrap=True)
+
+    sweep = conduct(plan, executor, arguments.json, earlier, tell)
+    if arguments.junit:
+        write_whole(arguments.junit, reports.junit(sweep))
+    console = make_console()
+    reports.draw(sweep, console)
+    ending = "Saved" if sweep.complete else "Interrupted. The same command resumes from"
+    console.print(Text(printable(f"{ending} {arguments.json}"), "dim"))
+    if any(entry.faulty for entry in sweep.entries):
+        return 1
+    return 0 if sweep.complete and all(entry.verdict == "agree" for entry in sweep.entries) else 3
+
+
+def _split(flags: str) -> list[str]:
+    try:
+        return shlex.split(flags)
+    except ValueError as error:
+        raise InputError(f"--flags cannot be read: {error}.", "Check its quotes.") from error
+
+
+def _check_destinations(json: Path, junit: Path | None) -> None:
+    from bisect_trt.report.files import is_free_or_ours
+    from bisect_trt.sweep.reports import JUNIT_MARK
+
+    for path in filter(None, (json, junit)):
+        if not os.access(path.absolute().parent, os.W_OK):
+            raise InputError(f"Cannot write to the folder {path.parent}.", "Name another place.")
+    if junit and (junit == json or not is_free_or_ours(junit, JUNIT_MARK)):
+        raise InputError(
+            f"{junit} is another file, and will not be replaced.", "Give --junit a new name."
+        )

@@ -1,0 +1,155 @@
+"""`bisect_trt.run`: the command, for callers in Python."""
+
+from __future__ import annotations
+
+import dataclasses
+import html
+import os
+import tempfile
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import onnx
+
+from bisect_trt import findings
+from bisect_trt.api import investigate
+from bisect_trt.diagnose.casebook import Casebook
+from bisect_trt.diagnose.equipment import budget_of
+from bisect_trt.diagnose.problem import Given, Judge
+from bisect_trt.engines.custom import Candidate
+from bisect_trt.errors import InputError
+from bisect_trt.flags import parse_flags
+from bisect_trt.graph import weights
+from bisect_trt.inputs.files import Stored
+from bisect_trt.inputs.trtexec import show_shapes
+from bisect_trt.numerics.arrays import as_array
+from bisect_trt.report.files import write_html
+from bisect_trt.report.html.page import render
+from bisect_trt.report.terminal import as_text
+from bisect_trt.request import Request
+
+Model = str | os.PathLike[str] | onnx.ModelProto
+_PATHS = (str, os.PathLike)
+_NOTEBOOK_HEIGHT = {True: 900, False: 420}  # In pixels, with findings and without.
+
+
+class Result(findings.Findings):
+    """The findings of a run. Prints as the terminal report; a notebook shows the HTML one."""
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes the JSON that `bisect-trt show` reads. Replaces only an earlier findings file."""
+        findings.check_replaceable(Path(path))
+        findings.save(self, Path(path))
+
+    def save_html(self, path: str | os.PathLike[str]) -> None:
+        """Writes the HTML report, and beside it the model for Netron."""
+        write_html(self, Path(path))
+
+    def __str__(self) -> str:
+        return as_text(self)
+
+    def __repr__(self) -> str:
+        return f"<Result {self.verdict}: {self.summary!r}>"
+
+    def _repr_html_(self) -> str:
+        size = f"width: 100%; height: {_NOTEBOOK_HEIGHT[bool(self.findings)]}px; border: 0"
+        return f'<iframe sandbox style="{size}" srcdoc="{html.escape(render(self))}"></iframe>'
+
+
+def run(
+    model: Model,
+    inputs: Any = None,
+    *,
+    expected: Any = None,
+    good: Model | None = None,
+    candidate: str | Candidate | None = None,
+    judge: Judge | None = None,
+    **options: Any,
+) -> Result:
+    """Diagnoses a model, as `bisect-trt run` does, and writes no file but the journal.
+
+    `inputs` is a path, one array or tensor, a tuple of them in the model's order, a mapping from
+    name to array, or a list of such samples. `expected` takes one sample in the same forms.
+    `judge(name, expected, actual)` says whether an output is good enough. `options` are the
+    command's flags, such as `fp16=True` or `max_shapes={"x": (32, 3, 224, 224)}`.
+
+    Raises `BisectError` for bad input, or if the engine is not installed.
+    """
+    own = None if candidate is None or isinstance(candidate, str) else candidate
+    if own is not None and not callable(getattr(own, "build", None)):
+        raise InputError("The candidate has no `build` method.", "See `bisect_trt.Candidate`.")
+    samples = inputs if isinstance(inputs, list) else [] if inputs is None else [inputs]
+    files = [os.fspath(sample) for sample in samples if isinstance(sample, _PATHS)]
+    if files and len(files) < len(samples):
+        raise InputError("The inputs mix files and arrays.", "Give one or the other.")
+    from_file = isinstance(expected, _PATHS)
+    given = Given(
+        [] if files else [_stored(s, f"sample {n}") for n, s in enumerate(samples, 1)],
+        [] if from_file or expected is None else _stored(expected, "expected"),
+        judge,
+        own,
+    )
+    with tempfile.TemporaryDirectory(prefix="bisect-trt-") as folder:
+        options.update(inputs=files, expected=[os.fspath(expected)] if from_file else [])
+        options.update(candidate=None if own else candidate)
+        options.update(good=None if good is None else _on_disk(good, Path(folder, "good.onnx")))
+        request = _request(_on_disk(model, Path(folder, "model.onnx")), options)
+        budget = budget_of(request)
+        found = investigate(request, budget, Casebook(budget), given=given)
+    if isinstance(model, onnx.ModelProto):
+        found = dataclasses.replace(found, model={**found.model, "path": "a ModelProto"})
+    if given.samples or given.expected or judge or own or isinstance(good, onnx.ModelProto):
+        found = dataclasses.replace(found, flags=None)  # No command line can repeat this run.
+    return Result(**vars(found))
+
+
+def _request(model: Path, options: Mapping[str, Any]) -> Request:
+    """By way of the flags, so that both are checked alike."""
+
+    def written(value: Any) -> Any:
+        if isinstance(value, Mapping) and any(isinstance(v, Sequence) for v in value.values()):
+            return show_shapes(value)
+        return list(map(written, value)) if isinstance(value, list | tuple) else value
+
+    known = {field.name for field in dataclasses.fields(Request)}
+    for name in options.keys() - known:
+        raise TypeError(f"run() got an unexpected keyword argument '{name}'")
+    chosen = {name: written(value) for name, value in options.items() if value is not None}
+    return parse_flags(model, Request(model, **chosen).flags(), "The options")
+
+
+def _stored(sample: Any, label: str) -> list[Stored]:
+    if not isinstance(sample, Mapping):
+        values = sample if isinstance(sample, tuple) else (sample,)
+        sample = {f"arr_{position}": value for position, value in enumerate(values)}
+    stored = []
+    for name, value in sample.items():
+        try:
+            array = as_array(value)
+        except (TypeError, ValueError):
+            array = None
+        if array is None or (
+            array.dtype.kind == "O" and not all(isinstance(i, str) for i in array.flat)
+        ):
+            raise InputError(f"'{name}' in {label} is not a tensor.", "Give an array of numbers.")
+        stored.append(Stored(str(name), array, Path(label), untyped=not hasattr(value, "dtype")))
+    return stored
+
+
+def _on_disk(model: Model, path: Path) -> Path:
+    if isinstance(model, _PATHS):
+        return Path(model)
+    if not isinstance(model, onnx.ModelProto):
+        raise InputError(
+            f"A {type(model).__name__} is not an ONNX model.", "Give a path or an onnx.ModelProto."
+        )
+    copy = onnx.ModelProto()
+    copy.CopyFrom(model)
+    file = weights.WeightFile(path.with_suffix(".data"))
+    for tensor in weights.all_tensors(copy.graph):
+        if weights.is_external(tensor):
+            raise InputError("The ModelProto's weights are not loaded.", "Give its path instead.")
+        file.take(tensor, path.parent)
+    path.write_bytes(copy.SerializeToString())
+    return path

@@ -1,0 +1,1 @@
+"""One page that works offline: no script, and pictures in SVG."""

@@ -1,0 +1,166 @@
+"""Puts the page together."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from importlib import resources
+from xml.etree.ElementTree import Element, tostring
+
+from bisect_trt.findings import Finding, Findings, Measurement, NodeInfo, Picture
+from bisect_trt.report import text
+from bisect_trt.report.html.depth import depth_chart
+from bisect_trt.report.html.graph import graphs
+from bisect_trt.report.html.markup import Child, table, tag
+from bisect_trt.report.html.tensor import heat_map, value_plot
+
+GENERATOR = '<meta name="generator" content="bisect-trt">'
+_POLICY = "default-src 'none'; style-src 'unsafe-inline'"
+_MOST_ROWS = 200
+_OPEN_ROWS = 12
+
+
+def render(findings: Findings) -> str:
+    style = tag("style")
+    style.text = resources.files(__package__).joinpath("style.css").read_text(encoding="utf-8")
+    head = tag(
+        "head",
+        tag("meta", charset="utf-8"),
+        tag("meta", name="generator", content="bisect-trt"),
+        tag("meta", http_equiv="Content-Security-Policy", content=_POLICY),
+        tag("meta", name="viewport", content="width=device-width, initial-scale=1"),
+        tag("title", f"bisect-trt: {findings.verdict}, {findings.model.get('path', 'a model')}"),
+        style,
+    )
+    body = tag("body", tag("main", *_sections(findings)))
+    return "<!doctype html>\n" + tostring(tag("html", head, body, lang="en"), "unicode", "html")
+
+
+def _sections(findings: Findings) -> Iterator[Child]:
+    yield _headline("h1", findings.verdict, findings.summary)
+    where = (findings.model.get("path"), findings.environment.get("gpu"), text.spent(findings.cost))
+    yield tag("p", " · ".join(filter(None, where)), class_="quiet")
+    if fix := findings.fix:
+        rows = text.fix_rows(fix, findings, most_characters=1 << 20)
+        yield tag("section", _headline("h2", fix.status, fix.summary), _facts(rows))
+    for position, finding in enumerate(findings.findings, 1):
+        title = f"{position}. {finding.summary}" if len(findings.findings) > 1 else "The fault"
+        yield tag("section", tag("h2", title), *_finding(finding))
+    yield tag(
+        "section",
+        tag("h2", "The model's outputs"),
+        _measurements(findings.outputs),
+        _facts(
+            [
+                ("Covers", findings.covers),
+                ("Suspects", findings.suspects),
+                ("Caller", findings.checklist),
+                ("Warning", findings.warnings),
+                ("Note", findings.notes),
+                ("Next", [findings.next_step]),
+            ]
+        ),
+    )
+    yield tag("section", tag("h2", "Experiments"), _experiments(findings))
+    about = {**findings.model, "flags": " ".join(findings.flags or ()), **findings.environment}
+    yield tag("section", tag("h2", "The run"), _facts((k, [v]) for k, v in about.items()))
+
+
+def _headline(level: str, verdict: str, summary: str) -> Element:
+    return tag(level, tag("span", verdict.upper(), class_=f"verdict {text.mood(verdict)}"), summary)
+
+
+def _finding(finding: Finding) -> Iterator[Child]:
+    proof = [f"{'✓' if item.holds else '✗'} {item.detail}" for item in finding.evidence]
+    yield _facts(
+        [
+            ("Kind", [text.standing(finding)]),
+            ("Error", [finding.message] if finding.kind in ("unsupported", "model") else []),
+            *text.circumstances(finding),
+            ("Proof", proof),
+            ("Versions", text.versions(finding)),
+            ("Also", finding.remarks),
+            ("Next", [finding.next_step]),
+        ]
+    )
+    if finding.nodes:
+        yield _nodes(finding.nodes)
+    picture = finding.picture
+    if picture is None:
+        yield _measurements((*finding.input_errors, *finding.output_errors, *finding.path))
+        return
+    yield depth_chart(finding, picture.points)
+    yield tag("div", *graphs(finding, picture), _inside(finding, picture), class_="beside graphs")
+
+
+def _inside(finding: Finding, picture: Picture) -> Element | None:
+    if not picture.tensor:
+        return None
+    rank = max((axis + 1 for heat in picture.heat for axis in heat.axes), default=0)
+    plots = [*(heat_map(heat, rank) for heat in picture.heat), value_plot(picture.values)]
+    count = "" if finding.wrong_elements is None else f": {finding.wrong_elements:,} wrong"
+    worst = [(str(list(e.index)), e.expected, e.actual) for e in finding.worst_elements]
+    return tag(
+        "div",
+        tag("h3", "Inside ", tag("code", picture.tensor), count),
+        tag("div", *plots, class_="beside"),
+        table(("Worst elements", "Expected", "Actual"), worst) if worst else None,
+        class_="inside",
+    )
+
+
+def _nodes(nodes: Sequence[NodeInfo]) -> Element:
+    def row(node: NodeInfo) -> tuple[Child, ...]:
+        shapes = (", ".join(map(text.type_of, group)) for group in (node.inputs, node.outputs))
+        return tag("code", node.name), text.operator(node), " → ".join(shapes), text.origin(node)
+
+    header = ("Node", "Operator", "Types", "From" * any(map(text.origin, nodes)))
+    return _folded(f"{len(nodes)} nodes", len(nodes), table(header, map(row, nodes[:_MOST_ROWS])))
+
+
+def _measurements(measurements: Sequence[Measurement]) -> Element | None:
+    rows = [
+        (
+            tag("code", found.tensor),
+            text.error_of(found),
+            "" if found.noise is None else text.number(found.noise),
+            text.state_of(found),
+        )
+        for found in measurements[:_MOST_ROWS]
+    ]
+    return table(("Tensor", "Error", "Noise", "Verdict"), rows) if rows else None
+
+
+def _experiments(findings: Findings) -> Element:
+    rows = [
+        (str(n), e.step, f"{e.nodes:,}", str(e.outputs), e.showed or e.outcome, f"{e.seconds:.1f}")
+        for n, e in enumerate(findings.experiments, 1)
+    ]
+    if not rows:
+        return tag(
+            "p",
+            "Nothing was built." + " The journal had every answer." * bool(findings.cost.recalled),
+        )
+    header = ("", "Step", "Nodes", "Outputs", "It showed", "Seconds")
+    return _folded(f"{len(rows)} builds", len(rows) // 2, table(header, rows))
+
+
+def _folded(summary: str, rows: int, content: Element) -> Element:
+    return content if rows <= _OPEN_ROWS else tag("details", tag("summary", summary), content)
+
+
+def _facts(rows: Iterable[tuple[str, Sequence[str]]]) -> Element:
+    parts = []
+    for label, lines in rows:
+        shown = [_line(label, line) for line in lines[:_MOST_ROWS] if line]
+        if len(lines) > _MOST_ROWS:
+            shown.append(tag("div", f"and {len(lines) - _MOST_ROWS} more, in the JSON"))
+        if shown:
+            content = _folded(f"{len(lines)} lines", len(shown), tag("div", *shown))
+            parts += [tag("dt", label), tag("dd", content)]
+    return tag("dl", *parts)
+
+
+def _line(label: str, line: str) -> Element:
+    """A next step quotes its commands in backticks."""
+    pieces = line.split("`") if label == "Next" and line.count("`") % 2 == 0 else [line]
+    return tag("div", *(tag("code", piece) if n % 2 else piece for n, piece in enumerate(pieces)))

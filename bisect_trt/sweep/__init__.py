@@ -1,0 +1,1 @@
+"""Many runs, as for a model zoo under a new TensorRT."""

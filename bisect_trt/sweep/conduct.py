@@ -1,0 +1,85 @@
+"""Runs a plan's rows, and saves as it goes, so that the same command takes up where it stopped."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import json
+import time
+from collections.abc import Callable, Generator, Sequence
+from pathlib import Path
+
+from bisect_trt import findings
+from bisect_trt.findings import Findings
+from bisect_trt.sweep import record
+from bisect_trt.sweep.compare import compared
+from bisect_trt.sweep.job import Done, Job
+from bisect_trt.sweep.plan import Plan, Row
+from bisect_trt.sweep.record import Entry, Sweep
+
+Executor = Callable[[Sequence[Job]], Generator[tuple[Job, Done], None, None]]
+_RUNNING_PER_SAVING = 20  # A large file is saved less often, so that saving stays a small share.
+
+
+def conduct(
+    plan: Plan, execute: Executor, path: Path, earlier: Sweep | None, tell: Callable[[Entry], None]
+) -> Sweep:
+    stored = record.load(path) if path.exists() and path.stat().st_size else None
+    kept = {entry.row: entry for entry in stored.entries} if stored else {}
+    finished: dict[Row, Entry] = {}
+
+    def so_far(standing: dict[Row, Entry]) -> Sweep:
+        entries = [
+            dataclasses.replace(standing[row], change="") for row in plan.rows if row in standing
+        ]
+        entries = compared(entries, earlier.entries) if earlier else entries
+        return record.assemble(entries, len(finished) == len(plan.rows))
+
+    def save() -> float:
+        """Returns when the next save is due."""
+        nonlocal stored
+        start, standing = time.monotonic(), {**kept, **finished}
+        if stored and _would_lose(stored, plan, standing):
+            record.save(stored, _free_name_beside(path))
+            stored = None
+        record.save(so_far(standing), path)
+        return time.monotonic() + _RUNNING_PER_SAVING * (time.monotonic() - start)
+
+    jobs = [Job(plan.folder, row, kept[row].stamp if row in kept else "") for row in plan.rows]
+    due = 0.0
+    try:
+        with contextlib.suppress(KeyboardInterrupt), contextlib.closing(execute(jobs)) as results:
+            for job, done in results:
+                finished[job.row] = kept[job.row] if done.unchanged else _entry(job.row, done)
+                if time.monotonic() >= due:
+                    due = save()
+                tell(finished[job.row])
+    finally:
+        if finished:
+            save()
+    return so_far(finished)
+
+
+def _entry(row: Row, done: Done) -> Entry:
+    if done.error:
+        return Entry(row, "error", done.error)
+    return record.entry_of(
+        row, findings.decode(Findings, json.loads(done.findings), ""), done.stamp
+    )
+
+
+def _would_lose(stored: Sweep, plan: Plan, standing: dict[Row, Entry]) -> bool:
+    """Whether a settled result is about to go: one that may be the baseline for a comparison."""
+    planned = set(plan.rows)
+    return any(
+        entry.row not in planned or standing[entry.row].stamp != entry.stamp
+        for entry in stored.entries
+        if entry.stamp
+    )
+
+
+def _free_name_beside(path: Path) -> Path:
+    count = 1
+    while (name := path.with_name(f"{path.stem}.earlier-{count}{path.suffix}")).exists():
+        count += 1
+    return name

@@ -1,0 +1,148 @@
+"""One row, run as a command of its own, so that nothing which befalls it reaches another."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+from dataclasses import dataclass
+from pathlib import Path
+
+import bisect_trt
+from bisect_trt.engines.discovery import packages_of
+from bisect_trt.engines.keys import digest_of, file_digest
+from bisect_trt.engines.worker.gpu import describe_gpu
+from bisect_trt.errors import BisectError
+from bisect_trt.flags import parse_flags
+from bisect_trt.graph.load import read_model
+from bisect_trt.graph.weights import external_files
+from bisect_trt.sweep.plan import Row
+
+_GRACE_SECONDS = 10
+# The command ends when the process that waits for it does, even one that is killed outright.
+_TETHERED = """
+import os, signal, sys, threading
+def watch():
+    os.read(0, 1)
+    os.kill(os.getpid(), signal.SIGTERM)
+threading.Thread(target=watch, daemon=True).start()
+sys.path[0] = sys.argv.pop(1)
+from bisect_trt.cli.main import main
+sys.exit(main())
+"""
+
+
+@dataclass(frozen=True)
+class Job:
+    folder: Path
+    row: Row
+    earlier_stamp: str = ""  # Of a finished result, which stands if nothing has changed since.
+
+
+@dataclass(frozen=True)
+class Done:
+    stamp: str = ""
+    findings: str = ""  # As JSON.
+    error: str = ""
+    unchanged: bool = False
+
+
+class Runner:
+    def __init__(self) -> None:
+        self._running: set[subprocess.Popen[str]] = set()
+        self._lock = threading.Lock()
+        self._stopped = False
+        self._machines: dict[str, object] = {}
+
+    def run(self, job: Job, gpu: str | None = None) -> Done:
+        stamp = self._stamp(job)
+        if stamp and stamp == job.earlier_stamp:
+            return Done(stamp, unchanged=True)
+        with tempfile.TemporaryDirectory(
+            prefix="bisect-trt-", ignore_cleanup_errors=True
+        ) as folder:
+            saved = Path(folder, "row.json")
+            model = os.path.join(os.curdir, job.row.model)
+            try:
+                status, said = self._command(job, [model, f"--json={saved}"], gpu)
+            except OSError as error:
+                return Done(error=f"Cannot run in {job.folder}: {error.strerror}.")
+            if said.startswith("bisect-trt: "):
+                return Done(error=said.removeprefix("bisect-trt: "))
+            if status not in (0, 1, 3) or not saved.exists():
+                return Done(error=f"The run ended with status {status}: {said}")
+            return Done(stamp, saved.read_text(encoding="utf-8"))
+
+    def stop(self) -> None:
+        with self._lock:
+            self._stopped = True
+            running = list(self._running)
+        for process in running:
+            process.send_signal(signal.SIGTERM)
+        for process in running:
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                process.wait(_GRACE_SECONDS)
+            process.kill()
+
+    def _command(self, job: Job, arguments: list[str], gpu: str | None) -> tuple[int, str]:
+        """Its exit status, and the last line that it wrote to standard error."""
+        package = str(Path(__file__).parents[2])
+        chosen = {} if gpu is None else {"CUDA_VISIBLE_DEVICES": gpu}
+        with self._lock:
+            if self._stopped:
+                return -signal.SIGTERM, "the sweep was stopped"
+            process = subprocess.Popen(
+                [sys.executable, "-c", _TETHERED, package, "run", *arguments, *job.row.arguments()],
+                cwd=job.folder,
+                env={**os.environ, **chosen},
+                stdin=subprocess.PIPE,
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.PIPE,
+                text=True,
+                errors="replace",
+            )
+            self._running.add(process)
+        with process:
+            assert process.stderr is not None
+            lines = process.stderr.read().splitlines()
+            status = process.wait()
+        self._running.discard(process)
+        return status, lines[-1] if lines else ""
+
+    def _stamp(self, job: Job) -> str:
+        """Changes with any file, flag, engine or GPU. Empty if one of them cannot be read."""
+        row, folder = job.row, job.folder
+        try:
+            request = parse_flags(folder / row.model, row.arguments(), "The flags")
+            named = [*request.inputs, *request.expected, *request.plugins, request.good]
+            named += [request.engine, request.timing_cache]
+            paths = [request.model, *(_named_file(folder, str(name)) for name in named if name)]
+            weights = external_files(read_model(request.model).graph)
+            beside = [request.model.parent / name for name in weights]
+            paths += [
+                p for p in beside if p.resolve().is_relative_to(request.model.parent.resolve())
+            ]
+            files = [f for p in paths for f in (sorted(p.rglob("*")) if p.is_dir() else [p])]
+            pythons = [sys.executable, *(folder / p if os.sep in p else p for p in request.python)]
+            return digest_of(
+                bisect_trt.__version__,
+                row.arguments(),
+                [file_digest(file) for file in files if file.is_file()],
+                [self._machine(str(python)) for python in pythons],
+            )
+        except (BisectError, OSError, ValueError):
+            return ""
+
+    def _machine(self, python: str) -> object:
+        if python not in self._machines:
+            self._machines[python] = (packages_of(python), describe_gpu())
+        return self._machines[python]
+
+
+def _named_file(folder: Path, spec: str) -> Path:
+    """FILE, or NAME=FILE."""
+    return folder / (spec if (folder / spec).exists() else spec.partition("=")[2] or spec)

@@ -1,0 +1,175 @@
+"""Reads a folder or a TOML file into rows: one for each model under each of its settings."""
+
+from __future__ import annotations
+
+import dataclasses
+import glob
+import itertools
+import os
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from bisect_trt.errors import InputError, first_line
+from bisect_trt.flags import parse_flags
+from bisect_trt.inputs.files import SUFFIXES
+
+if sys.version_info >= (3, 11):
+    import tomllib
+else:
+    import tomli as tomllib
+
+PRECISIONS = ("as-is", "fp16", "bf16")
+_LISTS = ("inputs", "precisions", "pythons", "flags")
+_BOUNDS = ("min", "opt", "max")
+_MOST_TOML_BYTES = 1 << 24
+_MOST_ROWS = 100_000
+_SEE = "See docs/sweep.md."
+
+
+@dataclass(frozen=True)
+class Row:
+    """Paths are relative to the sweep's own folder, so that two machines' sweeps compare."""
+
+    model: str
+    input: str = ""
+    precision: str = "as-is"
+    profile: tuple[str, ...] = ()  # As flags.
+    python: str = ""
+    flags: tuple[str, ...] = ()
+
+    def arguments(self) -> list[str]:
+        chosen = {"input": self.input, "python": self.python}
+        return [
+            *(f"--{flag}={value}" for flag, value in chosen.items() if value),
+            *[f"--{self.precision}"] * (self.precision != "as-is"),
+            *self.profile,
+            *self.flags,
+        ]
+
+    def setting(self) -> str:
+        """All that tells it from the model's other rows, but for the interpreter."""
+        parts = (self.input, self.precision * (self.precision != "as-is"), *self.profile)
+        return " ".join(filter(None, parts))
+
+
+@dataclass(frozen=True)
+class Plan:
+    folder: Path
+    rows: tuple[Row, ...]
+
+
+def read_plan(
+    source: Path, precisions: Sequence[str], pythons: Sequence[str], flags: Sequence[str]
+) -> Plan:
+    """The arguments are from the command line. The first two replace the file's; flags add."""
+    folder = source if source.is_dir() else source.parent
+    settings = {"model": [{"path": "**/*.onnx"}]} if source.is_dir() else _read_toml(source)
+    models = settings.pop("model", None)
+    _check_table(settings, source, "the top level", ())
+    if not isinstance(models, list) or not models:
+        raise InputError(f"{source} has no [[model]] table.", _SEE)
+    interpreters = [os.path.abspath(p) if os.sep in p else p for p in pythons]
+    overrides = {"precisions": list(precisions), "pythons": interpreters}
+
+    rows: dict[Row, None] = {}
+    for position, entry in enumerate(models, 1):
+        _check_table(entry, source, f"model {position}", ("path",))
+        merged = {**settings, **entry, **{key: value for key, value in overrides.items() if value}}
+        merged["flags"] = [*settings.get("flags", ()), *entry.get("flags", ()), *flags]
+        rows.update(dict.fromkeys(itertools.islice(_rows(folder, merged), _MOST_ROWS + 1)))
+        if len(rows) > _MOST_ROWS:
+            raise InputError(f"{source} makes over {_MOST_ROWS:,} rows.", "Split it.")
+    for row in {dataclasses.replace(row, model="", input="") for row in rows}:
+        parse_flags(Path(), row.arguments(), "The sweep's flags")
+    return Plan(folder.absolute(), tuple(rows))
+
+
+def _rows(folder: Path, entry: Mapping[str, Any]) -> Iterator[Row]:
+    pattern = entry["path"]
+    is_pattern = not os.path.lexists(folder / pattern) and any(mark in pattern for mark in "*?[")
+    models = (
+        sorted(glob.glob(pattern, root_dir=folder, recursive=True)) if is_pattern else [pattern]
+    )
+    models = [model for model in models if not model.endswith(".neighbourhood.onnx")]
+    if not models:
+        raise InputError(f"No model in {folder} matches '{pattern}'.", "Check the path.")
+    profiles = [
+        tuple(f"--{bound}-shapes={profile[bound]}" for bound in _BOUNDS if bound in profile)
+        for profile in entry.get("profiles", ())
+    ]
+    for model in models:
+        for sample, precision, profile, python in itertools.product(
+            entry.get("inputs") or _inputs_beside(folder, Path(model)) or [""],
+            entry.get("precisions") or ["as-is"],
+            profiles or [()],
+            entry.get("pythons") or [""],
+        ):
+            yield Row(
+                Path(model).as_posix(), sample, precision, profile, python, tuple(entry["flags"])
+            )
+
+
+def _inputs_beside(folder: Path, model: Path) -> list[str]:
+    """Those named after the model. Failing that, the folder's arrays that are no other model's."""
+    try:
+        files = sorted((folder / model).parent.iterdir())
+    except OSError:
+        return []
+    tensors = [f for f in files if f.suffix in SUFFIXES and not f.name.endswith(".findings.json")]
+    stems = {file.stem for file in files if file.suffix == ".onnx"}
+    found = [f for f in tensors if f.stem == model.stem and f.suffix not in (".bin", ".json")] or [
+        *(f for f in tensors if f.suffix in (".npy", ".npz") and f.stem not in stems),
+        *(f for f in files if f.name.startswith("test_data_set_")),
+    ]
+    return [(model.parent / file.name).as_posix() for file in found]
+
+
+def _read_toml(path: Path) -> dict[str, Any]:
+    try:
+        if path.stat().st_size > _MOST_TOML_BYTES:
+            raise ValueError("it is over 16 MiB")
+        content = path.read_bytes()
+        # PowerShell writes UTF-16, and Notepad a byte-order mark.
+        wide = content.startswith((b"\xff\xfe", b"\xfe\xff"))
+        return tomllib.loads(content.decode("utf-16" if wide else "utf-8-sig"))
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}.", "Check the path.") from error
+    except (ValueError, RecursionError) as error:
+        raise InputError(
+            f"{path} is not valid TOML: {first_line(error)}.",
+            f"Give a folder or a TOML file. {_SEE}",
+        ) from error
+
+
+def _check_table(table: Any, source: Path, where: str, required: Sequence[str]) -> None:
+    def check(holds: object, complaint: str) -> None:
+        if not holds:
+            raise InputError(f"In {source}, {where} {complaint}.", _SEE)
+
+    def is_text(value: Any) -> bool:
+        return isinstance(value, str) and "\0" not in value
+
+    check(isinstance(table, dict), "is not a table")
+    for key in required:
+        check(is_text(table.get(key)) and table[key], f"needs `{key}`, as text")
+    for key, value in table.items():
+        check(key in (*_LISTS, "profiles", *required), f"has the unknown key `{key}`")
+        if key in _LISTS:
+            check(
+                isinstance(value, list) and all(map(is_text, value)),
+                f"needs a list of text for `{key}`",
+            )
+    check(
+        set(table.get("precisions", ())) <= set(PRECISIONS),
+        f"has a precision that is not one of {', '.join(PRECISIONS)}",
+    )
+    profiles = table.get("profiles", [])
+    check(
+        isinstance(profiles, list)
+        and all(isinstance(p, dict) and set(p) <= set(_BOUNDS) for p in profiles)
+        and all(is_text(shapes) for profile in profiles for shapes in profile.values()),
+        "needs `profiles` as a list of tables with min, opt and max",
+    )

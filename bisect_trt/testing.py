@@ -1,0 +1,18 @@
+"""For a test suite that guards a model."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from bisect_trt.library import Model, Result, run
+
+__all__ = ["assert_agrees"]
+
+
+def assert_agrees(model: Model, inputs: Any = None, **arguments: Any) -> Result:
+    """Takes what `bisect_trt.run` takes. Any verdict but `agree` fails, with the report."""
+    __tracebackhide__ = True
+    result = run(model, inputs, **arguments)
+    if result.verdict != "agree":
+        raise AssertionError(str(result))
+    return result
