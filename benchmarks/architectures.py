@@ -56,7 +56,17 @@ def prepare(name, folder):
 
 def run(title, model, flags, answer, limit):
     saved = model.with_name(re.sub(r"\W+", "_", title) + ".json")
-    command = [sys.executable, "-m", "bisect_trt", "run", model, *flags, "--json", saved]
+    command = [
+        sys.executable,
+        "-m",
+        "bisect_trt",
+        "run",
+        model,
+        *flags,
+        "--json",
+        saved,
+        "--no-journal",
+    ]
     result = subprocess.run([*command, "--time-limit", str(limit)], capture_output=True, text=True)
     if "Traceback" in result.stderr or not saved.exists():
         print(f"| {title} | FAILED: {result.stderr[-600:]} |", flush=True)

@@ -74,6 +74,8 @@ def main():
             "onnxruntime",
             "--json",
             "f.json",
+            "--journal",
+            "journal",
             "--bundle",
             "bundle",
         ]

@@ -32,6 +32,8 @@ def bury(source, target, op_type, fault):
     node = graph.node[place]
     if op_type == "LayerNormalization":
         shape = next(tensor.dims for tensor in graph.initializer if tensor.dims[1:] == [768])
+    elif op_type == "Conv":  # Inference loses the sizes behind a dynamic Reshape.
+        shape = [0, next(t.dims[0] for t in graph.initializer if t.name == node.input[1])]
     else:
         shapes = onnx.shape_inference.infer_shapes(model).graph.value_info
         value = next(value for value in shapes if value.name == node.output[0])

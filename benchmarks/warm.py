@@ -16,7 +16,7 @@ from bisect_trt.request import Request
 def warm_workers(candidate=None):
     """Yields a function from a request to findings."""
     with equip(
-        Request(None, candidate=candidate, workers=1), Budget(build_timeout=60)
+        Request(None, candidate=candidate, workers=1, no_journal=True), Budget(build_timeout=60)
     ) as equipment:
         workshop = equipment.workshop()
 

@@ -67,7 +67,9 @@ def _try(subject: str, candidate: str, python: str, reference: str = "cpu") -> C
     budget = Budget(build_timeout=_TINY_MODEL_SECONDS)
     optional = reference == "cuda"
     try:
-        request = Request(Path(), candidate=candidate, reference=reference, workers=1)
+        request = Request(
+            Path(), candidate=candidate, reference=reference, workers=1, no_journal=True
+        )
         with equip(request, budget) as equipment:
             workshop = equipment.workshop(python)
             status = check_engine_works(workshop, None, Casebook(budget))

@@ -30,6 +30,7 @@ def on_random_data(scene: Scene) -> tuple[bool, Scene | None]:
     if not floats:
         return False, None
     random = scene.but(feeds=feeds)
+    random.truth.lender = scene.truth
     sighting = random.observe()
     if sighting.outcome.status is not Status.RAN:
         return False, None

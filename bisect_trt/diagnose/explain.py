@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
@@ -150,7 +151,14 @@ def _path(culprit: Culprit) -> dict[str, Comparison]:
     values = culprit.proof.wrong_values
     names = describe.path_to(scene, list(values), output)
     carried = scene.replay(values, [name for name in names if name not in seen]).tensors
-    errors = scene.truth.judge({n: carried[n] for n in names if n in carried}, thorough=False)
+    # Their own envelopes would cost more than the whole proof, so their noise is left unknown.
+    noise = culprit.symptom.wrong[output].comparison.noise
+    errors = {
+        name: dataclasses.replace(
+            scene.truth.between(name, right, carried[name], noise), noise=math.nan
+        )
+        for name, right in scene.truth.values(n for n in names if n in carried).items()
+    }
     errors = {**errors, **seen, output: culprit.symptom.wrong[output].comparison}
     return {name: errors[name] for name in names if name in errors}
 

@@ -44,7 +44,7 @@ class Stage:
         elif self._truths:
             first_feeds, first = next(iter(self._truths.values()))
             if _size(first_feeds) < _size(feeds):
-                scene.truth.smaller = first
+                scene.truth.lender = first
         self._truths[_key(feeds)] = (feeds, scene.truth)
 
     @functools.cached_property

@@ -39,7 +39,7 @@ class Truth:
         self._values: dict[str, np.ndarray] = {}
         self._envelopes: dict[str, tuple[int, Envelope]] = {}
         self._strict: dict[frozenset[int], Mapping[str, np.ndarray]] = {}
-        self.smaller: Truth | None = None  # The same model on a smaller input.
+        self.lender: Truth | None = None  # The same model on another input.
         self._survey: Evaluation | None = None
         self._surveying, self._widening = threading.Lock(), threading.Lock()
 
@@ -136,7 +136,7 @@ class Truth:
 
         settle(expected)
         cheap, (first, second) = self.cheap, self._trials
-        for name in expected if self.smaller else ():
+        for name in expected if self.lender else ():
             if results[name].state is State.VALUES and (lent := self._borrowed(name)):
                 found = compare(expected[name], tensors[name], self.bits(name), lent)
                 if found.right and found.excess < _BORROWED_EXCESS:
@@ -196,17 +196,16 @@ class Truth:
         return min(self._lab.engine.float32_bits, *bits, 23)
 
     def _borrowed(self, name: str) -> Envelope | None:
-        """Relative noise hardly depends on the batch, and a small one's costs far less to find.
+        """Relative noise hardly depends on the input, so one that is known or cheap can stand in.
 
         It only ever clears a tensor that lies well inside it.
         """
-        smaller = self.smaller
-        if smaller is None or self.cheap or name in self._envelopes or name not in smaller.facts:
+        lender = self.lender
+        if lender is None or self.cheap or name in self._envelopes or name not in lender.facts:
             return None
-        if smaller.elements * _BORROWED_FROM_TIMES_SMALLER > self.elements:
-            return None
-        smaller._widen([name], smaller._trials[0])
-        envelope = smaller._envelopes.get(name, (0, None))[1]
+        if lender.elements * _BORROWED_FROM_TIMES_SMALLER <= self.elements:
+            lender._widen([name], lender._trials[0])
+        envelope = lender._envelopes.get(name, (0, None))[1]
         return envelope and Envelope(envelope.bulk, envelope.worst)
 
     @property

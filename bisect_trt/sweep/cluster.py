@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import logging
+import socket
 from collections.abc import Generator, Sequence
 
 from bisect_trt.errors import UnfitError, first_line
 from bisect_trt.sweep.job import Done, Job, Runner
 
 _RETRIES = 2
+_CONNECT_SECONDS = 10
 
 
 def run_on_ray(jobs: Sequence[Job], address: str) -> Generator[tuple[Job, Done], None, None]:
@@ -18,8 +20,11 @@ def run_on_ray(jobs: Sequence[Job], address: str) -> Generator[tuple[Job, Done],
     except ImportError as error:
         raise UnfitError("Ray is not installed.", "Run `pip install '.[ray]'`.") from error
     try:
+        host, _, port = address.rpartition(":")
+        if port.isdecimal() and "/" not in host:  # Ray itself would go on trying for many minutes.
+            socket.create_connection((host.strip("[]"), int(port)), _CONNECT_SECONDS).close()
         ray.init(address or None, log_to_driver=False, logging_level=logging.ERROR)
-    except (OSError, RuntimeError, ValueError) as error:
+    except (OSError, OverflowError, RuntimeError, ValueError) as error:
         raise UnfitError(
             f"Ray does not start: {first_line(error)}.", "Check the address."
         ) from error

@@ -2,6 +2,7 @@ import json
 import os
 import shutil
 import signal
+import socket
 import subprocess
 import sys
 import time
@@ -101,6 +102,7 @@ def until(condition, seconds=120):
 
 def test_on_two_ray_nodes_the_loss_of_one_costs_no_row(zoo, tmp_path, monkeypatch):
     monkeypatch.setenv("RAY_USAGE_STATS_ENABLED", "0")
+    monkeypatch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # Keeps Ray on the loopback.
     monkeypatch.setenv("PYTHONPATH", environment()["PYTHONPATH"])
     clusters = pytest.importorskip("ray.cluster_utils")
     for number in range(3):
@@ -115,7 +117,7 @@ def test_on_two_ray_nodes_the_loss_of_one_costs_no_row(zoo, tmp_path, monkeypatc
     size = {"num_cpus": 2, "num_gpus": 1, "object_store_memory": 80 << 20}
     size["node_ip_address"] = "127.0.0.1"
     quick = {"health_check_initial_delay_ms": 0, "health_check_period_ms": 1000}
-    cluster = clusters.Cluster()
+    cluster, process = clusters.Cluster(), None
     try:
         cluster.add_node(
             **size, env_vars={"NODE": "head"}, _system_config=quick, include_dashboard=False
@@ -131,10 +133,19 @@ def test_on_two_ray_nodes_the_loss_of_one_costs_no_row(zoo, tmp_path, monkeypatc
         gate.touch()
         assert process.wait(240) == 0
     finally:
-        gate.touch()
+        if process is not None:
+            process.kill()
         cluster.shutdown()
     assert list(verdicts(tmp_path / "sweep.json").values()) == ["agree"] * 4
     assert log.read_text().split().count("head0") == 4
+
+
+def test_an_address_where_no_cluster_listens_is_refused_at_once(command, zoo):
+    pytest.importorskip("ray")
+    with socket.socket() as unused:
+        unused.bind(("127.0.0.1", 0))
+        result = command("sweep", zoo, "--ray", f"127.0.0.1:{unused.getsockname()[1]}")
+    assert result.status == 3 and "Check the address" in result.err
 
 
 def test_a_toml_file_gives_every_combination(zoo):
