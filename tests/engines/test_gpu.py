@@ -1,6 +1,7 @@
 """Real faults of TensorRT-RTX 1.6, and healthy models, on a GPU."""
 
 import os
+import shutil
 import subprocess
 import sys
 
@@ -181,3 +182,9 @@ def test_a_fixed_model_then_agrees(command, name, model, flags, change):
     assert result.status == 0 and change in result.json["fix"]["changes"][0], result.out
     assert result.json["fix"]["latency_after"] > 0
     assert command("run", "fixed.onnx", *flags, "--no-journal").json["verdict"] == "agree"
+
+
+def test_a_sweep_gives_each_row_the_gpu(command, tmp_path):
+    shutil.copytree(FIXTURES / "group_norm", tmp_path / "zoo")
+    result = command("sweep", "zoo")
+    assert result.status == 1 and "wrong: GroupNormalization (1 row)" in result.text
