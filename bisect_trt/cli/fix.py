@@ -14,6 +14,7 @@ _EXIT_STATUS = {"fixed": 0, "not needed": 0, "not fixed": 1, "unverified": 3}
 def register(commands: argparse._SubParsersAction) -> None:
     parser = commands.add_parser(
         "fix",
+        usage="%(prog)s MODEL [--input FILE] -o FILE [flags]",
         help="write a model that avoids the fault, and verify it",
         epilog="Exit status: 0 fixed or nothing to fix, 1 no remedy works, 2 bad usage or input, "
         "3 no fix could be verified.",

@@ -11,7 +11,10 @@ from bisect_trt.cli.options import add_problem_flags, add_result_flags, request_
 
 def register(commands: argparse._SubParsersAction) -> None:
     parser = commands.add_parser(
-        "run", help="find and prove the fault in a model", allow_abbrev=False
+        "run",
+        usage="%(prog)s MODEL [--input FILE] [flags]",
+        help="find and prove the fault in a model",
+        allow_abbrev=False,
     )
     add_problem_flags(parser)
     add = add_result_flags(parser)

@@ -32,7 +32,6 @@ class Draft:
 
 class Drafter:
     def __init__(self, problem: Problem, workshop: Workshop, facts: Mapping[str, Fact]) -> None:
-        self._problem = problem
         self._engine = workshop.bench.engine.info
         file = workshop.weight_file(problem.graph, "fixed.bin")
         self._convert = precision.weight_converter(problem.graph, file)

@@ -22,9 +22,11 @@ from bisect_trt.fix.search import Result, Search
 from bisect_trt.fix.write import write_model
 from bisect_trt.graph.types import PRECISION_TYPES
 
+_UNFINISHED = Fix("unverified", "The search for a fix did not end, so no model was written.")
+
 
 def repair(output: Path, problem: Problem, workshop: Workshop, book: Casebook) -> None:
-    book.set(fix=Fix("unverified", "The search for a fix did not end, so no model was written."))
+    book.set(fix=_UNFINISHED)
     stage = book.stage or Stage(workshop.lab(problem.graph, book), problem)
     findings = book.findings().findings
     if beyond := next((f for f in findings if f.kind in ("model", "export")), None):
@@ -44,31 +46,34 @@ def repair(output: Path, problem: Problem, workshop: Workshop, book: Casebook) -
         book.step("ranges")
         nodes = forced_by_range([check.scene for check in exam.checks])
         forced = {problem.graph.nodes[index].name for index in nodes}
-    if original.grade.passed and not forced and not any(f.nodes for f in findings):
+    is_right = original.grade.passed and not forced and not any(f.nodes for f in findings)
+    if is_right and not _needs_converting(original, workshop, bool(findings)):
         book.set(fix=_nothing_to_do(original, workshop, bool(findings)))
         return
 
     search = Search(drafter, exam, workshop, book, forced)
-    before = measurements(original.grade.outputs)
     try:
-        result = search.run(original, findings)
+        result = search.converted_only() if is_right else search.run(original, findings)
     finally:  # An interrupted search still says what it tried.
-        fix = dataclasses.replace(
-            book.findings().fix,
-            attempts=tuple(search.attempts),
-            before=before,  # type: ignore[type-var]
-        )
+        before = measurements(original.grade.outputs)
+        fix = dataclasses.replace(_UNFINISHED, attempts=tuple(search.attempts), before=before)
         book.set(fix=fix)
-    assert fix is not None
     if result is None:
-        book.set(fix=dataclasses.replace(fix, **_no_remedy(len(search.attempts))))
+        book.set(fix=_no_remedy(fix))
     elif result.grade.status is not Status.RAN:
-        book.set(fix=dataclasses.replace(fix, **_only_built(result, workshop)))
+        book.set(fix=_only_built(fix, result, workshop))
     else:
         book.step("measure")
         fix = _measured(_described(fix, result, problem), original, result, drafter, exam)
         write_model(result.draft.graph, [c.scene.truth.facts for c in exam.checks], output)
         book.set(fix=dataclasses.replace(fix, path=str(output)))
+
+
+def _needs_converting(original: Result, workshop: Workshop, has_findings: bool) -> bool:
+    """Where FP16 is no builder flag, the user has no way to the engine that was right but ours."""
+    config = original.draft.config
+    by_us = config.precision and not workshop.bench.engine.info.lowers_by_flag(config)
+    return bool(by_us) and original.grade.status is Status.RAN and not has_findings
 
 
 def _check_verifiable(problem: Problem, gaps: list[str]) -> None:
@@ -97,22 +102,25 @@ def _nothing_to_do(original: Result, workshop: Workshop, has_findings: bool) -> 
     return Fix("not needed", f"{engine_title(engine)} gets the model right. Nothing was written.")
 
 
-def _no_remedy(tried: int) -> dict:
-    tries = "No remedy is known for this fault" if not tried else f"None of {tried} tries works"
-    return {
-        "status": "not fixed",
-        "summary": f"{tries}, so no model was written.",
-        "next_step": "Try another version with --python, or report it: `run --bundle DIR`.",
-    }
+def _no_remedy(fix: Fix) -> Fix:
+    tried = len(fix.attempts)
+    tries = f"None of {tried} tries works" if tried else "No remedy is known for this fault"
+    return dataclasses.replace(
+        fix,
+        status="not fixed",
+        summary=f"{tries}, so no model was written.",
+        next_step="Try another version with --python, or report it: `run --bundle DIR`.",
+    )
 
 
-def _only_built(result: Result, workshop: Workshop) -> dict:
-    return {
-        "summary": "A changed model builds, but cannot be verified here, so none was written: "
+def _only_built(fix: Fix, result: Result, workshop: Workshop) -> Fix:
+    return dataclasses.replace(
+        fix,
+        summary="A changed model builds, but cannot be verified here, so none was written: "
         f"{workshop.bench.engine.info.cannot_run}.",
-        "changes": tuple(map(str, result.draft.plan)),
-        "next_step": "Run the same command on a machine with an NVIDIA GPU.",
-    }
+        changes=tuple(map(str, result.draft.plan)),
+        next_step="Run the same command on a machine with an NVIDIA GPU.",
+    )
 
 
 def _described(fix: Fix, result: Result, problem: Problem) -> Fix:
@@ -122,7 +130,11 @@ def _described(fix: Fix, result: Result, problem: Problem) -> Fix:
     only_float32 = all(remedy.kind == "float32" for remedy in draft.plan)
     flags = build_flags(draft.config, draft.problem.profiles)
     steps = ["Build it with the flags above." if flags else "Build it with no special flags."]
+    changes = list(map(str, draft.plan))
     if problem.config.precision and not draft.config.precision:
+        changes.append(
+            f"convert {'the rest' if wide else 'it'} to {problem.config.precision.upper()}"
+        )
         steps.append(f"It is converted already, so leave out --{problem.config.precision}.")
     if any(remedy.kind == "output" for remedy in draft.plan):
         steps.append("Give the new output a buffer, and ignore its values.")
@@ -131,7 +143,7 @@ def _described(fix: Fix, result: Result, problem: Problem) -> Fix:
         status="fixed",
         summary="The changed model agrees with the original's reference.",
         next_step=" ".join(steps),
-        changes=tuple(map(str, draft.plan)),
+        changes=tuple(changes),
         float32_nodes=wide,
         flags=flags,
         older_flags=layer_precision_flags(

@@ -58,6 +58,10 @@ class Search:
         self._book.step("trim")
         return self._with_fewest_float32(self._without_needless(result))
 
+    def converted_only(self) -> Result | None:
+        draft = self._drafter.draft(())
+        return self._verified(draft, 0.0, []) if draft else None
+
     def _from(self, base: Result, findings: Sequence[Finding], baseline: float) -> Result | None:
         self._drafter.learn(findings)
         self._exam.expect([finding.rate for finding in findings if finding.rate])

@@ -31,7 +31,10 @@ class Slot:
 
 
 def show_shape(dims: tuple[int | str, ...] | None) -> str:
-    return "any shape" if dims is None else "x".join(map(str, dims)) or "a scalar"
+    if dims is None:
+        return "any shape"
+    has_words = any(isinstance(size, str) and len(size) > 1 for size in dims)
+    return (" x " if has_words else "x").join(map(str, dims)) or "a scalar"
 
 
 def conform(stored: Stored, slot: Slot, notes: list[str], hint: Shape | None = None) -> np.ndarray:

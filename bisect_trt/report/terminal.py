@@ -211,7 +211,7 @@ def _overall(findings: Findings, footer: str) -> Iterator[Row]:
         )
     if findings.covers and not findings.findings:
         yield "Covers", _lines(findings.covers, 7)
-    if findings.checklist:
+    if findings.checklist and not findings.fix:
         yield "Caller", _lines(findings.checklist, 6)
     if findings.warnings:
         yield "Warning", _lines([_text(text, "yellow") for text in findings.warnings], 5)

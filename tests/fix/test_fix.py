@@ -211,3 +211,9 @@ def test_a_race_at_large_batches_is_bounded_located_and_fixed(tmp_path):
     assert found.findings[0].shapes.summary == "Right up to batch 7, wrong from 8."
     assert found.fix.changes == ("put two negations after t199, as a barrier to fusion",)
     assert "sample at opt, distinct rows" in found.fix.covers
+
+
+def test_a_model_that_is_right_in_fp16_is_written_as_it_was_converted(fix):
+    found, model = fix(chain("y = Tanh(x)"), TamperedEngine(), config=BuildConfig("fp16"))
+    assert found.fix.changes == ("convert it to FP16",)
+    assert [node.op_type for node in model.graph.node] == ["Cast", "Tanh", "Cast"]

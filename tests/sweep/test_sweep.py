@@ -69,7 +69,7 @@ def test_only_what_changed_is_run_again_and_the_earlier_results_are_kept(command
     assert record.load(tmp_path / "sweep.earlier-1.json") == first
 
 
-@pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGKILL])
+@pytest.mark.parametrize("ending", [signal.SIGTERM, signal.SIGKILL])
 def test_a_sweep_that_is_stopped_leaves_no_process_and_resumes(command, zoo, tmp_path, ending):
     onnx.save(parse(HEALTHY.replace("Tanh", "Sigmoid")), zoo / "slow.onnx")
     gate, pid = tmp_path / "gate", tmp_path / "pid"
@@ -84,7 +84,7 @@ def test_a_sweep_that_is_stopped_leaves_no_process_and_resumes(command, zoo, tmp
     )
     until(lambda: pid.exists() and pid.read_text() and (tmp_path / "sweep.json").exists())
     process.send_signal(ending)
-    process.wait()
+    process.wait(120)
     until(lambda: not os.path.exists(f"/proc/{pid.read_text().split()[0]}/cwd"))
     (before,) = record.load(tmp_path / "sweep.json").entries
 
