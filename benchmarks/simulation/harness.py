@@ -34,7 +34,7 @@ def simulate(
         workshop = Workshop(Bench(engine, budget), reference, Path(folder), tactics or Tactics())
         book = Casebook(budget)
         workshop.bench.on_build = book.built
-        samples = [Sample("sample", feeds, problem.pop("expected", {}))]
+        samples = problem.pop("samples", [Sample("sample", feeds, problem.pop("expected", {}))])
         problem = Problem(graph_of(model), samples, good=good and graph_of(good), **problem)
         diagnose(problem, workshop, book)
         if afterwards:

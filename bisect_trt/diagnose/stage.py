@@ -43,8 +43,8 @@ class Stage:
             scene.truth = truth
         elif self._truths:
             first_feeds, first = next(iter(self._truths.values()))
-            if _size(first_feeds) < _size(feeds):
-                scene.truth.lender = first
+            if _size(first_feeds) <= _size(feeds):
+                scene.truth.lender = first.lender or first
         self._truths[_key(feeds)] = (feeds, scene.truth)
 
     @functools.cached_property

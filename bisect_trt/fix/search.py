@@ -48,6 +48,7 @@ class Search:
         self._book = book
         self._forced = forced
         self._tried: set[Plan] = set()
+        self._failed: set[Plan] = set()
         self._diagnoses = 0
 
     def run(self, original: Result, findings: Sequence[Finding]) -> Result | None:
@@ -136,6 +137,8 @@ class Search:
         return result if result.grade.passed else None
 
     def _record(self, draft: Draft, grade: Grade, latency: float | None = None) -> Result:
+        if not grade.passed:
+            self._failed.add(draft.plan)
         passed = "works" if grade.status is Status.RAN else "builds"
         self.attempts.append(Attempt(show_plan(draft.plan), grade.objection or passed, latency))
         return Result(draft, grade)
@@ -201,7 +204,9 @@ class Search:
         return self._passing(with_only(minimal_subset(optional, holds)), result) or result
 
     def _passing(self, plan: Plan, before: Result) -> Result | None:
-        draft = self._drafter.draft(plan) if plan != before.draft.plan else None
+        if plan == before.draft.plan or plan in self._failed:
+            return None
+        draft = self._drafter.draft(plan)
         if draft is None or not (grade := self._exam.full(draft)).passed:
             return None
         return self._record(draft, grade)

@@ -10,6 +10,7 @@ from benchmarks.simulation.harness import simulate
 from benchmarks.simulation.networks import Network
 from benchmarks.simulation.rules import Rule
 from bisect_trt.experiment import BuildConfig, Status
+from bisect_trt.inputs.bind import Sample
 from tests.support import named
 
 
@@ -125,3 +126,13 @@ def test_an_input_beyond_fp16_is_named_as_such():
     network = Network(np.random.default_rng(0), [])
     network.add([network.add([-1], "Mul", 1e-3)], "Neg")
     assert in_half(network, scale=np.float32(1e5)).summary.startswith("The input x reaches")
+
+
+@pytest.mark.parametrize(
+    ("rules", "verdict"), [([], "agree"), ([Rule("n1500", above=9)], "diverge")]
+)
+def test_an_envelope_from_another_input_hides_no_fault(rules, verdict):
+    network = line(1600)
+    samples = [Sample(str(gain), {"x": network.input * np.float32(gain)}) for gain in (1, 20)]
+    findings = simulate(network.model([1599]), {}, SimulatedEngine(rules), samples=samples)
+    assert findings.verdict == verdict and named(findings) == [[rule.node] for rule in rules]
