@@ -68,7 +68,8 @@ def _affordable_runs(scene: Scene, outcome: Outcome) -> int:
             outcome.size + sum(value.nbytes for value in scene.experiment.feeds.values())
         )
     else:
-        work = scene.truth.elements + _ELEMENTS_A_NODE_COSTS * len(scene.nodes)
+        weights = sum(math.prod(tensor.dims) for tensor in scene.graph.initializers.values())
+        work = weights + scene.truth.elements + _ELEMENTS_A_NODE_COSTS * len(scene.nodes)
     return max(_REPEATED_ELEMENTS // max(work, 1), 2)
 
 
