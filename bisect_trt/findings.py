@@ -77,6 +77,7 @@ class Fusion:
     title: str
     layers: tuple[tuple[str, ...], ...]
     layer_names: tuple[str, ...] = ()
+    without: tuple[str, ...] = ()  # Nodes near the fault that this engine was not given.
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ import onnx
 
 from bisect_trt.experiment import Layer, Shape
 from bisect_trt.findings import Element, Fusion, Measurement, NodeInfo, TensorInfo, finite_or_none
+from bisect_trt.graph.index import spread
 from bisect_trt.graph.source import scope_of, source_of
 from bisect_trt.graph.types import dimensions, numpy_type
 from bisect_trt.inputs.conform import show_shape
@@ -20,6 +21,7 @@ from bisect_trt.numerics.symptom import WrongTensor
 from bisect_trt.search.scene import Scene
 
 _WORST_ELEMENTS = 5
+_MOST_NEIGHBOURS = 14
 _LONGEST_ATTRIBUTE = 120
 
 
@@ -105,6 +107,17 @@ def path_to(scene: Scene, start: Collection[str], output: str, most: int = 6) ->
     path = [name for name in reversed(path) if graph.can_mark(name) or name == output]
     last = len(path) - 1
     return list(dict.fromkeys(path[math.ceil(last * k / (most - 1))] for k in range(most)))
+
+
+def neighbourhood(scene: Scene, culprits: Collection[int]) -> set[int]:
+    """The culprits, and as many rings of nodes around them as a picture has room for."""
+    graph, core = scene.graph, sorted(culprits)[:_MOST_NEIGHBOURS]
+    data = scene.nodes - graph.derived
+    near = set(core)
+    for radius in (1, 2, 3)[: 3 if len(core) == 1 else 2]:
+        wider = spread(core, lambda index: data.intersection(graph.neighbours(index)), radius)
+        near = wider if len(wider) <= _MOST_NEIGHBOURS * (1 + (radius == 1)) else near
+    return near
 
 
 def fusion_around(

@@ -218,13 +218,18 @@ def _fusion(
     names = {scene.graph.nodes[index].name for index in culprit.nodes}
     layers = culprit.sighting.outcome.layers
     wrong = describe.fusion_around("your engine (wrong)", layers, names)
+    built = scene.nodes
     if sibling.layers:
-        title, right = "the --good model", sibling.layers
+        title, right, built = "the --good model", sibling.layers, built - sibling.own_nodes
     elif victim is not None:
         title, right = f"only {victim}", scene.attempt(outputs=(victim,)).layers
+        built = frozenset(scene.graph.ancestors([victim], scene.given))
     elif hiders:
         title, right = f"with {describe.listing(hiders)} marked", scene.attempt(hiders).layers
     else:
         return wrong
     fused = {name for group in wrong for layer in group.layers for name in layer}
-    return wrong + describe.fusion_around(f"{title} (right)", right, names | fused)
+    lacking = sorted(describe.neighbourhood(scene, culprit.nodes) - built)
+    without = tuple(scene.graph.nodes[index].name for index in lacking)
+    others = describe.fusion_around(f"{title} (right)", right, names | fused)
+    return (*wrong, *(dataclasses.replace(other, without=without) for other in others))

@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
 from bisect_trt.diagnose import describe
 from bisect_trt.diagnose.casebook import Case, Casebook
 from bisect_trt.findings import HeatMap, Picture, Point
-from bisect_trt.graph.index import spread
 from bisect_trt.graph.types import opset_of
 from bisect_trt.numerics.compare import Comparison, State
 from bisect_trt.numerics.distance import element_errors
@@ -20,9 +19,8 @@ from bisect_trt.numerics.rounding import convert, is_float
 from bisect_trt.numerics.symptom import WrongTensor
 from bisect_trt.search.scene import Scene
 
-_MOST_NODES = 14
 _MOST_POINTS = 160
-_MOST_CARRIED_ELEMENTS = 1 << 26
+_MOST_ELEMENTS = 1 << 26
 _MOST_CELLS_A_SIDE = 32
 _SAMPLED_VALUES = 300
 _WORST_VALUES = 40
@@ -31,6 +29,8 @@ _ILLUSTRATED_CASES = 4
 
 def illustrate(book: Casebook, thorough: bool) -> None:
     """`thorough` spends reference passes on the tensors that no experiment looked at."""
+    if thorough and book.cases:
+        book.step("pictures")  # Which also saves the verdict, before these passes.
     for number, case in enumerate(book.cases[:_ILLUSTRATED_CASES]):
         if case.finding.picture is None:
             book.amend(number, picture=_picture(case, thorough))
@@ -38,7 +38,7 @@ def illustrate(book: Casebook, thorough: bool) -> None:
 
 def _picture(case: Case, thorough: bool) -> Picture:
     scene, graph, finding = case.scene, case.scene.graph, case.finding
-    near = _neighbourhood(scene, case.nodes)
+    near = describe.neighbourhood(scene, case.nodes)
     nodes = describe.node_infos(scene, near)
     layers = finding.fusion
     if len(layers) < 2 and case.sighting is not None:
@@ -65,16 +65,6 @@ def _picture(case: Case, thorough: bool) -> Picture:
     )
 
 
-def _neighbourhood(scene: Scene, culprits: Collection[int]) -> set[int]:
-    graph, core = scene.graph, sorted(culprits)[:_MOST_NODES]
-    data = scene.nodes - graph.derived
-    near = set(core)
-    for radius in (1, 2, 3)[: 3 if len(core) == 1 else 2]:
-        wider = spread(core, lambda index: data.intersection(graph.neighbours(index)), radius)
-        near = wider if len(wider) <= _MOST_NODES * (1 + (radius == 1)) else near
-    return near
-
-
 def _points(case: Case, wanted: Sequence[str], thorough: bool) -> tuple[Point, ...]:
     assert case.sighting is not None
     scene, graph, facts = case.scene, case.scene.graph, case.scene.truth.facts
@@ -95,9 +85,11 @@ def _points(case: Case, wanted: Sequence[str], thorough: bool) -> tuple[Point, .
     noise = {name: found.noise for name, found in measured.items()}
     carried: dict[str, Comparison] = {}
     if thorough:
-        perturbed = scene.truth.ask(scene.outputs, Question(trials=2, ranges=True)).facts
-        noise.update((n, max(perturbed[n].noise, noise.get(n, 0))) for n in names if n in perturbed)
-        carried = _carried(case, [name for name in names if name not in measured], noise)
+        sampled = _within_budget(scene, names)
+        envelopes = scene.truth.ask(sampled, Question(trials=2)).envelopes
+        noise.update((n, max(found.bulk, noise.get(n, 0))) for n, found in envelopes.items())
+        carried = _carried(case, [name for name in sampled if name not in measured], noise)
+        names = [name for name in names if name in noise]
 
     def point(name: str) -> Point:
         found = measured.get(name) or carried.get(name)
@@ -113,6 +105,11 @@ def _points(case: Case, wanted: Sequence[str], thorough: bool) -> tuple[Point, .
     return tuple(map(point, names))
 
 
+def _within_budget(scene: Scene, names: list[str]) -> list[str]:
+    size = sum(math.prod(scene.truth.facts[name].shape) for name in names)
+    return names[:: size // _MOST_ELEMENTS + 1]
+
+
 def _carried(case: Case, names: Sequence[str], noise: dict[str, float]) -> dict[str, Comparison]:
     """What the reference makes of the culprit's wrong values, further down."""
     scene, graph = case.scene, case.scene.graph
@@ -120,8 +117,6 @@ def _carried(case: Case, names: Sequence[str], noise: dict[str, float]) -> dict[
         graph.producer[name] for name in case.blamed if name in graph.producer
     )
     names = [name for name in names if graph.producer[name] in below]
-    size = sum(math.prod(scene.truth.facts[name].shape) for name in names)
-    names = names[:: size // _MOST_CARRIED_ELEMENTS + 1]
     if not names:
         return {}
     actual = scene.replay(case.blamed, names).tensors

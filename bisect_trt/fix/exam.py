@@ -112,6 +112,7 @@ class Exam:
             experiment = self._experiment(draft, check)
             if experiment is None and not check.given:
                 continue
+            self._stage.lab.listener.saw("")
             grade = self._sit(draft, check, experiment)
             self._stage.lab.listener.saw(grade.objection or "right" * bool(grade.outputs))
             if not grade.passed:

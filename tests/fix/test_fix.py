@@ -66,6 +66,7 @@ def test_a_fault_that_a_parse_error_covered_is_fixed_too(fix):
     assert [change.split()[1] for change in found.fix.changes] == ["a", "b"]
     assert [finding.kind for finding in found.findings] == ["unsupported", "operator"]
     assert found.findings[1].remarks[0].startswith("Seen in the changed model")
+    assert not any(record.showed for record in found.experiments if record.outcome == "built")
 
 
 def test_a_node_inside_a_body_is_rewritten(fix):

@@ -29,7 +29,7 @@ def illustrated(model, feeds, engine):
 
 @pytest.fixture(scope="module")
 def triggered():
-    scenario = scenarios.make("triggered", 101, largest=130)
+    scenario = scenarios.make("triggered", 100)
     network = scenario.network
     return illustrated(network.model(scenario.outputs), {"x": network.input}, scenario.engine())
 
@@ -86,6 +86,11 @@ def test_a_file_that_is_not_our_report_is_never_replaced(run_fixture, tmp_path):
 def test_the_wrong_engine_stands_beside_the_right_one(triggered):
     graphs = [title for title in Page(render(triggered)).pictures() if "graph" in title]
     assert ["(wrong)" in graphs[0], "(right)" in graphs[1]] == [True, True]
+    (finding,) = triggered.findings
+    wrong, right = finding.picture.layers
+    trigger = finding.triggered_by[0].replace("t", "n")
+    assert trigger in right.without and not wrong.without
+    assert not set(right.without) & {name for layer in right.layers for name in layer}
 
 
 def test_the_heat_maps_show_the_one_wrong_element(hostile):

@@ -9,7 +9,7 @@ from bisect_trt.findings import Finding, Fusion, NodeInfo, Picture, Point
 from bisect_trt.report.html.markup import figure, shortened, svg, tag
 from bisect_trt.report.text import number
 
-_NODE_WIDTH, _NODE_HEIGHT = 168, 38
+_NODE_WIDTH, _NODE_HEIGHT = 190, 38
 _INNER_GAP, _RANK_GAP, _COLUMN_GAP, _PADDING = 14, 30, 34, 7
 _MARGIN = 36
 _MOST_NODES = 200
@@ -24,11 +24,10 @@ def graphs(finding: Finding, picture: Picture) -> list[Element]:
     engines = picture.layers[:2] or (Fusion("Around the culprit", ()),)
     figures = []
     for position, engine in enumerate(engines if nodes else ()):
-        built = {name for layer in engine.layers for name in layer}
-        absent = culprits - built if position else set()
+        absent = engine.without
         drawn = _draw(nodes, engine, culprits, {} if position else errors, absent)
         caption = ["A dashed box is one layer of the engine."] * bool(engine.layers)
-        caption += ["Dotted nodes are in no layer of this one."] * bool(absent)
+        caption += ["Dotted nodes are not in this one."] * bool(absent)
         caption += ["Heavy borders mark the culprit."] * (not position)
         figures.append(
             figure(engine.title[:1].upper() + engine.title[1:], drawn, " ".join(caption))
@@ -126,9 +125,9 @@ def _node(node: NodeInfo, place: Place, point: Point | None, style: str) -> Elem
         tag("rect", **box, class_="tint", opacity=0.4 * strength if state == "wrong" else 0.14),
         tag("rect", **box, class_="outline"),
         tag(
-            "text", shortened(node.op_type, 14 if said else 22), x=x + 7, y=y + 15, class_="strong"
+            "text", shortened(node.op_type, 14 if said else 24), x=x + 7, y=y + 15, class_="strong"
         ),
         tag("text", said, x=x + _NODE_WIDTH - 7, y=y + 15, class_="end ink"),
-        tag("text", shortened(node.name, 23), x=x + 7, y=y + 31, class_="name"),
+        tag("text", shortened(node.name, 26), x=x + 7, y=y + 31, class_="name"),
         class_=f"node {state} {style}",
     )

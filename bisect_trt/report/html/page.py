@@ -16,7 +16,8 @@ from bisect_trt.report.html.tensor import heat_map, value_plot
 GENERATOR = '<meta name="generator" content="bisect-trt">'
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'"
 _MOST_ROWS = 200
-_OPEN_ROWS = 12
+_OPEN_ROWS = 8
+_LONGEST_OPEN_LINE = 600
 
 
 def render(findings: Findings) -> str:
@@ -141,7 +142,7 @@ def _experiments(findings: Findings) -> Element:
             "Nothing was built." + " The journal had every answer." * bool(findings.cost.recalled),
         )
     header = ("", "Step", "Nodes", "Outputs", "It showed", "Seconds")
-    return _folded(f"{len(rows)} builds", len(rows) // 2, table(header, rows))
+    return _folded(f"{len(rows)} builds", len(rows) // 3, table(header, rows))
 
 
 def _folded(summary: str, rows: int, content: Element) -> Element:
@@ -162,5 +163,7 @@ def _facts(rows: Iterable[tuple[str, Sequence[str]]]) -> Element:
 
 def _line(label: str, line: str) -> Element:
     """A next step quotes its commands in backticks."""
+    if len(line) > _LONGEST_OPEN_LINE:
+        return tag("details", tag("summary", f"{line[:100]}…"), tag("code", line))
     pieces = line.split("`") if label == "Next" and line.count("`") % 2 == 0 else [line]
     return tag("div", *(tag("code", piece) if n % 2 else piece for n, piece in enumerate(pieces)))
