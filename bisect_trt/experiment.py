@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Protocol
 
@@ -111,9 +111,6 @@ class Outcome:
 class Oracle(Protocol):
     def __call__(self, experiment: Experiment) -> Outcome:
         """Raises InconclusiveError once the budget is spent."""
-
-    def foresee(self, experiment: Callable[[], Experiment | None]) -> None:
-        """A hint that this may be asked next. It is only made if there is a worker to spare."""
 
 
 @dataclass(frozen=True)

@@ -21,9 +21,9 @@ class Budget:
     build_timeout: float = DEFAULT_BUILD_TIMEOUT
     builds: int = 0
     runs: int = 0
+    started: float = field(default_factory=time.monotonic)
     recalled: int = 0  # Answers from the journal.
     unused_builds: int = 0  # Begun ahead of need, and never asked for.
-    started: float = field(default_factory=time.monotonic)
 
     @property
     def seconds(self) -> float:

@@ -88,7 +88,8 @@ class Exam:
         return original, grade
 
     def foresee(self, draft: Draft) -> None:
-        self._oracle(draft).foresee(lambda: self._experiment(draft, self.checks[0]))
+        lab = dataclasses.replace(self._stage.lab, oracle=self._oracle(draft))
+        lab.foresee(lambda: self._experiment(draft, self.checks[0]))
 
     def first(self, draft: Draft) -> Grade:
         """Only the check that failed last, which is the likeliest to fail again."""
@@ -112,9 +113,9 @@ class Exam:
             experiment = self._experiment(draft, check)
             if experiment is None and not check.given:
                 continue
-            self._stage.lab.listener.saw("")
+            self._stage.lab.saw("")
             grade = self._sit(draft, check, experiment)
-            self._stage.lab.listener.saw(grade.objection or "right" * bool(grade.outputs))
+            self._stage.lab.saw(grade.objection or "right" * bool(grade.outputs))
             if not grade.passed:
                 self.checks.insert(0, self.checks.pop(self.checks.index(check)))
                 return dataclasses.replace(grade, check=check)

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
-from bisect_trt.experiment import EngineInfo, Oracle
+from bisect_trt.experiment import EngineInfo, Experiment, Oracle
 from bisect_trt.graph.index import Graph
 from bisect_trt.numerics.evaluation import Reference
 
@@ -15,8 +15,6 @@ class Listener(Protocol):
     def step(self, name: str) -> None: ...
 
     def suspects(self, names: Sequence[str]) -> None: ...
-
-    def saw(self, text: str) -> None: ...
 
     def warn(self, text: str) -> None: ...
 
@@ -41,3 +39,13 @@ class Lab:
     runs_to_pass: int = 1
     builds_to_pass: int = 1
     runs_differ: bool = False  # The fault is not the same in every run.
+
+    def saw(self, text: str) -> None:
+        """Tells a listener that has `saw` what the latest build showed."""
+        if tell := getattr(self.listener, "saw", None):
+            tell(text)
+
+    def foresee(self, experiment: Callable[[], Experiment | None]) -> None:
+        """A hint of what may be asked next, for an oracle that has `foresee` and an idle worker."""
+        if hint := getattr(self.oracle, "foresee", None):
+            hint(experiment)

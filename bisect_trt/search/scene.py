@@ -74,25 +74,25 @@ class Scene:
 
     def foresee(self, marks: Iterable[str] = (), **changes: Any) -> None:
         """Says that this attempt may come next, so that an idle worker can begin it."""
-        self.lab.oracle.foresee(lambda: self._asking(marks, changes)[0])
+        self.lab.foresee(lambda: self._asking(marks, changes)[0])
 
     def foresee_other(self, make: Callable[[], Scene | None]) -> None:
         """The same for a cut or a splice, which is only made if a worker is idle."""
-        self.lab.oracle.foresee(lambda: other._asking((), {})[0] if (other := make()) else None)
+        self.lab.foresee(lambda: other._asking((), {})[0] if (other := make()) else None)
 
     def observe(self, marks: Iterable[str] = (), **changes: Any) -> Sighting:
         """On a flaky engine, tries until it is wrong or has been right often enough."""
         marks = tuple(marks)
         outputs = changes.get("outputs", self.outputs)
         trials = itertools.product(range(self.lab.builds_to_pass), range(self.lab.runs_to_pass))
-        self.lab.listener.saw("")
+        self.lab.saw("")
         for build, run in trials:
             with self.truth.meanwhile() if self.lab.engine.gpu else contextlib.nullcontext():
                 outcome = self.attempt(marks, **{"build_trial": build, "run_trial": run, **changes})
             sighting = self.sighting(outcome, outputs)
             if sighting.symptom or outcome.status is not Status.RAN:
                 break
-        self.lab.listener.saw(sighting.summary)
+        self.lab.saw(sighting.summary)
         return sighting
 
     def sighting(self, outcome: Outcome, outputs: Collection[str] | None = None) -> Sighting:

@@ -58,7 +58,7 @@ def wobble(scene: Scene, marks: Iterable[str] = ()) -> Wobble | None:
         if not moved.keys().isdisjoint(scene.outputs):
             break
     if marks:
-        scene.lab.listener.saw("the runs differ" if moved else "every run is the same")
+        scene.lab.saw("the runs differ" if moved else "every run is the same")
     return Wobble(moved, steady)
 
 
