@@ -39,10 +39,16 @@ def record(culprit: Culprit, context: Context, book: Casebook, doubt: bool = Fal
     """Saves the finding at once, and amends it as each further experiment ends."""
     scene, cut = culprit.scene, culprit.cut
     finding = _first_draft(culprit, context, doubt)
-    case = Case(finding, scene, None, culprit.nodes, culprit.sighting, culprit.locator.seen)
-    case = dataclasses.replace(case, blamed=culprit.proof.wrong_values)
-    if cut is not None:
-        case = dataclasses.replace(case, cut=cut.scene, wrong=cut.sighting.symptom.wrong)
+    case = Case(
+        finding,
+        scene,
+        cut.scene if cut else None,
+        culprit.nodes,
+        culprit.sighting,
+        culprit.locator.seen,
+        wrong=cut.sighting.symptom.wrong if cut else {},
+        blamed=culprit.proof.wrong_values,
+    )
     number = book.add(case, "diverge")
 
     def amend(**fields: object) -> None:

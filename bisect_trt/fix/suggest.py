@@ -40,9 +40,8 @@ def remedies_for(
 
     hiders = [name for name in finding.hidden_by if name in graph.producer]
     others = [name for name in _inner_tensors(graph, finding) if name not in hiders]
-    parses = finding.cause != "parse error"
     wide = [Remedy("float32", tuple(named))] if low else []
-    if not parses:
+    if finding.cause == "parse error":
         return [_rewrites(graph, named), wide]
     return [
         _rewrites(graph, named) + _barriers(hiders),
@@ -94,7 +93,7 @@ def _inner_tensors(graph: Graph, finding: Finding) -> list[str]:
 
 
 def _settings(problem: Problem, engine: EngineInfo) -> list[Remedy]:
-    if engine.name == "onnxruntime" or not engine.name.endswith(("tensorrt", "-rtx")):
+    if not engine.name.endswith(("tensorrt", "-rtx")):
         return []
     remedies = [
         Remedy("setting", how=f"at optimisation level {n}", setting=(("optimization_level", n),))

@@ -38,6 +38,7 @@ class Truth:
         self._experiment = experiment
         self._values: dict[str, np.ndarray] = {}
         self._envelopes: dict[str, tuple[int, Envelope]] = {}
+        self._weight_peaks: dict[str, float] = {}
         self._strict: dict[frozenset[int], Mapping[str, np.ndarray]] = {}
         self.lender: Truth | None = None  # The same model on another input.
         self._survey: Evaluation | None = None
@@ -105,8 +106,12 @@ class Truth:
         graph = self._lab.graph
         if name not in graph.initializers:
             return self.facts[name].peak if name in self.facts else 0.0
-        value = read_tensor(graph.initializers[name], graph.weights_folder)
-        return largest_magnitude(value) if value.dtype == np.float32 else 0.0
+        if name not in self._weight_peaks:
+            value = read_tensor(graph.initializers[name], graph.weights_folder)
+            self._weight_peaks[name] = (
+                largest_magnitude(value) if value.dtype == np.float32 else 0.0
+            )
+        return self._weight_peaks[name]
 
     def values(self, names: Iterable[str]) -> dict[str, np.ndarray]:
         """In FP32 or better. A tensor that the reference cannot compute is left out."""
@@ -135,7 +140,7 @@ class Truth:
                 results[name] = compare(expected[name], tensors[name], self.bits(name), envelope)
 
         settle(expected)
-        cheap, (first, second) = self.cheap, self._trials
+        first, second = self._trials
         for name in expected if self.lender else ():
             if results[name].state is State.VALUES and (lent := self._borrowed(name)):
                 found = compare(expected[name], tensors[name], self.bits(name), lent)
@@ -149,7 +154,7 @@ class Truth:
                 for name, value in expected.items()
                 if results[name].wrong
                 and (results[name].excess < _CLOSE_CALL or not is_float(value.dtype))
-                and (cheap or value.size < _FEW_ELEMENTS or not is_float(value.dtype))
+                and (self.cheap or value.size < _FEW_ELEMENTS or not is_float(value.dtype))
             ]
             settle(self._widen(close, second))
         return results
