@@ -17,7 +17,7 @@ def scope_of(node: onnx.NodeProto) -> str:
     classes = re.findall(r"'([^']*)'", metadata.get("pkg.torch.onnx.class_hierarchy", ""))[:-1]
     if paths and classes:
         return f"{paths[-1]} ({classes[-1].rpartition('.')[2]})".strip()
-    return node.name.rpartition("/")[0].strip("/").replace("/", ".")
+    return _path_in_name(node.name)
 
 
 def source_of(node: onnx.NodeProto) -> str:
@@ -28,6 +28,16 @@ def source_of(node: onnx.NodeProto) -> str:
         frames.reverse()
     own = [frame for frame in frames if not _TORCH_OWN.search(frame[0])] or frames
     return ":".join(own[0]) if own else ""
+
+
+def _path_in_name(name: str) -> str:
+    """TorchScript names a numbered child after its container too: `/body/body.0/body.0.1/Conv`."""
+    modules: list[str] = []
+    for module in filter(None, name.split("/")[:-1]):
+        if modules and re.fullmatch(rf"{re.escape(modules[-1])}(\.\d+)+(_\d+)?", module):
+            modules.pop()
+        modules.append(module)
+    return ".".join(modules)
 
 
 def _metadata(node: onnx.NodeProto) -> dict[str, str]:

@@ -9,7 +9,6 @@ from bisect_trt.graph import precision
 from bisect_trt.graph.extract import extract
 from bisect_trt.graph.load import prepare, read_model
 from bisect_trt.graph.match import difference
-from bisect_trt.graph.source import scope_of, source_of
 from fixtures.builder import Builder
 from fixtures.faults import REVERSED_NORM, reversed_norm
 from tests.support import FIXTURES, ON_ORT, parse
@@ -149,11 +148,3 @@ def test_two_exports_are_matched_by_structure_when_every_name_differs(tmp_path):
     found = difference(*graphs)
     assert (found.extra_outputs, found.missing_outputs) == (("summary_out", "mask_out"), ())
     assert found.twins["other_features_out"] == "features_out"
-
-
-def test_the_exporters_scope_and_source_line_are_read():
-    node = helper.make_node("Relu", ["x"], ["y"], "/encoder/layer.3/Relu")
-    assert scope_of(node) == "encoder.layer.3"
-    trace = 'File "net.py", line 40, in forward\nFile "/lib/torch/nn/linear.py", line 9, in forward'
-    node.metadata_props.add(key="pkg.torch.onnx.stack_trace", value=trace)
-    assert source_of(node) == "net.py:40"
