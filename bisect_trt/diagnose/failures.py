@@ -25,6 +25,8 @@ from bisect_trt.search.trigger import triggering_outputs, victim_of
 _MOST_ROUNDS = 20
 _LONGEST_MESSAGE = 1500
 
+_Complaint = tuple[str, str]  # An operator, and the parser's reason less its names and numbers.
+
 
 @dataclass(frozen=True, eq=False)
 class _Refusal:
@@ -32,7 +34,7 @@ class _Refusal:
     outcome: Outcome
     nodes: frozenset[int]
     cut: Scene | None
-    reasons: dict[str, str] = dataclasses.field(default_factory=dict)
+    reasons: dict[str, str] = dataclasses.field(default_factory=dict)  # The parser's, by node.
 
 
 def find_failures(
@@ -44,16 +46,24 @@ def find_failures(
     if not outcome.named_nodes:
         check_engine_works(workshop, scene, book)
 
-    graph, current = scene.graph, scene
-    for _ in range(_MOST_ROUNDS):
+    graph, current, rounds = scene.graph, scene, 0
+    heard: dict[_Complaint, _Refusal] = {}
+    gone: set[int] = set()
+    while rounds < _MOST_ROUNDS:
         book.step("shrink")
-        refusals = _named_by_parser(current, outcome) or [_shrunk(current, outcome)]
+        # Cutting the first scene needs no new reference pass, unless that stopped at a gap.
+        source = current if scene.truth.survey.gaps else scene
+        named = _named_by_parser(source, outcome)
+        rounds += not named or not named.keys() <= heard.keys()
+        for complaint, refusal in named.items():
+            heard[complaint] = _joined(heard.get(complaint), refusal, book)
+        refusals = [heard[complaint] for complaint in named] or [_shrunk(current, outcome)]
         numbers = [_record(refusal, context, book) for refusal in refusals]
 
         book.step("prove")
-        nodes = {index for refusal in refusals for index in refusal.nodes}
+        gone.update(index for refusal in refusals for index in refusal.nodes)
         start = time.monotonic()
-        rest = _without(current, nodes)
+        rest = _without(source, gone)
         after = rest.attempt() if rest else None
         if outcome.status is Status.TIMEOUT:
             quick = time.monotonic() - start < workshop.bench.budget.deadline(outcome.stage) / 3
@@ -94,21 +104,30 @@ def _merely_slow(outcome: Outcome) -> InconclusiveError:
     )
 
 
-def _named_by_parser(scene: Scene, outcome: Outcome) -> list[_Refusal]:
+def _named_by_parser(scene: Scene, outcome: Outcome) -> dict[_Complaint, _Refusal]:
     """The nodes that the parser refuses alone too, grouped by operator and reason."""
     graph = scene.graph
     named = {graph.index[name] for name in outcome.named_nodes if name in graph.index} & scene.nodes
     apart = scene.cut(named, apart=graph.written_by(named)) if named else None
-    groups: dict[tuple[str, str], dict[str, str]] = defaultdict(dict)
+    groups: dict[_Complaint, dict[str, str]] = defaultdict(dict)
     for name, reason in (apart.attempt().named_nodes if apart else {}).items():
         if graph.index.get(name) in named:
             kind = error_signature(reason).partition(":")[0]
             groups[graph.nodes[graph.index[name]].op_type, kind][name] = outcome.named_nodes[name]
-    return [
-        _Refusal(scene, outcome, nodes, scene.cut([min(nodes)]), reasons)
-        for reasons in groups.values()
+    return {
+        complaint: _Refusal(scene, outcome, nodes, scene.cut([min(nodes)]), reasons)
+        for complaint, reasons in groups.items()
         if (nodes := frozenset(graph.index[name] for name in reasons))
-    ]
+    }
+
+
+def _joined(earlier: _Refusal | None, refusal: _Refusal, book: Casebook) -> _Refusal:
+    """A parser that stops at its first error names one node a round. They make one finding."""
+    if earlier is None:
+        return refusal
+    book.retract([case.nodes for case in book.cases].index(earlier.nodes))
+    reasons = {**earlier.reasons, **refusal.reasons}
+    return dataclasses.replace(earlier, nodes=earlier.nodes | refusal.nodes, reasons=reasons)
 
 
 def _shrunk(scene: Scene, outcome: Outcome) -> _Refusal:

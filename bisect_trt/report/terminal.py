@@ -18,6 +18,7 @@ MOOD_STYLES = {"good": "green", "bad": "red", "unsure": "yellow"}
 _STATE_STYLES = {"right": "green", "unjudged": "yellow"}
 _WIDEST = 110
 _FULL_FINDINGS = 2
+_BRIEF_FINDINGS = 4  # The rest get a line each.
 Row = tuple[str, RenderableType]
 
 
@@ -32,15 +33,19 @@ def draw(findings: Findings, console: Console, footer: str = "") -> None:
     width = min(console.width, _WIDEST)
     console.print(_headline(findings.verdict, findings.summary), width=width)
     several = len(findings.findings) > 1
-    for position, finding in enumerate(findings.findings, 1):
+    for position, finding in enumerate(findings.findings[:_BRIEF_FINDINGS], 1):
         console.print()
         if several:
             console.print(_text(f"{position}. {finding.summary}", "bold"), width=width)
-        brief = several and (position > _FULL_FINDINGS or len(findings.findings) > _FULL_FINDINGS)
+        brief = len(findings.findings) > _FULL_FINDINGS
         rows = _finding(finding, several, brief)
         if findings.fix and findings.fix.status == "fixed":
             rows = (row for row in rows if row[0] in ("Kind", "Node", "Nodes", "Shapes"))
         console.print(_grid(rows), width=width)
+    if rest := findings.findings[_BRIEF_FINDINGS:]:
+        console.print()
+        for position, finding in enumerate(rest, _BRIEF_FINDINGS + 1):
+            console.print(_one_line(position, finding), width=width)
     if fix := findings.fix:
         console.print()
         console.print(_headline(fix.status, fix.summary), width=width)
@@ -59,6 +64,12 @@ def as_text(findings: Findings) -> str:
 def _headline(verdict: str, summary: str) -> Text:
     style = f"bold {MOOD_STYLES[words.mood(verdict)]}"
     return Text.assemble((verdict.upper() + "  ", style), _text(summary, "bold"))
+
+
+def _one_line(position: int, finding: Finding) -> Text:
+    origin = words.origin(finding.nodes[0]) if finding.nodes else ""
+    about = "; ".join(filter(None, (words.standing(finding), origin and f"in {origin}")))
+    return Text.assemble(_text(f"{position}. {finding.summary}", "bold"), _text(f" ({about})"))
 
 
 def _text(text: str, style: str = "") -> Text:

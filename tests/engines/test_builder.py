@@ -28,6 +28,19 @@ def test_different_unsupported_operators_are_found_in_one_run(command, tmp_path)
     assert command("run", "m.onnx", *RTX).named == [["b"], ["d", "e"]]
 
 
+def test_nodes_that_the_parser_names_one_at_a_time_make_one_finding(command, tmp_path):
+    steps = (
+        f"n{i} = NonZero(t{i})  c{i} = Cast<to=1>(n{i})  s{i} = ReduceSum(c{i})  "
+        f"t{i + 1} = Add(t{i}, s{i})"
+        for i in range(25)
+    )
+    text = f"g (float[3,3] t0) => (float y) {{ {'  '.join(steps)}  y = Det(t25) }}"
+    onnx.save(parse(text), tmp_path / "m.onnx")
+    result = command("run", "m.onnx", *RTX)
+    assert result.named == [[f"n{i}" for i in range(25)], ["y"]] and result.json["complete"]
+    assert all(finding["proven"] for finding in result.json["findings"])
+
+
 @pytest.mark.parametrize("flags", [[], ["--good", FIXTURES / "unbuildable_output/o1.onnx"]])
 def test_an_output_that_breaks_the_build_is_the_trigger(run_fixture, flags):
     result = run_fixture("unbuildable_output", *RTX, *flags, model="o3")

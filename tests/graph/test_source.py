@@ -10,7 +10,10 @@ from bisect_trt.graph.source import scope_of, source_of
         ("/encoder/layer.3/Relu", "encoder.layer.3"),
         ("/layer1/layer1.0/conv1/Conv", "layer1.0.conv1"),
         ("/features/features.1/block/block.0/block.0.2/Relu", "features.1.block.0.2"),
-        ("/blocks.2/layers.0/layers/MBconv/proj/proj.1/Conv", "blocks.2.layers.0.layers.MBconv.proj.1"),
+        (
+            "/blocks.2/layers.0/layers/MBconv/proj/proj.1/Conv",
+            "blocks.2.layers.0.layers.MBconv.proj.1",
+        ),
         ("/0/0.1/Conv", "0.1"),
         ("/head/head.fc/Gemm", "head.head.fc"),
         ("/Relu", ""),
