@@ -76,6 +76,11 @@ def find_failures(
         if rest is None or after is None or not after.failed:
             break
         _check_blameable(after)
+        if ours := _names_in(after.message, rest.given - scene.given):
+            _settle_repeats(scene, context, book)
+            raise InconclusiveError(
+                f"The search ended at an error about {ours[0]}, which is an input of our making."
+            )
         current, outcome = rest, after
     else:
         raise InconclusiveError(f"The search stopped after {_MOST_ROUNDS} rounds of failures.")
@@ -94,6 +99,11 @@ def _check_blameable(outcome: Outcome) -> None:
         raise InconclusiveError(
             f"The engine could not be asked: {said}.", "Run `bisect-trt doctor`."
         )
+
+
+def _names_in(message: str, tensors: Collection[str]) -> list[str]:
+    plain = error_signature(message)
+    return [name for name in sorted(tensors) if error_signature(message, [name]) != plain]
 
 
 def _merely_slow(outcome: Outcome) -> InconclusiveError:

@@ -5,7 +5,8 @@ from __future__ import annotations
 from bisect_trt.diagnose.casebook import Case, Casebook
 from bisect_trt.diagnose.describe import listing, node_infos, show_shapes
 from bisect_trt.diagnose.stage import shapes_of
-from bisect_trt.errors import InconclusiveError
+from bisect_trt.errors import InconclusiveError, first_line
+from bisect_trt.experiment import Outcome
 from bisect_trt.findings import Evidence, Finding
 from bisect_trt.search.scene import Scene
 
@@ -80,3 +81,11 @@ def around_unknown_nodes(scene: Scene, book: Casebook) -> Scene:
             "The model was compared up to there and from there on."
         )
     return scene
+
+
+def broken_by_us(values: str, outcome: Outcome) -> InconclusiveError:
+    return InconclusiveError(
+        f"The engine takes the model, but not once it is fed {values}, so nothing can be compared: "
+        f"{first_line(outcome.message or outcome.status.value)}.",
+        "Cut the model before or after those nodes, and check that part.",
+    )

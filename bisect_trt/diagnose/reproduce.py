@@ -90,13 +90,21 @@ def scene_of(stage: Stage, trial: Trial) -> Scene:
 
 
 def observe(stage: Stage, trial: Trial, book: Casebook, repeat: bool = False) -> Observation:
-    scene = gaps.without_randomness(scene_of(stage, trial), book)
+    as_given = scene = scene_of(stage, trial)
+    if scene.graph.random:  # Recorded draws would hide a random operator that does not build.
+        if (outcome := scene.attempt(build_only=True)).failed:
+            return Observation(trial, scene, scene.sighting(outcome))
+        scene = gaps.without_randomness(scene, book)
     if repeat:
         foresee_glimpse(scene)
     with scene.truth.meanwhile(envelope=repeat and bool(stage.lab.engine.gpu)):
         outcome = scene.attempt()
     if fault := gaps.model_fault(scene, trial.sample.random):
         return Observation(trial, scene, scene.sighting(Outcome(Status.BUILT)), model_fault=fault)
+    if outcome.failed and scene is not as_given:
+        if not (own := as_given.attempt()).failed:
+            raise gaps.broken_by_us("recorded draws for its random operators", outcome)
+        scene, outcome = as_given, own
     if outcome.status is not Status.RAN:
         return Observation(trial, scene, scene.sighting(outcome))
 
@@ -106,6 +114,8 @@ def observe(stage: Stage, trial: Trial, book: Casebook, repeat: bool = False) ->
     _check_who_ran(scene, outcome, book)
     if (judged := gaps.around_unknown_nodes(scene, book)) is not scene:
         scene, outcome = judged, judged.attempt()
+        if outcome.failed:
+            raise gaps.broken_by_us("values for the nodes that the reference lacks", outcome)
     sighting, rate = scene.sighting(outcome), None
     # On a GPU a run is cheap, and a race may need the larger shapes.
     if not outcome.failed and (repeat or sighting.symptom or stage.lab.engine.gpu):

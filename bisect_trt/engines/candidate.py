@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from bisect_trt.engines.budget import Budget
+from bisect_trt.engines.complaints import reason_first
 from bisect_trt.engines.engine import Build
 from bisect_trt.engines.process import Reply, Worker, read_tensors
 from bisect_trt.engines.worker import wire
@@ -166,7 +167,7 @@ class WorkerEngine:
             "cuda error" in message.lower()
         ):
             self._worker.stop()  # Its CUDA context may be poisoned.
-        return Outcome(status, stage=stage, message=message, named_nodes=reply.nodes)
+        return reason_first(Outcome(status, stage=stage, message=message, named_nodes=reply.nodes))
 
 
 def _profiles(build: Build) -> list[dict[str, dict[str, Any]]]:

@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+from bisect_trt.engines.complaints import reason_first
 from bisect_trt.engines.keys import digest_of, file_digest
 from bisect_trt.engines.process import dtype_named
 from bisect_trt.engines.store import Store
@@ -55,7 +56,8 @@ class Journal:
         return self.store.has(self._entry("outcome", key))
 
     def outcome(self, key: str) -> Outcome | None:
-        return self.store.read(self._entry("outcome", key), _decode)
+        kept = self.store.read(self._entry("outcome", key), _decode)
+        return kept and reason_first(kept)  # An entry may hold the engine's words as they came.
 
     def keep(self, key: str, outcome: Outcome) -> None:
         if is_settled(outcome):

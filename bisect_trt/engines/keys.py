@@ -50,8 +50,19 @@ def run_key(engine: str, experiment: Experiment) -> str:
         experiment.profile,
         experiment.specialized,
         experiment.timed,
-        _tensors(experiment.feeds),
+        tensors_digest(experiment.feeds),
     )
+
+
+def tensors_digest(tensors: Mapping[str, np.ndarray]) -> str:
+    digest = hashlib.sha256()
+    for name, value in tensors.items():
+        digest.update(json.dumps((name, value.dtype.name, value.shape)).encode())
+        if value.dtype.kind == "O":
+            digest.update(repr(value.tolist()).encode())
+        else:
+            digest.update(np.ascontiguousarray(value).reshape(-1).view(np.uint8).data)
+    return digest.hexdigest()
 
 
 @functools.lru_cache(256)
@@ -87,14 +98,3 @@ def _ranges(experiment: Experiment) -> list[object]:
                 value.tolist() if held else None,
             ]
     return ranges
-
-
-def _tensors(tensors: Mapping[str, np.ndarray]) -> str:
-    digest = hashlib.sha256()
-    for name, value in tensors.items():
-        digest.update(json.dumps((name, value.dtype.name, value.shape)).encode())
-        if value.dtype.kind == "O":
-            digest.update(repr(value.tolist()).encode())
-        else:
-            digest.update(np.ascontiguousarray(value).reshape(-1).view(np.uint8).data)
-    return digest.hexdigest()

@@ -41,6 +41,14 @@ def test_nodes_that_the_parser_names_one_at_a_time_make_one_finding(command, tmp
     assert all(finding["proven"] for finding in result.json["findings"])
 
 
+def test_the_parsers_reason_is_given_and_not_its_heading(command, tmp_path):
+    text = """g (float length) => (int64[n] y) <int64 zero = {0}, int64 one = {1}> {
+        whole = Cast<to=7>(length)  y = Range(zero, whole, one) }"""
+    onnx.save(parse(text), tmp_path / "m.onnx")
+    message = command("run", "m.onnx", *RTX).finding["message"]
+    assert "Error Code" in message and "Invalid Node" not in message
+
+
 @pytest.mark.parametrize("flags", [[], ["--good", FIXTURES / "unbuildable_output/o1.onnx"]])
 def test_an_output_that_breaks_the_build_is_the_trigger(run_fixture, flags):
     result = run_fixture("unbuildable_output", *RTX, *flags, model="o3")

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import onnx
 
+from bisect_trt.engines.keys import tensors_digest
 from bisect_trt.engines.reference import noise
 from bisect_trt.engines.reference.kernels import Kernel, Kernels, NoResultError
 from bisect_trt.experiment import Experiment
@@ -40,9 +41,15 @@ class Interpreter:
         self.kernels = kernels
         self.float32_bits = float32_bits
         self._promoted: dict[int, onnx.NodeProto] = {}
+        self._draws: dict[tuple[int, str], list[Any]] = {}
 
     def __call__(self, experiment: Experiment, question: Question) -> Evaluation:
         return _Pass(self, experiment, question).run()
+
+    def first_draw(self, index: int, values: Sequence[Any], results: list[Any]) -> list[Any]:
+        """A random node gives the same in every pass, so that sizes which hang on it stay put."""
+        arrays = {str(i): value for i, value in enumerate(values) if isinstance(value, np.ndarray)}
+        return self._draws.setdefault((index, tensors_digest(arrays)), results)
 
     def promoted(self, index: int) -> onnx.NodeProto:
         """ORT's own FP16 kernels drop some roundings and keep others, so none of them is used."""
@@ -132,6 +139,8 @@ class _Pass:
             return {}
         if substituted:
             self.substituted.append(node.name)
+        if index in graph.random:
+            results = self.interpreter.first_draw(index, values, results)
         results = [_widen(result) for result in results]
         if self.question.narrow:
             formats = [self._format(index, name) for name in writes]

@@ -1,0 +1,66 @@
+"""An error that only our own cuts and splices give is blamed on no node of the user's."""
+
+import numpy as np
+import pytest
+
+from benchmarks.simulation.harness import simulate
+from bisect_trt.experiment import Outcome, Status
+from tests.support import TamperedEngine, named, parse
+
+X = {"x": np.random.default_rng(0).standard_normal((4, 8)).astype(np.float32)}
+CHAIN = (
+    "g (float[4,8] x) => (float[4,8] y) "
+    "{{ before = Sin(x)  middle = {}(before)  near = Abs(middle)  far = Cos(near)  y = Neg(far) }}"
+)
+
+
+def refusal(message, **more):
+    return Outcome(Status.PARSE_ERROR, stage="parse", message=message, **more)
+
+
+def objects_to_inputs(node, build):
+    """As TensorRT does when a size is worked out from a float that it is fed."""
+    fed = [value.name for value in build.model.graph.input if value.name != "x"]
+    if node.name == "far" and fed:
+        return refusal(f"Network input {fed[0]} is a shape tensor")
+    if node.domain:
+        node.op_type, node.domain = "Erf", ""
+
+
+@pytest.mark.parametrize("operator", ["RandomNormalLike", "acme.Swirl"])
+def test_a_model_that_fails_only_once_we_feed_it_values_is_inconclusive(operator):
+    findings = simulate(parse(CHAIN.format(operator)), X, TamperedEngine(objects_to_inputs))
+    assert (findings.verdict, findings.findings) == ("inconclusive", ())
+    assert "Network input middle" in findings.summary
+
+
+def test_a_random_operator_that_the_engine_refuses_is_named():
+    engine = TamperedEngine(lambda node, _: refusal("no") if node.name == "middle" else None)
+    findings = simulate(parse(CHAIN.format("RandomNormalLike")), X, engine)
+    assert (findings.verdict, named(findings)) == ("fails", [["middle"]])
+
+
+def test_an_error_about_a_value_fed_in_place_of_a_refused_node_ends_the_search():
+    def edit(node, build):
+        if node.name == "middle":
+            return refusal("no", named_nodes={"middle": "no"})
+        return objects_to_inputs(node, build)
+
+    findings = simulate(parse(CHAIN.format("Tanh")), X, TamperedEngine(edit))
+    assert (findings.verdict, named(findings)) == ("fails", [["middle"]])
+    assert not findings.complete and "more to find" in findings.warnings[0]
+
+
+def test_a_size_that_hangs_on_a_random_draw_is_the_same_in_every_cut():
+    model = parse("""g (float[4,8] x) => (float[n] y) <float zero = {0}> {
+        draw = RandomNormalLike(x)  heads = Greater(draw, zero)  at = NonZero(heads)
+        left = Cast<to=1>(at)  right = Cast<to=1>(at)  bad = Add(left, right)  y = Neg(bad) }""")
+    sizes = set()
+
+    def edit(node, build):
+        if node.name == "bad":
+            sizes.update(v.shape for n, v in build.experiment.feeds.items() if n != "x" and v.ndim)
+            return Outcome(Status.RUN_ERROR, stage="run", message="no")
+
+    assert named(simulate(model, X, TamperedEngine(edit))) == [["bad"]]
+    assert len(sizes - {(4, 8)}) == 1
