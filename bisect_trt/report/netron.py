@@ -18,30 +18,43 @@ PRODUCER = "bisect-trt neighbourhood"
 def neighbourhood(findings: Findings) -> onnx.ModelProto | None:
     nodes: dict[str, onnx.NodeProto] = {}
     tensors: dict[str, TensorInfo] = {}
+    labels: dict[str, str] = {}
     culprits = {node.name: finding for finding in findings.findings for node in finding.nodes}
     pictures = [finding.picture for finding in findings.findings if finding.picture]
     for picture in pictures:
-        notes = {p.tensor: text.error_of(p) for p in picture.points if p.state}
+        errors = {p.tensor: text.error_of(p) for p in picture.points if p.state}
         layers = picture.layers[0].layers if picture.layers else ()
         fused = {name: " + ".join(layer) for layer in layers for name in layer}
         for node in picture.nodes:
             tensors.update((tensor.name, tensor) for tensor in (*node.inputs, *node.outputs))
-            nodes[node.name] = _annotated(node, culprits.get(node.name), notes, fused)
+            nodes[node.name] = _annotated(node, culprits.get(node.name), errors, fused)
+            for tensor in node.outputs[:1] if node.name in culprits else ():
+                labels[text.printable(tensor.name)] = _label(tensor.name, errors.get(tensor.name))
     if not nodes:
         return None
     made = {name for node in nodes.values() for name in node.output}
-    read = {name for node in nodes.values() for name in node.input}
+    inner = made.intersection(name for node in nodes.values() for name in node.input) - set(labels)
     values = {text.printable(name): _value(tensor) for name, tensor in tensors.items()}
+    for name, label in labels.items():
+        values[name].name = label
+    for names in (names for node in nodes.values() for names in (node.input, node.output)):
+        names[:] = [labels.get(name, name) for name in names]
     graph = helper.make_graph(
         list(nodes.values()),
         "neighbourhood",
         [value for name, value in values.items() if name not in made],
-        [value for name, value in values.items() if name not in read],
+        [value for name, value in values.items() if name in made and name not in inner],
         doc_string=text.printable(findings.summary),
-        value_info=[value for name, value in values.items() if name in made and name in read],
+        value_info=[value for name, value in values.items() if name in inner],
     )
     opsets = [helper.make_opsetid("", min(max(pictures[0].opset, 1), 1000))]
     return helper.make_model(graph, producer_name=PRODUCER, opset_imports=opsets, ir_version=10)
+
+
+def _label(tensor: str, error: str | None) -> str:
+    """At first Netron shows no node's name, but each output's, from its last slash on."""
+    size = f", error {error.replace('/', ' or ')}" if error else ""
+    return text.printable(f"{tensor} ← CULPRIT{size}")
 
 
 def _annotated(

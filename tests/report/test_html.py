@@ -75,6 +75,9 @@ def test_run_and_show_write_the_same_pictures(run_fixture, command, tmp_path):
     culprits = [node for node in model.graph.node if node.name.startswith("CULPRIT ")]
     assert len(culprits) == 9 < len(model.graph.node) and not model.graph.initializer
     assert "error: " in culprits[-1].doc_string
+    labelled = [value.name for value in model.graph.output if "CULPRIT" in value.name]
+    assert labelled == [node.output[0] for node in culprits]
+    assert labelled[-1] == "bias_out ← CULPRIT, error 2"
 
 
 def test_a_file_that_is_not_our_report_is_never_replaced(run_fixture, tmp_path):
