@@ -10,8 +10,9 @@ from typing import Any
 
 import numpy as np
 
+from bisect_trt.experiment import BuildConfig
 from bisect_trt.graph.types import dimensions
-from bisect_trt.inputs.trtexec import show_shapes
+from bisect_trt.inputs.trtexec import show_config, show_shapes
 from bisect_trt.numerics.compare import State
 from bisect_trt.numerics.rounding import convert, is_float
 from bisect_trt.numerics.symptom import WrongTensor
@@ -52,29 +53,10 @@ def script_settings(scene: Scene, seen: Sighting, timeout: float) -> dict[str, A
 
 
 def commands(settings: Mapping[str, Any], inputs: list[str]) -> dict[str, str]:
-    builder, ranges = settings["builder"], settings["profiles"][settings["profile"]]
+    config, ranges = _config(settings), settings["profiles"][settings["profile"]]
     rtx = settings["engine"] == "tensorrt-rtx"
-    trtexec = ["tensorrt_rtx" if rtx else "trtexec", "--onnx=model.onnx"]
-    polygraphy = ["polygraphy", "run", "model.onnx", "--trt"]
-
-    def both(theirs: str, ours: str) -> None:
-        trtexec.extend(theirs.split())
-        polygraphy.extend(ours.split())
-
-    both(*(("", "--tf32") if builder["tf32"] else ("--noTF32", "")))
-    for flag in {"fp16", "bf16"} & builder.keys():
-        both(f"--{flag}", f"--{flag}")
-    if settings["strongly_typed"]:
-        both("--stronglyTyped", "--strongly-typed")
-    if (level := builder.get("builder_optimization_level")) is not None:
-        both(f"--builderOptimizationLevel={level}", f"--builder-optimization-level {level}")
-    if size := settings["workspace_bytes"]:
-        both(f"--memPoolSize=workspace:{size >> 20}", f"--pool-limit workspace:{size}")
-    if builder.get("sparse_weights"):
-        both("--sparsity=enable", "--sparse-weights")
-    for plugin in settings["plugins"]:
-        trtexec.append(f"--staticPlugins={Path(plugin).name}")
-        polygraphy += ["--plugins", Path(plugin).name]
+    trtexec = ["tensorrt_rtx" if rtx else "trtexec", "--onnx=model.onnx", *show_config(config)]
+    polygraphy = ["polygraphy", "run", "model.onnx", "--trt", *_for_polygraphy(config)]
     for position, bound in enumerate(_BOUNDS if ranges else ()):
         shapes = {name: bounds[position] for name, bounds in ranges.items()}
         trtexec.append(f"--{bound}Shapes={show_shapes(shapes)}")
@@ -97,6 +79,33 @@ def commands(settings: Mapping[str, Any], inputs: list[str]) -> dict[str, str]:
         polygraphy += ["--load-outputs", "expected.json", "--rtol", "0", "--atol", atol]
     switch = "POLYGRAPHY_USE_TENSORRT_RTX=1 " if rtx else ""
     return {"trtexec": shlex.join(trtexec), "Polygraphy": switch + shlex.join(polygraphy)}
+
+
+def _config(settings: Mapping[str, Any]) -> BuildConfig:
+    builder = settings["builder"]
+    return BuildConfig(
+        precision=next((flag for flag in ("fp16", "bf16") if flag in builder), ""),
+        tf32=builder["tf32"],
+        strongly_typed=settings["strongly_typed"],
+        optimization_level=builder.get("builder_optimization_level"),
+        workspace_bytes=settings["workspace_bytes"],
+        sparse_weights=builder.get("sparse_weights", False),
+        plugins=tuple(Path(plugin).name for plugin in settings["plugins"]),
+    )
+
+
+def _for_polygraphy(config: BuildConfig) -> list[str]:
+    level, workspace = config.optimization_level, config.workspace_bytes
+    asked = {
+        "--tf32": config.tf32,
+        f"--{config.precision}": config.precision,
+        "--strongly-typed": config.strongly_typed,
+        f"--builder-optimization-level {level}": level is not None,
+        f"--pool-limit workspace:{workspace}": workspace,
+        "--sparse-weights": config.sparse_weights,
+    }
+    flags = [word for flag, on in asked.items() if on for word in flag.split()]
+    return flags + ["--plugins", *config.plugins] * bool(config.plugins)
 
 
 def _profiles(scene: Scene) -> list[dict[str, Any]]:

@@ -5,21 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from bisect_trt.experiment import BuildConfig, Profile
-from bisect_trt.inputs.trtexec import show_shapes
+from bisect_trt.inputs.trtexec import show_config, show_shapes
 
 
 def build_flags(config: BuildConfig, profiles: Sequence[Profile]) -> tuple[str, ...]:
-    level, workspace = config.optimization_level, config.workspace_bytes
-    asked = {
-        f"--{config.precision}": config.precision,
-        "--stronglyTyped": config.strongly_typed,
-        "--noTF32": not config.tf32,
-        f"--builderOptimizationLevel={level}": level is not None,
-        f"--memPoolSize=workspace:{(workspace or 0) >> 20}": workspace,
-        "--sparsity=enable": config.sparse_weights,
-    }
-    flags = [flag for flag, on in asked.items() if on]
-    flags += [f"--staticPlugins={plugin}" for plugin in config.plugins]
+    flags = show_config(config)
     for number, profile in enumerate(profiles):
         flags += [f"--profile={number}"] * (len(profiles) > 1)
         for position, bound in enumerate(("min", "opt", "max")):

@@ -1,4 +1,4 @@
-"""Reads a pasted trtexec command line. No flag is dropped in silence."""
+"""trtexec's flags, read and written. No flag of a pasted line is dropped in silence."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from bisect_trt.errors import InputError
+from bisect_trt.experiment import BuildConfig
 
 # These change what trtexec prints, saves or times, and never the numbers.
 _HARMLESS = frozenset(
@@ -124,3 +125,17 @@ def _honour(command: TrtexecCommand, name: str, value: str) -> bool:
 
 def show_shapes(shapes: Mapping[str, Sequence[int]]) -> str:
     return ",".join(f"{name}:{'x'.join(map(str, shape))}" for name, shape in shapes.items())
+
+
+def show_config(config: BuildConfig) -> list[str]:
+    level, workspace = config.optimization_level, config.workspace_bytes
+    asked = {
+        f"--{config.precision}": config.precision,
+        "--stronglyTyped": config.strongly_typed,
+        "--noTF32": not config.tf32,
+        f"--builderOptimizationLevel={level}": level is not None,
+        f"--memPoolSize=workspace:{(workspace or 0) >> 20}": workspace,
+        "--sparsity=enable": config.sparse_weights,
+    }
+    flags = [flag for flag, on in asked.items() if on]
+    return flags + [f"--staticPlugins={plugin}" for plugin in config.plugins]
