@@ -163,6 +163,10 @@ class Finding:
     versions: tuple[VersionResult, ...] = ()
     picture: Picture | None = field(default=None, repr=False)
 
+    def __repr__(self) -> str:
+        proven = "proven" if self.proven else "not proven"
+        return f"<Finding {self.kind}, {proven}: {self.summary!r}>"
+
 
 @dataclass(frozen=True)
 class BuildRecord:

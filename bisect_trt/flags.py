@@ -69,6 +69,7 @@ def add_problem_flags(parser: argparse.ArgumentParser, model: str = "the ONNX fi
         metavar="0-5",
         help="the builder's level",
     )
+    add("--sparse-weights", action="store_true", help="as --sparsity=enable")
     add("--workspace", metavar="SIZE", help="the workspace limit: MiB, or 4G")
     add("--timing-cache", "--timingCacheFile", metavar="FILE", help="read, and never written")
     add("--plugins", "--staticPlugins", **repeated("LIBRARY"), help="a plugin library; repeatable")

@@ -6,7 +6,7 @@ import dataclasses
 import html
 import os
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -87,7 +87,7 @@ def run(
     given = Given(
         [] if files else [_stored(s, f"sample {n}") for n, s in enumerate(samples, 1)],
         [] if from_file or expected is None else _stored(expected, "expected"),
-        judge,
+        judge and _on_copies(judge),
         own,
     )
     with tempfile.TemporaryDirectory(prefix="bisect-trt-") as folder:
@@ -108,15 +108,22 @@ def _request(model: Path, options: Mapping[str, Any]) -> Request:
     """By way of the flags, so that both are checked alike."""
 
     def written(value: Any) -> Any:
-        if isinstance(value, Mapping) and any(isinstance(v, Sequence) for v in value.values()):
+        if isinstance(value, Mapping) and all(isinstance(v, Iterable) for v in value.values()):
             return show_shapes(value)
         return list(map(written, value)) if isinstance(value, list | tuple) else value
 
     known = {field.name for field in dataclasses.fields(Request)}
     for name in options.keys() - known:
         raise TypeError(f"run() got an unexpected keyword argument '{name}'")
+    if isinstance(settings := options.get("provider_option"), Mapping):
+        options = {**options, "provider_option": [f"{k}={v}" for k, v in settings.items()]}
     chosen = {name: written(value) for name, value in options.items() if value is not None}
     return parse_flags(model, Request(model, **chosen).flags(), "The options")
+
+
+def _on_copies(judge: Judge) -> Judge:
+    """A judge that works in place must not change the values that the search goes on with."""
+    return lambda name, expected, actual: bool(judge(name, expected.copy(), actual.copy()))
 
 
 def _stored(sample: Any, label: str) -> list[Stored]:
@@ -133,7 +140,8 @@ def _stored(sample: Any, label: str) -> list[Stored]:
             array.dtype.kind == "O" and not all(isinstance(i, str) for i in array.flat)
         ):
             raise InputError(f"'{name}' in {label} is not a tensor.", "Give an array of numbers.")
-        stored.append(Stored(str(name), array, Path(label), untyped=not hasattr(value, "dtype")))
+        untyped = not hasattr(value, "dtype")
+        stored.append(Stored(str(name), array, Path(label), untyped=untyped, in_memory=True))
     return stored
 
 

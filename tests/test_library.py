@@ -8,6 +8,8 @@ import onnx
 import pytest
 
 import bisect_trt
+from bisect_trt.cli.main import make_parser
+from bisect_trt.library import _request
 from tests.support import FIXTURES, environment, named, parse, session_of
 
 MODEL, INPUT = FIXTURES / "sign_flip/model.onnx", FIXTURES / "sign_flip/bug.npy"
@@ -81,6 +83,41 @@ def test_a_judge_decides_what_is_good_enough():
     monotone, reversing = Own(("Tanh", "Sigmoid")), Own(("Tanh", "Neg"))
     assert bisect_trt.run(parse(CHAIN), X, candidate=monotone, judge=same_top).verdict == "agree"
     assert named(bisect_trt.run(parse(CHAIN), X, candidate=reversing, judge=same_top)) == [["b"]]
+
+
+def test_a_judge_that_works_in_place_disturbs_nothing():
+    def careless(name, expected, actual):
+        actual -= expected
+        expected[:] = 0
+        return abs(actual).max() < 1e-3
+
+    assert bisect_trt.run(parse(CHAIN), X, candidate=Own(), judge=careless).verdict == "agree"
+    result = bisect_trt.run(parse(CHAIN), X, candidate=Own(("Tanh", "Sin")), judge=careless)
+    assert repr(result.findings) == "(<Finding operator, proven: 'b is wrong on own 2.'>,)"
+
+
+def test_an_engine_may_return_its_only_output_bare():
+    class Bare(Own):
+        def build(self, model):
+            run = super().build(model)
+            return lambda feeds: values[0] if len(values := run(feeds)) == 1 else values
+
+    assert named(bisect_trt.run(parse(CHAIN), X, candidate=Bare(("Tanh", "Sin")))) == [["b"]]
+
+
+def test_every_option_becomes_a_flag_that_the_command_takes():
+    options = {"sparse_weights": True, "provider_option": {"trt_cache": "a b", "level": 3}}
+    request = _request(MODEL, {**options, "max_shapes": {"x": np.array([2, 8])}})
+    assert request.sparse_weights and request.provider_option == ["trt_cache=a b", "level=3"]
+    assert request.max_shapes == ["x:2x8"]
+    assert vars(_request(MODEL, {})).keys() <= vars(make_parser().parse_args(["run", "m"])).keys()
+
+
+@pytest.mark.parametrize("inputs", [[X, X], {"a": X}])
+def test_advice_about_arrays_is_in_python_and_not_in_flags(inputs):
+    model = parse("g (float[4,8] a, float[4,8] b) => (float[4,8] y) { y = Add(a, b) }")
+    with pytest.raises(bisect_trt.BisectError, match="or a tuple in the model's order"):
+        bisect_trt.run(model, inputs, candidate=Own())
 
 
 def test_samples_shapes_and_expected_outputs_come_as_python_values():

@@ -54,6 +54,7 @@ class CustomEngine:
             results = self._runner({name: np.array(value) for name, value in feeds.items()})
         except Exception as error:
             return _refusal(Status.RUN_ERROR, "run", error)
+        results = [results] if hasattr(results, "shape") else results
         if isinstance(results, list | tuple) and len(results) == len(self._outputs):
             results = dict(zip(self._outputs, results, strict=True))
         if not isinstance(results, Mapping) or any(name not in results for name in self._outputs):

@@ -16,6 +16,9 @@ from bisect_trt.inputs.conform import Slot, conform, show_shape
 from bisect_trt.inputs.files import Stored, read_samples
 
 _POSITIONAL = re.compile(r"(arr_\d+)?")
+_IN_PYTHON = (
+    "Give a mapping from names, or a tuple in the model's order. A list is several samples."
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -107,8 +110,10 @@ def bind(
         else:
             notes.append(f"Ignored '{tensor.name}' in {tensor.path}: the model has no such input.")
     if missing:
+        in_memory = any(tensor.in_memory for tensor in stored)
         raise InputError(
-            f"No value was given for the input '{missing[0]}'.", f"Add --input {missing[0]}=FILE."
+            f"No value was given for the input '{missing[0]}'.",
+            _IN_PYTHON if in_memory else f"Add --input {missing[0]}=FILE.",
         )
     feeds = {
         slot.name: conform(paired[slot.name], slot, notes, hints.get(slot.name))
@@ -136,10 +141,11 @@ def _pair(
     spare = [tensor for tensor in rest if tensor not in unnamed]
     free = [name for name in names if name not in paired]
     if unnamed and len(unnamed) != len(free):
+        flag = "--input" if role == "input" else "--expected"
         raise InputError(
             f"{unnamed[0].path} does not say which {role} it is for, and the model has "
             f"{len(names)}: {', '.join(names) or 'none'}.",
-            f"Name each with --{'input' if role == 'input' else 'expected'} NAME=FILE.",
+            _IN_PYTHON if unnamed[0].in_memory else f"Name each with {flag} NAME=FILE.",
         )
     if all(tensor.name for tensor in unnamed):
         unnamed.sort(key=lambda tensor: int(tensor.name[4:]))

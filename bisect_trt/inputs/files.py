@@ -43,6 +43,7 @@ class Stored:
     raw: bool = False  # Bytes, with no type or shape.
     expected: bool = False  # Its file says that it is an output.
     untyped: bool = False  # Written as text, so its type is ours to choose.
+    in_memory: bool = False  # From a caller in Python, to whom advice about flags is no use.
 
 
 def read_samples(path: Path, role: str = "input") -> list[list[Stored]]:
