@@ -44,8 +44,8 @@ class Experiment:
     """Some nodes of one graph, by index, with values for what they read.
 
     A feed or constant replaces that tensor for every reader, even if its producer is among the
-    nodes. Experiments that differ only in feed values or the fields after `build_trial` share
-    one engine.
+    nodes. Experiments that differ only in feed values or the fields from `run_trial` to `timed`
+    share one engine.
     """
 
     nodes: frozenset[int]
@@ -63,6 +63,7 @@ class Experiment:
     profile: int = 0
     specialized: bool = False  # Kernels compiled for this very shape, where the engine has them.
     timed: bool = False  # Also measure the engine's latency.
+    parse_only: bool = False  # With `build_only`: the engine may stop once it has parsed.
 
 
 class Status(enum.Enum):

@@ -98,6 +98,7 @@ class Casebook:
         sizes = len(experiment.nodes), len(experiment.outputs)
         status, seconds = event.outcome.status.value, round(event.seconds, 2)
         said = f"{status}: {first_line(event.outcome.message, 200)}" * event.outcome.failed
+        said = said or "it parses" * experiment.parse_only
         record = BuildRecord(self._step, *sizes, status, seconds, said)
         self._unexplained = not said
         self.set(experiments=(*self._findings.experiments, record))

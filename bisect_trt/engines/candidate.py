@@ -109,6 +109,7 @@ class WorkerEngine:
             unfused=experiment.unfused,
             fresh=experiment.build_trial > 0,
             build_only=experiment.build_only,
+            parse_only=experiment.parse_only,
             engine_file=str(build.load_plan or experiment.engine_file),
             save_plan=str(build.save_plan or ""),
             timing_cache=str(build.timing_cache or ""),

@@ -40,6 +40,7 @@ def engine_key(build: Build, weights: str) -> str:
         experiment.build_only,
         experiment.engine_file and file_digest(experiment.engine_file),
         experiment.build_trial,
+        *["parse only"] * experiment.parse_only,
     )
 
 

@@ -51,10 +51,11 @@ class Failure:
 def smallest_failing(scene: Scene, failure: Failure) -> Part | None:
     """None if a timeout turns out to belong to no small part."""
     graph = scene.graph
+    at_parser = failure.stage == "parse" and scene.experiment.build_only
 
     def fails(part: Part) -> Collection[str] | None:
         cut = scene.cut(part.nodes, part.keep)
-        if cut is None or not failure.shown_by(graph, cut.attempt()):
+        if cut is None or not failure.shown_by(graph, cut.attempt(parse_only=at_parser)):
             return None
         scene.lab.listener.suspects([graph.nodes[index].name for index in sorted(part.nodes)])
         return ()

@@ -49,18 +49,3 @@ def test_an_error_about_a_value_fed_in_place_of_a_refused_node_ends_the_search()
     findings = simulate(parse(CHAIN.format("Tanh")), X, TamperedEngine(edit))
     assert (findings.verdict, named(findings)) == ("fails", [["middle"]])
     assert not findings.complete and "more to find" in findings.warnings[0]
-
-
-def test_a_size_that_hangs_on_a_random_draw_is_the_same_in_every_cut():
-    model = parse("""g (float[4,8] x) => (float[n] y) <float zero = {0}> {
-        draw = RandomNormalLike(x)  heads = Greater(draw, zero)  at = NonZero(heads)
-        left = Cast<to=1>(at)  right = Cast<to=1>(at)  bad = Add(left, right)  y = Neg(bad) }""")
-    sizes = set()
-
-    def edit(node, build):
-        if node.name == "bad":
-            sizes.update(v.shape for n, v in build.experiment.feeds.items() if n != "x" and v.ndim)
-            return Outcome(Status.RUN_ERROR, stage="run", message="no")
-
-    assert named(simulate(model, X, TamperedEngine(edit))) == [["bad"]]
-    assert len(sizes - {(4, 8)}) == 1

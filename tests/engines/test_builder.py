@@ -45,7 +45,9 @@ def test_the_parsers_reason_is_given_and_not_its_heading(command, tmp_path):
     text = """g (float length) => (int64[n] y) <int64 zero = {0}, int64 one = {1}> {
         whole = Cast<to=7>(length)  y = Range(zero, whole, one) }"""
     onnx.save(parse(text), tmp_path / "m.onnx")
-    message = command("run", "m.onnx", *RTX).finding["message"]
+    result = command("run", "m.onnx", *RTX)
+    message = result.finding["message"]
+    assert result.named == [["whole", "y"]] and result.finding["proven"]
     assert "Error Code" in message and "Invalid Node" not in message
 
 

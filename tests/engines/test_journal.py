@@ -168,3 +168,11 @@ def test_a_journal_stored_by_a_release_still_answers(tmp_path):
     shutil.copytree(ROOT / "tests/stored/journal-1", tmp_path / "j")
     outcome, built = ask(tmp_path / "j")
     assert outcome.tensors["y"].tolist() == [-1, -2] and not built
+
+
+def test_a_kept_parser_error_comes_back_with_its_reason_first(tmp_path):
+    said = "Invalid Node - y\nThe reason."
+    refusal = Outcome(Status.PARSE_ERROR, stage="parse", message=said, named_nodes={"y": said})
+    ask(tmp_path, engine=TamperedEngine(lambda node, build: refusal))
+    outcome, built = ask(tmp_path)
+    assert (outcome.message, outcome.named_nodes["y"], built) == ("The reason.",) * 2 + (False,)

@@ -5,7 +5,11 @@ import onnx
 import pytest
 
 from benchmarks.simulation.harness import simulate
-from bisect_trt.experiment import EngineInfo
+from bisect_trt.engines.reference.interpreter import Interpreter
+from bisect_trt.engines.reference.kernels import Kernels
+from bisect_trt.experiment import EngineInfo, Experiment
+from bisect_trt.graph.index import Graph
+from bisect_trt.numerics.evaluation import Question
 from tests.support import TamperedEngine, named, parse, swapping
 
 
@@ -63,3 +67,14 @@ def test_the_reference_computes_a_half_model_in_float32():
     findings = simulate(model, {"x": np.array([300], np.float16)}, swapping("square", "Mul"))
     said = " ".join((*findings.warnings, findings.summary))
     assert "square reaches 9e+04; FP16 ends at 65504" in said
+
+
+def test_a_random_node_draws_the_same_in_every_pass(tmp_path):
+    graph = Graph(parse("g (float[n] x) => (float[n] y) { y = RandomNormalLike(x) }"), tmp_path)
+    reference = Interpreter(graph, Kernels(), 14)
+
+    def draw(size):
+        experiment = Experiment(frozenset({0}), ("y",), {"x": np.zeros(size, np.float32)})
+        return reference(experiment, Question()).tensors["y"].tolist()
+
+    assert draw(8) == draw(8) and len(draw(3)) == 3

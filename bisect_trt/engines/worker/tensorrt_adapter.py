@@ -77,6 +77,8 @@ class Adapter:
 
         self.channel.enter("parse")
         builder, network, parser = self._parse(request)
+        if request.get("parse_only"):
+            return {}
         self.channel.enter("build")
         pinned = not self.rtx and not request["fresh"]
         plan = self._attempt(
