@@ -194,7 +194,7 @@ def _settle(
     scene, graph, outcome = refusal.scene, refusal.scene.graph, refusal.outcome
     evidence = book.cases[number].finding.evidence[:1]
     if refusal.reasons:
-        named = Evidence("parser_names_it", True, "the parser names it in the whole model")
+        named = Evidence("parser_names_it", True, "the parser names it inside the model too")
         book.amend(number, proven=True, evidence=(*evidence, named))
         return
     if not cured:

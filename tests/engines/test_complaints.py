@@ -1,0 +1,23 @@
+import pytest
+
+from bisect_trt.engines.complaints import reason_first
+from bisect_trt.experiment import Outcome, Status
+
+
+@pytest.mark.parametrize(
+    ("said", "first_line"),
+    [
+        ("Invalid Node - /a/Range\nThe reason.", "The reason."),
+        ("Invalid Node - /a/Range\n", "Invalid Node - /a/Range"),
+        (
+            "Myelin ([shape.cpp:1: check] \nError during shape inference of\ny = f(x)\n"
+            "Error is:\nSizes differ)\nInvalid engine",
+            "Myelin ([shape.cpp:1: check] Sizes differ)",
+        ),
+        ("The reason.\nError is:\nA later one.", "The reason."),
+    ],
+)
+def test_the_reason_comes_first_however_often_it_is_asked_for(said, first_line):
+    once = reason_first(Outcome(Status.BUILD_ERROR, message=said))
+    assert once.message.splitlines()[0] == first_line
+    assert reason_first(once).message == once.message
