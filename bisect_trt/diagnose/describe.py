@@ -22,6 +22,7 @@ from bisect_trt.search.scene import Scene
 
 _WORST_ELEMENTS = 5
 _MOST_NEIGHBOURS = 14
+_MOST_PLACES = 2
 _LONGEST_ATTRIBUTE = 120
 
 
@@ -110,12 +111,24 @@ def path_to(scene: Scene, start: Collection[str], output: str, most: int = 6) ->
 
 
 def neighbourhood(scene: Scene, culprits: Collection[int]) -> set[int]:
-    """The culprits, and as many rings of nodes around them as a picture has room for."""
-    graph, core = scene.graph, sorted(culprits)[:_MOST_NEIGHBOURS]
-    data = scene.nodes - graph.derived
+    """The culprits, and as many rings of nodes around them as a picture has room for.
+
+    Of one fault in many places, only the first place.
+    """
+    graph, data = scene.graph, scene.nodes - scene.graph.derived
+
+    def step(index: int) -> frozenset[int]:
+        return data.intersection(graph.neighbours(index))
+
+    left = set(culprits)
+    places: list[set[int]] = []
+    while left and len(places) <= _MOST_PLACES:
+        places.append(spread([min(left)], lambda i: spread([i], step, 2).intersection(culprits)))
+        left -= places[-1]
+    core = sorted(places[0] if len(places) > _MOST_PLACES else culprits)[:_MOST_NEIGHBOURS]
     near = set(core)
     for radius in (1, 2, 3)[: 3 if len(core) == 1 else 2]:
-        wider = spread(core, lambda index: data.intersection(graph.neighbours(index)), radius)
+        wider = spread(core, step, radius)
         near = wider if len(wider) <= _MOST_NEIGHBOURS * (1 + (radius == 1)) else near
     return near
 

@@ -87,9 +87,12 @@ def _points(case: Case, wanted: Sequence[str], thorough: bool) -> tuple[Point, .
     if thorough:
         sampled = _within_budget(scene, names)
         envelopes = scene.truth.ask(sampled, Question(trials=2)).envelopes
-        noise.update((n, max(found.bulk, noise.get(n, 0))) for n, found in envelopes.items())
+        # Judged with no envelope, a tensor's noise is one rounding, which would dent the band.
+        noise = {n: size for n, size in noise.items() if size > 2.0 ** -scene.truth.bits(n)}
+        for name, envelope in envelopes.items():
+            noise[name] = max(envelope.bulk, measured[name].noise if name in measured else 0)
         carried = _carried(case, [name for name in sampled if name not in measured], noise)
-        names = [name for name in names if name in noise]
+        names = [name for name in names if name in noise or name in measured]
 
     def point(name: str) -> Point:
         found = measured.get(name) or carried.get(name)

@@ -124,6 +124,8 @@ def fix_rows(
     latency = ", ".join(f"{1e3 * s:.3g} ms {when}" for when, s in timings.items() if s)
     share = f"{len(fix.float32_nodes)} of {findings.model.get('nodes', '?')} nodes"
     tried = [f"{a.remedy}: {a.result}" for a in fix.attempts if a.result not in ("works", "builds")]
+    if fix.changes:
+        tried = [line.replace(f"{fix.changes[0]}; ", "the first change; ", 1) for line in tried]
     older = shlex.join(fix.older_flags)
     if len(older) > most_characters:
         older = "see `fix.older_flags` in the JSON"

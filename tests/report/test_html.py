@@ -16,9 +16,10 @@ from benchmarks.simulation.networks import Network
 from benchmarks.simulation.rules import Rule
 from bisect_trt import findings
 from bisect_trt.diagnose.pictures import illustrate
+from bisect_trt.experiment import Outcome, Status
 from bisect_trt.report.files import write_html
 from bisect_trt.report.html.page import render
-from tests.support import ON_ORT, ROOT, parse, swapping
+from tests.support import ON_ORT, ROOT, TamperedEngine, parse, swapping
 
 HOSTILE = '</title></svg><script>alert(1)</script><img src=x onerror="alert(1)">\x1b[2J'
 
@@ -94,6 +95,23 @@ def test_the_wrong_engine_stands_beside_the_right_one(triggered):
     trigger = finding.triggered_by[0].replace("t", "n")
     assert trigger in right.without and not wrong.without
     assert not set(right.without) & {name for layer in right.layers for name in layer}
+
+
+def test_of_one_fault_in_many_places_the_first_is_drawn_with_its_neighbours():
+    blocks = (
+        f"a{i} = Abs(t{i})  b{i} = Sin(a{i})  c{i} = Neg(b{i})  t{i + 1} = Erf(c{i})"
+        for i in range(20)
+    )
+    model = parse(f"g (float[3] t0) => (float[3] t20) {{ {'  '.join(blocks)} }}")
+
+    def refuse(node, build):
+        sines = {n.name: "no" for n in build.model.graph.node if n.op_type == "Sin"}
+        return sines and Outcome(Status.PARSE_ERROR, stage="parse", named_nodes=sines)
+
+    found = illustrated(model, {"t0": np.ones(3, np.float32)}, TamperedEngine(refuse))
+    drawn = [node.name for node in found.findings[0].picture.nodes]
+    assert drawn == ["a0", "b0", "c0", "t1", "a1"]
+    assert "19 more of its nodes lie elsewhere" in Page(render(found)).text
 
 
 def test_the_heat_maps_show_the_one_wrong_element(hostile):

@@ -76,7 +76,9 @@ def depth_chart(finding: Finding, points: Sequence[Point]) -> Element | None:
         level = _NON_FINITE_ROW if point.error is None else y(point.error)
         parts.append(_mark(point, x(point.depth), level))
     title = "Error against depth"
-    return figure(title, svg(_WIDTH, _HEIGHT, title, *parts), _CAPTION)
+    between_runs = any(item.check == "runs_part_here" for item in finding.evidence)
+    caption = _CAPTION + " Inner tensors are compared between two runs." * between_runs
+    return figure(title, svg(_WIDTH, _HEIGHT, title, *parts), caption)
 
 
 def _mark(point: Point, x: float, y: float) -> Element:

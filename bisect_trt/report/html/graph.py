@@ -22,6 +22,7 @@ def graphs(finding: Finding, picture: Picture) -> list[Element]:
     culprits = {node.name for node in finding.nodes}
     errors = {point.tensor: point for point in picture.points if point.state}
     engines = picture.layers[:2] or (Fusion("Around the culprit", ()),)
+    undrawn = len(culprits.difference(node.name for node in nodes))
     figures = []
     for position, engine in enumerate(engines if nodes else ()):
         absent = engine.without
@@ -29,6 +30,7 @@ def graphs(finding: Finding, picture: Picture) -> list[Element]:
         caption = ["A dashed box is one layer of the engine."] * bool(engine.layers)
         caption += ["Dotted nodes are not in this one."] * bool(absent)
         caption += ["Heavy borders mark the culprit."] * (not position)
+        caption += [f"{undrawn} more of its nodes lie elsewhere."] * bool(undrawn and not position)
         figures.append(
             figure(engine.title[:1].upper() + engine.title[1:], drawn, " ".join(caption))
         )
@@ -118,15 +120,15 @@ def _node(node: NodeInfo, place: Place, point: Point | None, style: str) -> Elem
         said = f"{'✓' if state == 'right' else '✗'} {size}"
     strength = 1.0 if point is None or point.error is None else min(point.error, 1.0) ** 0.3
     box = {"x": x, "y": y, "width": _NODE_WIDTH, "height": _NODE_HEIGHT, "rx": 5}
+    room = 14 if said else 24
+    operator = node.op_type if len(node.op_type) <= room else node.op_type[: room - 1] + "…"
     return tag(
         "g",
         tag("title", ", ".join(filter(None, (node.name, node.scope, node.source)))),
         tag("rect", **box, class_="ground"),
         tag("rect", **box, class_="tint", opacity=0.4 * strength if state == "wrong" else 0.14),
         tag("rect", **box, class_="outline"),
-        tag(
-            "text", shortened(node.op_type, 14 if said else 24), x=x + 7, y=y + 15, class_="strong"
-        ),
+        tag("text", operator, x=x + 7, y=y + 15, class_="strong"),
         tag("text", said, x=x + _NODE_WIDTH - 7, y=y + 15, class_="end ink"),
         tag("text", shortened(node.name, 26), x=x + 7, y=y + 31, class_="name"),
         class_=f"node {state} {style}",

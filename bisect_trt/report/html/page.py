@@ -43,24 +43,22 @@ def _sections(findings: Findings) -> Iterator[Child]:
     if fix := findings.fix:
         rows = text.fix_rows(fix, findings, most_characters=1 << 20)
         yield tag("section", _headline("h2", fix.status, fix.summary), _facts(rows))
+    fixed = bool(fix and fix.status == "fixed")
     for position, finding in enumerate(findings.findings, 1):
         title = f"{position}. {finding.summary}" if len(findings.findings) > 1 else "The fault"
-        yield tag("section", tag("h2", title), *_finding(finding))
-    yield tag(
-        "section",
-        tag("h2", "The model's outputs"),
-        _measurements(findings.outputs),
-        _facts(
-            [
-                ("Covers", findings.covers),
-                ("Suspects", findings.suspects),
-                ("Caller", findings.checklist),
-                ("Warning", findings.warnings),
-                ("Note", findings.notes),
-                ("Next", [findings.next_step]),
-            ]
-        ),
+        yield tag("section", tag("h2", title), *_finding(finding, fixed))
+    overall = _facts(
+        [
+            ("Covers", findings.covers),
+            ("Suspects", findings.suspects),
+            ("Caller", findings.checklist),
+            ("Warning", findings.warnings),
+            ("Note", findings.notes),
+            ("Next", [findings.next_step]),
+        ]
     )
+    if findings.outputs or len(overall):
+        yield tag("section", tag("h2", "The whole model"), _measurements(findings.outputs), overall)
     yield tag("section", tag("h2", "Experiments"), _experiments(findings))
     about = {**findings.model, "flags": " ".join(findings.flags or ()), **findings.environment}
     yield tag("section", tag("h2", "The run"), _facts((k, [v]) for k, v in about.items()))
@@ -70,7 +68,7 @@ def _headline(level: str, verdict: str, summary: str) -> Element:
     return tag(level, tag("span", verdict.upper(), class_=f"verdict {text.mood(verdict)}"), summary)
 
 
-def _finding(finding: Finding) -> Iterator[Child]:
+def _finding(finding: Finding, fixed: bool) -> Iterator[Child]:
     proof = [f"{'✓' if item.holds else '✗'} {item.detail}" for item in finding.evidence]
     yield _facts(
         [
@@ -80,7 +78,7 @@ def _finding(finding: Finding) -> Iterator[Child]:
             ("Proof", proof),
             ("Versions", text.versions(finding)),
             ("Also", finding.remarks),
-            ("Next", [finding.next_step]),
+            ("Next", [] if fixed else [finding.next_step]),
         ]
     )
     if finding.nodes:
@@ -112,9 +110,11 @@ def _inside(finding: Finding, picture: Picture) -> Element | None:
 def _nodes(nodes: Sequence[NodeInfo]) -> Element:
     def row(node: NodeInfo) -> tuple[Child, ...]:
         shapes = (", ".join(map(text.type_of, group)) for group in (node.inputs, node.outputs))
-        return tag("code", node.name), text.operator(node), " → ".join(shapes), text.origin(node)
+        origin = tag("div", text.origin(node), class_="quiet")
+        name = tag("div", tag("code", node.name), origin, class_="named")
+        return name, text.operator(node), " → ".join(shapes)
 
-    header = ("Node", "Operator", "Types", "From" * any(map(text.origin, nodes)))
+    header = ("Node", "Operator", "Types")
     return _folded(f"{len(nodes)} nodes", len(nodes), table(header, map(row, nodes[:_MOST_ROWS])))
 
 
