@@ -16,7 +16,7 @@ from bisect_trt.diagnose.problem import Workshop
 from bisect_trt.errors import InconclusiveError, first_line
 from bisect_trt.experiment import Outcome, Status
 from bisect_trt.findings import Evidence, Finding
-from bisect_trt.numerics.symptom import error_signature
+from bisect_trt.numerics.symptom import buried_reason, error_signature
 from bisect_trt.search.failure import Failure, smallest_failing
 from bisect_trt.search.hide import hiding_marks
 from bisect_trt.search.scene import Scene
@@ -171,12 +171,13 @@ def _record(refusal: _Refusal, context: Context, book: Casebook) -> int:
         for node in describe.node_infos(scene, refusal.nodes, support)
     )
     message = next(iter(refusal.reasons.values()), outcome.message)
+    opening = message.strip().partition("\n")[0].strip()
     finding = Finding(
         "unsupported",
         proven=False,
         nodes=nodes,
         cause=outcome.status.value,
-        message=message.strip().partition("\n")[0][:_LONGEST_MESSAGE],
+        message=f"{opening} {buried_reason(message)}".strip()[:_LONGEST_MESSAGE],
         evidence=(Evidence("cut_fails", True, "cut out, it fails with the same error"),),
         shapes=context.shapes,
         remarks=tuple(filter(None, [context.sibling.remark])),

@@ -100,3 +100,9 @@ def error_signature(message: str, names: Iterable[str] = ()) -> str:
     # A source line number tells two assertions apart, so it stays.
     line = re.sub(r"(?<!\.cpp:)(?<!\.cc:)(?<!\.h:)(?<!\d)-?\d+", "#", line)
     return re.sub(r"#(?:[,x ]+#)+", "#", line).strip()
+
+
+def buried_reason(message: str) -> str:
+    """TensorRT's shape checks share a first line. The reason comes last, and may be cut short."""
+    found = re.match(r".*\] *\n(?s:.*?)\nError is:\n(.*)", message)
+    return found[1].removesuffix(")").rstrip(", ") if found else ""

@@ -8,11 +8,11 @@ from __future__ import annotations
 
 import re
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from bisect_trt.experiment import Outcome, Status
 from bisect_trt.graph.index import Graph
-from bisect_trt.numerics.symptom import error_signature
+from bisect_trt.numerics.symptom import buried_reason, error_signature
 from bisect_trt.search.scene import Scene
 from bisect_trt.search.shrink import Part, shrink
 
@@ -20,6 +20,7 @@ from bisect_trt.search.shrink import Part, shrink
 MOST_HANGING_NODES = 8
 _MOST_TRIED_ALONE = 3
 _ALIKE = 0.8
+_TELLING_WORDS = 3
 _WORDED = (Status.PARSE_ERROR, Status.BUILD_ERROR)
 
 
@@ -28,16 +29,21 @@ class Failure:
     status: Status
     stage: str
     signature: str
+    reason: str = field(default="", compare=False)  # The start of one that is further down.
 
     @classmethod
     def of(cls, graph: Graph, outcome: Outcome) -> Failure:
         names = (*graph.index, *graph.producer, *graph.inputs) if outcome.message else ()
         # Which signal a memory error raises is luck.
         message = "" if outcome.status is Status.CRASH else outcome.message
-        return cls(outcome.status, outcome.stage, error_signature(message, names))
+        words = error_signature(buried_reason(message), names).split()[:_TELLING_WORDS]
+        return cls(outcome.status, outcome.stage, error_signature(message, names), " ".join(words))
 
     def shown_by(self, graph: Graph, outcome: Outcome) -> bool:
-        return outcome.status is self.status and Failure.of(graph, outcome) == self
+        if outcome.status is not self.status:
+            return False
+        other = Failure.of(graph, outcome)
+        return other == self and self._same_reason(other)
 
     def resembles(self, graph: Graph, outcome: Outcome) -> bool:
         """The same words in the same order, with more of them in one of the two."""
@@ -45,7 +51,11 @@ class Failure:
         fewer, more = sorted((re.findall(r"\w+", f.signature) for f in (self, other)), key=len)
         rest = iter(more)
         alike = len(fewer) > _ALIKE * len(more) and all(word in rest for word in fewer)
-        return other == self or (alike and (other.status, other.stage) == (self.status, self.stage))
+        alike = alike and (other.status, other.stage) == (self.status, self.stage)
+        return (other == self or alike) and self._same_reason(other)
+
+    def _same_reason(self, other: Failure) -> bool:
+        return self.reason.startswith(other.reason) or other.reason.startswith(self.reason)
 
 
 def smallest_failing(scene: Scene, failure: Failure) -> Part | None:

@@ -49,3 +49,17 @@ def test_an_error_about_a_value_fed_in_place_of_a_refused_node_ends_the_search()
     findings = simulate(parse(CHAIN.format("Tanh")), X, TamperedEngine(edit))
     assert (findings.verdict, named(findings)) == ("fails", [["middle"]])
     assert not findings.complete and "more to find" in findings.warnings[0]
+
+
+def test_errors_with_one_first_line_are_told_apart_by_a_reason_that_may_be_cut_short():
+    def edit(node, build):
+        nodes = [each.name for each in build.model.graph.node]
+        reason = "Resize dims should be non-negative"[: 4 + 6 * len(nodes)]
+        if not {"near", "far"} <= set(nodes):
+            reason = "Sizes differ" if "near" in nodes and len(nodes) < 3 else ""
+        message = f"Myelin ([shape.cpp:1: check] \nIn y = f(x)\nError is:\n{reason})"
+        return reason and Outcome(Status.BUILD_ERROR, stage="build", message=message)
+
+    (finding,) = simulate(parse(CHAIN.format("Tanh")), X, TamperedEngine(edit)).findings
+    assert [node.name for node in finding.nodes] == ["near", "far"]
+    assert finding.message.endswith("check] Resize dims should be non-negative")

@@ -9,12 +9,7 @@ from bisect_trt.experiment import Outcome, Status
     [
         ("Invalid Node - /a/Range\nThe reason.", "The reason."),
         ("Invalid Node - /a/Range\n", "Invalid Node - /a/Range"),
-        (
-            "Myelin ([shape.cpp:1: check] \nError during shape inference of\ny = f(x)\n"
-            "Error is:\nSizes differ)\nInvalid engine",
-            "Myelin ([shape.cpp:1: check] Sizes differ)",
-        ),
-        ("The reason.\nError is:\nA later one.", "The reason."),
+        ("The reason.\nInvalid Node - b\nA later one.", "The reason."),
     ],
 )
 def test_the_reason_comes_first_however_often_it_is_asked_for(said, first_line):
