@@ -54,7 +54,8 @@ def find_failures(
         # Cutting the first scene needs no new reference pass, unless that stopped at a gap.
         source = current if scene.truth.survey.gaps else scene
         named = _named_by_parser(source, outcome)
-        rounds += not named or not named.keys() <= heard.keys()
+        more_alike = [key in heard and not each.nodes <= gone for key, each in named.items()]
+        rounds += not (more_alike and all(more_alike))
         for complaint, refusal in named.items():
             heard[complaint] = _joined(heard.get(complaint), refusal, book)
         refusals = [heard[complaint] for complaint in named] or [_shrunk(current, outcome)]

@@ -83,6 +83,17 @@ def around_unknown_nodes(scene: Scene, book: Casebook) -> Scene:
     return scene
 
 
+def comparable(scene: Scene, book: Casebook) -> Scene:
+    """A random node behind an unknown one can only be given its draws once that has values."""
+    scene = without_randomness(around_unknown_nodes(scene, book), book)
+    if left := scene.graph.random & scene.nodes:
+        raise InconclusiveError(
+            f"{scene.graph.nodes[min(left)].name} is random, and its draws cannot be recorded.",
+            "Export the model with the random values as an input.",
+        )
+    return scene
+
+
 def broken_by_us(values: str, outcome: Outcome) -> InconclusiveError:
     return InconclusiveError(
         f"The engine takes the model, but not once it is fed {values}, so nothing can be compared: "

@@ -91,14 +91,14 @@ def scene_of(stage: Stage, trial: Trial) -> Scene:
 
 def observe(stage: Stage, trial: Trial, book: Casebook, repeat: bool = False) -> Observation:
     as_given = scene = scene_of(stage, trial)
-    if scene.graph.random:  # Recorded draws would hide a random operator that does not build.
-        if (outcome := scene.attempt(build_only=True)).failed:
-            return Observation(trial, scene, scene.sighting(outcome))
+    # Recorded draws would hide a random operator that does not build.
+    outcome = scene.attempt(build_only=True) if scene.graph.random else Outcome(Status.BUILT)
+    if not outcome.failed:
         scene = gaps.without_randomness(scene, book)
-    if repeat:
-        foresee_glimpse(scene)
-    with scene.truth.meanwhile(envelope=repeat and bool(stage.lab.engine.gpu)):
-        outcome = scene.attempt()
+        if repeat:
+            foresee_glimpse(scene)
+        with scene.truth.meanwhile(envelope=repeat and bool(stage.lab.engine.gpu)):
+            outcome = scene.attempt()
     if fault := gaps.model_fault(scene, trial.sample.random):
         return Observation(trial, scene, scene.sighting(Outcome(Status.BUILT)), model_fault=fault)
     if outcome.failed and scene is not as_given:
@@ -112,7 +112,7 @@ def observe(stage: Stage, trial: Trial, book: Casebook, repeat: bool = False) ->
         if (seen := observe(stage, smaller, book)).bad:
             return seen
     _check_who_ran(scene, outcome, book)
-    if (judged := gaps.around_unknown_nodes(scene, book)) is not scene:
+    if (judged := gaps.comparable(scene, book)) is not scene:
         scene, outcome = judged, judged.attempt()
         if outcome.failed:
             raise gaps.broken_by_us("values for the nodes that the reference lacks", outcome)

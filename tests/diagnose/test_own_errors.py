@@ -5,7 +5,7 @@ import pytest
 
 from benchmarks.simulation.harness import simulate
 from bisect_trt.experiment import Outcome, Status
-from tests.support import TamperedEngine, named, parse
+from tests.support import TamperedEngine, named, parse, swapping
 
 X = {"x": np.random.default_rng(0).standard_normal((4, 8)).astype(np.float32)}
 CHAIN = (
@@ -63,3 +63,23 @@ def test_errors_with_one_first_line_are_told_apart_by_a_reason_that_may_be_cut_s
     (finding,) = simulate(parse(CHAIN.format("Tanh")), X, TamperedEngine(edit)).findings
     assert [node.name for node in finding.nodes] == ["near", "far"]
     assert finding.message.endswith("check] Resize dims should be non-negative")
+
+
+def test_a_random_operator_behind_a_plugin_is_not_accused():
+    model = parse("""g (float[4,8] x) => (float[4,8] y) {
+        plugin = acme.Swirl(x)  draw = RandomNormalLike(plugin)  y = Add(plugin, draw) }""")
+    findings = simulate(model, X, swapping("plugin", "Erf"))
+    assert (findings.verdict, len(findings.warnings)) == ("agree", 2)
+
+
+def test_an_invalid_model_with_a_random_operator_is_still_the_models_fault():
+    model = parse("""g (float[n,8] x) => (float[] y) <int64[1] size = {5}> {
+        draw = RandomNormalLike(x)  y = Reshape(draw, size) }""")
+    engine = TamperedEngine(lambda node, _: refusal("no") if node.name == "y" else None)
+    assert [finding.kind for finding in simulate(model, X, engine).findings] == ["model"]
+
+
+def test_a_parser_that_names_a_node_which_is_gone_does_not_keep_the_search_going():
+    engine = TamperedEngine(lambda node, _: refusal("no", named_nodes={"middle": "no"}))
+    findings = simulate(parse(CHAIN.format("Tanh")), X, engine)
+    assert named(findings) == [["middle"]] and not findings.complete

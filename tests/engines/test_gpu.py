@@ -99,8 +99,9 @@ def test_the_batch_size_at_which_a_fault_begins_is_found(run_fixture):
                 y = MatMul(d8, d8) }""",
             "",
         ),
+        ("g (float[4,8] x) => (float[4,8] y) { r = RandomNormalLike(x)  y = Add(r, x) }", ""),
     ],
-    ids=["shape tensors, two profiles", "bf16", "int8 and fp8"],
+    ids=["shape tensors, two profiles", "bf16", "int8 and fp8", "random"],
 )
 def test_unusual_tensors_are_compared(command, tmp_path, text, flags):
     onnx.save(parse(text), tmp_path / "m.onnx")
