@@ -161,7 +161,7 @@ class Finding:
     only_on_given_input: bool | None = None
     remarks: tuple[str, ...] = ()
     versions: tuple[VersionResult, ...] = ()
-    picture: Picture | None = field(default=None, repr=False)
+    picture: Picture | None = None
 
     def __repr__(self) -> str:
         proven = "proven" if self.proven else "not proven"
@@ -237,6 +237,10 @@ class Findings:
     @property
     def exit_status(self) -> int:
         return _EXIT_STATUS[self.verdict]
+
+
+def has_evidence(finding: Finding, check: str) -> bool:
+    return any(item.check == check and item.holds for item in finding.evidence)
 
 
 def finite_or_none(value: float) -> float | None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Collection, Iterable, Mapping, Sequence
 
@@ -10,7 +11,7 @@ import onnx
 
 from bisect_trt.experiment import Layer, Shape
 from bisect_trt.findings import Element, Fusion, Measurement, NodeInfo, TensorInfo, finite_or_none
-from bisect_trt.graph.index import spread
+from bisect_trt.graph.index import clusters, spread
 from bisect_trt.graph.source import scope_of, source_of
 from bisect_trt.graph.types import dimensions, numpy_type
 from bisect_trt.inputs.conform import show_shape
@@ -120,11 +121,8 @@ def neighbourhood(scene: Scene, culprits: Collection[int]) -> set[int]:
     def step(index: int) -> frozenset[int]:
         return data.intersection(graph.neighbours(index))
 
-    left = set(culprits)
-    places: list[set[int]] = []
-    while left and len(places) <= _MOST_PLACES:
-        places.append(spread([min(left)], lambda i: spread([i], step, 2).intersection(culprits)))
-        left -= places[-1]
+    groups = clusters(culprits, lambda index: spread([index], step, 2))
+    places = list(itertools.islice(groups, _MOST_PLACES + 1))
     core = sorted(places[0] if len(places) > _MOST_PLACES else culprits)[:_MOST_NEIGHBOURS]
     near = set(core)
     for radius in (1, 2, 3)[: 3 if len(core) == 1 else 2]:

@@ -14,7 +14,7 @@ from bisect_trt.diagnose.casebook import Case, Casebook
 from bisect_trt.diagnose.explain import Context
 from bisect_trt.experiment import Outcome, Status
 from bisect_trt.findings import Evidence, Finding
-from bisect_trt.graph.index import Graph, spread
+from bisect_trt.graph.index import Graph, clusters, spread
 from bisect_trt.numerics.symptom import Match
 from bisect_trt.search.scene import Scene, Sighting
 
@@ -86,10 +86,7 @@ def widen_all(
 
 def _regions(graph: Graph, nodes: set[int]) -> list[set[int]]:
     """Connected groups. A deep model repeats them, and then those alike are tried together."""
-    regions, left = [], set(nodes)
-    while left:
-        regions.append(spread([min(left)], lambda i: nodes.intersection(graph.neighbours(i))))
-        left -= regions[-1]
+    regions = list(clusters(nodes, graph.neighbours))
     if len(regions) <= _MOST_REGIONS_TRIED_APART:
         return regions
     alike: dict[frozenset[str], set[int]] = defaultdict(set)

@@ -6,7 +6,7 @@ from typing import Any
 
 from bisect_trt.diagnose.describe import listing
 from bisect_trt.experiment import EngineInfo
-from bisect_trt.findings import Finding
+from bisect_trt.findings import Finding, has_evidence
 
 _ENGINE_TITLES = {
     "tensorrt": "TensorRT",
@@ -24,7 +24,7 @@ def of_divergence(finding: Finding, engine: EngineInfo) -> dict[str, Any]:
     names = [node.name for node in finding.nodes if not node.supporting]
     subject, several, title = _subject(finding), len(names) > 1, engine_title(engine)
     verb = "are" if several else "is"
-    if any(item.check == "runs_part_here" for item in finding.evidence):
+    if has_evidence(finding, "runs_part_here"):
         summary = f"On {title} the results differ from run to run, first at {subject}"
     elif finding.rate:
         rate = finding.rate
@@ -33,7 +33,7 @@ def of_divergence(finding: Finding, engine: EngineInfo) -> dict[str, Any]:
         )
     elif finding.kind == "precision":
         summary = finding.message
-    elif not any(item.check == "cut_fails" and item.holds for item in finding.evidence):
+    elif not has_evidence(finding, "cut_fails"):
         summary = f"On {title} the error first shows at {subject}, but only in the whole model"
     else:
         summary = f"{subject} {verb} wrong {'together ' if several else ''}on {title}"

@@ -209,6 +209,16 @@ def spread(
     return reached
 
 
+def clusters(nodes: Iterable[int], step: Callable[[int], Iterable[int]]) -> Iterator[set[int]]:
+    """The groups that `step` links these nodes into, the earliest first."""
+    members = set(nodes)
+    left = set(members)
+    while left:
+        group = spread([min(left)], lambda index: members.intersection(step(index)))
+        left -= group
+        yield group
+
+
 def _name_uniquely(nodes: list[onnx.NodeProto]) -> None:
     """Engines report by node name, so an unnamed or repeated one gets its place in the file."""
     taken: set[str] = set()

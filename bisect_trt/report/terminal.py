@@ -10,7 +10,7 @@ from rich.console import Console, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from bisect_trt.findings import Finding, Findings, Fusion, Measurement, NodeInfo
+from bisect_trt.findings import Finding, Findings, Fusion, Measurement, NodeInfo, has_evidence
 from bisect_trt.report import text as words
 from bisect_trt.report.text import error_of, fix_rows, number, printable, type_of
 
@@ -127,9 +127,7 @@ def _finding(finding: Finding, several: bool, brief: bool) -> Iterator[Row]:
 
 def _was_cut(finding: Finding) -> bool:
     """If not, its errors are those of the whole model's tensors, on inputs that nobody gave."""
-    return bool(finding.input_errors) or any(
-        e.check == "cut_fails" and e.holds for e in finding.evidence
-    )
+    return bool(finding.input_errors) or has_evidence(finding, "cut_fails")
 
 
 def _ends(path: Sequence[Measurement]) -> Sequence[Measurement]:

@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 from xml.etree.ElementTree import Element
 
-from bisect_trt.findings import Finding, Point
+from bisect_trt.findings import Finding, Point, has_evidence
 from bisect_trt.report.html.markup import figure, shortened, svg, tag
 from bisect_trt.report.text import number
 
@@ -76,7 +76,7 @@ def depth_chart(finding: Finding, points: Sequence[Point]) -> Element | None:
         level = _NON_FINITE_ROW if point.error is None else y(point.error)
         parts.append(_mark(point, x(point.depth), level))
     title = "Error against depth"
-    between_runs = any(item.check == "runs_part_here" for item in finding.evidence)
+    between_runs = has_evidence(finding, "runs_part_here")
     caption = _CAPTION + " Inner tensors are compared between two runs." * between_runs
     return figure(title, svg(_WIDTH, _HEIGHT, title, *parts), caption)
 
