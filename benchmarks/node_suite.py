@@ -32,8 +32,7 @@ def _array(value):
 def plain_verdict(case):
     """What the verdict should be, by ONNX Runtime and the suite alone."""
     inputs, expected = ([_array(value) for value in values] for values in case.data_sets[0])
-    model = onnx.ModelProto.FromString(case.model.SerializeToString())
-    model.ir_version = min(model.ir_version, 10)
+    model = case.model
     try:
         session = ort.InferenceSession(
             model.SerializeToString(), providers=["CPUExecutionProvider"]

@@ -73,7 +73,7 @@ def _set_up(
         raise
     problem = read_problem(request, equipment.scratch, notes, given)
     engine = next(iter(workshops.values())).bench.engine.info
-    unhonoured = (*problem.unhonoured, *unsupported_settings(problem, engine.name))
+    unhonoured = (*problem.unhonoured, *unsupported_settings(problem, engine))
     if unhonoured:
         book.warn(f"Could not honour {listing(unhonoured, 12)}.")
     if precision := problem.config.precision:

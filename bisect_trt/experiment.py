@@ -10,6 +10,8 @@ from typing import TYPE_CHECKING, Protocol
 if TYPE_CHECKING:
     import numpy as np
 
+    from bisect_trt.findings import FileChange
+
     Tensors = Mapping[str, np.ndarray]
 
 Shape = tuple[int, ...]
@@ -39,6 +41,14 @@ class BuildConfig:
     provider_options: tuple[tuple[str, str], ...] = ()
 
 
+class Form(enum.Enum):
+    """How close to the user's file the model is that an engine is given."""
+
+    COPY = "copy"  # Our working copy: no annotations, and large weights outside the model.
+    FAITHFUL = "faithful"  # With the file's annotations, inline weights and weights as inputs.
+    FILE = "file"  # The file itself. A part of it, or a converted model, can only be faithful.
+
+
 @dataclass(frozen=True, eq=False)
 class Experiment:
     """Some nodes of one graph, by index, with values for what they read.
@@ -64,6 +74,8 @@ class Experiment:
     specialized: bool = False  # Kernels compiled for this very shape, where the engine has them.
     timed: bool = False  # Also measure the engine's latency.
     parse_only: bool = False  # With `build_only`: the engine may stop once it has parsed.
+    form: Form = Form.COPY
+    changes: tuple[FileChange, ...] | None = None  # Read the file, and write it with just these.
 
 
 class Status(enum.Enum):
@@ -99,6 +111,7 @@ class Outcome:
     unfused: Tensors = field(default_factory=dict)  # By the engine's own names.
     elsewhere: tuple[str, ...] = ()  # Nodes that a provider left to another one.
     latency: float | None = None  # Seconds a run, without copies to and from the GPU.
+    types: Mapping[str, str] = field(default_factory=dict)  # Of the engine's inputs and outputs.
 
     @property
     def failed(self) -> bool:

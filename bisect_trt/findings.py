@@ -107,6 +107,23 @@ class VersionResult:
 
 
 @dataclass(frozen=True)
+class FileChange:
+    """A change to how a file is saved, which leaves what the model computes as it is."""
+
+    kind: Literal[
+        "stale annotations",
+        "annotations",
+        "IR version",
+        "opset",
+        "functions",
+        "node names",
+        "external weights",
+        "other",
+    ]
+    names: tuple[str, ...] = ()  # The tensors, functions or nodes, or the version that it had.
+
+
+@dataclass(frozen=True)
 class Point:
     tensor: str
     depth: int  # Its node's place in running order.
@@ -162,6 +179,7 @@ class Finding:
     remarks: tuple[str, ...] = ()
     versions: tuple[VersionResult, ...] = ()
     picture: Picture | None = None
+    cured_by: tuple[FileChange, ...] = ()
 
     def __repr__(self) -> str:
         proven = "proven" if self.proven else "not proven"

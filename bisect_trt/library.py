@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 import html
 import os
@@ -11,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import onnx
+from google.protobuf.message import EncodeError
 
 from bisect_trt import findings
 from bisect_trt.api import investigate
@@ -152,12 +154,13 @@ def _on_disk(model: Model, path: Path) -> Path:
         raise InputError(
             f"A {type(model).__name__} is not an ONNX model.", "Give a path or an onnx.ModelProto."
         )
-    copy = onnx.ModelProto()
-    copy.CopyFrom(model)
-    file = weights.WeightFile(path.with_suffix(".data"))
-    for tensor in weights.all_tensors(copy.graph):
-        if weights.is_external(tensor):
-            raise InputError("The ModelProto's weights are not loaded.", "Give its path instead.")
-        file.take(tensor, path.parent)
-    path.write_bytes(copy.SerializeToString())
+    if any(map(weights.is_external, weights.model_tensors(model))):
+        raise InputError("The ModelProto's weights are not loaded.", "Give its path instead.")
+    try:
+        path.write_bytes(model.SerializeToString())
+    except (EncodeError, ValueError):  # Over 2 GiB, which no file of the user's can be either.
+        model, file = copy.deepcopy(model), weights.WeightFile(path.with_suffix(".data"))
+        for tensor in weights.model_tensors(model):
+            file.take(tensor, path.parent)
+        path.write_bytes(model.SerializeToString())
     return path

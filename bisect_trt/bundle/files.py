@@ -5,6 +5,7 @@ from __future__ import annotations
 import base64
 import io
 import json
+import shutil
 import zipfile
 from collections.abc import Mapping
 from pathlib import Path
@@ -12,7 +13,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 
-from bisect_trt.graph import precision
+from bisect_trt.graph import precision, weights
 from bisect_trt.graph.extract import extract
 from bisect_trt.graph.types import dimensions
 from bisect_trt.limits import MAX_MODEL_FILE_BYTES
@@ -24,17 +25,23 @@ Tensors = Mapping[str, np.ndarray]
 def write_model(scene: Scene, folder: Path) -> None:
     """The model as the engine was given it, with the output ranks that ONNX's checker asks for."""
     graph, experiment = scene.graph, scene.experiment
-    model = extract(graph, experiment).model
     by_flag = scene.lab.engine.lowers_by_flag(experiment.config)
     wanted = precision.node_types(graph, experiment, lower=not by_flag)
+    if graph.saved and not wanted:
+        for file in graph.saved.path.parent.iterdir():
+            shutil.copyfile(file, folder / file.name)
+        return
+    model = extract(graph, experiment).model
     precision.retype(model, graph, wanted, precision.weight_converter(graph, None))
     for value in model.graph.output:
         fact = scene.truth.facts.get(value.name)
-        if value.type.HasField("tensor_type"):
+        if value.type.HasField("tensor_type") and dimensions(value.type) is None:
             inferred = dimensions(graph.types[value.name])
             value.type.tensor_type.shape.SetInParent()
             for _ in fact.shape if fact else inferred or ():
                 value.type.tensor_type.shape.dim.add()
+    for tensor in filter(weights.is_external, weights.model_tensors(model)):
+        weights.embed(tensor, graph.weights_folder)
     large = model.ByteSize() > MAX_MODEL_FILE_BYTES // 2
     onnx.save(model, folder / "model.onnx", save_as_external_data=large, location="weights.bin")
 

@@ -40,10 +40,13 @@ def report(
         ]
     facts = [f"{key}: {value}" for key, value in environment.items()]
     facts += versions(finding)
+    facts += [f"{name}, as the engine has it: {kind}" for name, kind in seen.outcome.types.items()]
     checked = "It did so" if verified else "**It did not fail**"
+    kinds = ", ".join(change.kind for change in finding.cured_by)
+    needs = f", as this file saves them ({kinds})" * bool(kinds)
     sections = [
         "## Description",
-        f"A fault of the kind `{finding.kind}`, in these nodes:",
+        f"A fault of the kind `{finding.kind}`, in these nodes{needs}:",
         _block(nodes),
         "Against ONNX Runtime with its optimiser off, the engine gives:",
         _block(observed),

@@ -14,6 +14,7 @@ from onnx import numpy_helper
 from bisect_trt.bundle.reproducer import Gate, Reproducer
 from bisect_trt.diagnose.describe import wrong_mask
 from bisect_trt.experiment import Span
+from bisect_trt.graph.annotations import annotated
 from bisect_trt.graph.weights import all_tensors
 from bisect_trt.numerics.compare import State
 from bisect_trt.numerics.rounding import convert, is_float
@@ -85,7 +86,8 @@ def _cropped(reproducer: Reproducer, size: int, start: int, smaller: int) -> Rep
             attribute.i = smaller
         elif attribute.name == "kernel_shape":
             attribute.ints[:] = shrunk(tuple(attribute.ints))
-    for dim in (dim for value in model.graph.input for dim in value.type.tensor_type.shape.dim):
+    typed = (*model.graph.input, *annotated(model.graph))
+    for dim in (dim for value in typed for dim in value.type.tensor_type.shape.dim):
         if dim.dim_value == size:
             dim.dim_value = smaller
     profiles = tuple(

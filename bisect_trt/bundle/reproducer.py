@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import dataclasses
+import tempfile
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -15,6 +17,7 @@ from bisect_trt.experiment import Experiment, Profile, Status
 from bisect_trt.graph import weights
 from bisect_trt.graph.extract import extract
 from bisect_trt.graph.index import Graph
+from bisect_trt.graph.load import prepare
 from bisect_trt.graph.rename import rename_tensors
 from bisect_trt.numerics.compare import CLEAR_EXCESS
 from bisect_trt.search.failure import Failure
@@ -40,13 +43,22 @@ class Reproducer:
         )
 
 
-def lift(scene: Scene) -> Reproducer:
-    """Takes a cut out of the user's model, weights and all."""
-    model = extract(scene.graph, scene.experiment).model
-    for tensor in weights.all_tensors(model.graph):
-        if weights.is_external(tensor):
-            weights.embed(tensor, scene.graph.weights_folder)
+def lift(scene: Scene, case: Case, anonymous: bool) -> Reproducer:
+    """Takes a cut out of the user's model, weights and all. A fault of the file needs the file."""
+    graph, folder = scene.graph, scene.graph.weights_folder
+    if graph.saved and _needs_file(case):
+        # Nothing takes names out of a function.
+        inlined = [c for c in graph.saved.changes if anonymous and c.kind == "functions"]
+        model, folder = graph.saved.with_changes(inlined, graph), graph.saved.data_folder
+    else:
+        model = extract(graph, scene.experiment).model
+    for tensor in filter(weights.is_external, weights.model_tensors(model)):
+        weights.embed(tensor, folder)
     return Reproducer(model, scene.experiment.feeds, scene.experiment.profiles)
+
+
+def _needs_file(case: Case) -> bool:
+    return bool(case.finding.cured_by) and case.cut is None and not case.nodes
 
 
 class Gate:
@@ -54,6 +66,12 @@ class Gate:
 
     def __init__(self, case: Case, source: Scene, workshop: Workshop, book: Casebook) -> None:
         self._source = source
+        self._as_file = _needs_file(case)
+        self._external: set[int] = set()  # The weights that have to be external, by position.
+        if self._as_file and (saved := source.graph.saved):
+            model = saved.with_changes((), source.graph)
+            places = enumerate(weights.model_tensors(model))
+            self._external = {place for place, tensor in places if weights.is_external(tensor)}
         self._workshop = workshop
         self._book = book
         self._valid = not source.truth.survey.gaps
@@ -66,7 +84,7 @@ class Gate:
         )
 
     def scene(self, reproducer: Reproducer) -> Scene:
-        graph = Graph(reproducer.copy(), self._workshop.scratch)
+        graph = self._graph(reproducer.copy())
         lab = dataclasses.replace(
             self._workshop.lab(graph, self._book),
             runs_to_pass=self._source.lab.runs_to_pass,
@@ -82,8 +100,21 @@ class Gate:
             profile=like.profile,
             build_only=like.build_only,
             specialized=like.specialized,
+            form=like.form,
         )
         return Scene(lab, experiment)
+
+    def _graph(self, model: onnx.ModelProto) -> Graph:
+        scratch = self._workshop.scratch
+        if not self._as_file:
+            return Graph(model, scratch)
+        path = Path(tempfile.mkdtemp(dir=scratch), "model.onnx")
+        file = weights.WeightFile(path.with_name("weights.bin"))
+        for place, tensor in enumerate(weights.model_tensors(model)):
+            if place in self._external:
+                file.move_out(tensor)
+        path.write_bytes(model.SerializeToString())
+        return prepare(model, path, scratch)
 
     def __call__(self, reproducer: Reproducer) -> Sighting | None:
         scene = self.scene(reproducer)

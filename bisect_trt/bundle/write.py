@@ -16,6 +16,7 @@ from bisect_trt.bundle.reduce import reduce
 from bisect_trt.bundle.reproducer import Gate, Reproducer, lift
 from bisect_trt.diagnose.casebook import Case, Casebook
 from bisect_trt.diagnose.problem import Problem, Workshop
+from bisect_trt.engines.feeds import in_engine_types
 from bisect_trt.errors import InputError
 from bisect_trt.experiment import Outcome, Status
 from bisect_trt.search.scene import Scene, Sighting
@@ -65,7 +66,7 @@ def _write_one(
 ) -> tuple[bool, list[str]]:
     source = case.cut or (case.finding.kind == "model" and case.scene.cut(case.nodes)) or case.scene
     gate = Gate(case, source, workshop, book)
-    whole = _with_safe_names(lift(source))
+    whole = _with_safe_names(lift(source, case, anonymous))
     # The script's process has no history, so a fault that survived shrinking here may not there.
     for reproducer in dict.fromkeys((reduce(whole, gate) if gate.can_shrink else whole, whole)):
         remains: list[str] = []
@@ -83,7 +84,7 @@ def _write_one(
         shutil.rmtree(folder, ignore_errors=True)
         folder.mkdir(parents=True)
         files.write_model(scene, folder)
-        files.write_tensors(reproducer.feeds, expected, folder)
+        files.write_tensors(in_engine_types(reproducer.feeds, seen.outcome.types), expected, folder)
         verified, commands = _write_and_run_script(scene, seen, folder, anonymous, workshop)
         environment = book.findings().environment
         text = markdown.report(

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+
 from bisect_trt.diagnose.casebook import Case, Casebook
 from bisect_trt.diagnose.describe import listing, measurements, worst_elements
 from bisect_trt.diagnose.interface import interface_of
@@ -11,7 +13,7 @@ from bisect_trt.diagnose.wording import engine_title
 from bisect_trt.errors import InconclusiveError, InputError, first_line
 from bisect_trt.experiment import Outcome, Status
 from bisect_trt.findings import Evidence, Finding
-from bisect_trt.inputs.conform import show_shape
+from bisect_trt.inputs.conform import Slot, show_shape
 from bisect_trt.numerics.symptom import Match, WrongTensor
 from bisect_trt.search.scene import Sighting
 
@@ -49,7 +51,7 @@ def conclude_agreement(problem: Problem, seen: list[Observation], book: Casebook
         book.warn(
             "The input was random, and many faults show only on real data: give it with --input."
         )
-    book.set(checklist=_checklist(problem))
+    book.set(checklist=_checklist(problem, seen[0].sighting.outcome.types))
     book.close("agree", f"{engine_title(engine)} agrees with the reference.")
 
 
@@ -137,16 +139,22 @@ def check_engine_file(problem: Problem, ours: Observation, book: Casebook) -> No
         book.warn(f"Your engine file is {state}: the findings are about our rebuild.")
 
 
-def _checklist(problem: Problem) -> tuple[str, ...]:
+def _checklist(problem: Problem, types: Mapping[str, str]) -> tuple[str, ...]:
+    """`types` are the engine's own, which a caller has to follow."""
     interface = interface_of(problem.graph)
+
+    def dtype(slot: Slot) -> str:
+        taken = types.get(slot.name, slot.dtype.name)
+        return taken if taken == slot.dtype.name else f"{taken} (not the model's {slot.dtype})"
+
     items = []
     for slot in interface.inputs:
         dynamic = slot.dims is None or any(isinstance(size, str) for size in slot.dims)
         shape = ", and call set_input_shape before every run" if dynamic else ""
         items.append(
-            f"Feed '{slot.name}' as contiguous {slot.dtype}, {show_shape(slot.dims)}{shape}."
+            f"Feed '{slot.name}' as contiguous {dtype(slot)}, {show_shape(slot.dims)}{shape}."
         )
-    items += [f"Read '{slot.name}' as {slot.dtype}, by name." for slot in interface.outputs]
+    items += [f"Read '{slot.name}' as {dtype(slot)}, by name." for slot in interface.outputs]
     if len(problem.profiles) > 1:
         items.append("Select the profile that holds your shape before you set the shape.")
     return tuple(items)

@@ -27,6 +27,7 @@ from bisect_trt.engines.oracle import Bench
 from bisect_trt.engines.reference.remote import RemoteReference
 from bisect_trt.engines.store import Store
 from bisect_trt.errors import InputError
+from bisect_trt.experiment import EngineInfo
 from bisect_trt.inputs.trtexec import parse_size
 from bisect_trt.request import Request
 from bisect_trt.search.lab import Tactics
@@ -129,10 +130,10 @@ def equip(request: Request, budget: Budget, log: Path | None = None) -> Iterator
         yield Equipment(request, scratch, log, budget, reference, stack)
 
 
-def unsupported_settings(problem: Problem, engine: str) -> list[str]:
+def unsupported_settings(problem: Problem, info: EngineInfo) -> list[str]:
     """The flags that this candidate has no counterpart for."""
-    config = problem.config
-    if problem.engine_file and engine.startswith("onnxruntime"):
+    config, engine = problem.config, info.name
+    if problem.engine_file and not info.saves_plans:
         raise InputError(
             "--engine needs TensorRT itself as the candidate.", "Leave out --candidate."
         )

@@ -97,8 +97,10 @@ def _load(
     weights = {tensor.name for tensor in model.graph.initializer}
     names = [value.name for value in model.graph.input if value.name not in weights]
     flags = ShapeFlags(request.min_shapes, request.opt_shapes, request.max_shapes)
+    declared = [value.SerializeToString() for value in model.graph.input]
     profiles = apply_profiles(model, read_profiles(flags, names), notes)
-    return prepare(model, path.parent, scratch, notes, request.fp16 or request.bf16), profiles
+    freed = declared != [value.SerializeToString() for value in model.graph.input]
+    return prepare(model, path, scratch, request.fp16 or request.bf16, edited=freed), profiles
 
 
 def _samples(

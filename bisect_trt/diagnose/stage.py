@@ -8,7 +8,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from bisect_trt.diagnose.problem import Problem
-from bisect_trt.experiment import Experiment, Profile, Shape
+from bisect_trt.experiment import Experiment, Form, Profile, Shape
 from bisect_trt.graph.types import fixed_shape, infer_types
 from bisect_trt.inputs.generate import stretch
 from bisect_trt.numerics.evaluation import Fact
@@ -61,6 +61,7 @@ class Stage:
             profiles=problem.profiles,
             widened=problem.widened_nodes,
             profile=profile,
+            form=Form.FILE if graph.saved else Form.COPY,
         )
 
     def _facts_at(self, profile: Profile, bound: int) -> Mapping[str, Fact]:

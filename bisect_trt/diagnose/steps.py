@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import functools
 
-from bisect_trt.diagnose import agreement, bodies, number_formats, saturation, shapes
+from bisect_trt.diagnose import agreement, baseline, bodies, number_formats, saturation, shapes
 from bisect_trt.diagnose.casebook import Casebook
 from bisect_trt.diagnose.data import on_random_data
+from bisect_trt.diagnose.describe import listing
 from bisect_trt.diagnose.divergence import find_faults
 from bisect_trt.diagnose.explain import Context
 from bisect_trt.diagnose.failures import find_failures
@@ -15,6 +16,7 @@ from bisect_trt.diagnose.reproduce import Observation, is_race, reproduce
 from bisect_trt.diagnose.sibling import study_sibling
 from bisect_trt.diagnose.stage import Stage
 from bisect_trt.diagnose.wording import engine_title
+from bisect_trt.engines.feeds import in_engine_types
 from bisect_trt.errors import InconclusiveError, UnfitError
 from bisect_trt.experiment import Status
 from bisect_trt.findings import Findings
@@ -25,6 +27,7 @@ def diagnose(problem: Problem, workshop: Workshop, book: Casebook) -> Findings:
         book.step("reproduce")
         book.stage = stage = Stage(workshop.lab(problem.graph, book), problem)
         seen = reproduce(stage, book)
+        _check_types(seen, book)
         bad = next((observation for observation in seen if observation.bad), None)
         if problem.engine_file:
             agreement.check_engine_file(problem, bad or seen[0], book)
@@ -59,9 +62,20 @@ def _when_something_is_wrong(
         book.amend(book.add(fault, "fails"), shapes=by_shape)
         return
 
+    base = baseline.compare_with_copy(scene, sighting)
+
+    def blame_the_file() -> None:
+        case = baseline.file_fault(scene, sighting, base.cured_by)
+        number = book.add(case, "fails" if sighting.outcome.failed else "diverge")
+        book.amend(number, shapes=by_shape, rate=bad.rate)
+
+    if base.in_file:
+        blame_the_file()
+    if base.scene is None:
+        return
     unsteady = bad.rate is not None and bad.rate.wrong == bad.rate.trials
     context = Context(
-        study_sibling(scene, stage.problem, workshop, book),
+        study_sibling(base.scene, stage.problem, workshop, book),
         None if unsteady else bad.rate,
         by_shape,
         on_random,
@@ -71,10 +85,31 @@ def _when_something_is_wrong(
             bodies.look_inside, workshop=workshop, diagnose=functools.partial(_aside, workshop)
         ),
     )
-    if sighting.outcome.failed:
-        find_failures(scene, sighting.outcome, context, workshop, book)
-    else:
-        find_faults(scene, sighting, context, book)
+    if base.in_file:  # What was learnt of the symptom was learnt of the file's own fault.
+        context = Context(context.sibling, look_inside=context.look_inside)
+    try:
+        if base.sighting.outcome.failed:
+            find_failures(base.scene, base.sighting.outcome, context, workshop, book)
+        else:
+            find_faults(base.scene, base.sighting, context, book)
+    finally:
+        if base.cured_by and not base.in_file:
+            needs = (
+                f"It needs {listing(map(baseline.culprit_of, base.cured_by))}, right as that is."
+            )
+            for number, case in enumerate(book.cases):
+                book.amend(number, cured_by=base.cured_by, remarks=(needs, *case.finding.remarks))
+            if not book.cases:
+                blame_the_file()
+
+
+def _check_types(seen: list[Observation], book: Casebook) -> None:
+    """Refuses a sample of the user's that the engine cannot take, and notes any conversion."""
+    for observation in (each for each in seen if each.trial.origin is None):
+        feeds = observation.trial.sample.feeds
+        for name, value in in_engine_types(feeds, observation.sighting.outcome.types).items():
+            if value.dtype != feeds[name].dtype:
+                book.note(f"The engine takes '{name}' as {value.dtype}, not {feeds[name].dtype}.")
 
 
 def _when_nothing_is_wrong(stage: Stage, seen: list[Observation], book: Casebook) -> None:

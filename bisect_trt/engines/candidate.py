@@ -16,8 +16,9 @@ from bisect_trt.engines.complaints import reason_first
 from bisect_trt.engines.engine import Build
 from bisect_trt.engines.process import Reply, Worker, read_tensors
 from bisect_trt.engines.worker import wire
-from bisect_trt.errors import UnfitError, first_line
+from bisect_trt.errors import InconclusiveError, UnfitError, first_line
 from bisect_trt.experiment import EngineInfo, Experiment, Layer, Outcome, Status
+from bisect_trt.graph.shape_inputs import could_be_shape
 from bisect_trt.graph.types import dimensions
 
 _ADAPTERS = {
@@ -34,9 +35,10 @@ _STAGE_ERRORS = {
 }
 _OUT_OF_MEMORY = re.compile(
     r"out ?of ?memory|bad_alloc|MemoryError|Failed to allocate|insufficient (memory|workspace)"
-    r"|CUDA Error: 2\b|No space left",
+    r"|CUDA Error: 2\b",
     re.IGNORECASE,
 )
+_DISK_FULL = re.compile(r"No space left|Disk quota exceeded|not enough space on the disk")
 _UNFUSED_BYTES = 1 << 30
 
 
@@ -97,10 +99,12 @@ class WorkerEngine:
         experiment = build.experiment
         self._share = build.share
         path = Path(self._worker.new_file())
-        path.write_bytes(build.model.SerializeToString())
+        if build.file is None:
+            path.write_bytes(build.model.SerializeToString())
         reply = self._call(
             "build",
-            model=str(path),
+            model=str(build.file or path),
+            as_saved=build.file is not None,
             weights_folder=str(build.weights_folder),
             config=dataclasses.asdict(experiment.config),
             profiles=_profiles(build),
@@ -114,14 +118,14 @@ class WorkerEngine:
             save_plan=str(build.save_plan or ""),
             timing_cache=str(build.timing_cache or ""),
         )
-        path.unlink()
+        path.unlink(missing_ok=True)
         if reply.result is None:
             return self._failure(reply)
         layers = tuple(
             Layer(layer["name"], tuple(layer["nodes"]), tuple(layer["outputs"]))
             for layer in reply.result.get("layers", ())
         )
-        return Outcome(Status.BUILT, layers=layers)
+        return Outcome(Status.BUILT, layers=layers, types=reply.result.get("types", {}))
 
     def _run(self, feeds: Mapping[str, np.ndarray], experiment: Experiment) -> Outcome:
         reply = self._call(
@@ -150,6 +154,12 @@ class WorkerEngine:
 
     def _failure(self, reply: Reply) -> Outcome:
         stage, message = reply.stage, reply.error
+        if _DISK_FULL.search(message):
+            self._worker.stop()
+            raise InconclusiveError(
+                f"The disk that holds the scratch files is full: {first_line(message)}.",
+                "Free some space, or point TMPDIR at a larger disk.",
+            )
         if reply.timed_out:
             self._budget.check_time()
             seconds = self._budget.deadline(stage, self._share)
@@ -177,10 +187,9 @@ def _profiles(build: Build) -> list[dict[str, dict[str, Any]]]:
     profiles = []
     for spans in experiment.profiles or ({},):
         ranges = {}
-        for value in build.model.graph.input:
+        for value in (v for v in build.model.graph.input if v.name in experiment.feeds):
             fed, span = experiment.feeds[value.name], spans.get(value.name)
-            may_be_shape = fed.dtype.kind in "iub" and fed.size <= 64
-            values = [[int(item) for item in fed.flat] if may_be_shape else []] * 3
+            values = [[int(item) for item in fed.flat] if could_be_shape(fed) else []] * 3
             ranges[value.name] = {
                 "shapes": span.shapes if span else [fed.shape] * 3,
                 "values": span.values if span and span.values else values,

@@ -35,9 +35,10 @@ class CustomEngine:
         self._outputs: list[str] = []
 
     def build(self, build: Build) -> Outcome:
-        model = onnx.ModelProto()
-        model.CopyFrom(build.model)
-        for tensor in filter(weights.is_external, weights.all_tensors(model.graph)):
+        model = onnx.ModelProto.FromString(
+            build.file.read_bytes() if build.file else build.model.SerializeToString()
+        )
+        for tensor in filter(weights.is_external, weights.model_tensors(model)):
             weights.embed(tensor, build.weights_folder)
         self._outputs, self._runner = [value.name for value in model.graph.output], None
         try:

@@ -24,6 +24,7 @@ class Build:
     load_plan: Path | None = None  # The engine as it was built earlier.
     save_plan: Path | None = None
     timing_cache: Path | None = None  # Ours, which is written too.
+    file: Path | None = None  # The user's own file, to be built in place of `model`.
 
 
 class Engine(Protocol):

@@ -123,6 +123,7 @@ def _encode(outcome: Outcome, archive: zipfile.ZipFile) -> None:
         "named_nodes": dict(outcome.named_nodes),
         "layers": [(layer.name, layer.nodes, layer.outputs) for layer in outcome.layers],
         "elsewhere": outcome.elsewhere,
+        "types": dict(outcome.types),
         "tensors": tensors("tensors", outcome.tensors),
         "unfused": tensors("unfused", outcome.unfused),
     }
@@ -146,4 +147,5 @@ def _decode(archive: zipfile.ZipFile) -> Outcome:
         tuple(Layer(name, tuple(nodes), tuple(made)) for name, nodes, made in header["layers"]),
         {name: tensor(entry) for name, entry in header["unfused"].items()},
         tuple(header["elsewhere"]),
+        types=header.get("types", {}),
     )

@@ -16,6 +16,7 @@ import numpy as np
 
 from bisect_trt.engines.engine import Build
 from bisect_trt.experiment import BuildConfig, Experiment
+from bisect_trt.graph.shape_inputs import shape_inputs
 
 
 def digest_of(*parts: object) -> str:
@@ -35,12 +36,13 @@ def engine_key(build: Build, weights: str) -> str:
         weights,
         build.float32_nodes,
         _settings(experiment.config),
-        _ranges(experiment),
+        _ranges(build),
         experiment.unfused,
         experiment.build_only,
         experiment.engine_file and file_digest(experiment.engine_file),
         experiment.build_trial,
         *["parse only"] * experiment.parse_only,
+        *([file_digest(build.file)] if build.file else []),
     )
 
 
@@ -52,6 +54,8 @@ def run_key(engine: str, experiment: Experiment) -> str:
         experiment.specialized,
         experiment.timed,
         tensors_digest(experiment.feeds),
+        # An entry without this was made by feeding the model's type, whatever the engine took.
+        *["in the engine's types"] * any(v.itemsize > 4 for v in experiment.feeds.values()),
     )
 
 
@@ -86,14 +90,16 @@ def _settings(config: BuildConfig) -> dict[str, object]:
     return settings
 
 
-def _ranges(experiment: Experiment) -> list[object]:
+def _ranges(build: Build) -> list[object]:
     """Without a span an input is built for the size fed, and for its value if it may be a shape."""
+    experiment = build.experiment
+    sizing = shape_inputs(build.model.graph, experiment.feeds)
     ranges: list[object] = []
     for profile in experiment.profiles or ({},):
         for name, value in experiment.feeds.items():
             span = profile.get(name)
-            small = value.dtype.kind in "iu" and value.ndim < 2 and value.size <= 8
-            held = small and not (span and span.values)
+            like_a_shape = value.dtype.kind in "iu" and value.ndim < 2 and value.size <= 8
+            held = (like_a_shape or name in sizing) and not (span and span.values)
             ranges += [
                 (span.shapes, span.values) if span else value.shape,
                 value.tolist() if held else None,

@@ -14,11 +14,12 @@ from bisect_trt.engines.engine import Build, Engine
 from bisect_trt.engines.journal import Journal, is_repeat, is_settled
 from bisect_trt.engines.station import Answer, Job, Spare, Station
 from bisect_trt.errors import BisectError
-from bisect_trt.experiment import Experiment, Outcome, Status
+from bisect_trt.experiment import Experiment, Form, Outcome, Status
 from bisect_trt.graph import precision
-from bisect_trt.graph.extract import extract
+from bisect_trt.graph.annotations import drop_annotations
+from bisect_trt.graph.extract import extract, is_whole
 from bisect_trt.graph.index import Graph
-from bisect_trt.graph.weights import WeightFile, external_files
+from bisect_trt.graph.weights import WeightFile, all_tensors, embed, external_files, location_of
 
 _REMEMBERED_BYTES = 1 << 29
 
@@ -186,7 +187,25 @@ class GraphOracle:
             tuple(graph.nodes[index].name for index in widened),
             len(experiment.nodes) / max(len(graph.nodes), 1),
         )
-        return build, part.outputs
+        return self._as_saved(build, converted=bool(wanted or widened)), part.outputs
+
+    def _as_saved(self, build: Build, converted: bool) -> Build:
+        """Comes as close to the user's file as the experiment asks and allows."""
+        graph, saved, experiment = self._graph, self._graph.saved, build.experiment
+        if saved is None or experiment.form is Form.COPY:
+            return build
+        if experiment.form is Form.FILE and not converted and is_whole(graph, experiment):
+            if experiment.changes is None:
+                return dataclasses.replace(build, file=saved.path, weights_folder=saved.path.parent)
+            model = saved.with_changes(experiment.changes, graph)
+            return dataclasses.replace(build, model=model, weights_folder=saved.data_folder)
+        for change in experiment.changes or ():
+            if change.kind in ("stale annotations", "annotations"):
+                drop_annotations(build.model.graph, change.names, graph)
+        for tensor in all_tensors(build.model.graph) if saved.moved_to else ():
+            if location_of(tensor) == saved.moved_to:
+                embed(tensor, graph.weights_folder)
+        return build
 
 
 def weights_digest(graph: Graph) -> str:

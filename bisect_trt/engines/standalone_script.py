@@ -51,8 +51,15 @@ def tensorrt(settings: dict[str, Any]) -> Infer | None:
             )
         return data.view(trt.nptype(dtype)).reshape(raw.shape)
 
+    def encode(name: str, value: np.ndarray) -> np.ndarray:
+        """Another version may take another type, as TensorRT 8 takes INT64 as INT32."""
+        dtype = engine.get_tensor_dtype(name) if name in list(engine) else None
+        if dtype is not None and dtype.name in ("INT32", "INT64", "FLOAT"):
+            value = value.astype(trt.nptype(dtype))
+        return value.reshape(-1).view(np.uint8)
+
     def infer(feeds: dict) -> dict:
-        raw = {n: FormattedArray(v.reshape(-1).view(np.uint8), v.shape) for n, v in feeds.items()}
+        raw = {n: FormattedArray(encode(n, v), v.shape) for n, v in feeds.items()}
         outputs = runner.infer(raw, check_inputs=False, return_raw_buffers=True)
         return {name: decode(name, value) for name, value in outputs.items()}
 

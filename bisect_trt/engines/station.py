@@ -5,14 +5,16 @@ from __future__ import annotations
 import dataclasses
 import time
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
 from bisect_trt.engines.engine import Build, Engine
+from bisect_trt.engines.feeds import in_engine_types
 from bisect_trt.engines.journal import Journal
-from bisect_trt.experiment import Outcome
+from bisect_trt.errors import InputError
+from bisect_trt.experiment import Experiment, Outcome, Status
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,11 +55,18 @@ class Station:
         outcome = self._loaded
         ran = not (outcome.failed or experiment.build_only or self.engine.info.cannot_run)
         if ran:
-            result = self.engine.run(experiment.feeds, experiment)
-            outcome = dataclasses.replace(result, layers=outcome.layers)
+            result = self._run(experiment, outcome.types)
+            outcome = dataclasses.replace(result, layers=outcome.layers, types=outcome.types)
         if outcome.failed:
             self.holds, self._loaded = "", None
         return Answer(outcome, built, ran, time.monotonic() - start)
+
+    def _run(self, experiment: Experiment, types: Mapping[str, str]) -> Outcome:
+        try:
+            feeds = in_engine_types(experiment.feeds, types)
+        except InputError as error:
+            return Outcome(Status.HARNESS_ERROR, stage="run", message=error.problem)
+        return self.engine.run(feeds, experiment)
 
     def _plan_file(self, job: Job) -> Path | None:
         experiment, info = job.build.experiment, self.engine.info

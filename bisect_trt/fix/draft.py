@@ -17,8 +17,9 @@ from bisect_trt.fix.remedy import Plan, Remedy
 from bisect_trt.fix.rewrites import registry
 from bisect_trt.fix.site import Dimensions
 from bisect_trt.graph import precision
+from bisect_trt.graph.annotations import drop_annotations
 from bisect_trt.graph.index import Graph
-from bisect_trt.graph.types import dimensions, is_standard, onnx_type_named
+from bisect_trt.graph.types import dimensions, onnx_type_named
 from bisect_trt.numerics.evaluation import Fact
 
 
@@ -66,7 +67,7 @@ class Drafter:
         if wanted or (config.precision and not by_flag):
             model = self._editor(graph).model
             precision.retype(model, graph, wanted, self._convert)
-            _forget_stale(model.graph, graph)
+            _forget_replaced(model.graph)
             graph = Graph(model, graph.weights_folder)
             # A weakly typed builder would be free to drop the Casts.
             typed = config.strongly_typed or self._engine.precision_flags
@@ -83,6 +84,9 @@ class Drafter:
             return dataclasses.replace(problem, widened=problem.widened.union(remedy.names))
 
         graph, editor = problem.graph, self._editor(problem.graph)
+        if remedy.kind == "save":  # The working copy has every other change already.
+            drop_annotations(editor.model.graph, remedy.names, graph)
+            return dataclasses.replace(problem, graph=editor.graph())
         if remedy.kind == "rewrite":
             done = editor.replace(remedy.names, registry()[remedy.how].rewrite)
         elif remedy.kind == "barrier":
@@ -107,11 +111,9 @@ class Drafter:
         return Editor(graph, describe)
 
 
-def _forget_stale(part: onnx.GraphProto, before: Graph) -> None:
-    """Converting changes the types of tensors, and replaces weights that were listed as inputs."""
-    custom = {name for node in part.node if not is_standard(node) for name in node.output}
-    weights = {tensor.name for tensor in part.initializer}
-    for values, kept in ((part.value_info, custom), (part.input, {*before.inputs, *weights})):
-        for position in reversed(range(len(values))):
-            if values[position].name not in kept:
-                del values[position]
+def _forget_replaced(part: onnx.GraphProto) -> None:
+    """Converting replaces tensors, and their annotations would be left over."""
+    made = {name for node in part.node for name in node.output}
+    for position in reversed(range(len(part.value_info))):
+        if part.value_info[position].name not in made:
+            del part.value_info[position]

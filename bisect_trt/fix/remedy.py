@@ -15,9 +15,9 @@ _LONGEST_LIST = 100
 
 @dataclass(frozen=True)
 class Remedy:
-    kind: Literal["rewrite", "barrier", "float32", "output", "setting", "profile"]
-    names: tuple[str, ...] = ()  # Tensors for a barrier or an output, and otherwise nodes.
-    how: str = ""  # Which rewrite or barrier, or the words for a setting or profile.
+    kind: Literal["rewrite", "barrier", "float32", "output", "setting", "profile", "save"]
+    names: tuple[str, ...] = ()  # Nodes, or tensors: for a barrier, an output or annotations.
+    how: str = ""  # Which rewrite or barrier, or else the words for it.
     setting: tuple[tuple[str, Any], ...] = ()  # Fields of the build configuration.
     profiles: tuple[Profile, ...] = field(default=(), compare=False)
     # For FP32, the nodes that range analysis showed to be needed. The rest may not be.
@@ -33,6 +33,7 @@ class Remedy:
             "barrier": f"put {self.how} after {names}, as a barrier to fusion",
             "float32": f"keep {names} in FP32",
             "output": f"add {names} to the model's outputs",
+            "save": self.how,
         }.get(self.kind, f"build {self.how}")
 
 

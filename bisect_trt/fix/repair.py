@@ -19,7 +19,8 @@ from bisect_trt.fix.exam import Exam
 from bisect_trt.fix.flags import build_flags, layer_precision_flags
 from bisect_trt.fix.remedy import Remedy
 from bisect_trt.fix.search import Result, Search
-from bisect_trt.fix.write import write_model
+from bisect_trt.fix.write import staged
+from bisect_trt.graph.load import prepare, read_model
 from bisect_trt.graph.types import PRECISION_TYPES
 
 _UNFINISHED = Fix("unverified", "The search for a fix did not end, so no model was written.")
@@ -29,7 +30,8 @@ def repair(output: Path, problem: Problem, workshop: Workshop, book: Casebook) -
     book.set(fix=_UNFINISHED)
     stage = book.stage or Stage(workshop.lab(problem.graph, book), problem)
     findings = book.findings().findings
-    if beyond := next((f for f in findings if f.kind in ("model", "export")), None):
+    in_model = (f for f in findings if f.kind in ("model", "export") and not f.cured_by)
+    if beyond := next(in_model, None):
         summary = "The fault is in the model itself, so no equivalent model can avoid it."
         book.set(fix=Fix("not fixed", summary, next_step=beyond.next_step))
         return
@@ -65,7 +67,15 @@ def repair(output: Path, problem: Problem, workshop: Workshop, book: Casebook) -
     else:
         book.step("measure")
         fix = _measured(_described(fix, result, problem), original, result, drafter, exam)
-        write_model(result.draft.graph, [c.scene.truth.facts for c in exam.checks], output)
+        book.step("verify the file")
+        with staged(result.draft.graph, [c.scene.truth.facts for c in exam.checks], output) as file:
+            as_saved = prepare(read_model(file), file, workshop.scratch)
+            grade = exam.full(dataclasses.replace(result.draft, graph=as_saved))
+            if not grade.passed:
+                raise InconclusiveError(
+                    f"The changed model works until it is saved as a file: {grade.objection}.",
+                    "Report it with `run --bundle DIR`.",
+                )
         book.set(fix=dataclasses.replace(fix, path=str(output)))
 
 

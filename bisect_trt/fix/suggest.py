@@ -5,15 +5,17 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Iterable, Sequence
 
-from bisect_trt.diagnose.describe import show_shapes
+from bisect_trt.diagnose.baseline import remedy_of, stale_in
+from bisect_trt.diagnose.describe import listing, show_shapes
 from bisect_trt.diagnose.problem import Problem
 from bisect_trt.diagnose.shapes import other_profile
 from bisect_trt.experiment import EngineInfo, Span
-from bisect_trt.findings import Finding
+from bisect_trt.findings import FileChange, Finding
 from bisect_trt.fix import float32
 from bisect_trt.fix.barriers import BARRIERS
 from bisect_trt.fix.remedy import Remedy
 from bisect_trt.fix.rewrites import registry
+from bisect_trt.graph.annotations import annotated
 from bisect_trt.graph.index import Graph, all_nodes
 from bisect_trt.search.scene import Scene
 
@@ -26,6 +28,10 @@ def remedies_for(
     finding: Finding | None, problem: Problem, scene: Scene, forced: set[str], engine: EngineInfo
 ) -> Tiers:
     """`scene` is the original on a failing input. None stands for a fault that has no node."""
+    if finding is not None and finding.cured_by:
+        plain = dataclasses.replace(finding, cured_by=())
+        later = remedies_for(plain, problem, scene, forced, engine) if finding.nodes else []
+        return [*([remedy] for remedy in _saved_again(finding, problem.graph, scene)), *later]
     if finding is not None and finding.kind in ("model", "export"):
         return []
     if finding is not None and finding.cause == "saturation":
@@ -50,6 +56,23 @@ def remedies_for(
         _settings(problem, engine) + _other_profile(finding, problem, scene),
         _smaller_profile(finding, problem),
     ]
+
+
+def _saved_again(finding: Finding, graph: Graph, scene: Scene) -> list[Remedy]:
+    """Every stale annotation goes, since one that is harmless today need not stay so."""
+    changes = {change.kind: change for change in finding.cured_by}
+    if stale := tuple(stale_in(scene)):
+        changes["stale annotations"] = FileChange("stale annotations", stale)
+
+    def remedy() -> Remedy:
+        dropped = [c for c in changes.values() if c.kind in ("stale annotations", "annotations")]
+        names = tuple(name for change in dropped for name in change.names)
+        return Remedy("save", names, listing(map(remedy_of, changes.values())))
+
+    fewest = remedy()
+    if everything := tuple(value.name for value in annotated(graph.model.graph)):
+        changes["annotations"] = FileChange("annotations", everything)
+    return [fewest, remedy()]
 
 
 def _float32_ladder(scene: Scene, named: Sequence[str], forced: set[str]) -> list[Remedy]:

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import shutil
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 import onnx
@@ -27,11 +28,15 @@ def check_free(path: Path) -> None:
         raise InputError(f"Cannot write to the folder {path.parent}.", "Give -o another place.")
 
 
-def write_model(graph: Graph, surveys: Sequence[Mapping[str, Fact]], path: Path) -> None:
-    """`surveys` tell the shapes that the outputs really had."""
+@contextlib.contextmanager
+def staged(graph: Graph, surveys: Sequence[Mapping[str, Fact]], path: Path) -> Iterator[Path]:
+    """Yields the file for a last check, and then moves it to `path`.
+
+    `surveys` tell the shapes that the tensors really had.
+    """
     model = onnx.ModelProto()
     model.CopyFrom(graph.model)
-    for value in model.graph.output:
+    for value in (*model.graph.output, *model.graph.value_info):
         _correct_shape(value, [facts[value.name].shape for facts in surveys if value.name in facts])
     tensors = list(filter(weights.is_external, weights.all_tensors(model.graph)))
     inline = model.ByteSize() + sum(map(weights.byte_size, tensors)) <= _MOST_INLINE_BYTES
@@ -41,6 +46,7 @@ def write_model(graph: Graph, surveys: Sequence[Mapping[str, Fact]], path: Path)
         for tensor in tensors:
             (weights.embed if inline else file.take)(tensor, graph.weights_folder)
         Path(folder, path.name).write_bytes(model.SerializeToString())
+        yield Path(folder, path.name)
         check_free(path)
         if not inline:
             shutil.move(file.path, _weights_path(path))
@@ -52,7 +58,7 @@ def _weights_path(path: Path) -> Path:
 
 
 def _correct_shape(value: onnx.ValueInfoProto, seen: Sequence[tuple[int, ...]]) -> None:
-    """A profile that frees an input's dimension leaves the outputs' declared sizes stale."""
+    """A profile that frees an input's dimension leaves annotated sizes stale."""
     if not seen or not value.type.HasField("tensor_type"):
         return
     shape = value.type.tensor_type.shape

@@ -8,7 +8,8 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from bisect_trt.experiment import Experiment
+from bisect_trt.experiment import Experiment, Form
+from bisect_trt.graph.annotations import annotated, drop_annotations
 from bisect_trt.graph.index import Graph
 from bisect_trt.graph.types import is_standard, onnx_type
 
@@ -23,6 +24,13 @@ class Extract:
 
 def original_name(tensor: str) -> str:
     return tensor.removesuffix(_MADE)
+
+
+def is_whole(graph: Graph, experiment: Experiment) -> bool:
+    """Whether this is the model with its own inputs and outputs, and no others."""
+    given = {*experiment.feeds, *experiment.constants}
+    same_ends = given == graph.inputs.keys() and experiment.outputs == graph.outputs
+    return same_ends and len(experiment.nodes) == len(graph.nodes)
 
 
 def extract(graph: Graph, experiment: Experiment) -> Extract:
@@ -60,7 +68,26 @@ def extract(graph: Graph, experiment: Experiment) -> Extract:
             value.type.tensor_type.elem_type = graph.element_type(name)
         elif name in graph.types:
             value.type.CopyFrom(graph.types[name])
+    if experiment.form is Form.COPY:
+        inner = {value.name for value in annotated(part)} - outputs.keys()
+        drop_annotations(part, inner, graph)
+    else:
+        _as_the_file_has_it(graph, part)
     return Extract(model, outputs)
+
+
+def _as_the_file_has_it(graph: Graph, part: onnx.GraphProto) -> None:
+    """Gives a part of the model its annotations, and lists the weights that the file lists."""
+    whole, results = graph.model.graph, {value.name: value for value in part.output}
+    made = {name for node in part.node for name in node.output}
+    made.difference_update(value.name for value in part.value_info)
+    for name, value in {v.name: v for v in (*whole.value_info, *whole.output)}.items():
+        if name in results and value.type.tensor_type.elem_type:
+            results[name].type.CopyFrom(value.type)
+        elif name in made and name not in results:
+            part.value_info.append(value)
+    held = {tensor.name for tensor in part.initializer}.intersection(graph.initializers)
+    part.input.extend(value for value in whole.input if value.name in held)
 
 
 def _input(

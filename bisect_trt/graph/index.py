@@ -6,11 +6,15 @@ import heapq
 from collections import defaultdict
 from collections.abc import Callable, Container, Iterable, Iterator
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import onnx
 
 from bisect_trt.errors import InputError
 from bisect_trt.graph.types import infer_types
+
+if TYPE_CHECKING:
+    from bisect_trt.graph.saved import SavedFile
 
 _RANDOM_OPS = frozenset(
     """Bernoulli Multinomial RandomNormal RandomNormalLike RandomUniform
@@ -55,7 +59,10 @@ def captures_of(body: onnx.GraphProto) -> list[str]:
 class Graph:
     """Nodes are known by their index in `nodes`. Every node has a unique name."""
 
-    def __init__(self, model: onnx.ModelProto, weights_folder: Path) -> None:
+    def __init__(
+        self, model: onnx.ModelProto, weights_folder: Path, saved: SavedFile | None = None
+    ) -> None:
+        self.saved = saved
         self.model = model
         self.weights_folder = weights_folder
         self.initializers = {tensor.name: tensor for tensor in model.graph.initializer}
@@ -64,7 +71,7 @@ class Graph:
         self.outputs = tuple(self.declared_outputs)
 
         in_file = list(model.graph.node)
-        _name_uniquely(in_file)
+        name_uniquely(in_file)
         self.file_index = self._dependency_order(in_file)
         self.nodes = [in_file[position] for position in self.file_index]
         self.index = {node.name: index for index, node in enumerate(self.nodes)}
@@ -219,10 +226,10 @@ def clusters(nodes: Iterable[int], step: Callable[[int], Iterable[int]]) -> Iter
         yield group
 
 
-def _name_uniquely(nodes: list[onnx.NodeProto]) -> None:
+def name_uniquely(nodes: list[onnx.NodeProto], keep_repeats: bool = False) -> None:
     """Engines report by node name, so an unnamed or repeated one gets its place in the file."""
     taken: set[str] = set()
     for position, node in enumerate(nodes):
-        while not node.name or node.name in taken:
+        while not node.name or (node.name in taken and not keep_repeats):
             node.name = f"{node.name or node.op_type}#{position}"
         taken.add(node.name)

@@ -1,4 +1,4 @@
-"""Reads a model file, refuses what is broken, and evens out how exporters differ."""
+"""Reads a model file, refuses what is broken, and makes the working copy of it."""
 
 from __future__ import annotations
 
@@ -7,96 +7,110 @@ from collections.abc import Iterable
 from pathlib import Path
 
 import onnx
-import onnx.inliner
-import onnx.version_converter
 from google.protobuf.message import DecodeError
 from onnx import TensorProto, numpy_helper
 
 from bisect_trt.errors import InputError, first_line
 from bisect_trt.graph import weights
 from bisect_trt.graph.index import EXPORT_AGAIN, Graph, all_nodes, bodies
-from bisect_trt.graph.types import formal_at, opset_of, schema_of
+from bisect_trt.graph.saved import SavedFile, changes_needed, modernised
+from bisect_trt.graph.types import formal_at, schema_of
 from bisect_trt.limits import MAX_MODEL_FILE_BYTES, MAX_NESTING, MAX_NODES, check_tensor_size
 
-# Below 4, weights must be listed as inputs. Above 10, some ONNX Runtime releases refuse the file.
-_IR_VERSIONS = (4, 10)
-_OLDEST_RUNNABLE_OPSET = 7
+_INLINE_WEIGHTS = "weights.bin"
+_FROM_TORCH = "a PyTorch file", "Export the model with torch.onnx.export, and give that file."
+_AN_ENGINE = (
+    "a built TensorRT engine",
+    "Give the ONNX file that it was built from, and add --engine FILE to check this one too.",
+)
+# By suffix, and by first bytes.
+_OTHER_FORMATS: dict[object, tuple[str, str]] = {
+    **dict.fromkeys((".pt", ".pt2", ".pth", ".ckpt", ".safetensors"), _FROM_TORCH),
+    **dict.fromkeys((".engine", ".plan", ".trt", b"ptrt", b"ftrt"), _AN_ENGINE),
+    b"PK\x03\x04": ("a ZIP archive, as PyTorch saves", _FROM_TORCH[1]),
+}
 
 
 def read_model(path: Path) -> onnx.ModelProto:
     try:
-        if path.stat().st_size > MAX_MODEL_FILE_BYTES:
-            raise InputError(
-                f"{path} is over 2 GiB, which no ONNX file can be.",
-                "Export it again with its weights as external data.",
-            )
-        content = path.read_bytes()
+        with path.open("rb") as file:
+            too_large = path.stat().st_size > MAX_MODEL_FILE_BYTES
+            content = file.read(4 if too_large else -1)
     except OSError as error:
         raise InputError(
             f"Cannot read the model {path}: {error.strerror}.", "Check the path."
         ) from error
-    if content.startswith(b"version https://git-lfs"):
-        raise InputError(f"{path} is a Git LFS pointer, not a model.", "Run `git lfs pull`.")
     try:
         model = onnx.ModelProto.FromString(content)
     except DecodeError:
         model = onnx.ModelProto()
-    if not model.HasField("graph") or not model.opset_import:
+    if model.HasField("graph") and model.opset_import:
+        return model
+    if content.startswith(b"version https://git-lfs"):
+        raise InputError(f"{path} is a Git LFS pointer, not a model.", "Run `git lfs pull`.")
+    if other := _OTHER_FORMATS.get(path.suffix.lower()) or _OTHER_FORMATS.get(content[:4]):
+        raise InputError(f"{path} is {other[0]}, not an ONNX model.", other[1])
+    if too_large:
         raise InputError(
-            f"{path} is not an ONNX model, or it is truncated.", "Copy or export it again."
+            f"{path} is over 2 GiB, which no ONNX file can be.",
+            "Export it again with its weights as external data.",
         )
-    return model
+    raise InputError(
+        f"{path} is not an ONNX model, or it is truncated.", "Copy or export it again."
+    )
 
 
 def prepare(
-    model: onnx.ModelProto, folder: Path, scratch: Path, notes: list[str], own_weights: bool = False
+    model: onnx.ModelProto,
+    path: Path,
+    scratch: Path,
+    own_weights: bool = False,
+    edited: bool = False,
 ) -> Graph:
-    """Takes `model` over and changes it. `folder` holds its external data.
+    """Takes over `model`, which was read from `path`, and makes it our working copy.
 
     `own_weights` copies external data to `scratch` too, so that more can be written beside it.
+    A model that was `edited` since it was read has no file to stand for it.
     """
     _check_text(model)
     _check_size(model)
     if not model.graph.output:
         raise InputError("The model has no outputs.", EXPORT_AGAIN)
     _refuse_sparse(model.graph)
-    external = False
-    for tensor in weights.all_tensors(model.graph):
-        _check_tensor(tensor, folder)
-        if weights.is_external(tensor) and weights.byte_size(tensor) < weights.INLINE_BYTES:
-            weights.embed(tensor, folder)
-        external = external or weights.is_external(tensor)
-
+    home = folder = weights.data_folder(model, path)
+    embedded = []
+    for tensor in weights.model_tensors(model):
+        _check_tensor(tensor, path.parent, home)
+        if weights.is_external(tensor):
+            weights.relocate(tensor, path.parent, home)
+            if _belongs_inline(tensor):
+                weights.embed(tensor, home)
+                embedded.append(tensor.name)
+    changes = changes_needed(model, embedded)
     # An engine takes one folder of weights, and the user's is never written to.
-    if own_weights or not external:
-        home = Path(tempfile.mkdtemp(prefix="weights-", dir=scratch))
-        file = weights.WeightFile(home / "weights.bin")
-        for tensor in weights.all_tensors(model.graph):
-            file.take(tensor, folder)
-        folder = home
+    moved = own_weights or not any(map(weights.is_external, weights.model_tensors(model)))
+    if moved:
+        folder = Path(tempfile.mkdtemp(prefix="weights-", dir=scratch)).resolve()
+        files = [weights.WeightFile(folder / name) for name in (_INLINE_WEIGHTS, "external.bin")]
+        for tensor in weights.model_tensors(model):
+            files[weights.is_external(tensor)].take(tensor, home)
         model = onnx.ModelProto.FromString(model.SerializeToString())  # Frees the moved bytes.
-
-    model.ir_version = min(max(model.ir_version, _IR_VERSIONS[0]), _IR_VERSIONS[1])
-    model = _modernise(model, notes)
-    graph = Graph(model, folder.resolve())
-    _check_nodes(graph)
-    return graph
-
-
-def _modernise(model: onnx.ModelProto, notes: list[str]) -> onnx.ModelProto:
-    opset = opset_of(model)
     try:
-        if model.functions:
-            model = onnx.inliner.inline_local_functions(model)
-            notes.append("The model's local functions were inlined, as TensorRT's parser does.")
-        if 0 < opset < _OLDEST_RUNNABLE_OPSET:
-            model = onnx.version_converter.convert_version(model, _OLDEST_RUNNABLE_OPSET + 2)
-            notes.append(f"No engine runs opset {opset}, so the model was converted to opset 9.")
+        model = modernised(model, [change.kind for change in changes])
     except Exception as error:  # These C++ passes raise a different type for each complaint.
         raise InputError(
             f"The model's functions or opset cannot be resolved: {first_line(error)}.", EXPORT_AGAIN
         ) from error
-    return model
+    saved = SavedFile(path.absolute(), home, changes, _INLINE_WEIGHTS * moved)
+    graph = Graph(model, folder, None if edited else saved)
+    _check_nodes(graph)
+    return graph
+
+
+def _belongs_inline(tensor: TensorProto) -> bool:
+    """TensorRT parses float64 only inline. One of over 64 MiB would weigh on every experiment."""
+    limit = 1 << 26 if tensor.data_type == TensorProto.DOUBLE else weights.INLINE_BYTES
+    return weights.byte_size(tensor) < limit
 
 
 def _check_text(model: onnx.ModelProto) -> None:
@@ -134,13 +148,13 @@ def _check_size(model: onnx.ModelProto) -> None:
         raise InputError(f"The model has more than {MAX_NODES:,} nodes.", "Debug it in parts.")
 
 
-def _check_tensor(tensor: TensorProto, folder: Path) -> None:
+def _check_tensor(tensor: TensorProto, folder: Path, home: Path) -> None:
     known = tensor.data_type in onnx.helper.get_all_tensor_dtypes()
     if not known or any(size < 0 for size in tensor.dims):
         raise InputError(f"The weight '{tensor.name}' has no valid type or shape.", EXPORT_AGAIN)
     check_tensor_size(f"The weight '{tensor.name}'", weights.byte_size(tensor))
     if weights.is_external(tensor):
-        weights.check_external(tensor, folder)
+        weights.check_external(tensor, folder, home)
         return
     try:
         if not tensor.HasField("raw_data"):

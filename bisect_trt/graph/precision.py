@@ -127,6 +127,10 @@ def retype(
             view(value.name, declared(value.name))
     used = {name for node in nodes for name in reads_of(node)} | {v.name for v in part.output}
     kept = [tensor for tensor in part.initializer if tensor.name in used]
+    gone = {tensor.name for tensor in part.initializer} - used
+    inputs = [value for value in part.input if value.name not in gone]
+    part.ClearField("input")
+    part.input.extend(inputs)
     part.ClearField("initializer")
     part.initializer.extend(kept)
     part.ClearField("node")

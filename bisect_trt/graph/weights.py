@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+import os
+from collections.abc import Iterable, Iterator
 from pathlib import Path, PureWindowsPath
 
 import numpy as np
@@ -17,11 +18,25 @@ from bisect_trt.graph.types import numpy_type, onnx_type
 # Smaller tensors stay in the model, where shape inference and parsers expect axes and shapes.
 INLINE_BYTES = 4096
 _ALIGNMENT = 4096
+# TensorRT parses these inline and not as external data, or the other way round.
+_NEVER_MOVED_OUT = frozenset(
+    map(TensorProto.DataType.Value, "DOUBLE INT16 UINT16 UINT32 UINT64".split())
+)
 
 
 def all_tensors(graph: onnx.GraphProto) -> Iterator[TensorProto]:
     yield from graph.initializer
-    for node in all_nodes(graph.node):
+    yield from _held_by(graph.node)
+
+
+def model_tensors(model: onnx.ModelProto) -> Iterator[TensorProto]:
+    yield from all_tensors(model.graph)
+    for function in model.functions:
+        yield from _held_by(function.node)
+
+
+def _held_by(nodes: Iterable[onnx.NodeProto]) -> Iterator[TensorProto]:
+    for node in all_nodes(nodes):
         for attribute in node.attribute:
             if attribute.HasField("t"):
                 yield attribute.t
@@ -34,7 +49,7 @@ def is_external(tensor: TensorProto) -> bool:
 
 
 def external_files(graph: onnx.GraphProto) -> list[str]:
-    return sorted({_place(tensor)[0] for tensor in all_tensors(graph) if is_external(tensor)})
+    return sorted(set(map(location_of, all_tensors(graph))) - {""})
 
 
 def byte_size(tensor: TensorProto) -> int:
@@ -44,12 +59,35 @@ def byte_size(tensor: TensorProto) -> int:
     return -(-math.prod(tensor.dims) * bits // 8)
 
 
-def check_external(tensor: TensorProto, folder: Path) -> None:
+def location_of(tensor: TensorProto) -> str:
+    return _place(tensor)[0] if is_external(tensor) else ""
+
+
+def data_folder(model: onnx.ModelProto, path: Path) -> Path:
+    """The folder that holds the external data: the model's, or that of the file which it links to.
+
+    The second is how a Hugging Face cache keeps a model and its data.
+    """
+    first = next(filter(None, map(location_of, model_tensors(model))), "")
+    beside = path.parent.resolve()
+    inside = "\0" in first or Path(os.path.realpath(beside / first)).is_relative_to(beside)
+    return beside if inside else path.resolve().parent
+
+
+def relocate(tensor: TensorProto, folder: Path, home: Path) -> None:
+    """Makes a weight that is found from `folder` name its file from `home`, with no link."""
+    real = Path(os.path.realpath(folder / location_of(tensor)))
+    for entry in tensor.external_data:
+        if entry.key == "location":
+            entry.value = real.relative_to(home).as_posix()
+
+
+def check_external(tensor: TensorProto, folder: Path, home: Path) -> None:
     location, offset = _place(tensor)
     written = PureWindowsPath(location)  # Reads both kinds of separator.
     path = folder / location
     escapes = written.anchor or ".." in written.parts or "\0" in location
-    if escapes or not path.resolve().is_relative_to(folder.resolve()):
+    if escapes or (path.exists() and not path.resolve().is_relative_to(home)):
         raise InputError(
             f"The weight '{tensor.name}' is stored in '{location}', outside the model's folder.",
             "Copy the model and its weight files into one folder, as files and not as links.",
@@ -94,7 +132,11 @@ class WeightFile:
         """Moves a large tensor's data here, out of the model or out of a file in `folder`."""
         if is_external(tensor):
             self._append(tensor, _raw(tensor, folder).data)
-        elif byte_size(tensor) >= INLINE_BYTES and tensor.HasField("raw_data"):
+        elif byte_size(tensor) >= INLINE_BYTES and tensor.data_type not in _NEVER_MOVED_OUT:
+            self.move_out(tensor)
+
+    def move_out(self, tensor: TensorProto) -> None:
+        if tensor.HasField("raw_data"):
             self._append(tensor, tensor.raw_data)
             tensor.ClearField("raw_data")
 

@@ -64,7 +64,10 @@ class Scene:
         self.given = {*experiment.feeds, *experiment.constants}
 
     def but(self, **changes: Any) -> Scene:
-        return Scene(self.lab, dataclasses.replace(self.experiment, **changes), self.spans)
+        other = Scene(self.lab, dataclasses.replace(self.experiment, **changes), self.spans)
+        if changes.keys() <= {"form", "specialized"}:  # Nothing that the reference sees.
+            other.truth = self.truth
+        return other
 
     def attempt(self, marks: Iterable[str] = (), **changes: Any) -> Outcome:
         """One answer from the candidate, not yet judged."""

@@ -9,6 +9,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
+from bisect_trt.experiment import Form
 from bisect_trt.numerics.compare import Comparison
 from bisect_trt.numerics.distance import distance
 from bisect_trt.numerics.rounding import is_float
@@ -29,14 +30,19 @@ def foresee_glimpse(scene: Scene) -> None:
     """Whatever the symptom will be, this is the first look at it."""
     engine = scene.lab.engine
     if engine.shows_unfused and not engine.cannot_run and not scene.lab.tactics.binary:
-        scene.foresee(unfused=True)
+        scene.foresee(unfused=True, form=Form.COPY)
+
+
+def can_glimpse(scene: Scene) -> bool:
+    lab = scene.lab
+    # The engine waits for each tensor to be read, which hides a race.
+    wanted = lab.engine.shows_unfused and not lab.tactics.binary and lab.runs_to_pass == 1
+    return wanted and scene.truth.elements <= lab.tactics.max_marked_bytes
 
 
 def glimpse(scene: Scene, symptom: Symptom) -> Glimpse | None:
-    lab, graph = scene.lab, scene.graph
-    if not lab.engine.shows_unfused or scene.truth.elements > lab.tactics.max_marked_bytes:
-        return None
-    if lab.runs_to_pass > 1:  # The engine waits for each tensor to be read, which hides a race.
+    graph = scene.graph
+    if not can_glimpse(scene):
         return None
     sighting = scene.observe(unfused=True)
     if sighting.match(symptom) is not Match.SAME:

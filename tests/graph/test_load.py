@@ -39,7 +39,7 @@ def wide_model():
 )
 def test_an_invalid_model_is_refused_with_the_cause(tmp_path, body, message):
     with pytest.raises(InputError, match=message):
-        prepare(parse(f"g (float[2] x) => (float[2] y) {{ {body} }}"), tmp_path, tmp_path, [])
+        prepare(parse(f"g (float[2] x) => (float[2] y) {{ {body} }}"), tmp_path / "m.onnx", tmp_path)
 
 
 @pytest.mark.parametrize("location", ["../secret", "{outside}", "link", "absent", "short"])
@@ -52,21 +52,21 @@ def test_external_data_must_lie_whole_inside_the_models_folder(tmp_path, locatio
     weight = model.graph.initializer.add(name="w", dims=[2], data_type=1, data_location=1)
     weight.external_data.add(key="location", value=location.format(outside=tmp_path / "secret"))
     with pytest.raises(InputError, match=r"outside the model's folder|missing|too short"):
-        prepare(model, folder, tmp_path, [])
+        prepare(model, folder / "m.onnx", tmp_path)
 
 
 def test_absurd_sizes_are_refused_before_anything_is_allocated(tmp_path):
     model = parse("g (float[2] x) => (float[2] y) { y = Add(x, w) }")
     model.graph.initializer.add(name="w", dims=[2**20, 2**20], data_type=1)
     with pytest.raises(InputError, match="over the limit"):
-        prepare(model, tmp_path, tmp_path, [])
+        prepare(model, tmp_path / "m.onnx", tmp_path)
 
     model = parse("g (float[2] x) => (float[2] y) { y = acme.f0(x) }")
     for level in range(10):
         calls = [helper.make_node(f"f{level + 1}", ["a"], ["b"], domain="acme")] * 10
         model.functions.append(helper.make_function("acme", f"f{level}", ["a"], ["b"], calls, []))
     with pytest.raises(InputError, match="more than 1,000,000 nodes"):
-        prepare(model, tmp_path, tmp_path, [])
+        prepare(model, tmp_path / "m.onnx", tmp_path)
 
 
 def _external(model, path):
@@ -74,13 +74,11 @@ def _external(model, path):
 
 
 def _quirky(model, path):
-    model.ir_version = 99
     model.graph.input.extend(
         helper.make_tensor_value_info(t.name, t.data_type, t.dims) for t in model.graph.initializer
     )
-    model.graph.value_info.append(helper.make_tensor_value_info("centre_out", 7, [9, 9, 9]))
     for node in model.graph.node:
-        node.name = node.name if node.name in REVERSED_NORM else "same"
+        node.name = node.name if node.name in REVERSED_NORM else ""
     onnx.save(model, path)
 
 
@@ -118,7 +116,7 @@ def test_older_and_rarer_forms_run(command, tmp_path, text):
 
 
 def test_an_experiment_refers_to_weights_and_does_not_copy_them(tmp_path):
-    graph = prepare(wide_model(), tmp_path, tmp_path, [])
+    graph = prepare(wide_model(), tmp_path / "m.onnx", tmp_path)
     whole = Experiment(
         frozenset(range(len(graph.nodes))), graph.outputs, {"x": np.zeros((2, 64), "f4")}
     )
@@ -130,7 +128,7 @@ def test_lowering_keeps_the_interface_and_leaves_size_arithmetic_in_float32(tmp_
         dims = Shape(x)  sizes = Cast<to=1>(dims)  halved = Mul(sizes, half)
         up = Ceil(halved)  size = Cast<to=7>(up)
         small = Resize(x, , , size)  y = Min(small, huge) }""")
-    graph = prepare(model, tmp_path, tmp_path, [])
+    graph = prepare(model, tmp_path / "m.onnx", tmp_path)
     whole = Experiment(
         frozenset(range(7)), ("y",), {"x": np.zeros((1, 1, 4, 4), "f4")}, config=BuildConfig("fp16")
     )
@@ -144,7 +142,7 @@ def test_lowering_keeps_the_interface_and_leaves_size_arithmetic_in_float32(tmp_
 def test_two_exports_are_matched_by_structure_when_every_name_differs(tmp_path):
     o1, o3 = (read_model(FIXTURES / f"extra_heads/{stem}.onnx") for stem in ("o1", "o3"))
     o1 = onnx.compose.add_prefix(o1, "other_")
-    graphs = [prepare(model, tmp_path, tmp_path, []) for model in (o3, o1)]
+    graphs = [prepare(model, tmp_path / "m.onnx", tmp_path) for model in (o3, o1)]
     found = difference(*graphs)
     assert (found.extra_outputs, found.missing_outputs) == (("summary_out", "mask_out"), ())
     assert found.twins["other_features_out"] == "features_out"

@@ -49,11 +49,15 @@ class Adapter:
         self.session = None
         self.channel.enter("build")
         options = ort.SessionOptions()
-        options.add_session_config_entry(
-            "session.model_external_initializers_file_folder_path", request["weights_folder"]
-        )
-        # Packing copies every weight, and changes no fusion.
-        options.add_session_config_entry("session.disable_prepacking", "1")
+        model = request["model"]
+        if not request["as_saved"]:
+            with open(model, "rb") as file:
+                model = file.read()
+            options.add_session_config_entry(
+                "session.model_external_initializers_file_folder_path", request["weights_folder"]
+            )
+            # Packing copies every weight, and changes no fusion.
+            options.add_session_config_entry("session.disable_prepacking", "1")
         self.channel.enter("launch")
         for plugin in request["config"]["plugins"] if not self.tensorrt else ():
             options.register_custom_ops_library(plugin)
@@ -68,12 +72,11 @@ class Adapter:
                 providers = None
 
         self.channel.enter("build")
-        with open(request["model"], "rb") as file:
-            model = file.read()
         try:
             self.session = ort.InferenceSession(model, options, providers, enable_fallback=False)
         except Exception as error:
-            raise EngineError(_plain(error)) from error
+            said = _plain(error).replace(f"Load model from {request['model']} failed:", "")
+            raise EngineError(said) from error
         if self.provider not in self.session.get_providers():
             raise RuntimeError(f"ONNX Runtime could not load {self.provider}")
         return {}
@@ -90,7 +93,7 @@ class Adapter:
         try:
             values = self.session.run(names, feeds)
         except Exception as error:
-            if "numpy" in str(error).lower():  # The binding's limit, not the engine's fault.
+            if type(error).__module__ == "builtins":  # The engine's own have classes of their own.
                 raise
             raise EngineError(_plain(error)) from error
         outputs: dict[str, Any] = {n: v for n, v in zip(names, values) if isinstance(v, np.ndarray)}

@@ -244,7 +244,8 @@ class Adapter:
             for layer in described
             if isinstance(layer, dict)
         ]
-        return {"layers": layers}
+        types = {name: _dtype_name(self.engine.get_tensor_dtype(name)) for name in self.engine}
+        return {"layers": layers, "types": types}
 
     def _activate(self, profile: int, specialized: bool) -> None:
         if self.runner_key == (profile, specialized):

@@ -1,0 +1,80 @@
+"""The user's own file, and the changes that lead from it to our working copy."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import onnx
+import onnx.inliner
+import onnx.version_converter
+
+from bisect_trt.findings import FileChange
+from bisect_trt.graph import weights
+from bisect_trt.graph.annotations import drop_annotations
+from bisect_trt.graph.index import Graph, name_uniquely
+from bisect_trt.graph.types import opset_of
+
+# Below 4, weights must be listed as inputs. Above 10, some ONNX Runtime releases refuse the file.
+_IR_VERSIONS = (4, 10)
+_OLDEST_RUNNABLE_OPSET = 7
+CONVERTED_OPSET = 9
+
+
+@dataclass(frozen=True)
+class SavedFile:
+    """The file that a graph was read from. It is read again when needed, to spare memory."""
+
+    path: Path
+    data_folder: Path  # Holds its external data, once links are followed.
+    changes: tuple[FileChange, ...]  # Those that the working copy needed, annotations aside.
+    moved_to: str = ""  # The file to which the working copy moved its inline weights.
+
+    def with_changes(self, changes: Sequence[FileChange], graph: Graph) -> onnx.ModelProto:
+        """Unnamed nodes get the working copy's names, so that errors read alike."""
+        model = onnx.ModelProto.FromString(self.path.read_bytes())
+        names = {change.kind: set(change.names) for change in changes}
+        for tensor in filter(weights.is_external, weights.model_tensors(model)):
+            weights.relocate(tensor, self.path.parent, self.data_folder)
+            if tensor.name in names.get("external weights", ()):
+                weights.embed(tensor, self.data_folder)
+        model = modernised(model, names)
+        name_uniquely(list(model.graph.node), keep_repeats="node names" not in names)
+        dropped = (*names.get("stale annotations", ()), *names.get("annotations", ()))
+        drop_annotations(model.graph, dropped, graph)
+        return model
+
+
+def changes_needed(model: onnx.ModelProto, embedded: Sequence[str]) -> tuple[FileChange, ...]:
+    """`embedded` names the external weights that the working copy holds inline."""
+    counts = Counter(node.name for node in model.graph.node if node.name)
+    version, opset = model.ir_version, opset_of(model)
+    changes = (
+        FileChange("IR version", (str(version),) * (version != _usable(version))),
+        FileChange("opset", (str(opset),) * (0 < opset < _OLDEST_RUNNABLE_OPSET)),
+        FileChange("functions", tuple(function.name for function in model.functions)),
+        FileChange("node names", tuple(name for name, count in counts.items() if count > 1)),
+        FileChange("external weights", tuple(dict.fromkeys(embedded))),
+    )
+    return tuple(change for change in changes if change.names)
+
+
+def modernised(model: onnx.ModelProto, kinds: Collection[str]) -> onnx.ModelProto:
+    """Makes those of the changes that concern the IR version, functions and the opset."""
+    listed_by_rule = model.ir_version < _IR_VERSIONS[0]
+    if "opset" in kinds:
+        model = onnx.version_converter.convert_version(model, CONVERTED_OPSET)
+    if "IR version" in kinds:
+        model.ir_version = _usable(model.ir_version)
+        if listed_by_rule:  # From version 4 on, a listed weight is no constant.
+            constants = {tensor.name for tensor in model.graph.initializer}
+            inputs = [value for value in model.graph.input if value.name not in constants]
+            model.graph.ClearField("input")
+            model.graph.input.extend(inputs)
+    return onnx.inliner.inline_local_functions(model) if "functions" in kinds else model
+
+
+def _usable(ir_version: int) -> int:
+    return min(max(ir_version, _IR_VERSIONS[0]), _IR_VERSIONS[1])
