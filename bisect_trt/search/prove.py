@@ -9,8 +9,9 @@ leave the outputs wrong.
 from __future__ import annotations
 
 import enum
+import itertools
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -59,9 +60,7 @@ def prove(
     if not all(recorded.distinctive for recorded in symptom.wrong.values()) or is_faint(symptom):
         scene.foresee_other(lambda: _right_inputs(scene, nodes))
     scene.foresee_other(lambda: without_fault(scene, nodes)[0])
-    replay = scene.replay(wrong)
-    if replay.match(symptom) is not Match.SAME:
-        wrong, replay = _through_readers(scene, nodes, keep, wrong, replay)
+    wrong, replay = _best_replay(scene, symptom, nodes, wrong, keep)
     brought_back = [name for name in symptom.wrong if _contributes(symptom, replay, name)]
     if not brought_back:
         return Proof(Standing.INNOCENT, wrong)
@@ -184,27 +183,41 @@ def _out_of_range(scene: Scene, names: Collection[str]) -> list[str]:
     return [name for name, value in values.items() if not fits(value, numpy_type(held_as(name)))]
 
 
-def _through_readers(
+def _best_replay(
     scene: Scene,
+    symptom: Symptom,
     nodes: Collection[int],
-    keep: Collection[str],
     wrong: Mapping[str, np.ndarray],
-    replay: Sighting,
+    keep: Collection[str],
 ) -> tuple[Mapping[str, np.ndarray], Sighting]:
-    """An inner tensor that others read may be wrong too. A mark would hide that; readers don't."""
+    """Of all that the nodes can be seen to give, what brings back the most of the symptom."""
+    replays = []
+    for values in itertools.chain([wrong], _with_inner_tensors(scene, nodes, wrong, keep)):
+        replays.append((values, replay := scene.replay(values)))
+        if replay.match(symptom) is Match.SAME:
+            return values, replay
+
+    def shortfall(replay: Sighting) -> tuple[int, float]:
+        missed = sum(not _contributes(symptom, replay, name) for name in symptom.wrong)
+        return missed, sum(_offset(symptom, replay, name) for name in symptom.wrong)
+
+    return min(replays, key=lambda pair: shortfall(pair[1]))
+
+
+def _with_inner_tensors(
+    scene: Scene, nodes: Collection[int], wrong: Collection[str], keep: Collection[str]
+) -> Iterator[Mapping[str, np.ndarray]]:
+    """An inner tensor that others read may be wrong too. Its readers may show that, or a mark."""
     graph = scene.graph
     unshown = [name for name in scene.leaving(nodes) if name not in wrong]
     others = scene.nodes.difference(nodes)
     readers = {r for name in unshown for r in graph.consumers.get(name, ()) if r in others}
-    if not readers:
-        return wrong, replay
-    # With the nodes between the readers, since one reader may feed another.
-    between = graph.descendants(readers) & graph.ancestors(graph.written_by(readers), scene.given)
-    wider = scene.cut({*nodes, *between}, [*keep, *wrong, *scene.leaving(between - set(nodes))])
-    if wider is None or not (sighting := wider.observe()).symptom:
-        return wrong, replay
-    values = {name: sighting.tensors[name] for name in sighting.comparisons}
-    return values, scene.replay(values)
+    # With all that lies between, or right values would be fed in place of wrong ones.
+    between = graph.descendants(nodes) & graph.ancestors(graph.written_by(readers), scene.given)
+    for added in (between - set(nodes), set()) if readers else ():
+        wider = scene.cut({*nodes, *added}, [*keep, *wrong, *scene.leaving(added or nodes)])
+        if wider is not None and (sighting := wider.observe()).symptom:
+            yield {name: sighting.tensors[name] for name in sighting.comparisons}
 
 
 def _cure(scene: Scene, nodes: Collection[int]) -> tuple[Scene, Sighting, bool] | None:

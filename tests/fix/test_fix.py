@@ -157,7 +157,8 @@ def test_large_weights_are_written_beside_the_model(tmp_path, monkeypatch):
     weight = np.arange(64 * 64, dtype=np.float32).reshape(64, 64)
     model.graph.initializer.append(onnx.numpy_helper.from_array(weight, "w"))
     monkeypatch.setattr(write, "_MOST_INLINE_BYTES", 1000)
-    write.write_model(prepare(model, tmp_path, tmp_path, []), [], tmp_path / "f.onnx")
+    with write.staged(prepare(model, tmp_path / "m.onnx", tmp_path), [], tmp_path / "f.onnx"):
+        assert not (tmp_path / "f.onnx").exists()
     assert (tmp_path / "f.onnx.data").stat().st_size == weight.nbytes
     (stored,) = onnx.load(tmp_path / "f.onnx").graph.initializer
     np.testing.assert_array_equal(onnx.numpy_helper.to_array(stored), weight)

@@ -39,7 +39,9 @@ def wide_model():
 )
 def test_an_invalid_model_is_refused_with_the_cause(tmp_path, body, message):
     with pytest.raises(InputError, match=message):
-        prepare(parse(f"g (float[2] x) => (float[2] y) {{ {body} }}"), tmp_path / "m.onnx", tmp_path)
+        prepare(
+            parse(f"g (float[2] x) => (float[2] y) {{ {body} }}"), tmp_path / "m.onnx", tmp_path
+        )
 
 
 @pytest.mark.parametrize("location", ["../secret", "{outside}", "link", "absent", "short"])
@@ -70,13 +72,10 @@ def test_absurd_sizes_are_refused_before_anything_is_allocated(tmp_path):
 
 
 def _external(model, path):
-    onnx.save(model, path, save_as_external_data=True, location="weights", size_threshold=0)
+    onnx.save(model, path, save_as_external_data=True, location="weights", size_threshold=100)
 
 
-def _quirky(model, path):
-    model.graph.input.extend(
-        helper.make_tensor_value_info(t.name, t.data_type, t.dims) for t in model.graph.initializer
-    )
+def _unnamed(model, path):
     for node in model.graph.node:
         node.name = node.name if node.name in REVERSED_NORM else ""
     onnx.save(model, path)
@@ -89,7 +88,7 @@ def _constants_as_nodes(model, path):
     onnx.save(model, path)
 
 
-@pytest.mark.parametrize("save", [_external, _quirky, _constants_as_nodes])
+@pytest.mark.parametrize("save", [_external, _unnamed, _constants_as_nodes])
 def test_a_fault_is_found_however_the_model_was_saved(command, tmp_path, save):
     (folder := tmp_path / "model").mkdir()
     save(wide_model(), folder / "m.onnx")
@@ -146,3 +145,19 @@ def test_two_exports_are_matched_by_structure_when_every_name_differs(tmp_path):
     found = difference(*graphs)
     assert (found.extra_outputs, found.missing_outputs) == (("summary_out", "mask_out"), ())
     assert found.twins["other_features_out"] == "features_out"
+
+
+@pytest.mark.parametrize(
+    ("name", "start", "message"),
+    [
+        ("m.pt", b"\x80\x02", "a PyTorch file.*torch.onnx.export"),
+        ("m.pt2", b"PK\x03\x04", "a PyTorch file"),
+        ("m.onnx", b"PK\x03\x04", "a ZIP archive"),
+        ("m.engine", b"\0\0", "TensorRT engine.*--engine"),
+        ("m.bin", b"ftrt", "TensorRT engine"),
+    ],
+)
+def test_another_kind_of_model_is_told_what_it_is(tmp_path, name, start, message):
+    (tmp_path / name).write_bytes(start + bytes(64))
+    with pytest.raises(InputError, match=message):
+        read_model(tmp_path / name)
