@@ -74,7 +74,13 @@ def _read(spec: str, names: Sequence[str], role: str) -> list[list[Stored]]:
         known = [name for name in names if spec.startswith(name + "=")]
         name = max(known, key=len) if known else spec.partition("=")[0]
         path = spec[len(name) + 1 :]
-    samples = read_samples(Path(path).expanduser(), role)
+    expanded = os.path.expanduser(path)
+    if expanded.startswith("~") and not os.path.exists(expanded):
+        raise InputError(
+            f"Cannot read {path}: there is no such file, and no such home folder.",
+            "Check the user's name, or write the path out.",
+        )
+    samples = read_samples(Path(expanded), role)
     if not name:
         return samples
     if name not in names:

@@ -6,6 +6,7 @@ import base64
 import io
 import json
 import math
+import os
 import re
 import struct
 import tokenize
@@ -48,8 +49,14 @@ class Stored:
 
 def read_samples(path: Path, role: str = "input") -> list[list[Stored]]:
     """A file holds one sample, except Polygraphy's JSON. A folder holds one a file or subfolder."""
-    if not path.is_dir():
-        return _read_file(path)
+    if not os.path.isdir(path):
+        samples = _read_file(path)
+        if not samples or not all(samples):
+            raise InputError(
+                f"{path} holds {'a sample with no tensors' if samples else 'no samples'}.",
+                "Save it again, from a run that has at least one iteration and one tensor.",
+            )
+        return samples
     numbered = sorted(path.glob(f"{role}_*.pb"), key=_natural)
     if numbered:
         results = sorted(path.glob("output_*.pb"), key=_natural) if role == "input" else []
@@ -59,16 +66,25 @@ def read_samples(path: Path, role: str = "input") -> list[list[Stored]]:
         entry
         for entry in sorted(path.iterdir(), key=_natural)
         if not entry.name.startswith(".")
-        and (
-            any(entry.glob(f"{role}_*.pb")) if entry.is_dir() else entry.suffix.lower() in SUFFIXES
-        )
-        and not entry.name.endswith(".findings.json")
+        and (any(entry.glob(f"{role}_*.pb")) if entry.is_dir() else _is_sample_file(entry))
     ]
     if not entries:
         raise InputError(
             f"The folder {path} holds no samples.", f"Samples end in {', '.join(SUFFIXES)}."
         )
     return [sample for entry in entries for sample in read_samples(entry, role)]
+
+
+def files_in(path: Path) -> list[Path]:
+    """Every file that `read_samples` may read."""
+    if not os.path.isdir(path):
+        return [path]
+    entries = sorted([*path.iterdir(), *path.glob("*/*.pb")])
+    return [entry for entry in entries if _is_sample_file(entry)]
+
+
+def _is_sample_file(path: Path) -> bool:
+    return path.suffix.lower() in SUFFIXES and not path.name.endswith(".findings.json")
 
 
 def _natural(path: Path) -> list[tuple[int, str]]:
@@ -112,7 +128,7 @@ def _read_file(path: Path) -> list[list[Stored]]:
 
 _DAMAGE = (
     ValueError,
-    KeyError,
+    LookupError,
     TypeError,
     EOFError,
     OverflowError,
@@ -232,8 +248,10 @@ def _read_json(path: Path) -> list[list[Stored]]:
         document = json.loads(spelled, object_pairs_hook=pairs)
 
     if isinstance(document, dict) and document.get("polygraphy_class") == "RunResults":
-        document = [result["outputs"] for result in document["lst"][0][1]]
-    records = isinstance(document, list) and document and all(isinstance(i, dict) for i in document)
+        document = [dict(result["outputs"]) for run in document["lst"][:1] for result in run[1]]
+    if document == []:
+        return []
+    records = isinstance(document, list) and all(isinstance(i, dict) for i in document)
     if records and all({"name", "dimensions", "values"} <= item.keys() for item in document):
         return [[_from_trtexec(item, path) for item in document]]
     if records or (isinstance(document, dict) and not _is_encoded(document)):

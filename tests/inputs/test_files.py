@@ -122,3 +122,44 @@ def test_random_token_ids_are_in_range_and_masks_are_zeros_and_ones():
 def test_a_stretched_batch_has_copies_or_distinct_rows():
     assert len({row.tobytes() for row in stretch(X, (9, 2, 3))}) == 1
     assert len({row.tobytes() for row in stretch(X, (9, 2, 3), distinct=True)}) == 9
+
+
+def _results(runs):
+    return {"polygraphy_class": "RunResults", "lst": runs}
+
+
+@pytest.mark.parametrize(
+    ("document", "message"),
+    [
+        ([], "no samples"),
+        (_results([]), "no samples"),
+        (_results([["runner", []]]), "no samples"),
+        (_results([["runner", [{"outputs": {}}]]]), "a sample with no tensors"),
+        ({}, "a sample with no tensors"),
+        ([{}], "a sample with no tensors"),
+        ([{"x": X.tolist()}, {}], "a sample with no tensors"),
+        (_results([[]]), "damaged"),
+        (_results(None), "damaged"),
+    ],
+)
+@pytest.mark.parametrize("named", [False, True])
+def test_json_that_holds_nothing_is_refused(tmp_path, document, message, named):
+    (path := tmp_path / "empty.json").write_text(json.dumps(document))
+    with pytest.raises(InputError, match=message):
+        load_samples([f"{'x=' * named}{path}"], ONE, {}, [])
+    with pytest.raises(InputError, match=message):
+        load_expected([f"{'y=' * named}{path}"], ONE)
+
+
+@pytest.mark.parametrize(
+    ("spec", "message"),
+    [
+        ("~nouser/x.npy", "no such home"),
+        ("x=~nouser/x", "no such home"),
+        ("x" * 300, "Cannot read"),
+    ],
+    ids=["user", "named", "long"],
+)
+def test_a_path_that_can_name_no_file_is_refused(spec, message):
+    with pytest.raises(InputError, match=message):
+        load_samples([spec], ONE, {}, [])
