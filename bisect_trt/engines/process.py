@@ -20,11 +20,13 @@ from typing import IO, Any
 import ml_dtypes
 import numpy as np
 
+from bisect_trt.engines.standalone_script import copy_plainly
 from bisect_trt.engines.worker import wire
 from bisect_trt.errors import InconclusiveError, InputError
 
 _LAUNCHER = Path(__file__).with_name("worker") / "launch.py"
 _POLL_SECONDS = 0.2
+_LAST_WORDS_SECONDS = 2  # Longer only if a process that the engine started still holds its output.
 _file_numbers = itertools.count()
 
 
@@ -54,6 +56,7 @@ class Worker:
         self._log = log
         self._process: subprocess.Popen[bytes] | None = None
         self._replies: queue.Queue[dict[str, Any] | None] = queue.Queue()
+        self._logging: threading.Thread | None = None
         self._closing = threading.Lock()  # One thread may close it while another starts it.
         self._closed = False
 
@@ -118,6 +121,8 @@ class Worker:
             else:
                 os.killpg(process.pid, signal.SIGKILL)
         process.wait()
+        if self._logging is not None:
+            self._logging.join(_LAST_WORDS_SECONDS)
         with contextlib.suppress(OSError):
             assert process.stdin is not None
             process.stdin.close()
@@ -128,15 +133,14 @@ class Worker:
         # Engines leave temporary files behind when killed; here they go with the scratch folder.
         temporary = dict.fromkeys(("TMPDIR", "TEMP", "TMP"), str(self._scratch))
         try:
-            with self._log.open("ab") as log:
-                self._process = subprocess.Popen(
-                    [*self._command, str(channel)],
-                    stdin=subprocess.PIPE,
-                    stdout=log,
-                    stderr=log,
-                    env={**os.environ, **temporary, "PYTHONUNBUFFERED": "1"},
-                    **options,
-                )
+            self._process = subprocess.Popen(
+                [*self._command, str(channel)],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
+                env={**os.environ, **temporary, "PYTHONUNBUFFERED": "1"},
+                **options,
+            )
         except OSError as error:
             os.close(ours)
             raise InputError(
@@ -145,7 +149,9 @@ class Worker:
             ) from error
         finally:
             os.close(theirs)
-        self._replies = queue.Queue()
+        logging = threading.Thread(target=_log, args=(self._process.stdout, self._log), daemon=True)
+        logging.start()
+        self._logging, self._replies = logging, queue.Queue()
         pipe = os.fdopen(ours, encoding="utf-8")
         threading.Thread(target=_forward, args=(pipe, self._replies), daemon=True).start()
         return self._process
@@ -186,6 +192,14 @@ def _inherit(descriptor: int) -> tuple[int, dict[str, Any]]:
             "creationflags": subprocess.CREATE_NEW_PROCESS_GROUP,
         }
     return descriptor, {"pass_fds": [descriptor], "start_new_session": True}
+
+
+def _log(printed: IO[bytes], path: Path) -> None:
+    with printed:
+        with contextlib.suppress(OSError), path.open("ab") as log:
+            copy_plainly(printed, log)
+        for _ in printed:  # A log that cannot be written must not stall or break the engine.
+            pass
 
 
 def _forward(pipe: IO[str], replies: queue.Queue[dict[str, Any] | None]) -> None:

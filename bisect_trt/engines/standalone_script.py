@@ -6,18 +6,33 @@ Needs NumPy, and either Polygraphy with TensorRT or ONNX Runtime: see settings.j
 
 from __future__ import annotations
 
+import contextlib
+import ctypes
 import faulthandler
 import importlib
 import json
 import os
+import re
+import subprocess
 import sys
+import threading
+import unicodedata
 from pathlib import Path
-from typing import Any, Callable
+from typing import IO, Any, Callable, Iterator
 
-import numpy as np
+try:
+    import numpy as np
+except Exception as error:
+    print(f"Cannot tell: {error!a}")
+    sys.exit(2)
 
 HERE = Path(__file__).resolve().parent
 Infer = Callable[[dict], dict]
+# These come of a missing package or file, or of bad settings. No engine refuses a model with one.
+OWN_ERRORS = (ImportError, OSError, KeyError, TypeError, ValueError, AttributeError, MemoryError)
+ESCAPE_CODE = re.compile(
+    r"(\x1b\[|\x9b)[0-?]*[ -/]*[@-~]|\x1b[]PX^_][^\a\x1b]*(\a|\x1b\\)|\x1b[ -/]*[0-~]"
+)
 
 
 def tensorrt(settings: dict[str, Any]) -> Infer | None:
@@ -89,9 +104,51 @@ def differs(expected: np.ndarray, actual: np.ndarray, atol: float) -> str:
     return f"has {np.sum(wrong)} wrong elements, such as {actual[at]} for {expected[at]}"
 
 
-def main() -> int:
+def copy_plainly(source: IO[bytes], target: IO[bytes]) -> None:
+    """Drops escape codes and control characters: an engine may quote any name in the model."""
+    for line in source:
+        text = ESCAPE_CODE.sub("", line.decode("utf-8", "replace"))
+        hidden = ("Cc", "Cf", "Zl", "Zp")
+        kept = (c for c in text if c in "\t\n" or unicodedata.category(c) not in hidden)
+        target.write("".join(kept).encode())
+        target.flush()
+
+
+@contextlib.contextmanager
+def plain_output(stream: Any) -> Iterator[None]:
+    """Through another process, which still prints an engine's last words after a crash."""
+    number = stream.fileno()
+    stream.reconfigure(encoding="utf-8", errors="replace", line_buffering=True)
+    command = [sys.executable, __file__, "--copy-plainly"]
+    reading, writing = os.pipe()
+    copier = subprocess.Popen(command, stdin=reading, stdout=number, start_new_session=True)
+    os.dup2(writing, number)
+    os.close(reading)
+    os.close(writing)
+    try:
+        yield
+    finally:
+        ctypes.CDLL("ucrtbase" if sys.platform == "win32" else None).fflush(None)
+        os.dup2(os.open(os.devnull, os.O_WRONLY), number)
+        with contextlib.suppress(subprocess.TimeoutExpired):  # The engine's child may hold it.
+            copier.wait(5)
+
+
+def cannot_tell(reason: object) -> int:
+    print(f"Cannot tell: {reason}")
+    return 2
+
+
+def reproduce() -> int:
     settings = json.loads((HERE / "settings.json").read_text(encoding="utf-8"))
     feeds, expected = (dict(np.load(HERE / name)) for name in ("inputs.npz", "expected.npz"))
+    for needed in (HERE / "model.onnx", *settings["plugins"]):
+        os.stat(needed)
+    if not settings["fails"]:  # Then a hang is not this bug, so stop before faulthandler exits 1.
+        late = 0.9 * settings["timeout_seconds"]
+        timer = threading.Timer(late, lambda: os._exit(cannot_tell("the engine takes too long")))
+        timer.daemon = True
+        timer.start()
     faulthandler.dump_traceback_later(settings["timeout_seconds"], exit=True)
     try:
         for _ in range(settings["builds"]):
@@ -105,14 +162,27 @@ def main() -> int:
                         print(f"BUG: {name} {problem}")
                         return 1
     except Exception as error:
-        if isinstance(error, (ImportError, OSError)) or not settings["fails"]:
-            print(f"Cannot tell: {error}")
-            return 2
+        if isinstance(error, OWN_ERRORS) or not settings["fails"]:
+            raise
         print(f"BUG: {error}")
         return 1
     print("No bug here.")
     return 0
 
 
+def main() -> int:
+    if sys.argv[1:] == ["--copy-plainly"]:
+        copy_plainly(sys.stdin.buffer, sys.stdout.buffer)
+        return 0
+    with plain_output(sys.stdout), plain_output(sys.stderr):
+        try:
+            return reproduce()
+        except (Exception, SystemExit) as error:
+            return cannot_tell(f"{type(error).__name__}: {error}")
+
+
 if __name__ == "__main__":
-    sys.exit(main())
+    try:
+        sys.exit(main())
+    except Exception:  # Nothing can be printed, and Python would exit with 1.
+        sys.exit(2)
