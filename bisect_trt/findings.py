@@ -6,7 +6,6 @@ import dataclasses
 import functools
 import json
 import math
-import os
 import sys
 import types
 import typing
@@ -15,6 +14,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
+from bisect_trt.destinations import holds_something, write_whole
 from bisect_trt.errors import InputError
 from bisect_trt.limits import MAX_JSON_BYTES
 
@@ -257,27 +257,15 @@ def save(findings: Findings, path: Path) -> None:
 
 
 def check_replaceable(path: Path) -> None:
-    if not path.exists() or (path.is_file() and not path.stat().st_size):
+    if not holds_something(path):
         return
     try:
-        if not path.is_file():
-            raise InputError("")
         load(path)
     except InputError:
         raise InputError(
             f"{path} exists and is not a findings file, so it will not be replaced.",
             "Give the findings another name.",
         ) from None
-
-
-def write_whole(path: Path, content: bytes) -> None:
-    """A reader sees the old file or the new one, never half of one."""
-    draft = path.with_name(f".{path.name}.{os.getpid()}.part")
-    try:
-        draft.write_bytes(content)
-        os.replace(draft, path)
-    finally:
-        draft.unlink(missing_ok=True)
 
 
 def load(path: Path) -> Findings:

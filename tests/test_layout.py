@@ -8,6 +8,7 @@ from tests.support import ROOT, environment
 
 PACKAGE = ROOT / "bisect_trt"
 PLAIN = {"errors", "experiment", "findings", "flags", "limits", "request"}
+PLAIN |= {"destinations", "own_error", "scratch"}
 BELOW_API = frozenset({"diagnose", "report", "search", "engines", "graph", "numerics", "inputs"})
 MAY_IMPORT = {
     **dict.fromkeys(("inputs", "graph", "numerics", "report", *PLAIN), frozenset()),

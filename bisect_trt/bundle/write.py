@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import json
+import os
 import re
 import shutil
 import subprocess
 import sys
+import tempfile
 from importlib import resources
 from pathlib import Path
 
@@ -14,6 +16,7 @@ from bisect_trt.bundle import files, markdown, settings
 from bisect_trt.bundle.anonymize import anonymize
 from bisect_trt.bundle.reduce import reduce
 from bisect_trt.bundle.reproducer import Gate, Reproducer, lift
+from bisect_trt.destinations import behind_links, refusing
 from bisect_trt.diagnose.casebook import Case, Casebook
 from bisect_trt.diagnose.problem import Problem, Workshop
 from bisect_trt.errors import InputError
@@ -26,10 +29,26 @@ _STARTUP_SECONDS = 30.0
 def check_bundle_folder(folder: Path | None, anonymous: bool) -> None:
     if folder is None and anonymous:
         raise InputError("--anonymize is for a bundle.", "Add --bundle DIR.")
-    if folder is not None and (folder.exists() or folder.is_symlink()):
-        raise InputError(f"{folder} exists, and a bundle never overwrites.", "Name a new folder.")
-    if folder is not None and not folder.absolute().parent.is_dir():
-        raise InputError(f"The folder {folder.parent} does not exist.", "Create it first.")
+    if folder is None:
+        return
+    with refusing(folder, "--bundle"):  # By trying, since root passes every test of permissions.
+        target, fresh = behind_links(folder), not folder.exists()
+        if not fresh and (not folder.is_dir() or any(folder.iterdir())):
+            raise _taken(folder)
+        if not target.parent.exists():
+            raise InputError(f"The folder {target.parent} does not exist.", "Create it first.")
+        target.mkdir(exist_ok=not fresh)
+        try:
+            tempfile.TemporaryFile(dir=target).close()
+        finally:
+            if fresh:
+                target.rmdir()
+
+
+def _taken(path: Path) -> InputError:
+    return InputError(
+        f"{path} exists, and a bundle never overwrites.", "Name a new or empty folder."
+    )
 
 
 def write_bundles(
@@ -46,10 +65,13 @@ def write_bundles(
         _write_one(case, draft / place, anonymous, problem, workshop, book)
         for case, place in zip(cases, places, strict=True)
     ]
-    check_bundle_folder(folder, anonymous)
-    shutil.copytree(draft, folder)
+    behind_links(folder).mkdir(exist_ok=True)
+    for taken in filter(os.path.lexists, (folder / entry.name for entry in draft.iterdir())):
+        raise _taken(taken)
+    for entry in draft.iterdir():
+        (shutil.copytree if entry.is_dir() else shutil.copy)(entry, folder / entry.name)
     for place, (verified, remains) in zip(places, results, strict=True):
-        size = sum(file.stat().st_size for file in (folder / place).iterdir())
+        size = sum(file.stat().st_size for file in (draft / place).iterdir())
         if verified:
             book.note(
                 f"Bundle: {folder / place}, {size / 1000:,.0f} KB, verified by running its script."

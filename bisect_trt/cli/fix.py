@@ -3,10 +3,18 @@
 from __future__ import annotations
 
 import argparse
+import dataclasses
 import functools
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from bisect_trt.cli.options import add_problem_flags, add_result_flags, request_from
+from bisect_trt.destinations import behind_links, is_stream, write_whole
+from bisect_trt.errors import InconclusiveError
+
+if TYPE_CHECKING:
+    from bisect_trt.diagnose.casebook import Casebook
+    from bisect_trt.diagnose.problem import Problem, Workshop
 
 _EXIT_STATUS = {"fixed": 0, "not needed": 0, "not fixed": 1, "unverified": 3}
 
@@ -29,12 +37,32 @@ def register(commands: argparse._SubParsersAction) -> None:
 def execute(arguments: argparse.Namespace) -> int:
     from bisect_trt.cli.saved import resume
     from bisect_trt.cli.session import conduct
-    from bisect_trt.fix.repair import repair
     from bisect_trt.fix.write import check_free
 
     request, saved = request_from(arguments), None
     if request.model.suffix == ".json":
         request, saved = resume(request)
     check_free(arguments.output)
-    result = conduct(request, arguments, functools.partial(repair, arguments.output), saved)
+    result = conduct(request, arguments, functools.partial(_repair, arguments.output), saved)
     return _EXIT_STATUS[result.fix.status if result.fix else "unverified"]
+
+
+def _repair(output: Path, problem: Problem, workshop: Workshop, book: Casebook) -> None:
+    from bisect_trt.fix.repair import repair
+
+    if not is_stream(output):
+        repair(behind_links(output), problem, workshop, book)
+        return
+    (folder := workshop.scratch / "fixed").mkdir()
+    repair(folder / "model.onnx", problem, workshop, book)
+    if (fix := book.findings().fix) is None or not fix.path:
+        return
+    summary = "A remedy works, but no model was written."
+    book.set(fix=dataclasses.replace(fix, status="unverified", summary=summary, path=""))
+    if len(list(folder.iterdir())) > 1:
+        raise InconclusiveError(
+            f"The weights need a file of their own, which {output} cannot take.",
+            "Give -o the name of a new file.",
+        )
+    write_whole(output, Path(fix.path).read_bytes())
+    book.set(fix=dataclasses.replace(fix, path=str(output)))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import errno
 import os
 import signal
@@ -13,6 +14,7 @@ from typing import NoReturn
 import bisect_trt
 from bisect_trt.cli import doctor, fix, run, show, sweep
 from bisect_trt.errors import BisectError, UnfitError
+from bisect_trt.own_error import own_error
 from bisect_trt.report.text import printable
 
 _INTERRUPTED = 130
@@ -52,10 +54,15 @@ def main(arguments: Sequence[str] | None = None) -> int:
         full = error.errno in (errno.ENOSPC, errno.EDQUOT)
         hint = "Free some space, or point TMPDIR at a larger disk." if full else "Check that path."
         return _report(UnfitError(f"{error.filename or 'A file'}: {error.strerror}.", hint))
+    except BaseException as error:  # Python would exit with 1, which says that a fault was found.
+        if isinstance(error.__context__, BrokenPipeError):  # Rich makes a SystemExit of it.
+            return _INTERRUPTED
+        return _report(own_error(error))
 
 
 def _report(error: BisectError) -> int:
-    print(f"bisect-trt: {printable(str(error))}", file=sys.stderr)
+    with contextlib.suppress(OSError):
+        print(f"bisect-trt: {printable(str(error))}", file=sys.stderr)
     return error.exit_status
 
 

@@ -3,17 +3,21 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
+import dataclasses
 import signal
 
 from bisect_trt import findings
 from bisect_trt.api import Afterwards, investigate
-from bisect_trt.cli.destination import reserve
+from bisect_trt.cli.destination import consoles, reserve
+from bisect_trt.destinations import is_stream
 from bisect_trt.diagnose.casebook import Casebook
 from bisect_trt.diagnose.equipment import budget_of
+from bisect_trt.errors import BisectError
 from bisect_trt.findings import Findings
 from bisect_trt.report.files import check_html_path, write_html
 from bisect_trt.report.progress import show_progress
-from bisect_trt.report.terminal import draw, make_console
+from bisect_trt.report.terminal import draw
 from bisect_trt.request import Request
 
 
@@ -23,14 +27,21 @@ def conduct(
     afterwards: Afterwards | None,
     saved: Findings | None = None,
 ) -> Findings:
+    flags = ("json", "html", "bundle", "output")
+    progress, console = consoles({f"--{flag}": getattr(arguments, flag, None) for flag in flags})
     if arguments.html:
         check_html_path(arguments.html)
     destination = reserve(request.model, arguments.json)
     budget = budget_of(request)
     book = Casebook(budget)
-    book.on_change = lambda: findings.save(book.findings(), destination.json)
+
+    def save_so_far() -> None:
+        findings.save(dataclasses.replace(book.findings(), complete=False), destination.json)
+
+    if not is_stream(destination.json):  # A stream takes one document, at the end.
+        book.on_change = save_so_far
     try:
-        with show_progress(make_console(stderr=True)) as update:
+        with show_progress(progress) as update:
             book.on_progress = lambda now: update(now.step, now.builds, now.suspects)
             investigate(
                 request,
@@ -44,6 +55,12 @@ def conduct(
     except KeyboardInterrupt:
         signal.signal(signal.SIGINT, signal.SIG_IGN)
         book.cut_short("The run was interrupted.")
+    except BaseException as error:
+        if book.findings().experiments or not isinstance(error, BisectError):
+            with contextlib.suppress(Exception):  # The first error is the one to tell.
+                book.cut_short("The run was stopped by an error.")
+                save_so_far()
+        raise
     finally:
         destination.tidy()
 
@@ -51,6 +68,8 @@ def conduct(
     findings.save(result, destination.json)
     files = [str(destination.json)]
     files += map(str, write_html(result, arguments.html) if arguments.html else ())
-    files += [f"engine log in {destination.log}"] * destination.log.exists()
-    draw(result, make_console(), ", ".join(files))
+    files += [f"engine log in {destination.log}"] * bool(
+        destination.log and destination.log.exists()
+    )
+    draw(result, console, ", ".join(files))
     return result

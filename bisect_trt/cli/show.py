@@ -17,13 +17,15 @@ def register(commands: argparse._SubParsersAction) -> None:
 
 def execute(arguments: argparse.Namespace) -> int:
     from bisect_trt import findings
-    from bisect_trt.report.terminal import draw, make_console
+    from bisect_trt.cli.destination import consoles
+    from bisect_trt.report.terminal import draw
 
     saved = findings.load(arguments.findings)
     files = [arguments.findings]
+    console = consoles({"--html": arguments.html})[1]
     if arguments.html:
         from bisect_trt.report.files import write_html
 
         files += write_html(saved, arguments.html)
-    draw(saved, make_console(), ", ".join(map(str, files)))
+    draw(saved, console, ", ".join(map(str, files)))
     return saved.exit_status

@@ -5,10 +5,10 @@ from __future__ import annotations
 import argparse
 import functools
 import itertools
-import os
 import shlex
 from pathlib import Path
 
+from bisect_trt.destinations import check_writable, is_stream, write_whole
 from bisect_trt.errors import InputError
 from bisect_trt.flags import at_least
 
@@ -44,8 +44,7 @@ def register(commands: argparse._SubParsersAction) -> None:
 def execute(arguments: argparse.Namespace) -> int:
     from rich.text import Text
 
-    from bisect_trt.findings import write_whole
-    from bisect_trt.report.terminal import make_console
+    from bisect_trt.cli.destination import consoles
     from bisect_trt.report.text import printable
     from bisect_trt.sweep import record, reports
     from bisect_trt.sweep.cluster import run_on_ray
@@ -56,12 +55,13 @@ def execute(arguments: argparse.Namespace) -> int:
     plan = read_plan(
         arguments.source, arguments.precision, arguments.python, _split(arguments.flags)
     )
+    progress, console = consoles({"--json": arguments.json, "--junit": arguments.junit})
     _check_destinations(arguments.json, arguments.junit)
     earlier = record.load(arguments.compare) if arguments.compare else None
     executor: Executor = functools.partial(run_locally, at_once=arguments.jobs)
     if arguments.ray is not None:
         executor = functools.partial(run_on_ray, address=arguments.ray)
-    progress, count = make_console(stderr=True), itertools.count(1)
+    count = itertools.count(1)
 
     def tell(entry: record.Entry) -> None:
         line = f"{next(count)}/{len(plan.rows)} {entry.row.model} {entry.row.setting()}"
@@ -70,9 +70,10 @@ def execute(arguments: argparse.Namespace) -> int:
     sweep = conduct(plan, executor, arguments.json, earlier, tell)
     if arguments.junit:
         write_whole(arguments.junit, reports.junit(sweep))
-    console = make_console()
     reports.draw(sweep, console)
-    ending = "Saved" if sweep.complete else "Interrupted. The same command resumes from"
+    resumes = not sweep.complete and not is_stream(arguments.json)
+    ending = "Interrupted. " * (not sweep.complete)
+    ending += "The same command resumes from" if resumes else "Saved"
     console.print(Text(printable(f"{ending} {arguments.json}"), "dim"))
     if any(entry.faulty for entry in sweep.entries):
         return 1
@@ -90,10 +91,11 @@ def _check_destinations(json: Path, junit: Path | None) -> None:
     from bisect_trt.report.files import is_free_or_ours
     from bisect_trt.sweep.reports import JUNIT_MARK
 
-    for path in filter(None, (json, junit)):
-        if not os.access(path.absolute().parent, os.W_OK):
-            raise InputError(f"Cannot write to the folder {path.parent}.", "Name another place.")
-    if junit and (junit == json or not is_free_or_ours(junit, JUNIT_MARK)):
+    check_writable(json, "--json")
+    if junit is None:
+        return
+    check_writable(junit, "--junit")
+    if not is_free_or_ours(junit, JUNIT_MARK):
         raise InputError(
             f"{junit} is another file, and will not be replaced.", "Give --junit a new name."
         )

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import onnx
 
+from bisect_trt.destinations import behind_links, check_writable, is_stream
 from bisect_trt.errors import InputError
 from bisect_trt.graph import weights
 from bisect_trt.graph.index import Graph
@@ -20,11 +21,11 @@ _MOST_INLINE_BYTES = MAX_MODEL_FILE_BYTES * 3 // 4
 
 
 def check_free(path: Path) -> None:
-    for taken in filter(os.path.lexists, (path, _weights_path(path))):
+    check_writable(path, "-o")
+    if is_stream(path):
+        return
+    for taken in filter(os.path.lexists, (behind_links(path), _weights_path(behind_links(path)))):
         raise InputError(f"{taken} exists, and `fix` never overwrites.", "Give -o a new name.")
-    folder = path.absolute().parent
-    if not folder.is_dir() or not os.access(folder, os.W_OK):
-        raise InputError(f"Cannot write to the folder {path.parent}.", "Give -o another place.")
 
 
 def write_model(graph: Graph, surveys: Sequence[Mapping[str, Fact]], path: Path) -> None:

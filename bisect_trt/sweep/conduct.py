@@ -5,11 +5,14 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import json
+import math
+import os
 import time
 from collections.abc import Callable, Generator, Sequence
 from pathlib import Path
 
 from bisect_trt import findings
+from bisect_trt.destinations import holds_something, is_stream
 from bisect_trt.findings import Findings
 from bisect_trt.sweep import record
 from bisect_trt.sweep.compare import compared
@@ -24,7 +27,7 @@ _RUNNING_PER_SAVING = 20  # A large file is saved less often, so that saving sta
 def conduct(
     plan: Plan, execute: Executor, path: Path, earlier: Sweep | None, tell: Callable[[Entry], None]
 ) -> Sweep:
-    stored = record.load(path) if path.exists() and path.stat().st_size else None
+    stored = record.load(path) if holds_something(path) else None
     kept = {entry.row: entry for entry in stored.entries} if stored else {}
     finished: dict[Row, Entry] = {}
 
@@ -46,7 +49,7 @@ def conduct(
         return time.monotonic() + _RUNNING_PER_SAVING * (time.monotonic() - start)
 
     jobs = [Job(plan.folder, row, kept[row].stamp if row in kept else "") for row in plan.rows]
-    due = 0.0
+    due = math.inf if is_stream(path) else 0.0  # A stream takes one document, at the end.
     try:
         with contextlib.suppress(KeyboardInterrupt), contextlib.closing(execute(jobs)) as results:
             for job, done in results:
@@ -55,7 +58,7 @@ def conduct(
                     due = save()
                 tell(finished[job.row])
     finally:
-        if finished:
+        if finished or is_stream(path):
             save()
     return so_far(finished)
 
@@ -80,6 +83,6 @@ def _would_lose(stored: Sweep, plan: Plan, standing: dict[Row, Entry]) -> bool:
 
 def _free_name_beside(path: Path) -> Path:
     count = 1
-    while (name := path.with_name(f"{path.stem}.earlier-{count}{path.suffix}")).exists():
+    while os.path.lexists(name := path.with_name(f"{path.stem}.earlier-{count}{path.suffix}")):
         count += 1
     return name

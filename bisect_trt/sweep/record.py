@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Literal
 
 from bisect_trt import findings
+from bisect_trt.destinations import write_whole
 from bisect_trt.errors import InputError
 from bisect_trt.findings import Finding, Findings
 from bisect_trt.limits import MAX_JSON_BYTES
@@ -74,7 +75,7 @@ def assemble(entries: Iterable[Entry], complete: bool) -> Sweep:
 
 
 def save(sweep: Sweep, path: Path) -> None:
-    findings.write_whole(path, json.dumps(dataclasses.asdict(sweep), allow_nan=False).encode())
+    write_whole(path, json.dumps(dataclasses.asdict(sweep), allow_nan=False).encode())
 
 
 def load(path: Path) -> Sweep:
