@@ -7,7 +7,6 @@ import functools
 import os
 import platform
 import sys
-import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,6 +14,7 @@ from pathlib import Path
 import onnx
 
 import bisect_trt
+from bisect_trt.destinations import holds_something, is_stream, write_whole
 from bisect_trt.diagnose.problem import Problem, Workshop
 from bisect_trt.engines.budget import DEFAULT_BUILD_TIMEOUT, Budget
 from bisect_trt.engines.candidate import WorkerEngine
@@ -29,9 +29,10 @@ from bisect_trt.engines.store import Store
 from bisect_trt.errors import InputError
 from bisect_trt.inputs.trtexec import parse_size
 from bisect_trt.request import Request
+from bisect_trt.scratch import scratch_folder
 from bisect_trt.search.lab import Tactics
 
-_CHANGE_RESULTS = ("NVIDIA_TF32_OVERRIDE", "LD_LIBRARY_PATH", "LD_PRELOAD")
+CHANGE_RESULTS = ("NVIDIA_TF32_OVERRIDE", "LD_LIBRARY_PATH", "LD_PRELOAD")
 
 
 @dataclass(frozen=True)
@@ -79,7 +80,7 @@ class Equipment:
                 (info.name, info.version, info.gpu, info.driver, platform.machine()),
                 (request.reference, self.reference.describe()["version"]),
                 os.path.abspath(python),
-                [os.environ.get(name) for name in _CHANGE_RESULTS],
+                [os.environ.get(name) for name in CHANGE_RESULTS],
             )
 
         size = parse_size(request.journal_size) if request.journal_size else DEFAULT_BYTES
@@ -121,12 +122,18 @@ def budget_of(request: Request) -> Budget:
 @contextlib.contextmanager
 def equip(request: Request, budget: Budget, log: Path | None = None) -> Iterator[Equipment]:
     with contextlib.ExitStack() as stack:
-        folder = tempfile.TemporaryDirectory(prefix="bisect-trt-", ignore_cleanup_errors=True)
-        scratch = Path(stack.enter_context(folder))
-        log = log or scratch / "engine.log"
+        scratch = stack.enter_context(scratch_folder())
+        if log is None or is_stream(log):  # Each worker opens the log, and a pipe ends at a close.
+            stream, log = log, scratch / "engine.log"
+            stack.callback(_pass_on, log, stream)
         reference = RemoteReference(request.reference, scratch, log, budget)
         stack.callback(reference.close)
         yield Equipment(request, scratch, log, budget, reference, stack)
+
+
+def _pass_on(log: Path, stream: Path | None) -> None:
+    if stream and holds_something(log):
+        write_whole(stream, log.read_bytes())
 
 
 def unsupported_settings(problem: Problem, engine: str) -> list[str]:
