@@ -7,22 +7,24 @@ import os
 import signal
 import subprocess
 import sys
-import tempfile
 import threading
 from dataclasses import dataclass
 from pathlib import Path
 
 import bisect_trt
+from bisect_trt.diagnose.equipment import CHANGE_RESULTS
+from bisect_trt.diagnose.sources import files_read
 from bisect_trt.engines.discovery import packages_of
 from bisect_trt.engines.keys import digest_of, file_digest
 from bisect_trt.engines.worker.gpu import describe_gpu
 from bisect_trt.errors import BisectError
 from bisect_trt.flags import parse_flags
-from bisect_trt.graph.load import read_model
-from bisect_trt.graph.weights import external_files
+from bisect_trt.own_error import own_error
+from bisect_trt.scratch import scratch_folder
 from bisect_trt.sweep.plan import Row
 
 _GRACE_SECONDS = 10
+_ERROR = "bisect-trt: "  # How the command begins the line that tells of one.
 # The command ends when the process that waits for it does, even one that is killed outright.
 _TETHERED = """
 import os, signal, sys, threading
@@ -59,20 +61,23 @@ class Runner:
         self._machines: dict[str, object] = {}
 
     def run(self, job: Job, gpu: str | None = None) -> Done:
+        try:
+            return self._run(job, gpu)
+        except OSError as error:
+            return Done(error=f"Cannot run in {error.filename or job.folder}: {error.strerror}.")
+        except Exception as error:
+            return Done(error=str(own_error(error)))
+
+    def _run(self, job: Job, gpu: str | None) -> Done:
         stamp = self._stamp(job)
         if stamp and stamp == job.earlier_stamp:
             return Done(stamp, unchanged=True)
-        with tempfile.TemporaryDirectory(
-            prefix="bisect-trt-", ignore_cleanup_errors=True
-        ) as folder:
-            saved = Path(folder, "row.json")
+        with scratch_folder() as folder:
+            saved = folder / "row.json"
             model = os.path.join(os.curdir, job.row.model)
-            try:
-                status, said = self._command(job, [model, f"--json={saved}"], gpu)
-            except OSError as error:
-                return Done(error=f"Cannot run in {job.folder}: {error.strerror}.")
-            if said.startswith("bisect-trt: "):
-                return Done(error=said.removeprefix("bisect-trt: "))
+            status, said = self._command(job, [model, f"--json={saved}"], gpu)
+            if said.startswith(_ERROR):
+                return Done(error=said.removeprefix(_ERROR))
             if status not in (0, 1, 3) or not saved.exists():
                 return Done(error=f"The run ended with status {status}: {said}")
             return Done(stamp, saved.read_text(encoding="utf-8"))
@@ -89,7 +94,7 @@ class Runner:
             process.kill()
 
     def _command(self, job: Job, arguments: list[str], gpu: str | None) -> tuple[int, str]:
-        """Its exit status, and the last line that it wrote to standard error."""
+        """Its exit status, and its error, or else the last line that it wrote to standard error."""
         package = str(Path(__file__).parents[2])
         chosen = {} if gpu is None else {"CUDA_VISIBLE_DEVICES": gpu}
         with self._lock:
@@ -111,6 +116,7 @@ class Runner:
             lines = process.stderr.read().splitlines()
             status = process.wait()
         self._running.discard(process)
+        lines = [line for line in lines if line.startswith(_ERROR)] or lines
         return status, lines[-1] if lines else ""
 
     def _stamp(self, job: Job) -> str:
@@ -118,20 +124,12 @@ class Runner:
         row, folder = job.row, job.folder
         try:
             request = parse_flags(folder / row.model, row.arguments(), "The flags")
-            named = [*request.inputs, *request.expected, *request.plugins, request.good]
-            named += [request.engine, request.timing_cache]
-            paths = [request.model, *(_named_file(folder, str(name)) for name in named if name)]
-            weights = external_files(read_model(request.model).graph)
-            beside = [request.model.parent / name for name in weights]
-            paths += [
-                p for p in beside if p.resolve().is_relative_to(request.model.parent.resolve())
-            ]
-            files = [f for p in paths for f in (sorted(p.rglob("*")) if p.is_dir() else [p])]
             pythons = [sys.executable, *(folder / p if os.sep in p else p for p in request.python)]
             return digest_of(
                 bisect_trt.__version__,
                 row.arguments(),
-                [file_digest(file) for file in files if file.is_file()],
+                [(file.name, file_digest(file)) for file in files_read(request, folder)],
+                [os.environ.get(name) for name in CHANGE_RESULTS],
                 [self._machine(str(python)) for python in pythons],
             )
         except (BisectError, OSError, ValueError):
@@ -141,8 +139,3 @@ class Runner:
         if python not in self._machines:
             self._machines[python] = (packages_of(python), describe_gpu())
         return self._machines[python]
-
-
-def _named_file(folder: Path, spec: str) -> Path:
-    """FILE, or NAME=FILE."""
-    return folder / (spec if (folder / spec).exists() else spec.partition("=")[2] or spec)
