@@ -1,4 +1,7 @@
-"""The manual's commands and programs. A command's comment holds words that it must print."""
+"""The manual's commands and programs. A command's comment holds words that it must print.
+
+In capitals they are its verdict, which is checked with the exit status.
+"""
 
 import re
 import shlex
@@ -14,6 +17,7 @@ from tests.support import FIXTURES, ROOT, environment
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 ON_A_GPU = "needs a GPU"
+STATUS_OF_VERDICT = {"AGREE": 0, "FIXED": 0, "DIVERGE": 1, "FAILS": 1}
 
 
 def blocks(page, language):
@@ -47,7 +51,20 @@ def checkout(tmp_path):
 def test_the_commands_that_need_no_gpu_do_what_the_page_says(command, page):
     for words, comment in without_gpu(page):
         result = command(*words)
-        assert result.status in (0, 1) and comment in result.text, result.out + result.err
+        said = result.out + result.err
+        if comment.isupper():
+            assert re.search(f"^{comment}  ", result.out, re.MULTILINE), said
+        # The manual's other examples all show a fault.
+        assert result.status == STATUS_OF_VERDICT.get(comment, 1) and comment in result.text, said
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_every_command_says_what_to_look_for(page):
+    assert [words for words, comment in commands(page) if not comment.strip()] == []
+
+
+def test_the_first_command_of_all_is_checked_for_its_verdict():
+    assert commands(PAGES[0])[0][1] == "DIVERGE"
 
 
 def test_the_commands_that_need_a_gpu_have_valid_flags():

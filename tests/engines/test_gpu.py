@@ -21,11 +21,18 @@ def summary(result):
     ]
 
 
-@pytest.mark.parametrize("flags", [["--bundle", "b", "--anonymize"], ["--strategy", "binary"]])
+@pytest.mark.parametrize("flags", [[], ["--strategy", "binary"]])
 def test_an_operator_that_is_wrong_alone_is_named_and_proven(run_fixture, flags):
     result = run_fixture("group_norm", *flags)
     assert summary(result) == [("operator", True, ["norm"])]
-    assert result.json["cost"]["builds"] <= 10 or "verified by running" in result.text
+    assert result.json["cost"]["builds"] <= 10
+    assert len(result.out.splitlines()) <= 40 and not result.json["warnings"]
+
+
+def test_an_anonymous_bundle_of_it_is_verified(run_fixture):
+    result = run_fixture("group_norm", "--bundle", "b", "--anonymize")
+    assert summary(result) == [("operator", True, ["norm"])]
+    assert "verified by running" in result.text
     assert len(result.out.splitlines()) <= 40 and not result.json["warnings"]
 
 
