@@ -6,7 +6,6 @@ import copy
 import dataclasses
 import html
 import os
-import tempfile
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -30,6 +29,7 @@ from bisect_trt.report.files import write_html
 from bisect_trt.report.html.page import render
 from bisect_trt.report.terminal import as_text
 from bisect_trt.request import Request
+from bisect_trt.scratch import scratch_folder
 
 Model = str | os.PathLike[str] | onnx.ModelProto
 _PATHS = (str, os.PathLike)
@@ -92,7 +92,7 @@ def run(
         judge and _on_copies(judge),
         own,
     )
-    with tempfile.TemporaryDirectory(prefix="bisect-trt-") as folder:
+    with scratch_folder() as folder:
         options.update(inputs=files, expected=[os.fspath(expected)] if from_file else [])
         options.update(candidate=None if own else candidate)
         options.update(good=None if good is None else _on_disk(good, Path(folder, "good.onnx")))
