@@ -14,7 +14,6 @@ from pathlib import Path
 import onnx
 
 import bisect_trt
-from bisect_trt.destinations import holds_something, is_stream, write_whole
 from bisect_trt.diagnose.problem import Problem, Workshop
 from bisect_trt.engines.budget import DEFAULT_BUILD_TIMEOUT, Budget
 from bisect_trt.engines.candidate import WorkerEngine
@@ -124,17 +123,10 @@ def budget_of(request: Request) -> Budget:
 def equip(request: Request, budget: Budget, log: Path | None = None) -> Iterator[Equipment]:
     with contextlib.ExitStack() as stack:
         scratch = stack.enter_context(scratch_folder())
-        if log is None or is_stream(log):  # Each worker opens the log, and a pipe ends at a close.
-            stream, log = log, scratch / "engine.log"
-            stack.callback(_pass_on, log, stream)
+        log = log or scratch / "engine.log"
         reference = RemoteReference(request.reference, scratch, log, budget)
         stack.callback(reference.close)
         yield Equipment(request, scratch, log, budget, reference, stack)
-
-
-def _pass_on(log: Path, stream: Path | None) -> None:
-    if stream and holds_something(log):
-        write_whole(stream, log.read_bytes())
 
 
 def unsupported_settings(problem: Problem, info: EngineInfo) -> list[str]:
