@@ -39,8 +39,11 @@ def grade(scenario, findings):
     guilty = frozenset().union(*answers)
     exact = findings.verdict == scenario.verdict and len(findings.findings) == len(answers)
     wrong = findings.verdict == "agree" and bool(answers)
+    earlier = set()
     for finding in findings.findings:
         named = frozenset(node.name for node in finding.nodes)
+        wrong = wrong or not earlier.isdisjoint(named & guilty)  # One fault, reported again.
+        earlier |= named
         answer = answers.get(named)
         false_claim = not _claims_hold(scenario, finding)
         if finding.proven and (false_claim or not named <= guilty):

@@ -19,6 +19,7 @@ from bisect_trt.numerics.compare import ENVELOPE_FACTOR, Comparison, State
 from bisect_trt.numerics.distance import element_errors
 from bisect_trt.numerics.rounding import is_float
 from bisect_trt.numerics.symptom import WrongTensor
+from bisect_trt.search.alike import Place
 from bisect_trt.search.scene import Scene
 
 _WORST_ELEMENTS = 5
@@ -36,6 +37,19 @@ def listing(names: Iterable[str], most: int = 4) -> str:
 
 def show_shapes(shapes: Mapping[str, Shape]) -> str:
     return ", ".join(f"{name}:{show_shape(shape)}" for name, shape in shapes.items())
+
+
+def pattern_in_places(scene: Scene, places: Sequence[Place]) -> tuple[str, str] | None:
+    """The operators of a fault that has several places, and how many these are and where."""
+    if len(places) < 2:
+        return None
+    nodes = scene.graph.nodes
+    operators = [nodes[index].op_type for index in places[0].order]
+    if len(operators) > 4:
+        operators[1:-1] = ["..."]
+    names = [nodes[index].name for index in sorted(min(place.order) for place in places)]
+    where = f"at {listing(names)}" if len(names) <= 4 else f"from {names[0]} to {names[-1]}"
+    return " + ".join(operators), f"in {len(places)} places, {where}"
 
 
 def node_infos(

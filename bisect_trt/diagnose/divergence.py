@@ -8,9 +8,11 @@ from bisect_trt.diagnose import explain, races, ranges
 from bisect_trt.diagnose.casebook import Casebook
 from bisect_trt.diagnose.describe import listing
 from bisect_trt.diagnose.hunt import Culprit, hunt
+from bisect_trt.diagnose.repeats import Repeats
 from bisect_trt.errors import InconclusiveError
 from bisect_trt.numerics.evaluation import Question
 from bisect_trt.numerics.symptom import Symptom
+from bisect_trt.search.alike import nodes_of
 from bisect_trt.search.locate import Lead
 from bisect_trt.search.prove import Standing, prove, without_fault
 from bisect_trt.search.scene import Scene, Sighting
@@ -28,25 +30,45 @@ def find_faults(scene: Scene, sighting: Sighting, context: explain.Context, book
         return
     pending = [(scene, sighting, sighting.symptom, True)]
     masked: list[Culprit] = []
+    found: list[frozenset[int]] = []
+    repeated: list[Repeats] = []
+    faults = len(book.cases)
     while pending:
-        if len(book.cases) + len(masked) >= _MOST_FAULTS:
-            raise InconclusiveError(f"The search stopped after {_MOST_FAULTS} faults.")
         current, seen, symptom, users_outputs = pending.pop()
-        culprit = hunt(current, seen, symptom, context.sibling, leads if current is scene else ())
+        current, seen, symptom = _put_right(current, seen, symptom, found)
+        if not symptom:
+            continue
+        known = (each.next_culprit(current, seen, symptom) for each in repeated)
+        if (culprit := next(filter(None, known), None)) is None:
+            if faults >= _MOST_FAULTS:
+                raise InconclusiveError(f"The search stopped after {_MOST_FAULTS} faults.")
+            first = leads if current is scene else ()
+            culprit = hunt(current, seen, symptom, context.sibling, first)
         if culprit is None:
             raise InconclusiveError(
                 f"No node could be shown to make {listing(symptom.wrong)} wrong.",
                 "Try --strategy binary, or another input.",
             )
         proof = culprit.proof
+        repeats = next((each for each in repeated if each.place_of(culprit)), None)
+        is_new = culprit.nodes not in found
+        faults += repeats is None or not is_new
+        found.append(culprit.nodes)
+        if repeats is None and is_new and (proof.remaining or proof.more_upstream):
+            taken = nodes_of(place for each in repeated for place in each.cuts).union(*found)
+            if repeats := Repeats.of(scene, culprit, taken):
+                repeated.append(repeats)
         if proof.standing is Standing.MASKED:
             masked.append(culprit)
-        else:
+        elif is_new:
             # Upstream of another fault we compare at tensors of our own choosing, which are marks.
             marked = not users_outputs and not set(current.outputs).isdisjoint(
                 current.graph.written_by(culprit.nodes)
             )
-            explain.record(culprit, context, book, doubt=marked)
+            if repeats is None or not repeats.shown:
+                explain.record(culprit, context, book, doubt=marked)
+            if repeats is not None and (place := repeats.place_of(culprit)):
+                repeats.add(place, book)
         if proof.cured is not None and proof.remaining:
             pending.append((proof.cured, proof.cured.observe(), proof.remaining, users_outputs))
         if (
@@ -55,8 +77,11 @@ def find_faults(scene: Scene, sighting: Sighting, context: explain.Context, book
             and (seen := above.observe()).symptom
         ):
             pending.append((above, seen, seen.symptom, False))
+    for repeats in repeated:
+        repeats.finish(sighting.symptom, book)
     for culprit in masked:
-        _unmask(scene, culprit, masked, context, book)
+        if not any(culprit.nodes <= case.nodes for case in book.cases):
+            _unmask(scene, culprit, masked, context, book)
     if not book.cases:
         raise InconclusiveError(
             "Several nodes can be wrong, and none could be tied to the outputs."
@@ -67,6 +92,20 @@ def _check_reference(scene: Scene, symptom: Symptom) -> None:
     again = scene.truth.ask(symptom.wrong, Question()).tensors
     if any(found.wrong for found in scene.truth.judge(again).values()):
         raise InconclusiveError("The reference gives different answers from run to run.")
+
+
+def _put_right(
+    scene: Scene, seen: Sighting, symptom: Symptom, found: list[frozenset[int]]
+) -> tuple[Scene, Sighting, Symptom]:
+    """A fault that was found in another scene may reach this one's outputs too, by another path."""
+    cured = scene
+    for nodes in found:
+        if nodes <= cured.nodes and not nodes <= cured.experiment.widened:
+            cured = without_fault(cured, nodes)[0] or cured
+    if cured is scene or (after := cured.observe()).outcome.failed:
+        return scene, seen, symptom
+    still = {name: wrong for name, wrong in after.symptom.wrong.items() if name in symptom.wrong}
+    return cured, after, Symptom(still)
 
 
 def _upstream(culprit: Culprit) -> Scene | None:
@@ -91,10 +130,9 @@ def _unmask(
         if alone is not None and nodes != culprit.nodes and nodes <= alone.nodes:
             alone = without_fault(alone, nodes)[0]
     if alone is not None and culprit.cut is not None and culprit.nodes <= alone.nodes:
-        seen, shown = alone.observe(), culprit.cut.sighting
+        seen, cut = alone.observe(), culprit.cut
         if seen.symptom:
-            wrong = {name: shown.tensors[name] for name in shown.comparisons}
-            proof = prove(alone, seen.symptom, culprit.nodes, wrong, culprit.cut.part.keep)
+            proof = prove(alone, seen.symptom, culprit.nodes, cut.values, cut.part.keep)
             if proof.standing is Standing.CAUSE:
                 changes = {
                     "scene": alone,

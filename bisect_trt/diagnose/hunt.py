@@ -45,9 +45,7 @@ def hunt(
         listener.step("cut out")
         cut = isolate(scene, lead, sighting.outcome.layers, triggers, innocent)
         if cut is not None:
-            nodes, keep = cut.part.nodes, cut.part.keep
-            wrong = {name: cut.sighting.tensors[name] for name in cut.sighting.comparisons}
-            target = min(cut.sighting.symptom.wrong, key=graph.producer.__getitem__)
+            nodes, keep, wrong, target = cut.part.nodes, cut.part.keep, cut.values, cut.target
         elif lead.final and lead.target is not None:
             nodes, keep, target = lead.nodes - graph.derived or lead.nodes, (), lead.target
             wrong = {target: {**sighting.tensors, **locator.wrong_values}[target]}

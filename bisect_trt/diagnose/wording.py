@@ -20,12 +20,19 @@ def engine_title(engine: EngineInfo) -> str:
     return f"{_ENGINE_TITLES.get(engine.name, engine.name)} {engine.version}".strip()
 
 
-def of_divergence(finding: Finding, engine: EngineInfo) -> dict[str, Any]:
+def of_divergence(
+    finding: Finding, engine: EngineInfo, places: tuple[str, str] | None = None
+) -> dict[str, Any]:
+    """`places` is from `describe.pattern_in_places`."""
     names = [node.name for node in finding.nodes if not node.supporting]
     subject, several, title = _subject(finding), len(names) > 1, engine_title(engine)
     verb = "are" if several else "is"
     if has_evidence(finding, "runs_part_here"):
         summary = f"On {title} the results differ from run to run, first at {subject}"
+    elif places and finding.kind == "precision":
+        summary = f"{finding.message}. In all, {places[0]} is wrong {places[1]}"
+    elif places:
+        summary = f"{places[0]} is {'sometimes ' * bool(finding.rate)}wrong on {title} {places[1]}"
     elif finding.rate:
         rate = finding.rate
         summary = (
@@ -42,8 +49,10 @@ def of_divergence(finding: Finding, engine: EngineInfo) -> dict[str, Any]:
     return {"summary": summary + ".", "next_step": _next_step(finding)}
 
 
-def of_failure(finding: Finding, engine: EngineInfo, stage: str) -> dict[str, Any]:
-    subject, title = _subject(finding), engine_title(engine)
+def of_failure(
+    finding: Finding, engine: EngineInfo, stage: str, places: tuple[str, str] | None = None
+) -> dict[str, Any]:
+    subject, title = " ".join(places) if places else _subject(finding), engine_title(engine)
     if finding.cause in ("crash", "timeout"):
         summary = f"{title} {'crashes' if finding.cause == 'crash' else 'hangs'} on {subject}"
         summary += f" at the {stage} stage"

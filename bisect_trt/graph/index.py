@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import heapq
 from collections import defaultdict
-from collections.abc import Callable, Container, Iterable, Iterator
+from collections.abc import Callable, Collection, Container, Iterable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -87,6 +87,7 @@ class Graph:
         self.literals = {i for i, node in enumerate(self.nodes) if node.op_type == "Constant"}
         self.random = {i for i, node in enumerate(self.nodes) if self._is_random(node)}
         self.quantizers = {i for i, node in enumerate(self.nodes) if node.op_type in _QUANTIZERS}
+        self.dequantizers = {i for i in self.quantizers if "Dequantize" in self.nodes[i].op_type}
         # Nodes whose results follow from weights and shapes alone, whatever the inputs hold.
         self.derived: set[int] = set()
         for index, node in enumerate(self.nodes):
@@ -109,6 +110,23 @@ class Graph:
 
     def can_mark(self, tensor: str) -> bool:
         return self.can_cut(tensor) and not self.is_derived(tensor)
+
+    def whole_pairs(self, nodes: Iterable[int]) -> frozenset[int]:
+        """These nodes, with the other half of each quantise pair that they hold half of."""
+        chosen = frozenset(nodes)
+        halves: set[int] = set()
+        for index in chosen & self.quantizers:
+            if index in self.dequantizers:
+                source = self.producer.get(self.reads[index][0], -1)
+                halves.update([source] if source in self.quantizers else [])
+            elif chosen.isdisjoint(below := self.dequantizers.intersection(self.readers(index))):
+                halves |= below
+        return chosen | halves
+
+    def ends_in_pair(self, nodes: Collection[int]) -> bool:
+        """Whether these nodes hold a quantise pair without any of its readers."""
+        held = self.dequantizers.intersection(nodes)
+        return any(all(r not in nodes for r in self.readers(index)) for index in held)
 
     def ancestors(
         self, tensors: Iterable[str], stop: Container[str] = (), by_value: bool = False

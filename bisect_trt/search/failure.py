@@ -14,7 +14,7 @@ from bisect_trt.experiment import Outcome, Status
 from bisect_trt.graph.index import Graph
 from bisect_trt.numerics.symptom import buried_reason, error_signature
 from bisect_trt.search.scene import Scene
-from bisect_trt.search.shrink import Part, shrink
+from bisect_trt.search.shrink import Part, shrink, without_readers
 
 # A build that is merely slow needs many nodes to be slow. A hang needs few.
 MOST_HANGING_NODES = 8
@@ -64,7 +64,7 @@ def smallest_failing(scene: Scene, failure: Failure) -> Part | None:
     at_parser = failure.stage == "parse" and scene.experiment.build_only
 
     def fails(part: Part) -> Collection[str] | None:
-        cut = scene.cut(part.nodes, part.keep)
+        cut = scene.cut(part.nodes, part.keep, untied=part.untied)
         if cut is None or not failure.shown_by(graph, cut.attempt(parse_only=at_parser)):
             return None
         scene.lab.listener.suspects([graph.nodes[index].name for index in sorted(part.nodes)])
@@ -81,13 +81,18 @@ def smallest_failing(scene: Scene, failure: Failure) -> Part | None:
         if smaller is None:
             return None
         part = smaller
-    part = shrink(graph, part, fails)
+
+    def built(part: Part) -> Collection[int]:
+        cut = scene.cut(part.nodes, part.keep, untied=part.untied)
+        return cut.nodes if cut else ()
+
+    part = without_readers(graph, shrink(graph, part, fails), fails, built)
     return _one_that_fails_alike(scene, part, failure) or part
 
 
 def _one_that_fails_alike(scene: Scene, part: Part, failure: Failure) -> Part | None:
     """An error that spells out a node's surroundings reads differently once they are cut away."""
-    if failure.status not in _WORDED or not 1 < len(part.nodes) <= _MOST_TRIED_ALONE:
+    if part.untied or failure.status not in _WORDED or not 1 < len(part.nodes) <= _MOST_TRIED_ALONE:
         return None
     for index in sorted(part.nodes):
         if (cut := scene.cut([index])) and failure.resembles(scene.graph, cut.attempt()):

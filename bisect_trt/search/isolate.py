@@ -9,12 +9,14 @@ from __future__ import annotations
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 
+import numpy as np
+
 from bisect_trt.experiment import Layer
 from bisect_trt.graph.index import spread
 from bisect_trt.numerics.rounding import largest_finite
 from bisect_trt.search.locate import Lead
 from bisect_trt.search.scene import Scene, Sighting
-from bisect_trt.search.shrink import Part, shrink
+from bisect_trt.search.shrink import Part, shrink, without_readers
 from bisect_trt.search.trigger import heads_of
 
 _RADII = (2, 4, 8, 16)
@@ -30,6 +32,14 @@ class Cut:
     each_right_alone: bool | None = None
     minimal: bool = True  # False if some smaller cut gave no answer, so a node may be a bystander.
 
+    @property
+    def values(self) -> dict[str, np.ndarray]:
+        return {name: self.sighting.tensors[name] for name in self.sighting.comparisons}
+
+    @property
+    def target(self) -> str:
+        return min(self.sighting.symptom.wrong, key=self.scene.graph.producer.__getitem__)
+
 
 def isolate(
     scene: Scene,
@@ -43,7 +53,7 @@ def isolate(
     unanswered: list[frozenset[int]] = []
 
     def fails(part: Part) -> Collection[str] | None:
-        if (cut := scene.cut(part.nodes, part.keep)) is None:
+        if (cut := scene.cut(part.nodes, part.keep, untied=part.untied)) is None:
             return None
         if _fed_out_of_range(scene, cut):
             return None
@@ -62,9 +72,12 @@ def isolate(
             continue
         scene.lab.listener.step("shrink")
         part = shrink(graph, part, fails, wrong)
+        part = without_readers(graph, part, fails, lambda failing: cuts[failing].scene.nodes)
+        if part not in cuts and fails(part) is None:
+            continue
         if len(part.nodes) == 1:
             return cuts[part]
-        alone = _wrong_alone(scene, part) if len(part.nodes) > 2 else []
+        alone = None if part.untied else _wrong_alone(scene, part) if len(part.nodes) > 2 else []
         for index in alone or ():
             if fails(single := Part(frozenset({index}))) is not None:
                 return cuts[single]

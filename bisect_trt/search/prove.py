@@ -215,7 +215,8 @@ def _with_inner_tensors(
     # With all that lies between, or right values would be fed in place of wrong ones.
     between = graph.descendants(nodes) & graph.ancestors(graph.written_by(readers), scene.given)
     for added in (between - set(nodes), set()) if readers else ():
-        wider = scene.cut({*nodes, *added}, [*keep, *wrong, *scene.leaving(added or nodes)])
+        shown = [*keep, *wrong, *scene.leaving(added or nodes)]
+        wider = scene.cut({*nodes, *added}, shown, untied=graph.ends_in_pair(nodes))
         if wider is not None and (sighting := wider.observe()).symptom:
             yield {name: sighting.tensors[name] for name in sighting.comparisons}
 
@@ -225,7 +226,9 @@ def _cure(scene: Scene, nodes: Collection[int]) -> tuple[Scene, Sighting, bool] 
     graph, region = scene.graph, set(nodes)
 
     def inseparable(index: int) -> list[int]:
-        return [] if all(map(graph.can_cut, graph.writes[index])) else graph.readers(index)
+        blamed_pair = index in nodes and index in graph.dequantizers
+        ends = blamed_pair or all(map(graph.can_cut, graph.writes[index]))
+        return [] if ends else graph.readers(index)
 
     widened = False
     for _ in range(_SPLICE_ATTEMPTS):
@@ -241,7 +244,7 @@ def _cure(scene: Scene, nodes: Collection[int]) -> tuple[Scene, Sighting, bool] 
 
 def _right_inputs(scene: Scene, nodes: Collection[int]) -> Scene | None:
     """The scene with right values just before these nodes. Itself, if it has them already."""
-    cut = scene.cut(nodes)
+    cut = scene.cut(nodes, untied=scene.graph.ends_in_pair(nodes))
     inputs = [name for name in cut.experiment.feeds if name not in scene.given] if cut else []
     inputs = [name for name in inputs if not scene.graph.is_derived(name)]
     return scene.splice(inputs) if inputs else scene

@@ -116,14 +116,19 @@ class Scene:
         return self.sighting(Outcome(Status.RAN, result.tensors))
 
     def cut(
-        self, core: Collection[int], keep: Iterable[str] = (), apart: Collection[str] = ()
+        self,
+        core: Collection[int],
+        keep: Iterable[str] = (),
+        apart: Collection[str] = (),
+        untied: bool = False,
     ) -> Scene | None:
         """These nodes alone, on right values. The tensors in `apart` are fed, and output too.
 
-        The outputs are the loose ends, and those of `keep` that the nodes make.
+        The outputs are the loose ends, and those of `keep` that the nodes make. An `untied` cut
+        may end at a quantise pair, and feed one pair in place of another.
         """
         graph = self.graph
-        nodes = self._with_support(self._without_loose_pairs(core))
+        nodes = self._with_support(self._without_loose_pairs(core, untied), untied)
         handed = set(apart)
         inner = {
             name
@@ -251,30 +256,33 @@ class Scene:
     def _varies(self, name: str) -> bool:
         return self.spans.varies(name, self.truth.facts.get(name))
 
-    def _with_support(self, core: Collection[int]) -> set[int]:
+    def _with_support(self, core: Collection[int], untied: bool) -> set[int]:
         """Adds the producer of every tensor that can be neither fed nor baked in."""
         graph = self.graph
         nodes, pending = set(core), list(core)
         while pending:
-            for name in graph.reads[pending.pop()]:
+            reader = pending.pop()
+            for name in graph.reads[reader]:
                 producer = graph.producer.get(name)
                 if producer is None or producer in nodes or name in self.given:
                     continue
                 fixed = not (graph.is_derived(name) and self._varies(name))
-                if producer in graph.literals or not (
-                    self._is_known(name) and fixed and graph.can_cut(name)
-                ):
+                between_pairs = producer in graph.dequantizers and reader in graph.quantizers
+                can_cut = graph.can_cut(name) or (untied and between_pairs)
+                if producer in graph.literals or not (self._is_known(name) and fixed and can_cut):
                     nodes.add(producer)
                     pending.append(producer)
         return nodes
 
-    def _without_loose_pairs(self, core: Collection[int]) -> set[int]:
+    def _without_loose_pairs(self, core: Collection[int], untied: bool) -> set[int]:
         """Drops nodes whose results could only leave the cut through an uncuttable tensor."""
         graph, nodes = self.graph, set(core)
         for index in sorted(core, reverse=True):
             names = graph.writes[index]
             if not any(graph.can_cut(name) or name in self.outputs for name in names):
                 below = graph.readers(index)
-                if not any(reader in nodes for reader in below):
+                is_end = untied and index in graph.quantizers
+                is_end = is_end and graph.dequantizers.isdisjoint(below)
+                if not is_end and not any(reader in nodes for reader in below):
                     nodes.discard(index)
         return nodes

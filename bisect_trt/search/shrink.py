@@ -7,7 +7,7 @@ accepts them, so a failure that is not monotone can cost minimality but never tr
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from bisect_trt.graph.index import Graph
 
@@ -19,6 +19,7 @@ _LIKELY_SIZES = (2, 3, 4, 8)  # Most faults need few nodes, so these come before
 class Part:
     nodes: frozenset[int]
     keep: tuple[str, ...] = ()  # Stay outputs even where a node of the part reads them.
+    untied: bool = False  # It may end at a quantise pair.
 
 
 # The part's outputs that are wrong, which may be none if it fails outright. None if it passes.
@@ -27,6 +28,26 @@ Fails = Callable[[Part], Collection[str] | None]
 
 def shrink(graph: Graph, part: Part, fails: Fails, wrong: Collection[str] = ()) -> Part:
     return _Shrinker(graph, part, fails, wrong).run()
+
+
+def without_readers(
+    graph: Graph, part: Part, fails: Fails, built: Callable[[Part], Collection[int]]
+) -> Part:
+    """A cut keeps a quantise pair only for a reader. If it fails without, that is a bystander.
+
+    `built` gives the nodes of a failing part's cut.
+    """
+    nodes = part.nodes | graph.quantizers.intersection(built(part))
+    readers = {r for index in nodes & graph.dequantizers for r in graph.readers(index)}
+    ends = [i for i in sorted(readers & nodes) if nodes.isdisjoint(graph.readers(i))]
+    trials = [nodes - {index} for index in ends]
+    if not part.untied and graph.ends_in_pair(nodes):  # At an output of the model.
+        trials.append(nodes)
+    for rest in trials:
+        keep = tuple(name for name in part.keep if graph.producer.get(name) in rest)
+        if (wrong := fails(trial := Part(rest, keep, untied=True))) is not None:
+            return without_readers(graph, shrink(graph, trial, fails, wrong), fails, built)
+    return replace(part, nodes=graph.whole_pairs(part.nodes)) if part.untied else part
 
 
 class _Shrinker:
@@ -55,9 +76,8 @@ class _Shrinker:
         chosen = frozenset(nodes)
         kept = self.part.keep if keep is None else keep
         read = set(self.graph.read_by(chosen))
-        trial = Part(
-            chosen, tuple(n for n in kept if n in read and self.graph.producer.get(n) in chosen)
-        )
+        kept = tuple(n for n in kept if n in read and self.graph.producer.get(n) in chosen)
+        trial = Part(chosen, kept, self.part.untied)
         if not chosen or trial == self.part or trial in self._passed:
             return False
         wrong = self._fails(trial)

@@ -88,7 +88,7 @@ def test_a_refused_run_leaves_dangling_links_as_they_were():
     os.symlink("a", "r.json")
     os.symlink("b", "r.findings.log")
     destination = reserve(Path("m.onnx"), Path("r.json"))
-    assert destination.log == Path("r.findings.log")
+    assert destination.log == Path("r-2.findings.log")
     destination.tidy()
     assert sorted(os.listdir()) == ["r.findings.log", "r.json"]
 
