@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -15,14 +17,16 @@ from bisect_trt.findings import Evidence, Finding
 from bisect_trt.graph.weights import read_tensor
 from bisect_trt.numerics.compare import Comparison, State
 from bisect_trt.numerics.evaluation import Question
-from bisect_trt.numerics.rounding import is_float, largest_finite
+from bisect_trt.numerics.rounding import is_float, largest_finite, largest_magnitude, overflows_from
 from bisect_trt.numerics.symptom import Match
+from bisect_trt.search.inner_range import is_right, scaled_into_range
 from bisect_trt.search.isolate import Cut
 from bisect_trt.search.scene import Scene, Sighting
 
 _TITLES = {"float16": "FP16", "bfloat16": "BF16"}
 _SUDDEN_GAIN = 20.0
 _RUINOUS_ERROR = 0.1
+_MOST_TRIED_APART = 8  # Each try is a pass of the reference.
 _SUMS = frozenset("""Add Conv Einsum Gemm MatMul ReduceMean ReduceSum Sub Sum""".split())
 
 
@@ -34,7 +38,7 @@ class Cause:
 
 
 def cause_of(cut: Cut, cured_by_float32: bool) -> Cause | None:
-    """Only if the reference fails likewise when held to the format, and FP32 cures the engine."""
+    """Only if FP32 cures the engine, and the format is shown to be why."""
     scene = cut.scene
     if not scene.truth.low_precision:
         return None
@@ -46,7 +50,7 @@ def cause_of(cut: Cut, cured_by_float32: bool) -> Cause | None:
         for name, wrong in symptom.wrong.items()
     )
     if not both_overflow and narrow.match(symptom) is not Match.SAME:
-        return None
+        return _overflow_inside(cut)
     # A cut's outputs keep their type, so widening inside it cannot cure an overflow there.
     if not cured_by_float32 and not (both_overflow and overflows(scene)):
         widened = scene.observe(widened=scene.nodes)
@@ -59,15 +63,31 @@ def cause_of(cut: Cut, cured_by_float32: bool) -> Cause | None:
     )
 
 
+def _overflow_inside(cut: Cut) -> Cause | None:
+    """The reference computes each node in FP32, so only the engine can show this."""
+    scene, index = cut.scene, min(cut.part.nodes)
+    if len(cut.part.nodes) > 1 or not (divisors := scaled_into_range(scene, cut.sighting, index)):
+        return None
+    if not is_right(scene.observe(widened=scene.nodes)):
+        return None
+    dtype = scene.truth.formats[index]
+    smaller = listing(f"{name} divided by {divisor}" for name, divisor in divisors.items())
+    message = (
+        f"A value inside {scene.graph.nodes[index].name} passes {largest_finite(dtype):.5g}, "
+        f"where {_TITLES[dtype.name]} ends: it is right in FP32, and with {smaller}"
+    )
+    return Cause("overflow", message, index)
+
+
 def overflows(scene: Scene) -> list[Cause]:
     """Where, on this input, a value first exceeds the type that the candidate holds it in."""
     graph = scene.graph
     over: set[str] = set()
     causes = []
     for index, dtype in scene.truth.formats.items():
-        limit = largest_finite(dtype)
+        limit, end = largest_finite(dtype), overflows_from(dtype)
         read, made = (
-            [name for name in names if scene.truth.peak(name) > limit]
+            [name for name in names if scene.truth.peak(name) >= end]
             for names in (graph.reads[index], graph.writes[index])
         )
         # A mask value such as -3.4e38 is clamped, and stays a mask.
@@ -80,7 +100,33 @@ def overflows(scene: Scene) -> list[Cause]:
             causes.append(
                 Cause("overflow", f"{reaches}; {_TITLES[dtype.name]} ends at {limit:.5g}", index)
             )
-    return causes
+    masks = [cause for cause in causes if _may_apply_a_mask(scene, cause.node)]
+    return [cause for cause in causes if cause not in masks] + _harmful(scene, masks)
+
+
+def _may_apply_a_mask(scene: Scene, index: int) -> bool:
+    """It reads a value that is at the end of the range already, as a mask is on purpose."""
+    names = scene.graph.reads[index]
+    weights = (value for value in _constants(scene, names).values() if is_float(value.dtype))
+    peak = max((*map(scene.truth.peak, names), *map(largest_magnitude, weights)))
+    return peak > largest_finite(scene.truth.formats[index]) / 2
+
+
+def _harmful(scene: Scene, causes: list[Cause]) -> list[Cause]:
+    """Those that spoil an output when they alone are held to their type."""
+    groups = defaultdict(set)
+    for cause in causes:
+        alike = len(causes) > _MOST_TRIED_APART and scene.graph.nodes[cause.node].op_type
+        groups[alike or cause.node].add(cause.node)
+    harmless: set[int] = set()
+    for nodes in groups.values():
+        held = scene.truth.held_strictly(scene.nodes - nodes)
+        found = scene.truth.judge(held).values()
+        if len(found) == len(scene.outputs) and not any(
+            each.wrong or math.isinf(each.error) for each in found
+        ):
+            harmless |= nodes
+    return [cause for cause in causes if cause.node not in harmless]
 
 
 def clamped_constants(scene: Scene) -> list[Cause]:
@@ -105,7 +151,7 @@ def out_of_range(scene: Scene) -> set[int]:
         index
         for index, dtype in scene.truth.formats.items()
         for name in (*graph.reads[index], *graph.writes[index])
-        if scene.truth.peak(name) > largest_finite(dtype)
+        if scene.truth.peak(name) >= overflows_from(dtype)
     }
 
 
@@ -114,7 +160,8 @@ def warn_of_ranges(scene: Scene, book: Casebook) -> None:
     if not scene.truth.low_precision:
         return
     if found := overflows(scene):
-        more = f" {len(found)} nodes overflow in all." if len(found) > 1 else ""
+        names = listing(scene.graph.nodes[cause.node].name for cause in found)
+        more = f" {len(found)} nodes overflow in all: {names}." if len(found) > 1 else ""
         hidden = " This engine hides it, but another build or an extra output may not."
         book.warn(f"{found[0].message}.{more}{'' if scene.lab.engine.cannot_run else hidden}")
     if scene.experiment.config.precision and (found := clamped_constants(scene)):

@@ -9,8 +9,6 @@ import numpy as np
 from bisect_trt.diagnose.agreement import NOTABLE_ERROR
 from bisect_trt.diagnose.casebook import Case, Casebook
 from bisect_trt.diagnose.describe import measurements, node_infos
-from bisect_trt.diagnose.reproduce import Observation
-from bisect_trt.experiment import Outcome, Status
 from bisect_trt.findings import Evidence, Finding
 from bisect_trt.numerics.distance import distance
 from bisect_trt.search.scene import Scene
@@ -34,12 +32,11 @@ def warn(scene: Scene, book: Casebook) -> None:
             book.warn(f"{clipping.message}. Unclipped, an output moves by {moved:.0%}.")
 
 
-def explains_expected(observation: Observation) -> Case | None:
-    """If the outputs differ from those that the user expects, and one quantiser is why."""
-    scene, expected = observation.scene, dict(observation.trial.sample.expected)
-    theirs = scene.sighting(Outcome(Status.RAN, expected)) if expected else None
-    if theirs is None or not theirs.symptom:
-        return None
+def explains_expected(export: Case) -> Case | None:
+    """For outputs that differ from those that the user expects, if one quantiser is why."""
+    scene, theirs = export.scene, export.sighting
+    assert theirs is not None
+    expected = dict(theirs.tensors)
     before = _apart(expected, scene.truth.values(scene.outputs))
     for clipping in _clippings(scene):
         if (after := _apart(expected, clipping.unclipped)) < before / 3:

@@ -46,7 +46,7 @@ def _when_something_is_wrong(
     stage: Stage, bad: Observation, workshop: Workshop, book: Casebook
 ) -> None:
     if bad.sighting.symptom:
-        agreement.export_fault(bad, book)
+        agreement.export_fault(bad, stage.problem.judge, book)
     if bad.acceptable is False and not bad.sighting.symptom:
         book.add(agreement.beyond_tolerance(bad), "diverge")
         return
@@ -127,9 +127,8 @@ def _when_nothing_is_wrong(stage: Stage, seen: list[Observation], book: Casebook
         return
     shapes.warn_if_rows_mix(stage, seen, book)
     for observation in seen:
-        case = saturation.explains_expected(observation) or agreement.export_fault(
-            observation, book
-        )
+        if case := agreement.export_fault(observation, stage.problem.judge, book):
+            case = saturation.explains_expected(case) or case
         ruined = number_formats.ruined(observation.sighting.comparisons)
         if case is None and ruined and observation.acceptable is None:
             case = number_formats.loss_of_digits(observation.scene, observation.sighting, ruined)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Mapping
 
 from bisect_trt.diagnose.casebook import Case, Casebook
@@ -11,6 +12,7 @@ from bisect_trt.diagnose.steps import diagnose
 from bisect_trt.diagnose.wording import engine_title
 from bisect_trt.experiment import Status
 from bisect_trt.findings import VersionResult
+from bisect_trt.search import flaky
 from bisect_trt.search.lab import Lab
 from bisect_trt.search.scene import Scene
 
@@ -22,7 +24,8 @@ def diagnose_under_each(
 ) -> Workshop:
     """Takes the interpreters in order until one has a fault, and returns that one's workshop."""
     results = []
-    for workshop in workshops.values():
+    for diagnosed in workshops:
+        workshop = workshops[diagnosed]
         workshop.bench.on_build = book.built
         book.set(environment=equipment.environment(workshop), complete=False)
         results.append(diagnose(problem, workshop, book))
@@ -40,35 +43,43 @@ def diagnose_under_each(
         for number, case in enumerate(book.cases):
             if case.finding.kind not in ("model", "export"):
                 rows = tuple(_result(case, python, lab) for python, lab in labs.items())
-                book.amend(number, versions=rows, **_advice(rows, workshop, labs))
+                book.amend(number, versions=rows, **_advice(rows, diagnosed, labs))
     return workshop
 
 
 def _result(case: Case, python: str, lab: Lab) -> VersionResult:
     """The minimal model first, since it is quick, and then the whole one."""
+    # A fault that comes and goes is gone only after as many repeats as the search needed.
+    found = case.scene.lab
+    lab = dataclasses.replace(
+        lab, runs_to_pass=found.runs_to_pass, builds_to_pass=found.builds_to_pass
+    )
 
     def state(scene: Scene | None) -> str:
         if scene is None:
             return "unknown"
-        sighting = Scene(lab, scene.experiment, scene.spans).observe()
+        again = Scene(lab, scene.experiment, scene.spans)
+        sighting = again.observe()
+        if sighting.outcome.status is Status.RAN and not sighting.symptom:
+            sighting = flaky.repeat_runs(again, sighting)[0]  # It may only have become rarer.
         status = sighting.outcome.status
         if status in (Status.OUT_OF_MEMORY, Status.HARNESS_ERROR):
             return "unknown"
         if status is not Status.RAN:
             return "builds" if status is Status.BUILT else "fails"
-        judged = all(found.right for found in sighting.comparisons.values())
+        judged = all(each.right for each in sighting.comparisons.values())
         return "wrong" if sighting.symptom else "right" if judged else "unknown"
 
     return VersionResult(python, engine_title(lab.engine), state(case.cut), state(case.scene))
 
 
 def _advice(
-    rows: tuple[VersionResult, ...], faulty: Workshop, labs: Mapping[str, Lab]
+    rows: tuple[VersionResult, ...], faulty: str, labs: Mapping[str, Lab]
 ) -> dict[str, str]:
     fine = [row for row in rows if row.whole in _FINE]
-    if not fine:
+    if not fine or any(row.python == faulty for row in fine):
         return {}
-    engine, best = faulty.bench.engine.info, labs[fine[-1].python].engine
+    engine, best = labs[faulty].engine, labs[fine[-1].python].engine
 
     def number(version: str) -> list[int]:
         return [int(part) for part in version.split(".") if part.isdecimal()]

@@ -186,7 +186,14 @@ def _check_nodes(graph: Graph) -> None:
     context = onnx.checker.C.CheckerContext()
     context.ir_version = graph.model.ir_version
     context.opset_imports = {entry.domain: entry.version for entry in graph.model.opset_import}
-    for node in graph.nodes:
+    # After an operator that ONNX lacks, types that the model does not state are only a guess.
+    stated = {value.name for value in (*graph.model.graph.value_info, *graph.model.graph.output)}
+    guessed = graph.descendants(
+        index
+        for index, node in enumerate(graph.nodes)
+        if schema_of(graph.model, node) is None and not stated.issuperset(graph.writes[index])
+    )
+    for index, node in enumerate(graph.nodes):
         schema = schema_of(graph.model, node)
         if schema is None or schema.deprecated or node.domain == "ai.onnx":
             continue
@@ -195,7 +202,7 @@ def _check_nodes(graph: Graph) -> None:
                 _check_attributes(node, schema)
                 continue
             onnx.checker.check_node(node, context)
-            if all(graph.element_type(name) for name in node.input if name):
+            if index not in guessed and all(map(graph.element_type, graph.reads[index])):
                 _check_types(graph, node, schema)
         except (onnx.checker.ValidationError, TypeError) as error:
             raise InputError(

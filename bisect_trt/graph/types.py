@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 import onnx
@@ -13,6 +14,10 @@ from bisect_trt.experiment import Shape
 
 LOW_FLOATS = frozenset({TensorProto.FLOAT16, TensorProto.BFLOAT16})
 PRECISION_TYPES = {"fp16": TensorProto.FLOAT16, "bf16": TensorProto.BFLOAT16}
+# Given a model of one node, the element types of its results. Empty for an unknown operator.
+ResultTypes = Callable[[bytes], Sequence[int]]
+# Its answers hold for any graph, and so also serve those that are made from the user's.
+_ANSWERS: dict[bytes, Sequence[int]] = {}
 
 
 def numpy_type(element_type: int) -> np.dtype:
@@ -26,6 +31,12 @@ def onnx_type(dtype: np.dtype) -> int:
 def onnx_type_named(name: str) -> int:
     """Zero for a name that is no type's."""
     return next((t for t in helper.get_all_tensor_dtypes() if numpy_type(t).name == name), 0)
+
+
+def onnx_type_in(text: str) -> int:
+    """From the form `tensor(float)`. Zero for anything but a tensor."""
+    is_tensor = text.startswith("tensor(")
+    return TensorProto.DataType.Value(text[len("tensor(") : -1].upper()) if is_tensor else 0
 
 
 def dimensions(value_type: onnx.TypeProto) -> tuple[int | str, ...] | None:
@@ -65,7 +76,9 @@ def infer_types(
     model: onnx.ModelProto,
     nodes: Sequence[onnx.NodeProto],
     input_shapes: Mapping[str, Shape] | None = None,
+    ask: ResultTypes | None = None,
 ) -> dict[str, onnx.TypeProto]:
+    """`ask` tells of operators that ONNX lacks. What nobody can tell of them is guessed."""
     graph = model.graph
     bare = onnx.ModelProto(ir_version=model.ir_version, opset_import=model.opset_import)
     bare.graph.node.extend(nodes)
@@ -76,24 +89,22 @@ def infer_types(
         bare.graph.input.append(
             value if shape is None else helper.make_tensor_value_info(value.name, element, shape)
         )
-    # What the model says of a custom operator's results is all that anyone knows.
+    # What the model says of a custom operator's results comes first.
     custom = {name for node in nodes if not is_standard(node) for name in node.output}
     bare.graph.value_info.extend(v for v in (*graph.value_info, *graph.output) if v.name in custom)
-    with contextlib.suppress(onnx.shape_inference.InferenceError, ValueError):
-        bare = onnx.shape_inference.infer_shapes(bare, data_prop=input_shapes is not None)
 
-    types = {
-        value.name: value.type
-        for value in (*graph.value_info, *graph.output, *bare.graph.input, *bare.graph.value_info)
-        if value.type.WhichOneof("value")
-    }
-    for tensor in graph.initializer:
-        types[tensor.name] = helper.make_tensor_type_proto(tensor.data_type, tensor.dims)
-    for node in nodes:
-        for position, name in enumerate(node.output):
-            if name and name not in types and (element := _implied(model, node, position, types)):
-                types[name] = helper.make_tensor_type_proto(element, None)
-    return types
+    while True:
+        inferred = bare
+        with contextlib.suppress(onnx.shape_inference.InferenceError, ValueError):
+            inferred = onnx.shape_inference.infer_shapes(bare, data_prop=input_shapes is not None)
+        stated = (*graph.value_info, *graph.output, *bare.graph.input, *inferred.graph.value_info)
+        types = {value.name: value.type for value in stated if value.type.WhichOneof("value")}
+        for tensor in graph.initializer:
+            types[tensor.name] = helper.make_tensor_type_proto(tensor.data_type, tensor.dims)
+        learnt = _complete(model, nodes, types, ask)
+        if not learnt:
+            return types
+        bare.graph.value_info.extend(helper.make_value_info(name, types[name]) for name in learnt)
 
 
 def formal_at(
@@ -102,19 +113,92 @@ def formal_at(
     return formals[min(position, len(formals) - 1)]
 
 
-def _implied(
-    model: onnx.ModelProto, node: onnx.NodeProto, position: int, types: Mapping[str, onnx.TypeProto]
+def _complete(
+    model: onnx.ModelProto,
+    nodes: Sequence[onnx.NodeProto],
+    types: dict[str, onnx.TypeProto],
+    ask: ResultTypes | None,
+) -> list[str]:
+    """ONNX's inference stops at some operators, and TensorRT takes no output without a type.
+
+    Returns the tensors that were told of, from which ONNX's inference can go on.
+    """
+    readers = defaultdict(list)
+    for node in nodes:
+        for name in node.input:
+            readers[name].append(node)
+    learnt: list[str] = []
+    for node in nodes:
+        missing = {i: name for i, name in enumerate(node.output) if name and name not in types}
+        if not missing:
+            continue
+        known = _input_types(node, types)
+        schema = schema_of(model, node)
+        told = {} if schema else _told(model, node, known, ask)
+        for position, name in missing.items():
+            if schema:
+                element = _implied(node, schema, position, known)
+            elif element := told.get(name, 0):
+                learnt.append(name)
+            else:
+                element = _as_read(model, readers[name], name, types) or known.get(0, 0)
+            if element:
+                types[name] = helper.make_tensor_type_proto(element, None)
+    return learnt
+
+
+def _input_types(node: onnx.NodeProto, types: Mapping[str, onnx.TypeProto]) -> dict[int, int]:
+    return {i: types[n].tensor_type.elem_type for i, n in enumerate(node.input) if n in types}
+
+
+def _told(
+    model: onnx.ModelProto, node: onnx.NodeProto, known: Mapping[int, int], ask: ResultTypes | None
+) -> dict[str, int]:
+    # ONNX Runtime has few BF16 kernels, so FP16 stands in for that type.
+    half = TensorProto.BFLOAT16 if TensorProto.BFLOAT16 in known.values() else TensorProto.FLOAT16
+    single = onnx.ModelProto(ir_version=model.ir_version, opset_import=model.opset_import)
+    alone = single.graph.node.add(op_type=node.op_type, domain=node.domain)
+    alone.attribute.extend(node.attribute)
+    alone.input.extend(name and f"in{i}" for i, name in enumerate(node.input))
+    alone.output.extend(name and f"out{i}" for i, name in enumerate(node.output))
+    for i, element in known.items():
+        asked = TensorProto.FLOAT16 if element == half else element
+        single.graph.input.append(helper.make_tensor_value_info(f"in{i}", asked, None))
+    single.graph.output.extend(onnx.ValueInfoProto(name=name) for name in alone.output if name)
+    question = single.SerializeToString()
+    if ask and question not in _ANSWERS:
+        _ANSWERS[question] = ask(question)
+    answers = zip(filter(None, node.output), _ANSWERS.get(question, ()), strict=False)
+    return {name: half if element == TensorProto.FLOAT16 else element for name, element in answers}
+
+
+def _as_read(
+    model: onnx.ModelProto,
+    readers: Sequence[onnx.NodeProto],
+    name: str,
+    types: Mapping[str, onnx.TypeProto],
 ) -> int:
-    """ONNX's inference stops at some operators, and TensorRT takes no output without a type."""
-    known = {
-        i: types[name].tensor_type.elem_type for i, name in enumerate(node.input) if name in types
-    }
-    schema = schema_of(model, node)
-    if schema is None:
-        return known.get(0, 0)
+    """The type of another input that a reader needs this tensor to match."""
+    for reader in readers:
+        if (schema := schema_of(model, reader)) and schema.inputs:
+            formal = formal_at(schema.inputs, list(reader.input).index(name))
+            if alike := _alike(schema, formal, _input_types(reader, types)):
+                return alike
+    return 0
+
+
+def _implied(
+    node: onnx.NodeProto, schema: onnx.defs.OpSchema, position: int, known: Mapping[int, int]
+) -> int:
     formal = formal_at(schema.outputs, position)
-    if len(formal.types) == 1 and (only := min(formal.types)).startswith("tensor("):
-        return TensorProto.DataType.Value(only[len("tensor(") : -1].upper())
-    alike = [known[i] for i in known if formal_at(schema.inputs, i).type_str == formal.type_str]
+    if len(formal.types) == 1 and (only := onnx_type_in(min(formal.types))):
+        return only
     stated = [attribute.i for attribute in node.attribute if attribute.name in ("to", "dtype")]
-    return next(iter(stated + alike), 0) if formal.is_homogeneous else 0
+    return stated[0] if stated and formal.is_homogeneous else _alike(schema, formal, known)
+
+
+def _alike(
+    schema: onnx.defs.OpSchema, formal: onnx.defs.OpSchema.FormalParameter, known: Mapping[int, int]
+) -> int:
+    same = (known[i] for i in known if formal_at(schema.inputs, i).type_str == formal.type_str)
+    return next(same, 0) if formal.is_homogeneous else 0

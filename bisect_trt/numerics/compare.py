@@ -18,7 +18,7 @@ ENVELOPE_FACTOR = 10.0
 CLEAR_EXCESS = 2.0
 _PUSH_FACTOR = 1.5
 # An error this large is no agreement, even where rounding could explain it.
-_BLIND_ERROR = 0.2
+BLIND_ERROR = 0.2
 
 
 class State(enum.Enum):
@@ -96,7 +96,7 @@ def _exact(reference: np.ndarray, actual: np.ndarray, envelope: Envelope) -> Com
     unexcused = differing if envelope.flips is None else differing & ~envelope.flips
     if int(unexcused.sum()) > envelope.unseen_flips:
         return Comparison(State.VALUES, share, noise, math.inf)
-    if share > _BLIND_ERROR and differing.sum() > 8:
+    if share > BLIND_ERROR and differing.sum() > 8:
         return Comparison(State.UNJUDGED, share, noise, reason="most of it hangs on near ties")
     return Comparison(State.RIGHT, share, noise)
 
@@ -125,7 +125,7 @@ def _floats(
     )
     if excess > 1:
         return Comparison(State.VALUES, apart.bulk, noise, excess)
-    if apart.bulk > _BLIND_ERROR:
+    if apart.bulk > BLIND_ERROR:
         reason = "rounding alone can move it about as far as its own size"
         return Comparison(State.UNJUDGED, apart.bulk, noise, excess, reason)
     return Comparison(State.RIGHT, apart.bulk, noise, excess)

@@ -25,6 +25,13 @@ def largest_finite(dtype: np.dtype) -> float:
     return float(ml_dtypes.finfo(dtype).max)
 
 
+@functools.cache
+def overflows_from(dtype: np.dtype) -> float:
+    """The least magnitude that becomes infinity. Up to there, it rounds to the largest value."""
+    limits = ml_dtypes.finfo(dtype)
+    return float(2.0**limits.maxexp * (1 - 2.0 ** -(limits.nmant + 2)))
+
+
 def convert(array: np.ndarray, dtype: np.dtype | type) -> np.ndarray:
     """A cast in which overflow is an expected result, not a warning."""
     with np.errstate(over="ignore", invalid="ignore"):

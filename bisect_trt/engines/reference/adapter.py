@@ -34,6 +34,10 @@ class Adapter:
     def describe(self, request: dict[str, Any]) -> dict[str, Any]:
         return {"version": ort.__version__, "providers": ort.get_available_providers()}
 
+    def result_types(self, request: dict[str, Any]) -> dict[str, Any]:
+        self.channel.enter("reference")
+        return {"types": self.kernels.result_types(bytes.fromhex(request["model"]))}
+
     def evaluate(self, request: dict[str, Any]) -> dict[str, Any]:
         self.channel.enter("reference")
         path = request["model"]

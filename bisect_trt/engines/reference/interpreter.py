@@ -13,6 +13,7 @@ import onnx
 from bisect_trt.engines.keys import tensors_digest
 from bisect_trt.engines.reference import noise
 from bisect_trt.engines.reference.kernels import Kernel, Kernels, NoResultError
+from bisect_trt.engines.reference.operators import learn_types
 from bisect_trt.experiment import Experiment
 from bisect_trt.graph import precision, weights
 from bisect_trt.graph.index import Graph, bodies
@@ -37,6 +38,7 @@ class Interpreter:
     """The reference for one graph, in this process."""
 
     def __init__(self, graph: Graph, kernels: Kernels, float32_bits: int) -> None:
+        learn_types(graph, kernels.result_types)
         self.graph = graph
         self.kernels = kernels
         self.float32_bits = float32_bits

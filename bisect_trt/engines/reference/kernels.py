@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import re
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -11,17 +12,22 @@ import numpy as np
 import onnx
 import onnxruntime as ort
 from onnx import helper
+from onnxruntime.capi import onnxruntime_pybind11_state as ort_errors
 
 from bisect_trt.engines.capacity import cores
 from bisect_trt.errors import UnfitError, first_line
 from bisect_trt.graph.index import bodies, reads_of
-from bisect_trt.graph.types import onnx_type
+from bisect_trt.graph.types import onnx_type, onnx_type_in
 from bisect_trt.numerics.evaluation import Gap
 
 Kernel = Callable[[Sequence[Any]], list[Any]]
 _THREADED_FROM_ELEMENTS = 1 << 16
 _MOST_THREADS = 8  # Each session has a pool of its own, and wakes all of it for every node.
 _CUDA = "CUDAExecutionProvider"
+# What an operator raises. These classes do not tell bad inputs from its own limits, but its words do.
+_REFUSALS = (ort_errors.Fail, ort_errors.InvalidArgument, ort_errors.RuntimeException)
+_NO_MEMORY = re.compile(r"bad_alloc|bad allocation|Failed to allocate|out of memory")
+_KERNELS_LIMIT = re.compile(r"support|implement", re.IGNORECASE)
 
 
 class NoResultError(Exception):
@@ -49,15 +55,14 @@ class Kernels:
     ) -> tuple[list[Any], Kernel, bool]:
         """The results, the kernel that gave them, and whether that is ONNX's evaluator."""
         alone, names = _anonymous(node)
-        described = [
-            _describe(value, types.get(name))
-            for name, value in zip(reads_of(node), values, strict=True)
-        ]
         large = any(getattr(value, "size", 0) >= _THREADED_FROM_ELEMENTS for value in values)
         opsets = tuple((entry.domain, entry.version) for entry in model.opset_import)
-        key = (alone.SerializeToString(), tuple(described), large, opsets)
 
-        def single() -> onnx.ModelProto:
+        def describe(sized: bool) -> tuple[bytes, ...]:
+            pairs = zip(reads_of(node), values, strict=True)
+            return tuple(_describe(value, types.get(name), sized) for name, value in pairs)
+
+        def single(described: tuple[bytes, ...]) -> onnx.ModelProto:
             inputs = [
                 onnx.ValueInfoProto(name=name, type=onnx.TypeProto.FromString(value_type))
                 for name, value_type in zip(names, described, strict=True)
@@ -68,12 +73,19 @@ class Kernels:
                 ir_version=model.ir_version, opset_import=model.opset_import, graph=graph
             )
 
-        if key not in self._sessions:
-            try:
-                self._sessions[key] = self._session(single(), names, large)
-            except Exception as error:  # ORT's error types share no base class.
-                self._sessions[key] = error
-        kernel = self._sessions[key]
+        def load(described: tuple[bytes, ...]) -> Kernel | Exception:
+            key = (alone.SerializeToString(), described, large, opsets)
+            if key not in self._sessions:
+                try:
+                    self._sessions[key] = self._session(single(described), names, large)
+                except Exception as error:  # ORT's error types share no base class.
+                    self._sessions[key] = error
+            return self._sessions[key]
+
+        kernel = load(describe(sized=False))
+        # Some operators load only with known sizes, such as the length of a Resize's `sizes`.
+        if isinstance(kernel, _REFUSALS):
+            kernel = load(describe(sized=True))
         if isinstance(kernel, Exception):
             gap = Gap(_reason(kernel), invalid=False)
         else:
@@ -82,28 +94,32 @@ class Kernels:
             except MemoryError:
                 raise
             except Exception as error:
-                if "alloc" in str(error).lower():
-                    raise MemoryError(first_line(error)) from error
-                limit = any(
-                    word in str(error).lower() for word in ("support", "implement", "numpy")
-                )
-                gap = Gap(_reason(error), invalid=not limit)
+                gap = _gap(error)
         try:
-            kernel = _evaluator(single(), names)
+            kernel = _evaluator(single(describe(sized=False)), names)
             return kernel(values), kernel, True
         except Exception as error:
             raise NoResultError(gap) from error
 
-    def _session(self, model: onnx.ModelProto, names: list[str], large: bool) -> Kernel:
+    def result_types(self, model: bytes) -> list[int]:
+        """The element types of a model's outputs. None are known if ORT cannot load it."""
+        try:
+            session = self._load(model, large=False)
+        except Exception:
+            return []
+        return [onnx_type_in(value.type) for value in session.get_outputs()]
+
+    def _load(self, model: bytes, large: bool) -> ort.InferenceSession:
         options = ort.SessionOptions()
         options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
         options.enable_cpu_mem_arena = options.enable_mem_pattern = False
         options.intra_op_num_threads = min(cores(), _MOST_THREADS) if large else 1
         options.log_severity_level = 4
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-        session = ort.InferenceSession(
-            model.SerializeToString(), options, self._providers, enable_fallback=False
-        )
+        return ort.InferenceSession(model, options, self._providers, enable_fallback=False)
+
+    def _session(self, model: onnx.ModelProto, names: list[str], large: bool) -> Kernel:
+        session = self._load(model.SerializeToString(), large)
         if _CUDA in str(self._providers) and _CUDA not in session.get_providers():
             raise RuntimeError("ONNX Runtime fell back to the CPU")
         for value in (*session.get_inputs(), *session.get_outputs()):
@@ -145,12 +161,12 @@ def _anonymous(node: onnx.NodeProto) -> tuple[onnx.NodeProto, list[str]]:
     return alone, list(names.values())
 
 
-def _describe(value: Any, declared: onnx.TypeProto | None) -> bytes:
+def _describe(value: Any, declared: onnx.TypeProto | None, sized: bool) -> bytes:
     if declared is not None and declared.HasField("optional_type"):
         described = declared
     elif isinstance(value, np.ndarray):
         # Operators tell an omitted input from a given one by its being empty.
-        dims = [None if size else 0 for size in value.shape]
+        dims = [size if sized or not size else None for size in value.shape]
         described = helper.make_tensor_type_proto(onnx_type(value.dtype), dims)
     elif isinstance(value, list) and value and isinstance(value[0], np.ndarray):
         element = helper.make_tensor_type_proto(onnx_type(value[0].dtype), None)
@@ -174,6 +190,21 @@ def _evaluator(model: onnx.ModelProto, names: list[str]) -> Kernel:
     return kernel
 
 
+def _gap(error: Exception) -> Gap:
+    """Any error but a kernel's refusal, such as the binding's, says nothing of the model."""
+    reason = _reason(error)
+    if not isinstance(error, _REFUSALS):
+        return Gap(reason, invalid=False)
+    if _NO_MEMORY.search(_said(error)):
+        raise MemoryError(first_line(error)) from error
+    return Gap(reason, invalid=not _KERNELS_LIMIT.search(_said(error)))
+
+
+def _said(error: Exception) -> str:
+    """The kernel's own words, without the names of the nodes that lead to it."""
+    return str(error).rpartition("Status Message: ")[2]
+
+
 def _reason(error: Exception) -> str:
-    text = first_line(str(error).rpartition("Status Message: ")[2], limit=2000)
+    text = first_line(_said(error), limit=2000)
     return text.rpartition("was false. ")[2][:300]

@@ -10,6 +10,7 @@ from typing import Any
 
 from bisect_trt.engines.budget import Budget
 from bisect_trt.engines.process import Reply, Worker, read_tensors
+from bisect_trt.engines.reference.operators import learn_types
 from bisect_trt.engines.worker import wire
 from bisect_trt.errors import InconclusiveError, UnfitError, first_line
 from bisect_trt.experiment import Experiment
@@ -43,12 +44,14 @@ class RemoteReference:
             self._description = reply.result
 
     def bind(self, graph: Graph, float32_bits: int) -> Reference:
+        """Also puts right the types that the graph had to guess."""
+        learn_types(graph, self._result_types)
         model = self._worker.new_file()
         Path(model).write_bytes(graph.model.SerializeToString())
 
         def evaluate(experiment: Experiment, question: Question) -> Evaluation:
-            self.describe()
             reply = self._call(
+                "evaluate",
                 model=model,
                 weights_folder=str(graph.weights_folder),
                 float32_bits=float32_bits,
@@ -72,9 +75,14 @@ class RemoteReference:
     def close(self) -> None:
         self._worker.close()
 
-    def _call(self, **arguments: Any) -> Reply:
+    def _result_types(self, model: bytes) -> list[int]:
+        reply = self._call("result_types", model=model.hex())
+        return reply.result["types"] if reply.result else []
+
+    def _call(self, call: str, **arguments: Any) -> Reply:
+        self.describe()
         with self._turn:
-            return self._worker.call("evaluate", self._budget.deadline, **arguments)
+            return self._worker.call(call, self._budget.deadline, **arguments)
 
 
 def _decode(result: dict[str, Any]) -> Evaluation:
