@@ -2,16 +2,28 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
+
 from bisect_trt.diagnose.casebook import Case, Casebook
 from bisect_trt.diagnose.describe import listing, node_infos, show_shapes
-from bisect_trt.diagnose.stage import shapes_of
+from bisect_trt.diagnose.stage import Feeds, Stage, shapes_of
 from bisect_trt.errors import InconclusiveError, first_line
 from bisect_trt.experiment import Outcome
 from bisect_trt.findings import Evidence, Finding
+from bisect_trt.inputs.ties import Refusal
 from bisect_trt.search.scene import Scene
 
+# Operators whose result's shape hangs on values: those of their operands from this position on.
+_SIZED_BY_VALUES = {
+    **dict.fromkeys("ConstantOfShape If Loop NonMaxSuppression NonZero Range Unique".split(), 0),
+    **dict.fromkeys(
+        "Compress Expand OneHot Pad Reshape Resize Slice Split Squeeze Tile TopK Unsqueeze".split(),
+        1,
+    ),
+}
 
-def model_fault(scene: Scene, random_input: bool) -> Case | None:
+
+def model_fault(scene: Scene) -> Case | None:
     """A node that neither ONNX Runtime nor ONNX's own evaluator can run on these inputs."""
     graph = scene.graph
     live = graph.ancestors(scene.outputs, scene.given)
@@ -20,12 +32,6 @@ def model_fault(scene: Scene, random_input: bool) -> Case | None:
         if not gap.invalid or index not in live:
             continue
         shapes = show_shapes(shapes_of(scene.experiment.feeds))
-        indices = [n for n in graph.reads[index][1:] if not graph.is_derived(n)]
-        if random_input and (indices or graph.nodes[index].op_type != "Reshape"):
-            raise InconclusiveError(
-                f"The model cannot take random inputs at {shapes}: {name} says: {gap.reason}.",
-                "Give a real input with --input.",
-            )
         finding = Finding(
             "model",
             proven=True,
@@ -42,6 +48,53 @@ def model_fault(scene: Scene, random_input: bool) -> Case | None:
         )
         return Case(finding, scene, nodes=frozenset({index}))
     return None
+
+
+def convicts(stage: Stage, feeds: Feeds, refusal: Refusal) -> bool:
+    """Whether an input of our making fails by the user's own shapes, and by nothing of ours."""
+    problem, ties, shapes = stage.problem, stage.ties, shapes_of(feeds)
+    invalid = stage.truth(feeds).survey.gaps[refusal.node].invalid
+    if (
+        problem.covering
+        or not invalid
+        or ties.applied(shapes) != shapes
+        or _by_values(stage, feeds, refusal)
+    ):
+        return False
+    return not may_break_a_tie(stage, feeds, refusal.inputs)
+
+
+def may_break_a_tie(stage: Stage, feeds: Feeds, inputs: Collection[str]) -> bool:
+    """One that we did not find: sizes were ours to choose, or were set apart in several inputs."""
+    problem, origin = stage.problem, stage.origin
+    sizes = [stage.ties.free_sizes(name) for name in inputs]
+    chosen = set().union(*sizes)
+    if origin.random and (feeds is origin.feeds or stage.refusal(origin.feeds)):
+        given = {*problem.shapes, *(name for profile in problem.profiles for name in profile)}
+        if any(given.isdisjoint(dict(group)) for group in chosen):
+            return True
+    else:
+        now, known = shapes_of(feeds), shapes_of(origin.feeds)
+        chosen = {group for group in chosen if any(now[n][a] != known[n][a] for n, a in group)}
+    return bool(chosen) and not any(chosen <= each for each in sizes)
+
+
+def _by_values(stage: Stage, feeds: Feeds, refusal: Refusal) -> bool:
+    """Whether values that we made up reach the node as indices, or any node before it as sizes."""
+    graph = stage.lab.graph
+    index, facts = graph.index[refusal.node], stage.truth(feeds).facts
+    operands = [
+        name
+        for name in graph.reads[index][1:]
+        if name not in facts or "float" not in facts[name].dtype
+    ]
+    for before in graph.ancestors(graph.writes[index]):
+        if (first := _SIZED_BY_VALUES.get(graph.nodes[before].op_type)) is not None:
+            operands += graph.reads[before][first:]
+    operands = [name for name in operands if not graph.is_derived(name)]
+    read = graph.read_by(graph.ancestors(operands, stop=set(graph.written_by(graph.derived))))
+    given = {n for profile in stage.problem.profiles for n in profile if profile[n].values}
+    return any(name in graph.inputs and name not in given for name in (*operands, *read))
 
 
 def without_randomness(scene: Scene, book: Casebook) -> Scene:

@@ -13,7 +13,7 @@ from bisect_trt.diagnose.interface import (
 )
 from bisect_trt.diagnose.problem import NOTHING_GIVEN, Given, Problem
 from bisect_trt.diagnose.sibling import check_same_inputs
-from bisect_trt.diagnose.stage import at_bound
+from bisect_trt.diagnose.stage import with_values
 from bisect_trt.errors import InputError
 from bisect_trt.experiment import BuildConfig, Profile, Shape
 from bisect_trt.graph.index import Graph
@@ -43,15 +43,25 @@ def read_problem(
 
     interface = interface_of(graph)
     check_profiles(interface, profiles)
-    samples = _samples(request, given, interface, profiles, notes)
-    if not profiles and (profiles := covering_profile(samples)):
-        notes.append("The samples differ in shape, so one engine was built for their whole range.")
+    names = [slot.name for slot in interface.inputs]
+    shapes = parse_shapes(",".join(request.shapes), names)[0] if request.shapes else {}
+    samples = _samples(request, given, interface, profiles, shapes, notes)
+    covering = () if profiles else covering_profile(samples)
     judge = given.judge
     if judge is None and (request.atol is not None or request.rtol is not None):
         judge = Tolerance(request.atol or 0.0, request.rtol or 0.0)
     engine_file = _existing(request.engine, "engine") if request.engine else ""
     return Problem(
-        graph, samples, config, profiles, good, judge, engine_file, tuple(command.unhonoured)
+        graph,
+        samples,
+        config,
+        profiles or covering,
+        good,
+        judge,
+        engine_file,
+        tuple(command.unhonoured),
+        covering=bool(covering),
+        shapes=shapes,
     )
 
 
@@ -108,14 +118,11 @@ def _samples(
     given: Given,
     interface: Interface,
     profiles: tuple[Profile, ...],
+    asked: dict[str, Shape],
     notes: list[str],
 ) -> list[Sample]:
     slots = {slot.name: slot for slot in interface.inputs}
-    shapes: dict[str, Shape] = {
-        n: span.shapes[1] for n, span in (profiles[0] if profiles else {}).items()
-    }
-    if request.shapes:
-        shapes.update(parse_shapes(",".join(request.shapes), list(slots))[0])
+    shapes = {n: span.shapes[1] for n, span in (profiles[0] if profiles else {}).items()} | asked
     for name, shape in shapes.items():
         if not slots[name].accepts(shape):
             raise InputError(
@@ -128,8 +135,7 @@ def _samples(
         samples = load_samples(request.inputs, interface, shapes, notes)
     else:
         feeds = random_feeds(interface.inputs, shapes, request.seed)
-        sizes = {n: span for n, span in (profiles[0] if profiles else {}).items() if span.values}
-        feeds = dict(at_bound(feeds, sizes, 1))
+        feeds = dict(with_values(feeds, profiles[0] if profiles else {}, 1))
         samples = [Sample(f"random data, seed {request.seed}", feeds, random=bool(feeds))]
     if request.expected or given.expected:
         if len(samples) > 1 or samples[0].random:

@@ -31,7 +31,12 @@ def interface_of(graph: Graph) -> Interface:
             )
         dtype = numpy_type(value.type.tensor_type.elem_type)
         table = _indexed_size(graph, name) if dtype.kind in "iu" else None
-        inputs.append(Slot(name, dtype, dimensions(value.type), table, "mask" in name.lower()))
+        readers = frozenset(
+            (graph.nodes[reader].op_type, graph.reads[reader].index(name))
+            for reader in graph.consumers.get(name, ())
+        )
+        mask = "mask" in name.lower()
+        inputs.append(Slot(name, dtype, dimensions(value.type), table, mask, readers))
     outputs = [
         Slot(
             name, numpy_type(graph.element_type(name) or onnx.TensorProto.FLOAT), dimensions(v.type)

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
 
 from bisect_trt.engines.custom import Candidate
 from bisect_trt.engines.oracle import Bench
-from bisect_trt.experiment import BuildConfig, Profile
+from bisect_trt.experiment import BuildConfig, Profile, Shape
 from bisect_trt.graph.index import Graph
 from bisect_trt.graph.weights import WeightFile
 from bisect_trt.inputs.bind import Sample
@@ -46,6 +46,8 @@ class Problem:
     engine_file: str = ""
     unhonoured: tuple[str, ...] = ()  # Flags of the user's build that ours lacks.
     widened: frozenset[str] = frozenset()  # Nodes that a fix keeps in FP32.
+    covering: bool = False  # The profile is ours, made to hold samples that differ in shape.
+    shapes: Mapping[str, Shape] = field(default_factory=dict)  # As given by --shapes.
 
     @property
     def widened_nodes(self) -> frozenset[int]:

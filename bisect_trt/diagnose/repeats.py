@@ -43,7 +43,9 @@ class Repeats:
         traits = {place: _traits(scene, place) for place in (first, *others)}
         cuts = {first: culprit.cut}
         for depth in reversed(range(len(traits[first]) + 1)):
-            like = [p for p in others if p not in cuts and traits[p][:depth] == traits[first][:depth]]
+            like = [
+                p for p in others if p not in cuts and traits[p][:depth] == traits[first][:depth]
+            ]
             if (wrong := _all_wrong(like)) is None:
                 break
             cuts.update(wrong)
@@ -115,7 +117,9 @@ def _traits(scene: Scene, place: Place) -> list[object]:
     """What an engine picks a kernel by, besides the operators. The weightiest comes first."""
     graph, facts = scene.graph, scene.truth.facts
     reads = [name for index in place.order for name in graph.reads[index]]
-    sizes = {name: tuple(graph.initializers[name].dims) for name in reads if name in graph.initializers}
+    sizes = {
+        name: tuple(graph.initializers[name].dims) for name in reads if name in graph.initializers
+    }
     return [
         [(graph.element_type(n), graph.producer.get(n) in graph.quantizers) for n in reads],
         [sorted(map(str, graph.nodes[index].attribute)) for index in place.order],

@@ -6,10 +6,10 @@ import dataclasses
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from bisect_trt.diagnose import gaps
+from bisect_trt.diagnose import gaps, invented
 from bisect_trt.diagnose.casebook import Case, Casebook
 from bisect_trt.diagnose.describe import listing, measurements, show_shapes
-from bisect_trt.diagnose.stage import Stage, at_bound, at_shapes, shapes_of
+from bisect_trt.diagnose.stage import Feeds, Stage, corner, shapes_of
 from bisect_trt.errors import InconclusiveError
 from bisect_trt.experiment import Outcome, Status
 from bisect_trt.findings import Rate
@@ -60,15 +60,22 @@ def reproduce(stage: Stage, book: Casebook) -> list[Observation]:
     for trial in trials(stage, book):
         if trial.origin and any(earlier.bad for earlier in seen):
             break
-        seen.append(observe(stage, trial, book, repeat=not seen))
-        last = seen[-1]
+        seen.append(last := observe(stage, trial, book, repeat=not seen))
+        failed = last.sighting.outcome
+        if failed.failed and invented.leave_profile(
+            stage, trial.sample, trial.profile, failed, book
+        ):
+            return reproduce(stage, book)
         shown = next((o for o in seen if o.bad), last)
         book.set(outputs=measurements(shown.sighting.comparisons))
         if last.sighting.outcome.status is not Status.RAN and not (
             last.sighting.outcome.status is Status.BUILT and stage.problem.profiles
         ):
             break
-    book.set(covers=tuple(_label(o) for o in seen if o.sighting.outcome.status is Status.RAN))
+        if shown.bad and (trial.origin or trial.sample is stage.problem.samples[-1]):
+            break  # Before the reference is asked about the next shape.
+    ran = [o.trial for o in seen if o.sighting.outcome.status is Status.RAN]
+    book.set(covers=tuple(_label(stage, trial) for trial in ran))
     wrong = [o.trial.sample.label for o in seen if o.bad]
     if wrong and len(stage.problem.samples) > 1:
         book.note(f"{len(wrong)} of {len(seen)} samples are wrong: {listing(wrong, 12)}.")
@@ -99,7 +106,7 @@ def observe(stage: Stage, trial: Trial, book: Casebook, repeat: bool = False) ->
             foresee_glimpse(scene)
         with scene.truth.meanwhile(envelope=repeat and bool(stage.lab.engine.gpu)):
             outcome = scene.attempt()
-    if fault := gaps.model_fault(scene, trial.sample.random):
+    if fault := gaps.model_fault(scene):
         return Observation(trial, scene, scene.sighting(Outcome(Status.BUILT)), model_fault=fault)
     if outcome.failed and scene is not as_given:
         if not (own := as_given.attempt()).failed:
@@ -147,9 +154,10 @@ def _halved_race(stage: Stage, trial: Trial, scene: Scene) -> Trial | None:
         )
         for name, span in profile.items()
     }
-    if all(feeds[name].shape == shape for name, shape in shapes.items()):
+    smaller = stage.near(feeds, shapes, profile)[0]
+    if stage.refusal(smaller) or shapes_of(smaller) == shapes_of(feeds):
         return None
-    sample = dataclasses.replace(trial.sample, feeds=at_shapes(feeds, shapes), expected={})
+    sample = dataclasses.replace(trial.sample, feeds=smaller, expected={})
     half = dataclasses.replace(trial, sample=sample)
     return half if races(stage.scene(sample.feeds, trial.profile)) else None
 
@@ -169,40 +177,72 @@ def _check_who_ran(scene: Scene, outcome: Outcome, book: Casebook) -> None:
 
 
 def trials(stage: Stage, book: Casebook) -> Iterator[Trial]:
-    problem = stage.problem
-    tried = []
-    for sample in problem.samples:
-        profile = stage.profile_holding(sample.feeds)
-        if profile is None:
+    """Of our own making, only those that the reference runs or that the user's shapes rule out."""
+    invented.settle(stage, book)
+    tried: list[object] = []
+
+    def is_new(number: int, feeds: Feeds, distinct: bool) -> bool:
+        profile = stage.problem.profiles[number] if stage.problem.profiles else {}
+        values = [feeds[name].tolist() for name in profile if profile[name].values]
+        tried.append(key := (number, shapes_of(feeds), values, distinct))
+        return tried.count(key) == 1
+
+    some = False
+    for sample in stage.problem.samples:
+        number = stage.profile_holding(sample.feeds)
+        if number is None:
             book.note(f"{sample.label} lies outside the profile, so it was only used to fill it.")
         else:
-            tried.append((profile, shapes_of(sample.feeds), False))
-            yield Trial(sample, profile)
+            some |= is_new(number, sample.feeds, False)
+            yield Trial(sample, number)
 
-    origin = problem.samples[0]
-    for number, profile_spans in enumerate(problem.profiles):
+    reason = ""
+    for trial in _at_bounds(stage, book):
+        feeds = trial.sample.feeds
+        if not (trial.specialized or is_new(trial.profile, feeds, trial.distinct)):
+            continue
+        if (refusal := stage.refusal(feeds)) and not gaps.convicts(stage, feeds, refusal):
+            reason = invented.why_not(feeds, refusal)
+            book.note(invented.dropped(trial.sample, refusal))
+        else:
+            some = True
+            yield trial
+    if not some:
+        raise InconclusiveError(
+            f"No input inside the profile could be made: the reference {reason}.",
+            "Give a real input that lies inside it with --input.",
+        )
+
+
+def _at_bounds(stage: Stage, book: Casebook) -> Iterator[Trial]:
+    origin = stage.origin
+    for number, profile in enumerate(stage.problem.profiles):
         for distinct in (False, True):
             for bound, bound_name in enumerate(("min", "opt", "max")):
-                feeds = at_bound(origin.feeds, profile_spans, bound, distinct)
-                grown = any(
-                    value.ndim > 1 and len(value) > len(origin.feeds[name])
-                    for name, value in feeds.items()
-                )
-                values = [span.values[bound] for span in profile_spans.values() if span.values]
-                key = (number, {**shapes_of(feeds), **({"": values} if values else {})}, distinct)
-                if key in tried or (distinct and not grown):
+                shapes = corner(profile, bound)
+                grown = any(len(s) > 1 and s[0] > len(origin.feeds[n]) for n, s in shapes.items())
+                if distinct and not grown:
                     continue
-                tried.append(key)  # type: ignore[arg-type]
                 filling = (", distinct rows" if distinct else ", copies") if grown else ""
-                label = f"{origin.label} at {bound_name}{filling}"
-                yield Trial(Sample(label, feeds, random=origin.random), number, origin, distinct)
-        if stage.lab.engine.specializes and is_dynamic(profile_spans):
-            feeds = at_bound(origin.feeds, profile_spans, 1, distinct=True)
+                for feeds in stage.near_bound(profile, bound, distinct):
+                    moved = any(feeds[name].shape != shapes[name] for name in shapes)
+                    if moved:
+                        book.note(
+                            f"The model needs {stage.ties}, so a bound of the profile that breaks "
+                            "this was tried at the nearest shapes inside."
+                        )
+                    label = f"{origin.label} {'near' if moved else 'at'} {bound_name}{filling}"
+                    yield Trial(
+                        Sample(label, feeds, random=origin.random), number, origin, distinct
+                    )
+        if stage.lab.engine.specializes and is_dynamic(profile):
+            feeds = stage.near_bound(profile, 1, distinct=True)[0]
             label = f"{origin.label} at opt, with shape-specialised kernels"
             sample = dataclasses.replace(origin, label=label, feeds=feeds, expected={})
             yield Trial(sample, number, origin, distinct=True, specialized=True)
 
 
-def _label(observation: Observation) -> str:
-    sample = observation.trial.sample
-    return f"{sample.label} ({show_shapes(shapes_of(sample.feeds))})"
+def _label(stage: Stage, trial: Trial) -> str:
+    feeds = trial.sample.feeds
+    made = invented.how_filled(stage, feeds) if trial.origin else []
+    return "; ".join((f"{trial.sample.label} ({show_shapes(shapes_of(feeds))})", *made))

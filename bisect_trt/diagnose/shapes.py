@@ -6,10 +6,11 @@ import dataclasses
 
 import numpy as np
 
+from bisect_trt.diagnose import gaps
 from bisect_trt.diagnose.casebook import Casebook
 from bisect_trt.diagnose.describe import listing, show_shapes, wrong_mask
-from bisect_trt.diagnose.reproduce import Observation, Trial, is_race, observe, scene_of
-from bisect_trt.diagnose.stage import Feeds, Stage, at_shapes, shapes_of
+from bisect_trt.diagnose.reproduce import Observation, Trial, is_race, observe
+from bisect_trt.diagnose.stage import Feeds, Stage, at_shapes, corner, shapes_of
 from bisect_trt.experiment import Profile, Span
 from bisect_trt.findings import ShapeResult
 from bisect_trt.graph.index import Graph
@@ -32,29 +33,46 @@ def smallest_failing_shape(
     book.step("shapes")
     profile = stage.problem.profiles[bad.trial.profile]
     origin = bad.trial.origin or bad.trial.sample
+    held = {name: bad.trial.sample.feeds[name] for name in profile if profile[name].values}
     found = {repr(_within(profile, bad)): bad}
 
     def trial_at(shapes: Shapes) -> Trial:
-        feeds = at_shapes(origin.feeds, shapes, bad.trial.distinct)
-        feeds.update((n, bad.trial.sample.feeds[n]) for n in profile if profile[n].values)
+        feeds = stage.near({**origin.feeds, **held}, shapes, profile, bad.trial.distinct)[0]
         sample = dataclasses.replace(bad.trial.sample, feeds=feeds, expected={})
         return dataclasses.replace(bad.trial, sample=sample)
+
+    def taken(shapes: Shapes) -> Shapes:
+        feeds = trial_at(shapes).sample.feeds
+        return {name: feeds[name].shape for name in profile}
 
     def observed(shapes: Shapes) -> Observation:
         if repr(shapes) not in found:
             found[repr(shapes)] = observe(stage, trial_at(shapes), book)
         return found[repr(shapes)]
 
-    def is_wrong(shapes: Shapes) -> bool:
-        # Runs that differ say so sooner than the reference does.
-        return (is_race(bad) and races(scene_of(stage, trial_at(shapes)))) or observed(shapes).bad
+    def is_bad(shapes: Shapes) -> bool | None:
+        if repr(shapes) in found:
+            return found[repr(shapes)].bad
+        feeds = trial_at(shapes).sample.feeds
+        refusal = stage.refusal(feeds)
+        if refusal and not (bad.model_fault and gaps.convicts(stage, feeds, refusal)):
+            return None
+        seen = observed(shapes)
+        ours = stage.problem.covering and seen.sighting.outcome.failed
+        return None if ours and not bad.sighting.outcome.failed else seen.bad
 
-    passing: Shapes | None = None
-    lowest = {name: span.shapes[0] for name, span in profile.items()}
-    failing: Shapes = lowest
-    if not is_wrong(lowest):
-        passing, failing = boundary(lowest, _within(profile, bad), is_wrong)
-    return (observed(failing), passing) if observed(failing).bad else (bad, None)
+    def is_wrong(shapes: Shapes) -> bool | None:
+        # Runs that differ say so sooner than the reference does.
+        feeds = at_shapes({**origin.feeds, **held}, shapes, bad.trial.distinct)
+        return (is_race(bad) and races(stage.scene(feeds, bad.trial.profile))) or is_bad(shapes)
+
+    lowest = taken(corner(profile, 0))
+    if at_lowest := is_wrong(lowest):
+        return (observed(lowest) if is_bad(lowest) else bad), None
+    passing, failing = boundary(lowest, _within(profile, bad), is_wrong)
+    if not is_bad(failing):
+        return bad, None
+    return observed(failing), None if at_lowest is None and passing == lowest else taken(passing)
 
 
 def dependence_on_shape(

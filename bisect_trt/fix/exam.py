@@ -11,6 +11,7 @@ from bisect_trt.diagnose.agreement import NOTABLE_ERROR
 from bisect_trt.diagnose.casebook import Casebook
 from bisect_trt.diagnose.describe import listing
 from bisect_trt.diagnose.interface import interface_of
+from bisect_trt.diagnose.invented import dropped, leave_profile
 from bisect_trt.diagnose.number_formats import ruined
 from bisect_trt.diagnose.problem import Workshop
 from bisect_trt.diagnose.reproduce import Trial, scene_of, trials
@@ -57,10 +58,8 @@ class Exam:
         self._oracles: dict[Draft, Oracle] = {}
         self._ruined: set[str] = set()  # Outputs that rounding alone ruins in the original.
         self._repeats = {"run": 1, "build": 1}
-        self.checks = [
-            Check(trial, scene_of(stage, trial), trial.origin is None)
-            for trial in trials(stage, book)
-        ]
+        self._book = book
+        self.checks = self._checks()
 
     def expect(self, rates: Sequence[Rate]) -> None:
         """A fault that came and went has to stay away for as long as it takes to be sure."""
@@ -75,6 +74,11 @@ class Exam:
         original = Draft((), problem, problem.graph, problem.config)
         self._oracles[original] = self._stage.lab.oracle
         grade = self.full(original)
+        if grade.check and grade.status not in (Status.RAN, Status.BUILT):
+            trial, outcome = grade.check.trial, grade.check.scene.attempt()
+            if leave_profile(self._stage, trial.sample, trial.profile, outcome, self._book):
+                self.checks = self._checks()
+                return self.begin()
         if self._stage.problem.judge is None and self.checks[0].scene.truth.low_precision:
             self._ruined = set(ruined(grade.outputs))
         if self._ruined and grade.passed:
@@ -83,6 +87,9 @@ class Exam:
         for seed in range(_PERTURBATIONS):
             if feeds := perturbed(near.sample.feeds, slots, seed):
                 sample = Sample(f"{near.sample.label} perturbed ({seed + 1})", feeds)
+                if refusal := self._stage.refusal(feeds):
+                    self._book.note(dropped(sample, refusal))
+                    continue
                 trial = dataclasses.replace(near, sample=sample, origin=near.sample)
                 self.checks.append(Check(trial, scene_of(self._stage, trial), given=False))
         return original, grade
@@ -105,6 +112,13 @@ class Exam:
         if experiment is None:
             return None
         return self._oracle(draft)(dataclasses.replace(experiment, timed=True)).latency
+
+    def _checks(self) -> list[Check]:
+        return [
+            Check(trial, scene_of(self._stage, trial), trial.origin is None)
+            for trial in trials(self._stage, self._book)
+            if trial.origin is None or not self._stage.refusal(trial.sample.feeds)
+        ]
 
     def _grade(self, draft: Draft, checks: Sequence[Check]) -> Grade:
         worst: dict[str, Comparison] = {}
@@ -139,8 +153,6 @@ class Exam:
             return Grade(last.status, last.status.value)
         if last.status is Status.BUILT:
             return Grade(last.status)
-        if scene.truth.survey.gaps and not check.given:
-            return Grade(last.status)  # An input of our making that the model cannot take.
 
         if self._bench.engine.info.repeatable_builds:
             for other, name in itertools.product(outcomes[1:], scene.outputs):

@@ -22,6 +22,7 @@ class Slot:
     # For random data: the size of the table that it indexes, and whether it is a mask.
     indexes: int | None = None
     mask: bool = False
+    readers: frozenset[tuple[str, int]] = frozenset()  # Each by operator and operand.
 
     def accepts(self, shape: Shape) -> bool:
         return self.dims is None or (

@@ -48,6 +48,9 @@ def random_feeds(
 
 def _free_size(dim: str, axis: int, sizes: dict[int | str, int]) -> int:
     default = _FREE_SIZE if axis else 1
+    if "+" in dim:  # As in `past_sequence_length + 1`.
+        terms = [term.strip() for term in dim.split("+")]
+        default = sum(int(t) if t.isdecimal() else _free_size(t, axis, sizes) for t in terms)
     return default if dim == "?" else sizes.setdefault(dim, default)
 
 
@@ -70,8 +73,9 @@ def _random(slot: Slot, shape: Shape, rng: np.random.Generator) -> np.ndarray:
 def stretch(sample: np.ndarray, shape: Shape, distinct: bool = False) -> np.ndarray:
     """Repeats or crops each axis. `distinct` makes every added row differ from the others."""
     check_tensor_size("An input at this profile", math.prod(shape) * sample.itemsize)
-    if not sample.size:
-        return np.zeros(shape, sample.dtype)
+    if not sample.size:  # An empty cache has nothing to repeat, and zeros would hide a fault.
+        noise = np.random.default_rng(0).standard_normal(shape, np.float32)
+        return (noise * ("float" in sample.dtype.name)).astype(sample.dtype)
     filled = sample.copy()
     for axis, size in enumerate(shape):
         filled = filled.take(np.arange(size) % filled.shape[axis], axis)
