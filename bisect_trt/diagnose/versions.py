@@ -10,7 +10,7 @@ from bisect_trt.diagnose.equipment import Equipment
 from bisect_trt.diagnose.problem import Problem, Workshop
 from bisect_trt.diagnose.steps import diagnose
 from bisect_trt.diagnose.wording import engine_title
-from bisect_trt.experiment import Status
+from bisect_trt.experiment import Form, Status
 from bisect_trt.findings import VersionResult
 from bisect_trt.search import flaky
 from bisect_trt.search.lab import Lab
@@ -70,7 +70,8 @@ def _result(case: Case, python: str, lab: Lab) -> VersionResult:
         judged = all(each.right for each in sighting.comparisons.values())
         return "wrong" if sighting.symptom else "right" if judged else "unknown"
 
-    return VersionResult(python, engine_title(lab.engine), state(case.cut), state(case.scene))
+    as_saved = case.scene.but(form=Form.FILE)
+    return VersionResult(python, engine_title(lab.engine), state(case.cut), state(as_saved))
 
 
 def _advice(

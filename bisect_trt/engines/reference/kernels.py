@@ -24,7 +24,7 @@ Kernel = Callable[[Sequence[Any]], list[Any]]
 _THREADED_FROM_ELEMENTS = 1 << 16
 _MOST_THREADS = 8  # Each session has a pool of its own, and wakes all of it for every node.
 _CUDA = "CUDAExecutionProvider"
-# What an operator raises. These classes do not tell bad inputs from its own limits, but its words do.
+# What an operator raises. Only its words tell bad inputs from its own limits.
 _REFUSALS = (ort_errors.Fail, ort_errors.InvalidArgument, ort_errors.RuntimeException)
 _NO_MEMORY = re.compile(r"bad_alloc|bad allocation|Failed to allocate|out of memory")
 _KERNELS_LIMIT = re.compile(r"support|implement", re.IGNORECASE)
