@@ -5,20 +5,20 @@ from __future__ import annotations
 import dataclasses
 from pathlib import Path
 
-from bisect_trt.diagnose.casebook import Casebook
-from bisect_trt.diagnose.describe import listing, measurements
+from bisect_trt.diagnose.classify.overflows import forced_by_range
+from bisect_trt.diagnose.explain.describe import listing, measurements
+from bisect_trt.diagnose.explain.wording import engine_title
 from bisect_trt.diagnose.problem import Problem, Workshop
-from bisect_trt.diagnose.ranges import forced_by_range
-from bisect_trt.diagnose.stage import Stage
-from bisect_trt.diagnose.wording import engine_title
+from bisect_trt.diagnose.record import Casebook
+from bisect_trt.diagnose.reproduce.whole_model import Stage
 from bisect_trt.errors import InconclusiveError
 from bisect_trt.experiment import Status
 from bisect_trt.findings import Fix
 from bisect_trt.fix.draft import Drafter
-from bisect_trt.fix.exam import Exam
 from bisect_trt.fix.flags import build_flags, layer_precision_flags
 from bisect_trt.fix.remedy import Remedy
 from bisect_trt.fix.search import Result, Search
+from bisect_trt.fix.verifier import Exam
 from bisect_trt.fix.write import staged
 from bisect_trt.graph.load import prepare, read_model
 from bisect_trt.graph.types import PRECISION_TYPES
