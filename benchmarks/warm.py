@@ -3,10 +3,10 @@
 import contextlib
 import dataclasses
 
-from bisect_trt.diagnose.record import Casebook
+from bisect_trt.diagnose.record import Record
 from bisect_trt.diagnose.steps import diagnose
 from bisect_trt.engines.budget import Budget
-from bisect_trt.engines.oracle import Bench
+from bisect_trt.engines.oracle import Engines
 from bisect_trt.request import Request
 from bisect_trt.session.load import read_problem
 from bisect_trt.session.start import equip
@@ -18,11 +18,11 @@ def warm_workers(candidate=None):
     with equip(
         Request(None, candidate=candidate, workers=1, no_journal=True), Budget(build_timeout=60)
     ) as equipment:
-        workshop = equipment.workshop()
+        session = equipment.session()
 
         def run(request):
             budget = Budget(build_timeout=60, time_limit=request.time_limit)
-            fresh = dataclasses.replace(workshop, bench=Bench(workshop.bench.engine, budget))
-            return diagnose(read_problem(request, equipment.scratch, []), fresh, Casebook(budget))
+            fresh = dataclasses.replace(session, engines=Engines(session.engines.engine, budget))
+            return diagnose(read_problem(request, equipment.scratch, []), fresh, Record(budget))
 
         yield run

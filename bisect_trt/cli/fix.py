@@ -13,8 +13,8 @@ from bisect_trt.destinations import behind_links, is_stream, write_whole
 from bisect_trt.errors import InconclusiveError
 
 if TYPE_CHECKING:
-    from bisect_trt.diagnose.problem import Problem, Workshop
-    from bisect_trt.diagnose.record import Casebook
+    from bisect_trt.diagnose.problem import Problem, Session
+    from bisect_trt.diagnose.record import Record
 
 _EXIT_STATUS = {"fixed": 0, "not needed": 0, "not fixed": 1, "unverified": 3}
 
@@ -47,22 +47,22 @@ def execute(arguments: argparse.Namespace) -> int:
     return _EXIT_STATUS[result.fix.status if result.fix else "unverified"]
 
 
-def _repair(output: Path, problem: Problem, workshop: Workshop, book: Casebook) -> None:
+def _repair(output: Path, problem: Problem, session: Session, record: Record) -> None:
     from bisect_trt.fix.repair import repair
 
     if not is_stream(output):
-        repair(behind_links(output), problem, workshop, book)
+        repair(behind_links(output), problem, session, record)
         return
-    (folder := workshop.scratch / "fixed").mkdir()
-    repair(folder / "model.onnx", problem, workshop, book)
-    if (fix := book.findings().fix) is None or not fix.path:
+    (folder := session.scratch / "fixed").mkdir()
+    repair(folder / "model.onnx", problem, session, record)
+    if (fix := record.findings().fix) is None or not fix.path:
         return
     summary = "A remedy works, but no model was written."
-    book.set(fix=dataclasses.replace(fix, status="unverified", summary=summary, path=""))
+    record.set(fix=dataclasses.replace(fix, status="unverified", summary=summary, path=""))
     if len(list(folder.iterdir())) > 1:
         raise InconclusiveError(
             f"The weights need a file of their own, which {output} cannot take.",
             "Give -o the name of a new file.",
         )
     write_whole(output, Path(fix.path).read_bytes())
-    book.set(fix=dataclasses.replace(fix, path=str(output)))
+    record.set(fix=dataclasses.replace(fix, path=str(output)))

@@ -8,9 +8,9 @@ from pathlib import Path
 from bisect_trt.diagnose.classify.overflows import forced_by_range
 from bisect_trt.diagnose.explain.describe import listing, measurements
 from bisect_trt.diagnose.explain.wording import engine_title
-from bisect_trt.diagnose.problem import Problem, Workshop
-from bisect_trt.diagnose.record import Casebook
-from bisect_trt.diagnose.reproduce.whole_model import Stage
+from bisect_trt.diagnose.problem import Problem, Session
+from bisect_trt.diagnose.record import Record
+from bisect_trt.diagnose.reproduce.whole_model import WholeModel
 from bisect_trt.errors import InconclusiveError
 from bisect_trt.experiment import Status
 from bisect_trt.findings import Fix
@@ -18,7 +18,7 @@ from bisect_trt.fix.draft import Drafter
 from bisect_trt.fix.flags import build_flags, layer_precision_flags
 from bisect_trt.fix.remedy import Remedy
 from bisect_trt.fix.search import Result, Search
-from bisect_trt.fix.verifier import Exam
+from bisect_trt.fix.verifier import Verifier
 from bisect_trt.fix.write import staged
 from bisect_trt.graph.load import prepare, read_model
 from bisect_trt.graph.types import PRECISION_TYPES
@@ -26,63 +26,65 @@ from bisect_trt.graph.types import PRECISION_TYPES
 _UNFINISHED = Fix("unverified", "The search for a fix did not end, so no model was written.")
 
 
-def repair(output: Path, problem: Problem, workshop: Workshop, book: Casebook) -> None:
-    book.set(fix=_UNFINISHED)
-    stage = book.stage or Stage(workshop.lab(problem.graph, book), problem)
-    findings = book.findings().findings
+def repair(output: Path, problem: Problem, session: Session, record: Record) -> None:
+    record.set(fix=_UNFINISHED)
+    model = record.model or WholeModel(session.context(problem.graph, record), problem)
+    findings = record.findings().findings
     in_model = (f for f in findings if f.kind in ("model", "export") and not f.cured_by)
     if beyond := next(in_model, None):
         summary = "The fault is in the model itself, so no equivalent model can avoid it."
-        book.set(fix=Fix("not fixed", summary, next_step=beyond.next_step))
+        record.set(fix=Fix("not fixed", summary, next_step=beyond.next_step))
         return
 
-    book.step("check the original")
-    exam = Exam(stage, workshop, book)
-    scene = exam.checks[0].scene
-    _check_verifiable(problem, list(scene.truth.survey.gaps))
-    drafter = Drafter(problem, workshop, scene.truth.facts)
-    exam.expect([finding.rate for finding in findings if finding.rate])
-    original = Result(*exam.begin())
+    record.step("check the original")
+    verifier = Verifier(model, session, record)
+    trial = verifier.checks[0].trial
+    _check_verifiable(problem, list(trial.expected.survey.gaps))
+    drafter = Drafter(problem, session, trial.expected.facts)
+    verifier.expect([finding.rate for finding in findings if finding.rate])
+    original = Result(*verifier.begin())
     forced: set[str] = set()
-    if scene.truth.low_precision:
-        book.step("ranges")
-        nodes = forced_by_range([check.scene for check in exam.checks])
+    if trial.expected.low_precision:
+        record.step("ranges")
+        nodes = forced_by_range([check.trial for check in verifier.checks])
         forced = {problem.graph.nodes[index].name for index in nodes}
     is_right = original.grade.passed and not forced and not any(f.nodes for f in findings)
-    if is_right and not _needs_converting(original, workshop, bool(findings)):
-        book.set(fix=_nothing_to_do(original, workshop, bool(findings)))
+    if is_right and not _needs_converting(original, session, bool(findings)):
+        record.set(fix=_nothing_to_do(original, session, bool(findings)))
         return
 
-    search = Search(drafter, exam, workshop, book, forced)
+    search = Search(drafter, verifier, session, record, forced)
     try:
         result = search.converted_only() if is_right else search.run(original, findings)
     finally:  # An interrupted search still says what it tried.
         before = measurements(original.grade.outputs)
         fix = dataclasses.replace(_UNFINISHED, attempts=tuple(search.attempts), before=before)
-        book.set(fix=fix)
+        record.set(fix=fix)
     if result is None:
-        book.set(fix=_no_remedy(fix))
+        record.set(fix=_no_remedy(fix))
     elif result.grade.status is not Status.RAN:
-        book.set(fix=_only_built(fix, result, workshop))
+        record.set(fix=_only_built(fix, result, session))
     else:
-        book.step("measure")
-        fix = _measured(_described(fix, result, problem), original, result, drafter, exam)
-        book.step("verify the file")
-        with staged(result.draft.graph, [c.scene.truth.facts for c in exam.checks], output) as file:
-            as_saved = prepare(read_model(file), file, workshop.scratch)
-            grade = exam.full(dataclasses.replace(result.draft, graph=as_saved))
+        record.step("measure")
+        fix = _measured(_described(fix, result, problem), original, result, drafter, verifier)
+        record.step("verify the file")
+        with staged(
+            result.draft.graph, [c.trial.expected.facts for c in verifier.checks], output
+        ) as file:
+            as_saved = prepare(read_model(file), file, session.scratch)
+            grade = verifier.full(dataclasses.replace(result.draft, graph=as_saved))
             if not grade.passed:
                 raise InconclusiveError(
                     f"The changed model works until it is saved as a file: {grade.objection}.",
                     "Report it with `run --bundle DIR`.",
                 )
-        book.set(fix=dataclasses.replace(fix, path=str(output)))
+        record.set(fix=dataclasses.replace(fix, path=str(output)))
 
 
-def _needs_converting(original: Result, workshop: Workshop, has_findings: bool) -> bool:
+def _needs_converting(original: Result, session: Session, has_findings: bool) -> bool:
     """Where FP16 is no builder flag, the user has no way to the engine that was right but ours."""
     config = original.draft.config
-    by_us = config.precision and not workshop.bench.engine.info.lowers_by_flag(config)
+    by_us = config.precision and not session.engines.engine.info.lowers_by_flag(config)
     return bool(by_us) and original.grade.status is Status.RAN and not has_findings
 
 
@@ -100,8 +102,8 @@ def _check_verifiable(problem: Problem, gaps: list[str]) -> None:
         )
 
 
-def _nothing_to_do(original: Result, workshop: Workshop, has_findings: bool) -> Fix:
-    engine = workshop.bench.engine.info
+def _nothing_to_do(original: Result, session: Session, has_findings: bool) -> Fix:
+    engine = session.engines.engine.info
     if original.grade.status is not Status.RAN:
         summary = f"The model builds as it is, but cannot be run: {engine.cannot_run}."
         return Fix("unverified", summary, next_step="Run this on a machine with an NVIDIA GPU.")
@@ -123,11 +125,11 @@ def _no_remedy(fix: Fix) -> Fix:
     )
 
 
-def _only_built(fix: Fix, result: Result, workshop: Workshop) -> Fix:
+def _only_built(fix: Fix, result: Result, session: Session) -> Fix:
     return dataclasses.replace(
         fix,
         summary="A changed model builds, but cannot be verified here, so none was written: "
-        f"{workshop.bench.engine.info.cannot_run}.",
+        f"{session.engines.engine.info.cannot_run}.",
         changes=tuple(map(str, result.draft.plan)),
         next_step="Run the same command on a machine with an NVIDIA GPU.",
     )
@@ -164,13 +166,15 @@ def _described(fix: Fix, result: Result, problem: Problem) -> Fix:
     )
 
 
-def _measured(fix: Fix, original: Result, result: Result, drafter: Drafter, exam: Exam) -> Fix:
+def _measured(
+    fix: Fix, original: Result, result: Result, drafter: Drafter, verifier: Verifier
+) -> Fix:
     """Back to back, so that the figures can be compared."""
     everything = tuple(node.name for node in result.draft.problem.graph.nodes)
     plan = (*result.draft.plan, Remedy("float32", everything))
     wide = drafter.draft(plan) if fix.float32_nodes else None
     drafts = (result.draft, original.draft if original.grade.outputs else None, wide)
-    after, before, all_wide = (exam.latency(d, as_deployed=True) if d else None for d in drafts)
+    after, before, all_wide = (verifier.latency(d, as_deployed=True) if d else None for d in drafts)
     return dataclasses.replace(
         fix, latency_before=before, latency_after=after, latency_float32=all_wide
     )
