@@ -23,7 +23,7 @@ from polygraphy.logger import G_LOGGER
 
 from benchmarks.random_chains import chain
 from benchmarks.warm import warm_workers
-from bisect_trt.request import Request
+from bisect_trt.options import Request
 
 _WRONG = 0.1
 

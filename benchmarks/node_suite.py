@@ -22,7 +22,7 @@ from onnx.backend.test.case.node import collect_testcases
 
 from benchmarks.warm import warm_workers
 from bisect_trt.errors import BisectError
-from bisect_trt.request import Request
+from bisect_trt.options import Request
 
 
 def _array(value):

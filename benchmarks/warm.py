@@ -3,26 +3,29 @@
 import contextlib
 import dataclasses
 
+from bisect_trt.diagnose import diagnose
 from bisect_trt.diagnose.record import Record
-from bisect_trt.diagnose.steps import diagnose
 from bisect_trt.engines.budget import Budget
 from bisect_trt.engines.oracle import Engines
-from bisect_trt.request import Request
+from bisect_trt.options import Request
+from bisect_trt.scratch import scratch_folder
 from bisect_trt.session.load import read_problem
-from bisect_trt.session.start import equip
+from bisect_trt.session.start import start_sessions
 
 
 @contextlib.contextmanager
 def warm_workers(candidate=None):
     """Yields a function from a request to findings."""
-    with equip(
-        Request(None, candidate=candidate, workers=1, no_journal=True), Budget(build_timeout=60)
-    ) as equipment:
-        session = equipment.session()
+    asked = Request(None, candidate=candidate, workers=1, no_journal=True)
+    with scratch_folder() as scratch, contextlib.ExitStack() as stack:
+        (session,) = start_sessions(asked, Record(Budget(build_timeout=60)), scratch, stack)
 
         def run(request):
-            budget = Budget(build_timeout=60, time_limit=request.time_limit)
-            fresh = dataclasses.replace(session, engines=Engines(session.engines.engine, budget))
-            return diagnose(read_problem(request, equipment.scratch, []), fresh, Record(budget))
+            record = Record(Budget(build_timeout=60, time_limit=request.time_limit))
+            engines = Engines(session.engines.engine, record.budget)
+            problem = read_problem(request, scratch, [])
+            fresh = dataclasses.replace(session, engines=engines)
+            diagnose(problem, fresh.context(problem.graph, record), record)
+            return record.findings()
 
         yield run

@@ -14,21 +14,21 @@ import onnx
 from google.protobuf.message import EncodeError
 
 from bisect_trt import findings
-from bisect_trt.diagnose.problem import Given, Judge
+from bisect_trt.diagnose.problem import Judge
 from bisect_trt.diagnose.record import Record
 from bisect_trt.engines.custom import Candidate
 from bisect_trt.errors import InputError
-from bisect_trt.flags import parse_flags
 from bisect_trt.graph import weights
 from bisect_trt.inputs.files import Stored
 from bisect_trt.inputs.trtexec import show_shapes
 from bisect_trt.numerics.arrays import as_array
+from bisect_trt.options import FLAGS, Request, parse_flags
 from bisect_trt.report.files import write_html
 from bisect_trt.report.html.page import render
 from bisect_trt.report.terminal import as_text
-from bisect_trt.request import Request
 from bisect_trt.scratch import scratch_folder
-from bisect_trt.session.investigate import investigate
+from bisect_trt.session import investigate
+from bisect_trt.session.load import Given
 from bisect_trt.session.start import budget_of
 
 Model = str | os.PathLike[str] | onnx.ModelProto
@@ -97,8 +97,7 @@ def run(
         options.update(candidate=None if own else candidate)
         options.update(good=None if good is None else _on_disk(good, Path(folder, "good.onnx")))
         request = _request(_on_disk(model, Path(folder, "model.onnx")), options)
-        budget = budget_of(request)
-        found = investigate(request, budget, Record(budget), given=given)
+        found = investigate(request, Record(budget_of(request)), given=given)
     if isinstance(model, onnx.ModelProto):
         found = dataclasses.replace(found, model={**found.model, "path": "a ModelProto"})
     if given.samples or given.expected or judge or own or isinstance(good, onnx.ModelProto):
@@ -114,8 +113,7 @@ def _request(model: Path, options: Mapping[str, Any]) -> Request:
             return show_shapes(value)
         return list(map(written, value)) if isinstance(value, list | tuple) else value
 
-    known = {field.name for field in dataclasses.fields(Request)}
-    for name in options.keys() - known:
+    for name in options.keys() - FLAGS:
         raise TypeError(f"run() got an unexpected keyword argument '{name}'")
     if isinstance(settings := options.get("provider_option"), Mapping):
         options = {**options, "provider_option": [f"{k}={v}" for k, v in settings.items()]}

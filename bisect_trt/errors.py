@@ -22,6 +22,10 @@ class UnfitError(BisectError):
     exit_status = 3
 
 
+class InstallError(UnfitError):
+    """An engine does not work, and `doctor` is the next step."""
+
+
 class InconclusiveError(BisectError):
     """The diagnosis cannot go on. What it has established so far still stands."""
 

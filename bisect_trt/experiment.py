@@ -3,9 +3,13 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Mapping
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Protocol
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any, Protocol
+
+from bisect_trt.engines.table import EngineKind
+from bisect_trt.errors import first_line
+from bisect_trt.options import FLAGS
 
 if TYPE_CHECKING:
     import numpy as np
@@ -30,15 +34,35 @@ Profile = Mapping[str, Span]
 
 @dataclass(frozen=True)
 class BuildConfig:
+    """How the user builds. Of these flags, the search itself reads all but `settings`."""
+
     precision: str = ""  # "fp16" or "bf16" lowers an FP32 model.
     tf32: bool = True
     strongly_typed: bool = False
-    optimization_level: int | None = None
-    workspace_bytes: int | None = None
-    sparse_weights: bool = False
     timing_cache: str = ""
     plugins: tuple[str, ...] = ()
     provider_options: tuple[tuple[str, str], ...] = ()
+    settings: tuple[tuple[str, Any], ...] = ()  # As the rows of `options.py` name them.
+
+    def but(self, **changes: Any) -> BuildConfig:
+        """Takes fields and settings alike."""
+        own = {name: changes.pop(name) for name in vars(self).keys() & changes}
+        return replace(self, **own, settings=tuple({**dict(self.settings), **changes}.items()))
+
+    def flat(self) -> dict[str, Any]:
+        """For an adapter. A setting that was not given is None."""
+        own = {name: value for name, value in vars(self).items() if name != "settings"}
+        return {
+            **{flag.setting: None for flag in FLAGS.values() if flag.setting},
+            **own,
+            **dict(self.settings),
+        }
+
+    def flags(self) -> dict[str, Any]:
+        """Those that are set, by their fields in the request."""
+        values = {**self.flat(), self.precision: True, "no_tf32": not self.tf32}
+        given = {name: values.get(flag.setting or name) for name, flag in FLAGS.items()}
+        return {name: value for name, value in given.items() if value or type(value) is int}
 
 
 class Form(enum.Enum):
@@ -102,6 +126,8 @@ class Layer:
 
 @dataclass(frozen=True, eq=False)
 class Outcome:
+    """What the candidate made of an experiment."""
+
     status: Status
     tensors: Tensors = field(default_factory=dict)
     stage: str = ""
@@ -118,17 +144,28 @@ class Outcome:
         return self.status not in (Status.RAN, Status.BUILT)
 
     @property
+    def said(self) -> str:
+        return first_line(self.message or self.status.value)
+
+    @property
     def size(self) -> int:
         return sum(v.nbytes for group in (self.tensors, self.unfused) for v in group.values())
 
 
 class Oracle(Protocol):
+    """Answers experiments on one graph."""
+
     def __call__(self, experiment: Experiment) -> Outcome:
         """Raises InconclusiveError once the budget is spent."""
+
+    def prefetch(self, experiment: Callable[[], Experiment | None]) -> None:
+        """A hint of what may be asked next. It is made only if a worker is idle."""
 
 
 @dataclass(frozen=True)
 class EngineInfo:
+    """What the candidate at hand can do: its row of the table, and what it says of itself."""
+
     name: str
     version: str = ""
     gpu: str = ""
@@ -140,6 +177,11 @@ class EngineInfo:
     shows_unfused: bool = False
     specializes: bool = False
     saves_plans: bool = False  # A built engine can be written to a file and loaded again.
+    kind: EngineKind = EngineKind()  # noqa: RUF009
+
+    @property
+    def title(self) -> str:
+        return f"{self.kind.title or self.name} {self.version}".strip()
 
     def lowers_by_flag(self, config: BuildConfig) -> bool:
         """Whether FP16 or BF16 is asked of the builder. If not, the model has to be converted."""

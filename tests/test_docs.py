@@ -55,7 +55,9 @@ def test_the_commands_that_need_no_gpu_do_what_the_page_says(command, page):
         if comment.isupper():
             assert re.search(f"^{comment}  ", result.out, re.MULTILINE), said
         # The manual's other examples all show a fault.
-        assert result.status == STATUS_OF_VERDICT.get(comment, 1) and comment in result.text, said
+        parts = comment.split(": ")
+        assert result.status == STATUS_OF_VERDICT.get(parts[0], 1), said
+        assert all(part in result.text for part in parts), said
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

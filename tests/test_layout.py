@@ -4,37 +4,83 @@ import sys
 
 import pytest
 
+from bisect_trt.engines.table import ENGINES
 from tests.support import ROOT, environment
 
 PACKAGE = ROOT / "bisect_trt"
-PLAIN = {"errors", "experiment", "findings", "flags", "limits", "request"}
-PLAIN |= {"destinations", "own_error", "scratch"}
-BELOW_API = frozenset({"diagnose", "report", "search", "engines", "graph", "numerics", "inputs"})
-MAY_IMPORT = {
-    **dict.fromkeys(("inputs", "graph", "numerics", "report", *PLAIN), frozenset()),
-    "engines": {"graph", "numerics"},
-    "search": {"graph", "numerics"},
-    "diagnose": {"search", "engines", "graph", "numerics", "inputs"},
-    **dict.fromkeys(("api", "bundle", "fix"), BELOW_API),
-    **dict.fromkeys(("library", "sweep", "testing"), BELOW_API | {"api", "library"}),
-}
+# From the bottom up. Each part may import those of earlier rows.
+LAYERS = [
+    "errors thresholds engines.table".split(),
+    "options limits destinations own_error scratch".split(),
+    ["findings"],
+    ["experiment"],
+    "graph numerics report".split(),
+    "engines inputs trial".split(),
+    ["diagnose"],
+    ["session"],
+    "fix bundle api".split(),
+    "sweep testing".split(),
+    ["cli"],
+    "__init__ __main__".split(),
+]
+RANK = {part: rank for rank, row in enumerate(LAYERS) for part in row}
 SOURCES = sorted(path.relative_to(PACKAGE) for path in PACKAGE.rglob("*.py"))
+STEPS = [s for s in SOURCES if s.parts[0] in ("diagnose", "trial") and "explain" not in s.parts]
+
+
+def nodes(source):
+    return ast.walk(ast.parse((PACKAGE / source).read_text()))
 
 
 def imports(source):
-    for node in ast.walk(ast.parse((PACKAGE / source).read_text())):
+    """Each as the parts of its full name, with relative ones resolved."""
+    for node in nodes(source):
         if isinstance(node, ast.Import):
             yield from (alias.name.split(".") for alias in node.names)
-        elif isinstance(node, ast.ImportFrom) and not node.level:
-            yield from ([*node.module.split("."), alias.name] for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            base = ["bisect_trt", *source.parts][: -node.level] if node.level else []
+            base += node.module.split(".") if node.module else []
+            yield from ([*base, alias.name] for alias in node.names)
 
 
-def test_imports_point_down_the_layers():
+def part_of(name):
+    return ".".join(name[:2]) if ".".join(name[:2]) in RANK else name[0]
+
+
+def test_imports_point_down_the_layers_in_every_package():
     for source in SOURCES:
-        layer = source.parts[0].removesuffix(".py")
-        ours = {name[1] for name in imports(source) if name[0] == "bisect_trt" and name[1:]}
-        if layer in MAY_IMPORT:
-            assert ours <= {layer, *PLAIN, *MAY_IMPORT[layer]}, source
+        own = part_of(source.with_suffix("").parts)
+        ours = {
+            part_of(name[1:]) for name in imports(source) if name[1:] and name[0] == "bisect_trt"
+        }
+        assert {part for part in ours - {own} if RANK[part] >= RANK[own]} == set(), source
+
+
+def test_steps_make_no_finding_and_only_the_method_records_one():
+    for source in STEPS:
+        names = {name[-1] for name in imports(source)}
+        if str(source) not in ("diagnose/__init__.py", "diagnose/record.py"):
+            assert not names & {"Record", "Finding", "Findings", "Evidence"}, source
+
+
+def test_steps_hold_no_sentence():
+    for source in STEPS:
+        tree = list(nodes(source))
+        documentation = {node.value for node in tree if isinstance(node, ast.Expr)}
+        texts = [n.value for n in tree if isinstance(n, ast.Constant) and n not in documentation]
+        assert not [t for t in texts if isinstance(t, str) and t.endswith(".")], source
+
+
+def test_no_code_outside_the_adapters_compares_an_engines_name():
+    for source in (s for s in SOURCES if not is_guest(s)):
+        compared = (
+            n for node in nodes(source) if isinstance(node, ast.Compare) for n in ast.walk(node)
+        )
+        assert not {n.value for n in compared if isinstance(n, ast.Constant)} & set(ENGINES), source
+
+
+def is_guest(source):
+    return "worker" in source.parts or source.stem == "standalone_script"
 
 
 def test_only_the_engines_package_imports_an_engine():
@@ -44,13 +90,12 @@ def test_only_the_engines_package_imports_an_engine():
             assert not engines & {name[0] for name in imports(source)}, source
 
 
-@pytest.mark.parametrize(
-    "source", [s for s in SOURCES if "worker" in s.parts or s.stem == "standalone_script"], ids=str
-)
+@pytest.mark.parametrize("source", [s for s in SOURCES if is_guest(s)], ids=str)
 def test_code_for_other_interpreters_stands_alone_on_python_38(source):
     ast.parse((PACKAGE / source).read_text(), feature_version=(3, 8))
     allowed = {"numpy", "onnxruntime", "polygraphy", *sys.stdlib_module_names}
-    assert {name[0] for name in imports(source)} <= allowed
+    outside = (name for name in imports(source) if name[:3] != ["bisect_trt", "engines", "worker"])
+    assert {name[0] for name in outside} <= allowed
 
 
 def test_the_command_line_loads_nothing_heavy_before_it_must():

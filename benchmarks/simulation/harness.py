@@ -5,15 +5,16 @@ from pathlib import Path
 
 import onnx
 
-from bisect_trt.diagnose.problem import Problem, Session
+from bisect_trt.diagnose import diagnose
+from bisect_trt.diagnose.problem import Problem
 from bisect_trt.diagnose.record import Record
-from bisect_trt.diagnose.steps import diagnose
 from bisect_trt.engines.budget import Budget
 from bisect_trt.engines.oracle import Engines
 from bisect_trt.engines.reference.interpreter import Interpreter
 from bisect_trt.engines.reference.kernels import Kernels
 from bisect_trt.graph.index import Graph
 from bisect_trt.inputs.bind import Sample
+from bisect_trt.session.start import Session
 from bisect_trt.trial.context import SearchOptions
 
 _KERNELS = Kernels()
@@ -31,14 +32,12 @@ def simulate(
         def reference(graph, bits):
             return Interpreter(graph, _KERNELS, bits)
 
-        session = Session(
-            Engines(engine, budget), reference, Path(folder), options or SearchOptions()
-        )
         record = Record(budget)
-        session.engines.on_build = record.built
+        engines = Engines(engine, budget, on_build=record.built)
+        session = Session(engines, reference, Path(folder), options or SearchOptions())
         samples = problem.pop("samples", [Sample("sample", feeds, problem.pop("expected", {}))])
         problem = Problem(graph_of(model), samples, good=good and graph_of(good), **problem)
-        diagnose(problem, session, record)
+        whole = diagnose(problem, session.context(problem.graph, record), record)
         if afterwards:
-            afterwards(problem, session, record)
+            afterwards(whole, session, record)
         return record.findings()

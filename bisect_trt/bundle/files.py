@@ -17,7 +17,7 @@ from bisect_trt.graph import precision, weights
 from bisect_trt.graph.extract import extract
 from bisect_trt.graph.types import dimensions
 from bisect_trt.limits import MAX_MODEL_FILE_BYTES
-from bisect_trt.trial.trial import Trial
+from bisect_trt.trial import Trial
 
 Tensors = Mapping[str, np.ndarray]
 
@@ -25,7 +25,7 @@ Tensors = Mapping[str, np.ndarray]
 def write_model(trial: Trial, folder: Path) -> None:
     """The model as the engine was given it, with the output ranks that ONNX's checker asks for."""
     graph, experiment = trial.graph, trial.experiment
-    by_flag = trial.context.engine.lowers_by_flag(experiment.config)
+    by_flag = trial.engine.lowers_by_flag(experiment.config)
     wanted = precision.node_types(graph, experiment, lower=not by_flag)
     if graph.saved and not wanted:
         for file in graph.saved.path.parent.iterdir():

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from bisect_trt.diagnose.explain.describe import node_infos, worst_elements
 from bisect_trt.findings import Finding
 from bisect_trt.report.text import number, origin, printable, type_of, versions
-from bisect_trt.trial.trial import Observation, Trial
+from bisect_trt.trial import Observation, Trial
 
 
 def report(

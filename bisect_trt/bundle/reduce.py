@@ -12,13 +12,12 @@ import numpy as np
 from onnx import numpy_helper
 
 from bisect_trt.bundle.reproducer import Gate, Reproducer
-from bisect_trt.diagnose.explain.describe import wrong_mask
 from bisect_trt.experiment import Span
 from bisect_trt.graph.annotations import annotated
 from bisect_trt.graph.weights import all_tensors
 from bisect_trt.numerics.compare import State
 from bisect_trt.numerics.rounding import convert, is_float
-from bisect_trt.trial.trial import Observation
+from bisect_trt.trial import Observation
 
 _SMALL_ENOUGH_BYTES = 2048
 _SIZE_ATTRIBUTES = ("group", "num_groups", "hidden_size")
@@ -51,9 +50,7 @@ def _attempts(reproducer: Reproducer, seen: Observation, size: int) -> Iterator[
 
 def _places(reproducer: Reproducer, seen: Observation, size: int) -> Iterator[int]:
     """Where, along axes of this size, the first wrong element and the largest input lie."""
-    maps = [
-        wrong_mask(w) for w in seen.symptom.wrong.values() if w.comparison.state is not State.SHAPE
-    ]
+    maps = [w.mask for w in seen.symptom.wrong.values() if w.comparison.state is not State.SHAPE]
     if maps:
         maps += [
             np.abs(convert(v, np.float32)) for v in reproducer.feeds.values() if is_float(v.dtype)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import tempfile
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -11,8 +10,8 @@ from pathlib import Path
 import numpy as np
 import onnx
 
-from bisect_trt.diagnose.problem import Session
-from bisect_trt.diagnose.record import Fault, Record
+from bisect_trt.diagnose.classify.saved_file import FileFault
+from bisect_trt.diagnose.fault import Fault
 from bisect_trt.diagnose.reduce.failures import Failure
 from bisect_trt.experiment import Experiment, Profile, Status
 from bisect_trt.graph import weights
@@ -20,8 +19,9 @@ from bisect_trt.graph.extract import extract
 from bisect_trt.graph.index import Graph
 from bisect_trt.graph.load import prepare
 from bisect_trt.graph.rename import rename_tensors
-from bisect_trt.numerics.compare import CLEAR_EXCESS
-from bisect_trt.trial.trial import Observation, Trial
+from bisect_trt.session.start import Session
+from bisect_trt.thresholds import CLEAR_EXCESS
+from bisect_trt.trial import Observation, Trial
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,7 +46,7 @@ class Reproducer:
 def lift(trial: Trial, fault: Fault, anonymous: bool) -> Reproducer:
     """Takes a cut out of the user's model, weights and all. A fault of the file needs the file."""
     graph, folder = trial.graph, trial.graph.weights_folder
-    if graph.saved and _needs_file(fault):
+    if graph.saved and isinstance(fault, FileFault):
         # Nothing takes names out of a function.
         inlined = [c for c in graph.saved.changes if anonymous and c.kind == "functions"]
         model, folder = graph.saved.with_changes(inlined, graph), graph.saved.data_folder
@@ -57,23 +57,18 @@ def lift(trial: Trial, fault: Fault, anonymous: bool) -> Reproducer:
     return Reproducer(model, trial.experiment.feeds, trial.experiment.profiles)
 
 
-def _needs_file(fault: Fault) -> bool:
-    return bool(fault.finding.cured_by) and fault.cut is None and not fault.nodes
-
-
 class Gate:
-    """Accepts a changed reproducer only if it is valid and fails as the case does."""
+    """Accepts a changed reproducer only if it is valid and fails as the fault does."""
 
-    def __init__(self, fault: Fault, source: Trial, session: Session, record: Record) -> None:
+    def __init__(self, fault: Fault, source: Trial, session: Session) -> None:
         self._source = source
-        self._as_file = _needs_file(fault)
+        self._as_file = isinstance(fault, FileFault)
         self._external: set[int] = set()  # The weights that have to be external, by position.
         if self._as_file and (saved := source.graph.saved):
             model = saved.with_changes((), source.graph)
             places = enumerate(weights.model_tensors(model))
             self._external = {place for place, tensor in places if weights.is_external(tensor)}
         self._session = session
-        self._record = record
         self._valid = not source.expected.survey.gaps
         seen = source.observe()
         self._failure = Failure.of(source.graph, seen.outcome) if seen.outcome.failed else None
@@ -85,11 +80,7 @@ class Gate:
 
     def trial(self, reproducer: Reproducer) -> Trial:
         graph = self._graph(reproducer.copy())
-        context = dataclasses.replace(
-            self._session.context(graph, self._record),
-            runs_to_pass=self._source.context.runs_to_pass,
-            builds_to_pass=self._source.context.builds_to_pass,
-        )
+        context = self._session.context(graph, self._source.listener)
         like = self._source.experiment
         experiment = Experiment(
             frozenset(range(len(graph.nodes))),
@@ -102,7 +93,7 @@ class Gate:
             specialized=like.specialized,
             form=like.form,
         )
-        return Trial(context, experiment)
+        return Trial(context, experiment, repeats=self._source.repeats)
 
     def _graph(self, model: onnx.ModelProto) -> Graph:
         scratch = self._session.scratch

@@ -5,38 +5,38 @@ from __future__ import annotations
 import re
 import shlex
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from bisect_trt.experiment import BuildConfig
 from bisect_trt.graph.types import dimensions
 from bisect_trt.inputs.trtexec import show_config, show_shapes
 from bisect_trt.numerics.compare import State
 from bisect_trt.numerics.rounding import convert, is_float
 from bisect_trt.numerics.symptom import WrongTensor
-from bisect_trt.trial.trial import Observation, Trial
+from bisect_trt.trial import Observation, Trial
 
 _BOUNDS = ("min", "opt", "max")
 
 
 def script_settings(trial: Trial, seen: Observation, timeout: float) -> dict[str, Any]:
-    experiment, engine = trial.experiment, trial.context.engine
-    config = experiment.config
+    experiment, engine = trial.experiment, trial.engine
+    config, flat = experiment.config, experiment.config.flat()
     builder: dict[str, Any] = {"tf32": config.tf32}
     if config.precision and engine.lowers_by_flag(config):
         builder[config.precision] = True
-    if config.optimization_level is not None:
-        builder["builder_optimization_level"] = config.optimization_level
-    if config.sparse_weights:
+    if flat["optimization_level"] is not None:
+        builder["builder_optimization_level"] = flat["optimization_level"]
+    if flat["sparse_weights"]:
         builder["sparse_weights"] = True
     provider = re.search(r"\((\w+)\)", engine.version)
     return {
         "engine": engine.name,
         "builder": builder,
         "strongly_typed": config.strongly_typed and engine.precision_flags,
-        "workspace_bytes": config.workspace_bytes,
+        "workspace_bytes": flat["workspace_bytes"],
         "plugins": list(config.plugins),
         "provider": provider[1] if provider else "",
         "provider_options": dict(config.provider_options),
@@ -45,18 +45,25 @@ def script_settings(trial: Trial, seen: Observation, timeout: float) -> dict[str
         "shapes": {name: value.shape for name, value in experiment.feeds.items()},
         "build_only": experiment.build_only,
         "fails": seen.outcome.failed,
-        "builds": trial.context.builds_to_pass,
-        "runs": trial.context.runs_to_pass,
+        "builds": trial.repeats.builds,
+        "runs": trial.repeats.runs,
         "timeout_seconds": timeout,
         "atol": {name: _tolerance(wrong) for name, wrong in seen.symptom.wrong.items()},
     }
 
 
-def commands(settings: Mapping[str, Any], inputs: list[str]) -> dict[str, str]:
-    config, ranges = _config(settings), settings["profiles"][settings["profile"]]
-    rtx = settings["engine"] == "tensorrt-rtx"
-    trtexec = ["tensorrt_rtx" if rtx else "trtexec", "--onnx=model.onnx", *show_config(config)]
-    polygraphy = ["polygraphy", "run", "model.onnx", "--trt", *_for_polygraphy(config)]
+def commands(settings: Mapping[str, Any], trial: Trial) -> dict[str, str]:
+    config, kind, inputs = trial.experiment.config, trial.engine.kind, trial.experiment.feeds
+    if not kind.trtexec:
+        return {}
+    plugins = tuple(Path(plugin).name for plugin in config.plugins)
+    precision = config.precision * trial.engine.lowers_by_flag(config)
+    config = replace(
+        config, plugins=plugins, precision=precision, strongly_typed=settings["strongly_typed"]
+    )
+    ranges = settings["profiles"][settings["profile"]]
+    trtexec = [kind.trtexec, "--onnx=model.onnx", *show_config(config)]
+    polygraphy = ["run", "model.onnx", "--trt", *show_config(config, polygraphy=True)]
     for position, bound in enumerate(_BOUNDS if ranges else ()):
         shapes = {name: bounds[position] for name, bounds in ranges.items()}
         trtexec.append(f"--{bound}Shapes={show_shapes(shapes)}")
@@ -77,35 +84,10 @@ def commands(settings: Mapping[str, Any], inputs: list[str]) -> dict[str, str]:
     if settings["atol"]:
         atol = f"{max(settings['atol'].values()):.3g}"
         polygraphy += ["--load-outputs", "expected.json", "--rtol", "0", "--atol", atol]
-    switch = "POLYGRAPHY_USE_TENSORRT_RTX=1 " if rtx else ""
-    return {"trtexec": shlex.join(trtexec), "Polygraphy": switch + shlex.join(polygraphy)}
-
-
-def _config(settings: Mapping[str, Any]) -> BuildConfig:
-    builder = settings["builder"]
-    return BuildConfig(
-        precision=next((flag for flag in ("fp16", "bf16") if flag in builder), ""),
-        tf32=builder["tf32"],
-        strongly_typed=settings["strongly_typed"],
-        optimization_level=builder.get("builder_optimization_level"),
-        workspace_bytes=settings["workspace_bytes"],
-        sparse_weights=builder.get("sparse_weights", False),
-        plugins=tuple(Path(plugin).name for plugin in settings["plugins"]),
-    )
-
-
-def _for_polygraphy(config: BuildConfig) -> list[str]:
-    level, workspace = config.optimization_level, config.workspace_bytes
-    asked = {
-        "--tf32": config.tf32,
-        f"--{config.precision}": config.precision,
-        "--strongly-typed": config.strongly_typed,
-        f"--builder-optimization-level {level}": level is not None,
-        f"--pool-limit workspace:{workspace}": workspace,
-        "--sparse-weights": config.sparse_weights,
+    return {
+        "trtexec": shlex.join(trtexec),
+        "Polygraphy": f"{kind.polygraphy} {shlex.join(polygraphy)}",
     }
-    flags = [word for flag, on in asked.items() if on for word in flag.split()]
-    return flags + ["--plugins", *config.plugins] * bool(config.plugins)
 
 
 def _profiles(trial: Trial) -> list[dict[str, Any]]:

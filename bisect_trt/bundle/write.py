@@ -17,12 +17,14 @@ from bisect_trt.bundle.anonymize import anonymize
 from bisect_trt.bundle.reduce import reduce
 from bisect_trt.bundle.reproducer import Gate, Reproducer, lift
 from bisect_trt.destinations import behind_links, refusing
-from bisect_trt.diagnose.problem import Problem, Session
-from bisect_trt.diagnose.record import Fault, Record
+from bisect_trt.diagnose.fault import Fault
+from bisect_trt.diagnose.record import Record
+from bisect_trt.diagnose.reproduce.whole_model import WholeModel
 from bisect_trt.engines.feeds import in_engine_types
 from bisect_trt.errors import InputError
 from bisect_trt.experiment import Outcome, Status
-from bisect_trt.trial.trial import Observation, Trial
+from bisect_trt.session.start import Session
+from bisect_trt.trial import Observation, Trial
 
 _STARTUP_SECONDS = 30.0
 
@@ -53,17 +55,17 @@ def _taken(path: Path) -> InputError:
 
 
 def write_bundles(
-    folder: Path, anonymous: bool, problem: Problem, session: Session, record: Record
+    folder: Path, anonymous: bool, model: WholeModel, session: Session, record: Record
 ) -> None:
     if not record.faults:
         record.note("No bundle was written, as there is no finding.")
         return
     record.step("bundle")
     draft = session.scratch / "bundle"
-    faults = sorted(record.faults, key=lambda fault: min(fault.nodes, default=-1))
+    faults = record.faults
     places = [Path(f"finding-{n}" if len(faults) > 1 else "") for n in range(1, len(faults) + 1)]
     results = [
-        _write_one(fault, draft / place, anonymous, problem, session, record)
+        _write_one(fault, draft / place, anonymous, model, session, record)
         for fault, place in zip(faults, places, strict=True)
     ]
     behind_links(folder).mkdir(exist_ok=True)
@@ -86,12 +88,10 @@ def write_bundles(
 
 
 def _write_one(
-    fault: Fault, folder: Path, anonymous: bool, problem: Problem, session: Session, record: Record
+    fault: Fault, folder: Path, anonymous: bool, model: WholeModel, session: Session, record: Record
 ) -> tuple[bool, list[str]]:
-    source = (
-        fault.cut or (fault.finding.kind == "model" and fault.trial.cut(fault.nodes)) or fault.trial
-    )
-    gate = Gate(fault, source, session, record)
+    source = fault.cut or (fault.kind == "model" and fault.trial.cut(fault.nodes)) or fault.trial
+    gate = Gate(fault, source, session)
     whole = _with_safe_names(lift(source, fault, anonymous))
     # The script's process has no history, so a fault that survived shrinking here may not there.
     for reproducer in dict.fromkeys((reduce(whole, gate) if gate.can_shrink else whole, whole)):
@@ -101,9 +101,9 @@ def _write_one(
         trial = gate.trial(reproducer)
         seen = trial.observe()
         expected = trial.expected.values(trial.outputs)
-        if fault.finding.kind == "export":
+        if fault.kind == "export":
             names = dict(zip(source.outputs, trial.outputs, strict=True))
-            given = next(sample.expected for sample in problem.samples if sample.expected)
+            given = next(sample.expected for sample in model.problem.samples if sample.expected)
             expected = {} if anonymous else {names[name]: value for name, value in given.items()}
             seen = trial.judge(Outcome(Status.RAN, expected))
 
@@ -114,7 +114,7 @@ def _write_one(
         verified, commands = _write_and_run_script(trial, seen, folder, anonymous, session)
         environment = record.findings().environment
         text = markdown.report(
-            fault.finding, trial, seen, environment, commands, remains, verified, anonymous
+            record.finding(fault), trial, seen, environment, commands, remains, verified, anonymous
         )
         (folder / "README.md").write_text(text, encoding="utf-8")
         if verified:
@@ -162,7 +162,4 @@ def _write_and_run_script(
         verified = "Timeout (" in result.stderr
     else:
         verified = result.returncode == 1 and "BUG: " in result.stdout
-    on_tensorrt = described["engine"] != "onnxruntime"
-    return verified, settings.commands(
-        described, list(trial.experiment.feeds)
-    ) if on_tensorrt else {}
+    return verified, settings.commands(described, trial)

@@ -8,13 +8,15 @@ import functools
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from bisect_trt.cli.options import add_problem_flags, add_result_flags, request_from
+from bisect_trt.cli.show import add_result_flags
 from bisect_trt.destinations import behind_links, is_stream, write_whole
 from bisect_trt.errors import InconclusiveError
+from bisect_trt.options import add_problem_flags, request_from
 
 if TYPE_CHECKING:
-    from bisect_trt.diagnose.problem import Problem, Session
     from bisect_trt.diagnose.record import Record
+    from bisect_trt.diagnose.reproduce.whole_model import WholeModel
+    from bisect_trt.session.start import Session
 
 _EXIT_STATUS = {"fixed": 0, "not needed": 0, "not fixed": 1, "unverified": 3}
 
@@ -47,14 +49,14 @@ def execute(arguments: argparse.Namespace) -> int:
     return _EXIT_STATUS[result.fix.status if result.fix else "unverified"]
 
 
-def _repair(output: Path, problem: Problem, session: Session, record: Record) -> None:
+def _repair(output: Path, model: WholeModel, session: Session, record: Record) -> None:
     from bisect_trt.fix.repair import repair
 
     if not is_stream(output):
-        repair(behind_links(output), problem, session, record)
+        repair(behind_links(output), model, session, record)
         return
     (folder := session.scratch / "fixed").mkdir()
-    repair(folder / "model.onnx", problem, session, record)
+    repair(folder / "model.onnx", model, session, record)
     if (fix := record.findings().fix) is None or not fix.path:
         return
     summary = "A remedy works, but no model was written."

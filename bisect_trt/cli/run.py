@@ -6,7 +6,8 @@ import argparse
 import functools
 from pathlib import Path
 
-from bisect_trt.cli.options import add_problem_flags, add_result_flags, request_from
+from bisect_trt.cli.show import add_result_flags
+from bisect_trt.options import add_problem_flags, request_from
 
 
 def register(commands: argparse._SubParsersAction) -> None:

@@ -9,11 +9,7 @@ from bisect_trt import findings
 from bisect_trt.engines.keys import file_digest
 from bisect_trt.errors import InputError
 from bisect_trt.findings import Findings
-from bisect_trt.flags import parse_flags
-from bisect_trt.request import Request, flag_of
-
-# A findings file may come from anyone, so what runs code is only taken from the command line.
-_RUN_CODE = ("python", "plugins", "provider_option", "engine", "trtexec")
+from bisect_trt.options import FLAGS, Request, flag_of, parse_flags
 
 
 def resume(given: Request) -> tuple[Request, Findings | None]:
@@ -33,8 +29,8 @@ def resume(given: Request) -> tuple[Request, Findings | None]:
 
     earlier = parse_flags(model, saved.flags or (), f"The flags in {path}")
     now = given.changes()
-    for name in _RUN_CODE:
-        if getattr(earlier, name) and name not in now:
+    for name, flag in FLAGS.items():
+        if flag.runs_code and getattr(earlier, name) and name not in now:
             raise InputError(
                 f"The run used {flag_of(name)}, which is never taken from a file.", "Give it again."
             )

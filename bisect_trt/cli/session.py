@@ -13,11 +13,11 @@ from bisect_trt.destinations import is_stream
 from bisect_trt.diagnose.record import Record
 from bisect_trt.errors import BisectError
 from bisect_trt.findings import Findings
+from bisect_trt.options import Request
 from bisect_trt.report.files import check_html_path, write_html
 from bisect_trt.report.progress import show_progress
 from bisect_trt.report.terminal import draw
-from bisect_trt.request import Request
-from bisect_trt.session.investigate import Afterwards, investigate
+from bisect_trt.session import Afterwards, investigate
 from bisect_trt.session.start import budget_of
 
 
@@ -32,37 +32,27 @@ def conduct(
     if arguments.html:
         check_html_path(arguments.html)
     destination = reserve(request.model, arguments.json)
-    budget = budget_of(request)
-    record = Record(budget)
 
-    def save_so_far() -> None:
-        findings.save(dataclasses.replace(record.findings(), complete=False), destination.json)
+    def save_so_far(record: Record) -> None:
+        if not is_stream(destination.json):  # A stream takes one document, at the end.
+            findings.save(dataclasses.replace(record.findings(), complete=False), destination.json)
 
-    if not is_stream(destination.json):  # A stream takes one document, at the end.
-        record.on_change = save_so_far
-    try:
-        with show_progress(progress) as update:
-            record.on_progress = lambda now: update(now.step, now.builds, now.suspects)
-            investigate(
-                request,
-                budget,
-                record,
-                destination.log,
-                afterwards,
-                saved,
-                full_pictures=bool(arguments.html),
-            )
-    except KeyboardInterrupt:
-        signal.signal(signal.SIGINT, signal.SIG_IGN)
-        record.cut_short("The run was interrupted.")
-    except BaseException as error:
-        if record.findings().experiments or not isinstance(error, BisectError):
-            with contextlib.suppress(Exception):  # The first error is the one to tell.
-                record.cut_short("The run was stopped by an error.")
-                save_so_far()
-        raise
-    finally:
-        destination.tidy()
+    with show_progress(progress) as update:
+        record = Record(budget_of(request), save_so_far, update)
+        try:
+            pictures = bool(arguments.html)
+            investigate(request, record, destination.log, afterwards, saved, full_pictures=pictures)
+        except KeyboardInterrupt:
+            signal.signal(signal.SIGINT, signal.SIG_IGN)
+            record.cut_short("The run was interrupted.")
+        except BaseException as error:
+            if record.findings().experiments or not isinstance(error, BisectError):
+                with contextlib.suppress(Exception):  # The first error is the one to tell.
+                    record.cut_short("The run was stopped by an error.")
+                    findings.save(record.findings(), destination.json)
+            raise
+        finally:
+            destination.tidy()
 
     result = record.findings()
     findings.save(result, destination.json)

@@ -3,15 +3,24 @@
 from __future__ import annotations
 
 import argparse
+from collections.abc import Callable
 from pathlib import Path
 
-from bisect_trt.cli.options import add_html_flag
+_HTML = "a report with pictures, and a model for Netron"
+
+
+def add_result_flags(parser: argparse.ArgumentParser) -> Callable[..., object]:
+    """For `run` and `fix`. Returns the function that adds more to their group."""
+    add = parser.add_argument_group("results").add_argument
+    add("--json", type=Path, metavar="FILE", help="default: MODEL.findings.json, under a new name")
+    add("--html", type=Path, metavar="FILE", help=_HTML)
+    return add
 
 
 def register(commands: argparse._SubParsersAction) -> None:
     parser = commands.add_parser("show", help="draw saved findings, with no GPU and no model")
     parser.add_argument("findings", type=Path, help="a JSON file that `run` wrote")
-    add_html_flag(parser.add_argument)
+    parser.add_argument("--html", type=Path, metavar="FILE", help=_HTML)
     parser.set_defaults(execute=execute)
 
 

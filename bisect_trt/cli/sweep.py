@@ -10,7 +10,7 @@ from pathlib import Path
 
 from bisect_trt.destinations import check_writable, is_stream, write_whole
 from bisect_trt.errors import InputError
-from bisect_trt.flags import at_least
+from bisect_trt.options import at_least
 
 
 def register(commands: argparse._SubParsersAction) -> None:

@@ -1,1 +1,93 @@
-"""From a model and its inputs to findings. `steps.py` holds the outline."""
+"""The method, numbered as in docs/search.md. Steps give facts, and only this file records them."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator
+from dataclasses import replace
+
+from bisect_trt.diagnose.classify import agreement, export
+from bisect_trt.diagnose.classify.saved_file import compare_with_copy, file_fault
+from bisect_trt.diagnose.divergence import find_wrong_values
+from bisect_trt.diagnose.explain import verdicts
+from bisect_trt.diagnose.fault import Circumstances, Fault
+from bisect_trt.diagnose.locate.good_model import study_good_model
+from bisect_trt.diagnose.problem import Problem
+from bisect_trt.diagnose.record import Record
+from bisect_trt.diagnose.reduce.bodies import look_inside
+from bisect_trt.diagnose.refusals import find_refusals
+from bisect_trt.diagnose.reproduce import shapes
+from bisect_trt.diagnose.reproduce.data import on_random_data
+from bisect_trt.diagnose.reproduce.engine_file import check_engine_file
+from bisect_trt.diagnose.reproduce.observe import Reproduction
+from bisect_trt.diagnose.reproduce.samples import check_types, reproduce
+from bisect_trt.diagnose.reproduce.whole_model import WholeModel
+from bisect_trt.errors import InconclusiveError, UnfitError
+from bisect_trt.experiment import Status
+from bisect_trt.trial import Context
+
+
+def diagnose(problem: Problem, context: Context, record: Record) -> WholeModel:
+    """Returns the model as it was run, with all that the reference has computed of it."""
+    model = WholeModel(context, problem)
+    try:
+        seen = reproduce(model)  # 1. Reproduce.
+        model, bad = seen[0].model, next((each for each in seen if each.bad), None)
+        record.set(covers=verdicts.covers(seen))
+        check_types(seen)
+        check_engine_file(bad or seen[0])
+        for fault in _search(bad, record) if bad else agreement.faults_despite(seen):
+            record.keep(fault)  # 6. Explain.
+        if record.faults:
+            record.conclude()
+        elif seen[0].observation.outcome.status is Status.BUILT:
+            record.close("inconclusive", *verdicts.only_built(context.engine))
+        else:
+            agreement.check(seen)
+            record.set(checklist=verdicts.checklist(seen[0]))
+            record.close("agree", verdicts.agree([context.engine]))
+    except (InconclusiveError, UnfitError) as stop:
+        record.cut_short(stop.problem, stop.next_step)
+    return model
+
+
+def _search(bad: Reproduction, record: Record) -> Iterator[Fault]:
+    if bad.observation.symptom:
+        export.compare_expected(bad)
+    elif bad.acceptable is False:
+        yield agreement.BeyondTolerance(bad.trial, "precision", seen=bad.observation.comparisons)
+        return
+
+    # Still 1: what the symptom depends on. Shapes, data, and how the file is saved.
+    bad, passing = shapes.smallest_failing_shape(bad)
+    tried_random, on_random = on_random_data(bad)
+    record.depends_on(by_shape := shapes.dependence_on_shape(bad, passing))
+    if bad.invalid:
+        yield replace(bad.invalid, shapes=by_shape)
+        return
+    base = compare_with_copy(bad.trial, bad.observation)
+    in_file = file_fault(bad.trial, bad.observation, base.cured_by)
+    in_file = replace(in_file, shapes=by_shape, rate=bad.rate)
+    yield from [in_file] * base.in_file
+    if base.trial is None:
+        return
+
+    inside = functools.partial(look_inside, diagnose=functools.partial(_aside, record))
+    about = Circumstances(study_good_model(base.trial, bad.model.problem), inside)
+    if not base.in_file:  # Or else all that was learnt is about the file's own fault.
+        unsteady = bad.rate is not None and bad.rate.wrong == bad.rate.trials
+        rate = None if unsteady else bad.rate
+        about = Circumstances(about.good, inside, rate, by_shape, on_random, tried_random, unsteady)
+    needs = () if base.in_file else in_file.cured_by
+    find = find_refusals if base.observation.outcome.failed else find_wrong_values
+    try:  # 2. Locate, 3. reduce, 4. prove and 5. classify, for one fault after another.
+        yield from (replace(f, cured_by=needs) for f in find(base.trial, base.observation, about))
+    except (InconclusiveError, UnfitError):
+        yield from [in_file] * bool(needs and not record.faults)
+        raise
+
+
+def _aside(record: Record, problem: Problem, context: Context) -> list[Fault]:
+    """A diagnosis of part of a model, which adds nothing to the main one's record."""
+    diagnose(problem, context.for_graph(problem.graph, own := Record(record.budget)), own)
+    return own.faults

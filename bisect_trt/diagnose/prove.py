@@ -12,7 +12,7 @@ import enum
 import itertools
 import math
 from collections.abc import Collection, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -20,13 +20,13 @@ from bisect_trt.diagnose.locate.stretches import is_faint
 from bisect_trt.graph import precision
 from bisect_trt.graph.index import spread
 from bisect_trt.graph.types import numpy_type
-from bisect_trt.numerics.compare import ENVELOPE_FACTOR, fits
+from bisect_trt.numerics.compare import fits
 from bisect_trt.numerics.distance import distance
 from bisect_trt.numerics.symptom import Match, Symptom
-from bisect_trt.trial.trial import Observation, Trial
+from bisect_trt.thresholds import ENVELOPE_FACTOR, SLIGHT_OFFSET, TELLING_FACTOR
+from bisect_trt.trial import Observation, Trial
 
 _SPLICE_ATTEMPTS = 3
-_SLIGHT = 2.0
 
 
 class Standing(enum.Enum):
@@ -38,8 +38,13 @@ class Standing(enum.Enum):
 
 @dataclass(frozen=True, eq=False)
 class Proof:
-    standing: Standing
+    """How some nodes stand to a trial's symptom, and the checks that showed it."""
+
+    trial: Trial
+    symptom: Symptom
+    nodes: frozenset[int]
     wrong_values: Mapping[str, np.ndarray]
+    standing: Standing = Standing.INNOCENT
     cured: Trial | None = None
     remaining: Symptom = field(default_factory=lambda: Symptom({}))
     affected: tuple[str, ...] = ()
@@ -61,75 +66,91 @@ def prove(
         trial.prefetch_other(lambda: _right_inputs(trial, nodes))
     trial.prefetch_other(lambda: without_fault(trial, nodes)[0])
     wrong, replay = _best_replay(trial, symptom, nodes, wrong, keep)
-    brought_back = [name for name in symptom.wrong if _contributes(symptom, replay, name)]
-    if not brought_back:
-        return Proof(Standing.INNOCENT, wrong)
-
-    same = {name for name, match in replay.each(symptom).items() if match is Match.SAME}
-    explained = {name for name in same if symptom.wrong[name].distinctive}
-    attempt = _cure(trial, nodes)
-    if attempt is None:
-        return Proof(Standing.UNTESTED, wrong, affected=tuple(brought_back), same_values=bool(same))
+    proof = _wrong_values_reproduce(Proof(trial, symptom, frozenset(nodes), wrong), replay)
+    if proof.standing is Standing.INNOCENT or (attempt := _cure(trial, nodes)) is None:
+        return proof
     cured, after, widened = attempt
-    remaining = {
-        name: still for name, still in after.symptom.wrong.items() if name in symptom.wrong
-    }
-    changes = after.each(symptom)
-    # Beside a larger fault, curing this one moves the outputs only a little.
-    affected = tuple(
-        name
-        for name in brought_back
-        if changes.get(name) is not Match.SAME or _offset(symptom, after, name) > _SLIGHT
-    )
-    if not affected:
-        return Proof(Standing.MASKED, wrong, cured, Symptom(remaining), tuple(brought_back))
+    proof = _right_values_cure(replace(proof, cured=cured, widened=widened), after)
+    if proof.standing is Standing.MASKED:
+        return proof
 
-    closest = replay
-    if remaining and not widened:
+    closest, same = replay, _same(symptom, replay)
+    if proof.remaining and not widened:
         closest = _fed_wrong(cured, wrong)
         same |= _brought_back_by_candidate(symptom, closest, after)
-        explained = {name for name in same if symptom.wrong[name].distinctive}
-        for name in explained.intersection(remaining, closest.tensors):
-            if _offset(symptom, replay, name) < 1 < _offset(symptom, closest, name):
-                del remaining[name]  # The user's build lacks that fault: our splice made it.
+        proof = _without_faults_of_the_splice(proof, same, replay, closest)
+    return _survives_right_inputs(proof, same, closest)
 
-    survives, upstream = None, False
-    in_part = any(_offset(symptom, closest, name) > 1 for name in explained)
-    if in_part or not explained.intersection(affected):
-        survives, upstream = _with_right_inputs(trial, symptom, nodes, affected, Symptom(remaining))
-    standing = Standing.CAUSE
-    if not explained.intersection(affected) and not survives:
-        standing = Standing.UNTESTED if survives is None else Standing.INNOCENT
-    same_values = bool(same.intersection(affected))
-    return Proof(
-        standing,
-        wrong,
-        cured,
-        Symptom(remaining),
-        affected,
-        widened,
-        same_values,
-        survives,
-        upstream,
+
+def _wrong_values_reproduce(proof: Proof, replay: Observation) -> Proof:
+    """Given to the reference, the nodes' wrong values must spoil some of the same outputs."""
+    symptom = proof.symptom
+    affected = tuple(name for name in symptom.wrong if _contributes(symptom, replay, name))
+    same = bool(_same(symptom, replay))
+    standing = Standing.UNTESTED if affected else Standing.INNOCENT
+    return replace(proof, standing=standing, affected=affected, same_values=same)
+
+
+def _right_values_cure(proof: Proof, after: Observation) -> Proof:
+    """Right values spliced in must move one of those. Beside a larger fault, that is a little."""
+    symptom, same = proof.symptom, _same(proof.symptom, after)
+    moved = (
+        n for n in proof.affected if n not in same or _offset(symptom, after, n) > SLIGHT_OFFSET
     )
+    proof = replace(proof, remaining=after.symptom.within(symptom))
+    if affected := tuple(moved):
+        return replace(proof, standing=Standing.CAUSE, affected=affected)
+    return replace(proof, standing=Standing.MASKED)
+
+
+def _without_faults_of_the_splice(
+    proof: Proof, same: set[str], replay: Observation, fed_wrong: Observation
+) -> Proof:
+    """Where the replay is the whole of an error, the user's build has no other fault."""
+    symptom, remaining = proof.symptom, dict(proof.remaining.wrong)
+    for name in _fingerprints(symptom, same).intersection(remaining, fed_wrong.tensors):
+        if _offset(symptom, replay, name) < 1 < _offset(symptom, fed_wrong, name):
+            del remaining[name]
+    return replace(proof, remaining=Symptom(remaining))
+
+
+def _survives_right_inputs(proof: Proof, same: set[str], closest: Observation) -> Proof:
+    """Needed where the wrong values are no fingerprint, or are only a part of the error."""
+    proof = replace(proof, same_values=bool(same.intersection(proof.affected)))
+    explained = _fingerprints(proof.symptom, same)
+    identified = not explained.isdisjoint(proof.affected)
+    if identified and all(_offset(proof.symptom, closest, name) <= 1 for name in explained):
+        return proof
+    survives, upstream = _with_right_inputs(proof)
+    if not identified and not survives:
+        proof = replace(
+            proof, standing=Standing.UNTESTED if survives is None else Standing.INNOCENT
+        )
+    return replace(proof, survives_right_inputs=survives, more_upstream=upstream)
+
+
+def _same(symptom: Symptom, seen: Observation) -> set[str]:
+    return {name for name, match in seen.each(symptom).items() if match is Match.SAME}
+
+
+def _fingerprints(symptom: Symptom, names: set[str]) -> set[str]:
+    return {name for name in names if symptom.wrong[name].distinctive}
 
 
 def _brought_back_by_candidate(
     symptom: Symptom, fed_wrong: Observation, cured: Observation
 ) -> set[str]:
     """With a second fault downstream, only the candidate itself can bring the symptom back."""
-    return {
-        name
-        for name, match in fed_wrong.each(symptom).items()
-        if match is Match.SAME
-        and _offset(symptom, fed_wrong, name) < _offset(symptom, cured, name) / 3
-    }
+    offsets = {name: _offset(symptom, fed_wrong, name) for name in _same(symptom, fed_wrong)}
+    return {n for n in offsets if offsets[n] < _offset(symptom, cured, n) / TELLING_FACTOR}
 
 
 def _contributes(symptom: Symptom, replay: Observation, name: str) -> bool:
     """One of several faint faults may not reach the threshold alone, yet be much of the error."""
     found, whole = replay.comparisons.get(name), symptom.wrong[name].comparison
-    return found is not None and (found.wrong or (found.right and found.error > whole.error / 3))
+    return found is not None and (
+        found.wrong or (found.right and found.error > whole.error / TELLING_FACTOR)
+    )
 
 
 def _offset(symptom: Symptom, observation: Observation, name: str) -> float:
@@ -252,22 +273,12 @@ def _right_inputs(trial: Trial, nodes: Collection[int]) -> Trial | None:
     return trial.splice(inputs) if inputs else trial
 
 
-def _with_right_inputs(
-    trial: Trial,
-    symptom: Symptom,
-    nodes: Collection[int],
-    affected: Collection[str],
-    remaining: Symptom,
-) -> tuple[bool | None, bool]:
+def _with_right_inputs(proof: Proof) -> tuple[bool | None, bool]:
     """Whether the fault outlives right values at the nodes' inputs, and whether these change it."""
-    fed = _right_inputs(trial, nodes)
-    if fed is trial:
+    fed, affected = _right_inputs(proof.trial, proof.nodes), proof.affected
+    if fed is proof.trial:
         return True, False
-    if fed is None or (observation := fed.observe()).outcome.failed:
+    if fed is None or (seen := fed.observe()).outcome.failed:
         return None, False
-    as_if_cured = observation.each(remaining)
-    survives = any(
-        name in observation.symptom.wrong and as_if_cured.get(name) is not Match.SAME
-        for name in affected
-    )
-    return survives, survives and any(_offset(symptom, observation, n) > 1 for n in affected)
+    survives = bool((seen.symptom.wrong.keys() & affected) - _same(proof.remaining, seen))
+    return survives, survives and any(_offset(proof.symptom, seen, n) > 1 for n in affected)

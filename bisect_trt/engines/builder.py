@@ -33,6 +33,8 @@ class Answer:
 
 
 class Builder:
+    """Private to the oracle, like the rest of this file."""
+
     def __init__(
         self, engine: Engine, journal: Journal | None = None, scratch: Path | None = None
     ) -> None:
@@ -102,7 +104,7 @@ class Builder:
 
 
 class Spare(Builder):
-    """A station with a thread of its own, for experiments that may be wanted next."""
+    """A builder with a thread of its own, for experiments that may be wanted next."""
 
     def __init__(self, engine: Engine, journal: Journal | None, scratch: Path | None) -> None:
         super().__init__(engine, journal, scratch)

@@ -15,18 +15,13 @@ from bisect_trt.engines.budget import Budget
 from bisect_trt.engines.complaints import reason_first
 from bisect_trt.engines.engine import Build
 from bisect_trt.engines.process import Reply, Worker, read_tensors
+from bisect_trt.engines.table import ENGINES
 from bisect_trt.engines.worker import wire
-from bisect_trt.errors import InconclusiveError, UnfitError, first_line
+from bisect_trt.errors import InconclusiveError, InstallError, first_line
 from bisect_trt.experiment import EngineInfo, Experiment, Layer, Outcome, Status
 from bisect_trt.graph.shape_inputs import could_be_shape
 from bisect_trt.graph.types import dimensions
 
-_ADAPTERS = {
-    "tensorrt": "tensorrt_adapter",
-    "tensorrt-rtx": "tensorrt_adapter",
-    "onnxruntime": "onnxruntime_adapter",
-    "onnxruntime-tensorrt": "onnxruntime_adapter",
-}
 _STAGE_ERRORS = {
     "parse": Status.PARSE_ERROR,
     "build": Status.BUILD_ERROR,
@@ -51,7 +46,7 @@ class WorkerEngine:
         self._share = 1.0
         self._last_build: Build | None = None
         self._builds = 0  # By the process that is running now.
-        adapter = f"bisect_trt.engines.worker.{_ADAPTERS[name]}"
+        adapter = f"bisect_trt.engines.worker.{ENGINES[name].adapter}"
         self._worker = Worker(python, adapter, scratch, log, engine=name)
         self._worker.send("describe")  # Starts up while the model loads.
 
@@ -66,11 +61,11 @@ class WorkerEngine:
         if reply.result is None:
             self._budget.check_time()
             cause = first_line(reply.error or reply.died or "it did not answer in time")
-            raise UnfitError(
+            raise InstallError(
                 f"{self._name} does not start under {self._python}: {cause}.",
                 "Run `bisect-trt doctor` to see what to install.",
             )
-        return EngineInfo(self._name, **reply.result)
+        return EngineInfo(self._name, **reply.result, kind=ENGINES[self._name])
 
     def build(self, build: Build) -> Outcome:
         self._last_build = dataclasses.replace(build, load_plan=None, save_plan=None)
@@ -106,7 +101,7 @@ class WorkerEngine:
             model=str(build.file or path),
             as_saved=build.file is not None,
             weights_folder=str(build.weights_folder),
-            config=dataclasses.asdict(experiment.config),
+            config=experiment.config.flat(),
             profiles=_profiles(build),
             precision_flag=build.precision_flag,
             float32_nodes=build.float32_nodes,

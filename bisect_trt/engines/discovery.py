@@ -5,9 +5,10 @@ from __future__ import annotations
 import json
 import subprocess
 
+from bisect_trt.engines.table import ENGINES
 from bisect_trt.errors import InputError, UnfitError
 
-_MODULES = {"tensorrt": "tensorrt", "tensorrt-rtx": "tensorrt_rtx"}
+_MODULES = {name: kind.module for name, kind in ENGINES.items() if kind.module}
 _PROBE = """
 import importlib.metadata as m, importlib.util as u, json, os, sys
 sys.path[:] = filter(None, sys.path)

@@ -5,7 +5,6 @@ Journals on users' disks are found by these keys, so what goes into one must not
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 import hashlib
 import json
@@ -81,8 +80,8 @@ def _read_digest(path: str, *version: int) -> str:
 
 def _settings(config: BuildConfig) -> dict[str, object]:
     """Only those that are set, so that a new setting changes no earlier key."""
-    unset = dataclasses.asdict(BuildConfig())
-    settings = {k: v for k, v in dataclasses.asdict(config).items() if v != unset[k]}
+    unset = BuildConfig().flat()
+    settings = {k: v for k, v in config.flat().items() if v != unset[k]}
     if config.plugins:
         settings["plugins"] = [file_digest(path) for path in config.plugins]
     if config.timing_cache:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass
 from pathlib import Path
 
 from bisect_trt.engines import keys
@@ -24,13 +23,6 @@ from bisect_trt.graph.weights import WeightFile, all_tensors, embed, external_fi
 _REMEMBERED_BYTES = 1 << 29
 
 
-@dataclass(frozen=True)
-class BuildEvent:
-    experiment: Experiment
-    outcome: Outcome
-    seconds: float
-
-
 class Engines:
     """One engine and one budget, shared by the oracles of any number of graphs.
 
@@ -45,11 +37,12 @@ class Engines:
         journal: Journal | None = None,
         scratch: Path | None = None,
         spares: Sequence[Engine] = (),
+        on_build: Callable[[Experiment, Outcome, float], None] = lambda *built: None,
     ) -> None:
         self.engine = engine
         self.budget = budget
         self.journal = journal
-        self.on_build: Callable[[BuildEvent], None] = lambda event: None
+        self._on_build = on_build
         self._main = Builder(engine, journal, scratch)
         self._spares = [Spare(spare, journal, scratch) for spare in spares]
         self._prefetched: dict[str, Future[Answer]] = {}
@@ -85,7 +78,7 @@ class Engines:
         if journal:
             journal.keep(key, answer.outcome)
         if answer.built:
-            self.on_build(BuildEvent(experiment, answer.outcome, answer.seconds))
+            self._on_build(experiment, answer.outcome, answer.seconds)
         return answer.outcome
 
     def prefetch(self, job: Job) -> None:
@@ -135,7 +128,7 @@ class Engines:
 
 
 class GraphOracle:
-    """Turns one graph's experiments into jobs for a bench."""
+    """Turns one graph's experiments into jobs for the engines."""
 
     def __init__(self, engines: Engines, graph: Graph, weights: WeightFile | None) -> None:
         self._engines = engines

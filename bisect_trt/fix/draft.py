@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import onnx
 
-from bisect_trt.diagnose.problem import Problem, Session
+from bisect_trt.diagnose.problem import Problem
 from bisect_trt.experiment import BuildConfig, Experiment
 from bisect_trt.findings import Finding
 from bisect_trt.fix.barriers import BARRIERS
@@ -21,6 +21,7 @@ from bisect_trt.graph.annotations import drop_annotations
 from bisect_trt.graph.index import Graph
 from bisect_trt.graph.types import dimensions, onnx_type_named
 from bisect_trt.numerics.evaluation import Fact
+from bisect_trt.session.start import Session
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,7 +34,7 @@ class Draft:
 
 class Drafter:
     def __init__(self, problem: Problem, session: Session, facts: Mapping[str, Fact]) -> None:
-        self._engine = session.engines.engine.info
+        self._engine = session.engine
         file = session.weight_file(problem.graph, "fixed.bin")
         self._convert = precision.weight_converter(problem.graph, file)
         self._ranks = {name: len(fact.shape) for name, fact in facts.items()}
@@ -76,7 +77,7 @@ class Drafter:
 
     def _apply(self, problem: Problem, remedy: Remedy) -> Problem | None:
         if remedy.kind == "setting":
-            config = dataclasses.replace(problem.config, **dict(remedy.setting))
+            config = problem.config.but(**dict(remedy.setting))
             return dataclasses.replace(problem, config=config)
         if remedy.kind == "profile":
             return dataclasses.replace(problem, profiles=remedy.profiles)

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator
 
 from bisect_trt.diagnose.prove import without_fault
 from bisect_trt.graph.index import Graph, spread
-from bisect_trt.trial.trial import Trial
+from bisect_trt.trial import Trial
 
 _RADII = (1, 2, 4, 8, 24)
 

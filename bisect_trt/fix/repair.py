@@ -7,8 +7,7 @@ from pathlib import Path
 
 from bisect_trt.diagnose.classify.overflows import forced_by_range
 from bisect_trt.diagnose.explain.describe import listing, measurements
-from bisect_trt.diagnose.explain.wording import engine_title
-from bisect_trt.diagnose.problem import Problem, Session
+from bisect_trt.diagnose.problem import Problem
 from bisect_trt.diagnose.record import Record
 from bisect_trt.diagnose.reproduce.whole_model import WholeModel
 from bisect_trt.errors import InconclusiveError
@@ -22,14 +21,14 @@ from bisect_trt.fix.verifier import Verifier
 from bisect_trt.fix.write import staged
 from bisect_trt.graph.load import prepare, read_model
 from bisect_trt.graph.types import PRECISION_TYPES
+from bisect_trt.session.start import Session
 
 _UNFINISHED = Fix("unverified", "The search for a fix did not end, so no model was written.")
 
 
-def repair(output: Path, problem: Problem, session: Session, record: Record) -> None:
+def repair(output: Path, model: WholeModel, session: Session, record: Record) -> None:
     record.set(fix=_UNFINISHED)
-    model = record.model or WholeModel(session.context(problem.graph, record), problem)
-    findings = record.findings().findings
+    problem, findings = model.problem, record.findings().findings
     in_model = (f for f in findings if f.kind in ("model", "export") and not f.cured_by)
     if beyond := next(in_model, None):
         summary = "The fault is in the model itself, so no equivalent model can avoid it."
@@ -37,7 +36,7 @@ def repair(output: Path, problem: Problem, session: Session, record: Record) -> 
         return
 
     record.step("check the original")
-    verifier = Verifier(model, session, record)
+    verifier = Verifier(model, session)
     trial = verifier.checks[0].trial
     _check_verifiable(problem, list(trial.expected.survey.gaps))
     drafter = Drafter(problem, session, trial.expected.facts)
@@ -84,7 +83,7 @@ def repair(output: Path, problem: Problem, session: Session, record: Record) -> 
 def _needs_converting(original: Result, session: Session, has_findings: bool) -> bool:
     """Where FP16 is no builder flag, the user has no way to the engine that was right but ours."""
     config = original.draft.config
-    by_us = config.precision and not session.engines.engine.info.lowers_by_flag(config)
+    by_us = config.precision and not session.engine.lowers_by_flag(config)
     return bool(by_us) and original.grade.status is Status.RAN and not has_findings
 
 
@@ -103,7 +102,7 @@ def _check_verifiable(problem: Problem, gaps: list[str]) -> None:
 
 
 def _nothing_to_do(original: Result, session: Session, has_findings: bool) -> Fix:
-    engine = session.engines.engine.info
+    engine = session.engine
     if original.grade.status is not Status.RAN:
         summary = f"The model builds as it is, but cannot be run: {engine.cannot_run}."
         return Fix("unverified", summary, next_step="Run this on a machine with an NVIDIA GPU.")
@@ -111,7 +110,7 @@ def _nothing_to_do(original: Result, session: Session, has_findings: bool) -> Fi
         return Fix(
             "not fixed", "The engine computes what the model says, so the model must change."
         )
-    return Fix("not needed", f"{engine_title(engine)} gets the model right. Nothing was written.")
+    return Fix("not needed", f"{engine.title} gets the model right. Nothing was written.")
 
 
 def _no_remedy(fix: Fix) -> Fix:
@@ -129,7 +128,7 @@ def _only_built(fix: Fix, result: Result, session: Session) -> Fix:
     return dataclasses.replace(
         fix,
         summary="A changed model builds, but cannot be verified here, so none was written: "
-        f"{session.engines.engine.info.cannot_run}.",
+        f"{session.engine.cannot_run}.",
         changes=tuple(map(str, result.draft.plan)),
         next_step="Run the same command on a machine with an NVIDIA GPU.",
     )

@@ -13,16 +13,16 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from bisect_trt.diagnose.problem import Session
+from bisect_trt.diagnose import diagnose
 from bisect_trt.diagnose.record import Record
 from bisect_trt.diagnose.reduce.minimal import minimal_subset
-from bisect_trt.diagnose.steps import diagnose
 from bisect_trt.experiment import Status
 from bisect_trt.findings import Attempt, Finding
 from bisect_trt.fix.draft import Draft, Drafter
 from bisect_trt.fix.remedy import Plan, Remedy, show_plan
 from bisect_trt.fix.suggest import remedies_for
 from bisect_trt.fix.verifier import Grade, Verifier
+from bisect_trt.session.start import Session
 
 _STAGES = (Status.PARSE_ERROR, Status.BUILD_ERROR, Status.START_ERROR, Status.RUN_ERROR)
 _MOST_DIAGNOSES = 4
@@ -89,7 +89,7 @@ class Search:
 
     def _tiers(self, base: Draft, findings: Sequence[Finding]) -> Iterator[list[Draft]]:
         """Each draft has one remedy for every finding: its next, or else its last."""
-        engine, trial = self._session.engines.engine.info, self._verifier.checks[0].trial
+        engine, trial = self._session.engine, self._verifier.checks[0].trial
         faults: list[Finding | None] = list(findings)
         if not findings or (self._forced and not base.plan):
             faults = [*(f for f in findings if f.cause not in ("overflow", "clamped constant"))]
@@ -164,17 +164,17 @@ class Search:
         problem = dataclasses.replace(
             base.draft.problem, samples=samples, good=None, engine_file=""
         )
-        aside = self._record.aside()
-        found = diagnose(problem, self._session, aside)
+        aside = Record(self._record.budget, parent=self._record)
+        diagnose(problem, self._session.context(problem.graph, aside), aside)
+        found = aside.findings()
         self._session.engines.budget.check_time()
         known = [_names(finding) for finding in before]
         if found.findings and all(_names(finding) in known for finding in found.findings):
             return None
         for fault in aside.faults if advanced else ():
-            if _names(fault.finding) not in known:
-                remark = f"Seen in the changed model: {show_plan(base.draft.plan)}."
-                number = self._record.add(fault, found.verdict)
-                self._record.amend(number, remarks=(remark, *fault.finding.remarks))
+            if _names(aside.finding(fault)) not in known:
+                after = show_plan(base.draft.plan)
+                self._record.keep(dataclasses.replace(fault, uncovered_by=after))
                 self._record.conclude()
         return self._from(base, found.findings, baseline)
 

@@ -5,9 +5,10 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Iterable, Sequence
 
+from bisect_trt.diagnose.classify.saved_file import stale_in
 from bisect_trt.diagnose.explain.describe import listing, show_shapes
+from bisect_trt.diagnose.explain.saved_file import remedy_of
 from bisect_trt.diagnose.problem import Problem
-from bisect_trt.diagnose.reproduce.baseline import remedy_of, stale_in
 from bisect_trt.diagnose.reproduce.shapes import other_profile
 from bisect_trt.experiment import EngineInfo, Span
 from bisect_trt.findings import FileChange, Finding
@@ -17,7 +18,7 @@ from bisect_trt.fix.remedy import Remedy
 from bisect_trt.fix.rewrites import registry
 from bisect_trt.graph.annotations import annotated
 from bisect_trt.graph.index import Graph, all_nodes
-from bisect_trt.trial.trial import Trial
+from bisect_trt.trial import Trial
 
 Tiers = list[list[Remedy]]
 _MOST_BARRIER_PLACES = 4
@@ -116,14 +117,12 @@ def _inner_tensors(graph: Graph, finding: Finding) -> list[str]:
 
 
 def _settings(problem: Problem, engine: EngineInfo) -> list[Remedy]:
-    if not engine.name.endswith(("tensorrt", "-rtx")):
-        return []
     remedies = [
         Remedy("setting", how=f"at optimisation level {n}", setting=(("optimization_level", n),))
         for n in _OPTIMIZATION_LEVELS
-        if n != problem.config.optimization_level
+        if "level" in engine.kind.tunable and n != problem.config.flat()["optimization_level"]
     ]
-    if problem.config.tf32 and engine.name == "tensorrt":
+    if problem.config.tf32 and "tf32" in engine.kind.tunable:
         remedies.append(Remedy("setting", how="without TF32", setting=(("tf32", False),)))
     return remedies
 

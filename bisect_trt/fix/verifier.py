@@ -7,25 +7,24 @@ import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from bisect_trt.diagnose.classify.agreement import NOTABLE_ERROR
-from bisect_trt.diagnose.classify.number_formats import ruined
+from bisect_trt.diagnose.classify.lost_digits import ruined
 from bisect_trt.diagnose.explain.describe import listing
-from bisect_trt.diagnose.problem import Session
-from bisect_trt.diagnose.record import Record
-from bisect_trt.diagnose.reproduce.interface import interface_of
-from bisect_trt.diagnose.reproduce.invented import dropped, leave_profile
-from bisect_trt.diagnose.reproduce.observe import Setup, setups, trial_of
-from bisect_trt.diagnose.reproduce.whole_model import WholeModel, holds
+from bisect_trt.diagnose.explain.notes import dropped
+from bisect_trt.diagnose.reproduce.invented import keeping_ties, without_profile
+from bisect_trt.diagnose.reproduce.samples import setups
+from bisect_trt.diagnose.reproduce.whole_model import Setup, WholeModel, holds
 from bisect_trt.errors import InconclusiveError, first_line
 from bisect_trt.experiment import Experiment, Oracle, Outcome, Status
 from bisect_trt.findings import Rate
 from bisect_trt.fix.draft import Draft
 from bisect_trt.fix.perturb import perturbed
 from bisect_trt.inputs.bind import Sample
+from bisect_trt.inputs.interface import interface_of
 from bisect_trt.numerics.compare import Comparison
 from bisect_trt.report.text import number
-from bisect_trt.trial import repeats as flaky
-from bisect_trt.trial.trial import Trial
+from bisect_trt.session.start import Session
+from bisect_trt.thresholds import NOTABLE_ERROR
+from bisect_trt.trial import Repeats, Trial, flaky
 
 _PERTURBATIONS = 2
 _NOT_THE_DRAFTS_FAULT = (Status.OUT_OF_MEMORY, Status.HARNESS_ERROR)
@@ -52,21 +51,20 @@ class Grade:
 
 
 class Verifier:
-    def __init__(self, model: WholeModel, session: Session, record: Record) -> None:
-        self._model = model
+    """Runs drafts on the user's samples, the profiles' bounds and inputs near them."""
+
+    def __init__(self, model: WholeModel, session: Session) -> None:
+        self._model = keeping_ties(model)
         self._engines = session.engines
         self._oracles: dict[Draft, Oracle] = {}
         self._ruined: set[str] = set()  # Outputs that rounding alone ruins in the original.
-        self._repeats = {"run": 1, "build": 1}
-        self._record = record
+        self._repeats = Repeats()
         self.checks = self._checks()
 
     def expect(self, rates: Sequence[Rate]) -> None:
         """A fault that came and went has to stay away for as long as it takes to be sure."""
         for rate in rates:
-            self._repeats[rate.varies] = max(
-                self._repeats[rate.varies], flaky.repeats_to_pass(rate)
-            )
+            self._repeats = self._repeats.after(rate)
 
     def begin(self) -> tuple[Draft, Grade]:
         """Grades the model as it is, and adds inputs near the one that it fails on."""
@@ -76,7 +74,8 @@ class Verifier:
         grade = self.full(original)
         if grade.check and grade.status not in (Status.RAN, Status.BUILT):
             setup, outcome = grade.check.setup, grade.check.trial.attempt()
-            if leave_profile(self._model, setup.sample, setup.profile, outcome, self._record):
+            if other := without_profile(self._model, setup, outcome):
+                self._model = other
                 self.checks = self._checks()
                 return self.begin()
         if self._model.problem.judge is None and self.checks[0].trial.expected.low_precision:
@@ -88,15 +87,14 @@ class Verifier:
             if feeds := perturbed(near.sample.feeds, slots, seed):
                 sample = Sample(f"{near.sample.label} perturbed ({seed + 1})", feeds)
                 if refusal := self._model.refusal(feeds):
-                    self._record.note(dropped(sample, refusal))
+                    self._model.listener.note(dropped(sample, refusal))
                     continue
                 setup = dataclasses.replace(near, sample=sample, origin=near.sample)
-                self.checks.append(Check(setup, trial_of(self._model, setup), given=False))
+                self.checks.append(Check(setup, self._model.trial_of(setup), given=False))
         return original, grade
 
     def prefetch(self, draft: Draft) -> None:
-        context = dataclasses.replace(self._model.context, oracle=self._oracle(draft))
-        context.prefetch(lambda: self._experiment(draft, self.checks[0]))
+        self._oracle(draft).prefetch(lambda: self._experiment(draft, self.checks[0]))
 
     def first(self, draft: Draft) -> Grade:
         """Only the check that failed last, which is the likeliest to fail again."""
@@ -115,8 +113,8 @@ class Verifier:
 
     def _checks(self) -> list[Check]:
         return [
-            Check(setup, trial_of(self._model, setup), setup.origin is None)
-            for setup in setups(self._model, self._record)
+            Check(setup, self._model.trial_of(setup), setup.origin is None)
+            for setup in setups(self._model)
             if setup.origin is None or not self._model.refusal(setup.sample.feeds)
         ]
 
@@ -127,9 +125,9 @@ class Verifier:
             experiment = self._experiment(draft, check)
             if experiment is None and not check.given:
                 continue
-            self._model.context.saw("")
+            self._model.listener.saw("")
             grade = self._sit(draft, check, experiment)
-            self._model.context.saw(grade.objection or "right" * bool(grade.outputs))
+            self._model.listener.saw(grade.objection or "right" * bool(grade.outputs))
             if not grade.passed:
                 self.checks.insert(0, self.checks.pop(self.checks.index(check)))
                 return dataclasses.replace(grade, check=check)
@@ -176,8 +174,8 @@ class Verifier:
         yield first
         if first.status is not Status.RAN:
             return
-        runs = max(self._repeats["run"], flaky.runs_to_agree(trial, first))
-        for build, run in itertools.product(range(self._repeats["build"]), range(runs)):
+        runs = max(self._repeats.runs, flaky.runs_to_agree(trial, first))
+        for build, run in itertools.product(range(self._repeats.builds), range(runs)):
             again = oracle(dataclasses.replace(experiment, build_repeat=build, run_repeat=run))
             if again.failed or not flaky.same_outcome(first, again):
                 yield again

@@ -5,13 +5,15 @@ from __future__ import annotations
 import re
 import shlex
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from bisect_trt.errors import InputError
 from bisect_trt.experiment import BuildConfig
+from bisect_trt.options import DEFAULTS, FLAGS
 
-# These change what trtexec prints, saves or times, and never the numbers.
+# These change what trtexec prints, saves or times, and never the numbers. Our profiles follow the
+# order of the shape flags, which --profile only numbers.
 _HARMLESS = frozenset(
     """onnx saveEngine verbose iterations warmUp duration sleepTime idleTime avgRuns
     percentile streams infStreams threads useSpinWait noDataTransfers useCudaGraph
@@ -19,7 +21,7 @@ _HARMLESS = frozenset(
     exportTimes exportOutput exportProfile exportLayerInfo profilingVerbosity nvtxMode
     separateProfileRun skipInference buildOnly explicitBatch monitorMemory tempdir
     useProfile dumpRawBindingsToFile runtimeCacheFile dumpOptimizationProfile
-    timeDeserialize useGpu""".split()
+    timeDeserialize useGpu profile""".split()
 )
 _REFUSED = {
     "int8": "implicit INT8 picks its own scales, so no reference can follow it",
@@ -27,14 +29,6 @@ _REFUSED = {
     "best": "it includes implicit INT8, whose scales no reference can follow",
     "useDLACore": "building for the DLA is not supported",
 }
-_SWITCHES = {"noTF32": "no_tf32", "stronglyTyped": "strongly_typed", "fp16": "fp16", "bf16": "bf16"}
-_SHAPES = {
-    "minShapes": "min_shapes",
-    "optShapes": "opt_shapes",
-    "maxShapes": "max_shapes",
-    "shapes": "shapes",
-}
-_UNITS = {"b": 1, "k": 1 << 10, "m": 1 << 20, "g": 1 << 30}
 
 
 @dataclass
@@ -42,14 +36,6 @@ class TrtexecCommand:
     options: dict[str, Any] = field(default_factory=dict)  # By the names of our own flags.
     unhonoured: list[str] = field(default_factory=list)
     needs_quantizers: bool = False  # `--int8` is harmless if the model holds its own scales.
-
-
-def parse_size(text: str) -> int:
-    """Bytes. A bare number is MiB, as in trtexec."""
-    found = re.fullmatch(r"(\d+(?:\.\d+)?)\s*(?:([bkmg])(?:i?b)?)?", text.strip().lower())
-    if found is None:
-        raise InputError(f"Cannot read the size '{text}'.", "Write it as 4096, 4096M or 4G.")
-    return int(float(found[1]) * _UNITS[found[2] or "m"])
 
 
 def parse_trtexec(line: str) -> TrtexecCommand:
@@ -96,46 +82,41 @@ def _honour(command: TrtexecCommand, name: str, value: str) -> bool:
         command.needs_quantizers = command.needs_quantizers or name == "int8"
     elif name in _REFUSED:
         raise refuse(name)
-    elif name in _SWITCHES:
-        options[_SWITCHES[name]] = True
-    elif name in _SHAPES:
-        options.setdefault(_SHAPES[name], []).append(value)
-    elif name in ("plugins", "staticPlugins"):
-        options.setdefault("plugins", []).extend(value.split(","))
-    elif name == "builderOptimizationLevel" and value.isdecimal():
-        options["optimization_level"] = int(value)
-    elif name == "workspace" or (name == "memPoolSize" and re.fullmatch(r"workspace:[^,]+", value)):
-        options["workspace"] = value.removeprefix("workspace:")
-    elif name == "timingCacheFile":
-        options["timing_cache"] = value
-    elif name == "loadEngine":
-        options["engine"] = value
     elif name == "loadInputs":
         entries = re.findall(r"('[^']+'|.+?):((?:[A-Za-z]:[\\/])?[^,:]+)(?:,|$)", value)
         options["inputs"] = [f"{key.strip(chr(39))}={path}" for key, path in entries]
-    elif name == "sparsity" and value in ("enable", "disable"):
-        options["sparse_weights"] = value == "enable"
     elif name in ("inputIOFormats", "outputIOFormats"):
         return set(value.split(",")) == {"fp32:chw"}
-    else:
-        # Our profiles follow the order of the shape flags, which --profile only numbers.
-        return name in _HARMLESS or name == "profile" or (name, value) == ("device", "0")
+    elif name not in _HARMLESS and (name, value) not in (("device", "0"), ("sparsity", "disable")):
+        return _take(options, f"--{name}={value}" if value else f"--{name}")
     return True
+
+
+def _take(options: dict[str, Any], given: str) -> bool:
+    """By the spellings in the table of flags. A value with commas in it is a list."""
+    for name, flag in FLAGS.items():
+        for spelling in flag.trtexec.split():
+            value = "([0-9]+)" if flag.read is int else "([^,]+)" if flag.size else "(.+)"
+            if found := re.fullmatch(spelling.format(value), given):
+                if DEFAULTS[name] != ():
+                    options[name] = flag.read(found[1]) if found.groups() else True
+                else:
+                    listed = [found[1]] if "SHAPES" in flag.usage else found[1].split(",")
+                    options.setdefault(name, []).extend(listed)
+                return True
+    return False
 
 
 def show_shapes(shapes: Mapping[str, Sequence[int]]) -> str:
     return ",".join(f"{name}:{'x'.join(map(str, shape))}" for name, shape in shapes.items())
 
 
-def show_config(config: BuildConfig) -> list[str]:
-    level, workspace = config.optimization_level, config.workspace_bytes
-    asked = {
-        f"--{config.precision}": config.precision,
-        "--stronglyTyped": config.strongly_typed,
-        "--noTF32": not config.tf32,
-        f"--builderOptimizationLevel={level}": level is not None,
-        f"--memPoolSize=workspace:{(workspace or 0) >> 20}": workspace,
-        "--sparsity=enable": config.sparse_weights,
-    }
-    flags = [flag for flag, on in asked.items() if on]
-    return flags + [f"--staticPlugins={plugin}" for plugin in config.plugins]
+def show_config(config: BuildConfig, polygraphy: bool = False) -> list[str]:
+    """As trtexec spells it, or as Polygraphy does. A timing cache holds for one machine only."""
+    words = ["--tf32"] * (polygraphy and config.tf32)
+    for name, value in replace(config, timing_cache="").flags().items():
+        flag = FLAGS[name]
+        for item in value if isinstance(value, tuple) else [value]:
+            spelt = flag.polygraphy.split() if polygraphy else flag.trtexec.split()[:1]
+            words += [w.format(item >> 20 if flag.size and not polygraphy else item) for w in spelt]
+    return words

@@ -11,14 +11,7 @@ import numpy as np
 from bisect_trt.numerics.distance import distance, misplaced
 from bisect_trt.numerics.envelope import Envelope
 from bisect_trt.numerics.rounding import MANTISSA_BITS, convert, is_float
-
-# Healthy engines lie at 0.4 to 1.8 times the envelope, and real faults at several hundred.
-ENVELOPE_FACTOR = 10.0
-# An error that is only just over the threshold may be rounding that the envelope underrates.
-CLEAR_EXCESS = 2.0
-_PUSH_FACTOR = 1.5
-# An error this large is no agreement, even where rounding could explain it.
-BLIND_ERROR = 0.2
+from bisect_trt.thresholds import BLIND_ERROR, ENVELOPE_FACTOR, PUSHED_MARGIN
 
 
 class State(enum.Enum):
@@ -120,8 +113,8 @@ def _floats(
 
     worst_noise = max(envelope.worst, 0.5 * 2.0**-bits)
     excess = max(
-        apart.bulk / max(ENVELOPE_FACTOR * noise, _PUSH_FACTOR * envelope.pushed_bulk),
-        apart.worst / max(ENVELOPE_FACTOR * worst_noise, _PUSH_FACTOR * envelope.pushed_worst),
+        apart.bulk / max(ENVELOPE_FACTOR * noise, PUSHED_MARGIN * envelope.pushed_bulk),
+        apart.worst / max(ENVELOPE_FACTOR * worst_noise, PUSHED_MARGIN * envelope.pushed_worst),
     )
     if excess > 1:
         return Comparison(State.VALUES, apart.bulk, noise, excess)

@@ -7,8 +7,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from bisect_trt.thresholds import MASK_MAGNITUDE
+
 _CHUNK = 1 << 18
-_MASK_MAGNITUDE = 1e4
 _TINY = 1e-30
 
 
@@ -27,7 +28,7 @@ def typical_magnitude(reference: np.ndarray) -> float:
     if not sample.any():
         sample = np.abs(flat[flat != 0][:_CHUNK].astype(np.float64))
     sample = sample[np.isfinite(sample)]
-    ordinary = sample[sample < _MASK_MAGNITUDE]
+    ordinary = sample[sample < MASK_MAGNITUDE]
     if np.count_nonzero(ordinary) * 20 > sample.size:
         sample = ordinary
     with np.errstate(over="ignore"):

@@ -20,7 +20,7 @@ class Fact:
     dtype: str
     values: Shape | None = None  # If it is a few integers, as a shape is.
     peak: float = 0.0  # The largest finite magnitude, when ranges were asked for.
-    noise: float = 0.0  # Its envelope's bulk, when ranges and trials were.
+    noise: float = 0.0  # Its envelope's bulk, when ranges and rounded runs were.
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ class Evaluation:
 
 @dataclass(frozen=True)
 class Question:
-    trials: int = 0  # Perturbed runs for the envelope.
+    rounded_runs: int = 0  # For the envelope.
     narrow: bool = False  # Hold every result to its own number format, range included.
     ranges: bool = False
 

@@ -12,8 +12,7 @@ import numpy as np
 from bisect_trt.numerics.compare import Comparison, State
 from bisect_trt.numerics.distance import element_errors
 from bisect_trt.numerics.rounding import is_float
-
-_SAME_WITHIN = 0.3
+from bisect_trt.thresholds import ENVELOPE_FACTOR, SAME_WITHIN
 
 
 class Match(enum.Enum):
@@ -34,6 +33,15 @@ class WrongTensor:
         """Wrong floats are a fingerprint of their cause. NaN or a flipped label is not."""
         return self.comparison.state is State.VALUES and is_float(self.expected.dtype)
 
+    @property
+    def mask(self) -> np.ndarray:
+        """The elements that are wrong."""
+        if not is_float(self.expected.dtype):
+            return np.asarray(self.expected != self.actual)
+        errors = np.abs(element_errors(self.expected, self.actual))
+        threshold = min(3 * ENVELOPE_FACTOR * self.comparison.noise, errors.max() / 2)
+        return (errors > threshold).reshape(self.expected.shape)
+
     def match(self, actual: np.ndarray, comparison: Comparison) -> Match:
         if comparison.right:
             return Match.GONE
@@ -43,20 +51,20 @@ class WrongTensor:
             return Match.SAME
         if not is_float(self.expected.dtype):
             moved = np.count_nonzero(actual != self.actual)
-            same = moved <= _SAME_WITHIN * np.count_nonzero(self.actual != self.expected)
+            same = moved <= SAME_WITHIN * np.count_nonzero(self.actual != self.expected)
             return Match.SAME if same else Match.CHANGED
 
         before = element_errors(self.expected, self.actual)
         after = element_errors(self.expected, actual)
         was, now = np.isinf(before), np.isinf(after)
-        if np.count_nonzero(was != now) > _SAME_WITHIN * np.count_nonzero(was):
+        if np.count_nonzero(was != now) > SAME_WITHIN * np.count_nonzero(was):
             return Match.CHANGED
         if was.any():
             return Match.SAME
         # Only where the fault shows: elsewhere a million roundings could outweigh one element.
         shows = np.maximum(np.abs(before), np.abs(after)) > 0.1 * np.abs(before).max()
         old, new = before[shows].astype(np.float64), after[shows].astype(np.float64)
-        same = np.linalg.norm(new - old) <= _SAME_WITHIN * np.linalg.norm(old)
+        same = np.linalg.norm(new - old) <= SAME_WITHIN * np.linalg.norm(old)
         return Match.SAME if same else Match.CHANGED
 
 
@@ -68,6 +76,10 @@ class Symptom:
 
     def __bool__(self) -> bool:
         return bool(self.wrong)
+
+    def within(self, other: Symptom) -> Symptom:
+        """Only the outputs that are wrong in the other too."""
+        return Symptom({name: wrong for name, wrong in self.wrong.items() if name in other.wrong})
 
     def each(
         self, tensors: Mapping[str, np.ndarray], comparisons: Mapping[str, Comparison]

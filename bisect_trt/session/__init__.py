@@ -1,1 +1,62 @@
-"""One run, from flags to findings: loading, starting the engines, and `doctor`."""
+"""One run, from flags to findings: the diagnosis, and what is done with it."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable
+from pathlib import Path
+
+from bisect_trt.diagnose.explain.pictures import illustrate
+from bisect_trt.diagnose.record import Record
+from bisect_trt.diagnose.reproduce.whole_model import WholeModel
+from bisect_trt.engines.keys import file_digest
+from bisect_trt.errors import BisectError, InconclusiveError
+from bisect_trt.findings import Findings
+from bisect_trt.options import Request
+from bisect_trt.scratch import scratch_folder
+from bisect_trt.session.load import NOTHING_GIVEN, Given, for_engine, read_problem
+from bisect_trt.session.start import Session, start_sessions
+from bisect_trt.session.versions import diagnose_under_each
+
+Afterwards = Callable[[WholeModel, Session, Record], None]
+
+
+def investigate(
+    request: Request,
+    record: Record,
+    log: Path | None = None,
+    afterwards: Afterwards | None = None,
+    saved: Findings | None = None,
+    given: Given = NOTHING_GIVEN,
+    full_pictures: bool = False,
+) -> Findings:
+    """`afterwards` runs while the engines are still up. `saved` stands in for the diagnosis."""
+    notes: list[str] = []
+    with scratch_folder() as scratch, contextlib.ExitStack() as stack:
+        try:  # The engines start while the model loads, but an error in the model is told first.
+            sessions = start_sessions(request, record, scratch, stack, log, given.candidate)
+        except BisectError:
+            read_problem(request, scratch, notes, given)
+            raise
+        session, problem = sessions[0], read_problem(request, scratch, notes, given)
+        problem = for_engine(problem, session.engine, notes, record)
+        named = {"path": str(request.model), "sha256": file_digest(request.model)}
+        record.set(model={**named, "nodes": str(len(problem.graph.nodes))})
+        record.set(flags=request.flags(saved=True), notes=tuple(dict.fromkeys(notes)))
+        try:
+            if saved is None:
+                model, session = diagnose_under_each(problem, sessions, record)
+            else:
+                record.adopt(saved)
+                record.set(environment=session.environment())
+                model = WholeModel(session.context(problem.graph, record), problem)
+            if afterwards is not None:
+                afterwards(model, session, record)
+            with contextlib.suppress(InconclusiveError):  # The verdict stands without them.
+                illustrate(record, full_pictures)
+        except InconclusiveError as stop:
+            record.cut_short(stop.problem, stop.next_step)
+    for store in (each.engines.journal.store for each in sessions if each.engines.journal):
+        if store.trouble:
+            record.note(f"The journal in {store.folder} is incomplete: {store.trouble}.")
+    return record.findings()

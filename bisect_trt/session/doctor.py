@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import sys
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from bisect_trt.diagnose.record import Record
@@ -12,10 +13,11 @@ from bisect_trt.diagnose.reproduce.canary import check_engine_works
 from bisect_trt.engines.budget import Budget
 from bisect_trt.engines.discovery import INSTALL_TENSORRT, packages_of, tensorrt_flavours
 from bisect_trt.engines.worker.gpu import describe_gpu
-from bisect_trt.errors import BisectError
+from bisect_trt.errors import BisectError, InstallError
 from bisect_trt.experiment import Status
-from bisect_trt.request import Request
-from bisect_trt.session.start import equip
+from bisect_trt.options import Request
+from bisect_trt.scratch import scratch_folder
+from bisect_trt.session.start import start_sessions
 
 _TINY_MODEL_SECONDS = 120.0
 
@@ -64,24 +66,18 @@ def checkup(python: str) -> Iterator[Check]:
 
 
 def _try(subject: str, candidate: str, python: str, reference: str = "cpu") -> Check:
-    budget = Budget(build_timeout=_TINY_MODEL_SECONDS)
-    optional = reference == "cuda"
+    record, optional = Record(Budget(build_timeout=_TINY_MODEL_SECONDS)), reference == "cuda"
+    asked = Request(Path(), candidate=candidate, reference=reference, python=[python], workers=1)
     try:
-        request = Request(
-            Path(), candidate=candidate, reference=reference, workers=1, no_journal=True
-        )
-        with equip(request, budget) as equipment:
-            session = equipment.session(python)
-            status = check_engine_works(session, None, Record(budget))
-            version = session.engines.engine.info.version
-            providers = ", ".join(equipment.reference.describe()["providers"])
+        with scratch_folder() as scratch, contextlib.ExitStack() as stack:
+            (session,) = start_sessions(replace(asked, no_journal=True), record, scratch, stack)
+            status, version = check_engine_works(session.context, record), session.engine.version
     except BisectError as error:
         if optional:
             advice = "Only --reference cuda needs it: `pip install 'onnxruntime-gpu[cuda,cudnn]'`."
             return Check(subject, False, f"not usable. {advice}", optional)
-        advice = "" if "doctor" in error.next_step else error.next_step
+        advice = "" if isinstance(error, InstallError) else error.next_step
         return Check(subject, False, f"{error.problem} {advice or 'Install it again.'}")
     if status is Status.BUILT:
         return Check(subject, False, f"{version} parses and builds, but running needs a GPU.")
-    listed = f" (it lists {providers})" if candidate == "onnxruntime" and not optional else ""
-    return Check(subject, True, f"{version} runs a tiny model correctly{listed}", optional)
+    return Check(subject, True, f"{version} runs a tiny model correctly", optional)

@@ -3,28 +3,45 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Sequence
 from pathlib import Path
 
-from bisect_trt.diagnose.locate.good_model import check_same_inputs
-from bisect_trt.diagnose.problem import NOTHING_GIVEN, Given, Problem
-from bisect_trt.diagnose.reproduce.interface import (
+from bisect_trt.diagnose.explain.describe import listing
+from bisect_trt.diagnose.problem import Judge, Problem
+from bisect_trt.diagnose.record import Record
+from bisect_trt.diagnose.reproduce.whole_model import with_values
+from bisect_trt.engines.custom import Candidate
+from bisect_trt.errors import InputError
+from bisect_trt.experiment import BuildConfig, EngineInfo, Profile, Shape
+from bisect_trt.graph.index import Graph
+from bisect_trt.graph.load import prepare, read_model
+from bisect_trt.inputs.bind import Interface, Sample, bind, load_expected, load_samples
+from bisect_trt.inputs.conform import show_shape
+from bisect_trt.inputs.files import Stored
+from bisect_trt.inputs.generate import random_feeds
+from bisect_trt.inputs.interface import (
     apply_profiles,
     check_profiles,
     covering_profile,
     interface_of,
 )
-from bisect_trt.diagnose.reproduce.whole_model import with_values
-from bisect_trt.errors import InputError
-from bisect_trt.experiment import BuildConfig, Profile, Shape
-from bisect_trt.graph.index import Graph
-from bisect_trt.graph.load import prepare, read_model
-from bisect_trt.inputs.bind import Interface, Sample, bind, load_expected, load_samples
-from bisect_trt.inputs.conform import show_shape
-from bisect_trt.inputs.generate import random_feeds
 from bisect_trt.inputs.shapes import ShapeFlags, parse_shapes, read_profiles
-from bisect_trt.inputs.trtexec import TrtexecCommand, parse_size, parse_trtexec, refuse
+from bisect_trt.inputs.trtexec import TrtexecCommand, parse_trtexec, refuse
 from bisect_trt.numerics.compare import Tolerance
-from bisect_trt.request import Request
+from bisect_trt.options import Request, flag_of
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Given:
+    """What a caller in Python hands over that no flag can name."""
+
+    samples: Sequence[Sequence[Stored]] = ()
+    expected: Sequence[Stored] = ()
+    judge: Judge | None = None
+    candidate: Candidate | None = None
+
+
+NOTHING_GIVEN = Given()
 
 
 def read_problem(
@@ -39,7 +56,10 @@ def read_problem(
     good = None
     if request.good is not None:
         good = _load(request.good, request, scratch, [])[0]
-        check_same_inputs(graph, good)
+        types = [[v.type.tensor_type.elem_type for v in g.inputs.values()] for g in (graph, good)]
+        if types[0] != types[1]:
+            other = "The --good model does not take the same inputs as the model."
+            raise InputError(other, "Give another export of the same network.")
 
     interface = interface_of(graph)
     check_profiles(interface, profiles)
@@ -50,7 +70,7 @@ def read_problem(
     judge = given.judge
     if judge is None and (request.atol is not None or request.rtol is not None):
         judge = Tolerance(request.atol or 0.0, request.rtol or 0.0)
-    engine_file = _existing(request.engine, "engine") if request.engine else ""
+    engine_file = _existing(request.engine, "engine")
     return Problem(
         graph,
         samples,
@@ -63,6 +83,26 @@ def read_problem(
         covering=bool(covering),
         shapes=shapes,
     )
+
+
+def for_engine(problem: Problem, engine: EngineInfo, notes: list[str], record: Record) -> Problem:
+    """Adds the flags that this candidate has no counterpart for."""
+    config, kind = problem.config, engine.kind
+    if problem.engine_file and not engine.saves_plans:
+        raise InputError(
+            "--engine needs TensorRT itself as the candidate.", "Leave out --candidate."
+        )
+    if config.provider_options and not kind.is_provider:
+        raise InputError("--provider-option needs --candidate onnxruntime-tensorrt.", "Add that.")
+    lacking = [flag_of(name) for name in kind.lacks if name in config.flags()]
+    lacking += ["every profile but the first"] * (kind.is_provider and len(problem.profiles) > 1)
+    if unhonoured := (*problem.unhonoured, *lacking):
+        record.warn(f"Could not honour {listing(unhonoured, 12)}.")
+    if config.precision:
+        by_flag = engine.lowers_by_flag(config)
+        how = "set the builder flag" if by_flag else "converted the model, all but its interface"
+        notes.append(f"--{config.precision} {how}. The reference runs the FP32 original.")
+    return dataclasses.replace(problem, unhonoured=unhonoured)
 
 
 def _with_trtexec(request: Request, command: TrtexecCommand) -> Request:
@@ -83,21 +123,17 @@ def _config(request: Request) -> BuildConfig:
         precision="fp16" if request.fp16 else "bf16" if request.bf16 else "",
         tf32=not request.no_tf32,
         strongly_typed=request.strongly_typed,
-        optimization_level=request.optimization_level,
-        workspace_bytes=parse_size(request.workspace) if request.workspace else None,
-        sparse_weights=request.sparse_weights,
-        timing_cache=_existing(request.timing_cache, "timing cache")
-        if request.timing_cache
-        else "",
+        settings=request.settings(),
+        timing_cache=_existing(request.timing_cache, "timing cache"),
         plugins=tuple(_existing(path, "plugin library") for path in request.plugins),
         provider_options=tuple((key, value) for key, _, value in options),
     )
 
 
-def _existing(path: str, what: str) -> str:
-    if not Path(path).is_file():
+def _existing(path: str | None, what: str) -> str:
+    if path and not Path(path).is_file():
         raise InputError(f"The {what} {path} does not exist.", "Check the path.")
-    return str(Path(path).resolve())
+    return str(Path(path).resolve()) if path else ""
 
 
 def _load(

@@ -1,4 +1,4 @@
-"""Starts the real engines, and sees that no process or scratch file outlives them."""
+"""Starts the real engines, and sees that no process outlives them."""
 
 from __future__ import annotations
 
@@ -7,14 +7,14 @@ import functools
 import os
 import platform
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
 import onnx
 
 import bisect_trt
-from bisect_trt.diagnose.problem import Problem, Session
+from bisect_trt.diagnose.record import Record
 from bisect_trt.engines.budget import DEFAULT_BUILD_TIMEOUT, Budget
 from bisect_trt.engines.candidate import WorkerEngine
 from bisect_trt.engines.capacity import workers_that_fit
@@ -25,77 +25,49 @@ from bisect_trt.engines.keys import digest_of
 from bisect_trt.engines.oracle import Engines
 from bisect_trt.engines.reference.remote import RemoteReference
 from bisect_trt.engines.store import Store
-from bisect_trt.errors import InputError
+from bisect_trt.engines.table import ENGINES
 from bisect_trt.experiment import EngineInfo
-from bisect_trt.inputs.trtexec import parse_size
-from bisect_trt.request import Request
-from bisect_trt.scratch import scratch_folder
-from bisect_trt.trial.context import SearchOptions
+from bisect_trt.graph.index import Graph
+from bisect_trt.graph.weights import WeightFile
+from bisect_trt.numerics.evaluation import Reference
+from bisect_trt.options import Request, parse_size
+from bisect_trt.trial.context import Context, Listener, SearchOptions
 
 CHANGE_RESULTS = ("NVIDIA_TF32_OVERRIDE", "LD_LIBRARY_PATH", "LD_PRELOAD")
 
 
 @dataclass(frozen=True)
-class Equipment:
-    request: Request
+class Session:
+    """One candidate and the reference, running, with the folder that they work in."""
+
+    engines: Engines
+    reference: Callable[[Graph, int], Reference]
     scratch: Path
-    log: Path
-    budget: Budget
-    reference: RemoteReference
-    _stack: contextlib.ExitStack
+    options: SearchOptions = SearchOptions()  # noqa: RUF009
+    python: str = ""  # The candidate's interpreter.
+    describe_reference: Callable[[], str] = str
 
-    def session(self, python: str | None = None, own: Candidate | None = None) -> Session:
-        """Starts a candidate. It loads in the background until it is first used."""
-        request = self.request
-        python = python or sys.executable
-        options = SearchOptions(
-            request.strategy == "binary", request.max_marks, rebuilds=request.rebuilds
-        )
-        # Nothing tells when a user's own engine has changed, so its answers are not journalled.
-        engines = Engines(CustomEngine(own), self.budget) if own else self._engines(python)
-        return Session(engines, self.reference.bind, self.scratch, options, python)
+    @property
+    def engine(self) -> EngineInfo:
+        return self.engines.engine.info
 
-    def _engines(self, python: str) -> Engines:
-        request = self.request
-        name = choose_candidate(request.candidate, python)
+    def context(self, graph: Graph, listener: Listener) -> Context:
+        oracle = self.engines.oracle(graph, self.weight_file(graph, "converted.bin"))
+        reference = self.reference(graph, self.engine.float32_bits)
+        shared = self.options, self.engines.budget.deadline, self.context
+        return Context(graph, oracle, reference, self.engine, listener, *shared)
 
-        def start() -> WorkerEngine:
-            engine = WorkerEngine(name, python, self.scratch, self.log, self.budget)
-            self._stack.callback(engine.close)
-            return engine
+    def weight_file(self, graph: Graph, name: str) -> WeightFile | None:
+        """Beside the graph's weights, unless those are in a folder of the user's."""
+        ours = graph.weights_folder.is_relative_to(self.scratch.resolve())
+        return WeightFile(graph.weights_folder / name) if ours else None
 
-        engine = start()
-        journal = None if request.no_journal else self._journal(engine, python)
-        spares = [start() for _ in range(_workers(request, name) - 1)]
-        engines = Engines(engine, self.budget, journal, self.scratch, spares)
-        self._stack.callback(engines.dismiss_spares)
-        return engines
-
-    def _journal(self, engine: WorkerEngine, python: str) -> Journal:
-        request = self.request
-
-        def scope() -> str:
-            info = engine.info
-            return digest_of(
-                (info.name, info.version, info.gpu, info.driver, platform.machine()),
-                (request.reference, self.reference.describe()["version"]),
-                os.path.abspath(python),
-                [os.environ.get(name) for name in CHANGE_RESULTS],
-            )
-
-        size = parse_size(request.journal_size) if request.journal_size else DEFAULT_BYTES
-        journal = Journal(Store(request.journal or default_folder(), size), functools.cache(scope))
-        self._stack.callback(journal.close)
-        return journal
-
-    def environment(self, session: Session) -> dict[str, str]:
-        engine = session.engines.engine.info
-        reference = self.reference.describe()["version"]
+    def environment(self) -> dict[str, str]:
         described = {
-            "candidate": f"{engine.name} {engine.version}".strip(),
-            "reference": f"onnxruntime {reference} ({self.request.reference})",
-            "gpu": engine.gpu,
-            "driver": engine.driver,
+            "candidate": f"{self.engine.name} {self.engine.version}".strip(),
+            "reference": self.describe_reference(),
+            "gpu": self.engine.gpu,
+            "driver": self.engine.driver,
             "onnx": onnx.__version__,
             "python": platform.python_version(),
             "platform": f"{platform.system()} {platform.machine()}",
@@ -104,45 +76,73 @@ class Equipment:
         return {key: value for key, value in described.items() if value}
 
 
-def _workers(request: Request, engine: str) -> int:
-    """Only TensorRT-RTX builds on the CPU alone, with kernels that no timing picks."""
-    if request.workers is not None:
-        return request.workers
-    if engine != "tensorrt-rtx" or request.max_builds or len(request.python) > 1:
-        return 1
-    return workers_that_fit(request.model)
+def start_sessions(
+    request: Request,
+    record: Record,
+    scratch: Path,
+    stack: contextlib.ExitStack,
+    log: Path | None = None,
+    own: Candidate | None = None,
+) -> list[Session]:
+    """One for each interpreter. They load in the background, and `stack` ends them."""
+    log_file, budget = log or scratch / "engine.log", record.budget
+    reference = RemoteReference(request.reference, scratch, log_file, budget)
+    stack.callback(reference.close)
+
+    def engines(python: str) -> Engines:
+        if own:  # Nothing tells when a user's own engine has changed, so it has no journal.
+            return Engines(CustomEngine(own), budget, on_build=record.built)
+        name = choose_candidate(request.candidate, python)
+        main, *spares = (
+            stack.enter_context(
+                contextlib.closing(WorkerEngine(name, python, scratch, log_file, budget))
+            )
+            for _ in range(_workers(request, name))
+        )
+        journal = None if request.no_journal else _journal(request, main, python, reference)
+        if journal:
+            stack.callback(journal.close)
+        started = Engines(main, budget, journal, scratch, spares, record.built)
+        stack.callback(started.dismiss_spares)
+        return started
+
+    def described() -> str:
+        return f"onnxruntime {reference.describe()['version']} ({request.reference})"
+
+    binary, pythons = (
+        request.strategy == "binary",
+        dict.fromkeys(request.python or [sys.executable]),
+    )
+    options = SearchOptions(binary, request.max_marks, rebuilds=request.rebuilds)
+    return [Session(engines(p), reference.bind, scratch, options, p, described) for p in pythons]
 
 
 def budget_of(request: Request) -> Budget:
-    return Budget(
-        request.max_builds, request.time_limit, request.build_timeout or DEFAULT_BUILD_TIMEOUT
-    )
+    timeout = request.build_timeout or DEFAULT_BUILD_TIMEOUT
+    return Budget(request.max_builds, request.time_limit, timeout)
 
 
-@contextlib.contextmanager
-def equip(request: Request, budget: Budget, log: Path | None = None) -> Iterator[Equipment]:
-    with contextlib.ExitStack() as stack:
-        scratch = stack.enter_context(scratch_folder())
-        log = log or scratch / "engine.log"
-        reference = RemoteReference(request.reference, scratch, log, budget)
-        stack.callback(reference.close)
-        yield Equipment(request, scratch, log, budget, reference, stack)
-
-
-def unsupported_settings(problem: Problem, info: EngineInfo) -> list[str]:
-    """The flags that this candidate has no counterpart for."""
-    config, engine = problem.config, info.name
-    if problem.engine_file and not info.saves_plans:
-        raise InputError(
-            "--engine needs TensorRT itself as the candidate.", "Leave out --candidate."
+def _journal(
+    request: Request, main: WorkerEngine, python: str, reference: RemoteReference
+) -> Journal:
+    def scope() -> str:
+        return digest_of(
+            (
+                main.info.name,
+                main.info.version,
+                main.info.gpu,
+                main.info.driver,
+                platform.machine(),
+            ),
+            (request.reference, reference.describe()["version"]),
+            os.path.abspath(python),
+            [os.environ.get(name) for name in CHANGE_RESULTS],
         )
-    if config.provider_options and engine != "onnxruntime-tensorrt":
-        raise InputError("--provider-option needs --candidate onnxruntime-tensorrt.", "Add that.")
-    if engine != "onnxruntime-tensorrt":
-        return []
-    lacking = {
-        "--no-tf32": not config.tf32,
-        "--timing-cache": bool(config.timing_cache),
-        "every profile but the first": len(problem.profiles) > 1,
-    }
-    return [flag for flag, asked in lacking.items() if asked]
+
+    size = parse_size(request.journal_size) if request.journal_size else DEFAULT_BYTES
+    return Journal(Store(request.journal or default_folder(), size), functools.cache(scope))
+
+
+def _workers(request: Request, engine: str) -> int:
+    several = ENGINES[engine].builds_side_by_side and not (request.max_builds or request.python[1:])
+    return request.workers or (workers_that_fit(request.model) if several else 1)

@@ -16,7 +16,7 @@ from bisect_trt.engines.discovery import packages_of
 from bisect_trt.engines.keys import digest_of, file_digest
 from bisect_trt.engines.worker.gpu import describe_gpu
 from bisect_trt.errors import BisectError
-from bisect_trt.flags import parse_flags
+from bisect_trt.options import parse_flags
 from bisect_trt.own_error import own_error
 from bisect_trt.scratch import scratch_folder
 from bisect_trt.session.sources import files_read

@@ -13,8 +13,8 @@ from pathlib import Path
 from typing import Any
 
 from bisect_trt.errors import InputError, first_line
-from bisect_trt.flags import parse_flags
 from bisect_trt.inputs.files import SUFFIXES
+from bisect_trt.options import parse_flags
 
 if sys.version_info >= (3, 11):
     import tomllib

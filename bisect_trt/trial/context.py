@@ -2,21 +2,32 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
-from bisect_trt.experiment import EngineInfo, Experiment, Oracle
+from bisect_trt.experiment import EngineInfo, Oracle
 from bisect_trt.graph.index import Graph
+from bisect_trt.numerics.compare import Comparison
 from bisect_trt.numerics.evaluation import Reference
 
 
 class Listener(Protocol):
+    """Hears what happens on the way. Nothing that it is told can be read back."""
+
     def step(self, name: str) -> None: ...
 
     def suspects(self, names: Sequence[str]) -> None: ...
 
+    def saw(self, text: str) -> None:
+        """What the latest build showed. An empty text says that another experiment begins."""
+
+    def compared(self, outputs: Mapping[str, Comparison]) -> None:
+        """The outputs that the verdict is about."""
+
     def warn(self, text: str) -> None: ...
+
+    def note(self, text: str) -> None: ...
 
 
 @dataclass(frozen=True)
@@ -27,25 +38,15 @@ class SearchOptions:
     rebuilds: int | None = None  # Extra builds of the plain model, to catch a flaky builder.
 
 
-@dataclass
+@dataclass(frozen=True)
 class Context:
+    """One graph, with the candidate and the reference that answer experiments on it."""
+
     graph: Graph
     oracle: Oracle
     reference: Reference
     engine: EngineInfo
     listener: Listener
-    options: SearchOptions = SearchOptions()
-    # On a flaky engine, how many right answers in a row it takes to believe one.
-    runs_to_pass: int = 1
-    builds_to_pass: int = 1
-    runs_differ: bool = False  # The fault is not the same in every run.
-
-    def saw(self, text: str) -> None:
-        """Tells a listener that has `saw` what the latest build showed."""
-        if tell := getattr(self.listener, "saw", None):
-            tell(text)
-
-    def prefetch(self, experiment: Callable[[], Experiment | None]) -> None:
-        """A hint of what may be asked next, for an oracle that has `prefetch` and an idle worker."""
-        if hint := getattr(self.oracle, "foresee", None):
-            hint(experiment)
+    options: SearchOptions
+    deadline: Callable[[str], float]  # The seconds that a stage of the whole model may take.
+    for_graph: Callable[[Graph, Listener], Context]  # The same engines, for another graph.

@@ -11,6 +11,7 @@ from collections.abc import Iterable, Iterator, Mapping
 
 import numpy as np
 
+from bisect_trt import thresholds
 from bisect_trt.errors import BisectError
 from bisect_trt.experiment import Experiment
 from bisect_trt.graph import precision
@@ -26,23 +27,24 @@ _SMALL_ELEMENTS = 1 << 24
 _FEW_ELEMENTS = 256
 _FEW_NODES = 1500
 _KEPT_BYTES = 1 << 31
-_CLOSE_CALL = 3.0
-_WORST_OVER_BULK = 5.0
-_BORROWED_EXCESS = 0.4
 _BORROWED_FROM_TIMES_SMALLER = 4
 
 
 class Expected:
-    def __init__(self, context: Context, experiment: Experiment) -> None:
+    """What the reference gives for an experiment, and how far healthy rounding moves that."""
+
+    def __init__(
+        self, context: Context, experiment: Experiment, lender: Expected | None = None
+    ) -> None:
         self._context = context
         self._experiment = experiment
         self._values: dict[str, np.ndarray] = {}
         self._envelopes: dict[str, tuple[int, Envelope]] = {}
         self._weight_peaks: dict[str, float] = {}
         self._strict: dict[frozenset[int], Mapping[str, np.ndarray]] = {}
-        self.lender: Expected | None = None  # The same model on another input.
+        self.lender = lender  # The same model on another input.
         self._survey: Evaluation | None = None
-        self._surveying, self._widening = threading.Lock(), threading.Lock()
+        self._surveying, self._measuring = threading.Lock(), threading.Lock()
 
     @property
     def survey(self) -> Evaluation:
@@ -63,7 +65,7 @@ class Expected:
             with contextlib.suppress(BisectError, OSError):  # Raised again on use.
                 outputs = list(self.survey.tensors)
                 if envelope and not over.is_set():
-                    self._widen(outputs, self._trials[0])
+                    self._measure(outputs, self._runs[0])
 
         if self._survey is None:
             threading.Thread(target=work, daemon=True).start()
@@ -134,29 +136,29 @@ class Expected:
         unknown = Comparison(State.UNJUDGED, reason="the reference cannot compute it")
         results = dict.fromkeys(tensors, unknown)
 
-        def settle(names: Iterable[str]) -> None:
+        def decide(names: Iterable[str]) -> None:
             for name in names:
                 envelope = self._envelopes.get(name, (0, Envelope()))[1]
                 results[name] = compare(expected[name], tensors[name], self.bits(name), envelope)
 
-        settle(expected)
-        first, second = self._trials
+        decide(expected)
+        first, second = self._runs
         for name in expected if self.lender else ():
             if results[name].state is State.VALUES and (lent := self._borrowed(name)):
                 found = compare(expected[name], tensors[name], self.bits(name), lent)
-                if found.right and found.excess < _BORROWED_EXCESS:
+                if found.right and found.excess < thresholds.BORROWED_EXCESS:
                     results[name] = found
-        settle(self._widen([name for name in expected if results[name].wrong], first))
+        decide(self._measure([name for name in expected if results[name].wrong], first))
         if thorough:
-            # Two trials measure the noise of a large float tensor well enough.
+            # Two runs measure the noise of a large float tensor well enough.
             close = [
                 name
                 for name, value in expected.items()
                 if results[name].wrong
-                and (results[name].excess < _CLOSE_CALL or not is_float(value.dtype))
+                and (results[name].excess < thresholds.CLOSE_CALL or not is_float(value.dtype))
                 and (self.cheap or value.size < _FEW_ELEMENTS or not is_float(value.dtype))
             ]
-            settle(self._widen(close, second))
+            decide(self._measure(close, second))
         return results
 
     def held_strictly(self, widened: frozenset[int]) -> Mapping[str, np.ndarray]:
@@ -173,7 +175,9 @@ class Expected:
     ) -> Comparison:
         """With no envelope of its own: held to `noise`, or else to a single rounding."""
         wide = convert(one, np.float32) if one.itemsize < 4 and is_float(one.dtype) else one
-        return compare(wide, other, self.bits(name), Envelope(noise, _WORST_OVER_BULK * noise))
+        return compare(
+            wide, other, self.bits(name), Envelope(noise, thresholds.WORST_OVER_BULK * noise)
+        )
 
     def ask(
         self,
@@ -209,7 +213,7 @@ class Expected:
         if lender is None or self.cheap or name in self._envelopes or name not in lender.facts:
             return None
         if lender.elements * _BORROWED_FROM_TIMES_SMALLER <= self.elements:
-            lender._widen([name], lender._trials[0])
+            lender._measure([name], lender._runs[0])
         envelope = lender._envelopes.get(name, (0, None))[1]
         return envelope and Envelope(envelope.bulk, envelope.worst)
 
@@ -218,20 +222,20 @@ class Expected:
         return self.elements <= _SMALL_ELEMENTS and len(self._experiment.nodes) <= _FEW_NODES
 
     @property
-    def _trials(self) -> tuple[int, int]:
+    def _runs(self) -> tuple[int, int]:
         """For a first envelope, and for a close call."""
-        return (6, 24) if self.cheap else (2, 8)
+        return thresholds.ROUNDED_RUNS if self.cheap else thresholds.ROUNDED_RUNS_IF_LARGE
 
-    def _widen(self, names: list[str], trials: int) -> list[str]:
+    def _measure(self, names: list[str], runs: int) -> list[str]:
         if not names:
             return names
         graph, experiment = self._context.graph, self._experiment
-        with self._widening:
-            if new := [name for name in names if self._envelopes.get(name, (0,))[0] < trials]:
+        with self._measuring:
+            if new := [name for name in names if self._envelopes.get(name, (0,))[0] < runs]:
                 given = {*experiment.feeds, *experiment.constants}
                 producers = {graph.producer.get(name, -1) for name in new} & experiment.nodes
                 nodes = producers | graph.ancestors(graph.read_by(producers), stop=given)
                 part = dataclasses.replace(experiment, nodes=frozenset(nodes), outputs=tuple(new))
-                envelopes = self._context.reference(part, Question(trials)).envelopes
-                self._envelopes.update((name, (trials, envelopes[name])) for name in envelopes)
+                envelopes = self._context.reference(part, Question(runs)).envelopes
+                self._envelopes.update((name, (runs, envelopes[name])) for name in envelopes)
         return names

@@ -1,122 +1,28 @@
-"""Tells a fault that comes and goes from a steady one, and sets how often a pass is repeated."""
+"""How often an experiment is repeated before it is believed to pass."""
 
 from __future__ import annotations
 
 import math
-from typing import Literal
+from dataclasses import dataclass, replace
 
-import numpy as np
-
-from bisect_trt.experiment import Outcome
 from bisect_trt.findings import Rate
-from bisect_trt.numerics.symptom import Match
-from bisect_trt.trial.trial import Observation, Trial
-
-# A passing experiment is repeated until a fault at the measured rate would have shown this surely.
-CONFIDENCE = 0.999
-_RUNS_TO_AGREE = 16
-_RUNS_FOR_A_RATE = 48
-_BUILDS_FOR_A_RATE = 16
-_MOST_REPEATS = {"run": 400, "build": 40}
-_REPEATED_ELEMENTS = 1 << 32
-_ELEMENTS_A_NODE_COSTS = 1 << 16
-_ELEMENTS_A_BYTE_COSTS = 8
+from bisect_trt.thresholds import CONFIDENCE, MOST_REPEATS
 
 
-def repeat_runs(trial: Trial, first: Observation) -> tuple[Observation, Rate | None]:
-    """Runs the one engine again and again. Returns a wrong observation if any is."""
-    affordable = _affordable_runs(trial, first.outcome)
-    observations = [first]
-    while len(observations) < min(
-        _RUNS_FOR_A_RATE if _suspicious(observations) else _RUNS_TO_AGREE, affordable
-    ):
-        outcome = trial.attempt(run_repeat=len(observations))
-        observations.append(first if same_outcome(outcome, first.outcome) else trial.judge(outcome))
-        if outcome.failed:
-            return observations[-1], None
-    return _tally(trial, observations, "run")
+@dataclass(frozen=True)
+class Repeats:
+    """How many right answers in a row it takes. Cuts and splices inherit their trial's."""
 
+    runs: int = 1
+    builds: int = 1
+    runs_differ: bool = False  # The fault is not the same in every run.
 
-def repeat_builds(
-    trial: Trial, first: Observation, rebuilds: int
-) -> tuple[Observation, Rate | None]:
-    """Builds afresh `rebuilds` times, and more often if the answers differ."""
-    observations = [first]
-    while len(observations) <= rebuilds or (
-        len(observations) < _BUILDS_FOR_A_RATE and len({bool(s.symptom) for s in observations}) > 1
-    ):
-        observation = trial.judge(trial.attempt(build_repeat=len(observations)))
-        if observation.outcome.failed:
-            break
-        observations.append(observation)
-    return _tally(trial, observations, "build")
-
-
-def runs_to_agree(trial: Trial, outcome: Outcome) -> int:
-    return min(_RUNS_TO_AGREE, _affordable_runs(trial, outcome))
-
-
-def repeats_to_pass(rate: Rate) -> int:
-    if rate.wrong == rate.trials:
-        return 1
-    needed = math.ceil(math.log(1 - CONFIDENCE) / math.log(1 - min(max(rate.low, 1e-4), 0.99)))
-    return min(needed, _MOST_REPEATS[rate.varies])
-
-
-def _affordable_runs(trial: Trial, outcome: Outcome) -> int:
-    """On a GPU, what costs time is moving the tensors there and back."""
-    if trial.context.engine.gpu:
-        work = _ELEMENTS_A_BYTE_COSTS * (
-            outcome.size + sum(value.nbytes for value in trial.experiment.feeds.values())
-        )
-    else:
-        weights = sum(math.prod(tensor.dims) for tensor in trial.graph.initializers.values())
-        work = weights + trial.expected.elements + _ELEMENTS_A_NODE_COSTS * len(trial.nodes)
-    return max(_REPEATED_ELEMENTS // max(work, 1), 2)
-
-
-def _suspicious(observations: list[Observation]) -> bool:
-    return any(
-        observation.symptom or observation is not observations[0] for observation in observations
-    )
-
-
-def _tally(
-    trial: Trial, observations: list[Observation], varies: Literal["run", "build"]
-) -> tuple[Observation, Rate | None]:
-    wrong = [observation for observation in observations if observation.symptom]
-    if not wrong:
-        return observations[0], None
-    if len(wrong) == len(observations) and (
-        varies == "build"
-        or all(s is wrong[0] or s.match(wrong[0].symptom) is Match.SAME for s in wrong)
-    ):
-        return wrong[0], None
-    low, high = wilson_interval(len(wrong), len(observations))
-    rate = Rate(varies, len(wrong), len(observations), round(low, 4), round(high, 4))
-    if varies == "run":
-        trial.context.runs_to_pass = max(repeats_to_pass(rate), trial.context.runs_to_pass)
-        trial.context.runs_differ = True
-    else:
-        trial.context.builds_to_pass = repeats_to_pass(rate)
-    return max(wrong, key=_worst_excess), rate
-
-
-def _worst_excess(observation: Observation) -> float:
-    return max(found.excess for found in observation.comparisons.values())
-
-
-def wilson_interval(hits: int, trials: int, z: float = 1.96) -> tuple[float, float]:
-    centre = (hits + z * z / 2) / (trials + z * z)
-    margin = z * math.sqrt(hits * (trials - hits) / trials + z * z / 4) / (trials + z * z)
-    return max(centre - margin, 0.0), min(centre + margin, 1.0)
-
-
-def identical(one: np.ndarray, other: np.ndarray) -> bool:
-    return one.shape == other.shape and np.asarray(one).tobytes() == other.tobytes()
-
-
-def same_outcome(one: Outcome, other: Outcome) -> bool:
-    return one.tensors.keys() == other.tensors.keys() and all(
-        identical(value, other.tensors[name]) for name, value in one.tensors.items()
-    )
+    def after(self, rate: Rate | None) -> Repeats:
+        """Enough for a fault at this rate too."""
+        if rate is None:
+            return self
+        needed = math.ceil(math.log(1 - CONFIDENCE) / math.log(1 - min(max(rate.low, 1e-4), 0.99)))
+        needed = 1 if rate.wrong == rate.trials else min(needed, MOST_REPEATS[rate.varies])
+        if rate.varies == "run":
+            return replace(self, runs=max(self.runs, needed), runs_differ=True)
+        return replace(self, builds=max(self.builds, needed))

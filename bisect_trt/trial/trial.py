@@ -18,8 +18,10 @@ from bisect_trt.numerics.compare import Comparison, State
 from bisect_trt.numerics.evaluation import Question
 from bisect_trt.numerics.rounding import convert
 from bisect_trt.numerics.symptom import Match, Symptom, WrongTensor
+from bisect_trt.thresholds import NOTABLE_ERROR
 from bisect_trt.trial.context import Context
 from bisect_trt.trial.expected import Expected
+from bisect_trt.trial.repeats import Repeats
 from bisect_trt.trial.spans import Spans
 
 
@@ -42,6 +44,12 @@ class Observation:
         size = f"off by {found.error:.2g}" if found.state is State.VALUES else found.state.value
         return f"wrong: {name}, {size}"
 
+    @property
+    def doubtful(self) -> dict[str, Comparison]:
+        """The outputs that are far off or beyond judging, even if not wrong. The worst is first."""
+        worst = sorted(self.comparisons.items(), key=lambda item: -item[1].error)
+        return {n: c for n, c in worst if c.error > NOTABLE_ERROR or c.state is State.UNJUDGED}
+
     def match(self, symptom: Symptom) -> Match:
         """The gate that every search passes: is this still the same failure?"""
         if self.outcome.status is not Status.RAN:
@@ -53,23 +61,37 @@ class Observation:
 
 
 class Trial:
+    """An experiment with all that it takes to judge it. A cut or a splice of one is another."""
+
     def __init__(
-        self, context: Context, experiment: Experiment, spans: Spans | None = None
+        self,
+        context: Context,
+        experiment: Experiment,
+        spans: Spans | None = None,
+        repeats: Repeats = Repeats(),  # noqa: B008
+        expected: Expected | None = None,
     ) -> None:
-        self.context = context
-        self.graph = context.graph
-        self.experiment = experiment
+        self.context, self.experiment, self.repeats = context, experiment, repeats
+        self.graph, self.engine, self.listener = context.graph, context.engine, context.listener
         self.spans = spans or Spans()
-        self.expected = Expected(context, experiment)
-        self.nodes = experiment.nodes
-        self.outputs = experiment.outputs
+        self.expected = expected or Expected(context, experiment)
+        self.nodes, self.outputs = experiment.nodes, experiment.outputs
         self.given = {*experiment.feeds, *experiment.constants}
 
-    def but(self, **changes: Any) -> Trial:
-        other = Trial(self.context, dataclasses.replace(self.experiment, **changes), self.spans)
-        if changes.keys() <= {"form", "specialized"}:  # Nothing that the reference sees.
-            other.expected = self.expected
-        return other
+    def but(self, lender: Expected | None = None, **changes: Any) -> Trial:
+        experiment = dataclasses.replace(self.experiment, **changes)
+        unseen = changes.keys() <= {"form", "specialized"}  # By the reference.
+        expected = self.expected if unseen else Expected(self.context, experiment, lender)
+        return Trial(self.context, experiment, self.spans, self.repeats, expected)
+
+    def repeating(self, repeats: Repeats) -> Trial:
+        return Trial(self.context, self.experiment, self.spans, repeats, self.expected)
+
+    def names(self, nodes: Iterable[int]) -> list[str]:
+        return [self.graph.nodes[index].name for index in sorted(nodes)]
+
+    def suspect(self, nodes: Iterable[int]) -> None:
+        self.listener.suspects(self.names(nodes))
 
     def attempt(self, marks: Iterable[str] = (), **changes: Any) -> Outcome:
         """One answer from the candidate, not yet judged."""
@@ -79,29 +101,29 @@ class Trial:
 
     def prefetch(self, marks: Iterable[str] = (), **changes: Any) -> None:
         """Says that this attempt may come next, so that an idle worker can begin it."""
-        self.context.prefetch(lambda: self._asking(marks, changes)[0])
+        self.context.oracle.prefetch(lambda: self._asking(marks, changes)[0])
 
     def prefetch_other(self, make: Callable[[], Trial | None]) -> None:
         """The same for a cut or a splice, which is only made if a worker is idle."""
-        self.context.prefetch(lambda: other._asking((), {})[0] if (other := make()) else None)
+        self.context.oracle.prefetch(
+            lambda: other._asking((), {})[0] if (other := make()) else None
+        )
 
     def observe(self, marks: Iterable[str] = (), **changes: Any) -> Observation:
         """On a flaky engine, tries until it is wrong or has been right often enough."""
         marks = tuple(marks)
         outputs = changes.get("outputs", self.outputs)
-        trials = itertools.product(
-            range(self.context.builds_to_pass), range(self.context.runs_to_pass)
-        )
-        self.context.saw("")
-        for build, run in trials:
-            with self.expected.meanwhile() if self.context.engine.gpu else contextlib.nullcontext():
+        repeats = itertools.product(range(self.repeats.builds), range(self.repeats.runs))
+        self.listener.saw("")
+        for build, run in repeats:
+            with self.expected.meanwhile() if self.engine.gpu else contextlib.nullcontext():
                 outcome = self.attempt(
                     marks, **{"build_repeat": build, "run_repeat": run, **changes}
                 )
             observation = self.judge(outcome, outputs)
             if observation.symptom or outcome.status is not Status.RAN:
                 break
-        self.context.saw(observation.summary)
+        self.listener.saw(observation.summary)
         return observation
 
     def judge(self, outcome: Outcome, outputs: Collection[str] | None = None) -> Observation:

@@ -37,10 +37,10 @@ def here(tmp_path, tmp_path_factory, monkeypatch):
 def search(monkeypatch, then=lambda: None):
     """In place of the search: three steps that end in agreement."""
 
-    def investigate(request, budget, book, *_, **__):
-        book.close("agree", "All is well.")
+    def investigate(request, record, *_, **__):
+        record.close("agree", "All is well.")
         for step in "abc":
-            book.step(step)
+            record.step(step)
         then()
 
     monkeypatch.setattr(session, "investigate", investigate)

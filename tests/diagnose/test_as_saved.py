@@ -17,7 +17,7 @@ from onnx import helper, numpy_helper
 import bisect_trt
 from benchmarks.warm import warm_workers
 from bisect_trt.findings import FileChange
-from bisect_trt.request import Request
+from bisect_trt.options import Request
 from fixtures.builder import Builder
 from fixtures.faults import reversed_norm
 from tests.support import ON_ORT, parse

@@ -1,13 +1,12 @@
 """What is said of expected outputs, of an engine file and of another interpreter."""
 
 import random
-from types import SimpleNamespace
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
 from benchmarks.simulation.harness import simulate
-from bisect_trt.diagnose.problem import Session
 from bisect_trt.diagnose.record import Record
 from bisect_trt.engines.budget import Budget
 from bisect_trt.engines.oracle import Engines
@@ -93,14 +92,12 @@ class Flaky(TamperedEngine):
 def test_another_interpreter_is_advised_only_if_it_is_always_right(rates, second):
     record = Record(Budget())
 
-    def compare(problem, session, _):
-        sessions = {
-            version: Session(
-                Engines(Flaky(version, rate), Budget()), session.reference, session.scratch
-            )
+    def compare(whole, session, _):
+        sessions = [
+            replace(session, engines=Engines(Flaky(version, rate), Budget()), python=version)
             for version, rate in zip("12", rates, strict=True)
-        }
-        diagnose_under_each(problem, sessions, SimpleNamespace(environment=lambda _: {}), record)
+        ]
+        diagnose_under_each(whole.problem, sessions, record)
 
     model = parse("g (float[64] x) => (float[64] y) { y = Sin(x) }")
     simulate(model, X, TamperedEngine(), afterwards=compare)

@@ -14,12 +14,10 @@ import onnx
 
 from bisect_trt.numerics.evaluation import Question
 from bisect_trt.numerics.rounding import convert, is_float, largest_finite, largest_magnitude
-from bisect_trt.trial.trial import Observation, Trial
+from bisect_trt.thresholds import LONG_SUM, SUDDEN_FALL
+from bisect_trt.trial import Observation, Trial
 
 _MOST_HALVINGS = 64  # From the end of BF16's range to its square root. Each is a run, not a build.
-# A kernel that overflows inside also adds up in 16 bits, which can err by a few times what is
-# allowed. That counts as right where one halving ends a far larger error.
-_LONG_SUM, _SUDDEN_FALL = 5.0, 30.0
 _PRODUCTS = frozenset("Conv ConvTranspose DeformConv Einsum FusedMatMul Gemm MatMul".split())
 _SQUARES = frozenset("GlobalLpPool LRN LpPool ReduceL2".split())
 _SUMS = frozenset(
@@ -63,7 +61,7 @@ def scaled_into_range(trial: Trial, observation: Observation, index: int) -> dic
         feeds[name] = convert(values[name], feeds[name].dtype)
         divisors[name] = 2 * divisors.get(name, 1)
         before, observation = _excess(observation), trial.but(feeds=dict(feeds)).observe()
-        if _excess(observation) <= max(min(before / _SUDDEN_FALL, _LONG_SUM), 1):
+        if _excess(observation) <= max(min(before / SUDDEN_FALL, LONG_SUM), 1):
             return divisors
     return {}
 

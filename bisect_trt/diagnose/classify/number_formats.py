@@ -1,40 +1,25 @@
-"""Tells the limits of FP16 and BF16 from a fault of the engine, and says them in numbers."""
+"""Tells the limits of FP16 and BF16 from a fault of the engine."""
 
 from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Mapping
-from dataclasses import dataclass
 
 import ml_dtypes
 import numpy as np
 
 from bisect_trt.diagnose.classify.inner_range import is_right, scaled_into_range
-from bisect_trt.diagnose.explain.describe import listing, measurements, node_infos
-from bisect_trt.diagnose.record import Fault, Record
+from bisect_trt.diagnose.explain import causes as words
+from bisect_trt.diagnose.fault import Cause
 from bisect_trt.diagnose.reduce.isolate import Cut
 from bisect_trt.experiment import Outcome, Status
-from bisect_trt.findings import Evidence, Finding
 from bisect_trt.graph.weights import read_tensor
-from bisect_trt.numerics.compare import Comparison, State
-from bisect_trt.numerics.evaluation import Question
+from bisect_trt.numerics.compare import State
 from bisect_trt.numerics.rounding import is_float, largest_finite, largest_magnitude, overflows_from
 from bisect_trt.numerics.symptom import Match
-from bisect_trt.trial.trial import Observation, Trial
+from bisect_trt.trial import Trial
 
-_TITLES = {"float16": "FP16", "bfloat16": "BF16"}
-_SUDDEN_GAIN = 20.0
-_RUINOUS_ERROR = 0.1
 _MOST_TRIED_APART = 8  # Each try is a pass of the reference.
-_SUMS = frozenset("""Add Conv Einsum Gemm MatMul ReduceMean ReduceSum Sub Sum""".split())
-
-
-@dataclass(frozen=True)
-class Cause:
-    name: str
-    message: str
-    node: int = -1
 
 
 def cause_of(cut: Cut, cured_by_float32: bool) -> Cause | None:
@@ -57,10 +42,7 @@ def cause_of(cut: Cut, cured_by_float32: bool) -> Cause | None:
         if widened.outcome.failed or widened.symptom:
             return None
     causes = (*overflows(trial), *clamped_constants(trial), *_underflows(trial))
-    first = trial.graph.nodes[min(cut.part.nodes)].name
-    return (
-        causes[0] if causes else Cause("rounding", f"{first} needs more digits than its type has")
-    )
+    return causes[0] if causes else Cause("rounding", min(cut.part.nodes))
 
 
 def _overflow_inside(cut: Cut) -> Cause | None:
@@ -72,13 +54,7 @@ def _overflow_inside(cut: Cut) -> Cause | None:
         return None
     if not is_right(trial.observe(widened=trial.nodes)):
         return None
-    dtype = trial.expected.formats[index]
-    smaller = listing(f"{name} divided by {divisor}" for name, divisor in divisors.items())
-    message = (
-        f"A value inside {trial.graph.nodes[index].name} passes {largest_finite(dtype):.5g}, "
-        f"where {_TITLES[dtype.name]} ends: it is right in FP32, and with {smaller}"
-    )
-    return Cause("overflow", message, index)
+    return Cause("overflow", index, 0, trial.expected.formats[index], "", tuple(divisors.items()))
 
 
 def overflows(trial: Trial) -> list[Cause]:
@@ -87,7 +63,7 @@ def overflows(trial: Trial) -> list[Cause]:
     over: set[str] = set()
     causes = []
     for index, dtype in trial.expected.formats.items():
-        limit, end = largest_finite(dtype), overflows_from(dtype)
+        end = overflows_from(dtype)
         read, made = (
             [name for name in names if trial.expected.peak(name) >= end]
             for names in (graph.reads[index], graph.writes[index])
@@ -97,11 +73,8 @@ def overflows(trial: Trial) -> list[Cause]:
         given = [name for name in read if name in graph.inputs]
         over.update(made, given)
         if (given or made) and not inherited and index not in graph.derived:
-            subject = f"The input {given[0]}" if given else graph.nodes[index].name
-            reaches = f"{subject} reaches {trial.expected.peak((given or made)[0]):.3g}"
-            causes.append(
-                Cause("overflow", f"{reaches}; {_TITLES[dtype.name]} ends at {limit:.5g}", index)
-            )
+            name = (given or made)[0]
+            causes.append(Cause("overflow", index, trial.expected.peak(name), dtype, name))
     masks = [cause for cause in causes if _may_apply_a_mask(trial, cause.node)]
     return [cause for cause in causes if cause not in masks] + _harmful(trial, masks)
 
@@ -134,11 +107,7 @@ def _harmful(trial: Trial, causes: list[Cause]) -> list[Cause]:
 def clamped_constants(trial: Trial) -> list[Cause]:
     graph = trial.graph
     return [
-        Cause(
-            "clamped constant",
-            f"{graph.nodes[index].name} reads a constant of {trial.expected.peak(name):.3g}, which "
-            f"{_TITLES[dtype.name]} clamps to {largest_finite(dtype):.5g}",
-        )
+        Cause("clamped constant", index, trial.expected.peak(name), dtype)
         for index, dtype in trial.expected.formats.items()
         for name in graph.reads[index]
         if name in graph.initializers or graph.producer.get(name) in graph.literals
@@ -157,82 +126,14 @@ def out_of_range(trial: Trial) -> set[int]:
     }
 
 
-def warn_of_ranges(trial: Trial, record: Record) -> None:
+def warn_of_ranges(trial: Trial) -> None:
     """Needs only the reference, so it also works with no GPU."""
     if not trial.expected.low_precision:
         return
     if found := overflows(trial):
-        names = listing(trial.graph.nodes[cause.node].name for cause in found)
-        more = f" {len(found)} nodes overflow in all: {names}." if len(found) > 1 else ""
-        hidden = " This engine hides it, but another build or an extra output may not."
-        record.warn(f"{found[0].message}.{more}{'' if trial.context.engine.cannot_run else hidden}")
+        trial.listener.warn(words.hidden_overflows(trial, found))
     if trial.experiment.config.precision and (found := clamped_constants(trial)):
-        more = f" ({len(found)} nodes in all)" if len(found) > 1 else ""
-        record.warn(f"{found[0].message}{more}.")
-
-
-def ruined(comparisons: Mapping[str, Comparison]) -> list[str]:
-    """The outputs that are no fault of the engine's, and still too far off to be of use."""
-    return [
-        name
-        for name, found in comparisons.items()
-        if found.state is State.UNJUDGED or (found.right and found.error > _RUINOUS_ERROR)
-    ]
-
-
-def loss_of_digits(trial: Trial, observation: Observation, outputs: list[str]) -> Fault | None:
-    """For outputs that rounding alone ruins: the node that magnifies it, if there is one."""
-    if not trial.expected.low_precision:
-        return None
-    widened = trial.observe(widened=trial.nodes)
-    before, after = observation.comparisons, widened.comparisons
-    if not all(
-        n in after and after[n].right and after[n].error < before[n].error / 4 for n in outputs
-    ):
-        return None
-
-    graph = trial.graph
-    facts = trial.expected.ask(outputs, Question(trials=3, ranges=True)).facts
-    final = min(before[name].noise for name in outputs)
-    gains = {}
-    for index in graph.ancestors(outputs, trial.given) - graph.derived:
-        made, read = (
-            max((facts[name].noise for name in names if name in facts), default=0.0)
-            for names in (graph.writes[index], graph.reads[index])
-        )
-        one_rounding = 0.5 * 2.0 ** -trial.expected.bits(graph.writes[index][0])
-        # A jump that leaves the noise far below that of the outputs is not what ruins them.
-        gains[index] = made / max(read, one_rounding) if made * _SUDDEN_GAIN > final else 0.0
-    index = max(gains, key=gains.__getitem__)
-    node = graph.nodes[index]
-    if gains[index] < _SUDDEN_GAIN:
-        nodes: list[int] = []
-        cause = Cause(
-            "drift", f"Rounding adds up through the model until it ruins {listing(outputs)}"
-        )
-    else:
-        nodes = [index]
-        name = "cancellation" if node.op_type in _SUMS else "amplification"
-        cause = Cause(name, f"{node.name} magnifies rounding {gains[index]:.0f} times, by {name}")
-    finding = Finding(
-        "precision",
-        proven=False,
-        nodes=node_infos(trial, nodes),
-        first_bad_tensor=graph.writes[index][0] if nodes else None,
-        summary=f"{cause.message}.",
-        cause=cause.name,
-        message=cause.message,
-        affected_outputs=tuple(outputs),
-        output_errors=measurements({name: before[name] for name in outputs}),
-        evidence=(
-            Evidence(
-                "reference_shows_it", True, "the reference moves as far when it rounds likewise"
-            ),
-            Evidence("float32_cures", True, "with the whole model in FP32, the outputs agree"),
-        ),
-        next_step="`bisect-trt fix` finds which nodes to keep in FP32.",
-    )
-    return Fault(finding, trial, nodes=frozenset(nodes), observation=observation)
+        trial.listener.warn(words.clamped_constants(trial, found))
 
 
 def _underflows(trial: Trial) -> list[Cause]:
@@ -249,10 +150,7 @@ def _underflows(trial: Trial) -> list[Cause]:
                 else np.empty(0)
             )
             if tiny.size * 100 > value.size:
-                verb = "falls to" if name in graph.writes[index] else "reads values of"
-                limit = f"{_TITLES[dtype.name]} loses digits below {smallest:.2g}"
-                message = f"{graph.nodes[index].name} {verb} {np.median(tiny):.2g}; {limit}"
-                causes.append(Cause("underflow", message))
+                causes.append(Cause("underflow", index, float(np.median(tiny)), dtype, name))
     return causes
 
 

@@ -8,18 +8,23 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 from bisect_trt.diagnose.classify import number_formats
-from bisect_trt.diagnose.classify.wrong_values import Circumstances
-from bisect_trt.diagnose.explain import describe
-from bisect_trt.diagnose.record import Fault, Record
+from bisect_trt.diagnose.fault import Cause, Circumstances, Fault
 from bisect_trt.experiment import Outcome, Status
-from bisect_trt.findings import Evidence, Finding
 from bisect_trt.graph.index import Graph, clusters, spread
 from bisect_trt.numerics.symptom import Match
-from bisect_trt.trial.trial import Observation, Trial
+from bisect_trt.trial import Observation, Trial
 
 _MOST_REGIONS_TRIED_APART = 8
+
+
+@dataclass(frozen=True, eq=False)
+class Overflows(Fault):
+    causes: tuple[Cause, ...] = ()
+    reference_shows_it: bool = False
+    more_is_wrong: bool = False  # With them all in FP32.
 
 
 def forced_by_range(trials: Sequence[Trial]) -> set[int]:
@@ -39,50 +44,30 @@ def forced_by_range(trials: Sequence[Trial]) -> set[int]:
 
 
 def widen_all(
-    trial: Trial, observation: Observation, about: Circumstances, record: Record
-) -> tuple[Trial, Observation]:
-    """Records several overflows as one finding. Returns what is left to search."""
+    trial: Trial, seen: Observation, about: Circumstances
+) -> tuple[list[Overflows], Trial, Observation]:
+    """Several overflows as one fault, if there are any, and what is left to search."""
     causes = number_formats.overflows(trial) if trial.expected.low_precision else []
     if len(causes) < 2:
-        return trial, observation
-    record.step("ranges")
+        return [], trial, seen
+    trial.listener.step("ranges")
     forced = forced_by_range([trial])
     causes = [cause for cause in causes if cause.node in forced]
     if len(causes) < 2:
-        return trial, observation
+        return [], trial, seen
     # A Cast in the middle of a fusion can break the build, and one node further on may not.
     for nodes in (forced, spread(forced, trial.graph.readers, 1)):
         widened = trial.but(widened=trial.experiment.widened | nodes)
         if not (after := widened.observe()).outcome.failed:
             break
-    if after.match(observation.symptom) in (Match.SAME, Match.BROKEN):
-        return trial, observation
+    if after.match(seen.symptom) in (Match.SAME, Match.BROKEN):
+        return [], trial, seen
 
-    strict = _held_strictly(trial, set())
-    alike = strict.match(observation.symptom) is Match.SAME
-    message = f"{causes[0].message}. In all, {len(causes)} nodes overflow"
-    rest = "that error leaves the outputs" if after.symptom else "the outputs agree"
-    culprits = frozenset(cause.node for cause in causes)
-    finding = Finding(
-        "precision",
-        proven=alike and not after.symptom,
-        nodes=describe.node_infos(trial, culprits),
-        first_bad_tensor=trial.graph.writes[causes[0].node][0],
-        summary=f"{message}.",
-        cause="overflow",
-        message=message,
-        affected_outputs=tuple(observation.symptom.wrong),
-        output_errors=describe.measurements(observation.comparisons),
-        evidence=(
-            Evidence("reference_shows_it", alike, "held to that type, the reference errs alike"),
-            Evidence("float32_cures", True, f"with these and their readers in FP32, {rest}"),
-        ),
-        shapes=about.shapes,
-        remarks=tuple(f"{cause.message}." for cause in causes[1:]),
-        next_step="`bisect-trt fix` keeps these nodes in FP32.",
-    )
-    record.add(Fault(finding, trial, trial.cut([causes[0].node]), culprits, observation), "diverge")
-    return widened, after
+    alike = _held_strictly(trial, set()).match(seen.symptom) is Match.SAME
+    more, culprits = bool(after.symptom), frozenset(cause.node for cause in causes)
+    fault = Overflows(trial, "precision", culprits, alike and not more, seen, shapes=about.shapes)
+    fault = replace(fault, cut=trial.cut([causes[0].node]), cause=causes[0], causes=tuple(causes))
+    return [replace(fault, reference_shows_it=alike, more_is_wrong=more)], widened, after
 
 
 def _regions(graph: Graph, nodes: set[int]) -> list[set[int]]:

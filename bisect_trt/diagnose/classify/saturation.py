@@ -2,65 +2,45 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from bisect_trt.diagnose.classify.agreement import NOTABLE_ERROR
-from bisect_trt.diagnose.explain.describe import measurements, node_infos
-from bisect_trt.diagnose.record import Fault, Record
-from bisect_trt.findings import Evidence, Finding
+from bisect_trt.diagnose.explain import causes
+from bisect_trt.diagnose.fault import Cause, Fault
 from bisect_trt.numerics.distance import distance
-from bisect_trt.trial.trial import Trial
+from bisect_trt.thresholds import CLIPPED_FROM, NOTABLE_ERROR, TELLING_FACTOR
+from bisect_trt.trial import Trial
 
-_BEYOND = 1.25  # Calibration clips a little on purpose.
 _MOST_TRIED = 4
 
 
 @dataclass(frozen=True, eq=False)
-class _Clipping:
-    node: int
-    message: str
-    unclipped: dict[str, np.ndarray]  # The outputs, had this one quantiser not clipped.
+class Saturation(Fault):
+    errors: tuple[float, float] = (0.0, 0.0)  # Against the user's values: as it is, and unclipped.
 
 
-def warn(trial: Trial, record: Record) -> None:
+def warn(trial: Trial) -> None:
     """Needs only the reference, so it also works with no GPU."""
-    for clipping in _clippings(trial):
-        moved = _apart(trial.expected.values(trial.outputs), clipping.unclipped)
-        if moved > NOTABLE_ERROR:
-            record.warn(f"{clipping.message}. Unclipped, an output moves by {moved:.0%}.")
+    for cause, unclipped in _clippings(trial):
+        if (moved := _apart(trial.expected.values(trial.outputs), unclipped)) > NOTABLE_ERROR:
+            trial.listener.warn(causes.clipping(trial, cause, moved))
 
 
-def explains_expected(export: Fault) -> Fault | None:
+def behind(export: Fault) -> Saturation | None:
     """For outputs that differ from those that the user expects, if one quantiser is why."""
     trial, theirs = export.trial, export.observation
     assert theirs is not None
-    expected = dict(theirs.tensors)
-    before = _apart(expected, trial.expected.values(trial.outputs))
-    for clipping in _clippings(trial):
-        if (after := _apart(expected, clipping.unclipped)) < before / 3:
-            cure = f"unclipped there, the error falls from {before:.2g} to {after:.2g}"
-            finding = Finding(
-                "precision",
-                proven=True,
-                nodes=node_infos(trial, [clipping.node]),
-                summary=f"{clipping.message}.",
-                cause="saturation",
-                message=clipping.message,
-                affected_outputs=tuple(theirs.symptom.wrong),
-                output_errors=measurements(theirs.comparisons),
-                evidence=(
-                    Evidence("engines_agree", True, "the candidate matches the reference"),
-                    Evidence("unclipping_cures", True, cure),
-                ),
-                next_step="Calibrate again on data like this input, or leave that tensor in float.",
-            )
-            return Fault(finding, trial, nodes=frozenset({clipping.node}))
+    before = _apart(dict(theirs.tensors), trial.expected.values(trial.outputs))
+    for cause, unclipped in _clippings(trial):
+        if (after := _apart(dict(theirs.tensors), unclipped)) < before / TELLING_FACTOR:
+            fault = Saturation(trial, "precision", frozenset({cause.node}), True, theirs)
+            return replace(fault, cause=cause, errors=(before, after))
     return None
 
 
-def _clippings(trial: Trial) -> list[_Clipping]:
+def _clippings(trial: Trial) -> list[tuple[Cause, dict[str, np.ndarray]]]:
+    """Each with the outputs, had that one quantiser not clipped."""
     graph = trial.graph
     pairs = []
     for index in sorted(graph.quantizers & trial.nodes - graph.derived):
@@ -73,19 +53,17 @@ def _clippings(trial: Trial) -> list[_Clipping]:
 
     found = []
     for ratio, index, source, restored in sorted(pairs, reverse=True)[:_MOST_TRIED]:
-        if ratio < _BEYOND:
+        if ratio < CLIPPED_FROM:
             break
         values = trial.expected.values([source, restored])
         wide, held = values[source], values[restored]
         # Clipping at zero is how a Relu is folded into an unsigned quantiser.
         clipped = (np.abs(wide) > np.abs(held).max()) & (held != 0)
         if clipped.any():
-            message = (
-                f"{graph.nodes[index].name} reads values up to {np.abs(wide[clipped]).max():.3g}; "
-                f"its range ends at {np.abs(held).max():.3g}, so it clips {clipped.mean():.1%}"
-            )
+            peak, limit = np.abs(wide[clipped]).max(), np.abs(held).max()
+            cause = Cause("saturation", index, peak, limit=limit, share=clipped.mean())
             outputs = trial.replay({restored: np.where(clipped, wide, held)}).tensors
-            found.append(_Clipping(index, message, dict(outputs)))
+            found.append((cause, dict(outputs)))
     return found
 
 

@@ -2,26 +2,40 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
-import math
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import onnx
 
-from bisect_trt.diagnose.reduce.alike import Place
 from bisect_trt.experiment import Layer, Shape
-from bisect_trt.findings import Element, Fusion, Measurement, NodeInfo, TensorInfo, finite_or_none
+from bisect_trt.findings import (
+    Element,
+    Evidence,
+    Finding,
+    Fusion,
+    Measurement,
+    NodeInfo,
+    TensorInfo,
+    finite_or_none,
+)
 from bisect_trt.graph.index import clusters, spread
 from bisect_trt.graph.source import scope_of, source_of
 from bisect_trt.graph.types import dimensions, numpy_type
 from bisect_trt.inputs.conform import show_shape
-from bisect_trt.numerics.compare import ENVELOPE_FACTOR, Comparison, State
+from bisect_trt.numerics.compare import Comparison, State
 from bisect_trt.numerics.distance import element_errors
 from bisect_trt.numerics.rounding import is_float
 from bisect_trt.numerics.symptom import WrongTensor
-from bisect_trt.trial.trial import Trial
+from bisect_trt.trial import Trial
 
+# For each subclass of `Fault`, what adds its own words to the part that all findings share.
+Words = Mapping[type, Callable[[Any, Finding], Finding]]
+ENGINES_AGREE = Evidence("engines_agree", True, "the candidate matches the reference")
+LONGEST_MESSAGE = 1500
 _WORST_ELEMENTS = 5
 _MOST_NEIGHBOURS = 14
 _MOST_PLACES = 2
@@ -39,17 +53,8 @@ def show_shapes(shapes: Mapping[str, Shape]) -> str:
     return ", ".join(f"{name}:{show_shape(shape)}" for name, shape in shapes.items())
 
 
-def pattern_in_places(trial: Trial, places: Sequence[Place]) -> tuple[str, str] | None:
-    """The operators of a fault that has several places, and how many these are and where."""
-    if len(places) < 2:
-        return None
-    nodes = trial.graph.nodes
-    operators = [nodes[index].op_type for index in places[0].order]
-    if len(operators) > 4:
-        operators[1:-1] = ["..."]
-    names = [nodes[index].name for index in sorted(min(place.order) for place in places)]
-    where = f"at {listing(names)}" if len(names) <= 4 else f"from {names[0]} to {names[-1]}"
-    return " + ".join(operators), f"in {len(places)} places, {where}"
+def show_feeds(feeds: Mapping[str, np.ndarray]) -> str:
+    return show_shapes({name: value.shape for name, value in feeds.items()})
 
 
 def node_infos(
@@ -82,21 +87,19 @@ def measurements(comparisons: Mapping[str, Comparison]) -> tuple[Measurement, ..
     )
 
 
-def wrong_mask(wrong: WrongTensor) -> np.ndarray:
-    if not is_float(wrong.expected.dtype):
-        return np.asarray(wrong.expected != wrong.actual)
-    errors = np.abs(element_errors(wrong.expected, wrong.actual))
-    threshold = min(3 * ENVELOPE_FACTOR * wrong.comparison.noise, errors.max() / 2)
-    return (errors > threshold).reshape(wrong.expected.shape)
+def with_elements(finding: Finding, tensor: str, wrong: WrongTensor | None) -> Finding:
+    count, worst = worst_elements(wrong) if wrong else (None, ())
+    return replace(finding, first_bad_tensor=tensor, wrong_elements=count, worst_elements=worst)
 
 
+@functools.lru_cache(1)  # A finding is worded again at each change.
 def worst_elements(wrong: WrongTensor) -> tuple[int | None, tuple[Element, ...]]:
     """How many elements are wrong, and the worst of them."""
     expected, actual = wrong.expected, wrong.actual
     if wrong.comparison.state is State.SHAPE:
         shapes = (f"shape {show_shape(array.shape)}" for array in (expected, actual))
         return None, (Element((), *shapes),)
-    places = np.flatnonzero(wrong_mask(wrong))
+    places = np.flatnonzero(wrong.mask)
     count = places.size
     if is_float(expected.dtype):
         errors = np.abs(element_errors(expected, actual)[places])
@@ -109,20 +112,6 @@ def worst_elements(wrong: WrongTensor) -> tuple[int | None, tuple[Element, ...]]
         )
         for place in places[:_WORST_ELEMENTS]
     )
-
-
-def path_to(trial: Trial, start: Collection[str], output: str, most: int = 6) -> list[str]:
-    """A few tensors, evenly spaced, on one path from `start` to the output."""
-    graph = trial.graph
-    sources = {graph.producer[name] for name in start}
-    below = graph.descendants(sources)
-    path = [output]
-    while (index := graph.producer.get(path[-1])) in below and index not in sources:
-        earlier = [n for n in graph.reads[index] if graph.producer.get(n) in below]
-        path.append(max(earlier, key=lambda n: (graph.can_mark(n), graph.producer[n])))
-    path = [name for name in reversed(path) if graph.can_mark(name) or name == output]
-    last = len(path) - 1
-    return list(dict.fromkeys(path[math.ceil(last * k / (most - 1))] for k in range(most)))
 
 
 def neighbourhood(trial: Trial, culprits: Collection[int]) -> set[int]:

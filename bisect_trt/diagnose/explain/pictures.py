@@ -4,40 +4,47 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from bisect_trt.diagnose.classify.wrong_values import WrongValues
 from bisect_trt.diagnose.explain import describe
-from bisect_trt.diagnose.record import Fault, Record
-from bisect_trt.findings import HeatMap, Picture, Point
+from bisect_trt.diagnose.fault import Fault
+from bisect_trt.diagnose.record import Record
+from bisect_trt.findings import Finding, HeatMap, Picture, Point
 from bisect_trt.graph.types import opset_of
 from bisect_trt.numerics.compare import Comparison, State
 from bisect_trt.numerics.distance import element_errors
 from bisect_trt.numerics.evaluation import Question
 from bisect_trt.numerics.rounding import convert, is_float
 from bisect_trt.numerics.symptom import WrongTensor
-from bisect_trt.trial.trial import Trial
+from bisect_trt.trial import Trial
 
 _MOST_POINTS = 160
 _MOST_ELEMENTS = 1 << 26
 _MOST_CELLS_A_SIDE = 32
 _SAMPLED_VALUES = 300
 _WORST_VALUES = 40
-_ILLUSTRATED_CASES = 4
+_ILLUSTRATED = 4
 
 
 def illustrate(record: Record, thorough: bool) -> None:
     """`thorough` spends reference passes on the tensors that no experiment looked at."""
     if thorough and record.faults:
         record.step("pictures")  # Which also saves the verdict, before these passes.
-    for number, fault in enumerate(record.faults[:_ILLUSTRATED_CASES]):
-        if fault.finding.picture is None:
-            record.amend(number, picture=_picture(fault, thorough))
+    for fault in record.faults[:_ILLUSTRATED]:
+        picture = _picture(fault, record.finding(fault), thorough)
+        record.keep(dataclasses.replace(fault, picture=picture))
 
 
-def _picture(fault: Fault, thorough: bool) -> Picture:
-    trial, graph, finding = fault.trial, fault.trial.graph, fault.finding
+def _cut_gave(fault: Fault) -> Mapping[str, WrongTensor]:
+    cut = fault.isolated if isinstance(fault, WrongValues) else None
+    return cut.observation.symptom.wrong if cut else {}
+
+
+def _picture(fault: Fault, finding: Finding, thorough: bool) -> Picture:
+    trial, graph = fault.trial, fault.trial.graph
     near = describe.neighbourhood(trial, fault.nodes)
     nodes = describe.node_infos(trial, near)
     layers = finding.fusion
@@ -51,7 +58,7 @@ def _picture(fault: Fault, thorough: bool) -> Picture:
     picture = dataclasses.replace(
         picture, points=_points(fault, graph.written_by(near), thorough or trial.expected.cheap)
     )
-    wrong = {**fault.observation.symptom.wrong, **fault.wrong}
+    wrong = {**fault.observation.symptom.wrong, **_cut_gave(fault)}
     name = finding.first_bad_tensor if finding.first_bad_tensor in wrong else next(iter(wrong), "")
     if (
         not name
@@ -69,13 +76,13 @@ def _points(fault: Fault, wanted: Sequence[str], thorough: bool) -> tuple[Point,
     assert fault.observation is not None
     trial, graph, facts = fault.trial, fault.trial.graph, fault.trial.expected.facts
     measured = {**fault.seen, **fault.observation.comparisons}
-    measured.update((name, wrong.comparison) for name, wrong in fault.wrong.items())
+    measured.update((name, wrong.comparison) for name, wrong in _cut_gave(fault).items())
     usable = [
         name
         for name in graph.written_by(graph.ancestors(trial.outputs, trial.given))
         if name in facts and graph.can_mark(name) and (thorough or name in measured)
     ]
-    always = {*wanted, *trial.outputs, *fault.wrong}
+    always = {*wanted, *trial.outputs, *_cut_gave(fault)}
     seen = [name for name in usable if name in measured]
     always.update(
         seen[:: len(seen) // _MOST_POINTS + 1], usable[:: len(usable) // _MOST_POINTS + 1]
@@ -86,7 +93,7 @@ def _points(fault: Fault, wanted: Sequence[str], thorough: bool) -> tuple[Point,
     carried: dict[str, Comparison] = {}
     if thorough:
         sampled = _within_budget(trial, names)
-        envelopes = trial.expected.ask(sampled, Question(trials=2)).envelopes
+        envelopes = trial.expected.ask(sampled, Question(rounded_runs=2)).envelopes
         # Judged with no envelope, a tensor's noise is one rounding, which would dent the band.
         noise = {n: size for n, size in noise.items() if size > 2.0 ** -trial.expected.bits(n)}
         for name, envelope in envelopes.items():
@@ -116,13 +123,12 @@ def _within_budget(trial: Trial, names: list[str]) -> list[str]:
 def _carried(fault: Fault, names: Sequence[str], noise: dict[str, float]) -> dict[str, Comparison]:
     """What the reference makes of the culprit's wrong values, further down."""
     trial, graph = fault.trial, fault.trial.graph
-    below = graph.descendants(
-        graph.producer[name] for name in fault.blamed if name in graph.producer
-    )
+    blamed = fault.proof.wrong_values if isinstance(fault, WrongValues) else {}
+    below = graph.descendants(graph.producer[name] for name in blamed if name in graph.producer)
     names = [name for name in names if graph.producer[name] in below]
     if not names:
         return {}
-    actual = trial.replay(fault.blamed, names).tensors
+    actual = trial.replay(blamed, names).tensors
     expected = trial.expected.values(name for name in names if name in actual)
     return {
         name: trial.expected.between(name, value, actual[name], noise.get(name, 0.0))

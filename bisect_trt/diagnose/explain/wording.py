@@ -1,86 +1,211 @@
-"""The one-sentence verdict and the next step for each kind of finding."""
+"""The findings in which the engine is at fault: wrong values, a race, or a refusal."""
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
-from bisect_trt.diagnose.explain.describe import listing
-from bisect_trt.experiment import EngineInfo
-from bisect_trt.findings import Finding, has_evidence
+from bisect_trt.diagnose.classify.race import Race
+from bisect_trt.diagnose.classify.unsupported import Unsupported
+from bisect_trt.diagnose.classify.wrong_values import WrongValues
+from bisect_trt.diagnose.explain import describe
+from bisect_trt.diagnose.explain.describe import Words, listing, measurements
+from bisect_trt.diagnose.explain.inputs import what_is_special
+from bisect_trt.diagnose.fault import Fault
+from bisect_trt.diagnose.reduce.alike import Place, support_of
+from bisect_trt.experiment import Status
+from bisect_trt.findings import Evidence, Finding, Fusion
+from bisect_trt.numerics.symptom import buried_reason
 
-_ENGINE_TITLES = {
-    "tensorrt": "TensorRT",
-    "tensorrt-rtx": "TensorRT-RTX",
-    "onnxruntime": "ONNX Runtime",
-    "onnxruntime-tensorrt": "ONNX Runtime",
+_NO_CUT = Evidence("cut_fails", False, "no cut shows it: it needs the whole model")
+_IN_MODEL = {
+    "parser_names_it": "the parser names it inside the model too",
+    "right_values_cure": "without it, the rest of the model loses that error",
+    "fails_in_place": "it fails among its neighbours too",
 }
 
 
-def engine_title(engine: EngineInfo) -> str:
-    return f"{_ENGINE_TITLES.get(engine.name, engine.name)} {engine.version}".strip()
-
-
-def of_divergence(
-    finding: Finding, engine: EngineInfo, places: tuple[str, str] | None = None
-) -> dict[str, Any]:
-    """`places` is from `describe.pattern_in_places`."""
-    names = [node.name for node in finding.nodes if not node.supporting]
-    subject, several, title = _subject(finding), len(names) > 1, engine_title(engine)
-    verb = "are" if several else "is"
-    if has_evidence(finding, "runs_part_here"):
-        summary = f"On {title} the results differ from run to run, first at {subject}"
-    elif places and finding.kind == "precision":
-        summary = f"{finding.message}. In all, {places[0]} is wrong {places[1]}"
-    elif places:
-        summary = f"{places[0]} is {'sometimes ' * bool(finding.rate)}wrong on {title} {places[1]}"
-    elif finding.rate:
-        rate = finding.rate
-        summary = (
-            f"{subject} {verb} wrong in {rate.wrong} of {rate.trials} {rate.varies}s on {title}"
-        )
-    elif finding.kind == "precision":
+def _wrong_values(fault: WrongValues, finding: Finding) -> Finding:
+    trial, cut, target, about = fault.trial, fault.isolated, fault.target, fault.about
+    graph, own, title = trial.graph, fault.proof.nodes, trial.engine.title
+    inputs = [name for name in graph.read_by(own) if graph.producer.get(name) not in own]
+    compared = {**fault.seen, **{n: w.comparison for n, w in fault.proof.symptom.wrong.items()}}
+    local = {target: compared[target]} if target in compared else {}
+    support = support_of(fault.places) or (cut.trial.nodes if cut else ())
+    nodes = describe.node_infos(fault.whole or trial, fault.nodes, support)
+    worst = cut.observation.symptom.wrong[target] if cut else None
+    finding = describe.with_elements(finding, target, worst)
+    finding = replace(
+        finding,
+        nodes=finding.nodes if fault.inner else nodes,
+        affected_outputs=fault.proof.affected,
+        input_errors=measurements({n: fault.seen[n] for n in inputs if n in fault.seen}),
+        output_errors=measurements(cut.observation.comparisons if cut else local),
+        path=measurements(fault.path),
+        evidence=tuple(_evidence(fault)),
+        fusion=_fusion(fault),
+        only_on_given_input=about.on_random is not None if about.tried_random else None,
+        remarks=(*_remarks(fault, inputs), *finding.remarks),
+    )
+    subject, several = _subject(finding), sum(not n.supporting for n in finding.nodes) > 1
+    wrong = f"{subject} {'are' if several else 'is'} wrong"
+    if fault.places:
+        pattern, where = _pattern(fault, fault.places)
+        summary = f"{pattern} is {'sometimes ' * bool(fault.rate)}wrong on {title} {where}"
+        if fault.kind == "precision":
+            summary = f"{finding.message}. In all, {pattern} is wrong {where}"
+    elif rate := fault.rate:
+        summary = f"{wrong} in {rate.wrong} of {rate.trials} {rate.varies}s on {title}"
+    elif fault.kind == "precision":
         summary = finding.message
-    elif not has_evidence(finding, "cut_fails"):
+    elif cut is None:
         summary = f"On {title} the error first shows at {subject}, but only in the whole model"
     else:
-        summary = f"{subject} {verb} wrong {'together ' if several else ''}on {title}"
-    if finding.triggered_by:
-        summary += f", when the model also outputs {listing(finding.triggered_by)}"
-    return {"summary": summary + ".", "next_step": _next_step(finding)}
+        summary = f"{wrong} {'together ' * several}on {title}"
+    return _concluded(fault, finding, summary)
 
 
-def of_failure(
-    finding: Finding, engine: EngineInfo, stage: str, places: tuple[str, str] | None = None
-) -> dict[str, Any]:
-    subject, title = " ".join(places) if places else _subject(finding), engine_title(engine)
-    if finding.cause in ("crash", "timeout"):
-        summary = f"{title} {'crashes' if finding.cause == 'crash' else 'hangs'} on {subject}"
-        summary += f" at the {stage} stage"
-    else:
-        summary = f"{title} cannot {stage} {subject}"
-    if finding.triggered_by:
-        summary += f", when the model also outputs {listing(finding.triggered_by)}"
-    return {"summary": summary + ".", "next_step": _next_step(finding)}
+def _race(fault: Race, finding: Finding) -> Finding:
+    apart = f", by {fault.seen[fault.target].error:.2g}" if fault.target in fault.seen else ""
+    same = f"what goes in is the same in every run, and what comes out differs{apart}"
+    hidden = "Marks inside these nodes hide the fault, so some may be bystanders."
+    finding = replace(
+        finding, first_bad_tensor=fault.target, remarks=(hidden,) * fault.hidden_inside
+    )
+    evidence = (Evidence("runs_part_here", True, same), _NO_CUT)
+    finding = replace(finding, evidence=evidence, fusion=_your_engine(fault, fault.nodes))
+    differ = f"the results differ from run to run, first at {_subject(finding)}"
+    return _concluded(fault, finding, f"On {fault.trial.engine.title} {differ}")
+
+
+def _unsupported(fault: Unsupported, finding: Finding) -> Finding:
+    outcome, title, reasons = fault.outcome, fault.trial.engine.title, fault.reasons
+    infos = describe.node_infos(
+        fault.trial, fault.nodes, () if reasons else support_of(fault.places)
+    )
+    nodes = tuple(replace(node, reason=reasons.get(node.name, "")) for node in infos)
+    said = next(iter(reasons.values()), outcome.message)
+    opening = said.strip().partition("\n")[0].strip()
+    evidence = [Evidence("cut_fails", True, "cut out, it fails with the same error")]
+    evidence += [Evidence(how, True, _IN_MODEL[how]) for how in filter(None, [fault.in_model])]
+    finding = replace(
+        finding,
+        nodes=finding.nodes if fault.inner else nodes,
+        cause=outcome.status.value,
+        message=f"{opening} {buried_reason(said)}".strip()[: describe.LONGEST_MESSAGE],
+        evidence=tuple(evidence),
+        remarks=(*_good_remark(fault), *finding.remarks),
+    )
+    subject = " ".join(_pattern(fault, fault.places)) if fault.places[1:] else _subject(finding)
+    if verb := {Status.CRASH: "crashes", Status.TIMEOUT: "hangs"}.get(outcome.status):
+        return _concluded(
+            fault, finding, f"{title} {verb} on {subject} at the {outcome.stage} stage"
+        )
+    return _concluded(fault, finding, f"{title} cannot {outcome.stage} {subject}")
+
+
+def _concluded(fault: Fault, finding: Finding, summary: str) -> Finding:
+    step = "Write that part with other operators."
+    if fault.hiders:
+        step = f"Add {listing(fault.hiders)} to the model's outputs to avoid it."
+    elif fault.triggers:
+        step = f"Drop the output {listing(fault.triggers)} to avoid it."
+    elif fault.shapes:
+        step = "Build for the shapes that are right."
+    step += " `bisect-trt fix` tries that for you, and `--bundle DIR` writes a bug report."
+    if fault.kind == "precision":
+        step = "`bisect-trt fix` keeps that part in FP32. Or scale its values into range."
+    when = f", when the model also outputs {listing(fault.triggers)}" * bool(fault.triggers)
+    return replace(finding, summary=f"{summary}{when}.", next_step=step)
 
 
 def _subject(finding: Finding) -> str:
     nodes = [node for node in finding.nodes if not node.supporting]
     names = [node.name for node in nodes]
-    if len(names) > 4:
-        subject = f"{len(names)} nodes from {names[0]} to {names[-1]}"
-    else:
-        subject = listing(names)
+    subject = f"{len(names)} nodes from {names[0]} to {names[-1]}" if names[4:] else listing(names)
     return f"{subject} inside {nodes[0].inside[-1]}" if nodes and nodes[0].inside else subject
 
 
-def _next_step(finding: Finding) -> str:
-    report = "`bisect-trt fix` tries that for you, and `--bundle DIR` writes a bug report."
-    if finding.kind == "precision":
-        return "`bisect-trt fix` keeps that part in FP32. Or scale its values into range."
-    if finding.hidden_by:
-        return f"Add {listing(finding.hidden_by)} to the model's outputs to avoid it. {report}"
-    if finding.triggered_by:
-        return f"Drop the output {listing(finding.triggered_by)} to avoid it. {report}"
-    if finding.shapes:
-        return f"Build for the shapes that are right. {report}"
-    return f"Write that part with other operators. {report}"
+def _pattern(fault: Fault, places: Sequence[Place]) -> tuple[str, str]:
+    """The operators of a fault that has several places, and how many these are and where."""
+    nodes = fault.trial.graph.nodes
+    operators = [nodes[index].op_type for index in places[0].order]
+    if len(operators) > 4:
+        operators[1:-1] = ["..."]
+    names = [nodes[index].name for index in sorted(min(place.order) for place in places)]
+    where = f"at {listing(names)}" if len(names) <= 4 else f"from {names[0]} to {names[-1]}"
+    return " + ".join(operators), f"in {len(places)} places, {where}"
+
+
+def _evidence(fault: WrongValues) -> Iterator[Evidence]:
+    proof, cut = fault.proof, fault.isolated
+    yield (
+        Evidence("cut_fails", True, "cut out and given right inputs, it is wrong")
+        if cut
+        else _NO_CUT
+    )
+    how = "held in FP32" if proof.widened else "with right values there"
+    result = "that error leaves the outputs" if proof.remaining else "the outputs agree"
+    cure = f"{how}, {result}" if proof.cured else "no build with right values there runs"
+    yield Evidence("right_values_cure", proof.cured is not None, cure)
+    back = "bring the same error back" if proof.same_values else "make the same outputs wrong"
+    yield Evidence(
+        "wrong_values_reproduce", True, f"its wrong values, given to the reference, {back}"
+    )
+    if (survives := proof.survives_right_inputs) is not None:
+        before = "just before it cure nothing" if survives else "before it cure too"
+        yield Evidence("survives_right_inputs", survives, f"right values {before}")
+    if cut and cut.each_right_alone:
+        yield Evidence("each_right_alone", True, "each node is right alone")
+
+
+def _good_remark(fault: WrongValues | Unsupported) -> Iterator[str]:
+    if curing := fault.about.good.curing_outputs:
+        yield f"The --good model is right only because it also outputs {listing(curing)}."
+
+
+def _remarks(fault: WrongValues, inputs: list[str]) -> Iterator[str]:
+    yield from _good_remark(fault)
+    if fault.about.on_random is not None:
+        yield what_is_special(fault.trial, fault.about.on_random, tuple(inputs))
+    if fault.about.unsteady:
+        yield "The wrong values differ from run to run, as when stale memory is read."
+    # Layers that look separate can still be merged, by writing into one tensor.
+    names = set(fault.trial.names(fault.proof.nodes))
+    writers: dict[str, list[str]] = {}
+    for layer in fault.observation.outcome.layers if fault.observation else ():
+        for output in layer.outputs if names.intersection(layer.nodes) else ():
+            writers.setdefault(output, []).append(layer.nodes[0])
+    for nodes in (nodes for nodes in writers.values() if len(set(nodes)) > 1):
+        yield f"The layers of {listing(nodes)} write into one buffer."
+    if fault.near_noise:
+        yield "The error is too close to rounding noise to call proven."
+    if fault.isolated and not fault.isolated.minimal:
+        yield "A smaller cut gave no answer, so some of these nodes may be bystanders."
+    if fault.through_mark:
+        yield "Another fault covers this one, so it was seen only through a mark of ours."
+
+
+def _your_engine(fault: Fault, nodes: frozenset[int]) -> tuple[Fusion, ...]:
+    layers = fault.observation.outcome.layers if fault.observation else ()
+    return describe.fusion_around("your engine (wrong)", layers, fault.trial.names(nodes))
+
+
+def _fusion(fault: WrongValues) -> tuple[Fusion, ...]:
+    """The user's engine, beside one that is right."""
+    if fault.right_layers is None:
+        return ()
+    trial, own, good = fault.trial, fault.proof.nodes, fault.about.good
+    title, built = f"with {listing(fault.hiders)} marked", set(trial.nodes)
+    if good.layers:
+        title, built = "the --good model", built - good.own_nodes
+    elif fault.triggers:
+        title, built = f"only {fault.victim}", trial.graph.ancestors([fault.victim], trial.given)
+    wrong = _your_engine(fault, own)
+    names = {*trial.names(own), *(n for group in wrong for layer in group.layers for n in layer)}
+    without = tuple(trial.names(describe.neighbourhood(trial, own) - built))
+    right = describe.fusion_around(f"{title} (right)", fault.right_layers, names)
+    return (*wrong, *(replace(other, without=without) for other in right))
+
+
+WORDS: Words = {WrongValues: _wrong_values, Race: _race, Unsupported: _unsupported}

@@ -3,56 +3,61 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Iterator
 from dataclasses import dataclass
 
-from bisect_trt.diagnose.explain.describe import listing
-from bisect_trt.diagnose.problem import Problem, Session
-from bisect_trt.diagnose.record import Record
+from bisect_trt.diagnose.explain import notes
+from bisect_trt.diagnose.locate.locator import Lead
+from bisect_trt.diagnose.locate.triggers import heads_of
+from bisect_trt.diagnose.problem import Problem
 from bisect_trt.diagnose.reduce.minimal import minimal_subset
 from bisect_trt.diagnose.reproduce.whole_model import WholeModel
-from bisect_trt.errors import InputError
 from bisect_trt.experiment import Layer, Status
-from bisect_trt.graph.index import Graph
 from bisect_trt.graph.match import difference
-from bisect_trt.trial.trial import Trial
+from bisect_trt.trial import Trial
+
+_MOST_DIFFERING_NODES = 24
 
 
 @dataclass(frozen=True)
 class GoodModel:
-    """All names are the faulty model's own."""
+    """How an export that works differs from the faulty one, whose names these all are."""
 
     layers: tuple[Layer, ...] = ()
     extra_outputs: tuple[str, ...] = ()  # Outputs that only the faulty model has.
     own_nodes: frozenset[int] = frozenset()  # Nodes that only the faulty model has.
-    taps: tuple[str, ...] = ()  # Tensors that the outputs which make the sibling right hang on.
-    remark: str = ""
+    taps: tuple[str, ...] = ()  # Tensors that the outputs which make it right hang on.
+    curing_outputs: tuple[str, ...] = ()  # Those outputs, by the good model's names.
+
+    def leads(self, trial: Trial, triggers: list[str]) -> Iterator[Lead]:
+        """A triggering output, or the good model, points at where two engines part."""
+        graph, heads = trial.graph, heads_of(trial, triggers)
+        if not triggers and not self.extra_outputs:
+            heads = set(self.own_nodes & trial.nodes)
+        taps = [*self.taps, *triggers, *graph.read_by(heads)]
+        nodes = heads | {graph.producer[name] for name in taps if name in graph.producer}
+        nodes.update(reader for name in self.taps for reader in graph.consumers.get(name, ()))
+        if 0 < len(nodes := (nodes & trial.nodes) - graph.derived) <= _MOST_DIFFERING_NODES:
+            yield Lead(frozenset(nodes), growth=int(bool(self.taps)))
 
 
-def check_same_inputs(graph: Graph, good: Graph) -> None:
-    types = [[v.type.tensor_type.elem_type for v in g.inputs.values()] for g in (graph, good)]
-    if types[0] != types[1]:
-        raise InputError(
-            "The --good model does not take the same inputs as the model.",
-            "Give another export of the same network.",
-        )
-
-
-def study_good_model(trial: Trial, problem: Problem, session: Session, record: Record) -> GoodModel:
+def study_good_model(trial: Trial, problem: Problem) -> GoodModel:
     graph, good = trial.graph, problem.good
     if good is None or not set(graph.inputs) <= set(trial.experiment.feeds):
         return GoodModel()
-    record.step("compare with the good model")
+    trial.listener.step("compare with the good model")
     same_names = set(graph.inputs) == set(good.inputs)
     rename = dict(zip(graph.inputs, graph.inputs if same_names else good.inputs, strict=True))
     feeds = {rename[name]: trial.experiment.feeds[name] for name in graph.inputs}
     profiles = tuple({rename[n]: span for n, span in p.items()} for p in problem.profiles)
     model = WholeModel(
-        session.context(good, record), dataclasses.replace(problem, profiles=profiles)
+        trial.context.for_graph(good, trial.listener),
+        dataclasses.replace(problem, profiles=profiles),
     )
     theirs = model.trial(feeds, trial.experiment.profile)
     observation = theirs.observe()
     if observation.outcome.failed or observation.symptom:
-        record.warn("The --good model is not right on this input either, so it was not used.")
+        trial.listener.warn(notes.GOOD_MODEL_WRONG)
         return GoodModel()
 
     apart = difference(graph, good)
@@ -79,8 +84,5 @@ def study_good_model(trial: Trial, problem: Problem, session: Session, record: R
     curing = minimal_subset(apart.missing_outputs, right_with)
     heads = good.ancestors(curing, stop=apart.twins)
     taps = [apart.twins[n] for n in (*curing, *good.read_by(heads)) if n in apart.twins]
-    return dataclasses.replace(
-        studied,
-        taps=tuple(name for name in taps if name in graph.producer and graph.can_mark(name)),
-        remark=f"The --good model is right only because it also outputs {listing(curing)}.",
-    )
+    marks = tuple(name for name in taps if name in graph.producer and graph.can_mark(name))
+    return dataclasses.replace(studied, taps=marks, curing_outputs=tuple(curing))

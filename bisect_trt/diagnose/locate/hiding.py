@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Sequence
 
 from bisect_trt.diagnose.reduce.minimal import minimal_subset
-from bisect_trt.trial.trial import Trial
+from bisect_trt.trial import Trial
 
 _SINGLE_TRIES = 3
 

@@ -14,12 +14,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from bisect_trt.diagnose.explain import notes
 from bisect_trt.diagnose.locate import marks as choose
 from bisect_trt.diagnose.locate.stretches import is_faint, wrong_stretches
 from bisect_trt.diagnose.locate.unfused import look_unfused
 from bisect_trt.numerics.compare import Comparison
 from bisect_trt.numerics.symptom import Match, Symptom
-from bisect_trt.trial.trial import Trial
+from bisect_trt.trial import Trial
 
 _WORTH_CUTTING = 12
 _SPARSE_GAP = 6
@@ -28,14 +29,12 @@ _MOST_BANNED = 12
 _MOST_MENTIONED = 3
 _REDRAWS = 3
 _MOST_STRETCHES_TRIED = 4
-_DISTURBANCE = {
-    Match.CHANGED: "changes the outputs by itself",
-    Match.BROKEN: "stops the engine from building or running",
-}
 
 
 @dataclass(frozen=True)
 class Lead:
+    """Nodes that are worth cutting out, and the wrong tensor that points at them."""
+
     nodes: frozenset[int]
     target: str | None = None
     growth: int = 2  # How many times the cut may double in radius before the lead is given up.
@@ -43,6 +42,8 @@ class Lead:
 
 
 class Locator:
+    """What marks have shown of one symptom so far."""
+
     def __init__(self, trial: Trial, symptom: Symptom) -> None:
         self.trial = trial
         self.graph = trial.graph
@@ -125,7 +126,7 @@ class Locator:
         self.seen.update(found.right)
         suspects = self.graph.ancestors(self.symptom.wrong, self._stops(), by_value=True)
         suspects -= self.graph.ancestors(found.right)
-        self._announce(suspects)
+        self.trial.suspect(set(suspects) - self.graph.literals)
         layer = next((nodes for nodes in found.doubtful if nodes & suspects), None)
         if layer is not None:
             unshown = suspects & self.graph.ancestors(self.graph.written_by(layer), self._stops())
@@ -168,12 +169,8 @@ class Locator:
         likely = [index for index in region if index not in cleared or index == region[-1]]
         if not unseen.intersection([*graph.read_by(likely), *graph.written_by(likely)]):
             likely = region
-        self._announce(likely)
+        self.trial.suspect(set(likely) - self.graph.literals)
         return likely, unseen
-
-    def _announce(self, suspects: Iterable[int]) -> None:
-        nodes = sorted(set(suspects) - self.graph.literals)
-        self.trial.context.listener.suspects([self.graph.nodes[index].name for index in nodes])
 
     def _marks(self, order: list[int], unseen: set[str]) -> list[str]:
         graph, options, facts = self.graph, self.trial.context.options, self.trial.expected.facts
@@ -224,10 +221,7 @@ class Locator:
         if match is Match.GONE:
             return marks[0]
         if len(self._banned) <= _MOST_MENTIONED:
-            self.trial.context.listener.warn(
-                f"Marking {marks[0]} as an output {_DISTURBANCE[match]}. "
-                "Your model does not mark it, so the search went round it."
-            )
+            self.trial.listener.warn(notes.disturbing_mark(marks[0], match is Match.BROKEN))
         return None
 
     def _look(self, marks: Sequence[str]) -> Match | None:

@@ -16,8 +16,8 @@ import numpy as np
 from bisect_trt.diagnose.locate import marks as choose
 from bisect_trt.experiment import Status
 from bisect_trt.numerics.compare import Comparison
-from bisect_trt.trial.repeats import identical
-from bisect_trt.trial.trial import Trial
+from bisect_trt.trial import Trial
+from bisect_trt.trial.flaky import identical
 
 _LARGE_NODES = 300
 _RUNS = 8
@@ -47,7 +47,7 @@ def compare_runs(trial: Trial, marks: Iterable[str] = ()) -> RunDifferences | No
     first = trial.attempt(marks)
     moved: dict[str, Comparison] = {}
     steady = set(first.tensors)
-    for repeat in range(1, max(_RUNS, trial.context.runs_to_pass)):
+    for repeat in range(1, max(_RUNS, trial.repeats.runs)):
         again = first if first.failed else trial.attempt(marks, run_repeat=repeat)
         if again.status is not Status.RAN:
             return None
@@ -58,7 +58,7 @@ def compare_runs(trial: Trial, marks: Iterable[str] = ()) -> RunDifferences | No
         if not moved.keys().isdisjoint(trial.outputs):
             break
     if marks:
-        trial.context.saw("the runs differ" if moved else "every run is the same")
+        trial.listener.saw("the runs differ" if moved else "every run is the same")
     return RunDifferences(moved, steady)
 
 
@@ -68,6 +68,8 @@ def races(trial: Trial) -> bool:
 
 
 class RaceSearch:
+    """Which tensors of one trial are the same in every run, and which are not."""
+
     def __init__(self, trial: Trial, victim: str) -> None:
         self.trial = trial
         self.target = victim

@@ -1,7 +1,7 @@
 """Finds a faint fault: one that, with the rounding of all earlier nodes on top, barely shows.
 
-One build runs the model in stretches, and hands each stretch right values where the graph is narrowest.
-No stretch inherits any error, so each is judged against the small envelope of its own nodes.
+One build runs the model in stretches, and hands each right values where the graph is narrowest.
+None inherits any error, so each is judged against the small envelope of its own nodes.
 """
 
 from __future__ import annotations
@@ -10,15 +10,15 @@ import math
 
 from bisect_trt.diagnose.locate import marks
 from bisect_trt.numerics.symptom import Symptom
-from bisect_trt.trial.trial import Trial
+from bisect_trt.thresholds import FAINT_EXCESS
+from bisect_trt.trial import Trial
 
-_FAINT_EXCESS = 4.0
 _MOST_STRETCHES = 64
 _SHORTEST_STRETCH = 12
 
 
 def is_faint(symptom: Symptom) -> bool:
-    return all(wrong.comparison.excess < _FAINT_EXCESS for wrong in symptom.wrong.values())
+    return all(wrong.comparison.excess < FAINT_EXCESS for wrong in symptom.wrong.values())
 
 
 def wrong_stretches(trial: Trial, symptom: Symptom) -> list[tuple[frozenset[int], str]]:

@@ -8,7 +8,8 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Sequence
 
 from bisect_trt.diagnose.reduce.minimal import minimal_subset
-from bisect_trt.trial.trial import Trial
+from bisect_trt.numerics.symptom import Match, Symptom
+from bisect_trt.trial import Trial
 
 
 def victim_of(trial: Trial, outputs: Collection[str]) -> str:
@@ -23,6 +24,17 @@ def heads_of(trial: Trial, outputs: Collection[str]) -> set[int]:
     """The nodes that are there for these outputs only."""
     graph, others = trial.graph, set(trial.outputs).difference(outputs)
     return graph.ancestors(outputs, trial.given) - graph.ancestors(others, trial.given)
+
+
+def triggers_of(trial: Trial, victim: str, remaining: Symptom, likely: Sequence[str]) -> list[str]:
+    """Of wrong values. `remaining` is what other faults leave once this one is gone."""
+
+    def shows(outputs: tuple[str, ...]) -> bool | None:
+        seen = trial.observe(outputs=outputs)
+        others_only = seen.each(remaining).get(victim) is Match.SAME
+        return None if seen.outcome.failed else victim in seen.symptom.wrong and not others_only
+
+    return triggering_outputs(trial, victim, shows, likely)
 
 
 def triggering_outputs(

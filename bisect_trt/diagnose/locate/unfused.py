@@ -14,7 +14,7 @@ from bisect_trt.numerics.compare import Comparison
 from bisect_trt.numerics.distance import distance
 from bisect_trt.numerics.rounding import is_float
 from bisect_trt.numerics.symptom import Match, Symptom
-from bisect_trt.trial.trial import Trial
+from bisect_trt.trial import Trial
 
 _RESEMBLES = 0.2
 _CANDIDATES_A_TENSOR = 3
@@ -28,7 +28,7 @@ class Unfused:
 
 def prefetch_unfused(trial: Trial) -> None:
     """Whatever the symptom will be, this is the first look at it."""
-    engine = trial.context.engine
+    engine = trial.engine
     if engine.shows_unfused and not engine.cannot_run and not trial.context.options.binary:
         trial.prefetch(unfused=True, form=Form.COPY)
 
@@ -36,9 +36,7 @@ def prefetch_unfused(trial: Trial) -> None:
 def can_look_unfused(trial: Trial) -> bool:
     context = trial.context
     # The engine waits for each tensor to be read, which hides a race.
-    wanted = (
-        context.engine.shows_unfused and not context.options.binary and context.runs_to_pass == 1
-    )
+    wanted = context.engine.shows_unfused and not context.options.binary and trial.repeats.runs == 1
     return wanted and trial.expected.elements <= context.options.max_marked_bytes
 
 

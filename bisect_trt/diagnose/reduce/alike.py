@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from bisect_trt.diagnose.reduce.shrink import Part
 from bisect_trt.graph.index import Graph, bodies, spread
-from bisect_trt.trial.trial import Trial
+from bisect_trt.trial import Trial
 
 _SURROUNDINGS = 3  # Far enough to reach the node beyond a quantise pair.
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import itertools
 from collections.abc import Callable, Iterator, Mapping
 
@@ -10,27 +9,24 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from bisect_trt.diagnose.problem import Problem, Session
-from bisect_trt.diagnose.record import Fault
+from bisect_trt.diagnose.fault import Fault
+from bisect_trt.diagnose.problem import Problem
 from bisect_trt.experiment import Experiment
-from bisect_trt.findings import Finding, Findings
 from bisect_trt.graph.index import Graph, captures_of
 from bisect_trt.graph.types import onnx_type
 from bisect_trt.inputs.bind import Sample
 from bisect_trt.numerics.evaluation import Question, Reference
-from bisect_trt.trial.trial import Trial
+from bisect_trt.trial import Context, Trial
 
 _MOST_ITERATIONS = 64
 Values = Mapping[str, np.ndarray]
 
 
-def look_inside(
-    fault: Fault, session: Session, diagnose: Callable[[Problem], Findings]
-) -> Finding | None:
+def look_inside(fault: Fault, diagnose: Callable[[Problem, Context], list[Fault]]) -> Fault | None:
     trial, graph = fault.trial, fault.trial.graph
     if len(fault.nodes) != 1 or graph.nodes[min(fault.nodes)].op_type not in ("If", "Loop", "Scan"):
         return None
-    (index,) = fault.nodes
+    (index,), fails = fault.nodes, fault.kind == "unsupported"
     node = graph.nodes[index]
     values = _inputs(trial, graph.reads[index])
     if len(values) < len(graph.reads[index]):
@@ -39,7 +35,7 @@ def look_inside(
     if node.op_type == "If":
         taken, other = ("then", "else") if values[node.input[0]].all() else ("else", "then")
         # Both branches are built, and only one is run.
-        sides = (taken, other) if fault.finding.kind == "unsupported" else (taken,)
+        sides = (taken, other) if fails else (taken,)
         bodies = [attributes[f"{side}_branch"] for side in sides]
     else:
         bodies = [attributes["body"]]
@@ -47,23 +43,16 @@ def look_inside(
     for body in bodies:
         first = _first_iteration(node, attributes, body, values)
         inner = _standalone(graph, body, values, first)
-        reference = session.reference(inner, trial.context.engine.float32_bits)
+        reference = trial.context.for_graph(inner, trial.listener).reference
         iterations = _iterations(node, attributes, body, inner, reference, values, first)
         samples = [
             Sample(f"iteration {count}", feeds)
             for count, feeds in enumerate(itertools.islice(iterations, _MOST_ITERATIONS))
         ]
-        found = (
-            diagnose(Problem(inner, samples, trial.experiment.config)).findings if samples else ()
-        )
-        fails = fault.finding.kind == "unsupported"
-        for finding in found:
-            if finding.proven and finding.nodes and (finding.kind == "unsupported") == fails:
-                nodes = (
-                    dataclasses.replace(n, inside=(node.name, *n.inside)) for n in finding.nodes
-                )
-                remark = f"The proof is for {node.name}. These nodes are proven in its body alone."
-                return dataclasses.replace(finding, nodes=tuple(nodes), remarks=(remark,))
+        problem = Problem(inner, samples, trial.experiment.config)
+        for found in diagnose(problem, trial.context) if samples else ():
+            if found.proven and found.nodes and (found.kind == "unsupported") == fails:
+                return found
     return None
 
 

@@ -7,25 +7,31 @@ failure counts as a pass, so the search cannot drift to a second problem.
 from __future__ import annotations
 
 import re
-from collections.abc import Collection
+from collections import defaultdict
+from collections.abc import Collection, Hashable, Mapping
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
+from bisect_trt.diagnose.explain import stops
+from bisect_trt.diagnose.reduce import alike
+from bisect_trt.diagnose.reduce.alike import Place
 from bisect_trt.diagnose.reduce.shrink import Part, shrink, without_readers
 from bisect_trt.experiment import Outcome, Status
 from bisect_trt.graph.index import Graph
 from bisect_trt.numerics.symptom import buried_reason, error_signature
-from bisect_trt.trial.trial import Trial
+from bisect_trt.thresholds import MOST_HANGING_NODES, SHARED_WORDS
+from bisect_trt.trial import Trial
 
-# A build that is merely slow needs many nodes to be slow. A hang needs few.
-MOST_HANGING_NODES = 8
 _MOST_TRIED_ALONE = 3
-_ALIKE = 0.8
 _TELLING_WORDS = 3
+_FEW_PLACES = 4  # Up to so many are built one by one; more are first built together.
 _WORDED = (Status.PARSE_ERROR, Status.BUILD_ERROR)
 
 
 @dataclass(frozen=True)
 class Failure:
+    """The symptom of a model that gives no tensors."""
+
     status: Status
     stage: str
     signature: str
@@ -50,24 +56,102 @@ class Failure:
         other = Failure.of(graph, outcome)
         fewer, more = sorted((re.findall(r"\w+", f.signature) for f in (self, other)), key=len)
         rest = iter(more)
-        alike = len(fewer) > _ALIKE * len(more) and all(word in rest for word in fewer)
-        alike = alike and (other.status, other.stage) == (self.status, self.stage)
-        return (other == self or alike) and self._same_reason(other)
+        similar = len(fewer) > SHARED_WORDS * len(more) and all(word in rest for word in fewer)
+        similar = similar and (other.status, other.stage) == (self.status, self.stage)
+        return (other == self or similar) and self._same_reason(other)
+
+    def in_cut(self, cut: Trial | None) -> bool:
+        return cut is not None and self.resembles(cut.graph, self.attempt(cut))
+
+    def attempt(self, cut: Trial) -> Outcome:
+        return cut.attempt(parse_only=self.stage == "parse" and cut.experiment.build_only)
 
     def _same_reason(self, other: Failure) -> bool:
         return self.reason.startswith(other.reason) or other.reason.startswith(self.reason)
 
 
-def smallest_failing(trial: Trial, failure: Failure) -> Part | None:
+class Refused(NamedTuple):
+    trial: Trial
+    places: tuple[Place, ...]
+    reasons: Mapping[str, str] = {}  # The parser's, by node.
+
+
+def named_by_parser(trial: Trial, outcome: Outcome) -> dict[Hashable, Refused]:
+    """The nodes that the parser refuses alone too, grouped by operator and reason."""
+    graph = trial.graph
+    named = {graph.index[name] for name in outcome.named_nodes if name in graph.index} & trial.nodes
+
+    def alone(nodes: Collection[int]) -> Trial | None:
+        whole, untied = graph.whole_pairs(nodes), not graph.quantizers.isdisjoint(nodes)
+        return trial.cut(whole, apart=graph.written_by(whole), untied=untied)
+
+    def places(names: Collection[str]) -> tuple[Place, ...]:
+        """Only the first needs its cut, for the bundle."""
+        parts = [Part(frozenset({index})) for index in sorted(map(graph.index.__getitem__, names))]
+        return tuple(Place.of(p, alone(p.nodes) if p is parts[0] else None) for p in parts)
+
+    apart = alone(named) if named else None
+    groups: dict[Hashable, dict[str, str]] = defaultdict(dict)
+    for name, reason in (apart.attempt().named_nodes if apart else {}).items():
+        if graph.index.get(name) in named:
+            kind = error_signature(reason).partition(":")[0]
+            groups[graph.nodes[graph.index[name]].op_type, kind][name] = outcome.named_nodes[name]
+    return {key: Refused(trial, places(said), said) for key, said in groups.items()}
+
+
+def shrunk(
+    trial: Trial, source: Trial, outcome: Outcome, gone: set[int]
+) -> dict[Hashable, Refused]:
+    """The smallest part of `trial` that fails, and the places in `source` that fail as it does."""
+    graph, failure = trial.graph, Failure.of(trial.graph, outcome)
+    if (part := _smallest_failing(trial, failure)) is None:
+        raise stops.merely_slow(outcome)
+    cut = trial.cut(part.nodes, part.keep, untied=part.untied)
+    if cut is None or not failure.resembles(graph, cut.attempt()):
+        raise stops.no_cut_repeats(outcome)
+    first = Place.of(part, cut)
+    # Each try of a hang would cost a whole deadline.
+    others = [] if outcome.status is Status.TIMEOUT else alike.lookalikes(source, first, gone)
+    suspects = _failing(source, others, failure)
+    # Those that fail alone would make their neighbours seem to fail.
+    taken = alike.nodes_of([first, *suspects]) | gone
+    places = [p for p in suspects if failure.in_cut(alike.among_neighbours(source, p.order, taken))]
+    operators = tuple(sorted(graph.nodes[index].op_type for index in part.nodes))
+    pattern = part.nodes if alike.has_body(graph, part.nodes) else operators
+    return {(pattern, failure, failure.reason): Refused(trial, (first, *places))}
+
+
+def without(trial: Trial, nodes: Collection[int]) -> Trial | None:
+    graph = trial.graph
+    gone = {*nodes, *graph.whole_pairs(nodes) & graph.dequantizers}
+    for index in sorted(set(nodes) - graph.quantizers):
+        if not all(map(graph.can_cut, graph.writes[index])):
+            gone.update(graph.readers(index))
+    return trial.splice(trial.leaving(gone), drop=gone)
+
+
+def _failing(trial: Trial, places: list[Place], failure: Failure) -> list[Place]:
+    """Those that fail so when cut out. One build of many, each apart, can clear them all."""
+    if len(places) <= _FEW_PLACES:
+        return [place for place in places if failure.in_cut(place.cut)]
+    ends = [name for place in places if place.cut for name in place.cut.outputs]
+    apart = set(ends).difference(name for place in places for name in place.part.keep)
+    many = trial.cut(alike.nodes_of(places), ends, apart, places[0].part.untied)
+    if many is not None and not failure.attempt(many).failed:
+        return []
+    half = len(places) // 2
+    return _failing(trial, places[:half], failure) + _failing(trial, places[half:], failure)
+
+
+def _smallest_failing(trial: Trial, failure: Failure) -> Part | None:
     """None if a timeout turns out to belong to no small part."""
     graph = trial.graph
-    at_parser = failure.stage == "parse" and trial.experiment.build_only
 
     def fails(part: Part) -> Collection[str] | None:
         cut = trial.cut(part.nodes, part.keep, untied=part.untied)
-        if cut is None or not failure.shown_by(graph, cut.attempt(parse_only=at_parser)):
+        if cut is None or not failure.shown_by(graph, failure.attempt(cut)):
             return None
-        trial.context.listener.suspects([graph.nodes[index].name for index in sorted(part.nodes)])
+        trial.suspect(part.nodes)
         return ()
 
     part = Part(trial.nodes - graph.literals, trial.outputs)

@@ -17,7 +17,7 @@ from bisect_trt.diagnose.reduce.shrink import Part, shrink, without_readers
 from bisect_trt.experiment import Layer
 from bisect_trt.graph.index import spread
 from bisect_trt.numerics.rounding import largest_finite
-from bisect_trt.trial.trial import Observation, Trial
+from bisect_trt.trial import Observation, Trial
 
 _RADII = (2, 4, 8, 16)
 _LARGEST_CUT = 160
@@ -26,6 +26,8 @@ _SMALL_MODEL = 24
 
 @dataclass(frozen=True, eq=False)
 class Cut:
+    """Some nodes that are wrong alone, on right inputs."""
+
     part: Part
     trial: Trial
     observation: Observation
@@ -72,7 +74,7 @@ def isolate(
         trial.expected.values([*graph.read_by(part.nodes), *graph.written_by(part.nodes)])
         if (wrong := fails(part)) is None:
             continue
-        trial.context.listener.step("shrink")
+        trial.listener.step("shrink")
         part = shrink(graph, part, fails, wrong)
         part = without_readers(graph, part, fails, lambda failing: cuts[failing].trial.nodes)
         if part not in cuts and fails(part) is None:

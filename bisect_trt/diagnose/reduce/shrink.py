@@ -17,6 +17,8 @@ _LIKELY_SIZES = (2, 3, 4, 8)  # Most faults need few nodes, so these come before
 
 @dataclass(frozen=True)
 class Part:
+    """The nodes of a cut, before it is made."""
+
     nodes: frozenset[int]
     keep: tuple[str, ...] = ()  # Stay outputs even where a node of the part reads them.
     untied: bool = False  # It may end at a quantise pair.

@@ -4,14 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Collection
 
-from bisect_trt.diagnose.explain.describe import listing, node_infos, show_shapes
-from bisect_trt.diagnose.record import Fault, Record
+from bisect_trt.diagnose.explain import notes, stops
 from bisect_trt.diagnose.reproduce.whole_model import Feeds, WholeModel, shapes_of
-from bisect_trt.errors import InconclusiveError, first_line
 from bisect_trt.experiment import Outcome
-from bisect_trt.findings import Evidence, Finding
 from bisect_trt.inputs.ties import Refusal
-from bisect_trt.trial.trial import Trial
+from bisect_trt.trial import Trial
 
 # Operators whose result's shape hangs on values: those of their operands from this position on.
 _SIZED_BY_VALUES = {
@@ -21,33 +18,6 @@ _SIZED_BY_VALUES = {
         1,
     ),
 }
-
-
-def model_fault(trial: Trial) -> Fault | None:
-    """A node that neither ONNX Runtime nor ONNX's own evaluator can run on these inputs."""
-    graph = trial.graph
-    live = graph.ancestors(trial.outputs, trial.given)
-    for name, gap in trial.expected.survey.gaps.items():
-        index = graph.index[name]
-        if not gap.invalid or index not in live:
-            continue
-        shapes = show_shapes(shapes_of(trial.experiment.feeds))
-        finding = Finding(
-            "model",
-            proven=True,
-            nodes=node_infos(trial, [index]),
-            summary=f"The model is at fault: {name} cannot run at {shapes} in any engine.",
-            message=gap.reason,
-            evidence=(
-                Evidence(
-                    "reference_fails", True, "ONNX Runtime and ONNX's evaluator both refuse it"
-                ),
-            ),
-            next_step="If a size is fixed inside the model, export it again with dynamic axes. "
-            "Otherwise check the input's shape and values.",
-        )
-        return Fault(finding, trial, nodes=frozenset({index}))
-    return None
 
 
 def convicts(model: WholeModel, feeds: Feeds, refusal: Refusal) -> bool:
@@ -97,31 +67,28 @@ def _by_values(model: WholeModel, feeds: Feeds, refusal: Refusal) -> bool:
     return any(name in graph.inputs and name not in given for name in (*operands, *read))
 
 
-def without_randomness(trial: Trial, record: Record) -> Trial:
+def without_randomness(trial: Trial) -> Trial:
     """Both engines get the same recorded draws."""
     nodes = trial.graph.random & trial.nodes
     pinned = trial.splice(trial.leaving(nodes)) if nodes else None
     if pinned is None:
         return trial
-    names = listing(trial.graph.nodes[index].name for index in sorted(nodes))
-    record.warn(f"Not judged: {names}, being random. Both engines were given the same draws.")
+    trial.listener.warn(notes.random_nodes(trial.names(nodes)))
     return pinned
 
 
-def around_unknown_nodes(trial: Trial, record: Record) -> Trial:
+def around_unknown_nodes(trial: Trial) -> Trial:
     """Compares up to each node that only the candidate has, and goes on from what it gave there."""
     graph = trial.graph
     while gaps := trial.expected.survey.gaps:
         nodes = {graph.index[name] for name in gaps} & graph.ancestors(trial.outputs, trial.given)
         if not nodes:
             break
-        names = listing(graph.nodes[index].name for index in sorted(nodes))
+        names = trial.names(nodes)
         results = trial.leaving(nodes)
         outcome = trial.attempt(results)
         if any(name not in outcome.tensors for name in results):
-            raise InconclusiveError(
-                f"The reference cannot compute {names}, and the candidate does not show the result."
-            )
+            raise stops.result_unseen(names)
         before = [n for n in graph.read_by(nodes) if n in graph.producer and graph.can_mark(n)]
         outputs = tuple(dict.fromkeys((*trial.outputs, *before)))
         feeds = {**trial.experiment.feeds, **{name: outcome.tensors[name] for name in results}}
@@ -129,27 +96,15 @@ def around_unknown_nodes(trial: Trial, record: Record) -> Trial:
         used = {*graph.read_by(live), *outputs}
         feeds = {name: value for name, value in feeds.items() if name in used}
         trial = trial.but(nodes=live, outputs=outputs, feeds=feeds, profiles=(), profile=0)
-        record.warn(
-            f"Not judged: {names}, which the reference does not implement. "
-            "The model was compared up to there and from there on."
-        )
+        trial.listener.warn(notes.unknown_nodes(names))
     return trial
 
 
-def comparable(trial: Trial, record: Record) -> Trial:
+def comparable(trial: Trial, outcome: Outcome) -> tuple[Trial, Outcome]:
     """A random node behind an unknown one can only be given its draws once that has values."""
-    trial = without_randomness(around_unknown_nodes(trial, record), record)
-    if left := trial.graph.random & trial.nodes:
-        raise InconclusiveError(
-            f"{trial.graph.nodes[min(left)].name} is random, and its draws cannot be recorded.",
-            "Export the model with the random values as an input.",
-        )
-    return trial
-
-
-def broken_by_us(values: str, outcome: Outcome) -> InconclusiveError:
-    return InconclusiveError(
-        f"The engine takes the model, but not once it is fed {values}, so nothing can be compared: "
-        f"{first_line(outcome.message or outcome.status.value)}.",
-        "Cut the model before or after those nodes, and check that part.",
-    )
+    judged = without_randomness(around_unknown_nodes(trial))
+    if left := trial.graph.random & judged.nodes:
+        raise stops.draws_unrecorded(trial.names(left)[0])
+    if judged is not trial and (outcome := judged.attempt()).failed:
+        raise stops.broken_by_our_values(outcome, draws=False)
+    return judged, outcome

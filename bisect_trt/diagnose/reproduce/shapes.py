@@ -2,25 +2,22 @@
 
 from __future__ import annotations
 
-import dataclasses
-
 import numpy as np
 
-from bisect_trt.diagnose.explain.describe import listing, show_shapes, wrong_mask
+from bisect_trt.diagnose.explain import notes
+from bisect_trt.diagnose.fault import ShapeDependence
 from bisect_trt.diagnose.locate.races import races
-from bisect_trt.diagnose.record import Record
 from bisect_trt.diagnose.reproduce import gaps
 from bisect_trt.diagnose.reproduce.boundary import Shapes, boundary
-from bisect_trt.diagnose.reproduce.observe import Reproduction, Setup, is_race, observe
+from bisect_trt.diagnose.reproduce.observe import Reproduction, observe
 from bisect_trt.diagnose.reproduce.whole_model import (
     Feeds,
-    WholeModel,
+    Setup,
     at_shapes,
     corner,
     shapes_of,
 )
 from bisect_trt.experiment import Profile, Span
-from bisect_trt.findings import ShapeResult
 from bisect_trt.graph.index import Graph
 from bisect_trt.graph.types import dimensions
 from bisect_trt.numerics.compare import State, compare
@@ -30,13 +27,12 @@ from bisect_trt.trial.spans import is_dynamic
 _WIDE_BATCH = 32
 
 
-def smallest_failing_shape(
-    model: WholeModel, bad: Reproduction, record: Record
-) -> tuple[Reproduction, Shapes | None]:
+def smallest_failing_shape(bad: Reproduction) -> tuple[Reproduction, Shapes | None]:
     """Also returns the largest shapes below it that are right, if any are."""
-    if not _can_vary(model, bad):
+    if not _can_vary(bad):
         return bad, None
-    record.step("shapes")
+    model, repeats = bad.model, bad.trial.repeats
+    model.listener.step("shapes")
     profile = model.problem.profiles[bad.setup.profile]
     origin = bad.setup.origin or bad.setup.sample
     held = {name: bad.setup.sample.feeds[name] for name in profile if profile[name].values}
@@ -44,8 +40,7 @@ def smallest_failing_shape(
 
     def setup_at(shapes: Shapes) -> Setup:
         feeds = model.near({**origin.feeds, **held}, shapes, profile, bad.setup.distinct)[0]
-        sample = dataclasses.replace(bad.setup.sample, feeds=feeds, expected={})
-        return dataclasses.replace(bad.setup, sample=sample)
+        return bad.setup.on(feeds)
 
     def taken(shapes: Shapes) -> Shapes:
         feeds = setup_at(shapes).sample.feeds
@@ -53,7 +48,7 @@ def smallest_failing_shape(
 
     def observed(shapes: Shapes) -> Reproduction:
         if repr(shapes) not in found:
-            found[repr(shapes)] = observe(model, setup_at(shapes), record)
+            found[repr(shapes)] = observe(model, setup_at(shapes), repeats)
         return found[repr(shapes)]
 
     def is_bad(shapes: Shapes) -> bool | None:
@@ -61,7 +56,7 @@ def smallest_failing_shape(
             return found[repr(shapes)].bad
         feeds = setup_at(shapes).sample.feeds
         refusal = model.refusal(feeds)
-        if refusal and not (bad.model_fault and gaps.convicts(model, feeds, refusal)):
+        if refusal and not (bad.invalid and gaps.convicts(model, feeds, refusal)):
             return None
         seen = observed(shapes)
         ours = model.problem.covering and seen.observation.outcome.failed
@@ -70,7 +65,8 @@ def smallest_failing_shape(
     def is_wrong(shapes: Shapes) -> bool | None:
         # Runs that differ say so sooner than the reference does.
         feeds = at_shapes({**origin.feeds, **held}, shapes, bad.setup.distinct)
-        return (is_race(bad) and races(model.trial(feeds, bad.setup.profile))) or is_bad(shapes)
+        trial = model.trial(feeds, bad.setup.profile) if bad.is_race else None
+        return bool(trial and races(trial.repeating(repeats))) or is_bad(shapes)
 
     lowest = taken(corner(profile, 0))
     if at_lowest := is_wrong(lowest):
@@ -81,22 +77,20 @@ def smallest_failing_shape(
     return observed(failing), None if at_lowest is None and passing == lowest else taken(passing)
 
 
-def dependence_on_shape(
-    model: WholeModel, bad: Reproduction, passing: Shapes | None
-) -> ShapeResult | None:
-    if not _can_vary(model, bad):
+def dependence_on_shape(bad: Reproduction, passing: Shapes | None) -> ShapeDependence | None:
+    if not _can_vary(bad):
         return None
-    profile = model.problem.profiles[bad.setup.profile]
-    failing = _within(profile, bad)
-    matters = None if bad.model_fault or is_race(bad) else _profile_matters(model, bad, profile)
+    setup, profile = bad.setup, bad.model.problem.profiles[bad.setup.profile]
+    matters = None if bad.invalid or bad.is_race else _profile_matters(bad, profile)
     if passing is None and not matters:
         return None
-    rows = () if is_race(bad) else _wrong_rows(bad)
-    summary = _summary(passing, failing, matters, is_dynamic(profile), rows, bad)
-    return ShapeResult(summary, dict(failing), dict(passing) if passing else None, matters, rows)
+    batch = next((len(value) for value in setup.sample.feeds.values() if value.ndim > 1), 0)
+    rows, failing = () if bad.is_race else _wrong_rows(bad, batch), _within(profile, bad)
+    distinct = setup.distinct and not (setup.specialized or bad.is_race)
+    return ShapeDependence(failing, passing, matters, is_dynamic(profile), rows, batch, distinct)
 
 
-def warn_if_rows_mix(model: WholeModel, seen: list[Reproduction], record: Record) -> None:
+def warn_if_rows_mix(seen: list[Reproduction]) -> None:
     """The first row is the same with copies and with distinct rows, so its result should be too."""
     for mixed in (o for o in seen if o.setup.distinct):
         shapes = shapes_of(mixed.setup.sample.feeds)
@@ -104,16 +98,12 @@ def warn_if_rows_mix(model: WholeModel, seen: list[Reproduction], record: Record
             o for o in seen if not o.setup.distinct and shapes_of(o.setup.sample.feeds) == shapes
         ]
         batch = next((shape[0] for shape in shapes.values() if len(shape) > 1), 1)
-        for name, value in (
-            mixed.trial.expected.values(model.context.graph.outputs).items() if plain else ()
-        ):
+        trial = mixed.trial
+        for name, value in trial.expected.values(trial.graph.outputs if plain else ()).items():
             other = plain[0].trial.expected.values([name]).get(name, value)
             rowwise = value.shape == other.shape and value.shape[:1] == (batch,)
             if rowwise and compare(other[:1], value[:1], bits=10).wrong:
-                record.warn(
-                    f"The rows of a batch influence each other in {name}, in the reference too. "
-                    "If they should not, look for a reduction or a reshape across the batch."
-                )
+                trial.listener.warn(notes.rows_mix(name))
                 return
 
 
@@ -128,18 +118,18 @@ def other_profile(graph: Graph, profile: Profile, feeds: Feeds) -> Profile:
     return other
 
 
-def _can_vary(model: WholeModel, bad: Reproduction) -> bool:
+def _can_vary(bad: Reproduction) -> bool:
     """A fault that comes and goes would put the boundary anywhere, unless runs are compared."""
-    seldom = bad.rate and bad.rate.wrong < bad.rate.trials and not is_race(bad)
-    return bool(model.problem.profiles) and not seldom
+    seldom = bad.rate and bad.rate.wrong < bad.rate.trials and not bad.is_race
+    return bool(bad.model.problem.profiles) and not seldom
 
 
 def _within(profile: Profile, reproduction: Reproduction) -> Shapes:
     return {name: reproduction.setup.sample.feeds[name].shape for name in profile}
 
 
-def _profile_matters(model: WholeModel, bad: Reproduction, profile: Profile) -> bool | None:
-    other = other_profile(model.context.graph, profile, bad.setup.sample.feeds)
+def _profile_matters(bad: Reproduction, profile: Profile) -> bool | None:
+    other = other_profile(bad.trial.graph, profile, bad.setup.sample.feeds)
     if not other and not is_dynamic(profile):
         return None
     observation = bad.trial.observe(profiles=(other,), profile=0)
@@ -149,52 +139,9 @@ def _profile_matters(model: WholeModel, bad: Reproduction, profile: Profile) -> 
     return None if match is Match.BROKEN else match is Match.GONE
 
 
-def _wrong_rows(bad: Reproduction) -> tuple[int, ...]:
-    batch = next((v.shape[:1] for v in bad.setup.sample.feeds.values() if v.ndim > 1), ())
+def _wrong_rows(bad: Reproduction, batch: int) -> tuple[int, ...]:
     rows: set[int] = set()
-    for wrong in bad.observation.symptom.wrong.values():
-        if (
-            batch
-            and wrong.expected.shape[:1] == batch
-            and wrong.comparison.state is not State.SHAPE
-        ):
-            rows.update(np.flatnonzero(wrong_mask(wrong).reshape(*batch, -1).any(axis=1)).tolist())
+    for wrong in bad.observation.symptom.wrong.values() if batch else ():
+        if wrong.expected.shape[:1] == (batch,) and wrong.comparison.state is not State.SHAPE:
+            rows.update(np.flatnonzero(wrong.mask.reshape(batch, -1).any(axis=1)).tolist())
     return tuple(sorted(rows))
-
-
-def _summary(
-    passing: Shapes | None,
-    failing: Shapes,
-    profile_matters: bool | None,
-    dynamic: bool,
-    rows: tuple[int, ...],
-    bad: Reproduction,
-) -> str:
-    sentences = []
-    if passing is not None:
-        moved = {
-            (axis, low, high)
-            for name in failing
-            for axis, (low, high) in enumerate(zip(passing[name], failing[name], strict=True))
-            if low != high
-        }
-        if len(moved) == 1 and min(moved)[0] == 0:
-            sentences.append("Right up to batch {1}, wrong from {2}.".format(*min(moved)))
-        else:
-            sentences.append(
-                f"Right up to {show_shapes(passing)}, wrong from {show_shapes(failing)}."
-            )
-    if profile_matters:
-        other = "fixed at that shape" if dynamic else "with a range of batch sizes"
-        sentences.append(f"The profile decides: built {other}, {show_shapes(failing)} is right.")
-    elif profile_matters is not None:
-        sentences.append("The run-time shape decides, not the profile.")
-    if rows:
-        batch = next(len(value) for value in bad.setup.sample.feeds.values() if value.ndim > 1)
-        everything = len(rows) == batch
-        sentences.append(
-            "Every row is wrong." if everything else f"Wrong rows: {listing(map(str, rows), 9)}."
-        )
-    if bad.setup.distinct and not (bad.setup.specialized or is_race(bad)):
-        sentences.append("A batch of equal rows hides it.")
-    return " ".join(sentences)

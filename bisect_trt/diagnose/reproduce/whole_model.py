@@ -1,45 +1,80 @@
-"""Sets the whole model up as a trial, for one sample at one shape."""
+"""Sets the whole model up as a trial, at any shapes that it can take."""
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import sys
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 
 from bisect_trt.diagnose.problem import Problem
-from bisect_trt.diagnose.reproduce.interface import interface_of
 from bisect_trt.experiment import Experiment, Form, Profile, Shape, Span
 from bisect_trt.graph.types import fixed_shape, infer_types
 from bisect_trt.inputs.bind import Sample
 from bisect_trt.inputs.generate import stretch
+from bisect_trt.inputs.interface import interface_of
 from bisect_trt.inputs.positions import Count, find_counts
 from bisect_trt.inputs.ties import Refusal, Shapes, Ties, learn_ties, size_groups, within
 from bisect_trt.numerics.evaluation import Fact
-from bisect_trt.trial.context import Context
+from bisect_trt.trial import Context, Observation, Trial
 from bisect_trt.trial.expected import Expected
 from bisect_trt.trial.spans import Spans
-from bisect_trt.trial.trial import Trial
 
 Feeds = Mapping[str, np.ndarray]
 
 
+@dataclasses.dataclass(frozen=True, eq=False)
+class Setup:
+    """One sample, and the profile that it runs under."""
+
+    sample: Sample
+    profile: int = 0
+    origin: Sample | None = None  # The user's sample that this one was made from.
+    distinct: bool = False  # Its batch was filled with distinct rows, not with copies.
+    specialized: bool = False
+
+    def on(self, feeds: Feeds) -> Setup:
+        sample = dataclasses.replace(self.sample, feeds=feeds, expected={})
+        return dataclasses.replace(self, sample=sample)
+
+
 class WholeModel:
-    def __init__(self, context: Context, problem: Problem) -> None:
-        self.context = context
-        self.problem = problem
-        self._expected: dict[str, tuple[Feeds, Expected]] = {}  # The latest for each set of shapes.
+    """Makes a problem's trials. Equal inputs share their expected values."""
+
+    def __init__(
+        self, context: Context, problem: Problem, earlier: WholeModel | None = None
+    ) -> None:
+        self.context, self.problem, self.listener = context, problem, context.listener
+        self._earlier = earlier
+        same = earlier and earlier.problem.samples is problem.samples
+        # The latest for each set of shapes.
+        self._known: dict[str, tuple[Feeds, Expected]] = earlier._known if earlier and same else {}
+
+    def but(self, **changes: Any) -> WholeModel:
+        return WholeModel(self.context, dataclasses.replace(self.problem, **changes), self)
 
     def trial(self, feeds: Feeds, profile: int = 0) -> Trial:
-        return Trial(self.context, self._experiment(feeds, profile), self._spans)
+        experiment = self._experiment(feeds, profile)
+        known, expected = self._known.get(_key(feeds), (None, None))
+        if not (known and expected and all(_same(known[name], feeds[name]) for name in feeds)):
+            first_feeds, first = next(iter(self._known.values()), (feeds, None))
+            lender = first.lender or first if first and _size(first_feeds) <= _size(feeds) else None
+            expected = Expected(self.context, experiment, lender)
+        self._known[_key(feeds)] = (feeds, expected)
+        return Trial(self.context, experiment, self._spans, expected=expected)
 
-    def amend(self, problem: Problem) -> None:
-        """Goes on with other profiles, or another random sample."""
-        if problem.samples is not self.problem.samples:
-            self._expected.clear()
-        self.problem = problem
-        vars(self).pop("_spans", None)
+    def trial_of(self, setup: Setup) -> Trial:
+        return self.trial(setup.sample.feeds, setup.profile).but(specialized=setup.specialized)
+
+    def accepts(self, trial: Trial, seen: Observation) -> bool | None:
+        """By the user's own tolerance or judge, if there is one."""
+        if (judge := self.problem.judge) is None or seen.outcome.failed:
+            return None
+        right = trial.expected.values(n for n in seen.comparisons if n in trial.graph.outputs)
+        return all(judge(name, value, seen.tensors[name]) for name, value in right.items())
 
     @property
     def origin(self) -> Sample:
@@ -48,10 +83,9 @@ class WholeModel:
         return next((s for s in samples if all(v.size for v in s.feeds.values())), samples[0])
 
     def expected(self, feeds: Feeds) -> Expected:
-        if not self._expected:  # The first lends its envelope to the others.
-            self.share_expected(self.trial(self.problem.samples[0].feeds))
-        self.share_expected(trial := self.trial(feeds))
-        return trial.expected
+        if not self._known:  # The first lends its envelope to the others.
+            self.trial(self.problem.samples[0].feeds)
+        return self.trial(feeds).expected
 
     def refusal(self, feeds: Feeds) -> Refusal | None:
         """Why the reference cannot run an input of our making, if it cannot."""
@@ -105,6 +139,8 @@ class WholeModel:
 
     @functools.cached_property
     def ties(self) -> Ties:
+        if self._earlier:
+            return self._earlier.ties
         problem, feeds = self.problem, self.origin.feeds
         own = shapes_of(feeds)
         samples = [shapes_of(sample.feeds) for sample in problem.samples if not sample.random]
@@ -113,7 +149,8 @@ class WholeModel:
         groups = size_groups(interface_of(self.context.graph).inputs, [own, *samples, *corners])
 
         def refusal(shapes: Shapes) -> Refusal | None:
-            return self._refusal(self.trial(self._counted(at_shapes(feeds, shapes))).expected)
+            experiment = self._experiment(self._counted(at_shapes(feeds, shapes)), 0)
+            return self._refusal(Expected(self.context, experiment))
 
         return learn_ties(groups, own, samples, refusal)
 
@@ -128,18 +165,6 @@ class WholeModel:
             return 0
         holding = (i for i, profile in enumerate(self.problem.profiles) if holds(profile, feeds))
         return next(holding, None)
-
-    def share_expected(self, trial: Trial) -> None:
-        """Whole trials with equal inputs have one truth, so the reference runs only once."""
-        feeds = trial.experiment.feeds
-        known, expected = self._expected.get(_key(feeds), (None, None))
-        if known and expected and all(_same(known[name], feeds[name]) for name in feeds):
-            trial.expected = expected
-        elif self._expected:
-            first_feeds, first = next(iter(self._expected.values()))
-            if _size(first_feeds) <= _size(feeds):
-                trial.expected.lender = first.lender or first
-        self._expected[_key(feeds)] = (feeds, trial.expected)
 
     @functools.cached_property
     def _spans(self) -> Spans:
@@ -187,7 +212,7 @@ class WholeModel:
         """Only shapes matter here, so any input of those shapes that is known will do."""
         sample = with_values(self.origin.feeds, profile, bound)
         feeds = self.filled(sample, corner(profile, bound))
-        return self._expected.get(_key(feeds)) or (feeds, self.expected(feeds))
+        return self._known.get(_key(feeds)) or (feeds, self.expected(feeds))
 
     def _facts_at(self, profile: Profile, bound: int) -> Mapping[str, Fact]:
         feeds, expected = self._at_bound(self.consistent(profile), bound)

@@ -87,7 +87,7 @@ class _Pass:
         self.facts: dict[str, Fact] = {}
         self.gaps: dict[str, Gap] = {}
         self.substituted: list[str] = []
-        perturbed = question.trials or question.narrow
+        perturbed = question.rounded_runs or question.narrow
         self.retyped = precision.node_types(graph, experiment) if perturbed else {}
 
     def run(self) -> Evaluation:
@@ -149,14 +149,14 @@ class _Pass:
             results = [_hold(*pair) for pair in zip(results, formats, strict=True)]
 
         runs = [results]
-        if self.question.trials:
+        if self.question.rounded_runs:
             runs += self._perturbed(index, kernel, inputs, results)
         return {name: [run[i] for run in runs] for i, name in enumerate(writes)}
 
     def _perturbed(
         self, index: int, kernel: Kernel, inputs: list[list[Any]], exact: list[Any]
     ) -> list[list[Any]]:
-        graph, trials = self.graph, self.question.trials
+        graph, trials = self.graph, self.question.rounded_runs
         node = graph.nodes[index]
         input_bits = [
             self._input_bits(index, *pair) for pair in zip(graph.reads[index], inputs, strict=True)
@@ -256,7 +256,7 @@ class _Pass:
         exact = lanes[0]
         if not isinstance(exact, np.ndarray):
             return
-        trials, ranges = self.question.trials, self.question.ranges
+        trials, ranges = self.question.rounded_runs, self.question.ranges
         envelope = Envelope()
         if len(lanes) > 1 and (name in self.wanted or ranges):
             runs = [run if isinstance(run, np.ndarray) else None for run in lanes[1:]]

@@ -145,7 +145,7 @@ class Kernels:
         except Exception as error:
             raise UnfitError(
                 f"ONNX Runtime cannot use CUDA here: {first_line(error)}.",
-                "Use --reference cpu, or run `bisect-trt doctor`.",
+                "--reference cpu needs no GPU.",
             ) from error
 
 

@@ -8,6 +8,7 @@ import numpy as np
 import onnx
 
 from bisect_trt.numerics.rounding import is_float
+from bisect_trt.thresholds import PUSH_DISTANCE
 
 # These move, choose or negate values, so no engine rounds in them.
 EXACT_OPS = frozenset(
@@ -26,7 +27,6 @@ _THRESHOLD_OPS = frozenset(
     """Ceil DynamicQuantizeLinear Equal Floor Greater GreaterOrEqual Less LessOrEqual Mod
     NonZero QuantizeLinear Round Shrink Sign ThresholdedRelu""".split()
 )
-_PUSH_FACTOR = 6.0
 
 
 def decides(node: onnx.NodeProto, result: object) -> bool:
@@ -51,7 +51,7 @@ def push(
         moved = np.nan_to_num(np.max([np.abs(run - exact) for run in rounded], axis=0), posinf=0)
     if not moved.any():
         return 0.0
-    shift = _PUSH_FACTOR * moved
+    shift = PUSH_DISTANCE * moved
     if node.op_type not in _RANKING_INPUT:
         return -shift if position else shift
     if position != _RANKING_INPUT[node.op_type] or not exact.ndim:

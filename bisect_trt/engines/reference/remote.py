@@ -12,7 +12,7 @@ from bisect_trt.engines.budget import Budget
 from bisect_trt.engines.process import Reply, Worker, read_tensors
 from bisect_trt.engines.reference.operators import learn_types
 from bisect_trt.engines.worker import wire
-from bisect_trt.errors import InconclusiveError, UnfitError, first_line
+from bisect_trt.errors import InconclusiveError, InstallError, first_line
 from bisect_trt.experiment import Experiment
 from bisect_trt.graph.index import Graph
 from bisect_trt.numerics.envelope import Envelope
@@ -39,8 +39,8 @@ class RemoteReference:
             reply = self._worker.wait(self._budget.deadline)
             if reply.result is None:
                 cause = _cause(reply).removeprefix("UnfitError: ")
-                hint = "" if "doctor" in cause else "Run `bisect-trt doctor`."
-                raise UnfitError(f"The reference does not start: {cause}.", hint)
+                hint = "Run `bisect-trt doctor`."
+                raise InstallError(f"The reference does not start: {cause}.", hint)
             self._description = reply.result
 
     def bind(self, graph: Graph, float32_bits: int) -> Reference:

@@ -9,11 +9,11 @@ from xml.etree.ElementTree import Element
 from bisect_trt.findings import Finding, Point, has_evidence
 from bisect_trt.report.html.markup import figure, shortened, svg, tag
 from bisect_trt.report.text import number
+from bisect_trt.thresholds import ENVELOPE_FACTOR
 
 _WIDTH, _HEIGHT = 960, 300
 _LEFT, _RIGHT, _TOP, _BOTTOM = 62, 940, 48, 258
 _NON_FINITE_ROW = 32
-_THRESHOLD = 10  # Times the noise.
 _CAPTION = (
     "● right, ▲ wrong, as seen in the engine. Hollow marks: the reference carried the culprit's "
     "wrong values there. The band runs from rounding noise to ten times that, where wrong begins."
@@ -22,7 +22,7 @@ _CAPTION = (
 
 def depth_chart(finding: Finding, points: Sequence[Point]) -> Element | None:
     sizes = [value for p in points for value in (p.error, p.noise) if value and value > 0]
-    sizes += [_THRESHOLD * p.noise for p in points if p.noise and p.noise > 0]
+    sizes += [ENVELOPE_FACTOR * p.noise for p in points if p.noise and p.noise > 0]
     if len(points) < 2 or not sizes:
         return None
     high = min(math.ceil(math.log10(min(max(sizes), 1e30))), 30)
@@ -56,7 +56,7 @@ def depth_chart(finding: Finding, points: Sequence[Point]) -> Element | None:
     )
 
     noisy = [(x(p.depth), p.noise) for p in points if p.noise]
-    edge = [(at, y(_THRESHOLD * noise)) for at, noise in noisy]
+    edge = [(at, y(ENVELOPE_FACTOR * noise)) for at, noise in noisy]
     edge += [(at, y(noise)) for at, noise in reversed(noisy)]
     parts.append(
         tag("polygon", points=" ".join(f"{a:.0f},{b:.0f}" for a, b in edge), class_="band")

@@ -12,24 +12,22 @@ from dataclasses import dataclass
 
 import onnx
 
-from bisect_trt.diagnose.explain.describe import listing, measurements
-from bisect_trt.diagnose.explain.wording import engine_title
+from bisect_trt.diagnose.fault import Fault
 from bisect_trt.diagnose.locate.unfused import can_look_unfused
-from bisect_trt.diagnose.record import Fault
 from bisect_trt.diagnose.reduce.failures import Failure
 from bisect_trt.diagnose.reduce.minimal import minimal_subset
 from bisect_trt.experiment import Form, Status
-from bisect_trt.findings import Evidence, FileChange, Finding
+from bisect_trt.findings import FileChange, Kind
 from bisect_trt.graph.annotations import annotated, stale_annotations
-from bisect_trt.graph.saved import CONVERTED_OPSET
-from bisect_trt.graph.types import dimensions, numpy_type
-from bisect_trt.inputs.conform import show_shape
 from bisect_trt.numerics.symptom import Match
-from bisect_trt.trial.trial import Observation, Trial
+from bisect_trt.trial import Observation, Trial
 
 # Each is a whole build. When they run out, the changes still cure, but need not be the fewest.
 _MOST_NARROWING_BUILDS = 12
-_LONGEST_MESSAGE = 1500
+
+
+class FileFault(Fault):
+    """It lies in how the file is saved, and in no node."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,12 +40,18 @@ class Baseline:
     in_file: bool = False  # The way in which the file is saved is a fault of its own.
 
 
+def file_fault(trial: Trial, seen: Observation, cure: tuple[FileChange, ...]) -> FileFault:
+    stale = any(change.kind == "stale annotations" for change in cure)
+    kind: Kind = "model" if stale else "unsupported" if seen.outcome.failed else "fusion"
+    return FileFault(trial, kind, proven=bool(cure), observation=seen, cured_by=cure)
+
+
 def compare_with_copy(trial: Trial, seen: Observation) -> Baseline:
     """`seen` is the bad observation of `trial`, which is the model as saved."""
     unblameable = seen.outcome.status in (Status.OUT_OF_MEMORY, Status.HARNESS_ERROR)
     if trial.experiment.form is Form.COPY or unblameable:
         return Baseline(trial, seen)
-    trial.context.listener.step("check our copy")
+    trial.listener.step("check our copy")
     copy = trial.but(form=Form.COPY)
     ours = copy.observe(unfused=True) if seen.symptom and can_look_unfused(copy) else None
     if ours is None or not _alike(trial, seen, ours):
@@ -87,7 +91,7 @@ def _is_bad(observation: Observation) -> bool:
 def _alike(trial: Trial, one: Observation, other: Observation) -> bool:
     if one.outcome.failed:
         return Failure.of(trial.graph, one.outcome).resembles(trial.graph, other.outcome)
-    if trial.context.runs_differ or trial.context.builds_to_pass > 1:
+    if trial.repeats.runs_differ or trial.repeats.builds > 1:
         return not other.symptom.wrong.keys().isdisjoint(one.symptom.wrong)
     return other.match(one.symptom) is Match.SAME
 
@@ -129,73 +133,3 @@ def _fewest_changes(
 
             changes[position] = FileChange(change.kind, tuple(minimal_subset(change.names, holds)))
     return tuple(changes)
-
-
-def file_fault(trial: Trial, seen: Observation, cure: tuple[FileChange, ...]) -> Fault:
-    """The finding for a fault that lies in how the file is saved, and in no node."""
-    outcome, title = seen.outcome, engine_title(trial.context.engine)
-    effect = f"cannot {outcome.stage} the file" if outcome.failed else "gets the file wrong"
-    stale = next((change.names for change in cure if change.kind == "stale annotations"), ())
-    summary = f"{title} {effect} as it is saved, though not once we have read and written it."
-    evidence = [Evidence("file_shows_it", True, "the file was built exactly as it is saved")]
-    remarks = []
-    if cure:
-        summary = f"{title} {effect} because of {listing(map(culprit_of, cure))}."
-        made = listing(map(remedy_of, cure))
-        evidence.append(Evidence("change_cures", True, f"that goes if we only {made}"))
-    if stale:
-        all_stale = stale_in(trial)
-        stated, true = map(_show_type, all_stale[stale[0]])
-        summary = f"{summary[:-1]}: {stale[0]} is said to be {stated}, and is {true}."
-        if others := [name for name in all_stale if name not in stale]:
-            remarks.append(f"Stale as well: {listing(others)}.")
-    finding = Finding(
-        "model" if stale else "unsupported" if outcome.failed else "fusion",
-        proven=bool(cure),
-        nodes=(),
-        first_bad_tensor=stale[0] if stale else None,
-        summary=summary,
-        cause="stale annotation" if stale else outcome.status.value * outcome.failed,
-        message=outcome.message.strip().partition("\n")[0][:_LONGEST_MESSAGE],
-        affected_outputs=tuple(seen.symptom.wrong),
-        output_errors=measurements(seen.comparisons),
-        evidence=tuple(evidence),
-        remarks=tuple(remarks),
-        next_step="`bisect-trt fix` saves the model again without that, and checks it.",
-        cured_by=cure or (FileChange("other"),),
-    )
-    return Fault(finding, trial, observation=seen)
-
-
-def culprit_of(change: FileChange) -> str:
-    names, plural = listing(change.names), "s" * (len(change.names) > 1)
-    return {
-        "stale annotations": f"{len(change.names)} stale annotations"
-        if plural
-        else "a stale annotation",
-        "annotations": f"the annotation{plural} of {names}",
-        "IR version": f"its IR version, {names}",
-        "opset": f"its opset, {names}",
-        "functions": f"its local function{plural} {names}",
-        "node names": f"the repeated node name{plural} {names}",
-        "external weights": f"the weight{plural} {names} being external data",
-    }[change.kind]
-
-
-def remedy_of(change: FileChange) -> str:
-    names, plural = listing(change.names), "s" * (len(change.names) > 1)
-    return {
-        "stale annotations": f"remove the stale annotation{plural} of {names}",
-        "annotations": f"remove the annotation{plural} of {names}",
-        "IR version": "change its IR version",
-        "opset": f"convert it to opset {CONVERTED_OPSET}",
-        "functions": "inline its local functions",
-        "node names": "give each node a name of its own",
-        "external weights": f"store {names} inside the model",
-        "other": "save the model again",
-    }[change.kind]
-
-
-def _show_type(value_type: onnx.TypeProto) -> str:
-    element = value_type.tensor_type.elem_type
-    return f"{numpy_type(element) if element else ''} {show_shape(dimensions(value_type))}".strip()

@@ -1,0 +1,57 @@
+"""Outputs that rounding alone ruins, and the node that magnifies it, if there is one."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from bisect_trt.diagnose.fault import Cause, Fault
+from bisect_trt.numerics.compare import Comparison, State
+from bisect_trt.numerics.evaluation import Question
+from bisect_trt.thresholds import RUINOUS_ERROR, SUDDEN_GAIN
+from bisect_trt.trial import Observation, Trial
+
+_SUMS = frozenset("""Add Conv Einsum Gemm MatMul ReduceMean ReduceSum Sub Sum""".split())
+
+
+@dataclass(frozen=True, eq=False)
+class LostDigits(Fault):
+    outputs: tuple[str, ...] = ()
+
+
+def ruined(comparisons: Mapping[str, Comparison]) -> list[str]:
+    """The outputs that are no fault of the engine's, and still too far off to be of use."""
+    return [
+        name
+        for name, found in comparisons.items()
+        if found.state is State.UNJUDGED or (found.right and found.error > RUINOUS_ERROR)
+    ]
+
+
+def lost_digits(trial: Trial, seen: Observation, outputs: list[str]) -> LostDigits | None:
+    if not trial.expected.low_precision:
+        return None
+    before, after = seen.comparisons, trial.observe(widened=trial.nodes).comparisons
+    cured = (
+        n in after and after[n].right and after[n].error < before[n].error / 4 for n in outputs
+    )
+    if not all(cured):
+        return None
+
+    graph = trial.graph
+    facts = trial.expected.ask(outputs, Question(rounded_runs=3, ranges=True)).facts
+    final = min(before[name].noise for name in outputs)
+    gains = {}
+    for index in graph.ancestors(outputs, trial.given) - graph.derived:
+        made, read = (
+            max((facts[name].noise for name in names if name in facts), default=0.0)
+            for names in (graph.writes[index], graph.reads[index])
+        )
+        one_rounding = 0.5 * 2.0 ** -trial.expected.bits(graph.writes[index][0])
+        # A jump that leaves the noise far below that of the outputs is not what ruins them.
+        gains[index] = made / max(read, one_rounding) if made * SUDDEN_GAIN > final else 0.0
+    index = max(gains, key=gains.__getitem__)
+    how = "cancellation" if graph.nodes[index].op_type in _SUMS else "amplification"
+    nodes = frozenset([index] * (gains[index] >= SUDDEN_GAIN))
+    cause = Cause(how if nodes else "drift", index, gains[index])
+    return LostDigits(trial, "precision", nodes, False, seen, cause=cause, outputs=tuple(outputs))

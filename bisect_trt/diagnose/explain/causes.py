@@ -1,0 +1,54 @@
+"""What ran out in a number format, in numbers."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import ml_dtypes
+
+from bisect_trt.diagnose.explain.describe import listing
+from bisect_trt.diagnose.fault import Cause
+from bisect_trt.numerics.rounding import largest_finite
+from bisect_trt.trial import Trial
+
+_TITLES = {"float16": "FP16", "bfloat16": "BF16"}
+
+
+def message(trial: Trial, cause: Cause) -> str:
+    graph, value = trial.graph, cause.value
+    node = graph.nodes[cause.node].name
+    if cause.name == "saturation":
+        clips = f"its range ends at {cause.limit:.3g}, so it clips {cause.share:.1%}"
+        return f"{node} reads values up to {value:.3g}; {clips}"
+    if cause.name in ("cancellation", "amplification"):
+        return f"{node} magnifies rounding {value:.0f} times, by {cause.name}"
+    if cause.dtype is None:
+        return f"{node} needs more digits than its type has"
+    title, end = _TITLES[cause.dtype.name], f"{largest_finite(cause.dtype):.5g}"
+    if cause.divisors:
+        smaller = listing(f"{name} divided by {by}" for name, by in cause.divisors)
+        right = f"it is right in FP32, and with {smaller}"
+        return f"A value inside {node} passes {end}, where {title} ends: {right}"
+    if cause.name == "overflow":
+        subject = f"The input {cause.tensor}" if cause.tensor in graph.inputs else node
+        return f"{subject} reaches {value:.3g}; {title} ends at {end}"
+    if cause.name == "clamped constant":
+        return f"{node} reads a constant of {value:.3g}, which {title} clamps to {end}"
+    verb = "falls to" if cause.tensor in graph.writes[cause.node] else "reads values of"
+    smallest = float(ml_dtypes.finfo(cause.dtype).smallest_normal)
+    return f"{node} {verb} {value:.2g}; {title} loses digits below {smallest:.2g}"
+
+
+def hidden_overflows(trial: Trial, causes: Sequence[Cause]) -> str:
+    names = listing(trial.graph.nodes[cause.node].name for cause in causes)
+    more = f" {len(causes)} nodes overflow in all: {names}." * (len(causes) > 1)
+    hidden = " This engine hides it, but another build or an extra output may not."
+    return f"{message(trial, causes[0])}.{more}{'' if trial.engine.cannot_run else hidden}"
+
+
+def clamped_constants(trial: Trial, causes: Sequence[Cause]) -> str:
+    return f"{message(trial, causes[0])}{f' ({len(causes)} nodes in all)' * (len(causes) > 1)}."
+
+
+def clipping(trial: Trial, cause: Cause, moved: float) -> str:
+    return f"{message(trial, cause)}. Unclipped, an output moves by {moved:.0%}."

@@ -1,0 +1,78 @@
+"""Makes the finding of a fault: what all kinds share, and then the words for its own."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from bisect_trt.diagnose.explain import causes, describe, precision, saved_file, wording
+from bisect_trt.diagnose.explain.describe import listing, show_shapes
+from bisect_trt.diagnose.fault import Fault, ShapeDependence
+from bisect_trt.findings import Finding, ShapeResult
+
+_WORDS = {**wording.WORDS, **precision.WORDS, **saved_file.WORDS}
+
+
+def finding_of(fault: Fault) -> Finding:
+    trial, seen = fault.trial, fault.observation
+    finding = Finding(
+        fault.kind,
+        fault.proven,
+        describe.node_infos(trial, fault.nodes),
+        hidden_by=fault.hiders,
+        triggered_by=fault.triggers,
+        cause=fault.cause.name if fault.cause else "",
+        message=causes.message(trial, fault.cause) if fault.cause else "",
+        affected_outputs=tuple(seen.symptom.wrong) if seen else (),
+        output_errors=describe.measurements(seen.comparisons) if seen else (),
+        rate=fault.rate,
+        shapes=shape_result(fault.shapes) if fault.shapes else None,
+        versions=fault.versions,
+        picture=fault.picture,
+        cured_by=fault.cured_by,
+    )
+    if fault.inner:
+        outer = trial.graph.nodes[min(fault.nodes)].name
+        nodes = (replace(n, inside=(outer, *n.inside)) for n in finding_of(fault.inner).nodes)
+        remark = f"The proof is for {outer}. These nodes are proven in its body alone."
+        finding = replace(finding, nodes=tuple(nodes), remarks=(remark,))
+    finding = _WORDS[type(fault)](fault, finding)
+    first = [f"Seen in the changed model: {fault.uncovered_by}."] * bool(fault.uncovered_by)
+    if fault.cured_by and fault.nodes:
+        needs = listing(map(saved_file.culprit_of, fault.cured_by))
+        first.append(f"It needs {needs}, right as that is.")
+    next_step = _other_version(fault) or finding.next_step
+    return replace(finding, remarks=(*first, *finding.remarks), next_step=next_step)
+
+
+def shape_result(shapes: ShapeDependence) -> ShapeResult:
+    passing, failing, rows = shapes.passing, shapes.failing, shapes.wrong_rows
+    sentences = []
+    if passing is not None:
+        pairs = (enumerate(zip(passing[name], failing[name], strict=True)) for name in failing)
+        moved = {(axis, low, high) for pair in pairs for axis, (low, high) in pair if low != high}
+        ends = show_shapes(passing), show_shapes(failing)
+        if len(moved) == 1 and min(moved)[0] == 0:
+            ends = f"batch {min(moved)[1]}", str(min(moved)[2])
+        sentences.append("Right up to {}, wrong from {}.".format(*ends))
+    if shapes.profile_matters:
+        other = "fixed at that shape" if shapes.dynamic else "with a range of batch sizes"
+        sentences.append(f"The profile decides: built {other}, {show_shapes(failing)} is right.")
+    elif shapes.profile_matters is not None:
+        sentences.append("The run-time shape decides, not the profile.")
+    if rows:
+        some = f"Wrong rows: {listing(map(str, rows), 9)}."
+        sentences.append("Every row is wrong." if len(rows) == shapes.batch else some)
+    sentences += ["A batch of equal rows hides it."] * shapes.needs_distinct_rows
+    right = dict(passing) if passing else None
+    return ShapeResult(" ".join(sentences), dict(failing), right, shapes.profile_matters, rows)
+
+
+def _other_version(fault: Fault) -> str:
+    if (best := fault.right_on) is None:
+        return ""
+    engine = fault.trial.engine
+    ours, theirs = ([int(p) for p in e.version.split(".") if p.isdecimal()] for e in (engine, best))
+    move = "upgrade" if theirs > ours else "stay on or go back to it"
+    move = move if best.kind == engine.kind else "switch to it"
+    states = ("Fails", "builds") if fault.trial.experiment.build_only else ("Wrong", "right")
+    return f"{states[0]} in {engine.version}, {states[1]} in {best.version}: {move}."

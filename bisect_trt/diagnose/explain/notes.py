@@ -1,0 +1,159 @@
+"""The warnings and notes of a diagnosis, and the labels of the inputs that it makes."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from bisect_trt.diagnose.explain.describe import listing, show_feeds
+from bisect_trt.errors import first_line
+from bisect_trt.experiment import Outcome
+from bisect_trt.inputs.bind import Sample
+from bisect_trt.inputs.ties import Refusal, Ties
+from bisect_trt.numerics.compare import Comparison
+from bisect_trt.thresholds import NOTABLE_ERROR
+from bisect_trt.trial import Observation
+
+BOUNDS = ("min", "opt", "max")
+OWN_NOISE = "the model's own rounding or quantisation"
+ONE_ENGINE = "The samples differ in shape, so one engine was built for their whole range."
+ENGINE_FOR_EACH_SHAPE = "The samples differ in shape, and an engine was built for each shape."
+RANDOM_INPUT = "The input was random, and many faults show only on real data: give it with --input."
+PASSES_BEYOND_ROUNDING = (
+    "The outputs pass your tolerance, but differ by more than rounding explains."
+)
+ENGINE_FILE_AGREES = "Your engine file agrees with the reference too."
+ENGINE_FILE_WRONG_ALIKE = "Your engine file is wrong in the same way as our rebuild."
+GOOD_MODEL_WRONG = "The --good model is not right on this input either, so it was not used."
+EXPORT_SOUND = "The expected outputs match the reference, so the export is sound."
+EXPECTED_AS_NEITHER = (
+    "The expected outputs match neither engine, so the export may be wrong as well."
+)
+EXPECTED_AS_CANDIDATE = (
+    "The expected outputs match the candidate, not the reference. That is natural if "
+    "TensorRT wrote them. If your framework did, doubt the reference."
+)
+
+
+def at_bound(origin: Sample, bound: int, moved: bool, distinct: bool | None) -> str:
+    filling = {None: "", True: ", distinct rows", False: ", copies"}[distinct]
+    return f"{origin.label} {'near' if moved else 'at'} {BOUNDS[bound]}{filling}"
+
+
+def specialised(origin: Sample) -> str:
+    return f"{origin.label} at opt, with shape-specialised kernels"
+
+
+def wrong_samples(wrong: Sequence[Sample], count: int) -> str:
+    return f"{len(wrong)} of {count} samples are wrong: {listing((s.label for s in wrong), 12)}."
+
+
+def converted(name: str, given: np.dtype, taken: np.dtype) -> str:
+    return f"The engine takes '{name}' as {taken}, not {given}."
+
+
+def outside_profile(sample: Sample) -> str:
+    return f"{sample.label} lies outside the profile, so it was only used to fill it."
+
+
+def why_not(sample: Sample, refusal: Refusal) -> str:
+    shapes = show_feeds({name: v for name, v in sample.feeds.items() if name in refusal.inputs})
+    return f"the reference cannot run {refusal.node} at {shapes}: {first_line(refusal.reason)}"
+
+
+def dropped(sample: Sample, refusal: Refusal) -> str:
+    return f"{sample.label} was dropped, since {why_not(sample, refusal)}."
+
+
+def random_resized(ties: Ties) -> str:
+    needs = f": it needs {ties}" * bool(ties.tied)
+    return f"The random input was given sizes that the model can take{needs}."
+
+
+def bound_moved(ties: Ties) -> str:
+    how = "was tried at the nearest shapes inside"
+    return f"The model needs {ties}, so a bound of the profile that breaks this {how}."
+
+
+def profile_breaks_tie(ties: Ties) -> str:
+    broken = f"The model needs {ties}, and a bound of the profile breaks this."
+    return f"{broken} The engine fails without that too, so the search kept to the model's needs."
+
+
+def covering_profile_fails(failure: Outcome) -> str:
+    return f"The engine fails under our profile for the samples' whole range: {failure.said}."
+
+
+def evaluator_stood_in(nodes: Sequence[str]) -> str:
+    return f"ONNX's own evaluator stood in for ONNX Runtime at {listing(nodes)}."
+
+
+def ran_elsewhere(nodes: Sequence[str]) -> str:
+    return f"TensorRT did not run {listing(nodes)}: another provider did."
+
+
+def random_nodes(nodes: Sequence[str]) -> str:
+    return f"Not judged: {listing(nodes)}, being random. Both engines were given the same draws."
+
+
+def unknown_nodes(nodes: Sequence[str]) -> str:
+    how = "The model was compared up to there and from there on."
+    return f"Not judged: {listing(nodes)}, which the reference does not implement. {how}"
+
+
+def rows_mix(output: str) -> str:
+    mix = f"The rows of a batch influence each other in {output}, in the reference too."
+    return f"{mix} If they should not, look for a reduction or a reshape across the batch."
+
+
+def notable_error(error: float) -> str:
+    return f"An output is off by {error:.0%}. Rounding explains that, but it may matter to you."
+
+
+def doubt(theirs: Observation, tolerated: bool) -> str:
+    """Why values that are not called wrong are still not close to the reference's."""
+    for name, found in theirs.doubtful.items():
+        if found.error <= NOTABLE_ERROR:
+            return f"{name} cannot be judged, as {found.reason}"
+        excuse = "your tolerance allows" if tolerated else f"{OWN_NOISE} could explain"
+        return f"{off_by(name, found)}, which {excuse}"
+    return ""
+
+
+def off_by(name: str, found: Comparison) -> str:
+    if math.isinf(found.error):
+        return f"{name} has NaN or infinity elsewhere"
+    return f"{name} is off by {100 * found.error:.3g}%"
+
+
+def export_doubtful(why: str) -> str:
+    return f"The expected outputs do not vouch for the export: {why}."
+
+
+def engine_file_doubtful(why: str) -> str:
+    return f"Your engine file is not shown to be right: {why}."
+
+
+def engine_file_unlike(wrong: bool) -> str:
+    state = "wrong in another way" if wrong else "right on this input"
+    return f"Your engine file is {state}: the findings are about our rebuild."
+
+
+def disturbing_mark(mark: str, breaks: bool) -> str:
+    how = "stops the engine from building or running" if breaks else "changes the outputs by itself"
+    avoided = "Your model does not mark it, so the search went round it."
+    return f"Marking {mark} as an output {how}. {avoided}"
+
+
+def acquitted(tensor: str) -> str:
+    why = "that is not what makes your outputs wrong, so it was set aside"
+    return f"{tensor} can be wrong when it is looked at, but {why}."
+
+
+def masked(tensor: str) -> str:
+    why = "putting it right changes nothing in your outputs, so it was set aside"
+    return (
+        f"{tensor} can be wrong when it is looked at, but {why}. Run again once the rest is fixed."
+    )

@@ -1,0 +1,71 @@
+"""The findings in which a number format runs out, and no engine is at fault."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from bisect_trt.diagnose.classify.agreement import BeyondTolerance
+from bisect_trt.diagnose.classify.lost_digits import LostDigits
+from bisect_trt.diagnose.classify.overflows import Overflows
+from bisect_trt.diagnose.classify.saturation import Saturation
+from bisect_trt.diagnose.explain.causes import message
+from bisect_trt.diagnose.explain.describe import ENGINES_AGREE, Words, listing, measurements
+from bisect_trt.findings import Evidence, Finding
+
+
+def _overflows(fault: Overflows, finding: Finding) -> Finding:
+    said = f"{finding.message}. In all, {len(fault.causes)} nodes overflow"
+    rest = "that error leaves the outputs" if fault.more_is_wrong else "the outputs agree"
+    alike = "held to that type, the reference errs alike"
+    return replace(
+        finding,
+        first_bad_tensor=fault.trial.graph.writes[fault.causes[0].node][0],
+        summary=f"{said}.",
+        message=said,
+        evidence=(
+            Evidence("reference_shows_it", fault.reference_shows_it, alike),
+            Evidence("float32_cures", True, f"with these and their readers in FP32, {rest}"),
+        ),
+        remarks=tuple(f"{message(fault.trial, cause)}." for cause in fault.causes[1:]),
+        next_step="`bisect-trt fix` keeps these nodes in FP32.",
+    )
+
+
+def _lost_digits(fault: LostDigits, finding: Finding) -> Finding:
+    drift = f"Rounding adds up through the model until it ruins {listing(fault.outputs)}"
+    said, alike = finding.message if fault.nodes else drift, "moves as far when it rounds likewise"
+    return replace(
+        finding,
+        first_bad_tensor=next((fault.trial.graph.writes[i][0] for i in fault.nodes), None),
+        summary=f"{said}.",
+        message=said,
+        affected_outputs=fault.outputs,
+        output_errors=tuple(m for m in finding.output_errors if m.tensor in fault.outputs),
+        evidence=(
+            Evidence("reference_shows_it", True, f"the reference {alike}"),
+            Evidence("float32_cures", True, "with the whole model in FP32, the outputs agree"),
+        ),
+        next_step="`bisect-trt fix` finds which nodes to keep in FP32.",
+    )
+
+
+def _saturation(fault: Saturation, finding: Finding) -> Finding:
+    cure = "unclipped there, the error falls from {:.2g} to {:.2g}".format(*fault.errors)
+    evidence = (ENGINES_AGREE, Evidence("unclipping_cures", True, cure))
+    step = "Calibrate again on data like this input, or leave that tensor in float."
+    return replace(finding, summary=f"{finding.message}.", evidence=evidence, next_step=step)
+
+
+def _beyond_tolerance(fault: BeyondTolerance, finding: Finding) -> Finding:
+    said = "The outputs miss your tolerance, but healthy rounding alone would: no node is at fault."
+    step = "Loosen the tolerance, or build in a wider type."
+    finding = replace(finding, output_errors=measurements(fault.seen))
+    return replace(finding, cause="rounding", summary=said, next_step=step)
+
+
+WORDS: Words = {
+    Overflows: _overflows,
+    LostDigits: _lost_digits,
+    Saturation: _saturation,
+    BeyondTolerance: _beyond_tolerance,
+}

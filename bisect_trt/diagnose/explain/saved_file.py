@@ -1,0 +1,108 @@
+"""The findings about the model itself: an invalid node, its export, or how its file is saved."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import onnx
+
+from bisect_trt.diagnose.classify.export import ExportDiffers
+from bisect_trt.diagnose.classify.invalid_node import InvalidNode
+from bisect_trt.diagnose.classify.saved_file import FileFault, stale_in
+from bisect_trt.diagnose.explain import describe, notes
+from bisect_trt.diagnose.explain.describe import ENGINES_AGREE, Words, listing
+from bisect_trt.findings import Evidence, FileChange, Finding
+from bisect_trt.graph.saved import CONVERTED_OPSET
+from bisect_trt.graph.types import dimensions, numpy_type
+from bisect_trt.inputs.conform import show_shape
+from bisect_trt.numerics.symptom import WrongTensor
+
+# For each kind of change: what is to blame, and what the change does.
+_CHANGES = {
+    "stale annotations": (
+        "{count} stale annotation{s}",
+        "remove the stale annotation{s} of {names}",
+    ),
+    "annotations": ("the annotation{s} of {names}", "remove the annotation{s} of {names}"),
+    "IR version": ("its IR version, {names}", "change its IR version"),
+    "opset": ("its opset, {names}", f"convert it to opset {CONVERTED_OPSET}"),
+    "functions": ("its local function{s} {names}", "inline its local functions"),
+    "node names": ("the repeated node name{s} {names}", "give each node a name of its own"),
+    "external weights": (
+        "the weight{s} {names} being external data",
+        "store {names} inside the model",
+    ),
+    "other": ("", "save the model again"),
+}
+
+
+def culprit_of(change: FileChange, column: int = 0) -> str:
+    count, s = (len(change.names), "s") if len(change.names) > 1 else ("a", "")
+    return _CHANGES[change.kind][column].format(names=listing(change.names), count=count, s=s)
+
+
+def remedy_of(change: FileChange) -> str:
+    return culprit_of(change, column=1)
+
+
+def _file(fault: FileFault, finding: Finding) -> Finding:
+    assert fault.observation is not None
+    outcome, title, cure = fault.observation.outcome, fault.trial.engine.title, fault.cured_by
+    effect = f"cannot {outcome.stage} the file" if outcome.failed else "gets the file wrong"
+    summary = f"{title} {effect} as it is saved, though not once we have read and written it"
+    evidence = [Evidence("file_shows_it", True, "the file was built exactly as it is saved")]
+    finding = replace(finding, cause=outcome.status.value * outcome.failed)
+    if cure:
+        summary = f"{title} {effect} because of {listing(map(culprit_of, cure))}"
+        made = listing(map(remedy_of, cure))
+        evidence.append(Evidence("change_cures", True, f"that goes if we only {made}"))
+    for stale in (change.names for change in cure if change.kind == "stale annotations"):
+        every = stale_in(fault.trial)
+        summary += ": {} is said to be {}, and is {}".format(stale[0], *map(_type, every[stale[0]]))
+        others = listing(name for name in every if name not in stale)
+        finding = replace(finding, first_bad_tensor=stale[0], cause="stale annotation")
+        finding = replace(finding, remarks=(f"Stale as well: {others}.",) * bool(others))
+    return replace(
+        finding,
+        summary=f"{summary}.",
+        message=outcome.message.strip().partition("\n")[0][: describe.LONGEST_MESSAGE],
+        evidence=tuple(evidence),
+        next_step="`bisect-trt fix` saves the model again without that, and checks it.",
+        cured_by=cure or (FileChange("other"),),
+    )
+
+
+def _invalid_node(fault: InvalidNode, finding: Finding) -> Finding:
+    name, shapes = finding.nodes[0].name, describe.show_feeds(fault.trial.experiment.feeds)
+    both = Evidence("reference_fails", True, "ONNX Runtime and ONNX's evaluator both refuse it")
+    summary = f"The model is at fault: {name} cannot run at {shapes} in any engine."
+    step = "If a size is fixed inside the model, export it again with dynamic axes. "
+    step += "Otherwise check the input's shape and values."
+    return replace(finding, summary=summary, message=fault.reason, evidence=(both,), next_step=step)
+
+
+def _export(fault: ExportDiffers, finding: Finding) -> Finding:
+    assert fault.observation is not None
+    differing = fault.observation.symptom.wrong
+    name, wrong = max(differing.items(), key=lambda item: item[1].comparison.wrong)
+    summary = f"Both engines agree, and differ from the expected {listing(differing)}."
+    step = "Check the export (eval mode, traced branches) and the input's preprocessing. "
+    step += "If trtexec wrote the expected values, give its command line with --trtexec."
+    if not fault.proven:
+        summary += (
+            f" {notes.off_by(name, wrong.comparison)}, which {notes.OWN_NOISE} could explain."
+        )
+        step = "Check the model before it was quantised or converted against the same values, "
+        step += "or give a tolerance that you can accept."
+    finding = describe.with_elements(
+        finding, name, WrongTensor(wrong.actual, wrong.expected, wrong.comparison)
+    )
+    return replace(finding, summary=summary, evidence=(ENGINES_AGREE,), next_step=step)
+
+
+def _type(value_type: onnx.TypeProto) -> str:
+    element = value_type.tensor_type.elem_type
+    return f"{numpy_type(element) if element else ''} {show_shape(dimensions(value_type))}".strip()
+
+
+WORDS: Words = {FileFault: _file, InvalidNode: _invalid_node, ExportDiffers: _export}

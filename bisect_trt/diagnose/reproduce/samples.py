@@ -1,0 +1,101 @@
+"""Runs the user's samples, and then the bounds of their profiles, until one is bad."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterator
+
+from bisect_trt.diagnose.explain import notes, stops
+from bisect_trt.diagnose.reproduce import gaps, invented
+from bisect_trt.diagnose.reproduce.observe import Reproduction, observe
+from bisect_trt.diagnose.reproduce.whole_model import Feeds, Setup, WholeModel, corner, shapes_of
+from bisect_trt.engines.feeds import in_engine_types
+from bisect_trt.experiment import Status
+from bisect_trt.inputs.bind import Sample
+from bisect_trt.trial import Repeats
+from bisect_trt.trial.spans import is_dynamic
+
+
+def reproduce(model: WholeModel) -> list[Reproduction]:
+    model.listener.step("reproduce")
+    model = invented.keeping_ties(model)
+    problem, listener, repeats = model.problem, model.listener, Repeats()
+    seen: list[Reproduction] = []
+    for setup in setups(model):
+        if setup.origin and any(earlier.bad for earlier in seen):
+            break
+        seen.append(last := observe(model, setup, repeats, first=not seen))
+        outcome, repeats = last.observation.outcome, last.trial.repeats
+        if outcome.failed and (other := invented.without_profile(model, setup, outcome)):
+            return reproduce(other)
+        shown = next((each for each in seen if each.bad), last)
+        listener.compared(shown.observation.comparisons)
+        if outcome.failed or (outcome.status is Status.BUILT and not problem.profiles):
+            break
+        if shown.bad and (setup.origin or setup.sample is problem.samples[-1]):
+            break  # Before the reference is asked about the next shape.
+    if problem.covering:
+        listener.note(notes.ONE_ENGINE)
+    if (wrong := [each.setup.sample for each in seen if each.bad]) and len(problem.samples) > 1:
+        listener.note(notes.wrong_samples(wrong, len(seen)))
+    return [dataclasses.replace(each, trial=each.trial.repeating(repeats)) for each in seen]
+
+
+def check_types(seen: list[Reproduction]) -> None:
+    """Refuses a sample of the user's that the engine cannot take, and notes any conversion."""
+    for each in (each for each in seen if each.setup.origin is None):
+        feeds = each.setup.sample.feeds
+        for name, value in in_engine_types(feeds, each.observation.outcome.types).items():
+            if value.dtype != feeds[name].dtype:
+                each.trial.listener.note(notes.converted(name, feeds[name].dtype, value.dtype))
+
+
+def setups(model: WholeModel) -> Iterator[Setup]:
+    """Of our own making, only those that the reference runs or that the user's shapes rule out."""
+    tried: list[object] = []
+
+    def is_new(number: int, feeds: Feeds, distinct: bool) -> bool:
+        profile = model.problem.profiles[number] if model.problem.profiles else {}
+        values = [feeds[name].tolist() for name in profile if profile[name].values]
+        tried.append(key := (number, shapes_of(feeds), values, distinct))
+        return tried.count(key) == 1
+
+    some, dropped = False, []
+    for sample in model.problem.samples:
+        if (number := model.profile_holding(sample.feeds)) is None:
+            model.listener.note(notes.outside_profile(sample))
+        else:
+            some |= is_new(number, sample.feeds, False)
+            yield Setup(sample, number)
+
+    for setup in _at_bounds(model):
+        feeds = setup.sample.feeds
+        if not (setup.specialized or is_new(setup.profile, feeds, setup.distinct)):
+            continue
+        if (refusal := model.refusal(feeds)) and not gaps.convicts(model, feeds, refusal):
+            dropped.append((setup.sample, refusal))
+            model.listener.note(notes.dropped(setup.sample, refusal))
+        else:
+            some = True
+            yield setup
+    if not some:
+        raise stops.no_input_in_profile(*dropped[-1])
+
+
+def _at_bounds(model: WholeModel) -> Iterator[Setup]:
+    origin = model.origin
+    for number, profile in enumerate(model.problem.profiles):
+        for distinct, bound in ((d, b) for d in (False, True) for b in range(3)):
+            shapes = corner(profile, bound)
+            grown = any(len(s) > 1 and s[0] > len(origin.feeds[n]) for n, s in shapes.items())
+            for feeds in (
+                model.near_bound(profile, bound, distinct) if grown or not distinct else ()
+            ):
+                if moved := any(feeds[name].shape != shapes[name] for name in shapes):
+                    model.listener.note(notes.bound_moved(model.ties))
+                label = notes.at_bound(origin, bound, moved, distinct if grown else None)
+                yield Setup(Sample(label, feeds, random=origin.random), number, origin, distinct)
+        if model.context.engine.specializes and is_dynamic(profile):
+            feeds = model.near_bound(profile, 1, distinct=True)[0]
+            sample = Sample(notes.specialised(origin), feeds, random=origin.random)
+            yield Setup(sample, number, origin, distinct=True, specialized=True)

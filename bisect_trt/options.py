@@ -1,0 +1,186 @@
+"""Everything that a user can ask of a run, one row a flag. Importing this loads nothing heavy."""
+
+from __future__ import annotations
+
+import argparse
+import math
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, fields, replace
+from pathlib import Path
+from typing import Any, NoReturn
+
+from bisect_trt.engines.table import ENGINES
+from bisect_trt.errors import InputError
+
+_UNITS = {"b": 1, "k": 1 << 10, "m": 1 << 20, "g": 1 << 30}
+# The help's headings, by the row that each begins with.
+_HEADINGS = {"inputs": "inputs", "candidate": "engines", "atol": "search"}
+_HEADINGS["trtexec"] = "your build (trtexec's spellings work too)"
+
+
+@dataclass(frozen=True)
+class Flag:
+    """How a field of the request is spelt, read and passed on."""
+
+    usage: str  # Any other spellings of ours, and last the name of its value, if it has one.
+    help: str
+    read: Callable[[str], Any] = str
+    choices: Sequence[Any] | None = None
+    trtexec: str = ""  # `{}` stands for the value. The first of these spellings is the one written.
+    polygraphy: str = ""
+    setting: str = ""  # The name under which the adapters get it, if only they need it.
+    size: bool = False  # The adapters and Polygraphy get bytes, and trtexec MiB.
+    spends: bool = False  # It says how much to spend and where, which is no part of what was asked.
+    runs_code: bool = False  # So it is never taken from a saved file, which may come from anyone.
+
+
+def _row(default: Any, *flag: Any, **more: Any) -> Any:
+    """A default of False makes a switch, and one of () a flag that can be repeated."""
+    return field(default=default, metadata={"flag": Flag(*flag, **more)})
+
+
+def _shapes(bound: str) -> Any:
+    usage = f"--{bound}Shapes --trt-{bound}-shapes SHAPES..."
+    return _row((), usage, "NAME:1x3x224x224; once a profile", trtexec=f"--{bound}Shapes={{}}")
+
+
+def at_least(lowest: float) -> Callable[[str], float]:
+    def number(text: str) -> float:
+        if not lowest <= (value := type(lowest)(text)) < math.inf:
+            raise argparse.ArgumentTypeError(f"must be at least {lowest}")
+        return value
+
+    return number
+
+
+_COUNT, _SECONDS, _ERROR = at_least(1), at_least(0.001), at_least(0.0)
+
+
+@dataclass(frozen=True)
+class Request:
+    """The fields are the flags of `bisect-trt run`."""
+
+    # fmt: off
+    model: Path
+    inputs: Sequence[str] = _row((), "-i [NAME=]FILE",
+        "a tensor file or a folder of samples; repeatable (default: seeded random data)")
+    expected: Sequence[str] = _row((), "[NAME=]FILE", "the outputs that your framework gave")
+    good: Path | None = _row(None, "MODEL", "another export of the network that works", Path)
+    seed: int = _row(0, "SEED", "for random data", at_least(0))
+
+    candidate: str | None = _row(None, "", "default: the TensorRT installed", str, (*ENGINES,))
+    reference: str = _row("cpu", "", "ONNX Runtime's provider", str, ("cpu", "cuda"))
+    python: Sequence[str] = _row((), "PATH",
+        "the interpreter that has the candidate; repeat it to compare versions", runs_code=True)
+
+    trtexec: str = _row("", "LINE", "your trtexec command line, in quotes", runs_code=True)
+    fp16: bool = _row(False, "", "build in FP16", trtexec="--fp16", polygraphy="--fp16")
+    bf16: bool = _row(False, "", "build in BF16", trtexec="--bf16", polygraphy="--bf16")
+    no_tf32: bool = _row(False, "--noTF32", "forbid TF32", trtexec="--noTF32")
+    strongly_typed: bool = _row(False, "--stronglyTyped", "obey the model's types",
+        trtexec="--stronglyTyped", polygraphy="--strongly-typed")
+    sparse_weights: bool = _row(False, "", "as --sparsity=enable", setting="sparse_weights",
+        trtexec="--sparsity=enable", polygraphy="--sparse-weights")
+    optimization_level: int | None = _row(None, "--builderOptimizationLevel 0-5",
+        "the builder's level", int, range(6), setting="optimization_level",
+        trtexec="--builderOptimizationLevel={}", polygraphy="--builder-optimization-level {}")
+    workspace: str | None = _row(None, "SIZE", "the workspace limit: MiB, or 4G", size=True,
+        trtexec="--memPoolSize=workspace:{} --workspace={}", polygraphy="--pool-limit workspace:{}",
+        setting="workspace_bytes")
+    timing_cache: str | None = _row(None, "--timingCacheFile FILE", "read, and never written",
+        trtexec="--timingCacheFile={}")
+    plugins: Sequence[str] = _row((), "--staticPlugins LIBRARY", "a plugin library; repeatable",
+        trtexec="--staticPlugins={} --plugins={}", polygraphy="--plugins {}", runs_code=True)
+    provider_option: Sequence[str] = _row((), "KEY=VALUE", "for ONNX Runtime's TensorRT provider",
+        runs_code=True)
+    engine: str | None = _row(None, "--loadEngine FILE", "check this engine against our rebuild",
+        trtexec="--loadEngine={}", runs_code=True)
+    min_shapes: Sequence[str] = _shapes("min")
+    opt_shapes: Sequence[str] = _shapes("opt")
+    max_shapes: Sequence[str] = _shapes("max")
+    shapes: Sequence[str] = _row((), "SHAPES", "of random and raw inputs", trtexec="--shapes={}")
+
+    atol: float | None = _row(None, "ATOL", "judge the outputs by this, not by the noise", _ERROR)
+    rtol: float | None = _row(None, "RTOL", "likewise", _ERROR)
+    strategy: str = _row("auto", "", "binary uses a few marks a build", str, ("auto", "binary"))
+    max_marks: int = _row(256, "N", "in one build (256)", _COUNT)
+    rebuilds: int | None = _row(None, "N", "build N more times, for flaky builds", at_least(0))
+    max_builds: int | None = _row(None, "N", "then report the suspects left", _COUNT, spends=True)
+    time_limit: float | None = _row(None, "SECONDS", "likewise", _SECONDS, spends=True)
+    build_timeout: float | None = _row(None, "SECONDS", "a stage (1800)", _SECONDS, spends=True)
+    workers: int | None = _row(None, "N", "builds at a time (as many as fit)", _COUNT, spends=True)
+    journal: Path | None = _row(None, "DIR", "(~/.cache/bisect-trt/journal)", Path, spends=True)
+    journal_size: str | None = _row(None, "SIZE", "the most that it holds (4G)", spends=True)
+    no_journal: bool = _row(False, "", "neither recall nor keep any build", spends=True)
+    # fmt: on
+
+    def changes(self, saved: bool = False) -> dict[str, Any]:
+        """The fields that are not at their default. `saved`: only those that findings keep."""
+        kept = (name for name, flag in FLAGS.items() if not (saved and flag.spends))
+        return {n: getattr(self, n) for n in kept if getattr(self, n) not in (DEFAULTS[n], [])}
+
+    def flags(self, saved: bool = False) -> tuple[str, ...]:
+        """As they would be typed after the model."""
+        return tuple(
+            flag_of(name) if item is True else f"{flag_of(name)}={item}"
+            for name, value in self.changes(saved).items()
+            for item in (value if isinstance(value, list | tuple) else [value])
+        )
+
+    def settings(self) -> tuple[tuple[str, Any], ...]:
+        given = ((FLAGS[name], value) for name, value in self.changes().items() if value != "")
+        return tuple((f.setting, parse_size(v) if f.size else v) for f, v in given if f.setting)
+
+
+FLAGS: dict[str, Flag] = {row.name: row.metadata["flag"] for row in fields(Request)[1:]}
+DEFAULTS = {row.name: row.default for row in fields(Request)[1:]}
+
+
+def flag_of(name: str) -> str:
+    return "--input" if name == "inputs" else "--" + name.replace("_", "-")
+
+
+def add_problem_flags(parser: argparse.ArgumentParser, model: str = "the ONNX file") -> None:
+    parser.add_argument("model", type=Path, help=model)
+    for name, flag in FLAGS.items():
+        if name in _HEADINGS:
+            add = parser.add_argument_group(_HEADINGS[name]).add_argument
+        others = [word for word in flag.usage.split() if word.startswith("-")]
+        value = flag.usage.split()[len(others) :]
+        how: dict[str, Any] = {
+            "type": flag.read,
+            "choices": flag.choices,
+            "default": DEFAULTS[name],
+        }
+        how["metavar"] = value[0].rstrip(".") if value else None
+        if DEFAULTS[name] == ():
+            many = flag.usage.endswith("...")
+            how.update(
+                default=[], action="extend" if many else "append", nargs="+" if many else None
+            )
+        how = {"action": "store_true"} if DEFAULTS[name] is False else how
+        add(flag_of(name), *others, dest=name, help=flag.help, **how)
+
+
+def parse_flags(model: Path, flags: Sequence[str], whose: str) -> Request:
+    """For flags that come from a file, where a mistake must not end the process."""
+
+    class Parser(argparse.ArgumentParser):
+        def error(self, message: str) -> NoReturn:
+            raise InputError(f"{whose} are not valid: {message}.", "See `bisect-trt run --help`.")
+
+    add_problem_flags(parser := Parser(add_help=False, allow_abbrev=False))
+    return replace(request_from(parser.parse_args(["model", *flags])), model=model)
+
+
+def request_from(arguments: argparse.Namespace) -> Request:
+    return Request(arguments.model, **{name: getattr(arguments, name) for name in FLAGS})
+
+
+def parse_size(text: str) -> int:
+    """Bytes. A bare number is MiB, as in trtexec."""
+    found = re.fullmatch(r"(\d+(?:\.\d+)?)\s*(?:([bkmg])(?:i?b)?)?", text.strip().lower())
+    if found is None:
+        raise InputError(f"Cannot read the size '{text}'.", "Write it as 4096, 4096M or 4G.")
+    return int(float(found[1]) * _UNITS[found[2] or "m"])

@@ -1,0 +1,66 @@
+"""The numbers that decide a verdict, each with its reason. Limits on effort are not here."""
+
+# Rounding or fault
+# Healthy engines lie at 0.4 to 1.8 times the envelope, and real faults at several hundred.
+ENVELOPE_FACTOR = 10.0
+# An error that is only just over the threshold may be rounding that the envelope underrates.
+CLEAR_EXCESS = 2.0
+# Under this many times the threshold, the envelope is measured again with more rounded runs.
+CLOSE_CALL = 3.0
+# Rounded runs for a first envelope and for a close call. Large tensors average over more elements.
+ROUNDED_RUNS, ROUNDED_RUNS_IF_LARGE = (6, 24), (2, 8)
+# Of a million normal errors, the worst is about five times the typical one.
+WORST_OVER_BULK = 5.0
+# An envelope from another input clears a tensor only with room for it to be 2.5 times too wide.
+BORROWED_EXCESS = 0.4
+# What a decision reads is pushed by this many times its noise, which no healthy engine exceeds.
+PUSH_DISTANCE = 6.0
+# Pushed runs turn every close decision at once, so they need little margin on top.
+PUSHED_MARGIN = 1.5
+# Exporters fill masked elements with -1e4 or less, which would drown every real error.
+MASK_MAGNITUDE = 1e4
+
+# How large an error is to a user
+# Worth a warning even where rounding explains it: close rankings begin to change about here.
+NOTABLE_ERROR = 0.03
+# An output that rounding moves this far is of no use, so the cause is looked for.
+RUINOUS_ERROR = 0.1
+# An error this large is no agreement, even where rounding could explain it.
+BLIND_ERROR = 0.2
+
+# The same symptom
+# Marks change the rounding around a fault, but not most of its error.
+SAME_WITHIN = 0.3
+# An engine's error for a cut lacks some words of that for the model, such as a neighbour's type.
+SHARED_WORDS = 0.8
+# Under this many times the threshold, inherited rounding hides where a fault begins.
+FAINT_EXCESS = 4.0
+
+# The proof
+# A cure has moved an output if it lies this many thresholds from the user's wrong values.
+SLIGHT_OFFSET = 2.0
+# A cause must account for a third of an error, or leave only a third, since faults can add up.
+TELLING_FACTOR = 3.0
+# A build that is merely slow needs many nodes to be slow. A hang needs few.
+MOST_HANGING_NODES = 8
+
+# Number formats
+# Ordinary nodes magnify noise by less than ten. A difference of near equals does far more.
+SUDDEN_GAIN = 20.0
+# Calibration clips a little on purpose, so only values this far beyond the range count.
+CLIPPED_FROM = 1.25
+# A kernel that overflows inside also adds up in 16 bits, which can err by a few times what is
+# allowed. That counts as right where one halving of its input ends a far larger error.
+LONG_SUM, SUDDEN_FALL = 5.0, 30.0
+
+# Faults that come and go
+# A passing experiment is repeated until a fault at the measured rate would have shown this surely.
+CONFIDENCE = 0.999
+# Shows a fault of one run in five with 97% confidence.
+RUNS_TO_AGREE = 16
+# These give a rate to within about 15 and 25 points.
+RUNS_FOR_A_RATE, BUILDS_FOR_A_RATE = 48, 16
+# Beyond these, a search would take hours, and a rarer fault may pass for cured.
+MOST_REPEATS = {"run": 400, "build": 40}
+# A builder that picks kernels by timing may be wrong in some builds only. A cut is cheaper.
+REBUILDS_OF_A_MODEL, REBUILDS_OF_A_CUT = 3, 4
