@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import pytest
 
 from bisect_trt.engines.worker.gpu import describe_gpu
+from tests.standin.interpreter import StandIn, compile_cuda
 from tests.support import FIXTURES, environment
 
 
@@ -82,3 +83,16 @@ def run_fixture(command):
         return command("run", folder / f"{model}.onnx", "--input", folder / "bug.npy", *flags)
 
     return run
+
+
+@pytest.fixture
+def stand_in(tmp_path_factory):
+    """Makes an installation of the stand-in for classic TensorRT: `stand_in("10.3.0").python`."""
+    if sys.platform != "linux":
+        pytest.skip("the stand-in's CUDA library is for Linux")
+    cuda = compile_cuda(tmp_path_factory.getbasetemp() / "cuda")
+
+    def make(release, **machine):
+        return StandIn(tmp_path_factory.mktemp("tensorrt") / release, cuda, release, **machine)
+
+    return make

@@ -1,0 +1,93 @@
+"""Makes interpreters whose `tensorrt` is the stand-in in site/. docs/engines.md describes it."""
+
+import dataclasses
+import functools
+import importlib
+import json
+import shlex
+import subprocess
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+HERE = Path(__file__).parent
+# Each release that the stand-in can be, with the CUDA that it is built for.
+RELEASES = {"8.6.1": 11080, "10.3.0": 12060, "10.16.0": 12090, "11.1.0": 13000}
+
+
+@dataclass(frozen=True)
+class Fault:
+    """Makes the results of some nodes wrong. Every condition that is given must hold."""
+
+    node: str = ""  # An ONNX node's name.
+    op: str = ""  # An operator, which a bundle's renaming leaves alone.
+    tactic: str = ""  # A name in site/tensorrt/_tactics.py.
+    precision: str = ""  # Of the layer: FLOAT, HALF or BF16.
+    fused: bool = False  # Only where the node shares a layer with another.
+    scale: float = 1.5
+    refuses: str = ""  # The build fails with this message instead.
+
+
+class StandIn:
+    """One installation in `folder`. `python` is its interpreter, for --python."""
+
+    def __init__(self, folder, cuda, release, *, driver=13000, gpus=1, without=()):
+        """`cuda` is from `compile_cuda`. `without` names modules that it cannot import."""
+        self.folder, self.release = Path(folder), release
+        self.folder.mkdir()
+        self._fixed = {
+            "release": release,
+            "cuda": str(cuda / "libcuda.so.1"),
+            "starts": gpus > 0 and driver // 1000 >= RELEASES[release] // 1000,
+        }
+        self.plant()
+        name = f"tensorrt_cu{RELEASES[release] // 1000}_bindings"
+        (metadata := self.folder / f"{name}-{release}.dist-info").mkdir()
+        (metadata / "METADATA").write_text(f"Name: {name}\nVersion: {release}\n")
+        variables = {
+            "LD_LIBRARY_PATH": cuda,
+            "STANDIN_FOLDER": self.folder,
+            "STANDIN_WITHOUT": " ".join(("tensorrt_rtx", *without)),
+            "STANDIN_CUDA": RELEASES[release],
+            "STANDIN_DRIVER": driver,
+            "STANDIN_GPUS": gpus,
+            "PYTHONPATH": f"{HERE / 'site'}:{self.folder}",
+            "OPENBLAS_NUM_THREADS": 1,
+        }
+        line = ["env", *(f"{name}={value}" for name, value in variables.items()), sys.executable]
+        self.python = self.folder / "python"
+        self.python.write_text(f'#!/bin/sh\nexec {shlex.join(line)} "$@"\n')
+        self.python.chmod(0o755)
+
+    def plant(self, *faults, fastest=("plain",)):
+        """For the builds from now on. In its turn, each of `fastest` wins one build's timing."""
+        planted = {"faults": list(map(dataclasses.asdict, faults)), "fastest": fastest}
+        (self.folder / "settings.json").write_text(json.dumps(self._fixed | planted))
+        (self.folder / "builds.jsonl").write_text("")
+        return self
+
+    @property
+    def builds(self):
+        """Since the last `plant`, from all processes: each build's settings and layers."""
+        return list(map(json.loads, (self.folder / "builds.jsonl").read_text().splitlines()))
+
+    def module(self, monkeypatch):
+        """Its `tensorrt`, imported into this process and left out of `sys.modules`."""
+        with monkeypatch.context() as patch:
+            patch.setenv("STANDIN_FOLDER", str(self.folder))
+            patch.syspath_prepend(HERE / "site")
+            try:
+                return importlib.import_module("tensorrt")
+            finally:
+                for name in [name for name in sys.modules if name.split(".")[0] == "tensorrt"]:
+                    del sys.modules[name]
+
+
+@functools.cache
+def compile_cuda(folder):
+    folder.mkdir()
+    command = ["cc", "-shared", "-fPIC", "-o", folder / "libcuda.so.1", HERE / "cuda.c"]
+    subprocess.run(command, check=True)
+    for name in ("libcudart.so", "libnvidia-ml.so.1"):  # One file, so one table of allocations.
+        (folder / name).symlink_to("libcuda.so.1")
+    return folder

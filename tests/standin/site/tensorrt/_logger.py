@@ -1,0 +1,33 @@
+"""TensorRT tells its errors to a logger, and returns None or False."""
+
+import enum
+import sys
+
+__all__ = ["ILogger", "Logger", "init_libnvinfer_plugins"]
+
+
+class ILogger:
+    Severity = enum.IntEnum("Severity", "INTERNAL_ERROR ERROR WARNING INFO VERBOSE", start=0)
+    INTERNAL_ERROR, ERROR, WARNING, INFO, VERBOSE = Severity
+
+
+class Logger(ILogger):
+    def __init__(self, min_severity=ILogger.WARNING):
+        self.min_severity = min_severity
+
+    def log(self, severity, msg):
+        if severity <= self.min_severity:
+            print(f"[TRT] [{severity.name[0]}] {msg}", file=sys.stderr)
+
+
+def init_libnvinfer_plugins(logger, namespace):
+    return True
+
+
+class Refusal(Exception):
+    """Inside the stand-in only. It reaches the caller as an error in the log."""
+
+
+def refuse(logger, reason, result=None):
+    logger.log(ILogger.ERROR, str(reason))
+    return result
