@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Protocol
 
@@ -140,6 +140,13 @@ class EngineInfo:
     shows_unfused: bool = False
     specializes: bool = False
     saves_plans: bool = False  # A built engine can be written to a file and loaded again.
+    lacks: Sequence[str] = field(default=(), hash=False)  # Fields of BuildConfig, or a precision.
+
+    def lacking(self, config: BuildConfig) -> list[str]:
+        """The settings in `config` that it has no counterpart for."""
+        unset = vars(BuildConfig())
+        asked = (name for name, value in vars(config).items() if value != unset[name])
+        return [name for name in (config.precision, *asked) if name in self.lacks]
 
     def lowers_by_flag(self, config: BuildConfig) -> bool:
         """Whether FP16 or BF16 is asked of the builder. If not, the model has to be converted."""

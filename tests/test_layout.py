@@ -16,7 +16,7 @@ MAY_IMPORT = {
     "search": {"graph", "numerics"},
     "diagnose": {"search", "engines", "graph", "numerics", "inputs"},
     **dict.fromkeys(("api", "bundle", "fix"), BELOW_API),
-    **dict.fromkeys(("library", "sweep", "testing"), BELOW_API | {"api", "library"}),
+    **dict.fromkeys(("library", "self_test", "sweep", "testing"), BELOW_API | {"api", "library"}),
 }
 SOURCES = sorted(path.relative_to(PACKAGE) for path in PACKAGE.rglob("*.py"))
 

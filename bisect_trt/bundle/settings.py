@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import re
 import shlex
 from collections.abc import Mapping
@@ -10,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from bisect_trt.engines.worker.provider_options import provider_options
 from bisect_trt.experiment import BuildConfig
 from bisect_trt.graph.types import dimensions
 from bisect_trt.inputs.trtexec import show_config, show_shapes
@@ -39,7 +41,7 @@ def script_settings(scene: Scene, seen: Sighting, timeout: float) -> dict[str, A
         "workspace_bytes": config.workspace_bytes,
         "plugins": list(config.plugins),
         "provider": provider[1] if provider else "",
-        "provider_options": dict(config.provider_options),
+        "provider_options": _provider_options(scene, provider[1]) if provider else {},
         "profiles": _profiles(scene),
         "profile": experiment.profile,
         "shapes": {name: value.shape for name, value in experiment.feeds.items()},
@@ -106,6 +108,20 @@ def _for_polygraphy(config: BuildConfig) -> list[str]:
     }
     flags = [word for flag, on in asked.items() if on for word in flag.split()]
     return flags + ["--plugins", *config.plugins] * bool(config.plugins)
+
+
+def _provider_options(scene: Scene, provider: str) -> dict[str, str]:
+    """As the worker gives them, but for plugins, which the script takes from its own setting."""
+    experiment = scene.experiment
+    config = dataclasses.replace(experiment.config, plugins=())
+    spans = (experiment.profiles or ({},))[0]
+    ranges = {
+        name: spans[name].shapes if name in spans else (value.shape,) * 3
+        for name, value in experiment.feeds.items()
+        if any(isinstance(size, str) for size in dimensions(scene.graph.inputs[name].type) or ())
+    }
+    flag = config.precision if scene.lab.engine.lowers_by_flag(config) else ""
+    return provider_options(provider, dataclasses.asdict(config), flag, ranges)
 
 
 def _profiles(scene: Scene) -> list[dict[str, Any]]:

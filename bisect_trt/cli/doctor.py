@@ -9,6 +9,9 @@ import sys
 def register(commands: argparse._SubParsersAction) -> None:
     parser = commands.add_parser("doctor", help="check the driver, the GPU and the engines")
     parser.add_argument("--python", default=sys.executable, metavar="PATH", help="has TensorRT")
+    parser.add_argument(
+        "--self-test", action="store_true", help="try each behaviour of TensorRT that a run needs"
+    )
     parser.set_defaults(execute=execute)
 
 
@@ -18,9 +21,10 @@ def execute(arguments: argparse.Namespace) -> int:
     from bisect_trt.diagnose.checkup import checkup
     from bisect_trt.report.terminal import make_console
     from bisect_trt.report.text import printable
+    from bisect_trt.self_test import self_test
 
     console, fit = make_console(), True
-    for check in checkup(arguments.python):
+    for check in (self_test if arguments.self_test else checkup)(arguments.python):
         fit = fit and (check.passed or check.optional)
         mark = (
             ("ok   ", "green")

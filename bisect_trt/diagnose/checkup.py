@@ -12,7 +12,7 @@ from bisect_trt.diagnose.casebook import Casebook
 from bisect_trt.diagnose.equipment import equip
 from bisect_trt.engines.budget import Budget
 from bisect_trt.engines.discovery import INSTALL_TENSORRT, packages_of, tensorrt_flavours
-from bisect_trt.engines.worker.gpu import describe_gpu
+from bisect_trt.engines.installation import consequences, installation_of
 from bisect_trt.errors import BisectError
 from bisect_trt.experiment import Status
 from bisect_trt.request import Request
@@ -30,12 +30,12 @@ class Check:
 
 def checkup(python: str) -> Iterator[Check]:
     theirs, ours = packages_of(python), packages_of(sys.executable)
-    device = describe_gpu()
-    if "gpu" in device:
-        yield Check("GPU", True, f"{device['gpu']}, with a driver for {device['driver']}")
+    found = installation_of(python)
+    if found.gpu:
+        yield Check("GPU", True, found.describe_gpu())
     else:
         advice = "Install the driver, or start the container with `--gpus all`."
-        yield Check("GPU", False, f"{device['cannot_run']}. {advice}")
+        yield Check("GPU", False, f"{found.cannot_run}. {advice}")
 
     runtimes = [
         f"{name} {ours[name]}" for name in ("onnxruntime", "onnxruntime-gpu") if name in ours
@@ -60,6 +60,9 @@ def checkup(python: str) -> Iterator[Check]:
     if not flavours:
         yield Check("TensorRT", False, f"not found under {python}. {INSTALL_TENSORRT}")
     for name in flavours:
+        trouble = found.trouble_with_cuda(name)
+        detail = f"{found.describe_cuda(name)}. {trouble}".strip()
+        yield Check(f"CUDA for {name}", not trouble, detail)
         yield _try(name, name, python)
 
 
@@ -73,7 +76,7 @@ def _try(subject: str, candidate: str, python: str, reference: str = "cpu") -> C
         with equip(request, budget) as equipment:
             workshop = equipment.workshop(python)
             status = check_engine_works(workshop, None, Casebook(budget))
-            version = workshop.bench.engine.info.version
+            info = workshop.bench.engine.info
             providers = ", ".join(equipment.reference.describe()["providers"])
     except BisectError as error:
         if optional:
@@ -82,6 +85,10 @@ def _try(subject: str, candidate: str, python: str, reference: str = "cpu") -> C
         advice = "" if "doctor" in error.next_step else error.next_step
         return Check(subject, False, f"{error.problem} {advice or 'Install it again.'}")
     if status is Status.BUILT:
-        return Check(subject, False, f"{version} parses and builds, but running needs a GPU.")
-    listed = f" (it lists {providers})" if candidate == "onnxruntime" and not optional else ""
-    return Check(subject, True, f"{version} runs a tiny model correctly{listed}", optional)
+        return Check(subject, False, f"{info.version} parses and builds, but running needs a GPU.")
+    detail = f"{info.version} runs a tiny model correctly"
+    if candidate != "onnxruntime":
+        detail += f". {consequences(info)}"
+    elif not optional:
+        detail += f" (it lists {providers})"
+    return Check(subject, True, detail, optional)

@@ -28,7 +28,7 @@ from bisect_trt.engines.store import Store
 from bisect_trt.errors import InputError
 from bisect_trt.experiment import EngineInfo
 from bisect_trt.inputs.trtexec import parse_size
-from bisect_trt.request import Request
+from bisect_trt.request import Request, flag_of
 from bisect_trt.scratch import scratch_folder
 from bisect_trt.search.lab import Tactics
 
@@ -138,11 +138,16 @@ def unsupported_settings(problem: Problem, info: EngineInfo) -> list[str]:
         )
     if config.provider_options and engine != "onnxruntime-tensorrt":
         raise InputError("--provider-option needs --candidate onnxruntime-tensorrt.", "Add that.")
+    flags = list(map(flag_of, info.lacking(config)))
     if engine != "onnxruntime-tensorrt":
+        if flags:
+            raise InputError(
+                f"{engine} {info.version} has no counterpart for {flags[0]}.",
+                "Leave that flag out, or name a later version with --python.",
+            )
         return []
     lacking = {
         "--no-tf32": not config.tf32,
-        "--timing-cache": bool(config.timing_cache),
         "every profile but the first": len(problem.profiles) > 1,
     }
-    return [flag for flag, asked in lacking.items() if asked]
+    return flags + [flag for flag, asked in lacking.items() if asked]

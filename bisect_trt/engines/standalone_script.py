@@ -1,7 +1,7 @@
 """Runs model.onnx from this folder and compares it with expected.npz.
 
 Exits with 1 while the bug exists, 0 once it is fixed, and 2 if this machine cannot tell.
-Needs NumPy, and either Polygraphy with TensorRT or ONNX Runtime: see settings.json.
+Needs NumPy, and either TensorRT 8.5 or later or ONNX Runtime: see settings.json.
 """
 
 from __future__ import annotations
@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import faulthandler
+import functools
 import importlib
 import json
 import os
@@ -28,6 +29,7 @@ except Exception as error:
 
 HERE = Path(__file__).resolve().parent
 Infer = Callable[[dict], dict]
+Address, Size = ctypes.c_void_p, ctypes.c_size_t
 # These come of a missing package or file, or of bad settings. No engine refuses a model with one.
 OWN_ERRORS = (ImportError, OSError, KeyError, TypeError, ValueError, AttributeError, MemoryError)
 ESCAPE_CODE = re.compile(
@@ -35,68 +37,194 @@ ESCAPE_CODE = re.compile(
 )
 
 
-def tensorrt(settings: dict[str, Any]) -> Infer | None:
-    os.environ["POLYGRAPHY_USE_TENSORRT_RTX"] = str(int(settings["engine"] == "tensorrt-rtx"))
-    trt = importlib.import_module(settings["engine"].replace("-", "_"))
-    from polygraphy.backend import trt as backend
-    from polygraphy.common import FormattedArray
+class Gpu:
+    """Memory and a stream, from the driver itself, so that no CUDA package is needed."""
 
-    options: dict[str, Any] = dict(settings["builder"], profiles=[])
-    for ranges in settings["profiles"]:
-        options["profiles"].append(backend.Profile())
-        for name, bounds in ranges.items():
-            options["profiles"][-1].add(name, *map(tuple, bounds))
+    def __init__(self) -> None:
+        self.cuda = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+        device, context, self.stream = ctypes.c_int(), Address(), Address()
+        self.call("cuInit", 0)
+        self.call("cuDeviceGet", ctypes.byref(device), 0)
+        self.call("cuDevicePrimaryCtxRetain", ctypes.byref(context), device)
+        self.call("cuCtxSetCurrent", context)
+        self.call("cuStreamCreate", ctypes.byref(self.stream), 0)
+        self.buffers: dict[str, Any] = {}
+        self.sizes: dict[str, int] = {}
+
+    def call(self, function: str, *arguments: Any) -> None:
+        if status := getattr(self.cuda, function)(*arguments):
+            raise OSError(f"{function} gave CUDA error {status}")
+
+    def buffer(self, name: str, size: int) -> int:
+        if size > self.sizes.get(name, -1):
+            if name in self.buffers:
+                self.call("cuMemFree_v2", self.buffers[name])
+            self.buffers[name], self.sizes[name] = Address(), size
+            self.call("cuMemAlloc_v2", ctypes.byref(self.buffers[name]), Size(size or 1))
+        return self.buffers[name].value
+
+    def put(self, name: str, array: np.ndarray) -> int:
+        address = self.buffer(name, array.nbytes)
+        if array.size:
+            host = Address(array.ctypes.data)
+            self.call("cuMemcpyHtoD_v2", Address(address), host, Size(array.nbytes))
+        return address
+
+    def get(self, name: str, array: np.ndarray) -> np.ndarray:
+        if array.size:
+            host = Address(array.ctypes.data)
+            self.call("cuMemcpyDtoH_v2", host, self.buffers[name], Size(array.nbytes))
+        return array
+
+
+@functools.lru_cache(None)
+def tensorrt_with_logger(engine: str) -> tuple[Any, Any]:
+    """TensorRT keeps the first logger that it is given."""
+    trt = importlib.import_module(engine.replace("-", "_"))
+    return trt, trt.Logger(trt.Logger.WARNING)
+
+
+def build(trt: Any, logger: Any, settings: dict[str, Any]) -> Any:
+    asked, creation = settings["builder"], trt.NetworkDefinitionCreationFlag
+    flags = 1 << int(creation.STRONGLY_TYPED) if settings["strongly_typed"] else 0
+    if not hasattr(creation, "STRONGLY_TYPED"):  # Before 10, which made it the only kind.
+        flags |= 1 << int(creation.EXPLICIT_BATCH)
+    builder = trt.Builder(logger)
+    network, config = builder.create_network(flags), builder.create_builder_config()
+    parser = trt.OnnxParser(network, logger)
+    if not parser.parse_from_file(str(HERE / "model.onnx")):
+        errors = (str(parser.get_error(index)) for index in range(parser.num_errors))
+        raise RuntimeError("\n".join(["The model does not parse.", *errors]))
+
+    switches = {name for name in ("fp16", "bf16", "sparse_weights") if asked.get(name)}
+    if hasattr(trt.BuilderFlag, "INT8") and not settings["strongly_typed"]:
+        for layer in (each for each in network if each.type.name.endswith("QUANTIZE")):
+            types = layer.get_input(0).dtype.name, layer.get_output(0).dtype.name
+            switches.add("fp8" if "FP8" in types else "int8")
+    for name in switches:
+        config.set_flag(getattr(trt.BuilderFlag, name.upper()))
+    if not asked["tf32"] and hasattr(trt.BuilderFlag, "TF32"):
+        config.clear_flag(trt.BuilderFlag.TF32)
+    if "builder_optimization_level" in asked:
+        config.builder_optimization_level = asked["builder_optimization_level"]
     if settings["workspace_bytes"]:
-        options["memory_pool_limits"] = {trt.MemoryPoolType.WORKSPACE: settings["workspace_bytes"]}
-    backend.load_plugins(settings["plugins"])
-    typed = settings["strongly_typed"]
-    network = backend.network_from_onnx_path(str(HERE / "model.onnx"), strongly_typed=typed)
-    plan = backend.engine_bytes_from_network(network, backend.CreateConfig(**options))
-    if settings["build_only"]:
-        return None
-    engine = backend.engine_from_bytes(plan)
-    runner = backend.TrtRunner(engine, optimization_profile=settings["profile"] or None)
-    runner.activate()
+        config.set_memory_pool_limit(trt.MemoryPoolType.WORKSPACE, settings["workspace_bytes"])
+    with np.load(HERE / "inputs.npz") as feeds:
+        for ranges in settings["profiles"]:
+            profile = builder.create_optimization_profile()
+            for tensor in map(network.get_input, range(network.num_inputs)):
+                name = tensor.name
+                if tensor.is_shape_tensor:
+                    fed = feeds[name].ravel().tolist()
+                    profile.set_shape_input(name, *ranges.get(name, [fed] * 3))
+                else:
+                    profile.set_shape(name, *map(tuple, ranges.get(name, [feeds[name].shape] * 3)))
+            config.add_optimization_profile(profile)
+    return accepted(builder.build_serialized_network(network, config), "build the engine")
 
-    def decode(name: str, raw: Any) -> np.ndarray:
-        data, dtype = np.asarray(raw.array), engine.get_tensor_dtype(name)
-        if dtype.name == "BF16":
-            return (
-                (data.view(np.uint16).astype(np.uint32) << 16).view(np.float32).reshape(raw.shape)
-            )
-        return data.view(trt.nptype(dtype)).reshape(raw.shape)
 
-    def encode(name: str, value: np.ndarray) -> np.ndarray:
+def accepted(result: Any, action: str) -> Any:
+    if result is None or result is False:
+        raise RuntimeError(f"TensorRT could not {action}. Its log has the reason.")
+    return result
+
+
+def tensorrt(settings: dict[str, Any]) -> Infer | None:
+    trt, logger = tensorrt_with_logger(settings["engine"])
+    for plugin in settings["plugins"]:
+        ctypes.CDLL(plugin)
+    trt.init_libnvinfer_plugins(logger, "")
+    plan = build(trt, logger, settings)
+    return None if settings["build_only"] else Runner(trt, logger, plan, settings["profile"])
+
+
+class Runner:
+    def __init__(self, trt: Any, logger: Any, plan: Any, profile: int) -> None:
+        self.trt, self.gpu, self.runtime = trt, Gpu(), trt.Runtime(logger)
+        self.engine = accepted(self.runtime.deserialize_cuda_engine(plan), "load the engine")
+        self.context = accepted(self.engine.create_execution_context(), "create a context")
+        if profile:
+            chosen = self.context.set_optimization_profile_async(profile, self.gpu.stream.value)
+            accepted(chosen, "select the profile")
+        names = list(map(self.engine.get_tensor_name, range(self.engine.num_io_tensors)))
+        self.inputs = [name for name in names if self.engine.get_tensor_mode(name).name == "INPUT"]
+        self.shapes = shapes = dict.fromkeys((n for n in names if n not in self.inputs), ())
+        gpu = self.gpu
+
+        class Allocator(trt.IOutputAllocator):  # An output's shape may depend on the data.
+            def reallocate_output(self, name: str, memory: int, size: int, *_: int) -> int:
+                return gpu.buffer(name, size)
+
+            reallocate_output_async = reallocate_output
+
+            def notify_shape(self, name: str, shape: Any) -> None:
+                shapes[name] = tuple(shape)
+
+        self.allocator = Allocator()
+        for name in shapes:
+            accepted(self.context.set_output_allocator(name, self.allocator), f"bind {name}")
+
+    def __call__(self, feeds: dict) -> dict:
+        arrays = {name: self.encoded(name, feeds[name]) for name in self.inputs}
+        for name, array in arrays.items():
+            on_host = self.engine.is_shape_inference_io(name)
+            address = array.ctypes.data if on_host else self.gpu.put(name, array)
+            if tuple(self.context.get_tensor_shape(name)) != array.shape:
+                accepted(self.context.set_input_shape(name, array.shape), f"resize {name}")
+            accepted(self.context.set_tensor_address(name, address), f"bind {name}")
+        self.gpu.call("cuCtxSynchronize")
+        accepted(self.context.execute_async_v3(self.gpu.stream.value), "run the engine")
+        if status := self.gpu.cuda.cuCtxSynchronize():
+            raise RuntimeError(f"The engine's run ended in CUDA error {status}.")
+        return {name: self.decoded(name) for name in self.shapes}
+
+    def encoded(self, name: str, value: np.ndarray) -> np.ndarray:
         """Another version may take another type, as TensorRT 8 takes INT64 as INT32."""
-        dtype = engine.get_tensor_dtype(name) if name in list(engine) else None
-        if dtype is not None and dtype.name in ("INT32", "INT64", "FLOAT"):
-            value = value.astype(trt.nptype(dtype))
-        return value.reshape(-1).view(np.uint8)
+        dtype = self.engine.get_tensor_dtype(name)
+        wide = dtype.name in ("INT32", "INT64", "FLOAT")
+        return np.array(value, self.trt.nptype(dtype) if wide else None, order="C")
 
-    def infer(feeds: dict) -> dict:
-        raw = {n: FormattedArray(encode(n, v), v.shape) for n, v in feeds.items()}
-        outputs = runner.infer(raw, check_inputs=False, return_raw_buffers=True)
-        return {name: decode(name, value) for name, value in outputs.items()}
-
-    return infer
+    def decoded(self, name: str) -> np.ndarray:
+        dtype, shape = self.engine.get_tensor_dtype(name), self.shapes[name]
+        if dtype.name == "BF16":
+            bits = self.gpu.get(name, np.empty(shape, np.uint16))
+            return (bits.astype(np.uint32) << np.uint32(16)).view(np.float32)
+        held = np.uint8 if dtype.name == "FP8" else self.trt.nptype(dtype)
+        return self.gpu.get(name, np.empty(shape, held))
 
 
 def onnxruntime(settings: dict[str, Any]) -> Infer:
     import onnxruntime as ort
 
-    options, providers = ort.SessionOptions(), ["CPUExecutionProvider"]
-    provider, provider_options = settings["provider"], settings["provider_options"]
+    options, provider = ort.SessionOptions(), settings["provider"]
+    given = dict(settings["provider_options"])
+    providers: Any = ["CPUExecutionProvider"]
     if provider == "TensorrtExecutionProvider":
-        providers = [(provider, provider_options)]  # type: ignore[list-item]
+        if settings["plugins"]:
+            given.setdefault("trt_extra_plugin_lib_paths", ";".join(settings["plugins"]))
+        providers = [(provider, given), "CUDAExecutionProvider"]
     elif provider:
-        plugin = importlib.import_module("onnxruntime_ep_nv_tensorrt_rtx")
-        ort.register_execution_provider_library(provider, plugin.get_library_path())
-        devices = [device for device in ort.get_ep_devices() if device.ep_name == provider]
-        options.add_provider_for_devices(devices[:1], provider_options)
-        providers = []
-    session = ort.InferenceSession(str(HERE / "model.onnx"), options, providers or None)
+        options.add_provider_for_devices(devices_of(ort, provider), given)
+        providers = None
+    else:
+        for plugin in settings["plugins"]:
+            options.register_custom_ops_library(plugin)
+    session = ort.InferenceSession(str(HERE / "model.onnx"), options, providers, enable_fallback=0)
+    if provider and provider not in session.get_providers():
+        raise ImportError(f"ONNX Runtime could not load {provider}")
     names = [output.name for output in session.get_outputs()]
     return lambda feeds: dict(zip(names, session.run(names, feeds)))
+
+
+@functools.lru_cache(None)
+def devices_of(ort: Any, provider: str) -> list:
+    """A provider's library can be registered only once."""
+    plugin = importlib.import_module("onnxruntime_ep_nv_tensorrt_rtx")
+    ort.register_execution_provider_library(provider, plugin.get_library_path())
+    devices = [device for device in ort.get_ep_devices() if device.ep_name == provider]
+    if not devices:
+        raise OSError(f"{provider} finds no GPU that it supports")
+    return devices[:1]
 
 
 def differs(expected: np.ndarray, actual: np.ndarray, atol: float) -> str:

@@ -18,7 +18,7 @@ SETTINGS |= {"fails": True, "builds": 1, "runs": 1, "timeout_seconds": 60, "atol
 ENGINE = r"""
 import ctypes, os, time
 SessionOptions = dict
-def InferenceSession(*_):
+def InferenceSession(*_, **__):
     ctypes.CDLL(None).printf(b"\x1b[31mbuffered\x1b[m\n")
     os.write(2, b"\x1b]0;title\x07last\x08 words")
     exec(os.environ["THEN"])

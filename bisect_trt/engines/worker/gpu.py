@@ -26,8 +26,25 @@ def describe_gpu() -> dict[str, str]:
     cuda.cuDeviceGetAttribute(ctypes.byref(minor), _CAPABILITY_MINOR, device)
     return {
         "gpu": f"{name.value.decode(errors='replace')} (sm_{major.value}{minor.value})",
-        "driver": f"CUDA {version.value // 1000}.{version.value % 1000 // 10}",
+        "driver": cuda_version(version.value),
     }
+
+
+def cuda_version(number: int) -> str:
+    return f"CUDA {number // 1000}.{number % 1000 // 10}"
+
+
+def driver_release() -> str:
+    """As `nvidia-smi` shows it. Empty where there is no NVML, as on older Jetsons."""
+    try:
+        nvml = ctypes.CDLL("nvml.dll" if sys.platform == "win32" else "libnvidia-ml.so.1")
+    except OSError:
+        return ""
+    release = ctypes.create_string_buffer(96)
+    if not nvml.nvmlInit_v2():
+        nvml.nvmlSystemGetDriverVersion(release, len(release))
+        nvml.nvmlShutdown()
+    return release.value.decode(errors="replace")
 
 
 def count_gpus() -> int:

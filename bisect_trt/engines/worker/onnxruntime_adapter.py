@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib
 import json
 import os
 import re
+import shutil
+import tempfile
 from typing import Any
 
 import numpy as np
@@ -13,10 +16,11 @@ import onnxruntime as ort
 
 from . import wire
 from .gpu import describe_gpu
+from .provider_options import CLASSIC, RTX_LACKS, provider_options
 from .serve import Channel, EngineError
 from .stopwatch import seconds_a_run
+from .timing_cache import TimingCache
 
-_CLASSIC = "TensorrtExecutionProvider"
 _RTX_PLUGIN = "onnxruntime_ep_nv_tensorrt_rtx"
 
 
@@ -30,16 +34,18 @@ class Adapter:
         self.device: dict[str, str] = {}
         self.tensorrt = request["engine"] == "onnxruntime-tensorrt"
         self.profiling = False
+        self.timing: tuple[TimingCache, str] | None = None  # With the provider's own copy of it.
         if self.tensorrt:
             self.device = describe_gpu()
             self._find_provider()
 
     def describe(self, request: dict[str, Any]) -> dict[str, Any]:
-        classic = self.provider == _CLASSIC
+        classic = self.provider == CLASSIC
         return {
             "version": ort.__version__ + (f" ({self.provider})" if self.tensorrt else ""),
             "precision_flags": classic,
             "repeatable_builds": not classic,
+            "lacks": RTX_LACKS if self.devices else (),
             # Reordered FP32 sums lose a few of the 23 bits, and folded normalisations a few more.
             "float32_bits": 10 if self.tensorrt else 14,
             **self.device,
@@ -79,6 +85,7 @@ class Adapter:
             raise EngineError(said) from error
         if self.provider not in self.session.get_providers():
             raise RuntimeError(f"ONNX Runtime could not load {self.provider}")
+        self._keep_timing_cache()
         return {}
 
     def run(self, request: dict[str, Any]) -> dict[str, Any]:
@@ -104,6 +111,7 @@ class Adapter:
         reply: dict[str, Any] = {"tensors": wire.write(request["out"], outputs)}
         if self.profiling:
             reply["elsewhere"] = self._nodes_run_elsewhere()
+            self._keep_timing_cache()  # For a part with dynamic shapes, the first run builds.
         if request["timed"]:
             reply["latency"] = seconds_a_run(lambda: self.session.run(names, feeds))
         return reply
@@ -112,9 +120,9 @@ class Adapter:
         try:
             plugin = importlib.import_module(_RTX_PLUGIN)
         except ImportError:
-            if _CLASSIC not in ort.get_available_providers():
+            if CLASSIC not in ort.get_available_providers():
                 raise RuntimeError("this ONNX Runtime has no TensorRT provider") from None
-            self.provider = _CLASSIC
+            self.provider = CLASSIC
             return
         self.provider = plugin.get_ep_name()
         ort.register_execution_provider_library(self.provider, plugin.get_library_path())
@@ -123,29 +131,29 @@ class Adapter:
             raise RuntimeError(f"{self.provider} finds no GPU that it supports")
 
     def _provider_options(self, request: dict[str, Any]) -> dict[str, str]:
-        config = request["config"]
-        prefix = "nv" if self.devices else "trt"
-        settings = {}
-        ranges = {
-            name: entry["shapes"]
-            for name, entry in request["profiles"][0].items()
-            if entry["dynamic"]
-        }
-        for index, bound in enumerate(("min", "opt", "max") if ranges else ()):
-            settings[f"{prefix}_profile_{bound}_shapes"] = ",".join(
-                f"{name}:{'x'.join(map(str, shapes[index]))}" for name, shapes in ranges.items()
-            )
-        if config["workspace_bytes"] is not None:
-            settings[f"{prefix}_max_workspace_size"] = str(config["workspace_bytes"])
-        if config["optimization_level"] is not None:
-            settings[f"{prefix}_builder_optimization_level"] = str(config["optimization_level"])
-        if request["precision_flag"]:
-            settings[f"trt_{request['precision_flag']}_enable"] = "1"
-        if config["sparse_weights"]:
-            settings[f"{prefix}_sparsity_enable"] = "1"
-        if config["plugins"]:
-            settings[f"{prefix}_extra_plugin_lib_paths"] = ";".join(config["plugins"])
-        return {**settings, **dict(config["provider_options"])}
+        ranges = {n: e["shapes"] for n, e in request["profiles"][0].items() if e["dynamic"]}
+        given = provider_options(
+            self.provider, request["config"], request["precision_flag"], ranges
+        )
+        return {**self._timing_options(request), **given} if self.provider == CLASSIC else given
+
+    def _timing_options(self, request: dict[str, Any]) -> dict[str, str]:
+        """The provider takes a folder, and reads and writes a file there named for the GPU."""
+        if self.timing is not None:
+            shutil.rmtree(os.path.dirname(self.timing[1]), ignore_errors=True)
+        files, folder = TimingCache(request, ort.__version__), tempfile.mkdtemp(dir=self.scratch)
+        capability = self.device.get("gpu", "").rpartition("(sm_")[2].rstrip(")")
+        self.timing = files, os.path.join(folder, f"{CLASSIC}_cache_sm{capability}.timing")
+        if content := files.earlier() or files.given():
+            with open(self.timing[1], "wb") as file:
+                file.write(content)
+        return {"trt_timing_cache_enable": "True", "trt_timing_cache_path": folder}
+
+    def _keep_timing_cache(self) -> None:
+        if self.timing is not None:
+            files, path = self.timing
+            with contextlib.suppress(FileNotFoundError), open(path, "rb") as file:
+                files.keep(file.read())
 
     def _nodes_run_elsewhere(self) -> list[str]:
         """The provider may take only part of a graph, or none, and only the profile tells."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import glob
 import importlib
 import json
 import os
@@ -18,6 +19,7 @@ from .gpu import describe_gpu
 from .kernel_cache import KernelCache
 from .serve import Channel, EngineError
 from .stopwatch import seconds_a_run
+from .timing_cache import TimingCache
 
 _NUMPY_NAMES = {
     "FLOAT": "float32",
@@ -40,7 +42,12 @@ class Adapter:
         self.errors: list[str] = []
         self.logger = self._install_logger()
         self.device = describe_gpu()
-        self.timing_cache = os.path.join(request["scratch"], "timing.cache")
+        if "cannot_run" in self.device and not self.rtx:
+            raise RuntimeError(
+                f"TensorRT {self.trt.__version__} needs a GPU even to build, "
+                f"and {self.device['cannot_run']}"
+            )
+        self.weak_typing = hasattr(self.trt.BuilderFlag, "FP16")
         self.kernels = KernelCache(os.path.join(request["scratch"], f"{self.trt.__version__}.jit"))
         self.engine: Any = None
         self.runner: Any = None
@@ -48,10 +55,17 @@ class Adapter:
         self.unfused = False
 
     def describe(self, request: dict[str, Any]) -> dict[str, Any]:
-        network = self.trt.INetworkDefinition
+        trt, network = self.trt, self.trt.INetworkDefinition
+        has = {
+            "strongly_typed": not self.weak_typing
+            or hasattr(trt.NetworkDefinitionCreationFlag, "STRONGLY_TYPED"),
+            "bf16": hasattr(trt.DataType, "BF16"),
+            "optimization_level": hasattr(trt.IBuilderConfig, "builder_optimization_level"),
+        }
         return {
             "version": self.trt.__version__,
-            "precision_flags": hasattr(self.trt.BuilderFlag, "FP16"),
+            "precision_flags": self.weak_typing,
+            "lacks": [setting for setting, present in has.items() if not present],
             "shows_unfused": hasattr(network, "mark_unfused_tensors_as_debug_tensors"),
             "repeatable_builds": self.rtx,
             "specializes": self.rtx,
@@ -64,12 +78,8 @@ class Adapter:
         self.engine = None
         self.errors.clear()
         self.unfused = request["unfused"]
-        config = request["config"]
-        if os.access(os.path.dirname(request["timing_cache"]), os.W_OK):
-            self.timing_cache = request["timing_cache"]
-
         self.channel.enter("launch")
-        self.polygraphy.load_plugins(config["plugins"])
+        self.polygraphy.load_plugins(request["config"]["plugins"])
         if request["engine_file"]:
             self.channel.enter("start")
             with open(request["engine_file"], "rb") as file:
@@ -80,13 +90,14 @@ class Adapter:
         if request.get("parse_only"):
             return {}
         self.channel.enter("build")
-        pinned = not self.rtx and not request["fresh"]
+        config = self._attempt(self._config(request, network), builder, network)
+        files = TimingCache(request, self.trt.__version__)
+        cache = None if self.rtx else self._attach_timing_cache(config, files)
         plan = self._attempt(
-            self.polygraphy.engine_bytes_from_network,
-            (builder, network, parser),
-            self._config(request, network, pinned),
-            save_timing_cache=self.timing_cache if pinned else None,
+            self.polygraphy.engine_bytes_from_network, (builder, network, parser), config
         )
+        if cache is not None:
+            files.keep(bytes(cache.serialize()))
         if "cannot_run" in self.device or request["build_only"]:
             return {}
         if request["save_plan"]:
@@ -162,10 +173,12 @@ class Adapter:
             raise EngineError("\n".join(self.errors)) from error
 
     def _parse(self, request: dict[str, Any]) -> tuple:
-        config = request["config"]
         # TensorRT 11 and RTX are strongly typed whatever is asked.
-        typed = config["strongly_typed"] and hasattr(self.trt.BuilderFlag, "FP16")
-        builder, network = self.polygraphy.create_network(strongly_typed=typed)
+        typed = request["config"]["strongly_typed"] and self.weak_typing
+        try:
+            builder, network = self.polygraphy.create_network(strongly_typed=typed)
+        except TypeError as error:  # All that the bindings say of a builder that did not start.
+            raise RuntimeError("\n".join(self.errors) or error) from error
         if hasattr(self.trt, "init_libnvinfer_plugins"):
             self.trt.init_libnvinfer_plugins(self.logger, "")
         parser = self.trt.OnnxParser(network, self.logger)
@@ -186,7 +199,7 @@ class Adapter:
             network.mark_unfused_tensors_as_debug_tensors()
         return builder, network, parser
 
-    def _config(self, request: dict[str, Any], network: Any, pinned: bool) -> Any:
+    def _config(self, request: dict[str, Any], network: Any) -> Any:
         config = request["config"]
         inputs = [network.get_input(index) for index in range(network.num_inputs)]
         profiles = []
@@ -195,7 +208,8 @@ class Adapter:
             for tensor in inputs:
                 entry = ranges[tensor.name]
                 bounds = entry["values"] if tensor.is_shape_tensor else entry["shapes"]
-                profile.add(tensor.name, *(tuple(bound) for bound in bounds))
+                # Polygraphy reads the name as a pattern, and one like x[0] would not match itself.
+                profile.add(glob.escape(tensor.name), *(tuple(bound) for bound in bounds))
             profiles.append(profile)
 
         options: dict[str, Any] = {"tf32": config["tf32"], "profiles": profiles}
@@ -206,10 +220,8 @@ class Adapter:
             options["memory_pool_limits"] = {pool: config["workspace_bytes"]}
         if config["sparse_weights"]:
             options["sparse_weights"] = True
-        if pinned and os.path.exists(self.timing_cache):
-            options["load_timing_cache"] = self.timing_cache
-        elif config["timing_cache"] and not request["fresh"]:
-            options["load_timing_cache"] = config["timing_cache"]
+        if self.weak_typing and not config["strongly_typed"]:
+            options.update(dict.fromkeys(_quantised_types(network), True))
         if request["precision_flag"]:
             options[request["precision_flag"]] = True
         if request["float32_nodes"]:
@@ -217,12 +229,29 @@ class Adapter:
             options["precision_constraints"] = "obey"
         return self.polygraphy.CreateConfig(**options)
 
+    def _attach_timing_cache(self, config: Any, files: TimingCache) -> Any:
+        """Polygraphy would leave a lock beside the file, and ignore a cache that does not fit."""
+
+        def attach(content: bytes) -> Any:
+            cache = config.create_timing_cache(content)
+            fits = cache is not None and config.set_timing_cache(cache, ignore_mismatch=False)
+            return cache if fits else None
+
+        earlier = files.earlier()
+        cache = (earlier and attach(earlier)) or attach(files.given())
+        if cache is None:
+            raise RuntimeError(
+                f"TensorRT {self.trt.__version__} on this GPU cannot use the timing cache "
+                f"{files.users}, so leave it out ({' '.join(self.errors[-1:])})"
+            )
+        self.errors.clear()
+        return cache
+
     def _hold_in_float32(self, network: Any, names: set[str]) -> None:
-        floats = (self.trt.float32, self.trt.float16)
         for layer in network:
             if names & {layer.name, *_onnx_nodes(getattr(layer, "metadata", ""))}:
                 outputs = [layer.get_output(index) for index in range(layer.num_outputs)]
-                if all(output.dtype in floats for output in outputs):
+                if all(output.dtype.name in ("FLOAT", "HALF", "BF16") for output in outputs):
                     layer.precision = self.trt.float32
                     for index in range(layer.num_outputs):
                         layer.set_output_type(index, self.trt.float32)
@@ -232,7 +261,7 @@ class Adapter:
         inspector = self.engine.create_engine_inspector()
         text = inspector.get_engine_information(self.trt.LayerInformationFormat.JSON)
         try:
-            described = json.loads(text).get("Layers", [])
+            described = json.loads(text, strict=False).get("Layers", [])
         except ValueError:
             described = []
         layers = [
@@ -244,7 +273,8 @@ class Adapter:
             for layer in described
             if isinstance(layer, dict)
         ]
-        types = {name: _dtype_name(self.engine.get_tensor_dtype(name)) for name in self.engine}
+        names = map(self.engine.get_tensor_name, range(self.engine.num_io_tensors))
+        types = {name: _dtype_name(self.engine.get_tensor_dtype(name)) for name in names}
         return {"layers": layers, "types": types}
 
     def _activate(self, profile: int, specialized: bool) -> None:
@@ -304,7 +334,7 @@ class Adapter:
                 writer.add(name, wire.Raw(data, _dtype_name(dtype), tuple(shape)))
 
         listener = Listener()
-        self.runner.context.set_debug_listener(listener)
+        self.runner.set_debug_listener(listener)  # One set on the context, the runner may replace.
         self.runner.context.unfused_tensors_debug_state = True
         return listener
 
@@ -329,5 +359,18 @@ def _dtype_name(dtype: Any) -> str:
     return _NUMPY_NAMES.get(dtype.name, dtype.name.lower())
 
 
+def _quantised_types(network: Any) -> set[str]:
+    """A weakly typed builder wants the flag of each type that Q/DQ layers use, as `--int8` is."""
+    return {
+        "fp8"
+        if "FP8" in (layer.get_input(0).dtype.name, layer.get_output(0).dtype.name)
+        else "int8"
+        for layer in network
+        if layer.type.name in ("QUANTIZE", "DEQUANTIZE")
+    }
+
+
 def _onnx_nodes(metadata: str) -> list[str]:
-    return re.findall(r"\[ONNX Layer: (.*?)\](?=[\x1e\x1f]|\[ONNX Layer: |$)", metadata)
+    """After a name and " | " may come the node's doc string, or the function that it is in."""
+    entries = re.findall(r"\[ONNX Layer: (.*?)\](?=[\x1e\x1f]|\[ONNX Layer: |$)", metadata)
+    return [entry.partition(" | ")[0] for entry in entries]

@@ -206,7 +206,9 @@ class OnnxParser(Bound):
         network, graph = self._network, model.graph
         tensors = {name: ITensor(name, kind) for name, kind in kinds.items()}
         for node in graph.node:
-            ends = ([tensors[name] for name in names if name] for names in (node.input, node.output))
+            ends = (
+                [tensors[name] for name in names if name] for names in (node.input, node.output)
+            )
             network._layers.append(ILayer(network, node, *ends))
         for layer in reversed(network._layers):
             node = layer._node

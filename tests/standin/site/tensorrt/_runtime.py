@@ -117,7 +117,9 @@ class EngineInspector(Bound):
         names = [tensor["name"] for tensor in self._plan["inputs"] + self._plan["outputs"]]
         ends = {"I/O Tensors": [{"Name": name} for name in names]}
         layers = list(map(self._layer, self._plan["layers"]))
-        return json.dumps({"Layers": layers, **(ends if RELEASE >= (11, 0) else {"Bindings": names})})
+        return json.dumps(
+            {"Layers": layers, **(ends if RELEASE >= (11, 0) else {"Bindings": names})}
+        )
 
     def _layer(self, layer):
         if not self._plan["detailed"]:
@@ -226,7 +228,9 @@ class IExecutionContext(Bound):
         address = self.get_tensor_address(name)
         if allocator := self._allocators.get(name):
             if SINCE_10 and hasattr(allocator, "reallocate_output_async"):
-                address = allocator.reallocate_output_async(name, address, value.nbytes, 256, stream)
+                address = allocator.reallocate_output_async(
+                    name, address, value.nbytes, 256, stream
+                )
             else:
                 address = allocator.reallocate_output(name, address, value.nbytes, 256)
             allocator.notify_shape(name, value.shape)
