@@ -85,12 +85,12 @@ def run_fixture(command):
     return run
 
 
-@pytest.fixture
+@pytest.fixture(scope="session")
 def stand_in(tmp_path_factory):
     """Makes an installation of the stand-in for classic TensorRT: `stand_in("10.3.0").python`."""
     if sys.platform != "linux":
         pytest.skip("the stand-in's CUDA library is for Linux")
-    cuda = compile_cuda(tmp_path_factory.getbasetemp() / "cuda")
+    cuda = compile_cuda(tmp_path_factory.mktemp("cuda"))
 
     def make(release, **machine):
         return StandIn(tmp_path_factory.mktemp("tensorrt") / release, cuda, release, **machine)

@@ -1,7 +1,6 @@
 """Makes interpreters whose `tensorrt` is the stand-in in site/. docs/engines.md describes it."""
 
 import dataclasses
-import functools
 import importlib
 import json
 import shlex
@@ -33,11 +32,11 @@ class StandIn:
 
     def __init__(self, folder, cuda, release, *, driver=13000, gpus=1, without=()):
         """`cuda` is from `compile_cuda`. `without` names modules that it cannot import."""
-        self.folder, self.release = Path(folder), release
+        self.folder, self.cuda = Path(folder), cuda / "libcuda.so.1"
         self.folder.mkdir()
         self._fixed = {
             "release": release,
-            "cuda": str(cuda / "libcuda.so.1"),
+            "cuda": str(self.cuda),
             "starts": gpus > 0 and driver // 1000 >= RELEASES[release] // 1000,
         }
         self.plant()
@@ -83,9 +82,18 @@ class StandIn:
                     del sys.modules[name]
 
 
-@functools.cache
+def build(trt, model, configure=lambda network, config: None, logger=None, flags=0):
+    """As an application would. Gives the engine's bytes, or None."""
+    logger = logger or trt.Logger()
+    builder, creation = trt.Builder(logger), trt.NetworkDefinitionCreationFlag
+    explicit = 1 << int(creation.EXPLICIT_BATCH) if hasattr(creation, "EXPLICIT_BATCH") else 0
+    network, config = builder.create_network(explicit | flags), builder.create_builder_config()
+    assert trt.OnnxParser(network, logger).parse(model.SerializeToString())
+    configure(network, config)
+    return builder.build_serialized_network(network, config)
+
+
 def compile_cuda(folder):
-    folder.mkdir()
     command = ["cc", "-shared", "-fPIC", "-o", folder / "libcuda.so.1", HERE / "cuda.c"]
     subprocess.run(command, check=True)
     for name in ("libcudart.so", "libnvidia-ml.so.1"):  # One file, so one table of allocations.
