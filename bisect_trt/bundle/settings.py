@@ -120,7 +120,7 @@ def _provider_options(trial: Trial, provider: str) -> dict[str, str]:
         for name, value in experiment.feeds.items()
         if any(isinstance(size, str) for size in dimensions(trial.graph.inputs[name].type) or ())
     }
-    flag = config.precision if trial.lab.engine.lowers_by_flag(config) else ""
+    flag = config.precision if trial.context.engine.lowers_by_flag(config) else ""
     return provider_options(provider, dataclasses.asdict(config), flag, ranges)
 
 

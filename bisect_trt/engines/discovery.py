@@ -24,8 +24,8 @@ for name in ("tensorrt", "tensorrt_rtx", "onnxruntime"):
 print("\\n" + json.dumps(found))
 """
 INSTALL_TENSORRT = (
-    "Install one with `pip install '.[rtx]'` or `pip install '.[tensorrt]'` in the checkout, or "
-    "name an interpreter that has it with --python PATH. `--candidate onnxruntime` needs neither."
+    "Name the interpreter that has your TensorRT with --python PATH, or run `pip install '.[rtx]'` "
+    "in the checkout. `--candidate onnxruntime` needs neither."
 )
 
 

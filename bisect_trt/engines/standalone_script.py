@@ -87,7 +87,7 @@ def tensorrt_with_logger(engine: str) -> tuple[Any, Any]:
 def build(trt: Any, logger: Any, settings: dict[str, Any]) -> Any:
     asked, creation = settings["builder"], trt.NetworkDefinitionCreationFlag
     flags = 1 << int(creation.STRONGLY_TYPED) if settings["strongly_typed"] else 0
-    if not hasattr(creation, "STRONGLY_TYPED"):  # Before 10, which made it the only kind.
+    if hasattr(creation, "EXPLICIT_BATCH"):  # Version 8 needs it, and 10 ignores it.
         flags |= 1 << int(creation.EXPLICIT_BATCH)
     builder = trt.Builder(logger)
     network, config = builder.create_network(flags), builder.create_builder_config()
@@ -97,7 +97,7 @@ def build(trt: Any, logger: Any, settings: dict[str, Any]) -> Any:
         raise RuntimeError("\n".join(["The model does not parse.", *errors]))
 
     switches = {name for name in ("fp16", "bf16", "sparse_weights") if asked.get(name)}
-    if hasattr(trt.BuilderFlag, "INT8") and not settings["strongly_typed"]:
+    if hasattr(trt.BuilderFlag, "FP16") and not settings["strongly_typed"]:
         for layer in (each for each in network if each.type.name.endswith("QUANTIZE")):
             types = layer.get_input(0).dtype.name, layer.get_output(0).dtype.name
             switches.add("fp8" if "FP8" in types else "int8")
@@ -189,8 +189,7 @@ class Runner:
         if dtype.name == "BF16":
             bits = self.gpu.get(name, np.empty(shape, np.uint16))
             return (bits.astype(np.uint32) << np.uint32(16)).view(np.float32)
-        held = np.uint8 if dtype.name == "FP8" else self.trt.nptype(dtype)
-        return self.gpu.get(name, np.empty(shape, held))
+        return self.gpu.get(name, np.empty(shape, self.trt.nptype(dtype)))
 
 
 def onnxruntime(settings: dict[str, Any]) -> Infer:

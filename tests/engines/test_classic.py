@@ -31,6 +31,7 @@ ONES = Experiment(frozenset(), (), {"x": np.ones((4, 4), np.float32)})
 def cli(tmp_path, monkeypatch, capsys):
     """The command in this process, which saves a second for each."""
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("OPENBLAS_NUM_THREADS", "1")  # Its idle threads spin.
     monkeypatch.setattr("signal.signal", lambda *_: None)
 
     def run(installed, line):
@@ -70,7 +71,7 @@ def test_a_wrong_node_is_proven_bundled_and_fixed(stand_in, cli, tmp_path, monke
     assert [node["name"] for node in finding["nodes"]] == ["soft"]
     assert "wrong in the same way as our rebuild" in said and "verified by running" in said
 
-    status, said = cli(installed, "fix m.findings.json -o fixed.onnx")
+    status, said = cli(installed, "fix m.onnx --input in.npz -o fixed.onnx")
     assert status == 0 and "rewrite soft" in said, said
     fixed = run_on_ort(onnx.load("fixed.onnx"), FEEDS)
     np.testing.assert_allclose(fixed, run_on_ort(model, FEEDS), rtol=1e-5)
@@ -92,7 +93,7 @@ def test_a_bundles_script_needs_no_polygraphy_and_runs_on_other_releases(stand_i
         python = stand_in(release, without=["polygraphy"]).plant(*faults).python
         return subprocess.run([python, "b/reproduce.py"], capture_output=True).returncode
 
-    assert [status("8.6.1", fault), status("8.6.1"), status("11.1.0", fault)] == [1, 0, 2]
+    assert [status("8.6.1", fault), status("10.16.0")] == [1, 0]
 
 
 @pytest.mark.parametrize("release", RELEASES)

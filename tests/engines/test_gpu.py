@@ -1,5 +1,6 @@
 """Real faults of TensorRT-RTX 1.6, and healthy models, on a GPU."""
 
+import json
 import os
 import shutil
 import subprocess
@@ -9,6 +10,7 @@ import numpy as np
 import onnx
 import pytest
 
+from bisect_trt.engines import standalone_script
 from tests.support import FIXTURES, parse
 
 pytestmark = pytest.mark.gpu
@@ -168,8 +170,47 @@ def test_onnxruntimes_tensorrt_provider_shows_the_same_fault(run_fixture):
     )
 
 
-def test_doctor_passes(command):
-    result = command("doctor")
+def test_that_provider_gets_a_profile_in_the_run_and_in_its_bundle(run_fixture, tmp_path):
+    pytest.importorskip("onnxruntime_ep_nv_tensorrt_rtx")
+    flags = "--candidate onnxruntime-tensorrt --min-shapes x:1x6x16 --max-shapes x:32x6x16"
+    result = run_fixture("batch_overflow", *flags.split(), "--bundle", "b")
+    assert summary(result) == [("precision", True, ["energy"])]
+    assert "verified by running" in result.text
+    settings = json.loads((tmp_path / "b/settings.json").read_text())
+    assert "nv_profile_max_shapes" in settings["provider_options"]
+
+
+def test_the_reference_on_cuda_finds_the_same_fault(run_fixture):
+    result = run_fixture("group_norm", "--reference", "cuda")
+    assert summary(result) == [("operator", True, ["norm"])]
+    assert result.json["environment"]["reference"].endswith("(cuda)")
+
+
+def test_a_bundles_script_feeds_and_reads_unusual_tensors_without_polygraphy(tmp_path):
+    text = """g (float[n,6] x, int64[2] size, float gain) => (float[a,b] y, float[0,6] none)
+        <int64[1] start = {0}> {
+            scaled = Mul(x, gain)  y = Reshape(scaled, size)  none = Slice(x, start, start, start) }"""
+    onnx.save(parse(text), tmp_path / "model.onnx")
+    shutil.copy(standalone_script.__file__, tmp_path / "reproduce.py")
+    (tmp_path / "polygraphy.py").write_text("raise ImportError")
+    x = np.arange(36, dtype=np.float32).reshape(6, 6)
+    np.savez(tmp_path / "inputs.npz", x=x, size=[9, 4], gain=np.float32(2))
+    np.savez(tmp_path / "expected.npz", y=2 * x.reshape(9, 4), none=x[:0])
+    profiles = [{"x": [[n, 6]] * 3, "size": [[n * 6 // 4, 4]] * 3} for n in (2, 6)]
+    settings = {"engine": "tensorrt-rtx", "builder": {"tf32": True}, "strongly_typed": False}
+    settings |= {"workspace_bytes": None, "plugins": [], "profiles": profiles, "profile": 1}
+    settings |= {"build_only": False, "fails": False, "builds": 2, "runs": 2}
+    settings |= {"timeout_seconds": 120, "atol": {"y": 0, "none": 0}}
+    (tmp_path / "settings.json").write_text(json.dumps(settings))
+    done = subprocess.run(
+        [sys.executable, tmp_path / "reproduce.py"], capture_output=True, text=True
+    )
+    assert done.returncode == 0 and "No bug here." in done.stdout, done.stdout + done.stderr
+
+
+@pytest.mark.parametrize("flags", [[], ["--self-test"]], ids=["checks", "self-test"])
+def test_doctor_passes(command, flags):
+    result = command("doctor", *flags)
     assert result.status == 0, result.out
 
 

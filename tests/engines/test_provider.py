@@ -26,6 +26,8 @@ model = onnx.ModelProto.FromString(model)
 for node in model.graph.node:
     node.op_type = {"Tanh": "Sinh"}.get(node.op_type, node.op_type)
 model, arguments = model.SerializeToString(), [["CPUExecutionProvider"]]
+(profile := pathlib.Path(os.environ["NOTES"] + ".json")).write_text("[]")
+options.enable_profiling, real.end_profiling = False, lambda self: profile
 real.get_providers = lambda self: [name] * ("NOT_LOADED" not in os.environ)
 """
 EVERYTHING = BuildConfig(

@@ -3,6 +3,7 @@
 import dataclasses
 import importlib
 import json
+import os
 import shlex
 import subprocess
 import sys
@@ -50,7 +51,7 @@ class StandIn:
             "STANDIN_CUDA": RELEASES[release],
             "STANDIN_DRIVER": driver,
             "STANDIN_GPUS": gpus,
-            "PYTHONPATH": f"{HERE / 'site'}:{self.folder}",
+            "PYTHONPATH": f"{HERE / 'site'}:{self.folder}:{os.environ.get('PYTHONPATH', HERE)}",
             "OPENBLAS_NUM_THREADS": 1,
         }
         line = ["env", *(f"{name}={value}" for name, value in variables.items()), sys.executable]

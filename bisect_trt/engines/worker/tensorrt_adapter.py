@@ -177,8 +177,8 @@ class Adapter:
         typed = request["config"]["strongly_typed"] and self.weak_typing
         try:
             builder, network = self.polygraphy.create_network(strongly_typed=typed)
-        except TypeError as error:  # All that the bindings say of a builder that did not start.
-            raise RuntimeError("\n".join(self.errors) or error) from error
+        except TypeError as null:  # All that the bindings say of a builder that did not start.
+            raise RuntimeError("\n".join(self.errors) or null) from null
         if hasattr(self.trt, "init_libnvinfer_plugins"):
             self.trt.init_libnvinfer_plugins(self.logger, "")
         parser = self.trt.OnnxParser(network, self.logger)
