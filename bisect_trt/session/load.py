@@ -14,6 +14,7 @@ from bisect_trt.diagnose.reproduce.interface import (
     interface_of,
 )
 from bisect_trt.diagnose.reproduce.whole_model import with_values
+from bisect_trt.engines.worker.provider_options import as_flags
 from bisect_trt.errors import InputError
 from bisect_trt.experiment import BuildConfig, Profile, Shape
 from bisect_trt.graph.index import Graph
@@ -32,6 +33,8 @@ def read_problem(
 ) -> Problem:
     command = parse_trtexec(request.trtexec)
     request = _with_trtexec(request, command)
+    if request.candidate == "onnxruntime-tensorrt":
+        request = dataclasses.replace(request, **as_flags(request.provider_option))
     config = _config(request)
     graph, profiles = _load(request.model, request, scratch, notes)
     if command.needs_quantizers and not graph.quantizers:

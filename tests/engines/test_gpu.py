@@ -189,7 +189,8 @@ def test_the_reference_on_cuda_finds_the_same_fault(run_fixture):
 def test_a_bundles_script_feeds_and_reads_unusual_tensors_without_polygraphy(tmp_path):
     text = """g (float[n,6] x, int64[2] size, float gain) => (float[a,b] y, float[0,6] none)
         <int64[1] start = {0}> {
-            scaled = Mul(x, gain)  y = Reshape(scaled, size)  none = Slice(x, start, start, start) }"""
+            scaled = Mul(x, gain)  y = Reshape(scaled, size)
+            none = Slice(x, start, start, start) }"""
     onnx.save(parse(text), tmp_path / "model.onnx")
     shutil.copy(standalone_script.__file__, tmp_path / "reproduce.py")
     (tmp_path / "polygraphy.py").write_text("raise ImportError")

@@ -69,17 +69,18 @@ def test_builds_share_a_timing_cache_and_a_bundle_has_the_options(
     onnx.save(parse("g (float[n,4] x) => (float[n,4] y) { y = Tanh(x) }"), tmp_path / "m.onnx")
     np.save(tmp_path / "x.npy", np.full((2, 4), 2, np.float32))
     (tmp_path / "users.cache").write_text("theirs")
-    flags = "--candidate onnxruntime-tensorrt --fp16 --timing-cache users.cache --bundle b "
-    flags += "--min-shapes x:1x4 --opt-shapes x:2x4 --max-shapes x:8x4"
+    flags = "--candidate onnxruntime-tensorrt --timing-cache users.cache --bundle b "
+    flags += "--min-shapes x:1x4 --provider-option trt_profile_max_shapes=x:8x4 "
+    flags += "--provider-option trt_fp16_enable=1"
     result = command("run", "m.onnx", "--input", "x.npy", "--python", python, *flags.split())
     assert result.named == [["y"]] and "verified by running" in result.text, result.out
-    assert "Could not honour" not in result.text
+    assert "Could not honour" not in result.text and "--fp16 set the builder flag" in result.text
 
     first, *later, script = map(json.loads, (tmp_path / "notes").read_text().splitlines())
     assert first["picks"] == (tmp_path / "users.cache").read_text() == "theirs"
     assert "theirs+" in [build["picks"] for build in later]
     assert script["trt_fp16_enable"] == first["trt_fp16_enable"] == "True"
-    assert script["trt_profile_max_shapes"].startswith("x:")
+    assert first["trt_profile_max_shapes"] == "x:8x4" and "trt_profile_max_shapes" in script
 
     monkeypatch.setenv("NOT_LOADED", "1")  # Then the CPU runs it, which says nothing of the bug.
     assert subprocess.run([python, tmp_path / "b/reproduce.py"]).returncode == 2

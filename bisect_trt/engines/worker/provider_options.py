@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from typing import Any, Mapping, Sequence
 
 CLASSIC = "TensorrtExecutionProvider"
@@ -9,6 +10,24 @@ CLASSIC = "TensorrtExecutionProvider"
 RTX_LACKS = ("optimization_level", "sparse_weights", "plugins", "timing_cache")
 # The classic provider's Python interface refuses the 1 and 0 that its C interface takes.
 _SWITCHES = {"1": "True", "true": "True", "0": "False", "false": "False"}
+
+
+def as_flags(given: Sequence[str]) -> dict[str, Any]:
+    """The fields of a request, for options as KEY=VALUE. Those that we have a flag for become it.
+
+    The search has to know the precision, and each cut needs a profile for inputs of its own.
+    """
+    fields: dict[str, Any] = {"provider_option": []}
+    for option in given:
+        key, _, value = option.partition("=")
+        precision = re.fullmatch(r"trt_(fp16|bf16)_enable", key)
+        if precision and _SWITCHES.get(value, value) == "True":
+            fields[precision[1]] = True
+        elif value and (bound := re.fullmatch(r"(?:trt|nv)_profile_(min|opt|max)_shapes", key)):
+            fields[f"{bound[1]}_shapes"] = [value]
+        else:
+            fields["provider_option"].append(option)
+    return fields
 
 
 def provider_options(
