@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -177,6 +177,7 @@ class EngineInfo:
     shows_unfused: bool = False
     specializes: bool = False
     saves_plans: bool = False  # A built engine can be written to a file and loaded again.
+    lacks: Sequence[str] = field(default=(), hash=False)  # Flags, by their fields in the request.
     kind: EngineKind = EngineKind()  # noqa: RUF009
 
     @property

@@ -19,7 +19,7 @@ LAYERS = [
     ["diagnose"],
     ["session"],
     "fix bundle api".split(),
-    "sweep testing".split(),
+    "self_test sweep testing".split(),
     ["cli"],
     "__init__ __main__".split(),
 ]

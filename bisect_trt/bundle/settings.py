@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from bisect_trt.engines.worker.provider_options import provider_options
 from bisect_trt.graph.types import dimensions
 from bisect_trt.inputs.trtexec import show_config, show_shapes
 from bisect_trt.numerics.compare import State
@@ -39,7 +40,7 @@ def script_settings(trial: Trial, seen: Observation, timeout: float) -> dict[str
         "workspace_bytes": flat["workspace_bytes"],
         "plugins": list(config.plugins),
         "provider": provider[1] if provider else "",
-        "provider_options": dict(config.provider_options),
+        "provider_options": _provider_options(trial, provider[1]) if provider else {},
         "profiles": _profiles(trial),
         "profile": experiment.profile,
         "shapes": {name: value.shape for name, value in experiment.feeds.items()},
@@ -88,6 +89,20 @@ def commands(settings: Mapping[str, Any], trial: Trial) -> dict[str, str]:
         "trtexec": shlex.join(trtexec),
         "Polygraphy": f"{kind.polygraphy} {shlex.join(polygraphy)}",
     }
+
+
+def _provider_options(trial: Trial, provider: str) -> dict[str, str]:
+    """As the worker gives them, but for plugins, which the script takes from its own setting."""
+    experiment = trial.experiment
+    config = replace(experiment.config, plugins=())
+    spans = (experiment.profiles or ({},))[0]
+    ranges = {
+        name: spans[name].shapes if name in spans else (value.shape,) * 3
+        for name, value in experiment.feeds.items()
+        if any(isinstance(size, str) for size in dimensions(trial.graph.inputs[name].type) or ())
+    }
+    flag = config.precision if trial.engine.lowers_by_flag(config) else ""
+    return provider_options(provider, config.flat(), flag, ranges)
 
 
 def _profiles(trial: Trial) -> list[dict[str, Any]]:

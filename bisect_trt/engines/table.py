@@ -13,15 +13,17 @@ class EngineKind:
     trtexec: str = ""  # The command that builds it from trtexec's flags.
     polygraphy: str = "polygraphy"
     tunable: tuple[str, ...] = ()  # The settings that `fix` may try.
-    lacks: tuple[str, ...] = ()  # The flags that it has no counterpart for.
     is_provider: bool = False  # It takes provider options, and one profile.
     builds_side_by_side: bool = False  # On the CPU alone, with kernels that no timing picks.
+    run_for_real: bool = True  # In our own tests, and not only through a stand-in.
     if_gpu_refused: str = "Install a version that supports it."
 
 
 ENGINES = {
     "tensorrt": EngineKind(
-        "TensorRT", "tensorrt_adapter", "tensorrt", "trtexec", tunable=("level", "tf32")
+        *("TensorRT", "tensorrt_adapter", "tensorrt", "trtexec"),
+        tunable=("level", "tf32"),
+        run_for_real=False,
     ),
     "tensorrt-rtx": EngineKind(
         *("TensorRT-RTX", "tensorrt_adapter", "tensorrt_rtx", "tensorrt_rtx"),
@@ -34,7 +36,6 @@ ENGINES = {
     "onnxruntime-tensorrt": EngineKind(
         *("ONNX Runtime", "onnxruntime_adapter", "", "trtexec"),
         tunable=("level",),
-        lacks=("no_tf32", "timing_cache"),
         is_provider=True,
     ),
 }

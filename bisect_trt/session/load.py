@@ -11,6 +11,8 @@ from bisect_trt.diagnose.problem import Judge, Problem
 from bisect_trt.diagnose.record import Record
 from bisect_trt.diagnose.reproduce.whole_model import with_values
 from bisect_trt.engines.custom import Candidate
+from bisect_trt.engines.table import ENGINES
+from bisect_trt.engines.worker.provider_options import as_flags
 from bisect_trt.errors import InputError
 from bisect_trt.experiment import BuildConfig, EngineInfo, Profile, Shape
 from bisect_trt.graph.index import Graph
@@ -49,6 +51,8 @@ def read_problem(
 ) -> Problem:
     command = parse_trtexec(request.trtexec)
     request = _with_trtexec(request, command)
+    if request.candidate and ENGINES[request.candidate].is_provider:
+        request = dataclasses.replace(request, **as_flags(request.provider_option))
     config = _config(request)
     graph, profiles = _load(request.model, request, scratch, notes)
     if command.needs_quantizers and not graph.quantizers:
@@ -94,7 +98,12 @@ def for_engine(problem: Problem, engine: EngineInfo, notes: list[str], record: R
         )
     if config.provider_options and not kind.is_provider:
         raise InputError("--provider-option needs --candidate onnxruntime-tensorrt.", "Add that.")
-    lacking = [flag_of(name) for name in kind.lacks if name in config.flags()]
+    lacking = [flag_of(name) for name in config.flags() if name in engine.lacks]
+    if lacking and not kind.is_provider:
+        hint = "Leave that flag out, or name a later version with --python."
+        raise InputError(
+            f"{engine.name} {engine.version} has no counterpart for {lacking[0]}.", hint
+        )
     lacking += ["every profile but the first"] * (kind.is_provider and len(problem.profiles) > 1)
     if unhonoured := (*problem.unhonoured, *lacking):
         record.warn(f"Could not honour {listing(unhonoured, 12)}.")
