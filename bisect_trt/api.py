@@ -14,7 +14,6 @@ import onnx
 from google.protobuf.message import EncodeError
 
 from bisect_trt import findings
-from bisect_trt.diagnose.problem import Judge
 from bisect_trt.diagnose.record import Record
 from bisect_trt.engines.custom import Candidate
 from bisect_trt.errors import InputError
@@ -22,6 +21,7 @@ from bisect_trt.graph import weights
 from bisect_trt.inputs.files import Stored
 from bisect_trt.inputs.trtexec import show_shapes
 from bisect_trt.numerics.arrays import as_array
+from bisect_trt.numerics.compare import Judge
 from bisect_trt.options import FLAGS, Request, parse_flags
 from bisect_trt.report.files import write_html
 from bisect_trt.report.html.page import render

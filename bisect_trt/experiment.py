@@ -78,7 +78,7 @@ class Experiment:
     """Some nodes of one graph, by index, with values for what they read.
 
     A feed or constant replaces that tensor for every reader, even if its producer is among the
-    nodes. Experiments that differ only in feed values or the fields from `run_repeat` to `timed`
+    nodes. Experiments that differ only in feed values or the fields from `runs` to `timed`
     share one engine.
     """
 
@@ -93,7 +93,8 @@ class Experiment:
     build_only: bool = False
     engine_file: str = ""  # Load this engine and build nothing.
     build_repeat: int = 0
-    run_repeat: int = 0
+    runs: int = 1  # At least this many back to back,
+    seconds: float = 0.0  # and for at least this long.
     profile: int = 0
     specialized: bool = False  # Kernels compiled for this very shape, where the engine has them.
     timed: bool = False  # Also measure the engine's latency.
@@ -138,6 +139,14 @@ class Outcome:
     elsewhere: tuple[str, ...] = ()  # Nodes that a provider left to another one.
     latency: float | None = None  # Seconds a run, without copies to and from the GPU.
     types: Mapping[str, str] = field(default_factory=dict)  # Of the engine's inputs and outputs.
+    runs: int = 1  # `tensors` is what the first of them gave.
+    others: tuple[Tensors, ...] = ()  # The first few other results, and the farthest off.
+    counts: tuple[int, ...] = (1,)  # How many runs gave `tensors`, and each of those.
+
+    @property
+    def results(self) -> list[Outcome]:
+        """An outcome for each different result."""
+        return [replace(self, tensors=each, others=()) for each in (self.tensors, *self.others)]
 
     @property
     def failed(self) -> bool:
@@ -149,7 +158,8 @@ class Outcome:
 
     @property
     def size(self) -> int:
-        return sum(v.nbytes for group in (self.tensors, self.unfused) for v in group.values())
+        groups = self.tensors, self.unfused, *self.others
+        return sum(value.nbytes for group in groups for value in group.values())
 
 
 class Oracle(Protocol):
@@ -172,6 +182,8 @@ class EngineInfo:
     driver: str = ""
     cannot_run: str = ""  # Why it can only parse and build here.
     float32_bits: int = 10  # Mantissa bits that its FP32 results can be trusted to.
+    probed: bool = False  # Probes may show that it keeps more.
+    repeat_seconds: float = 0.0  # How long it is run back to back, in case it has a race.
     precision_flags: bool = False  # Weakly typed: FP16 is a builder flag, not a model's type.
     repeatable_builds: bool = True
     shows_unfused: bool = False

@@ -232,6 +232,18 @@ class Fix:
 
 
 @dataclass(frozen=True)
+class Reach:
+    """What an `agree` rules out. Each error is one node's, relative, and None if any could hide."""
+
+    error: float | None  # The smallest that would have been seen, at a typical node,
+    worst: float | None  # and where rounding hides the most.
+    at_outputs: float | None  # The same by the outputs alone, as for a fault that marks hide.
+    stretches: int  # How many were checked.
+    runs: int
+    by_criterion: bool = False  # The user's tolerance or judge decided, and not these errors.
+
+
+@dataclass(frozen=True)
 class Findings:
     verdict: Verdict
     findings: tuple[Finding, ...] = ()
@@ -251,6 +263,7 @@ class Findings:
     format_version: int = FORMAT_VERSION
     flags: tuple[str, ...] | None = None  # Those of the run, less its budgets.
     fix: Fix | None = None
+    reach: Reach | None = None
 
     @property
     def exit_status(self) -> int:

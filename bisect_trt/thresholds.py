@@ -7,6 +7,8 @@ ENVELOPE_FACTOR = 10.0
 CLEAR_EXCESS = 2.0
 # Under this many times the threshold, the envelope is measured again with more rounded runs.
 CLOSE_CALL = 3.0
+# The noise of one element or part is known far less well than that of a whole tensor.
+CLOSE_CALL_IN_PLACES = 30.0
 # Rounded runs for a first envelope and for a close call. Large tensors average over more elements.
 ROUNDED_RUNS, ROUNDED_RUNS_IF_LARGE = (6, 24), (2, 8)
 # Of a million normal errors, the worst is about five times the typical one.
@@ -17,8 +19,32 @@ BORROWED_EXCESS = 0.4
 PUSH_DISTANCE = 6.0
 # Pushed runs turn every close decision at once, so they need little margin on top.
 PUSHED_MARGIN = 1.5
+# Where ties move an element more than rounding does, this covers the two together.
+TIE_MARGIN = 3.0
+# An integer may be off by this many times the most that any perturbed run moves one,
+INTEGER_MARGIN = 3.0
+# if that is under this share of the tensor's range, as with whole pixels and unlike labels.
+FEW_STEPS = 0.05
 # Exporters fill masked elements with -1e4 or less, which would drown every real error.
 MASK_MAGNITUDE = 1e4
+# A smaller fill, added to the values or not, is nearly one number, and far above all the others.
+FILL_SPREAD, FILL_GAP = 0.2, 4.0
+# Two runs underrate a part's noise fiftyfold once in 2,500 times, and eight runs never do.
+SMALL_PART_MARGIN = 5.0
+# A reach is stated for this share of a tensor's parts. The rest are mostly close to zero.
+MOST_PARTS = 0.9
+# A ranked row this many times further from its partner than is usual is another row.
+STRANGER_DISTANCE = 10.0
+# No FP32 result is trusted further: reordered sums and folded normalisations lose the other bits.
+MOST_TRUSTED_BITS = 14
+
+# Faults that the outputs hide
+# The model is checked stretch by stretch unless its outputs would show a fault of this size.
+WANTED_REACH = 0.01
+# A stretch holds about one matrix product, whose noise is known closely.
+STRETCH_FACTOR = 5.0
+# Once a stretch is known to be wrong, the outputs are held to this: in bulk, and in places.
+STRICT_FACTORS = (2.0, 4.0)
 
 # How large an error is to a user
 # Worth a warning even where rounding explains it: close rankings begin to change about here.
@@ -58,6 +84,8 @@ LONG_SUM, SUDDEN_FALL = 5.0, 30.0
 CONFIDENCE = 0.999
 # Shows a fault of one run in five with 97% confidence.
 RUNS_TO_AGREE = 16
+# A race can need the GPU to be busy, and then a second of runs back to back shows it many times.
+REPEAT_SECONDS = 1.0
 # These give a rate to within about 15 and 25 points.
 RUNS_FOR_A_RATE, BUILDS_FOR_A_RATE = 48, 16
 # Beyond these, a search would take hours, and a rarer fault may pass for cured.

@@ -3,20 +3,23 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 from bisect_trt.diagnose.classify import agreement, export
 from bisect_trt.diagnose.classify.saved_file import compare_with_copy, file_fault
 from bisect_trt.diagnose.divergence import find_wrong_values
 from bisect_trt.diagnose.explain import verdicts
+from bisect_trt.diagnose.explain.stops import NoNodeError
 from bisect_trt.diagnose.fault import Circumstances, Fault
-from bisect_trt.diagnose.locate.good_model import study_good_model
+from bisect_trt.diagnose.locate.good_model import GoodModel, study_good_model
+from bisect_trt.diagnose.locate.locator import leads_in
 from bisect_trt.diagnose.problem import Problem
 from bisect_trt.diagnose.record import Record
 from bisect_trt.diagnose.reduce.bodies import look_inside
 from bisect_trt.diagnose.refusals import find_refusals
 from bisect_trt.diagnose.reproduce import shapes
+from bisect_trt.diagnose.reproduce.closer_look import CloserLook, look_closer, tell_of
 from bisect_trt.diagnose.reproduce.data import on_random_data
 from bisect_trt.diagnose.reproduce.engine_file import check_engine_file
 from bisect_trt.diagnose.reproduce.observe import Reproduction
@@ -32,19 +35,21 @@ def diagnose(problem: Problem, context: Context, record: Record) -> WholeModel:
     model = WholeModel(context, problem)
     try:
         seen = reproduce(model)  # 1. Reproduce.
-        model, bad = seen[0].model, next((each for each in seen if each.bad), None)
+        model, bad = seen[0].model, [each for each in seen if each.bad]
         record.set(covers=verdicts.covers(seen))
         check_types(seen)
-        check_engine_file(bad or seen[0])
-        for fault in _search(bad, record) if bad else agreement.faults_despite(seen):
+        check_engine_file((bad or seen)[0])
+        wrong = next((each for each in bad if not each.only_misses_criterion), None)
+        looks = [] if wrong else look_closer(seen)
+        for fault in _search(wrong, record) if wrong else _beneath_rounding(seen, looks, record):
             record.keep(fault)  # 6. Explain.
         if record.faults:
             record.conclude()
         elif seen[0].observation.outcome.status is Status.BUILT:
             record.close("inconclusive", *verdicts.only_built(context.engine))
         else:
-            agreement.check(seen)
-            record.set(checklist=verdicts.checklist(seen[0]))
+            agreement.check(seen, looks)
+            record.set(checklist=verdicts.checklist(seen[0]), reach=verdicts.reach(seen, looks))
             record.close("agree", verdicts.agree([context.engine]))
     except (InconclusiveError, UnfitError) as stop:
         record.cut_short(stop.problem, stop.next_step)
@@ -54,9 +59,6 @@ def diagnose(problem: Problem, context: Context, record: Record) -> WholeModel:
 def _search(bad: Reproduction, record: Record) -> Iterator[Fault]:
     if bad.observation.symptom:
         export.compare_expected(bad)
-    elif bad.acceptable is False:
-        yield agreement.BeyondTolerance(bad.trial, "precision", seen=bad.observation.comparisons)
-        return
 
     # Still 1: what the symptom depends on. Shapes, data, and how the file is saved.
     bad, passing = shapes.smallest_failing_shape(bad)
@@ -72,7 +74,7 @@ def _search(bad: Reproduction, record: Record) -> Iterator[Fault]:
     if base.trial is None:
         return
 
-    inside = functools.partial(look_inside, diagnose=functools.partial(_aside, record))
+    inside = _looking_inside(record)
     about = Circumstances(study_good_model(base.trial, bad.model.problem), inside)
     if not base.in_file:  # Or else all that was learnt is about the file's own fault.
         unsteady = bad.rate is not None and bad.rate.wrong == bad.rate.trials
@@ -85,6 +87,36 @@ def _search(bad: Reproduction, record: Record) -> Iterator[Fault]:
     except (InconclusiveError, UnfitError):
         yield from [in_file] * bool(needs and not record.faults)
         raise
+
+
+def _beneath_rounding(
+    seen: list[Reproduction], looks: list[CloserLook], record: Record
+) -> Iterator[Fault]:
+    """No output is wrong by itself. A wrong stretch or the user's criterion can start a search."""
+    for look in looks:
+        found = False
+        if suspect := look.suspect():
+            trial, observation = suspect
+            trial.listener.compared(observation.comparisons)
+            about = Circumstances(GoodModel(), _looking_inside(record))
+            try:
+                for fault in find_wrong_values(*suspect, about, leads_in(trial, look.stretches)):
+                    found = True
+                    yield fault
+            except NoNodeError:
+                if found or look.seen.acceptable is None:
+                    raise
+        if found:
+            return
+        tell_of(look)
+        if look.seen.acceptable is False:
+            yield agreement.beyond_tolerance(look)
+            return
+    yield from agreement.faults_despite(seen)
+
+
+def _looking_inside(record: Record) -> Callable[[Fault], Fault | None]:
+    return functools.partial(look_inside, diagnose=functools.partial(_aside, record))
 
 
 def _aside(record: Record, problem: Problem, context: Context) -> list[Fault]:

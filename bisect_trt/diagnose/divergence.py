@@ -25,13 +25,15 @@ _MOST_FAULTS = 10
 _Kind = TypeVar("_Kind", bound=Fault)
 
 
-def find_wrong_values(trial: Trial, seen: Observation, about: Circumstances) -> Iterator[Fault]:
+def find_wrong_values(
+    trial: Trial, seen: Observation, about: Circumstances, first: Iterable[Lead] = ()
+) -> Iterator[Fault]:
     again = trial.expected.ask(seen.symptom.wrong, Question()).tensors
     if any(found.wrong for found in trial.expected.judge(again).values()):
         raise stops.unsteady_reference()
     overflows, trial, seen = widen_all(trial, seen, about)
     yield from overflows
-    leads: list[Lead] | None = []
+    leads: Iterable[Lead] | None = first
     if seen.symptom and trial.repeats.runs_differ and is_large(trial):
         leads = yield from follow_race(trial, seen, about)
     if seen.symptom and leads is not None:
@@ -48,7 +50,7 @@ class _Search:
         self.found: list[frozenset[int]] = []
         self.patterns: list[Places] = []
 
-    def run(self, observation: Observation, leads: list[Lead]) -> Iterator[Fault]:
+    def run(self, observation: Observation, leads: Iterable[Lead]) -> Iterator[Fault]:
         pending = [(self.whole, observation, observation.symptom, True)]
         count = len(self.faults)
         while pending:

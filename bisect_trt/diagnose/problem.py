@@ -2,17 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-
-import numpy as np
 
 from bisect_trt.experiment import BuildConfig, Profile, Shape
 from bisect_trt.graph.index import Graph
 from bisect_trt.inputs.bind import Sample
-
-# Given an output's name, its expected value and its actual one: is it good enough?
-Judge = Callable[[str, np.ndarray, np.ndarray], bool]
+from bisect_trt.numerics.compare import Judge
 
 
 @dataclass(frozen=True, eq=False)

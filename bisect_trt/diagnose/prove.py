@@ -21,9 +21,8 @@ from bisect_trt.graph import precision
 from bisect_trt.graph.index import spread
 from bisect_trt.graph.types import numpy_type
 from bisect_trt.numerics.compare import fits
-from bisect_trt.numerics.distance import distance
 from bisect_trt.numerics.symptom import Match, Symptom
-from bisect_trt.thresholds import ENVELOPE_FACTOR, SLIGHT_OFFSET, TELLING_FACTOR
+from bisect_trt.thresholds import SLIGHT_OFFSET, TELLING_FACTOR
 from bisect_trt.trial import Observation, Trial
 
 _SPLICE_ATTEMPTS = 3
@@ -158,7 +157,7 @@ def _offset(symptom: Symptom, observation: Observation, name: str) -> float:
     recorded, seen = symptom.wrong[name], observation.tensors.get(name)
     if seen is None or seen.shape != recorded.actual.shape or not recorded.distinctive:
         return 0.0 if observation.each(symptom).get(name) is Match.SAME else math.inf
-    return distance(recorded.actual, seen).bulk / (ENVELOPE_FACTOR * recorded.comparison.noise)
+    return recorded.offset(seen)
 
 
 def _fed_wrong(cured: Trial, wrong: Mapping[str, np.ndarray]) -> Observation:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from bisect_trt.diagnose.explain import verdicts
-from bisect_trt.diagnose.explain.describe import measurements
+from bisect_trt.diagnose.explain.describe import measurements, not_right
 from bisect_trt.diagnose.explain.finding import finding_of
 from bisect_trt.diagnose.fault import Fault, ShapeDependence
 from bisect_trt.engines.budget import Budget
@@ -51,9 +51,12 @@ class Record:
 
     def findings(self) -> Findings:
         spent, seconds = self.budget, round(self.budget.seconds, 2)
+        found = (*self._findings.findings, *map(self.finding, self.faults))
+        failed = {name for finding in found for name in finding.affected_outputs}
         return dataclasses.replace(
             self._findings,
-            findings=(*self._findings.findings, *map(self.finding, self.faults)),
+            findings=found,
+            outputs=not_right(self._findings.outputs, failed),
             suspects=tuple((self._suspects or ())[:_LISTED_SUSPECTS]),
             cost=Cost(spent.builds, seconds, spent.runs, spent.recalled, spent.unused_builds),
         )

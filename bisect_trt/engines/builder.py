@@ -13,6 +13,7 @@ from pathlib import Path
 from bisect_trt.engines.engine import Build, Engine
 from bisect_trt.engines.feeds import in_engine_types
 from bisect_trt.engines.journal import Journal
+from bisect_trt.engines.worker.tally import Tally
 from bisect_trt.errors import InputError
 from bisect_trt.experiment import Experiment, Outcome, Status
 
@@ -68,7 +69,16 @@ class Builder:
             feeds = in_engine_types(experiment.feeds, types)
         except InputError as error:
             return Outcome(Status.HARNESS_ERROR, stage="run", message=error.problem)
-        return self.engine.run(feeds, experiment)
+        first = self.engine.run(feeds, experiment)
+        if first.failed or first.runs > 1 or not (experiment.runs > 1 or experiment.seconds):
+            return first
+        tally = Tally(experiment.runs, experiment.seconds, first.tensors)  # It has no worker.
+        while tally.left:
+            if (again := self.engine.run(feeds, experiment)).failed:
+                return again
+            tally.add(again.tensors)
+        others, counts = tuple(tally.results[1:]), tuple(tally.counts)
+        return dataclasses.replace(first, runs=tally.runs, others=others, counts=counts)
 
     def _plan_file(self, job: Job) -> Path | None:
         experiment, info = job.build.experiment, self.engine.info

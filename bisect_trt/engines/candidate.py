@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from bisect_trt import thresholds
 from bisect_trt.engines.budget import Budget
 from bisect_trt.engines.complaints import reason_first
 from bisect_trt.engines.engine import Build
@@ -65,7 +66,10 @@ class WorkerEngine:
                 f"{self._name} does not start under {self._python}: {cause}.",
                 "Run `bisect-trt doctor` to see what to install.",
             )
-        return EngineInfo(self._name, **reply.result, kind=ENGINES[self._name])
+        info = EngineInfo(self._name, **reply.result, kind=ENGINES[self._name])
+        probed = info.float32_bits < thresholds.MOST_TRUSTED_BITS
+        seconds = thresholds.REPEAT_SECONDS * bool(info.gpu)
+        return dataclasses.replace(info, probed=probed, repeat_seconds=seconds)
 
     def build(self, build: Build) -> Outcome:
         self._last_build = dataclasses.replace(build, load_plan=None, save_plan=None)
@@ -130,6 +134,8 @@ class WorkerEngine:
             profile=experiment.profile,
             specialized=experiment.specialized,
             timed=experiment.timed,
+            runs=experiment.runs,
+            seconds=experiment.seconds,
             unfused_bytes=_UNFUSED_BYTES,
         )
         if (result := reply.result) is None:
@@ -140,6 +146,9 @@ class WorkerEngine:
             unfused=read_tensors(result["unfused"]) if "unfused" in result else {},
             elsewhere=tuple(result.get("elsewhere", ())),
             latency=result.get("latency"),
+            runs=result["runs"],
+            others=tuple(read_tensors(result[key]) for key in result if key.startswith("other ")),
+            counts=tuple(result["counts"]),
         )
 
     def _call(self, call: str, **arguments: Any) -> Reply:

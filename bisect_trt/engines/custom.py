@@ -8,6 +8,7 @@ from typing import Any, Protocol
 import numpy as np
 import onnx
 
+from bisect_trt import thresholds
 from bisect_trt.engines.engine import Build
 from bisect_trt.experiment import EngineInfo, Experiment, Outcome, Status
 from bisect_trt.graph import weights
@@ -29,6 +30,8 @@ class CustomEngine:
             str(getattr(candidate, "name", type(candidate).__name__)),
             str(getattr(candidate, "version", "")),
             float32_bits=getattr(candidate, "float32_bits", EngineInfo.float32_bits),
+            probed=not hasattr(candidate, "float32_bits"),
+            repeat_seconds=thresholds.REPEAT_SECONDS,
         )
         self._candidate = candidate
         self._runner: Runner | None = None

@@ -41,7 +41,8 @@ def is_settled(outcome: Outcome) -> bool:
 
 def is_repeat(experiment: Experiment) -> bool:
     """Such an experiment is only worth anything if it is really made again."""
-    return bool(experiment.build_repeat or experiment.run_repeat or experiment.timed)
+    again = experiment.build_repeat or experiment.runs > 1 or experiment.seconds
+    return bool(again or experiment.timed)
 
 
 class Journal:

@@ -48,13 +48,14 @@ def engine_key(build: Build, weights: str) -> str:
 def run_key(engine: str, experiment: Experiment) -> str:
     return digest_of(
         engine,
-        experiment.run_repeat,
+        experiment.runs - 1,
         experiment.profile,
         experiment.specialized,
         experiment.timed,
         tensors_digest(experiment.feeds),
         # An entry without this was made by feeding the model's type, whatever the engine took.
         *["in the engine's types"] * any(v.itemsize > 4 for v in experiment.feeds.values()),
+        *[experiment.seconds] * bool(experiment.seconds),
     )
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
@@ -12,13 +13,15 @@ from bisect_trt.engines.budget import Budget
 from bisect_trt.engines.builder import Answer, Builder, Job, Spare
 from bisect_trt.engines.engine import Build, Engine
 from bisect_trt.engines.journal import Journal, is_repeat, is_settled
+from bisect_trt.engines.probes import probe_rounding
 from bisect_trt.errors import BisectError
-from bisect_trt.experiment import Experiment, Form, Outcome, Status
+from bisect_trt.experiment import BuildConfig, Experiment, Form, Outcome, Status
 from bisect_trt.graph import precision
 from bisect_trt.graph.annotations import drop_annotations
 from bisect_trt.graph.extract import extract, is_whole
 from bisect_trt.graph.index import Graph
 from bisect_trt.graph.weights import WeightFile, all_tensors, embed, external_files, location_of
+from bisect_trt.numerics.evaluation import Rounding
 
 _REMEMBERED_BYTES = 1 << 29
 
@@ -47,10 +50,23 @@ class Engines:
         self._spares = [Spare(spare, journal, scratch) for spare in spares]
         self._prefetched: dict[str, Future[Answer]] = {}
         self._outcomes: dict[str, Outcome] = {}
+        self._roundings: dict[str, Rounding] = {}
 
     def oracle(self, graph: Graph, weights: WeightFile | None = None) -> GraphOracle:
         """`weights` lies in the graph's own weights folder, and takes converted weights."""
         return GraphOracle(self, graph, weights)
+
+    def rounding(self, config: BuildConfig) -> Rounding:
+        """Probed once for each set of flags. That build is kept in the journal, and not counted."""
+        info, config = self.engine.info, config.but(timing_cache="", plugins=())
+        if not info.probed or info.cannot_run or config.precision:
+            return Rounding()
+        if (key := repr(config)) not in self._roundings:
+            aside = copy.copy(self)
+            aside.budget = dataclasses.replace(self.budget, max_builds=None)
+            aside._on_build = lambda *built: None
+            self._roundings[key] = probe_rounding(aside.oracle, info, config)
+        return self._roundings[key]
 
     @property
     def has_idle_spare(self) -> bool:
@@ -71,7 +87,7 @@ class Engines:
         if answer.outcome.status is Status.OUT_OF_MEMORY and self._spares:
             self.dismiss_spares()
             answer = self._main.answer(job, self.budget.spend_build)
-        self.budget.runs += answer.ran
+        self.budget.runs += answer.ran * answer.outcome.runs
         key = job.key if answer.ran else job.engine_key
         if answer.outcome.status is not Status.OUT_OF_MEMORY and not experiment.timed:
             self._remember(key, answer.outcome)
@@ -212,4 +228,4 @@ def _recipe(experiment: Experiment) -> dict[str, object]:
     Tensors go by identity, which holds since the latest job keeps them alive.
     """
     tensors = {"feeds": id(experiment.feeds), "constants": id(experiment.constants)}
-    return {**vars(experiment), **tensors, "run_repeat": 0}
+    return {**vars(experiment), **tensors, "runs": 1, "seconds": 0.0}

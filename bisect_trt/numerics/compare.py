@@ -4,14 +4,22 @@ from __future__ import annotations
 
 import enum
 import math
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from bisect_trt.numerics.distance import distance, misplaced
-from bisect_trt.numerics.envelope import Envelope
+from bisect_trt import thresholds
+from bisect_trt.numerics.distance import Distance, Scale, distance, misplaced, scale_of
+from bisect_trt.numerics.envelope import Envelope, gaps_between
+from bisect_trt.numerics.parts import Part, Parts
 from bisect_trt.numerics.rounding import MANTISSA_BITS, convert, is_float
 from bisect_trt.thresholds import BLIND_ERROR, ENVELOPE_FACTOR, PUSHED_MARGIN
+
+# One rounding to nearest errs by at most half a unit, and by about a fifth on average.
+_WORST_ROUNDING, ONE_ROUNDING = 0.5, 0.2
+# Given an output's name, its expected value and its actual one: is it good enough?
+Judge = Callable[[str, np.ndarray, np.ndarray], bool]
 
 
 class State(enum.Enum):
@@ -35,12 +43,27 @@ class Tolerance:
 
 
 @dataclass(frozen=True)
+class Margin:
+    """How many times its noise a tensor may be off: in bulk, and at one element or part."""
+
+    bulk: float = ENVELOPE_FACTOR
+    local: float = ENVELOPE_FACTOR
+    strict: bool = False  # A fault is known already, so no tie is given the benefit of the doubt.
+
+
+@dataclass(frozen=True)
 class Comparison:
+    """One tensor of the candidate's, held against the reference's."""
+
     state: State
     error: float = 0.0  # Relative L2; for integers, the share of elements that differ.
     noise: float = 0.0  # What rounding alone gives, on the same scale.
     excess: float = 0.0  # How many times over what is allowed. Above 1 is wrong.
     reason: str = ""  # Why it is unjudged.
+    reach: float = math.inf  # The relative error from which it would have been wrong.
+    local: bool = False  # It is wrong in places only, and right in bulk.
+    part: Part | None = None  # Wrong only at its own scale. The numbers above are then its own.
+    margin: Margin = Margin()
 
     @property
     def wrong(self) -> bool:
@@ -56,8 +79,13 @@ def compare(
     actual: np.ndarray,
     bits: int,
     envelope: Envelope = Envelope(),  # noqa: B008
+    margin: Margin = Margin(),
+    fine_bits: int | None = None,
 ) -> Comparison:
-    """An empty envelope allows one rounding only, so what passes without one passes with any."""
+    """An empty envelope allows one rounding only, so what passes without one passes with any.
+
+    One rounding keeps `bits`. A small part may also err by one to `fine_bits` of a value near 1.
+    """
     if reference.shape != actual.shape:
         if envelope.unstable:
             return Comparison(State.UNJUDGED, reason="rounding alone changes its shape")
@@ -65,13 +93,13 @@ def compare(
     if reference.dtype.kind == "c":
         reference, actual = (np.stack([part.real, part.imag]) for part in (reference, actual))
     if is_float(reference.dtype):
-        result = _floats(reference, actual, bits, envelope)
+        result = _floats(reference, actual, (bits, fine_bits or bits), envelope, margin)
     else:
-        result = _exact(reference, actual, envelope)
-    if result.wrong and envelope.unstable:
+        result = _exact(reference, actual, envelope, margin)
+    if result.wrong and envelope.unstable and not margin.strict:
         reason = "rounding alone changes which elements it holds"
         return Comparison(State.UNJUDGED, result.error, reason=reason)
-    return result
+    return replace(result, margin=margin)
 
 
 def fits(values: np.ndarray, dtype: np.dtype) -> bool:
@@ -80,16 +108,25 @@ def fits(values: np.ndarray, dtype: np.dtype) -> bool:
     return bits is None or not compare(values, convert(values, dtype), bits).wrong
 
 
-def _exact(reference: np.ndarray, actual: np.ndarray, envelope: Envelope) -> Comparison:
+def _exact(
+    reference: np.ndarray, actual: np.ndarray, envelope: Envelope, margin: Margin
+) -> Comparison:
     differing = np.asarray(reference != actual)
     if not differing.any():
         return Comparison(State.RIGHT)
-    share = float(differing.mean())
+    share, count = float(differing.mean()), int(differing.sum())
     noise = 0.0 if envelope.flips is None else float(envelope.flips.mean())
     unexcused = differing if envelope.flips is None else differing & ~envelope.flips
-    if int(unexcused.sum()) > envelope.unseen_flips:
+    farthest = gaps_between(reference[differing], actual[differing]).max()
+    # A label's number says nothing of how near it is, and rounding moves those by any amount.
+    too_far = farthest > thresholds.INTEGER_MARGIN * envelope.worst and envelope.worst <= (
+        thresholds.FEW_STEPS * np.ptp(reference.astype(np.float64)) if farthest > 1 else 0
+    )
+    usual = envelope.bulk * reference.size
+    too_many = margin.strict and count > margin.bulk * usual + margin.local * math.sqrt(usual + 1)
+    if int(unexcused.sum()) > envelope.unseen_flips or too_far or too_many:
         return Comparison(State.VALUES, share, noise, math.inf)
-    if share > BLIND_ERROR and differing.sum() > 8:
+    if share > BLIND_ERROR and count > 8:
         return Comparison(State.UNJUDGED, share, noise, reason="most of it hangs on near ties")
     return Comparison(State.RIGHT, share, noise)
 
@@ -97,28 +134,78 @@ def _exact(reference: np.ndarray, actual: np.ndarray, envelope: Envelope) -> Com
 def _floats(
     reference: np.ndarray,
     actual: np.ndarray,
-    bits: int,
+    bits: tuple[int, int],
     envelope: Envelope,
+    margin: Margin,
 ) -> Comparison:
     if reference.size and np.isnan(reference.flat[0]) and np.isnan(reference).all():
         return Comparison(State.UNJUDGED, reason="the reference gives only NaN there")
-    apart = distance(reference, actual)
-    # One rounding to nearest errs by at most half a unit, and by about a fifth on average.
-    noise = max(envelope.bulk, 0.2 * 2.0**-bits)
+    scale, step = scale_of(reference), 2.0 ** -bits[0]
+    apart = distance(reference, actual, scale)
+    noise = max(envelope.bulk, ONE_ROUNDING * step)
     if apart.misplaced:
         if envelope.flips is None or (misplaced(reference, actual) & ~envelope.flips).any():
             return Comparison(State.NON_FINITE, math.inf, noise, math.inf)
         reason = "rounding alone makes it NaN or infinite"
         return Comparison(State.UNJUDGED, math.inf, noise, reason=reason)
 
-    worst_noise = max(envelope.worst, 0.5 * 2.0**-bits)
-    excess = max(
-        apart.bulk / max(ENVELOPE_FACTOR * noise, PUSHED_MARGIN * envelope.pushed_bulk),
-        apart.worst / max(ENVELOPE_FACTOR * worst_noise, PUSHED_MARGIN * envelope.pushed_worst),
-    )
-    if excess > 1:
-        return Comparison(State.VALUES, apart.bulk, noise, excess)
-    if apart.bulk > BLIND_ERROR:
+    def held_to(seen: Distance, bulk: float, worst: float, ties: bool) -> Comparison:
+        noise, worst = max(bulk, ONE_ROUNDING * step), max(worst, _WORST_ROUNDING * step)
+        reach, allowed = margin.bulk * noise, margin.local * worst
+        if ties:
+            reach = max(reach, PUSHED_MARGIN * envelope.pushed_bulk * (not margin.strict))
+            if envelope.pushed_worst > worst:  # No tie moves an element further than a push does.
+                allowed = min(allowed, thresholds.TIE_MARGIN * envelope.pushed_worst)
+            allowed = max(allowed, PUSHED_MARGIN * envelope.pushed_worst)
+        excess = max(seen.bulk / reach, seen.worst / allowed)
+        state, local = State.VALUES if excess > 1 else State.RIGHT, seen.bulk <= reach
+        return Comparison(state, apart.bulk, noise, excess, reach=reach, local=local)
+
+    found = held_to(apart, envelope.bulk, envelope.worst, ties=True)
+    if envelope.calm is not None and envelope.calm.any():
+        calm = distance(reference, np.where(envelope.calm, actual, reference), scale)
+        quiet = held_to(calm, envelope.calm_bulk, envelope.calm_worst, ties=False)
+        if quiet.wrong and quiet.excess > found.excess:
+            found = quiet
+    if not found.wrong:
+        found = _by_parts(reference, actual, scale, bits, envelope, margin, found)
+    if found.right and apart.bulk > BLIND_ERROR:
         reason = "rounding alone can move it about as far as its own size"
-        return Comparison(State.UNJUDGED, apart.bulk, noise, excess, reason)
-    return Comparison(State.RIGHT, apart.bulk, noise, excess)
+        return replace(found, state=State.UNJUDGED, reason=reason)
+    return found
+
+
+def _by_parts(
+    reference: np.ndarray,
+    actual: np.ndarray,
+    scale: Scale,
+    bits: tuple[int, int],
+    envelope: Envelope,
+    margin: Margin,
+    whole: Comparison,
+) -> Comparison:
+    """Holds each row, column and channel of a tensor that is right as a whole to its own noise."""
+    tied = envelope.calm is not None and not envelope.calm.any()
+    if (tied and not margin.strict) or (envelope.bulk and envelope.parts is None):
+        return whole
+    parts = Parts(reference, scale, None if tied else envelope.calm)
+    if not (sizes := parts.sizes).any():
+        return whole
+    measured = np.zeros(len(sizes)) if envelope.parts is None else envelope.parts
+    # A sigmoid or a softmax errs near zero by as much as it does near one.
+    least = ONE_ROUNDING * 2.0 ** -bits[1] * min(1.0, 1 / scale.typical)
+    relative = max(envelope.calm_bulk, ONE_ROUNDING * 2.0 ** -bits[0])
+    if tied:  # Then the next tie may fall in any part.
+        relative = max(relative, float((measured / np.maximum(sizes, least)).max()))
+    noise = np.maximum(parts.noise(measured), np.maximum(relative * sizes, least))
+    errors = parts.errors(actual)
+    if (excess := errors / (margin.local * noise)).max() > 1:
+        part, wrong = parts.worst(excess)
+        size, *norms = (float(np.linalg.norm(each[wrong])) for each in (sizes, errors, noise))
+        error, own = (norm / size for norm in norms)
+        return Comparison(State.VALUES, error, own, float(excess.max()), local=True, part=part)
+    reaches = np.where(sizes > 0, margin.local * noise / np.maximum(sizes, least), 0)
+    most = (
+        np.quantile(each, thresholds.MOST_PARTS, method="higher") for each in parts.by_axis(reaches)
+    )
+    return replace(whole, reach=float(max(whole.reach, *most)))

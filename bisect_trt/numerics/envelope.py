@@ -3,58 +3,130 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from bisect_trt.numerics.distance import distance, misplaced
+from bisect_trt.numerics.distance import Distance, distance, misplaced, scale_of
+from bisect_trt.numerics.parts import Parts
+from bisect_trt.numerics.ranking import Ranking, learn_ranking
 from bisect_trt.numerics.rounding import is_float
+
+_SHORTEST_LINE = 4
 
 
 @dataclass(frozen=True, eq=False)
 class Envelope:
-    bulk: float = 0.0
-    worst: float = 0.0
+    """How far healthy rounding moves one tensor. The empty one allows a single rounding."""
+
+    bulk: float = 0.0  # For integers, the share that a rounded run changes.
+    worst: float = 0.0  # For integers, the largest change in any run.
     # The same two when every decision close to a tie or a threshold goes the other way.
     pushed_bulk: float = 0.0
     pushed_worst: float = 0.0
+    # The elements that no such decision reaches, if one reaches any, and the noise of those alone.
+    calm: np.ndarray | None = None
+    calm_bulk: float = 0.0
+    calm_worst: float = 0.0
+    parts: np.ndarray | None = None  # Each part's noise: over the calm elements, if there are any.
     flips: np.ndarray | None = None  # Integers that rounding changes; floats it makes non-finite.
     unseen_flips: int = 0  # How many more flips another run may be expected to show.
     unstable: bool = False  # Rounding changes its shape, or makes it impossible to compute.
+    ranking: Ranking | None = None  # The floats above are of runs put in the reference's order.
 
 
 def summarise(
     reference: np.ndarray,
     rounded: Sequence[np.ndarray | None],
     pushed: Sequence[np.ndarray | None],
+    ranked: Collection[int] = (),
+    cascaded: bool = False,
 ) -> Envelope:
+    """`ranked`: how many rows the rankings above it pick. `cascaded`: ties above it turn others."""
+    every = [run for run in (*rounded, *pushed) if run is not None]
+    whole = [run for run in every if run.shape == reference.shape]
+    unstable = len(whole) < len(rounded) + len(pushed)
+    ranking = learn_ranking(reference, every, ranked) if ranked else None
+
     def usable(runs: Sequence[np.ndarray | None]) -> list[np.ndarray]:
-        return [run for run in runs if run is not None and run.shape == reference.shape]
+        given = [run for run in runs if run is not None]
+        ordered = [ranking.in_order(reference, run) if ranking else run for run in given]
+        return [run for run in ordered if run.shape == reference.shape]
 
-    unstable = len(usable([*rounded, *pushed])) < len(rounded) + len(pushed)
     trials, pushes = usable(rounded), usable(pushed)
-    if not is_float(reference.dtype):
-        counts = sum((run != reference for run in trials), np.zeros(reference.shape, np.uint8))
-        certain = np.zeros(reference.shape, bool)
-        for run in pushes:
-            certain |= run != reference
-        # Good-Turing: flips seen in just one run tell how many a new run would add.
-        once = int(((counts == 1) & ~certain).sum())
-        unseen = math.ceil(10 * once / max(len(trials), 1))
-        return Envelope(flips=certain | (counts > 0), unseen_flips=unseen, unstable=unstable)
+    if is_float(reference.dtype):
+        found = _floats(reference, trials, pushes, cascaded)
+    else:  # Equal labels can be paired in many ways, so one that any run moves is excused.
+        found = _integers(reference, trials, [*pushes, *(whole if ranking else ())])
+        found = replace(found, worst=math.inf) if ranked else found
+    return replace(found, unstable=unstable, ranking=ranking)
 
-    near = [distance(reference, run) for run in trials]
-    far = [distance(reference, run) for run in pushes]
+
+def gaps_between(reference: np.ndarray, actual: np.ndarray) -> np.ndarray:
+    """For integers. Values that are no numbers differ by one."""
+    differing = np.asarray(reference != actual)
+    if reference.dtype.kind in "OUSc":
+        return differing.astype(np.float64)
+    return np.maximum(np.abs(reference.astype(np.float64) - actual.astype(np.float64)), differing)
+
+
+def _integers(
+    reference: np.ndarray, trials: list[np.ndarray], pushes: list[np.ndarray]
+) -> Envelope:
+    counts = sum((run != reference for run in trials), np.zeros(reference.shape, np.uint8))
+    certain = np.zeros(reference.shape, bool)
+    for run in pushes:
+        certain |= run != reference
+    # Good-Turing: flips seen in just one run tell how many a new run would add.
+    once, runs = int(((counts == 1) & ~certain).sum()), max(len(trials), 1)
+    gaps = (gaps_between(reference, run).max(initial=0) for run in (*trials, *pushes))
+    return Envelope(
+        bulk=float(counts.sum()) / runs / max(reference.size, 1),
+        worst=float(max(gaps, default=0)),
+        flips=certain | (counts > 0),
+        unseen_flips=math.ceil(10 * once / runs),
+    )
+
+
+def _floats(
+    reference: np.ndarray, trials: list[np.ndarray], pushes: list[np.ndarray], cascaded: bool
+) -> Envelope:
+    scale = scale_of(reference)
+    near, far = ([distance(reference, run, scale) for run in runs] for runs in (trials, pushes))
     flips = None
     for run, moved in zip((*trials, *pushes), (*near, *far), strict=True):
         if moved.misplaced:
             flips = misplaced(reference, run) | (False if flips is None else flips)
+
+    calm, quiet = None, near
+    if any(moved.worst for moved in far):
+        calm = np.zeros(reference.shape, bool) if cascaded else _untouched(reference, pushes)
+        runs = trials if calm.any() else ()
+        quiet = [distance(reference, np.where(calm, run, reference), scale) for run in runs]
+    parts = Parts(reference, scale, calm if calm is not None and calm.any() else None)
+    squares = sum((parts.errors(run) ** 2 for run in trials), np.zeros(len(parts.sizes)))
     return Envelope(
-        bulk=math.sqrt(sum(moved.bulk**2 for moved in near) / max(len(near), 1)),
-        worst=max((moved.worst for moved in near), default=0.0),
-        pushed_bulk=max((moved.bulk for moved in far), default=0.0),
-        pushed_worst=max((moved.worst for moved in far), default=0.0),
-        flips=flips,
-        unstable=unstable,
+        *_noise(near),
+        max((moved.bulk for moved in far), default=0.0),
+        max((moved.worst for moved in far), default=0.0),
+        calm,
+        *_noise(quiet),
+        np.sqrt(squares / max(len(trials), 1)),
+        flips,
     )
+
+
+def _noise(runs: Sequence[Distance]) -> tuple[float, float]:
+    bulk = math.sqrt(sum(moved.bulk**2 for moved in runs) / max(len(runs), 1))
+    return bulk, max((moved.worst for moved in runs), default=0.0)
+
+
+def _untouched(reference: np.ndarray, pushes: Sequence[np.ndarray]) -> np.ndarray:
+    """Whole lines that no pushed run changes. One element, or a zero, may only be clamped."""
+    same = np.logical_and.reduce([(run == reference) | np.isnan(reference) for run in pushes])
+    calm = np.zeros(reference.shape, bool)
+    for axis, size in enumerate(reference.shape):
+        if size >= _SHORTEST_LINE:
+            calm |= same.all(axis, keepdims=True)
+    return np.asarray(calm & (reference != 0))

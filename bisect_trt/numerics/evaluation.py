@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -38,6 +38,16 @@ class Evaluation:
     facts: Mapping[str, Fact] = field(default_factory=dict)
     gaps: Mapping[str, Gap] = field(default_factory=dict)  # By node name.
     substituted: tuple[str, ...] = ()  # Nodes computed by ONNX's evaluator, for want of a kernel.
+    runs: Sequence[Mapping[str, np.ndarray]] = ()  # The rounded runs' outputs, if asked for.
+
+
+@dataclass(frozen=True)
+class Rounding:
+    """The mantissa bits that probes have shown an engine to keep in FP32. Zero if none have."""
+
+    operands: int = 0  # Of what matrix products and convolutions read.
+    results: int = 0  # Of what ordinary operators give.
+    truncating: tuple[str, ...] = ()  # "MatMul" or "Conv", if it drops those bits without rounding.
 
 
 @dataclass(frozen=True)
@@ -45,6 +55,10 @@ class Question:
     rounded_runs: int = 0  # For the envelope.
     narrow: bool = False  # Hold every result to its own number format, range included.
     ranges: bool = False
+    rounding: Rounding = Rounding()
+    # What is fed in place of a node's result is the engine's own, and so is off by one rounding.
+    handed_over: bool = False
+    keep_runs: bool = False
 
 
 class Reference(Protocol):

@@ -68,7 +68,9 @@ def largest_magnitude(array: np.ndarray) -> float:
     return float(peak if np.isfinite(peak) else np.abs(wide[np.isfinite(wide)]).max(initial=0))
 
 
-def round_mantissa(array: np.ndarray, bits: int, seed: int | None) -> np.ndarray:
+def round_mantissa(
+    array: np.ndarray, bits: int, seed: int | None, truncate: bool = False
+) -> np.ndarray:
     """To nearest with no seed, else up or down at random. A value that fits never moves."""
     source = np.ascontiguousarray(convert(array, np.float32)).reshape(-1).view(np.uint32)
     rounded = np.empty_like(source)
@@ -78,7 +80,9 @@ def round_mantissa(array: np.ndarray, bits: int, seed: int | None) -> np.ndarray
     def round_from(first: int) -> None:
         for start in range(first, min(first + _TASK, source.size), _CHUNK):
             chunk, out = source[start : start + _CHUNK], rounded[start : start + _CHUNK]
-            if seed is None:
+            if truncate:
+                out[:] = chunk
+            elif seed is None:
                 np.add(chunk, np.uint32(1 << dropped - 1), out=out)
             else:
                 offset = (seed * 40503 + start // _CHUNK * 7919) % _CHUNK
@@ -91,6 +95,14 @@ def round_mantissa(array: np.ndarray, bits: int, seed: int | None) -> np.ndarray
 
     _in_parallel(round_from, source.size)
     return rounded.view(np.float32).reshape(array.shape).astype(array.dtype, copy=False)
+
+
+def jitter(array: np.ndarray, bits: int, seed: int) -> np.ndarray:
+    """Moves every value by up to half a unit, even one that fits."""
+    draws = np.resize(np.roll(_dither(16), seed * 40503), array.shape).astype(np.float32)
+    with np.errstate(over="ignore", invalid="ignore"):
+        moved = array * (1 + (draws * 2.0**-16 - 0.5) * 2.0**-bits)
+    return np.where(np.isfinite(moved), moved, array).astype(array.dtype, copy=False)
 
 
 def _in_parallel(work: Callable[[int], None], size: int) -> None:

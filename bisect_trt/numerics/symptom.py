@@ -10,9 +10,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from bisect_trt.numerics.compare import Comparison, State
-from bisect_trt.numerics.distance import element_errors
+from bisect_trt.numerics.distance import distance, element_errors
 from bisect_trt.numerics.rounding import is_float
-from bisect_trt.thresholds import ENVELOPE_FACTOR, SAME_WITHIN
+from bisect_trt.thresholds import SAME_WITHIN
 
 
 class Match(enum.Enum):
@@ -38,9 +38,17 @@ class WrongTensor:
         """The elements that are wrong."""
         if not is_float(self.expected.dtype):
             return np.asarray(self.expected != self.actual)
-        errors = np.abs(element_errors(self.expected, self.actual))
-        threshold = min(3 * ENVELOPE_FACTOR * self.comparison.noise, errors.max() / 2)
-        return (errors > threshold).reshape(self.expected.shape)
+        errors = np.abs(self._errors(self.actual))
+        wrong = errors > min(3 * self._threshold, errors.max() / 2)
+        if (part := self.comparison.part) is None:
+            return wrong.reshape(self.expected.shape)
+        mask = np.zeros(self.expected.shape, bool)
+        mask[(slice(None),) * part.axis + (part.places,)] = wrong.reshape(part.of(mask).shape)
+        return mask
+
+    def offset(self, actual: np.ndarray) -> float:
+        """How far other values are from these wrong ones. Up to 1 is rounding."""
+        return distance(self._shown(self.actual), self._shown(actual)).bulk / self._threshold
 
     def match(self, actual: np.ndarray, comparison: Comparison) -> Match:
         if comparison.right:
@@ -54,8 +62,7 @@ class WrongTensor:
             same = moved <= SAME_WITHIN * np.count_nonzero(self.actual != self.expected)
             return Match.SAME if same else Match.CHANGED
 
-        before = element_errors(self.expected, self.actual)
-        after = element_errors(self.expected, actual)
+        before, after = self._errors(self.actual), self._errors(actual)
         was, now = np.isinf(before), np.isinf(after)
         if np.count_nonzero(was != now) > SAME_WITHIN * np.count_nonzero(was):
             return Match.CHANGED
@@ -66,6 +73,16 @@ class WrongTensor:
         old, new = before[shows].astype(np.float64), after[shows].astype(np.float64)
         same = np.linalg.norm(new - old) <= SAME_WITHIN * np.linalg.norm(old)
         return Match.SAME if same else Match.CHANGED
+
+    @property
+    def _threshold(self) -> float:
+        return self.comparison.margin.bulk * self.comparison.noise
+
+    def _shown(self, tensor: np.ndarray) -> np.ndarray:
+        return self.comparison.part.of(tensor) if self.comparison.part else tensor
+
+    def _errors(self, actual: np.ndarray) -> np.ndarray:
+        return element_errors(self._shown(self.expected), self._shown(actual))
 
 
 @dataclass(frozen=True, eq=False)

@@ -220,6 +220,8 @@ def _overall(findings: Findings, footer: str) -> Iterator[Row]:
         )
     if findings.covers and not findings.findings:
         yield "Covers", _lines(findings.covers, 7)
+    if findings.reach and not findings.findings:
+        yield "Reach", _text(words.reach(findings.reach))
     if findings.checklist and not findings.fix:
         yield "Caller", _lines(findings.checklist, 6)
     if findings.warnings:

@@ -14,6 +14,7 @@ from bisect_trt.findings import (
     Measurement,
     NodeInfo,
     Point,
+    Reach,
     TensorInfo,
 )
 
@@ -49,6 +50,24 @@ def error_of(measurement: Measurement | Point) -> str:
     if measurement.error is not None:
         return number(measurement.error)
     return "other shape" if measurement.state == "shape" else "NaN/inf"
+
+
+def reach(found: Reach) -> str:
+    def size(error: float | None) -> str:
+        return "any size" if error is None else f"{number(100 * error)}%"
+
+    runs = f"Compared in {found.runs:,} run{'s' * (found.runs != 1)}."
+    if found.by_criterion:
+        return f"Any fault that misses your tolerance would have shown. {runs}"
+    if found.error is None:
+        return f"A fault that changes no output on these inputs may be of any size. {runs}"
+    shown = f"A node off by {size(found.error)} would have shown" if found.error else "Exact"
+    if not found.stretches:
+        return f"{shown} in the outputs. {runs}"
+    hidden = "only if it changes an output"
+    hidden = hidden if found.at_outputs is None else f"from {size(found.at_outputs)}"
+    least = f"{shown} in most of {found.stretches} stretches ({size(found.worst)} in the worst)"
+    return f"{least}. A fault that marks hide shows {hidden}. {runs}"
 
 
 def type_of(tensor: TensorInfo) -> str:

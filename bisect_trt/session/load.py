@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from bisect_trt.diagnose.explain.describe import listing
-from bisect_trt.diagnose.problem import Judge, Problem
+from bisect_trt.diagnose.problem import Problem
 from bisect_trt.diagnose.record import Record
 from bisect_trt.diagnose.reproduce.whole_model import with_values
 from bisect_trt.engines.custom import Candidate
@@ -29,7 +29,7 @@ from bisect_trt.inputs.interface import (
 )
 from bisect_trt.inputs.shapes import ShapeFlags, parse_shapes, read_profiles
 from bisect_trt.inputs.trtexec import TrtexecCommand, parse_trtexec, refuse
-from bisect_trt.numerics.compare import Tolerance
+from bisect_trt.numerics.compare import Judge, Tolerance
 from bisect_trt.options import Request, flag_of
 
 

@@ -54,7 +54,7 @@ class Session:
     def context(self, graph: Graph, listener: Listener) -> Context:
         oracle = self.engines.oracle(graph, self.weight_file(graph, "converted.bin"))
         reference = self.reference(graph, self.engine.float32_bits)
-        shared = self.options, self.engines.budget.deadline, self.context
+        shared = self.options, self.engines.budget.deadline, self.context, self.engines.rounding
         return Context(graph, oracle, reference, self.engine, listener, *shared)
 
     def weight_file(self, graph: Graph, name: str) -> WeightFile | None:

@@ -23,7 +23,7 @@ def diagnose_under_each(
     """Takes the interpreters in order until one has a fault, and returns that one's session."""
     results = []
     for session in sessions:
-        record.set(environment=session.environment(), complete=False)
+        record.set(environment=session.environment(), complete=False, reach=None)
         model = diagnose(problem, session.context(problem.graph, record), record)
         results.append(record.findings())
         if record.faults:
@@ -33,6 +33,7 @@ def diagnose_under_each(
         if unsure := next((result for result in results if result.verdict != "agree"), None):
             record.close(unsure.verdict, unsure.summary, unsure.next_step)
             record.set(environment=unsure.environment, complete=unsure.complete, checklist=())
+            record.set(reach=None)
     elif len(sessions) > 1:
         record.step("compare versions")
         contexts = {each.python: each.context(problem.graph, record) for each in sessions}

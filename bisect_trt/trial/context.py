@@ -6,10 +6,10 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
-from bisect_trt.experiment import EngineInfo, Oracle
+from bisect_trt.experiment import BuildConfig, EngineInfo, Oracle
 from bisect_trt.graph.index import Graph
 from bisect_trt.numerics.compare import Comparison
-from bisect_trt.numerics.evaluation import Reference
+from bisect_trt.numerics.evaluation import Reference, Rounding
 
 
 class Listener(Protocol):
@@ -50,3 +50,4 @@ class Context:
     options: SearchOptions
     deadline: Callable[[str], float]  # The seconds that a stage of the whole model may take.
     for_graph: Callable[[Graph, Listener], Context]  # The same engines, for another graph.
+    rounding: Callable[[BuildConfig], Rounding]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import dataclasses
 import functools
 import math
@@ -10,6 +11,7 @@ import threading
 from collections.abc import Iterable, Iterator, Mapping
 
 import numpy as np
+from onnx import TensorProto
 
 from bisect_trt import thresholds
 from bisect_trt.errors import BisectError
@@ -17,7 +19,8 @@ from bisect_trt.experiment import Experiment
 from bisect_trt.graph import precision
 from bisect_trt.graph.types import LOW_FLOATS, numpy_type
 from bisect_trt.graph.weights import read_tensor
-from bisect_trt.numerics.compare import Comparison, State, compare
+from bisect_trt.numerics import noise
+from bisect_trt.numerics.compare import ONE_ROUNDING, Comparison, Judge, Margin, State, compare
 from bisect_trt.numerics.envelope import Envelope
 from bisect_trt.numerics.evaluation import Evaluation, Fact, Question
 from bisect_trt.numerics.rounding import MANTISSA_BITS, convert, is_float, largest_magnitude
@@ -28,14 +31,34 @@ _FEW_ELEMENTS = 256
 _FEW_NODES = 1500
 _KEPT_BYTES = 1 << 31
 _BORROWED_FROM_TIMES_SMALLER = 4
+_ROUNDED_TYPES = LOW_FLOATS | {TensorProto.FLOAT, TensorProto.DOUBLE}
+_OF_A_STRETCH = Margin(thresholds.STRETCH_FACTOR, thresholds.STRETCH_FACTOR)
+_STRICT = Margin(*thresholds.STRICT_FACTORS, strict=True)
+
+
+@dataclasses.dataclass(frozen=True)
+class Strict:
+    """Outputs that are held more closely than usual, since something else points to a fault."""
+
+    outputs: tuple[str, ...]
+    judge: Judge | None = None  # The user's criterion, if rounding does not miss it.
 
 
 class Expected:
     """What the reference gives for an experiment, and how far healthy rounding moves that."""
 
     def __init__(
-        self, context: Context, experiment: Experiment, lender: Expected | None = None
+        self,
+        context: Context,
+        experiment: Experiment,
+        lender: Expected | None = None,
+        strict: Strict | None = None,
+        handed_over: bool = False,
     ) -> None:
+        """`handed_over`: each output ends a stretch, and the feeds hold the engine's own values."""
+        self.strict = strict
+        self._handed_over = handed_over
+        self._rounding = context.rounding(experiment.config)
         self._context = context
         self._experiment = experiment
         self._values: dict[str, np.ndarray] = {}
@@ -137,29 +160,62 @@ class Expected:
         results = dict.fromkeys(tensors, unknown)
 
         def decide(names: Iterable[str]) -> None:
-            for name in names:
+            for name, actual in self.in_order({name: tensors[name] for name in names}).items():
                 envelope = self._envelopes.get(name, (0, Envelope()))[1]
-                results[name] = compare(expected[name], tensors[name], self.bits(name), envelope)
+                results[name] = self._compare(name, expected[name], actual, envelope)
+
+        def is_close(name: str) -> bool:
+            found, value = results[name], expected[name]
+            if found.local and (thorough or found.part):
+                return found.excess < thresholds.CLOSE_CALL_IN_PLACES
+            # Two runs measure the noise of a large float tensor well enough.
+            few = self.cheap or value.size < _FEW_ELEMENTS
+            close = found.excess < thresholds.CLOSE_CALL and few
+            return thorough and (close or not is_float(value.dtype))
 
         decide(expected)
         first, second = self._runs
         for name in expected if self.lender else ():
             if results[name].state is State.VALUES and (lent := self._borrowed(name)):
-                found = compare(expected[name], tensors[name], self.bits(name), lent)
+                found = self._compare(name, expected[name], tensors[name], lent)
                 if found.right and found.excess < thresholds.BORROWED_EXCESS:
                     results[name] = found
         decide(self._measure([name for name in expected if results[name].wrong], first))
-        if thorough:
-            # Two runs measure the noise of a large float tensor well enough.
-            close = [
-                name
-                for name, value in expected.items()
-                if results[name].wrong
-                and (results[name].excess < thresholds.CLOSE_CALL or not is_float(value.dtype))
-                and (self.cheap or value.size < _FEW_ELEMENTS or not is_float(value.dtype))
-            ]
-            decide(self._measure(close, second))
+        decide(self._measure([n for n in expected if results[n].wrong and is_close(n)], second))
         return results
+
+    def in_order(self, tensors: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+        """With ranked rows in the reference's order, as far as rounding has been seen to move them."""
+        ordered = dict(tensors)
+        for name in tensors.keys() & self._envelopes:
+            if ranking := self._envelopes[name][1].ranking:
+                ordered[name] = ranking.in_order(self.values([name])[name], tensors[name])
+        return ordered
+
+    def held_to(self, strict: Strict | None) -> Expected:
+        """Shares all that has been computed."""
+        other = copy.copy(self)
+        other.strict = strict
+        return other
+
+    def rounding_misses(self, judge: Judge) -> bool:
+        """Whether a rounded run of the reference fails the user's criterion."""
+        right = self.values(self._experiment.outputs)
+        runs = self.ask(right, Question(self._runs[0], keep_runs=True)).runs
+        ordered = (pair for run in runs for pair in self.in_order(run).items())
+        return not all(judge(name, right[name], value) for name, value in ordered)
+
+    @functools.cached_property
+    def summed_rounding(self) -> float:
+        """The relative rounding errors of all nodes that give a float, summed as random errors."""
+        graph, squares = self._context.graph, 0.0
+        for index in self._experiment.nodes - graph.derived:
+            op_type, made = graph.nodes[index].op_type, graph.writes[index][0]
+            if op_type not in noise.EXACT_OPS and graph.element_type(made) in _ROUNDED_TYPES:
+                probed = self._rounding.results * (op_type in noise.ORDINARY_OPS)
+                bits = self.bits(made, probed or self._rounding.operands)
+                squares += (ONE_ROUNDING * 2.0**-bits) ** 2 * (1 + (op_type in noise.PRODUCTS))
+        return math.sqrt(squares)
 
     def held_strictly(self, widened: frozenset[int]) -> Mapping[str, np.ndarray]:
         """The outputs when every node but these is held to its own type, range and all."""
@@ -194,15 +250,34 @@ class Expected:
         part = dataclasses.replace(
             experiment, nodes=nodes, outputs=outputs, feeds=feeds, constants={}
         )
-        return self._context.reference(part, question)
+        return self._context.reference(part, self._asked(question))
 
-    def bits(self, tensor: str) -> int:
-        """Of mantissa, that the candidate keeps of this tensor."""
+    def bits(self, tensor: str, probed: int = 0) -> int:
+        """Of mantissa, that the candidate keeps of this tensor: at least, or as probes show."""
         element = self._context.graph.element_type(tensor)
         own = numpy_type(element).name if element in LOW_FLOATS else ""
         lowered = {"fp16": "float16", "bf16": "bfloat16"}.get(self._experiment.config.precision, "")
         bits = [MANTISSA_BITS[name] for name in (own, lowered) if name]
-        return min(self._context.engine.float32_bits, *bits, 23)
+        return min(max(self._context.engine.float32_bits, probed), *bits, 23)
+
+    def _compare(
+        self, name: str, right: np.ndarray, actual: np.ndarray, envelope: Envelope
+    ) -> Comparison:
+        fine = self.bits(name, self._rounding.results)
+        if self.strict is None or name not in self.strict.outputs:
+            margin = _OF_A_STRETCH if self._handed_over else Margin()
+            return compare(right, actual, self.bits(name), envelope, margin, fine)
+        found = compare(right, actual, fine, envelope, _STRICT)
+        if self.strict.judge and not found.wrong and not self.strict.judge(name, right, actual):
+            return dataclasses.replace(found, state=State.VALUES, excess=1.0)
+        return found
+
+    def _asked(self, question: Question) -> Question:
+        return dataclasses.replace(
+            question,
+            rounding=self._rounding,
+            handed_over=self._handed_over and bool(question.rounded_runs),
+        )
 
     def _borrowed(self, name: str) -> Envelope | None:
         """Relative noise hardly depends on the input, so one that is known or cheap can stand in.
@@ -236,6 +311,6 @@ class Expected:
                 producers = {graph.producer.get(name, -1) for name in new} & experiment.nodes
                 nodes = producers | graph.ancestors(graph.read_by(producers), stop=given)
                 part = dataclasses.replace(experiment, nodes=frozenset(nodes), outputs=tuple(new))
-                envelopes = self._context.reference(part, Question(runs)).envelopes
+                envelopes = self._context.reference(part, self._asked(Question(runs))).envelopes
                 self._envelopes.update((name, (runs, envelopes[name])) for name in envelopes)
         return names

@@ -18,16 +18,35 @@ _ELEMENTS_A_NODE_COSTS = 1 << 16
 _ELEMENTS_A_BYTE_COSTS = 8
 
 
-def repeat_runs(trial: Trial, first: Observation) -> tuple[Observation, Rate | None]:
-    """Runs the one engine again and again. Returns a wrong observation if any is."""
+def repeat_runs(
+    trial: Trial, first: Observation, seconds: float
+) -> tuple[Observation, Rate | None, int]:
+    """Runs the one engine back to back. Gives a wrong observation if any is, and the runs made."""
     affordable = _affordable_runs(trial, first.outcome)
-    seen = [first]
-    while len(seen) < min(RUNS_FOR_A_RATE if _suspicious(seen) else RUNS_TO_AGREE, affordable):
-        outcome = trial.attempt(run_repeat=len(seen))
-        seen.append(first if same_outcome(outcome, first.outcome) else trial.judge(outcome))
-        if outcome.failed:
-            return seen[-1], None
-    return _tally(seen, "run")
+    for_a_rate = {"runs": min(RUNS_FOR_A_RATE, affordable), "seconds": seconds}
+    if first.symptom:
+        outcome = trial.attempt(runs=for_a_rate["runs"])
+        again = bool(seconds and (outcome.others or not _same(outcome, first.outcome)))
+    else:
+        outcome = trial.attempt(runs=min(RUNS_TO_AGREE, affordable), seconds=seconds)
+        again = bool(outcome.others) and outcome.runs < for_a_rate["runs"]
+    outcomes = [outcome, trial.attempt(**for_a_rate)] if again and not outcome.failed else [outcome]
+    if outcomes[-1].failed:
+        return trial.judge(outcomes[-1]), None, 0
+    seen = [(first, 1)]
+    for outcome in outcomes:
+        judged = [first if _same(r, first.outcome) else trial.judge(r) for r in outcome.results]
+        seen += zip(judged, _with_unkept_runs(outcome), strict=True)
+    return *_tally(seen, "run"), sum(count for _, count in seen)
+
+
+def _with_unkept_runs(outcome: Outcome) -> list[int]:
+    """Results that came once stand for those that were not kept, but for the farthest off."""
+    counts, unkept = list(outcome.counts), outcome.runs - sum(outcome.counts)
+    rare = [place for place, count in enumerate(counts[:-1]) if count == 1] or [len(counts) - 1]
+    for turn, place in enumerate(rare):
+        counts[place] += (unkept + turn) // len(rare)
+    return counts
 
 
 def repeat_builds(
@@ -42,7 +61,7 @@ def repeat_builds(
         if observation.outcome.failed:
             break
         seen.append(observation)
-    return _tally(seen, "build")
+    return _tally([(observation, 1) for observation in seen], "build")
 
 
 def runs_to_agree(trial: Trial, outcome: Outcome) -> int:
@@ -61,28 +80,21 @@ def _affordable_runs(trial: Trial, outcome: Outcome) -> int:
     return max(_REPEATED_ELEMENTS // max(work, 1), 2)
 
 
-def _suspicious(seen: list[Observation]) -> bool:
-    return any(observation.symptom or observation is not seen[0] for observation in seen)
-
-
 def _tally(
-    seen: list[Observation], varies: Literal["run", "build"]
+    seen: list[tuple[Observation, int]], varies: Literal["run", "build"]
 ) -> tuple[Observation, Rate | None]:
-    wrong = [observation for observation in seen if observation.symptom]
+    wrong = [observation for observation, _ in seen if observation.symptom]
     if not wrong:
-        return seen[0], None
+        return seen[0][0], None
     if len(wrong) == len(seen) and (
         varies == "build"
         or all(s is wrong[0] or s.match(wrong[0].symptom) is Match.SAME for s in wrong)
     ):
         return wrong[0], None
-    low, high = wilson_interval(len(wrong), len(seen))
-    rate = Rate(varies, len(wrong), len(seen), round(low, 4), round(high, 4))
-    return max(wrong, key=_worst_excess), rate
-
-
-def _worst_excess(observation: Observation) -> float:
-    return max(found.excess for found in observation.comparisons.values())
+    hits = sum(count for observation, count in seen if observation.symptom)
+    low, high = wilson_interval(hits, trials := sum(count for _, count in seen))
+    rate = Rate(varies, hits, trials, round(low, 4), round(high, 4))
+    return max(wrong, key=lambda observation: observation.severity), rate
 
 
 def wilson_interval(hits: int, trials: int, z: float = 1.96) -> tuple[float, float]:
@@ -95,7 +107,7 @@ def identical(one: np.ndarray, other: np.ndarray) -> bool:
     return one.shape == other.shape and np.asarray(one).tobytes() == other.tobytes()
 
 
-def same_outcome(one: Outcome, other: Outcome) -> bool:
+def _same(one: Outcome, other: Outcome) -> bool:
     return one.tensors.keys() == other.tensors.keys() and all(
         identical(value, other.tensors[name]) for name, value in one.tensors.items()
     )

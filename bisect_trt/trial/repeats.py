@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, replace
+from typing import Any
 
 from bisect_trt.findings import Rate
 from bisect_trt.thresholds import CONFIDENCE, MOST_REPEATS
+
+SHORT_BURST = 8
 
 
 @dataclass(frozen=True)
@@ -16,6 +19,16 @@ class Repeats:
     runs: int = 1
     builds: int = 1
     runs_differ: bool = False  # The fault is not the same in every run.
+
+    def bursts(self, seconds: float) -> list[dict[str, Any]]:
+        """The runs of one engine, as changes to an experiment. A short burst often suffices."""
+        if self.runs == 1:
+            return [{}]
+        short = {"runs": min(self.runs, SHORT_BURST), "seconds": seconds / 10}
+        return [
+            short,
+            *[{"runs": self.runs, "seconds": seconds}] * (self.runs > SHORT_BURST or seconds > 0),
+        ]
 
     def after(self, rate: Rate | None) -> Repeats:
         """Enough for a fault at this rate too."""

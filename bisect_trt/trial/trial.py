@@ -20,7 +20,7 @@ from bisect_trt.numerics.rounding import convert
 from bisect_trt.numerics.symptom import Match, Symptom, WrongTensor
 from bisect_trt.thresholds import NOTABLE_ERROR
 from bisect_trt.trial.context import Context
-from bisect_trt.trial.expected import Expected
+from bisect_trt.trial.expected import Expected, Strict
 from bisect_trt.trial.repeats import Repeats
 from bisect_trt.trial.spans import Spans
 
@@ -30,7 +30,7 @@ class Observation:
     """What one experiment showed."""
 
     outcome: Outcome
-    tensors: Mapping[str, np.ndarray]  # The trial's outputs, and any marks.
+    tensors: Mapping[str, np.ndarray]  # The trial's outputs, ranked rows in order, and any marks.
     comparisons: Mapping[str, Comparison]  # The outputs only.
     symptom: Symptom
 
@@ -43,6 +43,10 @@ class Observation:
         found = wrong.comparison
         size = f"off by {found.error:.2g}" if found.state is State.VALUES else found.state.value
         return f"wrong: {name}, {size}"
+
+    @property
+    def severity(self) -> tuple[bool, float]:
+        return bool(self.symptom), max((c.excess for c in self.comparisons.values()), default=0.0)
 
     @property
     def doubtful(self) -> dict[str, Comparison]:
@@ -81,8 +85,16 @@ class Trial:
     def but(self, lender: Expected | None = None, **changes: Any) -> Trial:
         experiment = dataclasses.replace(self.experiment, **changes)
         unseen = changes.keys() <= {"form", "specialized"}  # By the reference.
-        expected = self.expected if unseen else Expected(self.context, experiment, lender)
+        strict = self.expected.strict
+        expected = self.expected if unseen else Expected(self.context, experiment, lender, strict)
         return Trial(self.context, experiment, self.spans, self.repeats, expected)
+
+    def held_to(self, strict: Strict | None) -> Trial:
+        """Its splices inherit that, and its cuts do not."""
+        expected = (
+            self.expected if strict is self.expected.strict else self.expected.held_to(strict)
+        )
+        return Trial(self.context, self.experiment, self.spans, self.repeats, expected)
 
     def repeating(self, repeats: Repeats) -> Trial:
         return Trial(self.context, self.experiment, self.spans, repeats, self.expected)
@@ -97,7 +109,8 @@ class Trial:
         """One answer from the candidate, not yet judged."""
         experiment, spliced = self._asking(marks, changes)
         outcome = Outcome(Status.RAN) if experiment is None else self.context.oracle(experiment)
-        return dataclasses.replace(outcome, tensors={**outcome.tensors, **spliced})
+        first, *others = ({**each, **spliced} for each in (outcome.tensors, *outcome.others))
+        return dataclasses.replace(outcome, tensors=first, others=tuple(others))
 
     def prefetch(self, marks: Iterable[str] = (), **changes: Any) -> None:
         """Says that this attempt may come next, so that an idle worker can begin it."""
@@ -113,14 +126,13 @@ class Trial:
         """On a flaky engine, tries until it is wrong or has been right often enough."""
         marks = tuple(marks)
         outputs = changes.get("outputs", self.outputs)
-        repeats = itertools.product(range(self.repeats.builds), range(self.repeats.runs))
+        bursts = self.repeats.bursts(self.engine.repeat_seconds)
         self.listener.saw("")
-        for build, run in repeats:
+        for build, burst in itertools.product(range(self.repeats.builds), bursts):
             with self.expected.meanwhile() if self.engine.gpu else contextlib.nullcontext():
-                outcome = self.attempt(
-                    marks, **{"build_repeat": build, "run_repeat": run, **changes}
-                )
-            observation = self.judge(outcome, outputs)
+                outcome = self.attempt(marks, **{"build_repeat": build, **burst, **changes})
+            judged = (self.judge(result, outputs) for result in outcome.results)
+            observation = max(judged, key=lambda each: each.severity)
             if observation.symptom or outcome.status is not Status.RAN:
                 break
         self.listener.saw(observation.summary)
@@ -131,12 +143,13 @@ class Trial:
         actual = {name: outcome.tensors[name] for name in names if name in outcome.tensors}
         comparisons = self.expected.judge(actual) if outcome.status is Status.RAN else {}
         expected = self.expected.values(comparisons) if comparisons else {}
+        actual = self.expected.in_order(actual)
         wrong = {
             name: WrongTensor(expected[name], actual[name], found)
             for name, found in comparisons.items()
             if found.wrong
         }
-        return Observation(outcome, outcome.tensors, comparisons, Symptom(wrong))
+        return Observation(outcome, {**outcome.tensors, **actual}, comparisons, Symptom(wrong))
 
     def replay(self, values: Mapping[str, np.ndarray], also: Iterable[str] = ()) -> Observation:
         """What the reference makes of these values, with no engine involved."""
@@ -176,7 +189,8 @@ class Trial:
         sources = [
             n for n in graph.read_by(nodes) if n not in inner and n not in graph.initializers
         ]
-        return self._fed(frozenset(nodes), tuple(outputs), sources)
+        cut = self._fed(frozenset(nodes), tuple(outputs), sources)
+        return cut and cut.held_to(None)
 
     def splice(self, tensors: Iterable[str], drop: Collection[int] | None = None) -> Trial | None:
         """The trial with right values for `tensors`, less whatever only fed them.

@@ -3,20 +3,39 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import dataclass
 
 from bisect_trt.diagnose.classify import number_formats, saturation
 from bisect_trt.diagnose.classify.export import compare_expected
 from bisect_trt.diagnose.classify.lost_digits import lost_digits, ruined
 from bisect_trt.diagnose.explain import notes, stops
 from bisect_trt.diagnose.fault import Fault
+from bisect_trt.diagnose.reproduce.closer_look import CloserLook
 from bisect_trt.diagnose.reproduce.observe import Reproduction
 from bisect_trt.diagnose.reproduce.shapes import warn_if_rows_mix
 from bisect_trt.experiment import Status
 from bisect_trt.thresholds import NOTABLE_ERROR
 
 
+@dataclass(frozen=True, eq=False)
 class BeyondTolerance(Fault):
-    """The user's tolerance fails on outputs that are as close as rounding lets them be."""
+    """The user's criterion fails, and no node is shown to be wrong."""
+
+    outputs: tuple[str, ...] = ()
+    by_rounding: bool = False  # A rounded run of the reference fails it too.
+    right_stretches: int = 0  # How many there are, if all are right.
+
+
+def beyond_tolerance(look: CloserLook) -> BeyondTolerance:
+    seen, stretches = look.seen, look.stretches
+    return BeyondTolerance(
+        seen.trial,
+        "precision",
+        seen=seen.observation.comparisons,
+        outputs=tuple(seen.model.missed(seen.trial, seen.observation)),
+        by_rounding=look.by_rounding,
+        right_stretches=len(stretches.ends) if stretches and stretches.right else 0,
+    )
 
 
 def faults_despite(seen: list[Reproduction]) -> Iterator[Fault]:
@@ -41,11 +60,12 @@ def faults_despite(seen: list[Reproduction]) -> Iterator[Fault]:
             return
 
 
-def check(seen: list[Reproduction]) -> None:
+def check(seen: list[Reproduction], looks: list[CloserLook]) -> None:
     """Raises InconclusiveError unless these runs are enough to say `agree`."""
     problem, listener = seen[0].model.problem, seen[0].trial.listener
     for each in seen:
-        for name in each.unjudged:
+        vouched = {name for look in looks if look.seen is each for name in look.vouched}
+        for name in (name for name in each.unjudged if name not in vouched):
             listener.compared(each.observation.comparisons)
             raise stops.unjudged(name, each.observation.comparisons[name])
         if each.observation.symptom:

@@ -87,6 +87,14 @@ def measurements(comparisons: Mapping[str, Comparison]) -> tuple[Measurement, ..
     )
 
 
+def not_right(rows: Iterable[Measurement], failed: Collection[str]) -> tuple[Measurement, ...]:
+    """An output that a finding is about has failed, even if rounding explains its error."""
+    return tuple(
+        replace(row, state="values") if row.tensor in failed and row.state == "right" else row
+        for row in rows
+    )
+
+
 def with_elements(finding: Finding, tensor: str, wrong: WrongTensor | None) -> Finding:
     count, worst = worst_elements(wrong) if wrong else (None, ())
     return replace(finding, first_bad_tensor=tensor, wrong_elements=count, worst_elements=worst)

@@ -36,6 +36,8 @@ def finding_of(fault: Fault) -> Finding:
         remark = f"The proof is for {outer}. These nodes are proven in its body alone."
         finding = replace(finding, nodes=tuple(nodes), remarks=(remark,))
     finding = _WORDS[type(fault)](fault, finding)
+    failed = describe.not_right(finding.output_errors, finding.affected_outputs)
+    finding = finding if fault.cut else replace(finding, output_errors=failed)
     first = [f"Seen in the changed model: {fault.uncovered_by}."] * bool(fault.uncovered_by)
     if fault.cured_by and fault.nodes:
         needs = listing(map(saved_file.culprit_of, fault.cured_by))

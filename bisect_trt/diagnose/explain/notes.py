@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
@@ -12,7 +12,7 @@ from bisect_trt.errors import first_line
 from bisect_trt.experiment import Outcome
 from bisect_trt.inputs.bind import Sample
 from bisect_trt.inputs.ties import Refusal, Ties
-from bisect_trt.numerics.compare import Comparison
+from bisect_trt.numerics.compare import Comparison, State
 from bisect_trt.thresholds import NOTABLE_ERROR
 from bisect_trt.trial import Observation
 
@@ -110,6 +110,43 @@ def rows_mix(output: str) -> str:
 
 def notable_error(error: float) -> str:
     return f"An output is off by {error:.0%}. Rounding explains that, but it may matter to you."
+
+
+def stretches_unchecked(reason: str) -> str:
+    return f"Only the outputs were compared, and not each stretch. {reason}"
+
+
+def marks_fail(outcome: Outcome) -> str:
+    return f"With the stretches' ends marked, the engine fails: {outcome.said}."
+
+
+def stretches_seen(ends: Mapping[str, Comparison]) -> str:
+    wrong = sum(found.wrong for found in ends.values())
+    return f"{wrong or 'none'} of {len(ends)} stretches wrong"
+
+
+def wrong_stretch(nodes: Sequence[str], end: str, found: Comparison, alone: bool) -> str:
+    size = "has another shape" if found.state is State.SHAPE else off_by("", found).strip()
+    size = f"{size}{' in places' * (found.local and not found.part)}"
+    when = "Cut out" if alone else "With its ends marked"
+    subject = listing(nodes) if len(nodes) <= 4 else f"the stretch from {nodes[0]} to {nodes[-1]}"
+    wrong = f"{when}, {subject} {'are' if 1 < len(nodes) <= 4 else 'is'} wrong: {end} {size}."
+    return f"{wrong} On this input your outputs move no more than rounding moves them."
+
+
+def more_wrong_stretches(ends: Sequence[str]) -> str:
+    return f"{len(ends)} more stretches are wrong when marked. They end in {listing(ends)}."
+
+
+def better_when_marked(name: str, found: Comparison) -> str:
+    closer = "It is far closer once inner tensors are marked, so a fusion loses accuracy."
+    return f"{off_by(name, found)}, more than rounding usually gives. {closer}"
+
+
+def rounding_grows(count: int, end: str, before: float, found: Comparison) -> str:
+    right = f"Each of {count} stretches is right on the engine's own values, so this is rounding."
+    there = "is off by over 100%" if found.error > 1 else off_by("", found).strip()
+    return f"{right} It grows most at {end}, which {there}, from {100 * before:.2g}% just before."
 
 
 def doubt(theirs: Observation, tolerated: bool) -> str:

@@ -59,8 +59,26 @@ def _saturation(fault: Saturation, finding: Finding) -> Finding:
 def _beyond_tolerance(fault: BeyondTolerance, finding: Finding) -> Finding:
     said = "The outputs miss your tolerance, but healthy rounding alone would: no node is at fault."
     step = "Loosen the tolerance, or build in a wider type."
-    finding = replace(finding, output_errors=measurements(fault.seen))
-    return replace(finding, cause="rounding", summary=said, next_step=step)
+    if not fault.by_rounding:
+        said = "The outputs miss your tolerance, which the rounded reference meets. "
+        said += "No node is shown to be wrong."
+        step = "Try another input, or build in a wider type."
+    fails = "a rounded run of the reference misses it too"
+    meets = "every rounded run of the reference meets it"
+    evidence = [
+        Evidence("rounding_misses", fault.by_rounding, fails if fault.by_rounding else meets)
+    ]
+    if count := fault.right_stretches:
+        evidence.append(Evidence("stretches_right", True, f"each of {count} stretches is right"))
+    return replace(
+        finding,
+        cause="rounding" if fault.by_rounding else "tolerance",
+        summary=said,
+        next_step=step,
+        affected_outputs=fault.outputs,
+        output_errors=measurements(fault.seen),
+        evidence=tuple(evidence),
+    )
 
 
 WORDS: Words = {

@@ -17,6 +17,10 @@ from bisect_trt.numerics.compare import Comparison
 from bisect_trt.numerics.symptom import Symptom
 
 
+class NoNodeError(Stop):
+    """The search ran to its end, and no node could be blamed."""
+
+
 def no_random_input(sample: Sample, refusal: Refusal) -> Stop:
     why = why_not(sample, refusal)
     return Stop(f"No random input could be made: {why}.", "Give a real input with --input.")
@@ -109,11 +113,11 @@ def too_many_rounds(count: int) -> Stop:
 
 def no_node_shown(symptom: Symptom) -> Stop:
     problem = f"No node could be shown to make {listing(symptom.wrong)} wrong."
-    return Stop(problem, "Try --strategy binary, or another input.")
+    return NoNodeError(problem, "Try --strategy binary, or another input.")
 
 
 def none_tied_to_outputs() -> Stop:
-    return Stop("Several nodes can be wrong, and none could be tied to the outputs.")
+    return NoNodeError("Several nodes can be wrong, and none could be tied to the outputs.")
 
 
 def error_about_our_input(name: str) -> Stop:

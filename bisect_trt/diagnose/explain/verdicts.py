@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import operator
 from collections.abc import Sequence
 
@@ -10,9 +11,10 @@ import numpy as np
 from bisect_trt.diagnose.explain.describe import listing, show_feeds
 from bisect_trt.diagnose.explain.finding import shape_result
 from bisect_trt.diagnose.fault import ShapeDependence
+from bisect_trt.diagnose.reproduce.closer_look import CloserLook, reach_of_outputs
 from bisect_trt.diagnose.reproduce.observe import Reproduction
 from bisect_trt.experiment import EngineInfo, Status
-from bisect_trt.findings import Finding, Measurement
+from bisect_trt.findings import Finding, Measurement, Reach, finite_or_none
 from bisect_trt.inputs.conform import Slot, show_shape
 from bisect_trt.inputs.interface import interface_of
 
@@ -50,6 +52,23 @@ def covers(seen: Sequence[Reproduction]) -> tuple[str, ...]:
         "; ".join((f"{s.label} ({show_feeds(s.feeds)})", *_how_filled(each)))
         for each, s in ((each, each.setup.sample) for each in seen)
         if each.observation.outcome.status is Status.RAN
+    )
+
+
+def reach(seen: Sequence[Reproduction], looks: Sequence[CloserLook]) -> Reach:
+    outputs = min(map(reach_of_outputs, seen), default=math.inf)
+    ends = next((look.stretches.ends for look in looks if look.stretches), {})
+    # A decision on the engine's own values is exact, but for near ties.
+    each = [0.0 if c.right and c.reach == math.inf else c.reach for c in ends.values()]
+    each = sorted(value for value in each if value)
+    error = min(outputs, each[len(each) // 2] if each else math.inf)
+    worst = min(outputs, each[-1] if each else math.inf)
+    runs = sum(one.runs for one in seen)
+    return Reach(
+        *map(finite_or_none, (error, worst, outputs)),
+        len(ends),
+        runs,
+        seen[0].acceptable is not None,
     )
 
 

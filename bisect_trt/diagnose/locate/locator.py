@@ -16,7 +16,7 @@ import numpy as np
 
 from bisect_trt.diagnose.explain import notes
 from bisect_trt.diagnose.locate import marks as choose
-from bisect_trt.diagnose.locate.stretches import is_faint, wrong_stretches
+from bisect_trt.diagnose.locate.stretches import Stretches, check_stretches, is_faint
 from bisect_trt.diagnose.locate.unfused import look_unfused
 from bisect_trt.numerics.compare import Comparison
 from bisect_trt.numerics.symptom import Match, Symptom
@@ -41,6 +41,22 @@ class Lead:
     final: bool = False  # Its inputs were seen right, and no mark can narrow it further.
 
 
+def leads_in(trial: Trial, stretches: Stretches | None) -> Iterator[Lead]:
+    if stretches is not None:
+        for end in stretches.wrong[:_MOST_STRETCHES_TRIED]:
+            yield from stretch_leads(trial, stretches, end)
+
+
+def stretch_leads(trial: Trial, stretches: Stretches, end: str) -> Iterator[Lead]:
+    """First the nodes that are wrong each by itself, where no other dilutes the error."""
+    graph, nodes = trial.graph, stretches.nodes(end)
+    computing = nodes - graph.derived
+    apart = trial.cut(computing, [end], graph.written_by(computing)) if len(computing) > 1 else None
+    for name in list(apart.observe().symptom.wrong)[:1] if apart else ():
+        yield Lead(frozenset({graph.producer[name]}), name, growth=0)
+    yield Lead(nodes, end, growth=1)
+
+
 class Locator:
     """What marks have shown of one symptom so far."""
 
@@ -63,7 +79,7 @@ class Locator:
     def leads(self) -> Iterator[Lead]:
         if not self.trial.context.options.binary:
             if is_faint(self.symptom):
-                yield from self._within_wrong_stretches()
+                yield from leads_in(self.trial, check_stretches(self.trial, self.symptom.wrong))
             yield from self._first_look()
         offered: set[Lead] = set()
         while (target := self._target()) is not None:
@@ -108,16 +124,6 @@ class Locator:
         for name in stale:
             self.seen.pop(name, None)
             self.wrong_values.pop(name, None)
-
-    def _within_wrong_stretches(self) -> Iterator[Lead]:
-        """In a stretch of its own the fault is no longer faint, so marks can narrow it there."""
-        for nodes, end in wrong_stretches(self.trial, self.symptom)[:_MOST_STRETCHES_TRIED]:
-            stretch = self.trial.cut(nodes)
-            if stretch is not None and (symptom := stretch.observe().symptom):
-                inner = next(Locator(stretch, symptom).leads(), None)
-                if inner is not None:
-                    yield Lead(inner.nodes, inner.target, growth=1)
-            yield Lead(nodes, end, growth=1)
 
     def _first_look(self) -> Iterator[Lead]:
         found = look_unfused(self.trial, self.symptom)

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -18,9 +18,9 @@ from bisect_trt.experiment import Status
 from bisect_trt.numerics.compare import Comparison
 from bisect_trt.trial import Trial
 from bisect_trt.trial.flaky import identical
+from bisect_trt.trial.repeats import SHORT_BURST
 
 _LARGE_NODES = 300
-_RUNS = 8
 _NODES_BETWEEN_MARKS = (41, 97)
 _NODES_IN_A_BLOCK = 30
 _MOST_ROUNDS = 6
@@ -44,17 +44,18 @@ def is_large(trial: Trial) -> bool:
 def compare_runs(trial: Trial, marks: Iterable[str] = ()) -> RunDifferences | None:
     """Runs until the outputs move by more than rounding. None if the engine does not run."""
     marks = tuple(marks)
-    first = trial.attempt(marks)
     moved: dict[str, Comparison] = {}
-    steady = set(first.tensors)
-    for repeat in range(1, max(_RUNS, trial.repeats.runs)):
-        again = first if first.failed else trial.attempt(marks, run_repeat=repeat)
-        if again.status is not Status.RAN:
+    steady = {*trial.outputs, *marks}
+    repeats = replace(trial.repeats, runs=max(trial.repeats.runs, SHORT_BURST))
+    for burst in repeats.bursts(trial.engine.repeat_seconds)[: 1 + trial.repeats.runs_differ]:
+        if (outcome := trial.attempt(marks, **burst)).status is not Status.RAN:
             return None
-        for name, found in _differences(trial, first.tensors, again.tensors).items():
-            steady.discard(name)
-            if found.wrong:
-                moved.setdefault(name, found)
+        steady &= outcome.tensors.keys()
+        for again in outcome.others:
+            for name, found in _differences(trial, outcome.tensors, again).items():
+                steady.discard(name)
+                if found.wrong:
+                    moved.setdefault(name, found)
         if not moved.keys().isdisjoint(trial.outputs):
             break
     if marks:

@@ -1,47 +1,80 @@
-"""Finds a faint fault: one that, with the rounding of all earlier nodes on top, barely shows.
+"""Finds a fault that the rounding of all the other nodes hides.
 
-One build runs the model in stretches, and hands each right values where the graph is narrowest.
-None inherits any error, so each is judged against the small envelope of its own nodes.
+One build marks the ends of the stretches, and the reference computes each stretch from the engine's
+own values at its start. None inherits any rounding, and no tie above it excuses anything.
 """
 
 from __future__ import annotations
 
-import math
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
 
-from bisect_trt.diagnose.locate import marks
+from bisect_trt.diagnose.locate.handovers import handovers, that_fit
+from bisect_trt.experiment import Form, Outcome, Status
+from bisect_trt.numerics.compare import Comparison
 from bisect_trt.numerics.symptom import Symptom
 from bisect_trt.thresholds import FAINT_EXCESS
 from bisect_trt.trial import Trial
+from bisect_trt.trial.expected import Expected
 
-_MOST_STRETCHES = 64
-_SHORTEST_STRETCH = 12
+_SMALL_INPUT = 1 << 20
+
+
+@dataclass(frozen=True, eq=False)
+class Stretches:
+    """How each stretch of a trial compares, by the tensor that it ends in."""
+
+    trial: Trial
+    outcome: Outcome  # Of the marked build.
+    ends: Mapping[str, Comparison]  # Empty if that build gave no values.
+
+    @property
+    def wrong(self) -> list[str]:
+        """The most wrong first."""
+        wrong = (name for name, found in self.ends.items() if found.wrong)
+        return sorted(wrong, key=lambda name: -self.ends[name].excess)
+
+    @property
+    def right(self) -> bool:
+        return bool(self.ends) and all(found.right for found in self.ends.values())
+
+    def nodes(self, end: str) -> frozenset[int]:
+        graph, stops = self.trial.graph, {*self.ends, *self.trial.given} - {end}
+        return frozenset(graph.ancestors([end], stops, by_value=True) - graph.literals)
 
 
 def is_faint(symptom: Symptom) -> bool:
     return all(wrong.comparison.excess < FAINT_EXCESS for wrong in symptom.wrong.values())
 
 
-def wrong_stretches(trial: Trial, symptom: Symptom) -> list[tuple[frozenset[int], str]]:
-    """The nodes of each wrong stretch and the tensor that it ends in, the most wrong first."""
-    graph, facts, options = trial.graph, trial.expected.facts, trial.context.options
-    order = graph.post_order(symptom.wrong, trial.given, by_value=True)
-    order = [index for index in order if index not in graph.derived]
-    allowed = {name for name in graph.written_by(order) if graph.can_mark(name) and name in facts}
-    stretches = min(len(order) // _SHORTEST_STRETCH, _MOST_STRETCHES, options.max_marks)
-    while stretches > 1:
-        handovers = marks.narrowest(graph, order, stretches, allowed)
-        size = 4 * sum(math.prod(facts[name].shape) for name in handovers)
-        if size <= options.max_marked_bytes and len(handovers) <= options.max_marks:
-            break
-        stretches //= 2
-    else:
-        return []
+def prefetch_stretches(trial: Trial) -> None:
+    """The marks' sizes are not known yet. For a small input they are likely to fit."""
+    marks = _handovers(trial, trial.outputs)
+    small = sum(value.size for value in trial.experiment.feeds.values()) <= _SMALL_INPUT
+    if small and not trial.engine.cannot_run and 0 < len(marks) <= trial.context.options.max_marks:
+        trial.prefetch(sorted(marks), form=Form.COPY)
 
-    apart = trial.cut(order, trial.outputs, apart=handovers)
-    wrong = apart.observe().symptom.wrong if apart else {}
-    stops = {*handovers, *trial.given}
-    found = [
-        (frozenset(graph.ancestors([name], stops - {name}, by_value=True)), name)
-        for name in sorted(wrong, key=lambda name: -wrong[name].comparison.excess)
-    ]
-    return [(nodes, end) for nodes, end in found if not nodes.issuperset(order)]
+
+def check_stretches(trial: Trial, outputs: Iterable[str]) -> Stretches | None:
+    """None if the trial is one stretch."""
+    graph, options = trial.graph, trial.context.options
+    chosen, most_bytes = _handovers(trial, outputs), options.max_marked_bytes // 2
+    if not (marks := that_fit(chosen, trial.expected.facts, options.max_marks, most_bytes)):
+        return None
+    trial.listener.saw("")
+    outcome = trial.attempt(sorted(marks), form=Form.COPY)
+    if outcome.status is not Status.RAN:
+        return Stretches(trial, outcome, {})
+    made = (name for name in outcome.tensors if graph.producer.get(name) in trial.nodes)
+    own = {name: outcome.tensors[name] for name in sorted(made, key=graph.producer.__getitem__)}
+    handed = {name: trial.as_fed(name, own[name]) for name in own if graph.consumers.get(name)}
+    feeds = {**trial.experiment.feeds, **handed}
+    experiment = replace(trial.experiment, outputs=tuple(own), feeds=feeds)
+    return Stretches(
+        trial, outcome, Expected(trial.context, experiment, handed_over=True).judge(own)
+    )
+
+
+def _handovers(trial: Trial, outputs: Iterable[str]) -> dict[str, bool]:
+    chosen = handovers(trial.graph, trial.graph.ancestors(outputs, trial.given, by_value=True))
+    return {name: chosen[name] for name in chosen if name not in (*trial.outputs, *trial.given)}

@@ -7,13 +7,14 @@ from dataclasses import dataclass
 from bisect_trt.diagnose.classify.invalid_node import InvalidNode, invalid_node
 from bisect_trt.diagnose.explain import notes, stops
 from bisect_trt.diagnose.locate.races import is_large, races
+from bisect_trt.diagnose.locate.stretches import prefetch_stretches
 from bisect_trt.diagnose.locate.unfused import prefetch_unfused
 from bisect_trt.diagnose.reproduce import gaps
 from bisect_trt.diagnose.reproduce.whole_model import Setup, WholeModel, shapes_of
 from bisect_trt.experiment import Outcome, Status
 from bisect_trt.findings import Rate
 from bisect_trt.numerics.compare import State
-from bisect_trt.thresholds import REBUILDS_OF_A_MODEL
+from bisect_trt.thresholds import ENVELOPE_FACTOR, REBUILDS_OF_A_MODEL, WANTED_REACH
 from bisect_trt.trial import Observation, Repeats, Trial, flaky
 
 
@@ -28,12 +29,17 @@ class Reproduction:
     rate: Rate | None = None
     invalid: InvalidNode | None = None
     acceptable: bool | None = None  # By the user's own tolerance or judge, if there is one.
+    runs: int = 1
 
     @property
     def bad(self) -> bool:
         if self.invalid or self.observation.outcome.failed:
             return True
         return bool(self.observation.symptom) if self.acceptable is None else not self.acceptable
+
+    @property
+    def only_misses_criterion(self) -> bool:
+        return self.acceptable is False and not self.observation.symptom
 
     @property
     def unjudged(self) -> list[str]:
@@ -57,9 +63,11 @@ def observe(model: WholeModel, setup: Setup, repeats: Repeats, first: bool = Fal
         return seen
     _check_who_ran(trial, outcome)
     trial, outcome = gaps.comparable(trial, outcome)
-    observation, rate = _repeated(trial, trial.judge(outcome), first)
+    # A race may need the larger shapes, but hardly other data.
+    seconds = trial.engine.repeat_seconds / (1 if first or setup.origin else 10)
+    observation, rate, runs = _repeated(trial, trial.judge(outcome), first, seconds)
     trial, acceptable = trial.repeating(repeats.after(rate)), model.accepts(trial, observation)
-    return Reproduction(model, setup, trial, observation, rate, acceptable=acceptable)
+    return Reproduction(model, setup, trial, observation, rate, None, acceptable, runs)
 
 
 def _build_and_run(as_given: Trial, first: bool) -> tuple[Trial, Outcome]:
@@ -69,6 +77,8 @@ def _build_and_run(as_given: Trial, first: bool) -> tuple[Trial, Outcome]:
     trial = gaps.without_randomness(as_given)
     if first:
         prefetch_unfused(trial)
+        if ENVELOPE_FACTOR * trial.expected.summed_rounding > WANTED_REACH:
+            prefetch_stretches(trial)
     with trial.expected.meanwhile(envelope=first and bool(trial.engine.gpu)):
         outcome = trial.attempt()
     if not outcome.failed or trial is as_given or invalid_node(trial):
@@ -78,18 +88,19 @@ def _build_and_run(as_given: Trial, first: bool) -> tuple[Trial, Outcome]:
     return as_given, own
 
 
-def _repeated(trial: Trial, seen: Observation, first: bool) -> tuple[Observation, Rate | None]:
+def _repeated(
+    trial: Trial, seen: Observation, first: bool, seconds: float
+) -> tuple[Observation, Rate | None, int]:
     """Runs again, and builds again, for a fault that comes and goes."""
-    rate, rebuilds = None, trial.context.options.rebuilds
-    # On a GPU a run is cheap, and a race may need the larger shapes.
-    if first or seen.symptom or trial.engine.gpu:
-        seen, rate = flaky.repeat_runs(trial, seen)
+    rate, runs, rebuilds = None, 1, trial.context.options.rebuilds
+    if first or seen.symptom or seconds:
+        seen, rate, runs = flaky.repeat_runs(trial, seen, seconds)
     trial.listener.saw(seen.summary)
     if rebuilds is None and seen.symptom and not trial.engine.repeatable_builds:
         rebuilds = REBUILDS_OF_A_MODEL
     if rebuilds and first and not rate and not seen.outcome.failed:
-        return flaky.repeat_builds(trial, seen, rebuilds)
-    return seen, rate
+        seen, rate = flaky.repeat_builds(trial, seen, rebuilds)
+    return seen, rate, runs
 
 
 def _halved_race(model: WholeModel, setup: Setup, trial: Trial) -> Setup | None:

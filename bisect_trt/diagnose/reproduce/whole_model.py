@@ -71,10 +71,13 @@ class WholeModel:
 
     def accepts(self, trial: Trial, seen: Observation) -> bool | None:
         """By the user's own tolerance or judge, if there is one."""
-        if (judge := self.problem.judge) is None or seen.outcome.failed:
-            return None
+        judged = self.problem.judge is not None and not seen.outcome.failed
+        return not self.missed(trial, seen) if judged else None
+
+    def missed(self, trial: Trial, seen: Observation) -> list[str]:
+        judge = self.problem.judge
         right = trial.expected.values(n for n in seen.comparisons if n in trial.graph.outputs)
-        return all(judge(name, value, seen.tensors[name]) for name, value in right.items())
+        return [n for n, value in right.items() if judge and not judge(n, value, seen.tensors[n])]
 
     @property
     def origin(self) -> Sample:

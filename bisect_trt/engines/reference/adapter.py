@@ -9,6 +9,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import onnx
 import onnxruntime as ort
 
@@ -19,7 +20,7 @@ from bisect_trt.engines.worker import wire
 from bisect_trt.engines.worker.serve import Channel
 from bisect_trt.experiment import BuildConfig, Experiment
 from bisect_trt.graph.index import Graph
-from bisect_trt.numerics.evaluation import Question
+from bisect_trt.numerics.evaluation import Question, Rounding
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 
@@ -52,16 +53,30 @@ class Adapter:
             config=BuildConfig(precision=request["precision"]),
             widened=frozenset(request["widened"]),
         )
-        result = self.interpreters[path](experiment, Question(**request["question"]))
-        flips = {n: e.flips for n, e in result.envelopes.items() if e.flips is not None}
+        asked = request["question"]
+        question = Question(**{**asked, "rounding": Rounding(**asked["rounding"])})
+        result = self.interpreters[path](experiment, question)
+        arrays: dict[str, np.ndarray] = {}
+        envelopes = {name: _plain(each, arrays) for name, each in result.envelopes.items()}
         return {
             "tensors": wire.write(request["out"], result.tensors),
-            "flips": wire.write(request["out"] + ".flips", flips),
-            "envelopes": {n: {**vars(e), "flips": None} for n, e in result.envelopes.items()},
+            "envelopes": envelopes,
+            "arrays": wire.write(request["out"] + ".arrays", arrays),
             "facts": {name: list(vars(fact).values()) for name, fact in result.facts.items()},
             "gaps": {name: dataclasses.astuple(gap) for name, gap in result.gaps.items()},
             "substituted": result.substituted,
+            "runs": [wire.write(f"{request['out']}.{n}", run) for n, run in enumerate(result.runs)],
         }
+
+
+def _plain(value: Any, arrays: dict[str, np.ndarray]) -> Any:
+    """For JSON. An array goes into `arrays`, and its key stands in for it."""
+    if isinstance(value, np.ndarray):
+        arrays[key := str(len(arrays))] = value
+        return key
+    if dataclasses.is_dataclass(value):
+        return {name: _plain(field, arrays) for name, field in vars(value).items()}
+    return value
 
 
 def _keep_freed_memory() -> None:

@@ -17,6 +17,7 @@ from bisect_trt.experiment import Experiment
 from bisect_trt.graph.index import Graph
 from bisect_trt.numerics.envelope import Envelope
 from bisect_trt.numerics.evaluation import Evaluation, Fact, Gap, Question, Reference
+from bisect_trt.numerics.ranking import Ranking
 
 
 class RemoteReference:
@@ -86,19 +87,26 @@ class RemoteReference:
 
 
 def _decode(result: dict[str, Any]) -> Evaluation:
-    flips = read_tensors(result["flips"])
+    arrays = read_tensors(result["arrays"])
+
+    def restored(fields: dict[str, Any]) -> dict[str, Any]:
+        return {
+            name: Ranking(**restored(value))
+            if isinstance(value, dict)
+            else arrays.get(value, value)
+            for name, value in fields.items()
+        }
+
     return Evaluation(
         tensors=read_tensors(result["tensors"]),
-        envelopes={
-            name: Envelope(**{**fields, "flips": flips.get(name)})
-            for name, fields in result["envelopes"].items()
-        },
+        envelopes={name: Envelope(**restored(each)) for name, each in result["envelopes"].items()},
         facts={
             name: Fact(tuple(shape), dtype, None if values is None else tuple(values), *rest)
             for name, (shape, dtype, values, *rest) in result["facts"].items()
         },
         gaps={name: Gap(*fields) for name, fields in result["gaps"].items()},
         substituted=tuple(result["substituted"]),
+        runs=[read_tensors(run) for run in result["runs"]],
     )
 
 

@@ -19,6 +19,7 @@ from .gpu import describe_gpu
 from .provider_options import CLASSIC, RTX_LACKS, provider_options
 from .serve import Channel, EngineError
 from .stopwatch import seconds_a_run
+from .tally import Tally
 from .timing_cache import TimingCache
 
 _RTX_PLUGIN = "onnxruntime_ep_nv_tensorrt_rtx"
@@ -97,6 +98,20 @@ class Adapter:
         names = [described.name for described in self.session.get_outputs()]
         if any(isinstance(value, wire.Raw) for value in feeds.values()):
             raise TypeError("ONNX Runtime's Python interface takes no BF16 or FP8 tensors")
+        first = self._infer(names, feeds)
+        reply: dict[str, Any] = {}
+        if self.profiling:
+            reply["elsewhere"] = self._nodes_run_elsewhere()
+            self._keep_timing_cache()  # For a part with dynamic shapes, the first run builds.
+        tally = Tally(request["runs"], request["seconds"], first)
+        while tally.left:
+            tally.add(self._infer(names, feeds))
+        reply.update(tally.reply(request["out"]))
+        if request["timed"]:
+            reply["latency"] = seconds_a_run(lambda: self.session.run(names, feeds))
+        return reply
+
+    def _infer(self, names: list[str], feeds: dict[str, Any]) -> dict[str, Any]:
         try:
             values = self.session.run(names, feeds)
         except Exception as error:
@@ -108,13 +123,7 @@ class Adapter:
             if described.type == "tensor(float8e4m3fn)":  # It comes back as its bits.
                 bits = outputs[described.name]
                 outputs[described.name] = wire.Raw(bits, "float8_e4m3fn", bits.shape)
-        reply: dict[str, Any] = {"tensors": wire.write(request["out"], outputs)}
-        if self.profiling:
-            reply["elsewhere"] = self._nodes_run_elsewhere()
-            self._keep_timing_cache()  # For a part with dynamic shapes, the first run builds.
-        if request["timed"]:
-            reply["latency"] = seconds_a_run(lambda: self.session.run(names, feeds))
-        return reply
+        return outputs
 
     def _find_provider(self) -> None:
         try:

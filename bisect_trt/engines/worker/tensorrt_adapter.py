@@ -14,11 +14,12 @@ from typing import Any
 
 import numpy as np
 
-from . import wire
+from . import back_to_back, wire
 from .gpu import describe_gpu
 from .kernel_cache import KernelCache
 from .serve import Channel, EngineError
 from .stopwatch import seconds_a_run
+from .tally import Tally
 from .timing_cache import TimingCache
 
 _NUMPY_NAMES = {
@@ -118,25 +119,28 @@ class Adapter:
             for name, tensor in wire.read(request["feeds"]).items()
         }
 
-        def infer() -> dict[str, Any]:
+        def infer() -> dict[str, wire.Raw]:
             # Raw buffers, since Polygraphy cannot return BF16 or FP8 as NumPy.
-            return self._attempt(
+            results = self._attempt(
                 self.runner.infer, feeds, check_inputs=False, return_raw_buffers=True
             )
-
-        with wire.Writer(request["out"] + ".unfused") as unfused:
-            if self.unfused:
-                self.listener = self._listen(unfused, request["unfused_bytes"])
-            outputs = {
+            return {
                 name: wire.Raw(
                     np.asarray(raw.array),
                     _dtype_name(self.engine.get_tensor_dtype(name)),
                     tuple(raw.shape),
                 )
-                for name, raw in infer().items()
+                for name, raw in results.items()
                 if isinstance(raw, FormattedArray)
             }
-        reply = {"tensors": wire.write(request["out"], outputs), "unfused": unfused.manifest}
+
+        with wire.Writer(request["out"] + ".unfused") as unfused:
+            if self.unfused:
+                self.listener = self._listen(unfused, request["unfused_bytes"])
+            tally = Tally(request["runs"], request["seconds"], infer())
+            if tally.left:
+                self._attempt(back_to_back.repeat, self.runner, infer, tally)
+        reply = {**tally.reply(request["out"]), "unfused": unfused.manifest}
         return {**reply, "latency": self._latency() if request["timed"] else None}
 
     def _latency(self) -> float | None:

@@ -17,10 +17,19 @@ EXACT_OPS = frozenset(
     Pad ReduceMax ReduceMin Relu Reshape ReverseSequence Slice SpaceToDepth Split
     Squeeze Tile TopK Transpose Trilu Unsqueeze Where""".split()
 )
-# These round what they read as well: tensor cores do, and so does each step of a recurrence.
-ROUNDS_INPUTS = frozenset(
-    """Attention Conv ConvTranspose DeformConv Einsum GRU Gemm If LSTM Loop MatMul RNN
-    Scan""".split()
+# Tensor cores round what these read. Each is held to the probe of the operator that it maps to.
+PRODUCTS = {
+    **dict.fromkeys("Einsum Gemm MatMul".split(), "MatMul"),
+    **dict.fromkeys("Conv ConvTranspose".split(), "Conv"),
+}
+# These may hide a matrix product, so they round what they read and what they give.
+HOLD_PRODUCTS = frozenset("Attention DeformConv GRU LSTM RNN".split())
+# An engine computes these as plainly as the operators that are probed. Others are trusted less.
+ORDINARY_OPS = frozenset(
+    """Add AveragePool BatchNormalization Cast DequantizeLinear Div Elu Erf Exp GlobalAveragePool
+    GroupNormalization HardSigmoid HardSwish InstanceNormalization LayerNormalization LeakyRelu
+    Log LogSoftmax Mean Mul PRelu Pow RMSNormalization Reciprocal ReduceL2 ReduceMean ReduceSum
+    Resize Sigmoid Softmax Softplus Sqrt Sub Sum Tanh Gelu Ceil Floor Round Sign""".split()
 )
 _RANKING_INPUT = {"ArgMax": 0, "ArgMin": 0, "Hardmax": 0, "TopK": 0, "NonMaxSuppression": 1}
 _THRESHOLD_OPS = frozenset(
@@ -35,7 +44,20 @@ def decides(node: onnx.NodeProto, result: object) -> bool:
         return isinstance(result, np.ndarray) and not (
             is_float(result.dtype) and result.dtype.itemsize > 1
         )
-    return node.op_type in _THRESHOLD_OPS or node.op_type in _RANKING_INPUT
+    return may_decide(node)
+
+
+def may_decide(node: onnx.NodeProto) -> bool:
+    return node.op_type in (*_THRESHOLD_OPS, *_RANKING_INPUT, "Cast")
+
+
+def rows_picked(node: onnx.NodeProto, results: Sequence[np.ndarray]) -> set[int]:
+    """How many rows a ranking picks. Zero stands for a label, and nothing for any other node."""
+    if node.op_type == "TopK":
+        return {results[0].shape[next((a.i for a in node.attribute if a.name == "axis"), -1)]}
+    if node.op_type == "NonMaxSuppression":
+        return {len(results[0])}
+    return {0} if node.op_type in _RANKING_INPUT else set()
 
 
 def push(

@@ -1,0 +1,89 @@
+"""Chooses where one stretch ends and the next begins: where an engine seldom fuses across."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection, Mapping
+
+from onnx import TensorProto
+
+from bisect_trt.graph.index import Graph, bodies
+from bisect_trt.graph.types import LOW_FLOATS
+from bisect_trt.numerics import noise
+from bisect_trt.numerics.evaluation import Fact
+
+_LONGEST_STRETCH = 16  # Of nodes that round, one after another. Longer than any norm's formula.
+_FLOATS = LOW_FLOATS | {TensorProto.FLOAT}
+_PICKS = frozenset({TensorProto.INT32, TensorProto.INT64, TensorProto.BOOL})
+_NO_NEAR_TIE = frozenset({"Equal", "Sign"})  # On floats these look for a mask or a zero.
+_HIDING = frozenset({"Concat", "Sigmoid", "Softmax"})  # Near an output, these drown a small value.
+
+
+def handovers(graph: Graph, nodes: Collection[int]) -> dict[str, bool]:
+    """In order, each with whether a decision reads or makes it, which makes it the last to go.
+
+    A stretch holds about one matrix product with all that is fused to it. Attention stays whole.
+    """
+    order = sorted(set(nodes) - graph.derived)
+    products = {index for index in order if _is_product(graph, index)}
+    deciding = {index for index in order if _decides(graph, index)}
+    last = set(order) - graph.ancestors(graph.read_by(products))
+    hiding = {index for index in last if graph.nodes[index].op_type in _HIDING}
+    chosen: dict[str, bool] = {}
+    depths: dict[str, int] = {}  # How many nodes have rounded a tensor since the last handover.
+    attention: set[str] = set()
+    for index in order:
+        op_type, reads = graph.nodes[index].op_type, graph.reads[index]
+        moves = op_type in noise.EXACT_OPS or index in graph.quantizers
+        depth = max((depths.get(name, 0) for name in reads), default=0) + (not moves)
+        if op_type == "Softmax" or ((moves or op_type == "Cast") and attention.intersection(reads)):
+            attention.update(graph.writes[index])
+        joins = op_type in ("Add", "Sum") and sum(not graph.is_derived(n) for n in reads) > 1
+        for name in graph.writes[index]:
+            readers, element = set(graph.consumers.get(name, ())), graph.element_type(name)
+            picked = index in deciding and element in _FLOATS | _PICKS
+            decisive = picked or not deciding.isdisjoint(readers)
+            wanted = decisive or depth >= _LONGEST_STRETCH or not hiding.isdisjoint(readers)
+            wanted |= not products.isdisjoint(readers) and name not in attention
+            wanted |= joins and len(readers) > 1
+            if wanted and graph.can_mark(name) and (picked or (depth and element in _FLOATS)):
+                chosen[name] = decisive
+            else:
+                depths[name] = depth
+    return chosen
+
+
+def that_fit(
+    chosen: Mapping[str, bool], facts: Mapping[str, Fact], most: int, most_bytes: int
+) -> list[str]:
+    """Thins them out evenly. Those of decisions go only once they are too many by themselves."""
+
+    def fit(names: list[str]) -> bool:
+        size = 4 * sum(math.prod(facts[name].shape) for name in names)
+        return len(names) <= most and size <= most_bytes
+
+    known = [name for name in chosen if name in facts]
+    kept = [name for name in known if chosen[name]]
+    kept = kept if fit(kept) else []
+    others, share = [name for name in known if name not in set(kept)], 1.0
+    while not fit(names := kept + _evenly(others, int(share * len(others)))):
+        share *= 0.9
+    return names
+
+
+def _evenly(names: list[str], count: int) -> list[str]:
+    return [names[(place + 1) * len(names) // count - 1] for place in range(count)]
+
+
+def _is_product(graph: Graph, index: int) -> bool:
+    node = graph.nodes[index]
+    return node.op_type in (*noise.PRODUCTS, *noise.HOLD_PRODUCTS) or any(bodies(node))
+
+
+def _decides(graph: Graph, index: int) -> bool:
+    node = graph.nodes[index]
+    if not noise.may_decide(node) or node.op_type in _NO_NEAR_TIE:
+        return False
+    made = graph.element_type(graph.writes[index][0])
+    to_float = node.op_type == "Cast" and made in (*_FLOATS, TensorProto.DOUBLE)
+    return not to_float and any(graph.element_type(name) in _FLOATS for name in graph.reads[index])

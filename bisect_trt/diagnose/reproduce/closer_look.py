@@ -1,0 +1,145 @@
+"""When no output is wrong: how small a fault they rule out, and a check of the stretches if need be."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from bisect_trt import thresholds
+from bisect_trt.diagnose.explain import notes
+from bisect_trt.diagnose.locate.locator import stretch_leads
+from bisect_trt.diagnose.locate.stretches import Stretches, check_stretches
+from bisect_trt.diagnose.reduce.isolate import isolate
+from bisect_trt.diagnose.reproduce.observe import Reproduction
+from bisect_trt.errors import InconclusiveError
+from bisect_trt.experiment import Form
+from bisect_trt.numerics.compare import Comparison
+from bisect_trt.numerics.rounding import is_float
+from bisect_trt.trial import Observation, Trial
+from bisect_trt.trial.expected import Strict
+
+_MOST_WARNINGS = 3
+
+
+@dataclass(frozen=True, eq=False)
+class CloserLook:
+    """What the stretches show of one sample."""
+
+    seen: Reproduction
+    stretches: Stretches | None
+    by_rounding: bool = False  # The rounded reference misses the user's criterion too.
+
+    def suspect(self) -> tuple[Trial, Observation] | None:
+        """The trial with its outputs held strictly, if there is cause to and that shows a symptom."""
+        seen, judge = self.seen, self.seen.model.problem.judge
+        missed = seen.acceptable is False and not self.by_rounding
+        if not (faulty := bool(self.stretches and self.stretches.wrong)) and not missed:
+            return None
+        strict = Strict(seen.trial.outputs, judge if missed and faulty else None)
+        trial = seen.trial.but(form=Form.COPY).held_to(strict)
+        observation = trial.judge(seen.observation.outcome)
+        return (trial, observation) if observation.symptom else None
+
+    @property
+    def vouched(self) -> set[str]:
+        """Outputs that the marked build gives alike, with every stretch right on the way."""
+        if not (self.stretches and self.stretches.right):
+            return set()
+        plain, marked = self.seen.observation.outcome.tensors, self.stretches.outcome.tensors
+        between = self.seen.trial.expected.between
+        return {n for n in self.seen.unjudged if between(n, plain[n], marked[n]).right}
+
+
+def reach_of_outputs(seen: Reproduction) -> float:
+    """The error of one node from which they would be wrong. Its rounding is diluted as it is."""
+    trial, found = seen.trial, seen.observation.comparisons
+    inner = thresholds.ENVELOPE_FACTOR * trial.expected.summed_rounding
+    exact = {name for name in found if not is_float(seen.observation.tensors[name].dtype)}
+    reaches = (0.0 if name in exact and not inner else found[name].reach for name in found)
+    return max(inner, *reaches, 0.0)
+
+
+def look_closer(seen: list[Reproduction]) -> list[CloserLook]:
+    """At every sample that is in doubt, or else at the one that is furthest off."""
+    ran = [each for each in seen if each.observation.comparisons]
+    missed = [each for each in ran if each.acceptable is False][:1]
+    doubtful = missed or [each for each in ran if each.unjudged]
+    blind = [
+        each
+        for each in ran
+        if each.acceptable is None and reach_of_outputs(each) > thresholds.WANTED_REACH
+    ]
+    return [_look(each) for each in doubtful or sorted(blind, key=_clearly_further_off)[:1]]
+
+
+def _look(seen: Reproduction) -> CloserLook:
+    trial, judge = seen.trial, seen.model.problem.judge
+    trial.listener.step("stretches")
+    try:
+        stretches = check_stretches(trial, trial.outputs)
+    except InconclusiveError as stop:  # The outputs have been compared, and that stands.
+        trial.listener.warn(notes.stretches_unchecked(stop.problem))
+        stretches = None
+    if stretches and stretches.outcome.failed:
+        trial.listener.warn(notes.stretches_unchecked(notes.marks_fail(stretches.outcome)))
+    elif stretches:
+        trial.listener.saw(notes.stretches_seen(stretches.ends))
+    if judge is None or seen.acceptable:
+        return CloserLook(seen, stretches)
+    return CloserLook(seen, stretches, trial.expected.rounding_misses(judge))
+
+
+def tell_of(look: CloserLook) -> None:
+    """What the stretches show, where it is no finding."""
+    if not (stretches := look.stretches) or not stretches.ends:
+        return
+    trial, seen = stretches.trial.but(form=Form.COPY), look.seen.observation
+    for end in stretches.wrong[:_MOST_WARNINGS]:
+        nodes, found = stretches.nodes(end) - trial.graph.derived, stretches.ends[end]
+        leads = stretch_leads(trial, stretches, end)
+        try:
+            cut = next(filter(None, (isolate(trial, lead, (), (), ()) for lead in leads)), None)
+        except InconclusiveError:
+            cut = None
+        if cut:
+            nodes, found = cut.part.nodes, cut.observation.comparisons[end := cut.target]
+        trial.listener.warn(notes.wrong_stretch(trial.names(nodes), end, found, cut is not None))
+    if rest := stretches.wrong[_MOST_WARNINGS:]:
+        trial.listener.warn(notes.more_wrong_stretches(rest))
+    if not stretches.right:
+        return
+    for name in _better_when_marked(seen, stretches):
+        trial.listener.warn(notes.better_when_marked(name, seen.comparisons[name]))
+    if seen.doubtful:
+        trial.listener.note(notes.rounding_grows(len(stretches.ends), *_growth(stretches)))
+
+
+def _clearly_further_off(seen: Reproduction) -> float:
+    """For sorting. Healthy samples differ a little, and then the user's first is the cheapest."""
+    return -math.floor(4 * seen.observation.severity[1])
+
+
+def _better_when_marked(seen: Observation, stretches: Stretches) -> Iterator[str]:
+    """A faint fault in a fusion that the marks undo shows in no stretch, but only in this way."""
+    trial, factor = stretches.trial, thresholds.TELLING_FACTOR
+    for name, right in trial.expected.values(seen.comparisons).items():
+        plain = seen.comparisons[name]
+        if is_float(right.dtype) and plain.error > factor * plain.noise:
+            marked = trial.expected.between(name, right, stretches.outcome.tensors[name])
+            yield from [name] * (plain.error > factor * marked.error)
+
+
+def _growth(stretches: Stretches) -> tuple[str, float, Comparison]:
+    """The end at which the error against the reference grows most, and that before and there."""
+    trial, graph, own = stretches.trial, stretches.trial.graph, stretches.outcome.tensors
+    right = trial.expected.values(stretches.ends)
+    errors = {name: trial.expected.between(name, value, own[name]) for name, value in right.items()}
+    sizes = {name: min(found.error, 1.0) for name, found in errors.items()}
+
+    def before(end: str) -> float:
+        read = graph.read_by(stretches.nodes(end))
+        return max((sizes.get(name, 0.0) for name in read), default=0.0)
+
+    end = max(sizes, key=lambda name: sizes[name] - before(name))
+    return end, before(end), errors[end]

@@ -1,0 +1,186 @@
+"""Runs one node again for each perturbed run: rounded as the engine may, or with ties pushed."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import onnx
+
+from bisect_trt.engines.reference import bodies as inside
+from bisect_trt.engines.reference.kernels import Kernel
+from bisect_trt.graph.index import Graph, all_nodes, bodies
+from bisect_trt.graph.types import LOW_FLOATS, PRECISION_TYPES, numpy_type
+from bisect_trt.numerics import noise
+from bisect_trt.numerics.evaluation import Question
+from bisect_trt.numerics.rounding import MANTISSA_BITS, jitter, round_mantissa
+
+LOST = object()  # A perturbed run could not compute this.
+_LARGE_WEIGHT = 1 << 20
+_ROUNDINGS_OF_A_LARGE_WEIGHT = 3  # The runs share them, since each costs a pass over the weight.
+_PUSHED_BITS = 3  # Ties in a body cannot be pushed one by one, so it rounds eight times as hard.
+Lanes = list[Any]
+
+
+@dataclass(frozen=True)
+class Formats:
+    """How many bits the candidate keeps of each tensor that a node reads or writes."""
+
+    graph: Graph
+    retyped: Mapping[str, int]  # The nodes that compute in another type than the model's.
+    precision: str
+    float32_bits: int
+    question: Question
+
+    def type_of(self, index: int, tensor: str) -> int:
+        return self.retyped.get(self.graph.nodes[index].name) or self.graph.element_type(tensor)
+
+    def bits(self, index: int, tensor: str, probed: int) -> int:
+        element = self.type_of(index, tensor)
+        if any(bodies(self.graph.nodes[index])) and self.precision:
+            element = PRECISION_TYPES[self.precision]
+        own = MANTISSA_BITS[numpy_type(element).name] if element in LOW_FLOATS else 23
+        return min(own, max(self.float32_bits, probed))
+
+    def of_input(self, index: int, name: str, lanes: Lanes) -> int:
+        """Zero where the node reads the tensor as it is."""
+        node = self.graph.nodes[index]
+        is_size = node.op_type in ("Resize", "Upsample") and name != node.input[0]
+        if not is_wide_float(lanes[0]) or is_size:
+            return 0
+        lowered = self.retyped.get(node.name) in LOW_FLOATS and len(lanes) == 1
+        product = node.op_type in noise.PRODUCTS or node.op_type in noise.HOLD_PRODUCTS
+        return self.bits(index, name, self.question.rounding.operands) if lowered or product else 0
+
+    def of_output(self, index: int, name: str, exact: Any) -> int:
+        node = self.graph.nodes[index]
+        if not is_wide_float(exact) or node.op_type in noise.EXACT_OPS or any(bodies(node)):
+            return 0
+        product = node.op_type in noise.PRODUCTS
+        if self.type_of(index, name) not in LOW_FLOATS and not product:
+            # Sizes, positions and indices are often computed in FP32, and there they are exact.
+            if index in self.graph.derived or node.op_type == "Cast" or is_integral(exact):
+                return 0
+        plain = product or node.op_type in noise.ORDINARY_OPS
+        return self.bits(index, name, self.question.rounding.results * plain)
+
+
+def handed_over(formats: Formats, name: str, value: Any) -> Lanes:
+    """A fused reader may have had more digits than the engine gave out."""
+    if not is_wide_float(value) or is_integral(value):
+        return [value]
+    index, question = formats.graph.producer[name], formats.question
+    bits = formats.bits(index, name, question.rounding.results)
+    return [value, *(jitter(value, bits, index + run) for run in range(question.rounded_runs))]
+
+
+def perturbed_runs(
+    formats: Formats, index: int, kernel: Kernel, inputs: list[Lanes], exact: list[Any]
+) -> list[list[Any]]:
+    """The node's results in each rounded run, and then in two pushed runs if there are any."""
+    graph, trials = formats.graph, formats.question.rounded_runs
+    node, reads = graph.nodes[index], graph.reads[index]
+    input_bits = [formats.of_input(index, *pair) for pair in zip(reads, inputs, strict=True)]
+    output_bits = [
+        formats.of_output(index, *pair) for pair in zip(graph.writes[index], exact, strict=True)
+    ]
+    varied = any(len(lanes) > 1 for lanes in inputs) or any(input_bits)
+    if not varied and not any(output_bits):
+        return []
+    truncating = noise.PRODUCTS.get(node.op_type) in formats.question.rounding.truncating
+    shared: dict[int, tuple[int, np.ndarray]] = {}
+
+    def rounded(value: Any, bits: int, run: int, slot: int, cut: bool = False) -> Any:
+        if not bits or not isinstance(value, np.ndarray):
+            return value
+        seed = (index * 64 + run) * 16 + slot if run > 1 else None
+        return round_mantissa(value, bits, seed, truncate=cut and run == 2)
+
+    def operand(slot: int, value: Any, run: int) -> Any:
+        cut = truncating and formats.type_of(index, reads[slot]) not in LOW_FLOATS
+        if len(inputs[slot]) > 1 or getattr(value, "size", 0) <= _LARGE_WEIGHT:
+            return rounded(value, input_bits[slot], run, slot, cut)
+        run = min(run, _ROUNDINGS_OF_A_LARGE_WEIGHT)
+        if slot not in shared or shared[slot][0] != run:
+            shared[slot] = run, rounded(value, input_bits[slot], run, slot, cut)
+        return shared[slot][1]
+
+    deciding = varied and noise.decides(node, exact[0])
+    runs, read = [], []
+    for run in range(1, trials + 1):
+        values = [operand(slot, value, run) for slot, value in enumerate(lane(inputs, run))]
+        read += [values] * deciding
+        results = attempt(kernel, values, len(exact)) if varied else exact
+        pairs = enumerate(zip(results, output_bits, strict=True), 8)
+        runs.append([rounded(value, bits, run, slot) for slot, (value, bits) in pairs])
+    if deciding or any(len(lanes) > trials + 1 for lanes in inputs):
+        for number, sign in ((trials + 1, 1), (trials + 2, -1)):
+            values = lane(inputs, number)
+            for slot, value in enumerate(values if deciding else ()):
+                if _like(value, inputs[slot][0]):
+                    others = [run[slot] for run in read if _like(run[slot], value)]
+                    if np.any(shift := noise.push(node, slot, inputs[slot][0], others)):
+                        values[slot] = np.asarray(value + sign * shift, value.dtype)
+            runs.append(attempt(kernel, values, len(exact)))
+    return runs
+
+
+def runs_of_bodies(
+    formats: Formats,
+    index: int,
+    node: onnx.NodeProto,
+    run: Callable[[onnx.NodeProto, Mapping[str, Any]], list[Any]],
+    inputs: list[Lanes],
+) -> list[list[Any]]:
+    """The same for an If, Loop or Scan. `run` computes a node from values by name."""
+    graph, question = formats.graph, formats.question
+    reads, trials = graph.reads[index], question.rounded_runs
+    rounding = inside.with_rounding(
+        node, dict(zip(reads, lane(inputs, 0), strict=True)), graph.model
+    )
+    operands, results = (
+        min(formats.bits(index, name, probed) for name in (*reads, *graph.writes[index]))
+        for probed in (question.rounding.operands, question.rounding.results)
+    )
+    decides = any(noise.may_decide(inner) for inner in all_nodes([node]))
+    pushed = decides or any(len(lanes) > trials + 1 for lanes in inputs)
+    runs = []
+    for number in range(1, trials + 1 + 2 * pushed):
+        fewer = _PUSHED_BITS * (number > trials)
+        given = dict(zip(reads, lane(inputs, number), strict=True))
+        given.update(inside.settings(operands - fewer, results - fewer, number))
+        runs.append(run(rounding if decides or not fewer else node, given))
+    return runs
+
+
+def lane(inputs: Sequence[Lanes], number: int) -> list[Any]:
+    return [lanes[number] if number < len(lanes) else lanes[0] for lanes in inputs]
+
+
+def attempt(kernel: Kernel, values: Sequence[Any], count: int) -> list[Any]:
+    if not any(value is LOST for value in values):
+        with contextlib.suppress(Exception):
+            return [widen(result) for result in kernel(values)]
+    return [LOST] * count
+
+
+def widen(value: Any) -> Any:
+    if isinstance(value, np.ndarray) and value.dtype.kind == "U":
+        return value.astype(object)
+    narrow = isinstance(value, np.ndarray) and value.dtype.name in MANTISSA_BITS
+    return value.astype(np.float32) if narrow else value
+
+
+def is_wide_float(value: Any) -> bool:
+    return isinstance(value, np.ndarray) and value.dtype.char in "fd"
+
+
+def is_integral(array: np.ndarray) -> bool:
+    return all((part == np.rint(part)).all() for part in (array.reshape(-1)[:8], array))
+
+
+def _like(value: Any, other: Any) -> bool:
+    return isinstance(value, np.ndarray) and value.shape == getattr(other, "shape", None)

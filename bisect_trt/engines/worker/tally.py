@@ -1,0 +1,88 @@
+"""Counts the different results of many runs of one engine, where the engine is."""
+
+from __future__ import annotations
+
+import time
+from typing import Any, Mapping
+
+import numpy as np
+
+from . import wire
+
+_MOST_KEPT = 6
+_KEPT_BYTES = 1 << 28
+
+
+class Tally:
+    """Keeps the first result, the next few that differ, and the one farthest from the first."""
+
+    def __init__(self, runs: int, seconds: float, first: Mapping[str, Any]) -> None:
+        self.runs = 1
+        self._least, self._began, self._seconds = runs, time.perf_counter(), seconds
+        size = sum(_array(value).nbytes for value in first.values())
+        self._room = min(_KEPT_BYTES // max(size, 1), _MOST_KEPT)
+        self.results: list[Mapping[str, Any]] = [_copy(first) if runs > 1 or seconds else first]
+        self.counts = [1]  # Runs whose result was not kept are in none of these.
+        self._farthest = -1.0
+
+    @property
+    def left(self) -> int:
+        """About how many more runs are wanted."""
+        spent = time.perf_counter() - self._began
+        in_time = (self._seconds - spent) * self.runs / max(spent, 1e-9)
+        return max(self._least - self.runs, min(int(in_time), self.runs), 0)
+
+    def add(self, result: Mapping[str, Any]) -> None:
+        self.runs += 1
+        for place, kept in enumerate(self.results):
+            if all(_same(value, result[name]) for name, value in kept.items()):
+                self.counts[place] += 1
+                return
+        if len(self.results) > self._room:
+            apart = max(_apart(value, result[name]) for name, value in self.results[0].items())
+            if apart <= self._farthest:
+                return
+            self._farthest = apart
+            del self.results[self._room + 1 :], self.counts[self._room + 1 :]
+        self.results.append(_copy(result))
+        self.counts.append(1)
+
+    def reply(self, path: str) -> dict[str, Any]:
+        names = ["tensors", *(f"other {number}" for number in range(1, len(self.results)))]
+        written = {n: wire.write(f"{path}.{n}", each) for n, each in zip(names, self.results)}
+        return {**written, "counts": self.counts, "runs": self.runs}
+
+
+def _array(value: Any) -> np.ndarray:
+    if not isinstance(value, wire.Raw):
+        return np.asarray(value)
+    return value.data.view(wire.numpy_dtype(value.dtype) or np.uint8)
+
+
+def _copy(result: Mapping[str, Any]) -> dict[str, Any]:
+    return {
+        name: value._replace(data=value.data.copy())
+        if isinstance(value, wire.Raw)
+        else value.copy()
+        for name, value in result.items()
+    }
+
+
+def _same(one: Any, other: Any) -> bool:
+    if one.shape != other.shape or _array(one).dtype.kind in "OU":
+        return np.array_equal(one.shape, other.shape) and np.array_equal(one, other)
+    return _array(one).tobytes() == _array(other).tobytes()
+
+
+def _apart(one: Any, other: Any) -> float:
+    """Roughly: it only picks the run that the reference then judges."""
+    if one.shape != other.shape:
+        return float("inf")
+    first, again = _array(one), _array(other)
+    if first.dtype.kind != "f":
+        return float(np.count_nonzero(first != again)) / max(first.size, 1)
+    if np.any(np.isfinite(first) != np.isfinite(again)):
+        return float("inf")
+    first, again = (each[np.isfinite(first)].astype(np.float64) for each in (first, again))
+    scale = np.abs(first) + (np.median(np.abs(first)) if first.size else 0) + 1e-30
+    return float((np.abs(again - first) / scale).max(initial=0))

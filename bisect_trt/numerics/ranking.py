@@ -1,0 +1,120 @@
+"""Rows that TopK or NonMaxSuppression picked. Where scores nearly tie, they are a set."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from bisect_trt.numerics.rounding import is_float
+from bisect_trt.thresholds import BLIND_ERROR, STRANGER_DISTANCE
+
+_MOST_PAIRS = 1 << 26
+
+
+@dataclass(frozen=True, eq=False)
+class Ranking:
+    """How rounding reorders the rows of a tensor along one axis, in each batch before that axis."""
+
+    axis: int
+    movable: np.ndarray  # For each batch and row, whether some run had another row there.
+    window: int  # How many places a row may move.
+    replaced: int  # How many rows of a batch may drop out, or come in.
+
+    def in_order(self, reference: np.ndarray, actual: np.ndarray) -> np.ndarray:
+        """`actual` in the reference's order, with the reference's rows for those that dropped out.
+
+        It stays as it is where that would take more than rounding does.
+        """
+        if not _alike(reference, actual, self.axis):
+            return actual
+        expected, got = _rows(reference, self.axis), _rows(actual, self.axis)
+        surplus = got.shape[1] - expected.shape[1]
+        allowed = min(self.replaced, math.ceil(BLIND_ERROR * expected.shape[1]))
+        if abs(surplus) > allowed:
+            return actual
+        with np.errstate(all="ignore"):
+            ordered = expected.astype(actual.dtype)
+        for batch, movable in enumerate(self.movable):
+            free = movable | bool(surplus)
+            partners, strange = _pair(expected[batch], got[batch], free, self.window + abs(surplus))
+            if np.count_nonzero(partners < 0) > allowed:
+                return actual
+            dropped = np.argsort(-strange, kind="stable")[:allowed]
+            partners[dropped[strange[dropped] > 0]] = -1
+            ordered[batch, partners >= 0] = got[batch, partners[partners >= 0]]
+        return ordered.reshape(reference.shape)
+
+
+def learn_ranking(
+    reference: np.ndarray, runs: Sequence[np.ndarray], counts: Collection[int]
+) -> Ranking | None:
+    """From perturbed runs. `counts` are the numbers of rows that rankings above it pick."""
+    shapes = [run.shape for run in runs if run.ndim == reference.ndim]
+    for axis, size in enumerate(reference.shape):
+        varies = any(shape[axis] != size for shape in shapes)
+        small = size * math.prod(reference.shape[: axis + 1]) <= _MOST_PAIRS
+        if size > 1 and reference.size and small and (varies or size in counts):
+            alike = [run for run in runs if _alike(reference, run, axis)]
+            if ranking := _along(axis, reference, alike):
+                return ranking
+    return None
+
+
+def _along(axis: int, reference: np.ndarray, runs: Sequence[np.ndarray]) -> Ranking | None:
+    expected = _rows(reference, axis)
+    movable, places = np.zeros(expected.shape[:2], bool), np.arange(expected.shape[1])
+    window = replaced = 0
+    for got in (_rows(run, axis) for run in runs):
+        surplus = got.shape[1] - len(places)
+        for batch in range(len(expected)):
+            partners, strange = _pair(expected[batch], got[batch], places >= 0, math.inf)
+            movable[batch] |= (partners != places) | (strange > 0)
+            window = max(
+                window, abs(surplus), np.abs(partners - places)[strange == 0].max(initial=0)
+            )
+            replaced = max(replaced, np.count_nonzero(strange) + max(surplus, 0))
+    # With no row that has only moved, nothing shows that this axis is ranked.
+    return Ranking(axis, movable, 2 * int(window) + 1, int(replaced)) if window else None
+
+
+def _pair(
+    expected: np.ndarray, got: np.ndarray, free: np.ndarray, window: float
+) -> tuple[np.ndarray, np.ndarray]:
+    """Each expected row's partner or -1, closest pairs first, and its distance if a stranger's."""
+    one, other = (
+        np.nan_to_num(rows.astype(np.float64)).clip(-1e9, 1e9) for rows in (expected, got)
+    )
+    partners = np.where(free, -1, np.arange(len(one)))
+    left, right = np.flatnonzero(free), np.setdiff1d(np.arange(len(other)), partners)
+    centre = one.mean(0)
+    ours, theirs = one[left] - centre, other[right] - centre
+    costs = (ours**2).sum(1)[:, None] + (theirs**2).sum(1) - 2 * ours @ theirs.T
+    moves = np.abs(left[:, None] - right)
+    costs += moves * (1e-12 * np.abs(costs).max(initial=0) + 1e-30)  # Equal rows stay in place.
+    costs[moves > window] = np.inf
+    while costs.size and np.isfinite(costs).any():
+        nearest, rows = costs.argmin(1), np.arange(len(left))
+        mutual = (costs.argmin(0)[nearest] == rows) & np.isfinite(costs[rows, nearest])
+        partners[left[mutual]] = right[nearest[mutual]]
+        open_columns = np.setdiff1d(np.arange(len(right)), nearest[mutual])
+        left, right, costs = left[~mutual], right[open_columns], costs[~mutual][:, open_columns]
+
+    apart, paired = np.full(len(one), np.inf), partners >= 0
+    apart[paired] = np.linalg.norm(one[paired] - other[partners[paired]], axis=1)
+    usual = np.median(apart[paired]) if is_float(expected.dtype) and paired.any() else 0.0
+    return partners, np.where(free & (apart > STRANGER_DISTANCE * usual), apart, 0.0)
+
+
+def _rows(tensor: np.ndarray, axis: int) -> np.ndarray:
+    shape = tensor.shape
+    return tensor.reshape(math.prod(shape[:axis]), shape[axis], math.prod(shape[axis + 1 :]))
+
+
+def _alike(one: np.ndarray, other: np.ndarray, axis: int) -> bool:
+    """The same shape, but for the number of rows."""
+    if one.ndim != other.ndim or one.dtype.kind in "OUc":
+        return False
+    return np.array_equal(np.delete(one.shape, axis), np.delete(other.shape, axis))
