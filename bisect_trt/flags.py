@@ -43,6 +43,7 @@ def add_problem_flags(parser: argparse.ArgumentParser, model: str = "the ONNX fi
         **repeated("PATH"),
         help="the interpreter that has the candidate; repeat it to compare versions",
     )
+    add("--via", default="", metavar="COMMAND", help='reaches the candidate, as "ssh jetson"')
 
     add = group("your build (trtexec's spellings work too)")
     add("--trtexec", default="", metavar="LINE", help="your trtexec command line, in quotes")

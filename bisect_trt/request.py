@@ -27,6 +27,7 @@ class Request:
     candidate: str | None = None
     reference: str = "cpu"
     python: Sequence[str] = ()
+    via: str = ""
 
     trtexec: str = ""
     fp16: bool = False

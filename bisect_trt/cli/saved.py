@@ -13,7 +13,7 @@ from bisect_trt.flags import parse_flags
 from bisect_trt.request import Request, flag_of
 
 # A findings file may come from anyone, so what runs code is only taken from the command line.
-_RUN_CODE = ("python", "plugins", "provider_option", "engine", "trtexec")
+_RUN_CODE = ("via", "python", "plugins", "provider_option", "engine", "trtexec")
 
 
 def resume(given: Request) -> tuple[Request, Findings | None]:

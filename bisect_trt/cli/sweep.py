@@ -30,6 +30,7 @@ def register(commands: argparse._SubParsersAction) -> None:
         help="repeatable",
     )
     add("--python", action="append", default=[], metavar="PATH", help="an interpreter; repeatable")
+    add("--via", default="", metavar="COMMAND", help='reaches the candidate, as "ssh jetson"')
     add("--flags", default="", metavar="FLAGS", help="for every run, as --flags='--no-tf32'")
     add("--jobs", type=at_least(1), metavar="N", help="rows at a time (one for each GPU)")
     add("--ray", nargs="?", const="", metavar="ADDRESS", help="run the rows on a Ray cluster")
@@ -50,15 +51,15 @@ def execute(arguments: argparse.Namespace) -> int:
     from bisect_trt.sweep.cluster import run_on_ray
     from bisect_trt.sweep.conduct import Executor, conduct
     from bisect_trt.sweep.local import run_locally
-    from bisect_trt.sweep.plan import read_plan
+    from bisect_trt.sweep.plan import has_via, read_plan
 
-    plan = read_plan(
-        arguments.source, arguments.precision, arguments.python, _split(arguments.flags)
-    )
+    flags = _split(arguments.flags) + [f"--via={arguments.via}"] * bool(arguments.via)
+    plan = read_plan(arguments.source, arguments.precision, arguments.python, flags)
     progress, console = consoles({"--json": arguments.json, "--junit": arguments.junit})
     _check_destinations(arguments.json, arguments.junit)
     earlier = record.load(arguments.compare) if arguments.compare else None
-    executor: Executor = functools.partial(run_locally, at_once=arguments.jobs)
+    at_once = arguments.jobs or (1 if has_via(flags) else None)  # Our GPUs are not those used.
+    executor: Executor = functools.partial(run_locally, at_once=at_once)
     if arguments.ray is not None:
         executor = functools.partial(run_on_ray, address=arguments.ray)
     count = itertools.count(1)

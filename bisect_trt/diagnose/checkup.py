@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from bisect_trt.diagnose.canary import check_engine_works
@@ -12,7 +12,7 @@ from bisect_trt.diagnose.casebook import Casebook
 from bisect_trt.diagnose.equipment import equip
 from bisect_trt.engines.budget import Budget
 from bisect_trt.engines.discovery import INSTALL_TENSORRT, packages_of, tensorrt_flavours
-from bisect_trt.engines.worker.gpu import describe_gpu
+from bisect_trt.engines.via.host import reach
 from bisect_trt.errors import BisectError
 from bisect_trt.experiment import Status
 from bisect_trt.request import Request
@@ -28,9 +28,10 @@ class Check:
     optional: bool = False
 
 
-def checkup(python: str) -> Iterator[Check]:
-    theirs, ours = packages_of(python), packages_of(sys.executable)
-    device = describe_gpu()
+def checkup(python: str | None, via: str = "") -> Iterator[Check]:
+    with reach(via, [python] if python else []) as host:
+        python = python or host.python
+        theirs, ours, device = packages_of(python, host), packages_of(sys.executable), host.gpu()
     if "gpu" in device:
         yield Check("GPU", True, f"{device['gpu']}, with a driver for {device['driver']}")
     else:
@@ -58,19 +59,19 @@ def checkup(python: str) -> Iterator[Check]:
 
     flavours = tensorrt_flavours(theirs)
     if not flavours:
-        yield Check("TensorRT", False, f"not found under {python}. {INSTALL_TENSORRT}")
+        yield Check("TensorRT", False, f"not found under {host.title(python)}. {INSTALL_TENSORRT}")
     for name in flavours:
-        yield _try(name, name, python)
+        yield _try(name, name, python, via=via)
 
 
-def _try(subject: str, candidate: str, python: str, reference: str = "cpu") -> Check:
+def _try(subject: str, candidate: str, python: str, reference: str = "cpu", via: str = "") -> Check:
     budget = Budget(build_timeout=_TINY_MODEL_SECONDS)
     optional = reference == "cuda"
     try:
         request = Request(
             Path(), candidate=candidate, reference=reference, workers=1, no_journal=True
         )
-        with equip(request, budget) as equipment:
+        with equip(replace(request, via=via, python=[python]), budget) as equipment:
             workshop = equipment.workshop(python)
             status = check_engine_works(workshop, None, Casebook(budget))
             version = workshop.bench.engine.info.version

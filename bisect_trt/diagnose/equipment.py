@@ -4,9 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import os
 import platform
-import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -21,11 +19,13 @@ from bisect_trt.engines.candidate import WorkerEngine
 from bisect_trt.engines.capacity import workers_that_fit
 from bisect_trt.engines.custom import Candidate, CustomEngine
 from bisect_trt.engines.discovery import choose_candidate
+from bisect_trt.engines.host import HERE, Host
 from bisect_trt.engines.journal import DEFAULT_BYTES, Journal, default_folder
 from bisect_trt.engines.keys import digest_of
 from bisect_trt.engines.oracle import Bench
 from bisect_trt.engines.reference.remote import RemoteReference
 from bisect_trt.engines.store import Store
+from bisect_trt.engines.via.host import reach
 from bisect_trt.errors import InputError
 from bisect_trt.experiment import EngineInfo
 from bisect_trt.inputs.trtexec import parse_size
@@ -43,25 +43,27 @@ class Equipment:
     log: Path
     budget: Budget
     reference: RemoteReference
+    host: Host
     _stack: contextlib.ExitStack
 
     def workshop(self, python: str | None = None, own: Candidate | None = None) -> Workshop:
         """Starts a candidate. It loads in the background until it is first used."""
         request = self.request
-        python = python or sys.executable
+        python = python or self.host.python
         tactics = Tactics(
             request.strategy == "binary", request.max_marks, rebuilds=request.rebuilds
         )
         # Nothing tells when a user's own engine has changed, so its answers are not journalled.
         bench = Bench(CustomEngine(own), self.budget) if own else self._bench(python)
-        return Workshop(bench, self.reference.bind, self.scratch, tactics, python)
+        host = HERE if own else self.host
+        return Workshop(bench, self.reference.bind, self.scratch, tactics, python, host)
 
     def _bench(self, python: str) -> Bench:
         request = self.request
-        name = choose_candidate(request.candidate, python)
+        name = choose_candidate(request.candidate, python, self.host)
 
         def start() -> WorkerEngine:
-            engine = WorkerEngine(name, python, self.scratch, self.log, self.budget)
+            engine = WorkerEngine(name, python, self.scratch, self.log, self.budget, self.host)
             self._stack.callback(engine.close)
             return engine
 
@@ -80,8 +82,7 @@ class Equipment:
             return digest_of(
                 (info.name, info.version, info.gpu, info.driver, platform.machine()),
                 (request.reference, self.reference.describe()["version"]),
-                os.path.abspath(python),
-                [os.environ.get(name) for name in CHANGE_RESULTS],
+                *self.host.identity(python, CHANGE_RESULTS),
             )
 
         size = parse_size(request.journal_size) if request.journal_size else DEFAULT_BYTES
@@ -99,7 +100,7 @@ class Equipment:
             "driver": engine.driver,
             "onnx": onnx.__version__,
             "python": platform.python_version(),
-            "platform": f"{platform.system()} {platform.machine()}",
+            "platform": workshop.host.platform(),
             "bisect_trt": bisect_trt.__version__,
         }
         return {key: value for key, value in described.items() if value}
@@ -109,7 +110,7 @@ def _workers(request: Request, engine: str) -> int:
     """Only TensorRT-RTX builds on the CPU alone, with kernels that no timing picks."""
     if request.workers is not None:
         return request.workers
-    if engine != "tensorrt-rtx" or request.max_builds or len(request.python) > 1:
+    if engine != "tensorrt-rtx" or request.max_builds or request.via or len(request.python) > 1:
         return 1
     return workers_that_fit(request.model)
 
@@ -129,7 +130,8 @@ def equip(request: Request, budget: Budget, log: Path | None = None) -> Iterator
             stack.callback(_pass_on, log, stream)
         reference = RemoteReference(request.reference, scratch, log, budget)
         stack.callback(reference.close)
-        yield Equipment(request, scratch, log, budget, reference, stack)
+        host = stack.enter_context(reach(request.via, request.python, budget.check_time))
+        yield Equipment(request, scratch, log, budget, reference, host, stack)
 
 
 def _pass_on(log: Path, stream: Path | None) -> None:

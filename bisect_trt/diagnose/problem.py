@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from bisect_trt.engines.custom import Candidate
+from bisect_trt.engines.host import HERE, Host
 from bisect_trt.engines.oracle import Bench
 from bisect_trt.experiment import BuildConfig, Profile
 from bisect_trt.graph.index import Graph
@@ -59,6 +60,7 @@ class Workshop:
     scratch: Path
     tactics: Tactics = Tactics()  # noqa: RUF009
     python: str = ""  # The candidate's interpreter.
+    host: Host = HERE  # Where that is.
 
     def lab(self, graph: Graph, listener: Listener) -> Lab:
         engine = self.bench.engine.info

@@ -14,6 +14,7 @@ import numpy as np
 from bisect_trt.engines.budget import Budget
 from bisect_trt.engines.complaints import reason_first
 from bisect_trt.engines.engine import Build
+from bisect_trt.engines.host import HERE, Host
 from bisect_trt.engines.process import Reply, Worker, read_tensors
 from bisect_trt.engines.worker import wire
 from bisect_trt.errors import InconclusiveError, UnfitError, first_line
@@ -43,16 +44,18 @@ _UNFUSED_BYTES = 1 << 30
 
 
 class WorkerEngine:
-    def __init__(self, name: str, python: str, scratch: Path, log: Path, budget: Budget) -> None:
+    def __init__(
+        self, name: str, python: str, scratch: Path, log: Path, budget: Budget, host: Host = HERE
+    ) -> None:
         self._name = name
-        self._python = python
+        self._python = host.title(python)
         self._budget = budget
         self._info: EngineInfo | None = None
         self._share = 1.0
         self._last_build: Build | None = None
         self._builds = 0  # By the process that is running now.
         adapter = f"bisect_trt.engines.worker.{_ADAPTERS[name]}"
-        self._worker = Worker(python, adapter, scratch, log, engine=name)
+        self._worker = Worker(python, adapter, scratch, log, host, engine=name)
         self._worker.send("describe")  # Starts up while the model loads.
 
     @property

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import subprocess
 
+from bisect_trt.engines.host import HERE, Host, run_to_end
 from bisect_trt.errors import InputError, UnfitError
 
 _MODULES = {"tensorrt": "tensorrt", "tensorrt-rtx": "tensorrt_rtx"}
@@ -29,40 +30,36 @@ INSTALL_TENSORRT = (
 )
 
 
-def packages_of(python: str) -> dict[str, str]:
+def packages_of(python: str, host: Host = HERE) -> dict[str, str]:
     """Names, with versions where these are known."""
     hint = "Give --python the path of a Python interpreter, 3.8 or later."
     try:
-        answer = subprocess.run(
-            [python, "-c", _PROBE], stdin=subprocess.DEVNULL, capture_output=True, timeout=120
-        )
+        answer = run_to_end(host, [python, "-B", "-c", _PROBE], timeout=120)
         return dict(json.loads(answer.stdout.splitlines()[-1]))
     except OSError as error:
-        raise InputError(f"Cannot start {python}: {error.strerror}.", hint) from error
+        raise InputError(f"Cannot start {host.title(python)}: {error.strerror}.", hint) from error
     except (subprocess.TimeoutExpired, IndexError, ValueError, TypeError) as error:
-        raise InputError(f"{python} does not answer as Python does.", hint) from error
+        raise InputError(f"{host.title(python)} does not answer as Python does.", hint) from error
 
 
 def tensorrt_flavours(packages: dict[str, str]) -> list[str]:
     return [name for name, module in _MODULES.items() if module in packages]
 
 
-def choose_candidate(asked: str | None, python: str) -> str:
+def choose_candidate(asked: str | None, python: str, host: Host = HERE) -> str:
     if asked is not None and asked not in _MODULES:
         return asked
-    packages = packages_of(python)
+    packages, title = packages_of(python, host), host.title(python)
     flavours = [name for name in tensorrt_flavours(packages) if asked in (None, name)]
     if not flavours:
-        raise UnfitError(f"{python} has no {asked or 'TensorRT'}.", INSTALL_TENSORRT)
+        raise UnfitError(f"{title} has no {asked or 'TensorRT'}.", INSTALL_TENSORRT)
     if len(flavours) > 1:
         raise InputError(
             "Both TensorRT and TensorRT-RTX are installed.",
             "Choose with --candidate tensorrt or --candidate tensorrt-rtx.",
         )
-    for needed in ("numpy", "polygraphy"):
-        if needed not in packages:
-            raise UnfitError(
-                f"{python} has TensorRT but no {needed}.",
-                f"Run `{python} -m pip install {needed}`.",
-            )
+    if "numpy" not in packages:
+        raise UnfitError(
+            f"{title} has TensorRT but no numpy.", f"Run `{python} -m pip install numpy`."
+        )
     return flavours[0]

@@ -3,30 +3,27 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
+import io
 import itertools
 import json
-import os
 import queue
-import signal
-import subprocess
-import sys
 import threading
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import ml_dtypes
 import numpy as np
 
+from bisect_trt.engines.host import HERE, Host, Process, Request, Result
 from bisect_trt.engines.standalone_script import copy_plainly
 from bisect_trt.engines.worker import wire
 from bisect_trt.errors import InconclusiveError, InputError
 
-_LAUNCHER = Path(__file__).with_name("worker") / "launch.py"
 _POLL_SECONDS = 0.2
-_LAST_WORDS_SECONDS = 2  # Longer only if a process that the engine started still holds its output.
 _file_numbers = itertools.count()
 
 
@@ -45,18 +42,24 @@ class Reply:
 
 
 class Worker:
-    """Starts on first use, and again after it has died."""
+    """Starts on first use, and again after it has died. A lost host is an error, never a reply."""
 
     def __init__(
-        self, python: str, adapter: str, scratch: Path, log: Path, **greeting: str
+        self,
+        python: str,
+        adapter: str,
+        scratch: Path,
+        log: Path,
+        host: Host = HERE,
+        **greeting: str,
     ) -> None:
-        self._command = [python, str(_LAUNCHER), adapter]
-        self._greeting = {"scratch": str(scratch), **greeting}
+        self._python = python
+        self._adapter = adapter
+        self._host = host
+        self._greeting = {"scratch": host.scratch(scratch), **greeting}
         self._scratch = scratch
-        self._log = log
-        self._process: subprocess.Popen[bytes] | None = None
-        self._replies: queue.Queue[dict[str, Any] | None] = queue.Queue()
-        self._logging: threading.Thread | None = None
+        self._process: Process | None = None
+        self._inbox = _Inbox(log)
         self._closing = threading.Lock()  # One thread may close it while another starts it.
         self._closed = False
 
@@ -68,39 +71,43 @@ class Worker:
         return str(self._scratch / f"{next(_file_numbers)}.bin")
 
     def call(self, call: str, deadline: Callable[[str], float], **arguments: Any) -> Reply:
-        self.send(call, **arguments)
-        return self.wait(deadline)
+        replies = []
+
+        def ask(request: Request) -> Result:
+            self.send(call, **request)
+            replies.append(self.wait(deadline))
+            return replies[0].result
+
+        result = self._host.exchange(arguments, ask)
+        return dataclasses.replace(replies[0], result=result)
 
     def send(self, call: str, **arguments: Any) -> None:
         with self._closing:
             if self._closed:
                 raise _stopped()
             process = self._process or self._start()
-        assert process.stdin is not None
-        with contextlib.suppress(OSError, ValueError):  # A dead worker is reported by wait().
-            line = json.dumps({"call": call, **self._greeting, **arguments})
-            process.stdin.write(line.encode() + b"\n")
-            process.stdin.flush()
+        process.write(json.dumps({"call": call, **self._greeting, **arguments}).encode() + b"\n")
 
     def wait(self, deadline: Callable[[str], float]) -> Reply:
         """`deadline` gives the seconds allowed for each stage that the worker enters."""
         process = self._process  # An interrupt may stop the worker while another thread waits.
         if process is None:
             raise _stopped()
-        stage = "launch"
+        messages, stage = self._inbox.messages, "launch"
         due = time.monotonic() + deadline(stage)
         while True:
             try:
-                message = self._replies.get(timeout=_POLL_SECONDS)
+                message = messages.get(timeout=_POLL_SECONDS)
             except queue.Empty:
                 if time.monotonic() > due:
-                    self.stop()
-                    return Reply(stage, timed_out=True)
-                if process.poll() is None or not self._replies.empty():
-                    continue
-                message = None
-            if message is None:
-                return self._post_mortem(process, stage)
+                    process.catch_up()  # A link that is slow or gone is not an engine that hangs.
+                    if messages.empty():
+                        self.stop()
+                        return Reply(stage, timed_out=True)
+                continue
+            if "died" in message:
+                self.stop()
+                process.catch_up()  # Nor is it one that crashes.
             if "entered" not in message:
                 return Reply(stage, **message)
             stage = message["entered"]
@@ -113,59 +120,41 @@ class Worker:
 
     def stop(self) -> None:
         process, self._process = self._process, None
-        if process is None:
-            return
-        with contextlib.suppress(OSError):
-            if sys.platform == "win32":
-                process.kill()
-            else:
-                os.killpg(process.pid, signal.SIGKILL)
-        process.wait()
-        if self._logging is not None:
-            self._logging.join(_LAST_WORDS_SECONDS)
-        with contextlib.suppress(OSError):
-            assert process.stdin is not None
-            process.stdin.close()
+        if process is not None:
+            process.stop()
 
-    def _start(self) -> subprocess.Popen[bytes]:
-        ours, theirs = os.pipe()
-        channel, options = _inherit(theirs)
-        # Engines leave temporary files behind when killed; here they go with the scratch folder.
-        temporary = dict.fromkeys(("TMPDIR", "TEMP", "TMP"), str(self._scratch))
+    def _start(self) -> Process:
+        self._inbox = _Inbox(self._inbox.log)
         try:
-            self._process = subprocess.Popen(
-                [*self._command, str(channel)],
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                stderr=subprocess.STDOUT,
-                env={**os.environ, **temporary, "PYTHONUNBUFFERED": "1"},
-                **options,
+            self._process = self._host.start_worker(
+                self._python, self._adapter, self._greeting["scratch"], self._inbox
             )
         except OSError as error:
-            os.close(ours)
             raise InputError(
-                f"Cannot start {self._command[0]}: {error.strerror}.",
+                f"Cannot start {self._host.title(self._python)}: {error.strerror}.",
                 "Give --python the path of a Python interpreter.",
             ) from error
-        finally:
-            os.close(theirs)
-        logging = threading.Thread(target=_log, args=(self._process.stdout, self._log), daemon=True)
-        logging.start()
-        self._logging, self._replies = logging, queue.Queue()
-        pipe = os.fdopen(ours, encoding="utf-8")
-        threading.Thread(target=_forward, args=(pipe, self._replies), daemon=True).start()
         return self._process
 
-    def _post_mortem(self, process: subprocess.Popen[bytes], stage: str) -> Reply:
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            process.wait(5)
-        status = process.returncode or 0
-        self.stop()
-        try:
-            cause = signal.Signals(-status).name
-        except ValueError:
-            cause = f"exit status {status}"
-        return Reply(stage, died=cause, killed=cause == "SIGKILL")
+
+class _Inbox:
+    """Listens to one process: its replies and its end are queued, and its output is logged."""
+
+    def __init__(self, log: Path) -> None:
+        self.log = log
+        self.messages: queue.Queue[dict[str, Any]] = queue.Queue()
+
+    def replied(self, line: bytes) -> None:
+        with contextlib.suppress(ValueError):  # A dying worker may leave half a line.
+            self.messages.put(json.loads(line))
+
+    def printed(self, line: bytes) -> None:
+        # A log that cannot be written must not stall or break the engine.
+        with contextlib.suppress(OSError), self.log.open("ab") as log:
+            copy_plainly(io.BytesIO(line), log)
+
+    def ended(self, status: int, cause: str) -> None:
+        self.messages.put({"died": cause, "killed": cause == "SIGKILL"})
 
 
 def read_tensors(manifest: Mapping[str, Any]) -> dict[str, np.ndarray]:
@@ -178,32 +167,3 @@ def dtype_named(name: str) -> np.dtype:
 
 def _stopped() -> InconclusiveError:
     return InconclusiveError("The worker was stopped.")
-
-
-def _inherit(descriptor: int) -> tuple[int, dict[str, Any]]:
-    """Hands the child one pipe, and keeps Ctrl-C for the parent to handle."""
-    if sys.platform == "win32":
-        import msvcrt
-
-        handle = msvcrt.get_osfhandle(descriptor)
-        os.set_handle_inheritable(handle, True)
-        return handle, {
-            "startupinfo": subprocess.STARTUPINFO(lpAttributeList={"handle_list": [handle]}),
-            "creationflags": subprocess.CREATE_NEW_PROCESS_GROUP,
-        }
-    return descriptor, {"pass_fds": [descriptor], "start_new_session": True}
-
-
-def _log(printed: IO[bytes], path: Path) -> None:
-    with printed:
-        with contextlib.suppress(OSError), path.open("ab") as log:
-            copy_plainly(printed, log)
-        for _ in printed:  # A log that cannot be written must not stall or break the engine.
-            pass
-
-
-def _forward(pipe: IO[str], replies: queue.Queue[dict[str, Any] | None]) -> None:
-    with pipe, contextlib.suppress(ValueError):  # A dying worker may leave half a line.
-        for line in pipe:
-            replies.put(json.loads(line))
-    replies.put(None)

@@ -16,7 +16,7 @@ from bisect_trt.diagnose.equipment import CHANGE_RESULTS
 from bisect_trt.diagnose.sources import files_read
 from bisect_trt.engines.discovery import packages_of
 from bisect_trt.engines.keys import digest_of, file_digest
-from bisect_trt.engines.worker.gpu import describe_gpu
+from bisect_trt.engines.via.host import reach
 from bisect_trt.errors import BisectError
 from bisect_trt.flags import parse_flags
 from bisect_trt.own_error import own_error
@@ -58,7 +58,7 @@ class Runner:
         self._running: set[subprocess.Popen[str]] = set()
         self._lock = threading.Lock()
         self._stopped = False
-        self._machines: dict[str, object] = {}
+        self._machines: dict[tuple[str, str], object] = {}
 
     def run(self, job: Job, gpu: str | None = None) -> Done:
         try:
@@ -124,18 +124,24 @@ class Runner:
         row, folder = job.row, job.folder
         try:
             request = parse_flags(folder / row.model, row.arguments(), "The flags")
-            pythons = [sys.executable, *(folder / p if os.sep in p else p for p in request.python)]
+            here = () if request.via else request.python
+            pythons = [sys.executable, *(folder / p if os.sep in p else p for p in here)]
+            there = request.python or [""] if request.via else []
             return digest_of(
                 bisect_trt.__version__,
                 row.arguments(),
                 [(file.name, file_digest(file)) for file in files_read(request, folder)],
                 [os.environ.get(name) for name in CHANGE_RESULTS],
                 [self._machine(str(python)) for python in pythons],
+                *(self._machine(python, request.via, folder) for python in there),
             )
         except (BisectError, OSError, ValueError):
             return ""
 
-    def _machine(self, python: str) -> object:
-        if python not in self._machines:
-            self._machines[python] = (packages_of(python), describe_gpu())
-        return self._machines[python]
+    def _machine(self, python: str, via: str = "", folder: Path | None = None) -> object:
+        if (python, via) not in self._machines:
+            with reach(via, [python] if python else [], folder=folder) as host:
+                found = (packages_of(python or host.python, host), host.gpu())
+                variables = host.identity(python, CHANGE_RESULTS) if via else ()
+            self._machines[python, via] = (*found, *variables)
+        return self._machines[python, via]

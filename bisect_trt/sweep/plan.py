@@ -71,7 +71,9 @@ def read_plan(
     _check_table(settings, source, "the top level", ())
     if not isinstance(models, list) or not models:
         raise InputError(f"{source} has no [[model]] table.", _SEE)
-    interpreters = [os.path.abspath(p) if os.sep in p else p for p in pythons]
+    interpreters = [
+        os.path.abspath(p) if os.sep in p and not has_via(flags) else p for p in pythons
+    ]
     overrides = {"precisions": list(precisions), "pythons": interpreters}
 
     rows: dict[Row, None] = {}
@@ -85,6 +87,10 @@ def read_plan(
     for row in {dataclasses.replace(row, model="", input="") for row in rows}:
         parse_flags(Path(), row.arguments(), "The sweep's flags")
     return Plan(folder.absolute(), tuple(rows))
+
+
+def has_via(flags: Sequence[str]) -> bool:
+    return any(flag.partition("=")[0] == "--via" for flag in flags)
 
 
 def _rows(folder: Path, entry: Mapping[str, Any]) -> Iterator[Row]:
@@ -166,6 +172,7 @@ def _check_table(table: Any, source: Path, where: str, required: Sequence[str]) 
         set(table.get("precisions", ())) <= set(PRECISIONS),
         f"has a precision that is not one of {', '.join(PRECISIONS)}",
     )
+    check(not has_via(table.get("flags", ())), "has --via, which is never taken from a file")
     profiles = table.get("profiles", [])
     check(
         isinstance(profiles, list)

@@ -1,5 +1,5 @@
-"""Code that runs inside a worker process.
+"""Code that runs under the candidate's interpreter, which may be on another machine.
 
-A worker may run under another interpreter (`--python`), so this folder imports nothing else of
-bisect-trt, needs only NumPy and its engine's packages, and stays valid on Python 3.8.
+That interpreter has NumPy and its engine, and we bring Polygraphy. This folder stays valid on
+Python 3.8, and imports nothing else of bisect-trt but `scratch`, which is sent along with it.
 """
