@@ -195,13 +195,13 @@ def _is_manifest(value: object) -> bool:
 
 
 def _code() -> bytes:
-    """The worker and Polygraphy as a ZIP file, without Polygraphy's command line."""
+    """The worker and Polygraphy as a ZIP file."""
     engines, polygraphy = PACKAGE / "engines", polygraphy_folder()
     ours = [engines / "__init__.py", *(engines / "worker").rglob("*.py")]
-    theirs = set(polygraphy.rglob("*.py")) - set((polygraphy / "tools").rglob("*.py"))
+    theirs = list(polygraphy.rglob("*.py"))
     packed = io.BytesIO()
     with zipfile.ZipFile(packed, "w", zipfile.ZIP_DEFLATED) as archive:
-        for home, files in ((PACKAGE.parent, ours), (polygraphy.parent, sorted(theirs))):
+        for home, files in ((PACKAGE.parent, ours), (polygraphy.parent, theirs)):
             for file in files:
                 archive.writestr(file.relative_to(home).as_posix(), file.read_bytes())
     return packed.getvalue()

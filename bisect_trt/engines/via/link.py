@@ -17,10 +17,11 @@ from typing import IO, Any
 
 from bisect_trt.engines.host import PACKAGE
 from bisect_trt.engines.worker.child import Listener, in_background
-from bisect_trt.engines.worker.frames import DroppedError, Frames
+from bisect_trt.engines.worker.frames import Frames
 from bisect_trt.errors import BisectError, InconclusiveError, InputError, UnfitError, first_line
 
-SILENCE_SECONDS = 120.0  # Long enough for a password, or for a small board that is swapping.
+SILENCE_SECONDS = 120.0  # Long enough for a small board that is swapping.
+_GREETING_SECONDS = 180  # Long enough to type a password, or to start a container.
 _PARTING_SECONDS = 10  # For the agent to end its processes and remove its folder.
 _LAST_WORDS_SECONDS = 1
 _CALLS_IN_FLIGHT = 32  # Enough blocks to fill a fast link with a long round trip.
@@ -126,9 +127,9 @@ class Link:
 
         in_background(converse)
         try:
-            answer = greeting.result(SILENCE_SECONDS)
+            answer = greeting.result(_GREETING_SECONDS)
         except futures.TimeoutError:
-            raise self._no_python(python, f"no answer came in {SILENCE_SECONDS:g} s") from None
+            raise self._no_python(python, f"no answer came in {_GREETING_SECONDS} s") from None
         if not answer:
             raise self._no_python(python, "the command ended without an answer")
         if answer[2]:
@@ -153,7 +154,7 @@ class Link:
         try:
             while True:
                 self._deliver(*self._frames.receive())
-        except DroppedError as error:
+        except Exception as error:  # Whatever ends this thread, no caller may be left waiting.
             cause = self._with_last_words(str(error))
         with self._lock:
             self._dropped = cause

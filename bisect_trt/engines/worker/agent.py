@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from ...scratch import scratch_folder
-from .child import Child
+from .child import Child, temporary_files_in
 from .frames import DroppedError, Frames
 from .gpu import describe_gpu
 
@@ -56,6 +56,7 @@ class Agent:
         zipfile.ZipFile(io.BytesIO(payload)).extractall(self._folder / "code")
         for name in ("blocks", "scratch"):
             (self._folder / name).mkdir()
+        os.environ.update(temporary_files_in(str(self._folder / "scratch")))
         system = f"{platform.system()} {platform.machine()}"
         return {"folder": os.path.realpath(self._folder), "platform": system}
 

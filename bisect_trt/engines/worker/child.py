@@ -38,8 +38,7 @@ class Child:
         if scratch:
             command = [*command, str(_inherit(theirs, options))]
             options.update(stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
-            # Engines leave temporary files behind when killed; these go with the scratch folder.
-            environment.update(dict.fromkeys(("TMPDIR", "TEMP", "TMP"), scratch))
+            environment.update(temporary_files_in(scratch))
         else:
             options.update(stdin=subprocess.DEVNULL, stdout=theirs, stderr=subprocess.PIPE)
         try:
@@ -93,6 +92,11 @@ class Child:
         if self._process.stdin is not None:
             with contextlib.suppress(OSError):
                 self._process.stdin.close()
+
+
+def temporary_files_in(folder: str) -> dict[str, str]:
+    """The environment variables for that. Engines leave such files behind, above all if killed."""
+    return dict.fromkeys(("TMPDIR", "TEMP", "TMP"), folder)
 
 
 def in_background(action: Callable[..., object], *arguments: object) -> threading.Thread:
