@@ -45,7 +45,9 @@ def test_only_the_engines_package_imports_an_engine():
 
 
 @pytest.mark.parametrize(
-    "source", [s for s in SOURCES if "worker" in s.parts or s.stem == "standalone_script"], ids=str
+    "source",
+    [s for s in SOURCES if "worker" in s.parts or s.stem in ("standalone_script", "scratch")],
+    ids=str,
 )
 def test_code_for_other_interpreters_stands_alone_on_python_38(source):
     ast.parse((PACKAGE / source).read_text(), feature_version=(3, 8))

@@ -26,7 +26,8 @@ print("\\n" + json.dumps(found))
 """
 INSTALL_TENSORRT = (
     "Install one with `pip install '.[rtx]'` or `pip install '.[tensorrt]'` in the checkout, or "
-    "name an interpreter that has it with --python PATH. `--candidate onnxruntime` needs neither."
+    "name an interpreter that has it with --python PATH, here or behind --via COMMAND. "
+    "`--candidate onnxruntime` needs neither."
 )
 
 

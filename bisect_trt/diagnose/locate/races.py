@@ -1,0 +1,154 @@
+"""Follows a fault that differs from run to run, such as a race, by comparing the runs themselves.
+
+That needs no reference and no envelope, so it sees a fault too faint for either. Invariant: the
+target differs between runs of one engine, and the suspects are the nodes from which it can be
+reached without passing a tensor that stayed the same in those runs.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from bisect_trt.diagnose.locate import marks as choose
+from bisect_trt.experiment import Status
+from bisect_trt.numerics.compare import Comparison
+from bisect_trt.trial.repeats import identical
+from bisect_trt.trial.trial import Trial
+
+_LARGE_NODES = 300
+_RUNS = 8
+_NODES_BETWEEN_MARKS = (41, 97)
+_NODES_IN_A_BLOCK = 30
+_MOST_ROUNDS = 6
+_ENOUGH_HIDERS = 2
+_MARKS_A_ROUND = 3
+
+
+@dataclass(frozen=True, eq=False)
+class RunDifferences:
+    """How the runs of one engine differ."""
+
+    moved: dict[str, Comparison]
+    steady: set[str]
+
+
+def is_large(trial: Trial) -> bool:
+    """In a smaller model, marking everything and judging each run costs less."""
+    return len(trial.nodes - trial.graph.derived) > _LARGE_NODES
+
+
+def compare_runs(trial: Trial, marks: Iterable[str] = ()) -> RunDifferences | None:
+    """Runs until the outputs move by more than rounding. None if the engine does not run."""
+    marks = tuple(marks)
+    first = trial.attempt(marks)
+    moved: dict[str, Comparison] = {}
+    steady = set(first.tensors)
+    for repeat in range(1, max(_RUNS, trial.context.runs_to_pass)):
+        again = first if first.failed else trial.attempt(marks, run_repeat=repeat)
+        if again.status is not Status.RAN:
+            return None
+        for name, found in _differences(trial, first.tensors, again.tensors).items():
+            steady.discard(name)
+            if found.wrong:
+                moved.setdefault(name, found)
+        if not moved.keys().isdisjoint(trial.outputs):
+            break
+    if marks:
+        trial.context.saw("the runs differ" if moved else "every run is the same")
+    return RunDifferences(moved, steady)
+
+
+def races(trial: Trial) -> bool:
+    seen = compare_runs(trial)
+    return seen is not None and bool(seen.moved)
+
+
+class RaceSearch:
+    def __init__(self, trial: Trial, victim: str) -> None:
+        self.trial = trial
+        self.target = victim
+        self.steady: set[str] = set()
+        self.moved: dict[str, Comparison] = {}
+        self.hiders: list[str] = []
+        self._tried: set[str] = set()
+
+    @property
+    def suspects(self) -> list[int]:
+        graph = self.trial.graph
+        order = graph.post_order([self.target], self.steady | self.trial.given, by_value=True)
+        return [index for index in order if index not in graph.derived]
+
+    def find_block(self) -> bool:
+        """Marks where the graph is narrowest, which seldom disturbs it. False if that fails."""
+        trial, order = self.trial, self.suspects
+        for gap in _NODES_BETWEEN_MARKS:
+            marks = choose.narrowest(trial.graph, order, len(order) // gap + 1, self._unseen())
+            size = 4 * sum(math.prod(trial.expected.facts[name].shape) for name in marks)
+            options = trial.context.options
+            fits = size <= options.max_marked_bytes and len(marks) <= options.max_marks
+            if marks and fits and self._look(self.target, marks):
+                return True
+        return False
+
+    def prefetch_narrowing(self) -> None:
+        for name in self._next_marks() if self._unseen() else ():
+            self.trial.prefetch([self.target, name])
+
+    def narrow(self) -> None:
+        """One new mark a build, since any may hide the fault. Each that does is a workaround."""
+        for _ in range(_MOST_ROUNDS):
+            if not self._unseen() or len(self.hiders) >= _ENOUGH_HIDERS:
+                return
+            marks, keep = self._next_marks(), self.target
+            for name in marks[1:]:
+                self.trial.prefetch([keep, name])
+            for name in marks:
+                if name in self._unseen():
+                    self._tried.add(name)
+                    if self._look(keep, [name]) is False:
+                        self.hiders.append(name)
+                        self.trial.prefetch([name])  # It has yet to be tried without the witness.
+
+    def _unseen(self) -> set[str]:
+        trial, graph = self.trial, self.trial.graph
+        inner = filter(graph.can_mark, graph.written_by(self.suspects))
+        known = {self.target, *trial.outputs, *self.steady, *self._tried}
+        return {name for name in inner if name in trial.expected.facts} - known
+
+    def _next_marks(self) -> list[str]:
+        graph, order, unseen = self.trial.graph, self.suspects, self._unseen()
+        if len(order) > _NODES_IN_A_BLOCK:
+            first = choose.narrowest(graph, order[:-1], _MARKS_A_ROUND, unseen)
+        else:  # A steady input of the target's node clears a whole branch.
+            first = [name for name in graph.reads[order[-1]] if name in unseen]
+        spaced = choose.crossing(graph, order, _MARKS_A_ROUND, unseen, width=1)
+        return list(dict.fromkeys([*first, *reversed(spaced)]))[:_MARKS_A_ROUND]
+
+    def _look(self, witness: str, marks: Sequence[str]) -> bool | None:
+        """Whether the fault still shows in `witness`. What marks show counts only if it does."""
+        seen = compare_runs(self.trial, [witness, *marks])
+        if seen is None:
+            return None
+        if seen.moved.keys().isdisjoint(self.trial.outputs) or witness not in seen.moved:
+            return False
+        self.steady |= seen.steady - self.moved.keys()
+        self.moved.update(seen.moved)
+        # A faint start can stay under the threshold, so any difference at all moves the target.
+        graph = self.trial.graph
+        unsteady = set(graph.written_by(self.suspects)).intersection(marks) - seen.steady
+        self.target = min({self.target, *unsteady}, key=graph.producer.__getitem__)
+        return True
+
+
+def _differences(
+    trial: Trial, first: Mapping[str, np.ndarray], again: Mapping[str, np.ndarray]
+) -> dict[str, Comparison]:
+    return {
+        name: trial.expected.between(name, value, again[name])
+        for name, value in first.items()
+        if not identical(value, again[name])
+    }
