@@ -10,7 +10,7 @@ from pathlib import Path
 
 from bisect_trt.destinations import check_writable, is_stream, write_whole
 from bisect_trt.errors import InputError
-from bisect_trt.flags import at_least
+from bisect_trt.options import FLAGS, at_least
 
 
 def register(commands: argparse._SubParsersAction) -> None:
@@ -30,7 +30,7 @@ def register(commands: argparse._SubParsersAction) -> None:
         help="repeatable",
     )
     add("--python", action="append", default=[], metavar="PATH", help="an interpreter; repeatable")
-    add("--via", default="", metavar="COMMAND", help='reaches the candidate, as "ssh jetson"')
+    add("--via", default="", metavar="COMMAND", help=FLAGS["via"].help)
     add("--flags", default="", metavar="FLAGS", help="for every run, as --flags='--no-tf32'")
     add("--jobs", type=at_least(1), metavar="N", help="rows at a time (one for each GPU)")
     add("--ray", nargs="?", const="", metavar="ADDRESS", help="run the rows on a Ray cluster")

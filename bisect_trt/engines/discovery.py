@@ -6,9 +6,10 @@ import json
 import subprocess
 
 from bisect_trt.engines.host import HERE, Host, run_to_end
+from bisect_trt.engines.table import ENGINES
 from bisect_trt.errors import InputError, UnfitError
 
-_MODULES = {"tensorrt": "tensorrt", "tensorrt-rtx": "tensorrt_rtx"}
+_MODULES = {name: kind.module for name, kind in ENGINES.items() if kind.module}
 _PROBE = """
 import importlib.metadata as m, importlib.util as u, json, os, sys
 sys.path[:] = filter(None, sys.path)
@@ -25,9 +26,8 @@ for name in ("tensorrt", "tensorrt_rtx", "onnxruntime"):
 print("\\n" + json.dumps(found))
 """
 INSTALL_TENSORRT = (
-    "Install one with `pip install '.[rtx]'` or `pip install '.[tensorrt]'` in the checkout, or "
-    "name an interpreter that has it with --python PATH, here or behind --via COMMAND. "
-    "`--candidate onnxruntime` needs neither."
+    "Name the interpreter that has your TensorRT with --python PATH, here or behind --via COMMAND, "
+    "or run `pip install '.[rtx]'` in the checkout. `--candidate onnxruntime` needs neither."
 )
 
 

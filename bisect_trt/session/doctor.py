@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -11,11 +12,13 @@ from bisect_trt.diagnose.record import Record
 from bisect_trt.diagnose.reproduce.canary import check_engine_works
 from bisect_trt.engines.budget import Budget
 from bisect_trt.engines.discovery import INSTALL_TENSORRT, packages_of, tensorrt_flavours
+from bisect_trt.engines.installation import consequences, installation_of
 from bisect_trt.engines.via.host import reach
-from bisect_trt.errors import BisectError
+from bisect_trt.errors import BisectError, InstallError
 from bisect_trt.experiment import Status
-from bisect_trt.request import Request
-from bisect_trt.session.start import equip
+from bisect_trt.options import Request
+from bisect_trt.scratch import scratch_folder
+from bisect_trt.session.start import start_sessions
 
 _TINY_MODEL_SECONDS = 120.0
 
@@ -31,12 +34,13 @@ class Check:
 def checkup(python: str | None, via: str = "") -> Iterator[Check]:
     with reach(via, [python] if python else []) as host:
         python = python or host.python
-        theirs, ours, device = packages_of(python, host), packages_of(sys.executable), host.gpu()
-    if "gpu" in device:
-        yield Check("GPU", True, f"{device['gpu']}, with a driver for {device['driver']}")
+        theirs, ours = packages_of(python, host), packages_of(sys.executable)
+        found = installation_of(python, host)
+    if found.gpu:
+        yield Check("GPU", True, found.describe_gpu())
     else:
         advice = "Install the driver, or start the container with `--gpus all`."
-        yield Check("GPU", False, f"{device['cannot_run']}. {advice}")
+        yield Check("GPU", False, f"{found.cannot_run}. {advice}")
 
     runtimes = [
         f"{name} {ours[name]}" for name in ("onnxruntime", "onnxruntime-gpu") if name in ours
@@ -61,28 +65,28 @@ def checkup(python: str | None, via: str = "") -> Iterator[Check]:
     if not flavours:
         yield Check("TensorRT", False, f"not found under {host.title(python)}. {INSTALL_TENSORRT}")
     for name in flavours:
+        trouble = found.trouble_with_cuda(name)
+        detail = f"{found.describe_cuda(name)}. {trouble}".strip()
+        yield Check(f"CUDA for {name}", not trouble, detail)
         yield _try(name, name, python, via=via)
 
 
 def _try(subject: str, candidate: str, python: str, reference: str = "cpu", via: str = "") -> Check:
-    budget = Budget(build_timeout=_TINY_MODEL_SECONDS)
-    optional = reference == "cuda"
+    record, optional = Record(Budget(build_timeout=_TINY_MODEL_SECONDS)), reference == "cuda"
+    asked = Request(Path(), candidate=candidate, reference=reference, python=[python], workers=1)
     try:
-        request = Request(
-            Path(), candidate=candidate, reference=reference, workers=1, no_journal=True
-        )
-        with equip(replace(request, via=via, python=[python]), budget) as equipment:
-            session = equipment.session(python)
-            status = check_engine_works(session, None, Record(budget))
-            version = session.engines.engine.info.version
-            providers = ", ".join(equipment.reference.describe()["providers"])
+        with scratch_folder() as scratch, contextlib.ExitStack() as stack:
+            (session,) = start_sessions(
+                replace(asked, via=via, no_journal=True), record, scratch, stack
+            )
+            status, info = check_engine_works(session.context, record), session.engine
     except BisectError as error:
         if optional:
             advice = "Only --reference cuda needs it: `pip install 'onnxruntime-gpu[cuda,cudnn]'`."
             return Check(subject, False, f"not usable. {advice}", optional)
-        advice = "" if "doctor" in error.next_step else error.next_step
+        advice = "" if isinstance(error, InstallError) else error.next_step
         return Check(subject, False, f"{error.problem} {advice or 'Install it again.'}")
     if status is Status.BUILT:
-        return Check(subject, False, f"{version} parses and builds, but running needs a GPU.")
-    listed = f" (it lists {providers})" if candidate == "onnxruntime" and not optional else ""
-    return Check(subject, True, f"{version} runs a tiny model correctly{listed}", optional)
+        return Check(subject, False, f"{info.version} parses and builds, but running needs a GPU.")
+    follows = f". {consequences(info)}" if info.kind.module else ""
+    return Check(subject, True, f"{info.version} runs a tiny model correctly{follows}", optional)
