@@ -21,6 +21,7 @@ from bisect_trt.engines.via import link
 from bisect_trt.engines.via.host import reach
 from bisect_trt.errors import InconclusiveError, InputError, UnfitError
 from bisect_trt.experiment import Experiment, Status
+from bisect_trt.session import doctor
 from tests.engines.via.far_side import (
     TENSORRT_RTX,
     bare_onnxruntime,
@@ -29,6 +30,7 @@ from tests.engines.via.far_side import (
     hiding,
     is_running,
 )
+from tests.standin.interpreter import Fault, build
 from tests.support import ON_ORT, named, parse
 
 FEEDS = {"x": np.ones(2, np.float32)}
@@ -120,6 +122,36 @@ def test_a_dropped_run_blames_no_node_and_resumes_into_a_fix(apart, far, tmp_pat
     assert fixed["cost"]["recalled"] >= 5 and fixed["fix"]["status"] == "fixed"
     assert "centre" in [node["name"] for node in fixed["findings"][0]["nodes"]]
     assert Path("sent").read_bytes().count(weights["w"][100].tobytes()) == 1
+
+
+@pytest.fixture
+def classic(ssh, far, stand_in, tmp_path, monkeypatch):
+    """The stand-in for a Jetson's TensorRT, and the flags that reach it."""
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    monkeypatch.chdir(tmp_path)
+    installed = stand_in("10.3.0")
+    via = f"{ssh} {hiding(far, tmp_path) or ''}"
+    return installed, ("--via", via, "--python", installed.python)
+
+
+def test_an_engine_file_is_checked_and_a_bundle_verified_there(classic, cli, capsys, monkeypatch):
+    installed, flags = classic
+    installed.plant(Fault(op="Softmax"))
+    model = parse("g (float[4,8] x) => (float[4,8] y) { soft = Softmax(x)  y = Tanh(soft) }", 17)
+    onnx.save(model, "m.onnx")
+    Path("e.plan").write_bytes(build(installed.module(monkeypatch), model))
+    assert cli("run", "m.onnx", "--engine", "e.plan", "--bundle", "b", *flags) == 1
+    said = " ".join(capsys.readouterr().out.split())
+    assert "wrong in the same way as our rebuild" in said and "verified by running" in said
+
+
+def test_doctor_and_its_self_test_ask_the_other_side(classic, cli, capsys, monkeypatch):
+    real, passed = doctor._try, doctor.Check("ONNX Runtime", True, "not tried")
+    monkeypatch.setattr(doctor, "_try", lambda *a, **k: real(*a, **k) if k.get("via") else passed)
+    assert cli("doctor", *classic[1]) == cli("doctor", "--self-test", *classic[1]) == 0
+    said = " ".join(capsys.readouterr().out.split())
+    assert "its wheel is for CUDA 12" in said and "10.3.0 runs a tiny model" in said
+    assert "ok Marks" in said and "ok Diagnosis" in said
 
 
 def test_a_hung_worker_is_ended_and_replaced_and_nothing_is_left(ssh, far, tmp_path):
