@@ -73,6 +73,7 @@ class Request:
     reference: str = _row("cpu", "", "ONNX Runtime's provider", str, ("cpu", "cuda"))
     python: Sequence[str] = _row((), "PATH",
         "the interpreter that has the candidate; repeat it to compare versions", runs_code=True)
+    via: str = _row("", "COMMAND", 'reaches the candidate, as "ssh jetson"', runs_code=True)
 
     trtexec: str = _row("", "LINE", "your trtexec command line, in quotes", runs_code=True)
     fp16: bool = _row(False, "", "build in FP16", trtexec="--fp16", polygraphy="--fp16")

@@ -21,6 +21,8 @@ from bisect_trt.engines.candidate import WorkerEngine
 from bisect_trt.engines.discovery import packages_of, tensorrt_flavours
 from bisect_trt.engines.engine import Build
 from bisect_trt.engines.feeds import in_engine_types
+from bisect_trt.engines.host import Host
+from bisect_trt.engines.via.host import reach
 from bisect_trt.errors import BisectError, InconclusiveError, first_line
 from bisect_trt.experiment import EngineInfo, Experiment, Outcome, Span, Status
 from bisect_trt.scratch import scratch_folder
@@ -69,13 +71,17 @@ class _Probe:
         return dataclasses.replace(ran, layers=built.layers, types=built.types)
 
 
-def self_test(python: str) -> Iterator[Check]:
+def self_test(python: str | None, via: str = "") -> Iterator[Check]:
     """On each TensorRT that the interpreter has, or else on ONNX Runtime."""
-    for name in tensorrt_flavours(packages_of(python)) or ["onnxruntime"]:
-        yield from _test_engine(name, python)
+    with reach(via, [python] if python else []) as host:
+        python = python or host.python
+        for name in tensorrt_flavours(packages_of(python, host)) or ["onnxruntime"]:
+            yield from _test_engine(name, python, host, via)
 
 
-def check_behaviour(engine: WorkerEngine, scratch: Path) -> Iterator[Check]:
+def check_behaviour(
+    engine: WorkerEngine, scratch: Path, plans_come_back: bool = True
+) -> Iterator[Check]:
     info, probe = engine.info, _Probe(engine, scratch)
     checks: dict[str, tuple[bool, Callable[[_Probe], str]]] = {
         "Marks": (True, _marks),
@@ -86,7 +92,7 @@ def check_behaviour(engine: WorkerEngine, scratch: Path) -> Iterator[Check]:
         "FP16": (True, _half),
         "Layer precisions": (info.precision_flags, _layer_precisions),
         "Q/DQ": (True, _quantised),
-        "Engine files": (info.saves_plans, _engine_files),
+        "Engine files": (info.saves_plans and plans_come_back, _engine_files),
         "Engine inspector": (info.saves_plans, _inspector),
         "Unfused tensors": (info.shows_unfused, _unfused),
         "Parser errors": (info.saves_plans, _parser_errors),
@@ -96,22 +102,22 @@ def check_behaviour(engine: WorkerEngine, scratch: Path) -> Iterator[Check]:
             yield _attempt(subject, check, probe)
 
 
-def _test_engine(name: str, python: str) -> Iterator[Check]:
+def _test_engine(name: str, python: str, host: Host, via: str) -> Iterator[Check]:
     with scratch_folder() as scratch:
         budget = Budget(build_timeout=_BUILD_SECONDS)
-        engine = WorkerEngine(name, python, scratch, scratch / "engine.log", budget)
+        engine = WorkerEngine(name, python, scratch, scratch / "engine.log", budget, host)
         try:
             info = engine.info
             where = f"can only build, as {info.cannot_run}" if info.cannot_run else info.gpu
             yield Check(name, not info.cannot_run, ", ".join(filter(None, (info.version, where))))
-            yield from check_behaviour(engine, scratch)
+            yield from check_behaviour(engine, scratch, plans_come_back=not via)
         except BisectError as error:
             yield Check(name, False, str(error))
             return
         finally:
             engine.close()
     if not info.cannot_run:
-        yield _attempt("Diagnosis", _diagnosis, info, python)
+        yield _attempt("Diagnosis", _diagnosis, info, python, via)
 
 
 def _attempt(subject: str, check: Callable[..., str], *arguments: Any) -> Check:
@@ -217,9 +223,9 @@ def _parser_errors(probe: _Probe) -> str:
     return "an unknown operator is refused, with its node's name"
 
 
-def _diagnosis(engine: EngineInfo, python: str) -> str:
+def _diagnosis(engine: EngineInfo, python: str, via: str) -> str:
     """An engine is free to keep these layers in FP32, and then there is nothing to find."""
-    options: dict[str, Any] = {"python": [python], "workers": 1, "no_journal": True}
+    options: dict[str, Any] = {"python": [python], "via": via, "workers": 1, "no_journal": True}
     found = run(_model(_SQUARES), _LARGE, candidate=engine.name, fp16=True, **options)
     if found.verdict == "agree":
         return "the engine avoids an overflow of FP16, and the run says that it agrees"

@@ -80,7 +80,7 @@ def test_no_code_outside_the_adapters_compares_an_engines_name():
 
 
 def is_guest(source):
-    return "worker" in source.parts or source.stem == "standalone_script"
+    return "worker" in source.parts or source.stem in ("standalone_script", "scratch")
 
 
 def test_only_the_engines_package_imports_an_engine():
@@ -94,7 +94,8 @@ def test_only_the_engines_package_imports_an_engine():
 def test_code_for_other_interpreters_stands_alone_on_python_38(source):
     ast.parse((PACKAGE / source).read_text(), feature_version=(3, 8))
     allowed = {"numpy", "onnxruntime", "polygraphy", *sys.stdlib_module_names}
-    outside = (name for name in imports(source) if name[:3] != ["bisect_trt", "engines", "worker"])
+    guests = ("bisect_trt.engines.worker.", "bisect_trt.scratch.")
+    outside = (name for name in imports(source) if not ".".join(name).startswith(guests))
     assert {name[0] for name in outside} <= allowed
 
 

@@ -6,8 +6,6 @@ import json
 import os
 import re
 import shutil
-import subprocess
-import sys
 import tempfile
 from importlib import resources
 from pathlib import Path
@@ -21,6 +19,7 @@ from bisect_trt.diagnose.fault import Fault
 from bisect_trt.diagnose.record import Record
 from bisect_trt.diagnose.reproduce.whole_model import WholeModel
 from bisect_trt.engines.feeds import in_engine_types
+from bisect_trt.engines.host import run_to_end
 from bisect_trt.errors import InputError
 from bisect_trt.experiment import Outcome, Status
 from bisect_trt.session.start import Session
@@ -144,17 +143,14 @@ def _write_and_run_script(
     described = settings.script_settings(trial, seen, timeout)
     script = resources.files("bisect_trt.engines").joinpath("standalone_script.py")
     (folder / "reproduce.py").write_bytes(script.read_bytes())
-    (folder / "settings.json").write_text(json.dumps(described), encoding="utf-8")
-    result = subprocess.run(
-        [session.python or sys.executable, "-B", str(folder / "reproduce.py")],
-        stdin=subprocess.DEVNULL,
-        capture_output=True,
-        text=True,
-        errors="replace",
-    )
+    host = session.host
+    there = {**described, "plugins": [host.lend(Path(path)) for path in described["plugins"]]}
+    (folder / "settings.json").write_text(json.dumps(there), encoding="utf-8")
+    command = [session.python or host.python, "-B", f"{host.lend(folder)}/reproduce.py"]
+    result = run_to_end(host, command)
     if anonymous:
         described["plugins"] = [f"./{Path(path).name}" for path in described["plugins"]]
-        (folder / "settings.json").write_text(json.dumps(described), encoding="utf-8")
+    (folder / "settings.json").write_text(json.dumps(described), encoding="utf-8")
 
     if seen.outcome.status is Status.CRASH:
         verified = result.returncode not in (0, 1, 2)

@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from bisect_trt.engines.budget import Budget
+from bisect_trt.engines.host import HERE, Host
 from bisect_trt.engines.process import Worker
 from bisect_trt.errors import first_line
 from bisect_trt.experiment import EngineInfo
@@ -51,16 +52,17 @@ class Installation:
         return ""
 
 
-def installation_of(python: str) -> Installation:
+def installation_of(python: str, host: Host = HERE) -> Installation:
     with scratch_folder() as scratch:
-        worker = Worker(python, "bisect_trt.engines.worker.inventory", scratch, scratch / "log")
+        adapter = "bisect_trt.engines.worker.inventory"
+        worker = Worker(python, adapter, scratch, scratch / "log", host)
         try:
             reply = worker.call("describe", Budget().deadline)
         finally:
             worker.close()
     if reply.result is None:
         cause = first_line(reply.error or reply.died or "no answer")
-        return Installation(cannot_run=f"{python} could not ask the driver ({cause})")
+        return Installation(cannot_run=f"{host.title(python)} could not ask the driver ({cause})")
     return Installation(**reply.result)
 
 

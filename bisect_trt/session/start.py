@@ -4,9 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import os
 import platform
-import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -20,12 +18,14 @@ from bisect_trt.engines.candidate import WorkerEngine
 from bisect_trt.engines.capacity import workers_that_fit
 from bisect_trt.engines.custom import Candidate, CustomEngine
 from bisect_trt.engines.discovery import choose_candidate
+from bisect_trt.engines.host import HERE, Host
 from bisect_trt.engines.journal import DEFAULT_BYTES, Journal, default_folder
 from bisect_trt.engines.keys import digest_of
 from bisect_trt.engines.oracle import Engines
 from bisect_trt.engines.reference.remote import RemoteReference
 from bisect_trt.engines.store import Store
 from bisect_trt.engines.table import ENGINES
+from bisect_trt.engines.via.host import reach
 from bisect_trt.experiment import EngineInfo
 from bisect_trt.graph.index import Graph
 from bisect_trt.graph.weights import WeightFile
@@ -46,6 +46,7 @@ class Session:
     options: SearchOptions = SearchOptions()  # noqa: RUF009
     python: str = ""  # The candidate's interpreter.
     describe_reference: Callable[[], str] = str
+    host: Host = HERE  # Where the candidate runs.
 
     @property
     def engine(self) -> EngineInfo:
@@ -70,7 +71,7 @@ class Session:
             "driver": self.engine.driver,
             "onnx": onnx.__version__,
             "python": platform.python_version(),
-            "platform": f"{platform.system()} {platform.machine()}",
+            "platform": self.host.platform(),
             "bisect_trt": bisect_trt.__version__,
         }
         return {key: value for key, value in described.items() if value}
@@ -88,18 +89,21 @@ def start_sessions(
     log_file, budget = log or scratch / "engine.log", record.budget
     reference = RemoteReference(request.reference, scratch, log_file, budget)
     stack.callback(reference.close)
+    host = (
+        HERE if own else stack.enter_context(reach(request.via, request.python, budget.check_time))
+    )
 
     def engines(python: str) -> Engines:
         if own:  # Nothing tells when a user's own engine has changed, so it has no journal.
             return Engines(CustomEngine(own), budget, on_build=record.built)
-        name = choose_candidate(request.candidate, python)
+        name = choose_candidate(request.candidate, python, host)
         main, *spares = (
             stack.enter_context(
-                contextlib.closing(WorkerEngine(name, python, scratch, log_file, budget))
+                contextlib.closing(WorkerEngine(name, python, scratch, log_file, budget, host))
             )
             for _ in range(_workers(request, name))
         )
-        journal = None if request.no_journal else _journal(request, main, python, reference)
+        journal = None if request.no_journal else _journal(request, main, python, host, reference)
         if journal:
             stack.callback(journal.close)
         started = Engines(main, budget, journal, scratch, spares, record.built)
@@ -109,12 +113,11 @@ def start_sessions(
     def described() -> str:
         return f"onnxruntime {reference.describe()['version']} ({request.reference})"
 
-    binary, pythons = (
-        request.strategy == "binary",
-        dict.fromkeys(request.python or [sys.executable]),
-    )
+    binary, pythons = request.strategy == "binary", dict.fromkeys(request.python or [host.python])
     options = SearchOptions(binary, request.max_marks, rebuilds=request.rebuilds)
-    return [Session(engines(p), reference.bind, scratch, options, p, described) for p in pythons]
+    return [
+        Session(engines(p), reference.bind, scratch, options, p, described, host) for p in pythons
+    ]
 
 
 def budget_of(request: Request) -> Budget:
@@ -123,7 +126,7 @@ def budget_of(request: Request) -> Budget:
 
 
 def _journal(
-    request: Request, main: WorkerEngine, python: str, reference: RemoteReference
+    request: Request, main: WorkerEngine, python: str, host: Host, reference: RemoteReference
 ) -> Journal:
     def scope() -> str:
         return digest_of(
@@ -135,8 +138,7 @@ def _journal(
                 platform.machine(),
             ),
             (request.reference, reference.describe()["version"]),
-            os.path.abspath(python),
-            [os.environ.get(name) for name in CHANGE_RESULTS],
+            *host.identity(python, CHANGE_RESULTS),
         )
 
     size = parse_size(request.journal_size) if request.journal_size else DEFAULT_BYTES
@@ -144,5 +146,6 @@ def _journal(
 
 
 def _workers(request: Request, engine: str) -> int:
-    several = ENGINES[engine].builds_side_by_side and not (request.max_builds or request.python[1:])
+    alone = request.max_builds or request.python[1:] or request.via  # We know only our own memory.
+    several = ENGINES[engine].builds_side_by_side and not alone
     return request.workers or (workers_that_fit(request.model) if several else 1)
