@@ -14,15 +14,19 @@ from bisect_trt.request import Request
 
 @contextlib.contextmanager
 def warm_workers(candidate=None):
-    """Yields a function from a request to findings."""
+    """Yields a function from a request to findings, which `afterwards` may add to."""
     with equip(
         Request(None, candidate=candidate, workers=1, no_journal=True), Budget(build_timeout=60)
     ) as equipment:
         workshop = equipment.workshop()
 
-        def run(request):
+        def run(request, afterwards=None):
             budget = Budget(build_timeout=60, time_limit=request.time_limit)
             fresh = dataclasses.replace(workshop, bench=Bench(workshop.bench.engine, budget))
-            return diagnose(read_problem(request, equipment.scratch, []), fresh, Casebook(budget))
+            problem, book = read_problem(request, equipment.scratch, []), Casebook(budget)
+            diagnose(problem, fresh, book)
+            if afterwards:
+                afterwards(problem, fresh, book)
+            return book.findings()
 
         yield run

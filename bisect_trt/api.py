@@ -18,6 +18,7 @@ from bisect_trt.engines.budget import Budget
 from bisect_trt.engines.keys import file_digest
 from bisect_trt.errors import BisectError, InconclusiveError
 from bisect_trt.findings import Findings
+from bisect_trt.fix.advice import advise
 from bisect_trt.request import Request
 
 Afterwards = Callable[[Problem, Workshop, Casebook], None]
@@ -39,6 +40,7 @@ def investigate(
         try:
             if saved is None:
                 workshop = diagnose_under_each(problem, workshops, equipment, book)
+                advise(problem, workshop, book)
             else:
                 workshop = next(iter(workshops.values()))
                 workshop.bench.on_build = book.built

@@ -39,6 +39,7 @@ class BuildConfig:
     timing_cache: str = ""
     plugins: tuple[str, ...] = ()
     provider_options: tuple[tuple[str, str], ...] = ()
+    disabled_optimizers: tuple[str, ...] = ()  # Passes of ONNX Runtime's own optimiser.
 
 
 class Form(enum.Enum):

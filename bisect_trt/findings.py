@@ -229,6 +229,9 @@ class Fix:
     latency_after: float | None = None
     latency_float32: float | None = None  # With every node in FP32.
     attempts: tuple[Attempt, ...] = ()
+    costs: tuple[str, ...] = ()  # What the changes give up.
+    unchecked: tuple[str, ...] = ()  # Of a model that was written with no GPU.
+    parts: tuple[str, ...] = ()  # The files of a split, beside TensorRT's part at `path`.
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,8 @@ MAY_IMPORT = {
     "engines": {"graph", "numerics"},
     "search": {"graph", "numerics"},
     "diagnose": {"search", "engines", "graph", "numerics", "inputs"},
-    **dict.fromkeys(("api", "bundle", "fix"), BELOW_API),
+    **dict.fromkeys(("bundle", "fix"), BELOW_API),
+    "api": BELOW_API | {"fix"},
     **dict.fromkeys(("library", "sweep", "testing"), BELOW_API | {"api", "library"}),
 }
 SOURCES = sorted(path.relative_to(PACKAGE) for path in PACKAGE.rglob("*.py"))

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 from bisect_trt.cli.options import add_problem_flags, add_result_flags, request_from
 from bisect_trt.destinations import behind_links, is_stream, write_whole
-from bisect_trt.errors import InconclusiveError
+from bisect_trt.errors import InconclusiveError, InputError
 
 if TYPE_CHECKING:
     from bisect_trt.diagnose.casebook import Casebook
@@ -24,37 +24,58 @@ def register(commands: argparse._SubParsersAction) -> None:
         "fix",
         usage="%(prog)s MODEL [--input FILE] -o FILE [flags]",
         help="write a model that avoids the fault, and verify it",
-        epilog="Exit status: 0 fixed or nothing to fix, 1 no remedy works, 2 bad usage or input, "
-        "3 no fix could be verified.",
+        epilog="Exit status: 0 a model was written or none is needed, 1 no remedy works, "
+        "2 bad usage or input, 3 no fix could be verified.",
         allow_abbrev=False,
     )
     add_problem_flags(parser, "the ONNX file, or the findings that `run` saved of it")
     add = add_result_flags(parser)
     add("-o", "--output", type=Path, required=True, metavar="FILE", help="a new ONNX file")
+    add(
+        "--allow-unverified",
+        action="store_true",
+        help="with no GPU, write a model that builds and equals the original on the reference",
+    )
+    add(
+        "--split",
+        action="store_true",
+        help="if no remedy works, leave what the engine cannot take to ONNX Runtime",
+    )
     parser.set_defaults(execute=execute)
 
 
 def execute(arguments: argparse.Namespace) -> int:
     from bisect_trt.cli.saved import resume
     from bisect_trt.cli.session import conduct
-    from bisect_trt.fix.write import check_free
+    from bisect_trt.fix.write import check_free, split_paths
 
     request, saved = request_from(arguments), None
     if request.model.suffix == ".json":
         request, saved = resume(request)
     check_free(arguments.output)
-    result = conduct(request, arguments, functools.partial(_repair, arguments.output), saved)
-    return _EXIT_STATUS[result.fix.status if result.fix else "unverified"]
+    if arguments.split and is_stream(arguments.output):
+        raise InputError(
+            f"A split is several files, which {arguments.output} cannot take.",
+            "Give -o the name of a new file.",
+        )
+    for path in split_paths(behind_links(arguments.output)) if arguments.split else ():
+        check_free(path)
+    fix = conduct(request, arguments, functools.partial(_repair, arguments), saved).fix
+    return 0 if fix and fix.path else _EXIT_STATUS[fix.status if fix else "unverified"]
 
 
-def _repair(output: Path, problem: Problem, workshop: Workshop, book: Casebook) -> None:
+def _repair(
+    arguments: argparse.Namespace, problem: Problem, workshop: Workshop, book: Casebook
+) -> None:
     from bisect_trt.fix.repair import repair
 
+    output: Path = arguments.output
+    allowed = arguments.allow_unverified, arguments.split
     if not is_stream(output):
-        repair(behind_links(output), problem, workshop, book)
+        repair(behind_links(output), problem, workshop, book, *allowed)
         return
     (folder := workshop.scratch / "fixed").mkdir()
-    repair(folder / "model.onnx", problem, workshop, book)
+    repair(folder / "model.onnx", problem, workshop, book, *allowed)
     if (fix := book.findings().fix) is None or not fix.path:
         return
     summary = "A remedy works, but no model was written."

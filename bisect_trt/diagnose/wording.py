@@ -65,13 +65,12 @@ def _subject(finding: Finding) -> str:
 
 
 def _next_step(finding: Finding) -> str:
-    report = "`bisect-trt fix` tries that for you, and `--bundle DIR` writes a bug report."
     if finding.kind == "precision":
         return "`bisect-trt fix` keeps that part in FP32. Or scale its values into range."
     if finding.hidden_by:
-        return f"Add {listing(finding.hidden_by)} to the model's outputs to avoid it. {report}"
+        return f"Add {listing(finding.hidden_by)} to the model's outputs to avoid it."
     if finding.triggered_by:
-        return f"Drop the output {listing(finding.triggered_by)} to avoid it. {report}"
+        return f"Drop the output {listing(finding.triggered_by)} to avoid it."
     if finding.shapes:
-        return f"Build for the shapes that are right. {report}"
-    return f"Write that part with other operators. {report}"
+        return "Build for the shapes that are right."
+    return "Write that part with other operators."

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
@@ -13,10 +14,13 @@ from bisect_trt.experiment import BuildConfig, Experiment
 from bisect_trt.findings import Finding
 from bisect_trt.fix.barriers import BARRIERS
 from bisect_trt.fix.edit import Editor
+from bisect_trt.fix.general import GENERAL
+from bisect_trt.fix.general.unused import prune
+from bisect_trt.fix.inner import inner_types, with_inner_names
 from bisect_trt.fix.remedy import Plan, Remedy
 from bisect_trt.fix.rewrites import registry
 from bisect_trt.fix.site import Dimensions
-from bisect_trt.graph import precision
+from bisect_trt.graph import precision, weights
 from bisect_trt.graph.annotations import drop_annotations
 from bisect_trt.graph.index import Graph
 from bisect_trt.graph.types import dimensions, onnx_type_named
@@ -34,11 +38,13 @@ class Draft:
 class Drafter:
     def __init__(self, problem: Problem, workshop: Workshop, facts: Mapping[str, Fact]) -> None:
         self._engine = workshop.bench.engine.info
-        file = workshop.weight_file(problem.graph, "fixed.bin")
-        self._convert = precision.weight_converter(problem.graph, file)
+        self._file = workshop.weight_file(problem.graph, "fixed.bin")
+        self._convert = precision.weight_converter(problem.graph, self._file)
         self._ranks = {name: len(fact.shape) for name, fact in facts.items()}
         self._elements: dict[str, int] = {}
-        self._applied: dict[Plan, Problem | None] = {(): problem}
+        self._applied: dict[Plan, Problem | None] = {
+            (): dataclasses.replace(problem, graph=with_inner_names(problem.graph))
+        }
 
     def learn(self, findings: Iterable[Finding]) -> None:
         """Of the tensors inside a body, only a finding knows anything."""
@@ -47,6 +53,10 @@ class Drafter:
                 self._elements[tensor.name] = onnx_type_named(tensor.dtype)
                 if tensor.shape is not None:
                     self._ranks[tensor.name] = len(tensor.shape)
+
+    def learn_ranks(self, ranks: Mapping[str, int]) -> None:
+        """Inference loses track of the tensors that a remedy makes."""
+        self._ranks.update(ranks)
 
     def problem(self, plan: Plan) -> Problem | None:
         """None if one of the remedies does not apply."""
@@ -89,6 +99,8 @@ class Drafter:
             return dataclasses.replace(problem, graph=editor.graph())
         if remedy.kind == "rewrite":
             done = editor.replace(remedy.names, registry()[remedy.how].rewrite)
+        elif remedy.kind == "general":
+            done = list(GENERAL[remedy.how].apply(graph, editor, remedy.names))
         elif remedy.kind == "barrier":
             done = editor.insert_after(remedy.names, BARRIERS[remedy.how])
         else:
@@ -98,15 +110,29 @@ class Drafter:
                 editor.model.graph.output.add(name=name, type=graph.types[name])
         if not done:
             return None
+        if remedy.kind in ("rewrite", "general"):
+            prune(editor.model.graph)
+            self._move_out_new_weights(editor.model.graph, graph)
         widened = problem.widened.union(editor.float32_nodes if problem.config.precision else ())
         return dataclasses.replace(problem, graph=editor.graph(), widened=widened)
 
+    def _move_out_new_weights(self, part: onnx.GraphProto, before: Graph) -> None:
+        """Folding can make as many as the model had, and every experiment would copy them."""
+        for node in part.node:
+            old = before.nodes[before.index[node.name]] if node.name in before.index else None
+            if self._file and node.op_type == "Constant" and node != old:
+                if node.attribute[0].HasField("t") and not weights.is_external(node.attribute[0].t):
+                    self._file.take(node.attribute[0].t, before.weights_folder)
+
     def _editor(self, graph: Graph) -> Editor:
+        inner = functools.cache(lambda: inner_types(graph))
+
         def describe(name: str) -> tuple[int, Dimensions | None]:
-            dims = dimensions(graph.types[name]) if name in graph.types else None
+            known = graph.types.get(name) or inner().get(name) or onnx.TypeProto()
+            dims = dimensions(known)
             if name in self._ranks and (dims is None or len(dims) != self._ranks[name]):
                 dims = ("?",) * self._ranks[name]
-            return graph.element_type(name) or self._elements.get(name, 0), dims
+            return known.tensor_type.elem_type or self._elements.get(name, 0), dims
 
         return Editor(graph, describe)
 

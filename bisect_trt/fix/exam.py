@@ -19,9 +19,11 @@ from bisect_trt.errors import InconclusiveError, first_line
 from bisect_trt.experiment import Experiment, Oracle, Outcome, Status
 from bisect_trt.findings import Rate
 from bisect_trt.fix.draft import Draft
+from bisect_trt.fix.equivalence import Equivalence, Likeness
 from bisect_trt.fix.perturb import perturbed
 from bisect_trt.inputs.bind import Sample
 from bisect_trt.numerics.compare import Comparison
+from bisect_trt.numerics.evaluation import Question
 from bisect_trt.report.text import number
 from bisect_trt.search import flaky
 from bisect_trt.search.scene import Scene
@@ -44,16 +46,26 @@ class Grade:
     check: Check | None = None  # The one that it failed.
     outputs: Mapping[str, Comparison] = field(default_factory=dict)  # The worst of each.
     covers: tuple[str, ...] = ()
+    named: frozenset[str] = frozenset()  # The nodes that the parser refused.
 
     @property
     def passed(self) -> bool:
         return not self.objection
 
 
+@dataclass(frozen=True, eq=False)
+class Result:
+    draft: Draft
+    grade: Grade
+
+
 class Exam:
+    """Where the engine can only build, the reference stands in for it, and a grade is BUILT."""
+
     def __init__(self, stage: Stage, workshop: Workshop, book: Casebook) -> None:
         self._stage = stage
         self._bench = workshop.bench
+        self.equivalence = Equivalence(workshop)
         self._oracles: dict[Draft, Oracle] = {}
         self._ruined: set[str] = set()  # Outputs that rounding alone ruins in the original.
         self._repeats = {"run": 1, "build": 1}
@@ -96,13 +108,27 @@ class Exam:
         return self._grade(draft, self.checks[:1])
 
     def full(self, draft: Draft) -> Grade:
-        return self._grade(draft, list(self.checks))
+        grade = self._grade(draft, list(self.checks))
+        if grade.passed and (objection := self.likeness(draft).objection):
+            return Grade(grade.status, objection, self.checks[0])
+        return grade
+
+    def likeness(self, draft: Draft) -> Likeness:
+        """A closer look than an engine's rounding allows, on the first check."""
+        return self.equivalence(draft.problem.graph, self.checks[0].scene)
+
+    def through(self, oracle: Oracle) -> Grade:
+        """Grades anything that answers for the whole original model."""
+        problem = self._stage.problem
+        draft = Draft((), problem, problem.graph, problem.config)
+        self._oracles[draft] = oracle
+        return self.full(draft)
 
     def latency(self, draft: Draft, as_deployed: bool = False) -> float | None:
         """`as_deployed` is at the profile's opt, with the kernels that the engine settles on."""
         specialized = [check for check in self.checks if check.trial.specialized and as_deployed]
         experiment = self._experiment(draft, (specialized or self.checks)[0])
-        if experiment is None:
+        if experiment is None or self._bench.engine.info.cannot_run:
             return None
         return self._oracle(draft)(dataclasses.replace(experiment, timed=True)).latency
 
@@ -115,12 +141,12 @@ class Exam:
                 continue
             self._stage.lab.saw("")
             grade = self._sit(draft, check, experiment)
-            self._stage.lab.saw(grade.objection or "right" * bool(grade.outputs))
+            self._stage.lab.saw(grade.objection or "right" * (grade.status is Status.RAN))
             if not grade.passed:
                 self.checks.insert(0, self.checks.pop(self.checks.index(check)))
                 return dataclasses.replace(grade, check=check)
             if grade.outputs:
-                status = Status.RAN
+                status = grade.status
                 covers.append(check.trial.sample.label)
             for name, found in grade.outputs.items():
                 worst[name] = max(worst.get(name, found), found, key=lambda each: each.error)
@@ -136,11 +162,11 @@ class Exam:
         if last.status in _NOT_THE_DRAFTS_FAULT:
             raise InconclusiveError(f"The engine gave no answer: {first_line(last.message)}.")
         if last.failed:
-            return Grade(last.status, last.status.value)
-        if last.status is Status.BUILT:
-            return Grade(last.status)
+            return Grade(last.status, last.status.value, named=frozenset(last.named_nodes))
         if scene.truth.survey.gaps and not check.given:
-            return Grade(last.status)  # An input of our making that the model cannot take.
+            return Grade(Status.BUILT)  # An input of our making that the model cannot take.
+        if last.status is Status.BUILT:
+            return self._on_the_reference(draft, check)
 
         if self._bench.engine.info.repeatable_builds:
             for other, name in itertools.product(outcomes[1:], scene.outputs):
@@ -155,6 +181,18 @@ class Exam:
             if not grade.passed:
                 break
         return grade
+
+    def _on_the_reference(self, draft: Draft, check: Check) -> Grade:
+        """With every node held to its own type, so that an overflow shows."""
+        if draft.graph is check.scene.graph:
+            return Grade(Status.BUILT)
+        if objection := self.equivalence(draft.problem.graph, check.scene).objection:
+            return Grade(Status.BUILT, objection)
+        held = self.equivalence.evaluate(draft.graph, check.scene.experiment, Question(narrow=True))
+        if held.gaps:
+            return Grade(Status.BUILT, f"the reference cannot run {listing(held.gaps)}")
+        grade = self._judge(check, Outcome(Status.RAN, held.tensors))
+        return dataclasses.replace(grade, status=Status.BUILT)
 
     def _distinct_outcomes(
         self, draft: Draft, scene: Scene, experiment: Experiment

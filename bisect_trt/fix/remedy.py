@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 from bisect_trt.diagnose.describe import listing
 from bisect_trt.experiment import Profile
+from bisect_trt.fix.general import GENERAL
 from bisect_trt.fix.rewrites import registry
 
 _LONGEST_LIST = 100
@@ -15,9 +16,11 @@ _LONGEST_LIST = 100
 
 @dataclass(frozen=True)
 class Remedy:
-    kind: Literal["rewrite", "barrier", "float32", "output", "setting", "profile", "save"]
+    kind: Literal[
+        "rewrite", "general", "barrier", "float32", "output", "setting", "profile", "save"
+    ]
     names: tuple[str, ...] = ()  # Nodes, or tensors: for a barrier, an output or annotations.
-    how: str = ""  # Which rewrite or barrier, or else the words for it.
+    how: str = ""  # Which rewrite, remedy or barrier, or else the words for it.
     setting: tuple[tuple[str, Any], ...] = ()  # Fields of the build configuration.
     profiles: tuple[Profile, ...] = field(default=(), compare=False)
     # For FP32, the nodes that range analysis showed to be needed. The rest may not be.
@@ -29,12 +32,18 @@ class Remedy:
             names = f"{self.names[0]} and {len(self.names) - 1} more"
         if self.kind == "rewrite":
             return f"rewrite {names} {registry()[self.how].TITLE}"
+        if self.kind == "general":
+            return GENERAL[self.how].title.format(names)
         return {
             "barrier": f"put {self.how} after {names}, as a barrier to fusion",
             "float32": f"keep {names} in FP32",
             "output": f"add {names} to the model's outputs",
             "save": self.how,
         }.get(self.kind, f"build {self.how}")
+
+    @property
+    def cost(self) -> str:
+        return GENERAL[self.how].cost if self.kind == "general" else ""
 
 
 Plan = tuple[Remedy, ...]

@@ -6,130 +6,146 @@ import dataclasses
 from pathlib import Path
 
 from bisect_trt.diagnose.casebook import Casebook
-from bisect_trt.diagnose.describe import listing, measurements
+from bisect_trt.diagnose.describe import measurements
 from bisect_trt.diagnose.problem import Problem, Workshop
-from bisect_trt.diagnose.ranges import forced_by_range
-from bisect_trt.diagnose.stage import Stage
 from bisect_trt.diagnose.wording import engine_title
 from bisect_trt.errors import InconclusiveError
-from bisect_trt.experiment import Status
+from bisect_trt.experiment import EngineInfo, Status
 from bisect_trt.findings import Fix
-from bisect_trt.fix.draft import Drafter
-from bisect_trt.fix.exam import Exam
+from bisect_trt.fix import advice
+from bisect_trt.fix.exam import Grade, Result
 from bisect_trt.fix.flags import build_flags, layer_precision_flags
 from bisect_trt.fix.remedy import Remedy
-from bisect_trt.fix.search import Result, Search
+from bisect_trt.fix.solve import Solver
+from bisect_trt.fix.split import Split, find_split
 from bisect_trt.fix.write import staged
 from bisect_trt.graph.load import prepare, read_model
 from bisect_trt.graph.types import PRECISION_TYPES
 
 _UNFINISHED = Fix("unverified", "The search for a fix did not end, so no model was written.")
+_ON_A_GPU = "Run the same command on a machine with an NVIDIA GPU"
 
 
-def repair(output: Path, problem: Problem, workshop: Workshop, book: Casebook) -> None:
+def repair(
+    output: Path,
+    problem: Problem,
+    workshop: Workshop,
+    book: Casebook,
+    allow_unverified: bool = False,
+    split: bool = False,
+) -> None:
     book.set(fix=_UNFINISHED)
-    stage = book.stage or Stage(workshop.lab(problem.graph, book), problem)
-    findings = book.findings().findings
+    findings, engine = book.findings().findings, workshop.bench.engine.info
     in_model = (f for f in findings if f.kind in ("model", "export") and not f.cured_by)
     if beyond := next(in_model, None):
         summary = "The fault is in the model itself, so no equivalent model can avoid it."
         book.set(fix=Fix("not fixed", summary, next_step=beyond.next_step))
         return
 
-    book.step("check the original")
-    exam = Exam(stage, workshop, book)
-    scene = exam.checks[0].scene
-    _check_verifiable(problem, list(scene.truth.survey.gaps))
-    drafter = Drafter(problem, workshop, scene.truth.facts)
-    exam.expect([finding.rate for finding in findings if finding.rate])
-    original = Result(*exam.begin())
-    forced: set[str] = set()
-    if scene.truth.low_precision:
-        book.step("ranges")
-        nodes = forced_by_range([check.scene for check in exam.checks])
-        forced = {problem.graph.nodes[index].name for index in nodes}
-    is_right = original.grade.passed and not forced and not any(f.nodes for f in findings)
-    if is_right and not _needs_converting(original, workshop, bool(findings)):
-        book.set(fix=_nothing_to_do(original, workshop, bool(findings)))
+    solver = Solver(problem, workshop, book, findings)
+    if solver.is_right and not _needs_converting(solver, engine):
+        book.set(fix=_nothing_to_do(solver, engine))
         return
-
-    search = Search(drafter, exam, workshop, book, forced)
     try:
-        result = search.converted_only() if is_right else search.run(original, findings)
+        result = solver.solve()
     finally:  # An interrupted search still says what it tried.
-        before = measurements(original.grade.outputs)
-        fix = dataclasses.replace(_UNFINISHED, attempts=tuple(search.attempts), before=before)
+        before = measurements(solver.original.grade.outputs)
+        attempts = tuple(solver.search.attempts)
+        fix = dataclasses.replace(_UNFINISHED, attempts=attempts, before=before)
         book.set(fix=fix)
-    if result is None:
-        book.set(fix=_no_remedy(fix))
-    elif result.grade.status is not Status.RAN:
-        book.set(fix=_only_built(fix, result, workshop))
+
+    may_write = allow_unverified or not engine.cannot_run
+    if result is not None:
+        fix = _described(fix, result, problem)
+        if may_write:
+            fix = _written(fix, output, solver, result, workshop, book)
+    elif split and (found := find_split(solver, workshop, book)) is not None:
+        fix = _described_split(fix, found)
+        if may_write:
+            book.step("verify the files")
+            grade, files = found.write(output)
+            fix = dataclasses.replace(_checked(fix, grade), path=str(output), parts=files)
     else:
-        book.step("measure")
-        fix = _measured(_described(fix, result, problem), original, result, drafter, exam)
-        book.step("verify the file")
-        with staged(result.draft.graph, [c.scene.truth.facts for c in exam.checks], output) as file:
-            as_saved = prepare(read_model(file), file, workshop.scratch)
-            grade = exam.full(dataclasses.replace(result.draft, graph=as_saved))
-            if not grade.passed:
-                raise InconclusiveError(
-                    f"The changed model works until it is saved as a file: {grade.objection}.",
-                    "Report it with `run --bundle DIR`.",
-                )
-        book.set(fix=dataclasses.replace(fix, path=str(output)))
+        book.set(fix=_no_remedy(fix, solver, engine, split))
+        return
+    book.set(fix=_not_run(fix, engine) if engine.cannot_run else fix)
 
 
-def _needs_converting(original: Result, workshop: Workshop, has_findings: bool) -> bool:
+def _written(
+    fix: Fix, output: Path, solver: Solver, result: Result, workshop: Workshop, book: Casebook
+) -> Fix:
+    book.step("measure")
+    fix, exam = _measured(fix, solver, result), solver.exam
+    book.step("verify the file")
+    with staged(result.draft.graph, [c.scene.truth.facts for c in exam.checks], output) as file:
+        as_saved = prepare(read_model(file), file, workshop.scratch)
+        grade = exam.full(dataclasses.replace(result.draft, graph=as_saved))
+        if not grade.passed:
+            raise InconclusiveError(
+                f"The changed model works until it is saved as a file: {grade.objection}.",
+                "Report it with `run --bundle DIR`.",
+            )
+    return dataclasses.replace(_checked(fix, grade), path=str(output))
+
+
+def _checked(fix: Fix, grade: Grade) -> Fix:
+    after = measurements(grade.outputs) if grade.status is Status.RAN else ()
+    return dataclasses.replace(fix, after=after, covers=grade.covers)
+
+
+def _needs_converting(solver: Solver, engine: EngineInfo) -> bool:
     """Where FP16 is no builder flag, the user has no way to the engine that was right but ours."""
-    config = original.draft.config
-    by_us = config.precision and not workshop.bench.engine.info.lowers_by_flag(config)
-    return bool(by_us) and original.grade.status is Status.RAN and not has_findings
+    config = solver.problem.config
+    return bool(config.precision) and not engine.lowers_by_flag(config) and not solver.findings
 
 
-def _check_verifiable(problem: Problem, gaps: list[str]) -> None:
-    graph = problem.graph
-    if unjudged := [*gaps, *(graph.nodes[index].name for index in sorted(graph.random))]:
-        raise InconclusiveError(
-            f"No fix can be verified, since the reference cannot repeat {listing(unjudged)}.",
-            "Export the model without plugins and random operators, or cut it before them.",
-        )
-    if problem.unhonoured:
-        raise InconclusiveError(
-            f"No fix can be verified, since our build lacks {listing(problem.unhonoured)}.",
-            "Leave those flags out of --trtexec.",
-        )
-
-
-def _nothing_to_do(original: Result, workshop: Workshop, has_findings: bool) -> Fix:
-    engine = workshop.bench.engine.info
-    if original.grade.status is not Status.RAN:
+def _nothing_to_do(solver: Solver, engine: EngineInfo) -> Fix:
+    if solver.original.grade.status is not Status.RAN:
         summary = f"The model builds as it is, but cannot be run: {engine.cannot_run}."
-        return Fix("unverified", summary, next_step="Run this on a machine with an NVIDIA GPU.")
-    if has_findings:
+        return Fix("unverified", summary, next_step=f"{_ON_A_GPU}.")
+    if solver.findings:
         return Fix(
             "not fixed", "The engine computes what the model says, so the model must change."
         )
     return Fix("not needed", f"{engine_title(engine)} gets the model right. Nothing was written.")
 
 
-def _no_remedy(fix: Fix) -> Fix:
-    tried = len(fix.attempts)
+def _no_remedy(fix: Fix, solver: Solver, engine: EngineInfo, split: bool) -> Fix:
+    tried, graph = len(fix.attempts), solver.problem.graph
     tries = f"None of {tried} tries works" if tried else "No remedy is known for this fault"
+    stuck = set(solver.search.beyond)
+    findings = [f for f in solver.findings if stuck & {n.name for n in f.nodes}] or solver.findings
+    steps = [step for finding in findings for step in advice.at_the_source(finding, graph, engine)]
+    if not split and advice.can_split(findings, solver.exam.checks[0].scene):
+        steps.append("Add --split to leave that part to ONNX Runtime.")
+    steps.append("Try another version with --python, or report it: `run --bundle DIR`.")
     return dataclasses.replace(
         fix,
         status="not fixed",
-        summary=f"{tries}, so no model was written.",
-        next_step="Try another version with --python, or report it: `run --bundle DIR`.",
+        summary=f"{tries}{', and no split does' * split}, so no model was written.",
+        next_step=" ".join(dict.fromkeys(steps)),
     )
 
 
-def _only_built(fix: Fix, result: Result, workshop: Workshop) -> Fix:
+def _not_run(fix: Fix, engine: EngineInfo) -> Fix:
+    summary = "A changed model builds, and equals the original on the reference. "
+    if not fix.path:
+        return dataclasses.replace(
+            fix,
+            status="unverified",
+            summary=f"{summary}It cannot be run here, so none was written: {engine.cannot_run}.",
+            next_step=f"{_ON_A_GPU}, or add --allow-unverified to write it as it is.",
+        )
     return dataclasses.replace(
         fix,
-        summary="A changed model builds, but cannot be verified here, so none was written: "
-        f"{workshop.bench.engine.info.cannot_run}.",
-        changes=tuple(map(str, result.draft.plan)),
-        next_step="Run the same command on a machine with an NVIDIA GPU.",
+        status="unverified",
+        summary=f"{summary}It was written, but never run: {engine.cannot_run}.",
+        unchecked=(
+            "whether the engine starts on a GPU",
+            "whether its results are right",
+            "its latency",
+        ),
+        next_step=f"{fix.next_step} Check it with `bisect-trt run` on a machine with a GPU.",
     )
 
 
@@ -154,21 +170,33 @@ def _described(fix: Fix, result: Result, problem: Problem) -> Fix:
         summary="The changed model agrees with the original's reference.",
         next_step=" ".join(steps),
         changes=tuple(changes),
+        costs=tuple(dict.fromkeys(remedy.cost for remedy in draft.plan if remedy.cost)),
         float32_nodes=wide,
         flags=flags,
         older_flags=layer_precision_flags(
             problem.config.precision or next(native, "fp16"), wide if only_float32 else ()
         ),
-        after=measurements(result.grade.outputs),
-        covers=result.grade.covers,
     )
 
 
-def _measured(fix: Fix, original: Result, result: Result, drafter: Drafter, exam: Exam) -> Fix:
+def _described_split(fix: Fix, split: Split) -> Fix:
+    fix = _described(fix, split.result, split.solver.problem)
+    return dataclasses.replace(
+        fix,
+        summary="The model is split, and its parts together agree with the original's reference.",
+        changes=(str(split), *fix.changes),
+        costs=("Tensors cross to ONNX Runtime and back at every run.", *fix.costs),
+        older_flags=(),
+        next_step=f"{fix.next_step} The Python file beside it chains the parts.",
+    )
+
+
+def _measured(fix: Fix, solver: Solver, result: Result) -> Fix:
     """Back to back, so that the figures can be compared."""
+    original, exam = solver.original, solver.exam
     everything = tuple(node.name for node in result.draft.problem.graph.nodes)
     plan = (*result.draft.plan, Remedy("float32", everything))
-    wide = drafter.draft(plan) if fix.float32_nodes else None
+    wide = solver.drafter.draft(plan) if fix.float32_nodes else None
     drafts = (result.draft, original.draft if original.grade.outputs else None, wide)
     after, before, all_wide = (exam.latency(d, as_deployed=True) if d else None for d in drafts)
     return dataclasses.replace(

@@ -11,29 +11,24 @@ import dataclasses
 import itertools
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 
 from bisect_trt.diagnose.casebook import Casebook
 from bisect_trt.diagnose.problem import Workshop
 from bisect_trt.diagnose.steps import diagnose
 from bisect_trt.experiment import Status
-from bisect_trt.findings import Attempt, Finding
+from bisect_trt.findings import Attempt, Finding, Findings
 from bisect_trt.fix.draft import Draft, Drafter
-from bisect_trt.fix.exam import Exam, Grade
+from bisect_trt.fix.exam import Exam, Grade, Result
+from bisect_trt.fix.refusals import REFUSED, RefusalSearch
 from bisect_trt.fix.remedy import Plan, Remedy, show_plan
 from bisect_trt.fix.suggest import remedies_for
 from bisect_trt.search.minimal import minimal_subset
 
 _STAGES = (Status.PARSE_ERROR, Status.BUILD_ERROR, Status.START_ERROR, Status.RUN_ERROR)
 _MOST_DIAGNOSES = 4
+_MOST_REFUSALS_DIAGNOSED = 8  # These run no engine, and so cost less.
 _MOST_TRIMMING_BUILDS = 24
 _NOTICEABLY = 1.1  # Latencies closer than this are equal, and the earlier remedy wins.
-
-
-@dataclass(frozen=True, eq=False)
-class Result:
-    draft: Draft
-    grade: Grade
 
 
 class Search:
@@ -50,14 +45,21 @@ class Search:
         self._tried: set[Plan] = set()
         self._failed: set[Plan] = set()
         self._diagnoses = 0
+        self._refusals_diagnosed = 0
+        self._refusals = RefusalSearch(drafter, exam, self._refusals_in, self._record)
+
+    @property
+    def beyond(self) -> tuple[str, ...]:
+        """The refused nodes for which every remedy was tried."""
+        return self._refusals.beyond
 
     def run(self, original: Result, findings: Sequence[Finding]) -> Result | None:
         baseline = self._exam.latency(original.draft) if original.grade.outputs else None
         result = self._from(original, findings, baseline or 0.0)
-        if result is None or result.grade.status is not Status.RAN:
-            return result
+        if result is None:
+            return None
         self._book.step("trim")
-        return self._with_fewest_float32(self._without_needless(result))
+        return self._with_fewest_float32(self._without_needless(result, len(findings)))
 
     def converted_only(self) -> Result | None:
         draft = self._drafter.draft(())
@@ -66,6 +68,11 @@ class Search:
     def _from(self, base: Result, findings: Sequence[Finding], baseline: float) -> Result | None:
         self._drafter.learn(findings)
         self._exam.expect([finding.rate for finding in findings if finding.rate])
+        # A failure that a mark hides lies in fusion, where a barrier changes less.
+        if base.grade.status in REFUSED and not all(f.hidden_by for f in findings):
+            if all(finding.nodes and not finding.cured_by for finding in findings):
+                if result := self._past_refusals(base, findings, baseline):
+                    return result
         failures: list[Result] = []
         for drafts in self._tiers(base.draft, findings):
             self._book.step("try remedies")
@@ -75,12 +82,46 @@ class Search:
             onward = [result for result in tier if _has_advanced(base.grade, result.grade)]
             if onward and (result := self._deeper(onward, findings, baseline, True)):
                 return result
+            for refused in (r for r in tier if r not in onward and _may_be_mended(r, base)):
+                if result := self._past_refusals(refused, (), baseline):
+                    return result
             failures += [result for result in tier if result not in onward]
         changed = [r for r in failures if _error(r) < _error(base) / 2]
         # One remedy cannot cure two faults, and the second may not have been found or may be worse.
         return self._deeper(
             changed or [r for r in failures if r.grade.outputs][:1], findings, baseline, False
         )
+
+    def _past_refusals(
+        self, base: Result, findings: Sequence[Finding], baseline: float
+    ) -> Result | None:
+        self._book.step("try remedies")
+        for built in self._refusals.drafts(base, findings):
+            failed = [] if built.grade.passed else [self._record(built.draft, built.grade)]
+            if not failed and (result := self._verified(built.draft, 0.0, failed)):
+                return result
+            if result := self._deeper(failed, findings, baseline, advanced=bool(findings)):
+                return result
+        return None
+
+    def _refusals_in(self, result: Result) -> Sequence[Finding]:
+        self._refusals_diagnosed += 1
+        if self._refusals_diagnosed > _MOST_REFUSALS_DIAGNOSED:
+            return ()
+        findings = self._diagnosed(result, self._book.aside()).findings
+        self._drafter.learn(findings)
+        return findings
+
+    def _diagnosed(self, result: Result, aside: Casebook) -> Findings:
+        """On the input that it failed on."""
+        assert result.grade.check is not None
+        samples = [result.grade.check.trial.sample]
+        problem = dataclasses.replace(
+            result.draft.problem, samples=samples, good=None, engine_file=""
+        )
+        found = diagnose(problem, self._workshop, aside)
+        self._workshop.bench.budget.check_time()
+        return found
 
     def _tiers(self, base: Draft, findings: Sequence[Finding]) -> Iterator[list[Draft]]:
         """Each draft has one remedy for every finding: its next, or else its last."""
@@ -89,7 +130,8 @@ class Search:
         if not findings or (self._forced and not base.plan):
             faults = [*(f for f in findings if f.cause not in ("overflow", "clamped constant"))]
             faults.append(next((f for f in findings if f not in faults), None))
-        each = [remedies_for(f, base.problem, scene, self._forced, engine) for f in faults]
+        problem = self._drafter.problem(base.plan) or base.problem
+        each = [remedies_for(f, problem, scene, self._forced, engine) for f in faults]
         latest: dict[int, Remedy] = {}
         for tier in itertools.zip_longest(*each, fillvalue=()):
             usable = [[r for r in options if self._applies(base, r)] for options in tier]
@@ -98,7 +140,9 @@ class Search:
                 latest.update((i, remedy) for i, remedy in enumerate(row) if remedy)
                 plans.append((*base.plan, *dict.fromkeys(latest[i] for i in sorted(latest))))
             latest.update((i, options[0]) for i, options in enumerate(usable) if options)
-            fresh = [plan for plan in dict.fromkeys(plans) if plan not in self._tried]
+            fresh = [
+                plan for plan in dict.fromkeys(plans) if plan not in self._tried | self._failed
+            ]
             self._tried.update(fresh)
             yield [draft for plan in fresh if (draft := self._drafter.draft(plan))]
 
@@ -146,7 +190,7 @@ class Search:
     def _deeper(
         self, failures: Sequence[Result], before: Sequence[Finding], baseline: float, advanced: bool
     ) -> Result | None:
-        """Diagnoses the least wrong of these drafts, on the input that it failed on.
+        """Diagnoses the least wrong of these drafts.
 
         What that finds is reported only if the draft has `advanced`: else we may have caused it.
         """
@@ -154,28 +198,23 @@ class Search:
             return None
         self._diagnoses += 1
         base = min(failures, key=_error)
-        assert base.grade.check is not None
-        samples = [base.grade.check.trial.sample]
-        problem = dataclasses.replace(
-            base.draft.problem, samples=samples, good=None, engine_file=""
-        )
         aside = self._book.aside()
-        found = diagnose(problem, self._workshop, aside)
-        self._workshop.bench.budget.check_time()
-        known = [_names(finding) for finding in before]
-        if found.findings and all(_names(finding) in known for finding in found.findings):
+        found = self._diagnosed(base, aside)
+        known = [_fault(finding) for finding in before]
+        if found.findings and all(_fault(finding) in known for finding in found.findings):
             return None
         for case in aside.cases if advanced else ():
-            if _names(case.finding) not in known:
+            if _fault(case.finding) not in known:
                 remark = f"Seen in the changed model: {show_plan(base.draft.plan)}."
                 number = self._book.add(case, found.verdict)
                 self._book.amend(number, remarks=(remark, *case.finding.remarks))
                 self._book.conclude()
         return self._from(base, found.findings, baseline)
 
-    def _without_needless(self, result: Result) -> Result:
-        """Only after a second diagnosis can a remedy be left over from a first guess."""
-        for remedy in result.draft.plan if self._diagnoses else ():
+    def _without_needless(self, result: Result, faults: int) -> Result:
+        """A remedy can be left over from a first guess only if another followed it."""
+        followed = self._diagnoses or len(result.draft.plan) > max(faults, 1)
+        for remedy in result.draft.plan if followed else ():
             if not remedy.needed:
                 rest = tuple(other for other in result.draft.plan if other != remedy)
                 result = (self._passing(rest, result) if rest else None) or result
@@ -212,6 +251,13 @@ class Search:
         return self._record(draft, grade)
 
 
+def _may_be_mended(result: Result, base: Result) -> bool:
+    """Whether the engine refuses nodes that replace others, or that it never got to before."""
+    added = result.draft.plan[len(base.draft.plan) :]
+    replaced = any(remedy.kind in ("rewrite", "general", "save") for remedy in added)
+    return replaced and result.grade.status in REFUSED
+
+
 def _has_advanced(before: Grade, after: Grade) -> bool:
     """Whether what was wrong is gone, and something else stands in the way."""
     if before.status not in (Status.RAN, Status.BUILT):
@@ -230,5 +276,6 @@ def _error(result: Result) -> float:
     return max((found.error for found in result.grade.outputs.values()), default=math.inf)
 
 
-def _names(finding: Finding) -> set[str]:
-    return {node.name for node in finding.nodes}
+def _fault(finding: Finding) -> tuple[bool, set[str]]:
+    """A node that was refused and is now wrong has another fault."""
+    return finding.kind == "unsupported", {node.name for node in finding.nodes}

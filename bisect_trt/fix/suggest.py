@@ -13,6 +13,7 @@ from bisect_trt.experiment import EngineInfo, Span
 from bisect_trt.findings import FileChange, Finding
 from bisect_trt.fix import float32
 from bisect_trt.fix.barriers import BARRIERS
+from bisect_trt.fix.general import AFTER_REWRITES, BEFORE_REWRITES
 from bisect_trt.fix.remedy import Remedy
 from bisect_trt.fix.rewrites import registry
 from bisect_trt.graph.annotations import annotated
@@ -48,14 +49,38 @@ def remedies_for(
     others = [name for name in _inner_tensors(graph, finding) if name not in hiders]
     wide = [Remedy("float32", tuple(named))] if low else []
     if finding.cause == "parse error":
-        return [_rewrites(graph, named), wide]
+        return [[], wide]  # A refusal's own search has tried the rest.
     return [
-        _rewrites(graph, named) + _barriers(hiders),
-        _barriers(others) + _rewrites(graph, _lookalikes(graph, named)) + wide,
+        _rewrites(graph, named) + barriers(hiders),
+        barriers(others) + _rewrites(graph, _lookalikes(graph, named)) + wide,
+        changes_of(graph, names_in(finding)),
         [Remedy("output", tuple(names)) for names in (hiders, others) if names],
         _settings(problem, engine) + _other_profile(finding, problem, scene),
         _smaller_profile(finding, problem),
     ]
+
+
+def names_in(finding: Finding) -> tuple[str, ...]:
+    """Less the quantisers that only came along with an operator."""
+    return tuple(node.name for node in finding.nodes if not node.supporting)
+
+
+def changes_of(graph: Graph, names: Sequence[str]) -> list[Remedy]:
+    """Other ways to write these nodes, and then the If or Loop that holds them."""
+
+    def of(nodes: tuple[str, ...]) -> list[Remedy]:
+        first, last = (
+            [Remedy("general", nodes, key) for key in table]
+            for table in (BEFORE_REWRITES, AFTER_REWRITES)
+        )
+        return [*first, *_rewrites(graph, nodes), *last] if nodes else []
+
+    holders = tuple(
+        node.name
+        for node in all_nodes(graph.nodes)
+        if node.name not in names and any(inner.name in names for inner in all_nodes([node]))
+    )
+    return of(tuple(names)) + of(holders)
 
 
 def _saved_again(finding: Finding, graph: Graph, scene: Scene) -> list[Remedy]:
@@ -102,7 +127,7 @@ def _lookalikes(graph: Graph, names: Sequence[str]) -> list[str]:
     return alike if len(alike) > len(names) else []
 
 
-def _barriers(tensors: Sequence[str]) -> list[Remedy]:
+def barriers(tensors: Sequence[str]) -> list[Remedy]:
     return [Remedy("barrier", tuple(tensors), key) for key in BARRIERS if tensors]
 
 

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import onnx
 
-from bisect_trt.destinations import behind_links, check_writable, is_stream
+from bisect_trt.destinations import behind_links, check_writable, is_stream, write_whole
 from bisect_trt.errors import InputError
 from bisect_trt.graph import weights
 from bisect_trt.graph.index import Graph
@@ -52,6 +52,21 @@ def staged(graph: Graph, surveys: Sequence[Mapping[str, Fact]], path: Path) -> I
         if not inline:
             shutil.move(file.path, _weights_path(path))
         shutil.move(Path(folder, path.name), path)
+
+
+@contextlib.contextmanager
+def staged_text(text: str, path: Path) -> Iterator[None]:
+    check_free(path)
+    yield
+    write_whole(path, text.encode())
+
+
+def split_paths(path: Path) -> tuple[Path, Path, Path]:
+    """For the parts before and after the engine's, and for the program that chains them."""
+    first, last, script = (
+        path.with_name(path.stem + end) for end in (".before.onnx", ".after.onnx", "_chain.py")
+    )
+    return first, last, script
 
 
 def _weights_path(path: Path) -> Path:

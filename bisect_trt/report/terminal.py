@@ -41,6 +41,8 @@ def draw(findings: Findings, console: Console, footer: str = "") -> None:
         rows = _finding(finding, several, brief)
         if findings.fix and findings.fix.status == "fixed":
             rows = (row for row in rows if row[0] in ("Kind", "Node", "Nodes", "Shapes"))
+        elif words.is_superseded(findings):
+            rows = (row for row in rows if row[0] != "Next")
         console.print(_grid(rows), width=width)
     if rest := findings.findings[_BRIEF_FINDINGS:]:
         console.print()

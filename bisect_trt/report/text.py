@@ -107,6 +107,11 @@ def spent(cost: Cost) -> str:
     return f"{cost.builds} build{'s' * (cost.builds != 1)} in {cost.seconds:.1f} s{recalled}"
 
 
+def is_superseded(findings: Findings) -> bool:
+    """Once `fix` has had its turn, its own next step stands in for those of the findings."""
+    return findings.fix is not None and bool(findings.fix.next_step)
+
+
 def fix_rows(
     fix: Fix, findings: Findings, most_characters: int = 300
 ) -> list[tuple[str, list[str]]]:
@@ -131,11 +136,14 @@ def fix_rows(
         older = "see `fix.older_flags` in the JSON"
     rows = {
         "Model": [fix.path],
+        "Beside": [*fix.parts],
         "Changes": [*fix.changes],
+        "Cost": [*fix.costs],
         "FP32": [share] if fix.float32_nodes else [],
         "Error": errors,
         "Latency": [latency],
         "Checked": ["; ".join(fix.covers) if len(fix.covers) < 9 else f"{len(fix.covers)} inputs"],
+        "Unknown": [*fix.unchecked],
         "Tried": tried,
         "Flags": [shlex.join(fix.flags)],
         "Or": [f"on weakly typed TensorRT, build the original with: {older}"] if older else [],

@@ -73,7 +73,13 @@ class Adapter:
 
         self.channel.enter("build")
         try:
-            self.session = ort.InferenceSession(model, options, providers, enable_fallback=False)
+            self.session = ort.InferenceSession(
+                model,
+                options,
+                providers,
+                enable_fallback=False,
+                disabled_optimizers=request["config"]["disabled_optimizers"],
+            )
         except Exception as error:
             said = _plain(error).replace(f"Load model from {request['model']} failed:", "")
             raise EngineError(said) from error

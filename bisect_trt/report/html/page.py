@@ -43,7 +43,7 @@ def _sections(findings: Findings) -> Iterator[Child]:
     if fix := findings.fix:
         rows = text.fix_rows(fix, findings, most_characters=1 << 20)
         yield tag("section", _headline("h2", fix.status, fix.summary), _facts(rows))
-    fixed = bool(fix and fix.status == "fixed")
+    fixed = text.is_superseded(findings)
     for position, finding in enumerate(findings.findings, 1):
         title = f"{position}. {finding.summary}" if len(findings.findings) > 1 else "The fault"
         yield tag("section", tag("h2", title), *_finding(finding, fixed))

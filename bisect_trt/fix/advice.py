@@ -1,0 +1,148 @@
+"""What to do about a finding. `fix` is promised only where one of its remedies applies."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from bisect_trt.diagnose.casebook import Case, Casebook
+from bisect_trt.diagnose.describe import listing
+from bisect_trt.diagnose.problem import Problem, Workshop
+from bisect_trt.diagnose.wording import engine_title
+from bisect_trt.errors import InconclusiveError
+from bisect_trt.experiment import EngineInfo
+from bisect_trt.findings import Finding, NodeInfo
+from bisect_trt.fix.draft import Drafter
+from bisect_trt.fix.optimisers import guilty_optimisers
+from bisect_trt.fix.partition import SIZED_BY_DATA, partition
+from bisect_trt.fix.suggest import changes_of, names_in
+from bisect_trt.graph.index import Graph, all_nodes
+from bisect_trt.numerics.evaluation import Question
+from bisect_trt.search.scene import Scene
+
+_BUNDLE = "`--bundle DIR` writes a bug report."
+_INTEGER_OPERATORS = ("QLinear", "MatMulInteger", "ConvInteger", "DynamicQuantize", "QGemm")
+_INDEXING = ("Gather", "GatherElements", "GatherND", "ScatterElements", "ScatterND")
+_QUANTISERS = ("QuantizeLinear", "DequantizeLinear")
+
+
+def advise(problem: Problem, workshop: Workshop, book: Casebook) -> None:
+    """Completes the next step of each finding that names nodes."""
+    engine = workshop.bench.engine.info
+    for number, case in enumerate(book.cases):
+        finding = case.finding
+        if finding.kind == "model" and (said := _index_out_of_range(case)):
+            book.amend(number, next_step=said)
+        if not finding.nodes or finding.kind in ("model", "export", "precision"):
+            continue
+        if any(row.whole in ("right", "builds") for row in finding.versions):
+            continue  # Another version is the better way out.
+        steps = list(at_the_source(finding, problem.graph, engine))
+        with contextlib.suppress(InconclusiveError):  # The verdict stands without it.
+            if engine.name == "onnxruntime" and (names := guilty_optimisers(case, book)):
+                steps.append(
+                    f"ONNX Runtime's {listing(names)} does this: give InferenceSession "
+                    f"`disabled_optimizers={names!r}` (built and checked)."
+                )
+        if not steps or finding.hidden_by or finding.triggered_by or finding.shapes:
+            steps.append(finding.next_step)
+        steps += [_what_fix_can_do(case, problem, workshop, book), _BUNDLE]
+        book.amend(number, next_step=" ".join(filter(None, steps)))
+
+
+def at_the_source(finding: Finding, graph: Graph, engine: EngineInfo) -> Iterator[str]:
+    """How to export or quantise the model so that the engine does not refuse it."""
+    if finding.kind != "unsupported":
+        return
+    domains = {node.name: node.domain for node in all_nodes(graph.nodes)}
+    steps = (_for_node(node, domains.get(node.name, ""), engine) for node in finding.nodes)
+    yield from dict.fromkeys(filter(None, steps))
+
+
+def _for_node(node: NodeInfo, domain: str, engine: EngineInfo) -> str:
+    title, on_tensorrt = engine_title(engine), engine.name.startswith("tensorrt")
+    if node.supporting or not on_tensorrt:
+        return ""
+    if node.op_type.startswith(_INTEGER_OPERATORS):
+        return "Quantise statically, in the QDQ format: TensorRT takes no integer operators."
+    if node.op_type in _QUANTISERS:
+        types = {tensor.dtype for tensor in (*node.inputs, *node.outputs)}
+        if "int32" in types:
+            return "Quantise with the bias left in float (`QuantizeBias: False` in ONNX Runtime)."
+        return "Quantise symmetrically, to INT8 and not UINT8." * ("uint8" in types)
+    if domain == "com.microsoft":
+        return f"{node.op_type} is ONNX Runtime's own: export the model without its optimiser."
+    if domain not in ("", "ai.onnx", "ai.onnx.ml"):
+        return f"If {node.op_type} is a plugin, {title} lacks it: give its library with --plugins."
+    if node.op_type in SIZED_BY_DATA:
+        return f"The size of {node.op_type}'s result depends on the data: do that step afterwards."
+    return ""
+
+
+def _what_fix_can_do(case: Case, problem: Problem, workshop: Workshop, book: Casebook) -> str:
+    finding, graph = case.finding, problem.graph
+    scene = _whole(case, book)
+    if scene.truth.survey.gaps or graph.random or problem.unhonoured:
+        return ""  # No fix could be verified.
+    drafter = Drafter(problem, workshop, scene.truth.facts)
+    drafter.learn([finding])
+    named = drafter.problem(())
+    remedies = changes_of(named.graph if named else graph, names_in(finding))
+    if finding.hidden_by or finding.cured_by:
+        return "`bisect-trt fix` can try to avoid it with the same inputs and outputs."
+    if remedy := next((each for each in remedies if drafter.problem((each,))), None):
+        return f"`bisect-trt fix` can try to {remedy}."
+    if finding.cause != "parse error" and not _is_sized_by_data(finding):
+        return "`bisect-trt fix` knows no other form of it, and can only try to stop fusion there."
+    if can_split([finding], scene):
+        return "No equivalent is known, but `bisect-trt fix --split` can leave it to ONNX Runtime."
+    return ""
+
+
+def _whole(case: Case, book: Casebook) -> Scene:
+    """A later finding's scene has the earlier ones cut away."""
+    whole = (c.scene for c in book.cases if len(c.scene.nodes) == len(c.scene.graph.nodes))
+    return next(whole, case.scene)
+
+
+def _is_sized_by_data(finding: Finding) -> bool:
+    return any(node.op_type in SIZED_BY_DATA for node in finding.nodes)
+
+
+def can_split(findings: Sequence[Finding], scene: Scene) -> bool:
+    """Whether ONNX Runtime runs these nodes, and anything is left for the engine without them."""
+    graph, survey = scene.graph, scene.truth.survey
+    names = {(*node.inside, node.name)[0] for finding in findings for node in finding.nodes}
+    nodes = {graph.index[name] for name in names if name in graph.index}
+    if not nodes or not names.isdisjoint(survey.substituted):
+        return False
+    return partition(graph, nodes, survey.facts) is not None
+
+
+def _index_out_of_range(case: Case) -> str:
+    graph, truth = case.scene.graph, case.scene.truth
+    node = graph.nodes[min(case.nodes)] if case.nodes else None
+    if node is None or node.op_type not in _INDEXING:
+        return ""
+    values = truth.ask(node.input[:2], Question()).tensors
+    if not all(name in values for name in node.input[:2]):
+        return ""
+    shape, indices = values[node.input[0]].shape, values[node.input[1]]
+    stated = {attribute.name: attribute.i for attribute in node.attribute}
+    if node.op_type.endswith("ND"):
+        rows = np.moveaxis(indices, -1, 0) if indices.ndim else ()
+        by_axis = dict(enumerate(rows, stated.get("batch_dims", 0)))
+    else:
+        by_axis = {stated.get("axis", 0): indices}
+    for axis, used in by_axis.items():
+        if -len(shape) <= axis < len(shape):
+            beyond = np.asarray(used)[(used >= shape[axis]) | (used < -shape[axis])]
+            if beyond.size:
+                return (
+                    f"The index {beyond.flat[0]} in {node.input[1]} is out of range: axis {axis} "
+                    f"of {node.input[0]} has {shape[axis]} entries. Check the input that it "
+                    "comes from, and that no sequence is longer than the model allows."
+                )
+    return ""

@@ -1,0 +1,57 @@
+"""Holds a changed model to the original on the reference alone, with no engine involved."""
+
+from __future__ import annotations
+
+import dataclasses
+from dataclasses import dataclass
+
+from bisect_trt.diagnose.describe import listing
+from bisect_trt.diagnose.problem import Workshop
+from bisect_trt.experiment import BuildConfig, Experiment, Outcome, Status
+from bisect_trt.graph.index import Graph
+from bisect_trt.numerics.evaluation import Evaluation, Question
+from bisect_trt.search.scene import Scene
+
+# Equal formulas differ by the order of their FP32 sums, which costs a few of the 23 bits.
+_BITS = 14
+
+
+@dataclass(frozen=True, eq=False)
+class Likeness:
+    objection: str  # Empty if the two are equal.
+    ranks: dict[str, int]  # Of the changed model's tensors.
+
+
+class Equivalence:
+    def __init__(self, workshop: Workshop) -> None:
+        self._workshop = workshop
+        self._strict: dict[Scene, Scene] = {}
+        self._known: dict[tuple[Graph, Scene], Likeness] = {}
+
+    def __call__(self, changed: Graph, original: Scene) -> Likeness:
+        if changed is original.graph:
+            return Likeness("", {})
+        if (changed, original) not in self._known:
+            found = self.evaluate(changed, original.experiment, Question())
+            ranks = {name: len(fact.shape) for name, fact in found.facts.items()}
+            self._known[changed, original] = Likeness(self._objection(found, original), ranks)
+        return self._known[changed, original]
+
+    def evaluate(self, graph: Graph, given: Experiment, question: Question) -> Evaluation:
+        feeds = {name: given.feeds[name] for name in graph.inputs}
+        whole = Experiment(frozenset(range(len(graph.nodes))), graph.outputs, feeds)
+        return self._workshop.reference(graph, _BITS)(whole, question)
+
+    def _objection(self, found: Evaluation, original: Scene) -> str:
+        if original.truth.survey.tensors.keys() - found.tensors.keys():
+            return f"the reference cannot run {listing(found.gaps) or 'it'}"
+        if original not in self._strict:
+            lab = dataclasses.replace(
+                original.lab,
+                reference=self._workshop.reference(original.graph, _BITS),
+                engine=dataclasses.replace(original.lab.engine, float32_bits=_BITS),
+            )
+            unconverted = dataclasses.replace(original.experiment, config=BuildConfig())
+            self._strict[original] = Scene(lab, unconverted)
+        wrong = self._strict[original].sighting(Outcome(Status.RAN, found.tensors)).symptom.wrong
+        return f"{listing(wrong)}: not the original's on the reference" if wrong else ""

@@ -1,0 +1,63 @@
+"""Remedies that hold for many operators. Each gives a model that computes the same.
+
+`apply(graph, editor, names)` changes the editor's copy of the graph at or beside those nodes, and
+returns the nodes that it changed. What it leaves may be refused in turn, and get another remedy.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+
+from bisect_trt.fix.edit import Editor
+from bisect_trt.fix.general import branches, fold, function_body, opset, quantised, retype, unused
+from bisect_trt.graph.index import Graph
+
+_IN_FLOAT = "Those operators no longer run in integers, so they are slower"
+_CHECKED_ONLY = "That was checked on these inputs only"
+
+
+@dataclass(frozen=True)
+class General:
+    title: str  # With {} for the nodes.
+    apply: Callable[[Graph, Editor, Collection[str]], Collection[str]]
+    cost: str = ""  # What the user gives up.
+
+
+# Those that change least come first. An operator's own rewrites are tried after the first two.
+BEFORE_REWRITES = {
+    "unused": General("drop the unused results of {}", unused.drop),
+    "fold": General("fold the constants at {}", fold.at_nodes),
+}
+AFTER_REWRITES = {
+    "taken branch": General("replace {} with the branch that is always taken", branches.taken),
+    "both branches": General(
+        "flatten {} into both branches and a Where",
+        branches.both,
+        "Both branches are computed at every run.",
+    ),
+    "function body": General("expand {} into ONNX's own definition", function_body.expand),
+    "float weights": General(
+        "fold the quantised weights of {} into floats",
+        quantised.fold_weights,
+        f"{_IN_FLOAT}, and their weights take the space of floats.",
+    ),
+    "float arithmetic": General(
+        "take {} out of quantisation, with the same rounding in floats",
+        quantised.as_arithmetic,
+        f"{_IN_FLOAT}, and no more accurate than before.",
+    ),
+    "wider": General("compute {} in a wider integer type", retype.in_wider_integers),
+    "narrower": General(
+        "compute {} in 32 bits",
+        retype.in_32_bits,
+        f"The values there must fit in 32 bits. {_CHECKED_ONLY}.",
+    ),
+    "floats": General(
+        "compute {} in floats",
+        retype.in_floats,
+        f"The integers there must stay under 16,777,216. {_CHECKED_ONLY}.",
+    ),
+    "opset": General("convert the model to another opset, for {}", opset.convert),
+}
+GENERAL = {**BEFORE_REWRITES, **AFTER_REWRITES}

@@ -1,0 +1,159 @@
+"""Changes a model that the engine refuses, one remedy at a time, until the engine takes it.
+
+What a remedy leaves may be refused in turn, and gets a remedy of its own. When some nodes have none
+left, the search goes back to the remedy that made them, past all that have nothing to do with them.
+If they are the user's own nodes, no remedy elsewhere can help, and the search ends.
+
+Invariant: every plan on the stack equals the original on the reference.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+import onnx
+
+from bisect_trt.experiment import Status
+from bisect_trt.findings import Finding
+from bisect_trt.fix.draft import Draft, Drafter
+from bisect_trt.fix.exam import Exam, Grade, Result
+from bisect_trt.fix.remedy import Plan, Remedy
+from bisect_trt.fix.suggest import barriers, changes_of, names_in
+from bisect_trt.graph.index import Graph, all_nodes
+
+REFUSED = (Status.PARSE_ERROR, Status.BUILD_ERROR)
+# The longest chain that we know of, for a dynamically quantised MatMul, has five remedies.
+_MOST_TRIES_A_FINDING = 24
+_MOST_TIMES_ON_A_NODE = 2  # A replacement's last node takes over the name.
+
+
+@dataclass(frozen=True, eq=False)
+class Refusal:
+    nodes: tuple[str, ...]
+    hidden_by: tuple[str, ...] = ()
+
+    @classmethod
+    def of(cls, finding: Finding, grade: Grade) -> Refusal:
+        """The parser may object to just a quantiser that came along with the finding's nodes."""
+        named = tuple(n.name for n in finding.nodes if n.supporting and n.name in grade.named)
+        return cls(named or names_in(finding), finding.hidden_by)
+
+
+@dataclass(frozen=True, eq=False)
+class _Choice:
+    """A plan, what is refused under it, and the remedies for that which are still untried."""
+
+    plan: Plan
+    refusal: Refusal
+    waiting: Sequence[Refusal]  # Known to be refused too, and not yet treated.
+    remedies: Iterator[Remedy]
+    result: Result | None
+
+
+class RefusalSearch:
+    def __init__(
+        self,
+        drafter: Drafter,
+        exam: Exam,
+        diagnose: Callable[[Result], Sequence[Finding]],
+        give_up: Callable[[Draft, Grade], object],
+    ) -> None:
+        """`give_up` is told of each draft that leads nowhere."""
+        self.beyond: tuple[str, ...] = ()  # The nodes at which the search ended.
+        self._drafter = drafter
+        self._exam = exam
+        self._diagnose = diagnose
+        self._give_up = give_up
+
+    def drafts(self, base: Result, findings: Sequence[Finding]) -> Iterator[Result]:
+        """Those that build. Asking for another says that the last one would not do."""
+        known = [Refusal.of(finding, base.grade) for finding in findings] or self._refused(base)
+        stack = [self._choice(base.draft.plan, known, None)] if known else []
+        tries = _MOST_TRIES_A_FINDING * len(known)
+        while stack and tries:
+            top = stack[-1]
+            if (remedy := next(top.remedies, None)) is None:
+                self._go_back(stack)
+                continue
+            if (draft := self._drafter.draft((*top.plan, remedy))) is None:
+                continue
+            tries -= 1
+            likeness = self._exam.likeness(draft)
+            if likeness.objection:
+                self._give_up(draft, Grade(Status.BUILT, likeness.objection))
+                continue
+            self._drafter.learn_ranks(likeness.ranks)
+            result = Result(draft, self._exam.first(draft))
+            if result.grade.status not in REFUSED:
+                yield result
+            elif refusals := self._refused(result, top):
+                stack.append(self._choice(draft.plan, refusals, result))
+            else:
+                self._give_up(draft, result.grade)
+
+    def _choice(self, plan: Plan, refusals: Sequence[Refusal], result: Result | None) -> _Choice:
+        first, graph = refusals[0], self._graph(plan)
+        remedies = (
+            remedy
+            for remedy in (*changes_of(graph, first.nodes), *barriers(first.hidden_by))
+            if plan.count(remedy) < _MOST_TIMES_ON_A_NODE
+        )
+        return _Choice(plan, first, refusals[1:], remedies, result)
+
+    def _refused(self, result: Result, last: _Choice | None = None) -> list[Refusal]:
+        """By the parser's word if it names nodes, which spares a diagnosis."""
+        graph = self._graph(result.draft.plan)
+        before = self._graph(last.plan) if last else graph
+        waiting = [
+            each for each in (last.waiting if last else ()) if not _changed(each, before, graph)
+        ]
+        expected = {name for refusal in waiting for name in refusal.nodes}
+        named = [node for node in all_nodes(graph.nodes) if node.name in result.grade.named]
+        # A node inside a body comes later, and says more than the node that holds it.
+        if new := [node for node in named if node.name not in expected]:
+            inner = [node for node in new if node.name not in graph.index]
+            return [Refusal(_alike(graph, (inner or new)[0], new, before)), *waiting]
+        return waiting or [Refusal.of(f, result.grade) for f in self._diagnose(result) if f.nodes]
+
+    def _go_back(self, stack: list[_Choice]) -> None:
+        stuck = stack.pop()
+        if stuck.result is not None:
+            self._give_up(stuck.result.draft, stuck.result.grade)
+        after = self._graph(stuck.plan)
+        while stack:
+            before = self._graph(stack[-1].plan)
+            treated = not set(stuck.refusal.nodes).isdisjoint(stack[-1].refusal.nodes)
+            if treated or _changed(stuck.refusal, before, after):
+                return
+            stack.pop()
+        self.beyond = self.beyond or stuck.refusal.nodes
+
+    def _graph(self, plan: Plan) -> Graph:
+        problem = self._drafter.problem(plan)
+        assert problem is not None
+        return problem.graph
+
+
+def _changed(refusal: Refusal, before: Graph, after: Graph) -> bool:
+    old, new = (
+        [node for node in all_nodes(graph.nodes) if node.name in refusal.nodes]
+        for graph in (before, after)
+    )
+    return old != new
+
+
+def _alike(
+    graph: Graph, first: onnx.NodeProto, named: Sequence[onnx.NodeProto], before: Graph
+) -> tuple[str, ...]:
+    """A parser may stop at the first of many nodes that one remedy made in the same way."""
+
+    def form(node: onnx.NodeProto) -> object:
+        tensors = [(graph.element_type(name), graph.is_derived(name)) for name in node.input]
+        return node.op_type, node.domain, list(node.attribute), tensors
+
+    old = {node.name: node for node in all_nodes(before.nodes)}
+    made = [node for node in all_nodes(graph.nodes) if old.get(node.name) != node]
+    alike = [node for node in made if node.op_type == first.op_type and form(node) == form(first)]
+    same_operator = [node for node in named if node.op_type == first.op_type]
+    return tuple(dict.fromkeys(node.name for node in (*same_operator, *alike)))

@@ -1,0 +1,61 @@
+"""From a diagnosed problem to the draft that passes the exam, if there is one."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from bisect_trt.diagnose.casebook import Casebook
+from bisect_trt.diagnose.describe import listing
+from bisect_trt.diagnose.problem import Problem, Workshop
+from bisect_trt.diagnose.ranges import forced_by_range
+from bisect_trt.diagnose.stage import Stage
+from bisect_trt.errors import InconclusiveError
+from bisect_trt.findings import Finding
+from bisect_trt.fix.draft import Drafter
+from bisect_trt.fix.exam import Exam, Result
+from bisect_trt.fix.search import Search
+
+
+class Solver:
+    """Making one grades the model as it is."""
+
+    def __init__(
+        self, problem: Problem, workshop: Workshop, book: Casebook, findings: Sequence[Finding]
+    ) -> None:
+        book.step("check the original")
+        self.problem = problem
+        self.findings = findings
+        stage = book.stage or Stage(workshop.lab(problem.graph, book), problem)
+        self.exam = exam = Exam(stage, workshop, book)
+        truth = exam.checks[0].scene.truth
+        _check_verifiable(problem, list(truth.survey.gaps))
+        self.drafter = Drafter(problem, workshop, truth.facts)
+        exam.expect([finding.rate for finding in findings if finding.rate])
+        self.original = Result(*exam.begin())
+        forced: set[str] = set()
+        if truth.low_precision:
+            book.step("ranges")
+            nodes = forced_by_range([check.scene for check in exam.checks])
+            forced = {problem.graph.nodes[index].name for index in nodes}
+        named = any(finding.nodes for finding in findings)
+        self.is_right = self.original.grade.passed and not forced and not named
+        self.search = Search(self.drafter, exam, workshop, book, forced)
+
+    def solve(self) -> Result | None:
+        if self.is_right:
+            return self.search.converted_only()
+        return self.search.run(self.original, self.findings)
+
+
+def _check_verifiable(problem: Problem, gaps: list[str]) -> None:
+    graph = problem.graph
+    if unjudged := [*gaps, *(graph.nodes[index].name for index in sorted(graph.random))]:
+        raise InconclusiveError(
+            f"No fix can be verified, since the reference cannot repeat {listing(unjudged)}.",
+            "Export the model without plugins and random operators, or cut it before them.",
+        )
+    if problem.unhonoured:
+        raise InconclusiveError(
+            f"No fix can be verified, since our build lacks {listing(problem.unhonoured)}.",
+            "Leave those flags out of --trtexec.",
+        )
