@@ -11,6 +11,7 @@ import onnx
 from onnx import helper, numpy_helper
 
 from bisect_trt.diagnose.casebook import Case
+from bisect_trt.diagnose.in_branch import failing_in_a_branch
 from bisect_trt.diagnose.problem import Problem, Workshop
 from bisect_trt.experiment import Experiment
 from bisect_trt.findings import Finding, Findings
@@ -64,6 +65,9 @@ def look_inside(
                 )
                 remark = f"The proof is for {node.name}. These nodes are proven in its body alone."
                 return dataclasses.replace(finding, nodes=tuple(nodes), remarks=(remark,))
+        if fails and node.op_type == "If" and not found:
+            if inside := failing_in_a_branch(case, inner, samples[0].feeds, workshop):
+                return inside
     return None
 
 

@@ -15,6 +15,8 @@ from bisect_trt.errors import InconclusiveError
 from bisect_trt.experiment import EngineInfo
 from bisect_trt.findings import Finding, NodeInfo
 from bisect_trt.fix.draft import Drafter
+from bisect_trt.fix.general.quantised import QUANTISERS
+from bisect_trt.fix.inner import with_inner_names
 from bisect_trt.fix.optimisers import guilty_optimisers
 from bisect_trt.fix.partition import SIZED_BY_DATA, partition
 from bisect_trt.fix.suggest import changes_of, names_in
@@ -25,7 +27,6 @@ from bisect_trt.search.scene import Scene
 _BUNDLE = "`--bundle DIR` writes a bug report."
 _INTEGER_OPERATORS = ("QLinear", "MatMulInteger", "ConvInteger", "DynamicQuantize", "QGemm")
 _INDEXING = ("Gather", "GatherElements", "GatherND", "ScatterElements", "ScatterND")
-_QUANTISERS = ("QuantizeLinear", "DequantizeLinear")
 
 
 def advise(problem: Problem, workshop: Workshop, book: Casebook) -> None:
@@ -67,7 +68,7 @@ def _for_node(node: NodeInfo, domain: str, engine: EngineInfo) -> str:
         return ""
     if node.op_type.startswith(_INTEGER_OPERATORS):
         return "Quantise statically, in the QDQ format: TensorRT takes no integer operators."
-    if node.op_type in _QUANTISERS:
+    if node.op_type in QUANTISERS:
         types = {tensor.dtype for tensor in (*node.inputs, *node.outputs)}
         if "int32" in types:
             return "Quantise with the bias left in float (`QuantizeBias: False` in ONNX Runtime)."
@@ -86,14 +87,15 @@ def _what_fix_can_do(case: Case, problem: Problem, workshop: Workshop, book: Cas
     scene = _whole(case, book)
     if scene.truth.survey.gaps or graph.random or problem.unhonoured:
         return ""  # No fix could be verified.
-    drafter = Drafter(problem, workshop, scene.truth.facts)
-    drafter.learn([finding])
-    named = drafter.problem(())
-    remedies = changes_of(named.graph if named else graph, names_in(finding))
     if finding.hidden_by or finding.cured_by:
         return "`bisect-trt fix` can try to avoid it with the same inputs and outputs."
+    drafter = Drafter(problem, workshop, scene.truth.facts)
+    drafter.learn([finding])
+    remedies = changes_of(with_inner_names(graph), names := names_in(finding))
+    if finding.cause == "parse error":  # Out of its branch, the node would be refused as well.
+        remedies = [remedy for remedy in remedies if remedy.names == names]
     if remedy := next((each for each in remedies if drafter.problem((each,))), None):
-        return f"`bisect-trt fix` can try to {remedy}."
+        return f"`bisect-trt fix` can try to {drafter.words((remedy,))[0]}."
     if finding.cause != "parse error" and not _is_sized_by_data(finding):
         return "`bisect-trt fix` knows no other form of it, and can only try to stop fusion there."
     if can_split([finding], scene):

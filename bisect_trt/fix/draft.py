@@ -42,6 +42,7 @@ class Drafter:
         self._convert = precision.weight_converter(problem.graph, self._file)
         self._ranks = {name: len(fact.shape) for name, fact in facts.items()}
         self._elements: dict[str, int] = {}
+        self._narrowed: dict[Remedy, Remedy] = {}
         self._applied: dict[Plan, Problem | None] = {
             (): dataclasses.replace(problem, graph=with_inner_names(problem.graph))
         }
@@ -64,6 +65,10 @@ class Drafter:
             before = self.problem(plan[:-1])
             self._applied[plan] = before and self._apply(before, plan[-1])
         return self._applied[plan]
+
+    def words(self, plan: Plan) -> list[str]:
+        """A general remedy is offered all the nodes of a fault, and may have changed only some."""
+        return [str(self._narrowed.get(remedy, remedy)) for remedy in plan]
 
     def draft(self, plan: Plan) -> Draft | None:
         problem = self.problem(plan)
@@ -110,6 +115,8 @@ class Drafter:
                 editor.model.graph.output.add(name=name, type=graph.types[name])
         if not done:
             return None
+        if remedy.kind == "general" and (changed := [n for n in remedy.names if n in done]):
+            self._narrowed[remedy] = dataclasses.replace(remedy, names=tuple(changed))
         if remedy.kind in ("rewrite", "general"):
             prune(editor.model.graph)
             self._move_out_new_weights(editor.model.graph, graph)

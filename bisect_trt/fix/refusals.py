@@ -1,8 +1,9 @@
 """Changes a model that the engine refuses, one remedy at a time, until the engine takes it.
 
-What a remedy leaves may be refused in turn, and gets a remedy of its own. When some nodes have none
-left, the search goes back to the remedy that made them, past all that have nothing to do with them.
-If they are the user's own nodes, no remedy elsewhere can help, and the search ends.
+What a remedy leaves may be refused in turn. If no other remedy does better, it gets a remedy of its
+own. When some nodes have none left, the search goes back to the remedy that made them, past all
+that have nothing to do with them. If they are the user's own nodes, no remedy elsewhere can help,
+and the search ends.
 
 Invariant: every plan on the stack equals the original on the reference.
 """
@@ -10,7 +11,7 @@ Invariant: every plan on the stack equals the original on the reference.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import onnx
 
@@ -25,7 +26,6 @@ from bisect_trt.graph.index import Graph, all_nodes
 REFUSED = (Status.PARSE_ERROR, Status.BUILD_ERROR)
 # The longest chain that we know of, for a dynamically quantised MatMul, has five remedies.
 _MOST_TRIES_A_FINDING = 24
-_MOST_TIMES_ON_A_NODE = 2  # A replacement's last node takes over the name.
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,6 +49,7 @@ class _Choice:
     waiting: Sequence[Refusal]  # Known to be refused too, and not yet treated.
     remedies: Iterator[Remedy]
     result: Result | None
+    unfinished: list[Result] = field(default_factory=list)  # Tried, and left something refused.
 
 
 class RefusalSearch:
@@ -73,31 +74,50 @@ class RefusalSearch:
         tries = _MOST_TRIES_A_FINDING * len(known)
         while stack and tries:
             top = stack[-1]
-            if (remedy := next(top.remedies, None)) is None:
-                self._go_back(stack)
-                continue
-            if (draft := self._drafter.draft((*top.plan, remedy))) is None:
-                continue
-            tries -= 1
-            likeness = self._exam.likeness(draft)
-            if likeness.objection:
-                self._give_up(draft, Grade(Status.BUILT, likeness.objection))
-                continue
-            self._drafter.learn_ranks(likeness.ranks)
-            result = Result(draft, self._exam.first(draft))
-            if result.grade.status not in REFUSED:
-                yield result
-            elif refusals := self._refused(result, top):
-                stack.append(self._choice(draft.plan, refusals, result))
+            if (remedy := next(top.remedies, None)) is not None:
+                if (draft := self._drafter.draft((*top.plan, remedy))) is None:
+                    continue
+                tries -= 1
+                result = Result(draft, self._exam.first(draft))
+                if result.grade.status not in REFUSED:
+                    yield result
+                elif top.waiting and not self._newly_named(result, top):
+                    self._build_on(result, stack)
+                else:
+                    top.unfinished.append(result)
+            elif top.unfinished:
+                # A remedy that leaves the same operator refused has achieved least.
+                top.unfinished.sort(key=lambda each: self._keeps_operator(each, top))
+                self._build_on(top.unfinished.pop(0), stack)
             else:
-                self._give_up(draft, result.grade)
+                self._go_back(stack)
+
+    def _build_on(self, result: Result, stack: list[_Choice]) -> None:
+        likeness = self._exam.likeness(result.draft)
+        self._drafter.learn_ranks(likeness.ranks)
+        if likeness.objection:
+            self._give_up(result.draft, Grade(Status.BUILT, likeness.objection))
+        elif refusals := self._refused(result, stack[-1]):
+            stack.append(self._choice(result.draft.plan, refusals, result))
+        else:
+            self._give_up(result.draft, result.grade)
+
+    def _keeps_operator(self, result: Result, last: _Choice) -> bool:
+        nodes = all_nodes(self._graph(last.plan).nodes)
+        before = {node.op_type for node in nodes if node.name in last.refusal.nodes}
+        return any(node.op_type in before for node in self._newly_named(result, last))
+
+    def _newly_named(self, result: Result, last: _Choice | None) -> list[onnx.NodeProto]:
+        expected = {name for refusal in (last.waiting if last else ()) for name in refusal.nodes}
+        new = result.grade.named - expected
+        return [n for n in all_nodes(self._graph(result.draft.plan).nodes) if n.name in new]
 
     def _choice(self, plan: Plan, refusals: Sequence[Refusal], result: Result | None) -> _Choice:
         first, graph = refusals[0], self._graph(plan)
         remedies = (
             remedy
             for remedy in (*changes_of(graph, first.nodes), *barriers(first.hidden_by))
-            if plan.count(remedy) < _MOST_TIMES_ON_A_NODE
+            if remedy not in plan
         )
         return _Choice(plan, first, refusals[1:], remedies, result)
 
@@ -108,10 +128,8 @@ class RefusalSearch:
         waiting = [
             each for each in (last.waiting if last else ()) if not _changed(each, before, graph)
         ]
-        expected = {name for refusal in waiting for name in refusal.nodes}
-        named = [node for node in all_nodes(graph.nodes) if node.name in result.grade.named]
-        # A node inside a body comes later, and says more than the node that holds it.
-        if new := [node for node in named if node.name not in expected]:
+        # A node inside a body says more than the node that holds it.
+        if new := self._newly_named(result, last):
             inner = [node for node in new if node.name not in graph.index]
             return [Refusal(_alike(graph, (inner or new)[0], new, before)), *waiting]
         return waiting or [Refusal.of(f, result.grade) for f in self._diagnose(result) if f.nodes]

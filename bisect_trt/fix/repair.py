@@ -56,7 +56,7 @@ def repair(
 
     may_write = allow_unverified or not engine.cannot_run
     if result is not None:
-        fix = _described(fix, result, problem)
+        fix = _described(fix, result, solver)
         if may_write:
             fix = _written(fix, output, solver, result, workshop, book)
     elif split and (found := find_split(solver, workshop, book)) is not None:
@@ -149,14 +149,14 @@ def _not_run(fix: Fix, engine: EngineInfo) -> Fix:
     )
 
 
-def _described(fix: Fix, result: Result, problem: Problem) -> Fix:
-    draft, graph = result.draft, problem.graph
+def _described(fix: Fix, result: Result, solver: Solver) -> Fix:
+    draft, problem, graph = result.draft, solver.problem, solver.problem.graph
     wide = tuple(dict.fromkeys(n for r in draft.plan if r.kind == "float32" for n in r.names))
     native = (k for k, t in PRECISION_TYPES.items() if t in map(graph.element_type, graph.producer))
     only_float32 = all(remedy.kind == "float32" for remedy in draft.plan)
     flags = build_flags(draft.config, draft.problem.profiles)
     steps = ["Build it with the flags above." if flags else "Build it with no special flags."]
-    changes = list(map(str, draft.plan))
+    changes = solver.drafter.words(draft.plan)
     if problem.config.precision and not draft.config.precision:
         changes.append(
             f"convert {'the rest' if wide else 'it'} to {problem.config.precision.upper()}"
@@ -180,7 +180,7 @@ def _described(fix: Fix, result: Result, problem: Problem) -> Fix:
 
 
 def _described_split(fix: Fix, split: Split) -> Fix:
-    fix = _described(fix, split.result, split.solver.problem)
+    fix = _described(fix, split.result, split.solver)
     return dataclasses.replace(
         fix,
         summary="The model is split, and its parts together agree with the original's reference.",

@@ -24,13 +24,13 @@ class General:
     cost: str = ""  # What the user gives up.
 
 
-# Those that change least come first. An operator's own rewrites are tried after the first two.
+# Those that change least come first. An operator's own rewrites come between the two tables.
 BEFORE_REWRITES = {
     "unused": General("drop the unused results of {}", unused.drop),
+    "taken branch": General("replace {} with the branch that is always taken", branches.taken),
     "fold": General("fold the constants at {}", fold.at_nodes),
 }
 AFTER_REWRITES = {
-    "taken branch": General("replace {} with the branch that is always taken", branches.taken),
     "both branches": General(
         "flatten {} into both branches and a Where",
         branches.both,

@@ -8,6 +8,7 @@ import onnx
 
 from bisect_trt.fix.edit import Editor
 from bisect_trt.fix.general._inline import inline
+from bisect_trt.fix.general.fold import Folder
 from bisect_trt.fix.site import NotApplicableError, Site, require
 from bisect_trt.graph.index import Graph, all_nodes, reads_of
 from bisect_trt.graph.types import formal_at, is_standard, schema_of
@@ -18,13 +19,18 @@ _GUARDED = frozenset("Compress Loop NonMaxSuppression NonZero Range Unique".spli
 
 
 def taken(graph: Graph, editor: Editor, names: Collection[str]) -> list[str]:
+    """With every other If that asks the same, whose other branch may not even be valid."""
+    choices = [node for node in all_nodes(graph.nodes) if node.op_type == "If"]
+    asked = {node.input[0] for node in choices if node.name in names}
+    folded = Folder(graph).values(asked) if asked else {}
+
     def rewrite(site: Site) -> list[str]:
-        condition = site.constant(site.inputs[0]) if site.node.op_type == "If" else None
+        condition = folded.get(site.inputs[0], site.constant(site.inputs[0]))
         if condition is None:
             raise NotApplicableError
         return inline(site, site.attribute(_SIDES[not condition.all()]), {})
 
-    return editor.replace(names, rewrite)
+    return editor.replace({node.name for node in choices if node.input[0] in asked}, rewrite)
 
 
 def both(graph: Graph, editor: Editor, names: Collection[str]) -> list[str]:

@@ -58,7 +58,7 @@ class Folder:
     def fold(self, editor: Editor, nodes: Iterable[int]) -> list[str]:
         graph = self._graph
         chosen = self.constant.intersection(nodes) - graph.literals
-        values = self._values(graph.written_by(chosen)) if chosen else {}
+        values = self.values(graph.written_by(chosen))
 
         def constants(site: Site) -> list[str]:
             require(all(name in values for name in site.node.output if name))
@@ -66,7 +66,11 @@ class Folder:
 
         return editor.replace({graph.nodes[index].name for index in chosen}, constants)
 
-    def _values(self, tensors: list[str]) -> dict[str, np.ndarray]:
+    def values(self, wanted: Iterable[str]) -> dict[str, np.ndarray]:
+        """Of those that constant nodes make."""
+        tensors = [n for n in dict.fromkeys(wanted) if self._graph.producer.get(n) in self.constant]
+        if not tensors:
+            return {}
         model = self._cut(tensors)
         held = sum(map(weights.byte_size, weights.all_tensors(model.graph)))
         with G_LOGGER.suppress():

@@ -53,7 +53,8 @@ def _expanded(site: Site, model: onnx.ModelProto) -> list[str]:
     body = onnx.inliner.inline_local_functions(alone).graph
     require({name for node in body.node for name in node.output} >= set(call.output) - {""})
     results = iter(inline(site, body, dict(zip(call.input, site.inputs, strict=True))))
-    return [name and next(results) for name in call.output]
+    # The last node takes over the operator's name, which would mislead if it were refused too.
+    return [name and site.op("Identity", next(results)) for name in call.output]
 
 
 def _function(site: Site, schema: onnx.defs.OpSchema, opset: int) -> onnx.FunctionProto:

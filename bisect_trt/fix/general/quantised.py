@@ -17,8 +17,9 @@ from bisect_trt.graph.types import numpy_type
 
 _FLOAT = TensorProto.FLOAT
 _GRIDS = frozenset(map(TensorProto.DataType.Value, "INT4 UINT4 INT8 UINT8 INT16 UINT16".split()))
+QUANTISERS = ("QuantizeLinear", "DequantizeLinear")
 # The operator, and where its operands, their zero points and their scales are among the inputs.
-_PRODUCTS = {
+PRODUCTS = {
     "ConvInteger": ("Conv", (0, 1), (2, 3), ()),
     "MatMulInteger": ("MatMul", (0, 1), (2, 3), ()),
     "QLinearConv": ("Conv", (0, 3), (2, 5), (1, 4)),
@@ -46,8 +47,8 @@ def as_arithmetic(graph: Graph, editor: Editor, names: Collection[str]) -> list[
 
     def rewrite(site: Site) -> str:
         require(site.opset >= 11 and site.node.domain in ("", "ai.onnx", "com.microsoft"))
-        steps = {"QuantizeLinear": _quantise, "DequantizeLinear": _dequantise}
-        require(site.node.op_type in {*steps, *_PRODUCTS})
+        steps = dict(zip(QUANTISERS, (_quantise, _dequantise), strict=True))
+        require(site.node.op_type in {*steps, *PRODUCTS})
         with site.in_float32():  # FP16 would round to other levels.
             return steps.get(site.node.op_type, _product)(site, levels)
 
@@ -73,7 +74,7 @@ def _dequantise(site: Site, levels: dict[str, str]) -> str:
 
 def _product(site: Site, levels: dict[str, str]) -> str:
     """On the integers themselves, which a float holds exactly even with ten bits of mantissa."""
-    op_type, operands, zeros, scales = _PRODUCTS[site.node.op_type]
+    op_type, operands, zeros, scales = PRODUCTS[site.node.op_type]
     rank = site.rank(site.inputs[operands[1]]) if op_type == "Conv" else 2
 
     def parameter(position: int, trailing: int) -> str:

@@ -52,7 +52,7 @@ def in_wider_integers(graph: Graph, editor: Editor, names: Collection[str]) -> l
 
 
 def in_32_bits(graph: Graph, editor: Editor, names: Collection[str]) -> list[str]:
-    targets = {_DOUBLE: (_FLOAT,), _INT64: (_INT32,), TensorProto.UINT64: (_INT32,)}
+    targets: Targets = {_DOUBLE: (_FLOAT,), _INT64: (_INT32,), TensorProto.UINT64: (_INT32,)}
     return _retyped(graph, editor, names, targets)
 
 
