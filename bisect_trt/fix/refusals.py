@@ -128,10 +128,11 @@ class RefusalSearch:
         waiting = [
             each for each in (last.waiting if last else ()) if not _changed(each, before, graph)
         ]
-        # A node inside a body says more than the node that holds it.
         if new := self._newly_named(result, last):
+            # A node inside a body says more than the node that holds it.
             inner = [node for node in new if node.name not in graph.index]
-            return [Refusal(_alike(graph, (inner or new)[0], new, before)), *waiting]
+            # Last, since a type between two refused nodes can only change once both are replaced.
+            return [*waiting, Refusal(_alike(graph, (inner or new)[0], new, before))]
         return waiting or [Refusal.of(f, result.grade) for f in self._diagnose(result) if f.nodes]
 
     def _go_back(self, stack: list[_Choice]) -> None:

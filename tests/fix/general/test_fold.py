@@ -45,5 +45,5 @@ def test_only_the_refused_quantiser_is_folded_and_metadata_stays():
     "source", ["RandomNormal<shape=[2]>()", "ConstantOfShape(huge)", "acme.Table(huge)"]
 )
 def test_what_is_random_huge_or_unknown_is_not_folded(source):
-    text = f"g (float x) => (float[] y) <int64[1] huge = {{17000000}}> {{ c = {source} y = Add(x, c) }}"
-    assert changed(model_of(text), ("fold", "y")) is None
+    text = f"g (float x) => (float[] y) {{ c = {source}  y = Add(x, c) }}"
+    assert changed(model_of(text, huge=np.array([17_000_000])), ("fold", "y")) is None
