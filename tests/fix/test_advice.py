@@ -14,7 +14,7 @@ X = {"x": floats(np.random.default_rng(0), 3, 3)}
 
 def advice(nodes, refused):
     model = model_of(
-        f"g (float[3,3] x) => (float[] y) <int32[3] bias = {{1,2,3}}, float s = {{0.5}}> {{{nodes}}}"
+        f"g (float[3,3] x) => (float[] y) <int32[1] bias = {{7}}, float s = {{0.5}}> {{{nodes}}}"
     )
     model.opset_import.add(domain="com.microsoft", version=1)
     return advice_for(model, X, refusing(refused, name="tensorrt"))
