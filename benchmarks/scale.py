@@ -18,9 +18,9 @@ from benchmarks.simulation.engine import SimulatedEngine
 from benchmarks.simulation.harness import simulate
 from benchmarks.simulation.networks import Network
 from benchmarks.simulation.rules import Rule
-from bisect_trt.diagnose.pictures import illustrate
+from bisect_trt.diagnose.explain.pictures import illustrate
 from bisect_trt.engines.reference.interpreter import Interpreter
-from bisect_trt.search.truth import Truth
+from bisect_trt.trial.expected import Truth
 
 
 def measure(size):

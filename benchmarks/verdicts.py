@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from benchmarks.simulation import scenarios
 from benchmarks.simulation.harness import simulate
 from bisect_trt.experiment import BuildConfig
-from bisect_trt.search.lab import Tactics
+from bisect_trt.trial.context import Tactics
 
 
 @dataclass(frozen=True)

@@ -3,13 +3,13 @@
 import contextlib
 import dataclasses
 
-from bisect_trt.diagnose.casebook import Casebook
-from bisect_trt.diagnose.equipment import equip
-from bisect_trt.diagnose.intake import read_problem
+from bisect_trt.diagnose.record import Casebook
 from bisect_trt.diagnose.steps import diagnose
 from bisect_trt.engines.budget import Budget
 from bisect_trt.engines.oracle import Bench
 from bisect_trt.request import Request
+from bisect_trt.session.load import read_problem
+from bisect_trt.session.start import equip
 
 
 @contextlib.contextmanager

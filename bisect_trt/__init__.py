@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from bisect_trt import testing
+    from bisect_trt.api import Result, run
     from bisect_trt.engines.custom import Candidate
     from bisect_trt.errors import BisectError
     from bisect_trt.findings import Finding
-    from bisect_trt.library import Result, run
 
 __version__ = "0.1.0"
 # With the command line and the findings format, these are the interface. All else is internal.
@@ -20,8 +20,8 @@ _HOMES = {
     "BisectError": "errors",
     "Candidate": "engines.custom",
     "Finding": "findings",
-    "Result": "library",
-    "run": "library",
+    "Result": "api",
+    "run": "api",
 }
 
 if not TYPE_CHECKING:

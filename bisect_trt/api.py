@@ -1,92 +1,166 @@
-"""Runs a request from start to end: the diagnosis, and what is done with it."""
+"""`bisect_trt.run`: the command, for callers in Python."""
 
 from __future__ import annotations
 
-import contextlib
+import copy
 import dataclasses
-from collections.abc import Callable
+import html
+import os
+from collections.abc import Iterable, Mapping
 from pathlib import Path
+from typing import Any
 
-from bisect_trt.diagnose.casebook import Casebook
-from bisect_trt.diagnose.describe import listing
-from bisect_trt.diagnose.equipment import Equipment, equip, unsupported_settings
-from bisect_trt.diagnose.intake import read_problem
-from bisect_trt.diagnose.pictures import illustrate
-from bisect_trt.diagnose.problem import NOTHING_GIVEN, Given, Problem, Workshop
-from bisect_trt.diagnose.versions import diagnose_under_each
-from bisect_trt.engines.budget import Budget
-from bisect_trt.engines.keys import file_digest
-from bisect_trt.errors import BisectError, InconclusiveError
-from bisect_trt.findings import Findings
-from bisect_trt.fix.advice import advise
+import onnx
+from google.protobuf.message import EncodeError
+
+from bisect_trt import findings
+from bisect_trt.diagnose.problem import Given, Judge
+from bisect_trt.diagnose.record import Casebook
+from bisect_trt.engines.custom import Candidate
+from bisect_trt.errors import InputError
+from bisect_trt.flags import parse_flags
+from bisect_trt.graph import weights
+from bisect_trt.inputs.files import Stored
+from bisect_trt.inputs.trtexec import show_shapes
+from bisect_trt.numerics.arrays import as_array
+from bisect_trt.report.files import write_html
+from bisect_trt.report.html.page import render
+from bisect_trt.report.terminal import as_text
 from bisect_trt.request import Request
+from bisect_trt.scratch import scratch_folder
+from bisect_trt.session.investigate import investigate
+from bisect_trt.session.start import budget_of
 
-Afterwards = Callable[[Problem, Workshop, Casebook], None]
+Model = str | os.PathLike[str] | onnx.ModelProto
+_PATHS = (str, os.PathLike)
+_NOTEBOOK_HEIGHT = {True: 900, False: 420}  # In pixels, with findings and without.
 
 
-def investigate(
-    request: Request,
-    budget: Budget,
-    book: Casebook,
-    log: Path | None = None,
-    afterwards: Afterwards | None = None,
-    saved: Findings | None = None,
-    given: Given = NOTHING_GIVEN,
-    full_pictures: bool = False,
-) -> Findings:
-    """`afterwards` runs while the engines are still up. `saved` stands in for the diagnosis."""
-    with equip(request, budget, log) as equipment:
-        problem, workshops = _set_up(equipment, book, given)
+class Result(findings.Findings):
+    """The findings of a run. Prints as the terminal report; a notebook shows the HTML one."""
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes the JSON that `bisect-trt show` reads. Replaces only an earlier findings file."""
+        findings.check_replaceable(Path(path))
+        findings.save(self, Path(path))
+
+    def save_html(self, path: str | os.PathLike[str]) -> None:
+        """Writes the HTML report, and beside it the model for Netron."""
+        write_html(self, Path(path))
+
+    def __str__(self) -> str:
+        return as_text(self)
+
+    def __repr__(self) -> str:
+        return f"<Result {self.verdict}: {self.summary!r}>"
+
+    def _repr_html_(self) -> str:
+        size = f"width: 100%; height: {_NOTEBOOK_HEIGHT[bool(self.findings)]}px; border: 0"
+        return f'<iframe sandbox style="{size}" srcdoc="{html.escape(render(self))}"></iframe>'
+
+
+def run(
+    model: Model,
+    inputs: Any = None,
+    *,
+    expected: Any = None,
+    good: Model | None = None,
+    candidate: str | Candidate | None = None,
+    judge: Judge | None = None,
+    **options: Any,
+) -> Result:
+    """Diagnoses a model, as `bisect-trt run` does, and writes no file but the journal.
+
+    `inputs` is a path, one array or tensor, a tuple of them in the model's order, a mapping from
+    name to array, or a list of such samples. `expected` takes one sample in the same forms.
+    `judge(name, expected, actual)` says whether an output is good enough. `options` are the
+    command's flags, such as `fp16=True` or `max_shapes={"x": (32, 3, 224, 224)}`.
+
+    Raises `BisectError` for bad input, or if the engine is not installed.
+    """
+    own = None if candidate is None or isinstance(candidate, str) else candidate
+    if own is not None and not callable(getattr(own, "build", None)):
+        raise InputError("The candidate has no `build` method.", "See `bisect_trt.Candidate`.")
+    samples = inputs if isinstance(inputs, list) else [] if inputs is None else [inputs]
+    files = [os.fspath(sample) for sample in samples if isinstance(sample, _PATHS)]
+    if files and len(files) < len(samples):
+        raise InputError("The inputs mix files and arrays.", "Give one or the other.")
+    from_file = isinstance(expected, _PATHS)
+    given = Given(
+        [] if files else [_stored(s, f"sample {n}") for n, s in enumerate(samples, 1)],
+        [] if from_file or expected is None else _stored(expected, "expected"),
+        judge and _on_copies(judge),
+        own,
+    )
+    with scratch_folder() as folder:
+        options.update(inputs=files, expected=[os.fspath(expected)] if from_file else [])
+        options.update(candidate=None if own else candidate)
+        options.update(good=None if good is None else _on_disk(good, Path(folder, "good.onnx")))
+        request = _request(_on_disk(model, Path(folder, "model.onnx")), options)
+        budget = budget_of(request)
+        found = investigate(request, budget, Casebook(budget), given=given)
+    if isinstance(model, onnx.ModelProto):
+        found = dataclasses.replace(found, model={**found.model, "path": "a ModelProto"})
+    if given.samples or given.expected or judge or own or isinstance(good, onnx.ModelProto):
+        found = dataclasses.replace(found, flags=None)  # No command line can repeat this run.
+    return Result(**vars(found))
+
+
+def _request(model: Path, options: Mapping[str, Any]) -> Request:
+    """By way of the flags, so that both are checked alike."""
+
+    def written(value: Any) -> Any:
+        if isinstance(value, Mapping) and all(isinstance(v, Iterable) for v in value.values()):
+            return show_shapes(value)
+        return list(map(written, value)) if isinstance(value, list | tuple) else value
+
+    known = {field.name for field in dataclasses.fields(Request)}
+    for name in options.keys() - known:
+        raise TypeError(f"run() got an unexpected keyword argument '{name}'")
+    if isinstance(settings := options.get("provider_option"), Mapping):
+        options = {**options, "provider_option": [f"{k}={v}" for k, v in settings.items()]}
+    chosen = {name: written(value) for name, value in options.items() if value is not None}
+    return parse_flags(model, Request(model, **chosen).flags(), "The options")
+
+
+def _on_copies(judge: Judge) -> Judge:
+    """A judge that works in place must not change the values that the search goes on with."""
+    return lambda name, expected, actual: bool(judge(name, expected.copy(), actual.copy()))
+
+
+def _stored(sample: Any, label: str) -> list[Stored]:
+    if not isinstance(sample, Mapping):
+        values = sample if isinstance(sample, tuple) else (sample,)
+        sample = {f"arr_{position}": value for position, value in enumerate(values)}
+    stored = []
+    for name, value in sample.items():
         try:
-            if saved is None:
-                workshop = diagnose_under_each(problem, workshops, equipment, book)
-                advise(problem, workshop, book)
-            else:
-                workshop = next(iter(workshops.values()))
-                workshop.bench.on_build = book.built
-                book.adopt(saved)
-                book.set(environment=equipment.environment(workshop))
-            if afterwards is not None:
-                afterwards(problem, workshop, book)
-            with contextlib.suppress(InconclusiveError):  # The verdict stands without them.
-                illustrate(book, full_pictures)
-        except InconclusiveError as stop:
-            book.cut_short(stop.problem, stop.next_step)
-    for journal in (each.bench.journal for each in workshops.values()):
-        if journal and journal.store.trouble:
-            book.note(
-                f"The journal in {journal.store.folder} is incomplete: {journal.store.trouble}."
-            )
-    return book.findings()
+            array = as_array(value)
+        except (TypeError, ValueError):
+            array = None
+        if array is None or (
+            array.dtype.kind == "O" and not all(isinstance(i, str) for i in array.flat)
+        ):
+            raise InputError(f"'{name}' in {label} is not a tensor.", "Give an array of numbers.")
+        untyped = not hasattr(value, "dtype")
+        stored.append(Stored(str(name), array, Path(label), untyped=untyped, in_memory=True))
+    return stored
 
 
-def _set_up(
-    equipment: Equipment, book: Casebook, given: Given
-) -> tuple[Problem, dict[str, Workshop]]:
-    request = equipment.request
-    notes: list[str] = []
-    try:  # The engines start while the model loads, but an error in the model is told first.
-        workshops = {
-            python: equipment.workshop(python, given.candidate)
-            for python in request.python or ("",)
-        }
-    except BisectError:
-        read_problem(request, equipment.scratch, notes, given)
-        raise
-    problem = read_problem(request, equipment.scratch, notes, given)
-    engine = next(iter(workshops.values())).bench.engine.info
-    unhonoured = (*problem.unhonoured, *unsupported_settings(problem, engine))
-    if unhonoured:
-        book.warn(f"Could not honour {listing(unhonoured, 12)}.")
-    if precision := problem.config.precision:
-        by_flag = engine.lowers_by_flag(problem.config)
-        how = "set the builder flag" if by_flag else "converted the model, all but its interface"
-        notes.append(f"--{precision} {how}. The reference runs the FP32 original.")
-    for note in notes:
-        book.note(note)
-    book.set(model=_identify(request.model, problem), flags=request.flags(saved=True))
-    return dataclasses.replace(problem, unhonoured=unhonoured), workshops
-
-
-def _identify(path: Path, problem: Problem) -> dict[str, str]:
-    return {"path": str(path), "sha256": file_digest(path), "nodes": str(len(problem.graph.nodes))}
+def _on_disk(model: Model, path: Path) -> Path:
+    if isinstance(model, _PATHS):
+        return Path(model)
+    if not isinstance(model, onnx.ModelProto):
+        raise InputError(
+            f"A {type(model).__name__} is not an ONNX model.", "Give a path or an onnx.ModelProto."
+        )
+    if any(map(weights.is_external, weights.model_tensors(model))):
+        raise InputError("The ModelProto's weights are not loaded.", "Give its path instead.")
+    try:
+        path.write_bytes(model.SerializeToString())
+    except (EncodeError, ValueError):  # Over 2 GiB, which no file of the user's can be either.
+        model, file = copy.deepcopy(model), weights.WeightFile(path.with_suffix(".data"))
+        for tensor in weights.model_tensors(model):
+            file.take(tensor, path.parent)
+        path.write_bytes(model.SerializeToString())
+    return path

@@ -8,8 +8,8 @@ import onnx
 import pytest
 
 import bisect_trt
+from bisect_trt.api import _request
 from bisect_trt.cli.main import make_parser
-from bisect_trt.library import _request
 from tests.support import FIXTURES, environment, named, parse, session_of
 
 MODEL, INPUT = FIXTURES / "sign_flip/model.onnx", FIXTURES / "sign_flip/bug.npy"

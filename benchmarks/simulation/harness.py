@@ -5,8 +5,8 @@ from pathlib import Path
 
 import onnx
 
-from bisect_trt.diagnose.casebook import Casebook
 from bisect_trt.diagnose.problem import Problem, Workshop
+from bisect_trt.diagnose.record import Casebook
 from bisect_trt.diagnose.steps import diagnose
 from bisect_trt.engines.budget import Budget
 from bisect_trt.engines.oracle import Bench
@@ -14,7 +14,7 @@ from bisect_trt.engines.reference.interpreter import Interpreter
 from bisect_trt.engines.reference.kernels import Kernels
 from bisect_trt.graph.index import Graph
 from bisect_trt.inputs.bind import Sample
-from bisect_trt.search.lab import Tactics
+from bisect_trt.trial.context import Tactics
 
 _KERNELS = Kernels()
 

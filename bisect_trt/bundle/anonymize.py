@@ -8,11 +8,11 @@ import numpy as np
 from onnx import numpy_helper
 
 from bisect_trt.bundle.reproducer import Gate, Reproducer
+from bisect_trt.diagnose.reduce.minimal import minimal_subset
 from bisect_trt.graph.rename import strip_text
 from bisect_trt.graph.weights import all_tensors
 from bisect_trt.inputs.conform import show_shape
 from bisect_trt.numerics.rounding import convert, is_float, largest_magnitude
-from bisect_trt.search.minimal import minimal_subset
 
 _MOST_STRUCTURAL_INTEGERS = 16
 

@@ -17,7 +17,7 @@ from bisect_trt.graph import precision, weights
 from bisect_trt.graph.extract import extract
 from bisect_trt.graph.types import dimensions
 from bisect_trt.limits import MAX_MODEL_FILE_BYTES
-from bisect_trt.search.scene import Scene
+from bisect_trt.trial.trial import Scene
 
 Tensors = Mapping[str, np.ndarray]
 

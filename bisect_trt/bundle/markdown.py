@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
-from bisect_trt.diagnose.describe import node_infos, worst_elements
+from bisect_trt.diagnose.explain.describe import node_infos, worst_elements
 from bisect_trt.findings import Finding
 from bisect_trt.report.text import number, origin, printable, type_of, versions
-from bisect_trt.search.scene import Scene, Sighting
+from bisect_trt.trial.trial import Scene, Sighting
 
 
 def report(

@@ -12,13 +12,13 @@ import numpy as np
 from onnx import numpy_helper
 
 from bisect_trt.bundle.reproducer import Gate, Reproducer
-from bisect_trt.diagnose.describe import wrong_mask
+from bisect_trt.diagnose.explain.describe import wrong_mask
 from bisect_trt.experiment import Span
 from bisect_trt.graph.annotations import annotated
 from bisect_trt.graph.weights import all_tensors
 from bisect_trt.numerics.compare import State
 from bisect_trt.numerics.rounding import convert, is_float
-from bisect_trt.search.scene import Sighting
+from bisect_trt.trial.trial import Sighting
 
 _SMALL_ENOUGH_BYTES = 2048
 _SIZE_ATTRIBUTES = ("group", "num_groups", "hidden_size")

@@ -11,8 +11,9 @@ from pathlib import Path
 import numpy as np
 import onnx
 
-from bisect_trt.diagnose.casebook import Case, Casebook
 from bisect_trt.diagnose.problem import Workshop
+from bisect_trt.diagnose.record import Case, Casebook
+from bisect_trt.diagnose.reduce.failures import Failure
 from bisect_trt.experiment import Experiment, Profile, Status
 from bisect_trt.graph import weights
 from bisect_trt.graph.extract import extract
@@ -20,8 +21,7 @@ from bisect_trt.graph.index import Graph
 from bisect_trt.graph.load import prepare
 from bisect_trt.graph.rename import rename_tensors
 from bisect_trt.numerics.compare import CLEAR_EXCESS
-from bisect_trt.search.failure import Failure
-from bisect_trt.search.scene import Scene, Sighting
+from bisect_trt.trial.trial import Scene, Sighting
 
 
 @dataclass(frozen=True, eq=False)

@@ -16,7 +16,7 @@ from bisect_trt.inputs.trtexec import show_config, show_shapes
 from bisect_trt.numerics.compare import State
 from bisect_trt.numerics.rounding import convert, is_float
 from bisect_trt.numerics.symptom import WrongTensor
-from bisect_trt.search.scene import Scene, Sighting
+from bisect_trt.trial.trial import Scene, Sighting
 
 _BOUNDS = ("min", "opt", "max")
 

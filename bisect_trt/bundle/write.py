@@ -17,12 +17,12 @@ from bisect_trt.bundle.anonymize import anonymize
 from bisect_trt.bundle.reduce import reduce
 from bisect_trt.bundle.reproducer import Gate, Reproducer, lift
 from bisect_trt.destinations import behind_links, refusing
-from bisect_trt.diagnose.casebook import Case, Casebook
 from bisect_trt.diagnose.problem import Problem, Workshop
+from bisect_trt.diagnose.record import Case, Casebook
 from bisect_trt.engines.feeds import in_engine_types
 from bisect_trt.errors import InputError
 from bisect_trt.experiment import Outcome, Status
-from bisect_trt.search.scene import Scene, Sighting
+from bisect_trt.trial.trial import Scene, Sighting
 
 _STARTUP_SECONDS = 30.0
 

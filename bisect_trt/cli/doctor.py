@@ -15,9 +15,9 @@ def register(commands: argparse._SubParsersAction) -> None:
 def execute(arguments: argparse.Namespace) -> int:
     from rich.text import Text
 
-    from bisect_trt.diagnose.checkup import checkup
     from bisect_trt.report.terminal import make_console
     from bisect_trt.report.text import printable
+    from bisect_trt.session.doctor import checkup
 
     console, fit = make_console(), True
     for check in checkup(arguments.python):

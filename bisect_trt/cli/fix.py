@@ -13,8 +13,8 @@ from bisect_trt.destinations import behind_links, is_stream, write_whole
 from bisect_trt.errors import InconclusiveError, InputError
 
 if TYPE_CHECKING:
-    from bisect_trt.diagnose.casebook import Casebook
     from bisect_trt.diagnose.problem import Problem, Workshop
+    from bisect_trt.diagnose.record import Casebook
 
 _EXIT_STATUS = {"fixed": 0, "not needed": 0, "not fixed": 1, "unverified": 3}
 

@@ -8,17 +8,17 @@ import dataclasses
 import signal
 
 from bisect_trt import findings
-from bisect_trt.api import Afterwards, investigate
 from bisect_trt.cli.destination import consoles, reserve
 from bisect_trt.destinations import is_stream
-from bisect_trt.diagnose.casebook import Casebook
-from bisect_trt.diagnose.equipment import budget_of
+from bisect_trt.diagnose.record import Casebook
 from bisect_trt.errors import BisectError
 from bisect_trt.findings import Findings
 from bisect_trt.report.files import check_html_path, write_html
 from bisect_trt.report.progress import show_progress
 from bisect_trt.report.terminal import draw
 from bisect_trt.request import Request
+from bisect_trt.session.investigate import Afterwards, investigate
+from bisect_trt.session.start import budget_of
 
 
 def conduct(

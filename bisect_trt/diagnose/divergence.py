@@ -4,18 +4,20 @@ from __future__ import annotations
 
 import dataclasses
 
-from bisect_trt.diagnose import explain, races, ranges
-from bisect_trt.diagnose.casebook import Casebook
-from bisect_trt.diagnose.describe import listing
+from bisect_trt.diagnose.classify import overflows as ranges
+from bisect_trt.diagnose.classify import race as races
+from bisect_trt.diagnose.classify import wrong_values as explain
+from bisect_trt.diagnose.explain.describe import listing
 from bisect_trt.diagnose.hunt import Culprit, hunt
-from bisect_trt.diagnose.repeats import Repeats
+from bisect_trt.diagnose.locate.locator import Lead
+from bisect_trt.diagnose.prove import Standing, prove, without_fault
+from bisect_trt.diagnose.record import Casebook
+from bisect_trt.diagnose.reduce.alike import nodes_of
+from bisect_trt.diagnose.reduce.places import Repeats
 from bisect_trt.errors import InconclusiveError
 from bisect_trt.numerics.evaluation import Question
 from bisect_trt.numerics.symptom import Symptom
-from bisect_trt.search.alike import nodes_of
-from bisect_trt.search.locate import Lead
-from bisect_trt.search.prove import Standing, prove, without_fault
-from bisect_trt.search.scene import Scene, Sighting
+from bisect_trt.trial.trial import Scene, Sighting
 
 _MOST_FAULTS = 10
 

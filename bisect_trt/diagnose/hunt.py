@@ -7,14 +7,14 @@ import itertools
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-from bisect_trt.diagnose.sibling import Sibling
+from bisect_trt.diagnose.locate.good_model import Sibling
+from bisect_trt.diagnose.locate.hiding import foresee_hiding
+from bisect_trt.diagnose.locate.locator import Lead, Locator
+from bisect_trt.diagnose.locate.triggers import heads_of, triggering_outputs, victim_of
+from bisect_trt.diagnose.prove import Proof, Standing, prove
+from bisect_trt.diagnose.reduce.isolate import Cut, isolate
 from bisect_trt.numerics.symptom import Match, Symptom
-from bisect_trt.search.hide import foresee_hiding
-from bisect_trt.search.isolate import Cut, isolate
-from bisect_trt.search.locate import Lead, Locator
-from bisect_trt.search.prove import Proof, Standing, prove
-from bisect_trt.search.scene import Scene, Sighting
-from bisect_trt.search.trigger import heads_of, triggering_outputs, victim_of
+from bisect_trt.trial.trial import Scene, Sighting
 
 _MOST_LEADS = 12
 _MOST_DIFFERING_NODES = 24

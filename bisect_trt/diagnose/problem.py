@@ -16,7 +16,7 @@ from bisect_trt.graph.weights import WeightFile
 from bisect_trt.inputs.bind import Sample
 from bisect_trt.inputs.files import Stored
 from bisect_trt.numerics.evaluation import Reference
-from bisect_trt.search.lab import Lab, Listener, Tactics
+from bisect_trt.trial.context import Lab, Listener, Tactics
 
 # Given an output's name, its expected value and its actual one: is it good enough?
 Judge = Callable[[str, np.ndarray, np.ndarray], bool]

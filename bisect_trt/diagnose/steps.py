@@ -4,18 +4,20 @@ from __future__ import annotations
 
 import functools
 
-from bisect_trt.diagnose import agreement, baseline, bodies, number_formats, saturation, shapes
-from bisect_trt.diagnose.casebook import Casebook
-from bisect_trt.diagnose.data import on_random_data
-from bisect_trt.diagnose.describe import listing
+from bisect_trt.diagnose.classify import agreement, number_formats, saturation
+from bisect_trt.diagnose.classify.unsupported import find_failures
+from bisect_trt.diagnose.classify.wrong_values import Context
 from bisect_trt.diagnose.divergence import find_faults
-from bisect_trt.diagnose.explain import Context
-from bisect_trt.diagnose.failures import find_failures
+from bisect_trt.diagnose.explain.describe import listing
+from bisect_trt.diagnose.explain.wording import engine_title
+from bisect_trt.diagnose.locate.good_model import study_sibling
 from bisect_trt.diagnose.problem import Problem, Workshop
-from bisect_trt.diagnose.reproduce import Observation, is_race, reproduce
-from bisect_trt.diagnose.sibling import study_sibling
-from bisect_trt.diagnose.stage import Stage
-from bisect_trt.diagnose.wording import engine_title
+from bisect_trt.diagnose.record import Casebook
+from bisect_trt.diagnose.reduce import bodies
+from bisect_trt.diagnose.reproduce import baseline, shapes
+from bisect_trt.diagnose.reproduce.data import on_random_data
+from bisect_trt.diagnose.reproduce.observe import Observation, is_race, reproduce
+from bisect_trt.diagnose.reproduce.whole_model import Stage
 from bisect_trt.engines.feeds import in_engine_types
 from bisect_trt.errors import InconclusiveError, UnfitError
 from bisect_trt.experiment import Status

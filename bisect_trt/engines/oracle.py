@@ -10,9 +10,9 @@ from pathlib import Path
 
 from bisect_trt.engines import keys
 from bisect_trt.engines.budget import Budget
+from bisect_trt.engines.builder import Answer, Job, Spare, Station
 from bisect_trt.engines.engine import Build, Engine
 from bisect_trt.engines.journal import Journal, is_repeat, is_settled
-from bisect_trt.engines.station import Answer, Job, Spare, Station
 from bisect_trt.errors import BisectError
 from bisect_trt.experiment import Experiment, Form, Outcome, Status
 from bisect_trt.graph import precision

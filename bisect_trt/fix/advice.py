@@ -7,10 +7,10 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from bisect_trt.diagnose.casebook import Case, Casebook
-from bisect_trt.diagnose.describe import listing
+from bisect_trt.diagnose.explain.describe import listing
+from bisect_trt.diagnose.explain.wording import engine_title
 from bisect_trt.diagnose.problem import Problem, Workshop
-from bisect_trt.diagnose.wording import engine_title
+from bisect_trt.diagnose.record import Case, Casebook
 from bisect_trt.errors import InconclusiveError
 from bisect_trt.experiment import EngineInfo
 from bisect_trt.findings import Finding, NodeInfo
@@ -22,7 +22,7 @@ from bisect_trt.fix.partition import SIZED_BY_DATA, partition
 from bisect_trt.fix.suggest import changes_of, names_in
 from bisect_trt.graph.index import Graph, all_nodes
 from bisect_trt.numerics.evaluation import Question
-from bisect_trt.search.scene import Scene
+from bisect_trt.trial.trial import Scene
 
 _BUNDLE = "`--bundle DIR` writes a bug report."
 _INTEGER_OPERATORS = ("QLinear", "MatMulInteger", "ConvInteger", "DynamicQuantize", "QGemm")

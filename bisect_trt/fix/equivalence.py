@@ -5,12 +5,12 @@ from __future__ import annotations
 import dataclasses
 from dataclasses import dataclass
 
-from bisect_trt.diagnose.describe import listing
+from bisect_trt.diagnose.explain.describe import listing
 from bisect_trt.diagnose.problem import Workshop
 from bisect_trt.experiment import BuildConfig, Experiment, Outcome, Status
 from bisect_trt.graph.index import Graph
 from bisect_trt.numerics.evaluation import Evaluation, Question
-from bisect_trt.search.scene import Scene
+from bisect_trt.trial.trial import Scene
 
 # Equal formulas differ by the order of their FP32 sums, which costs a few of the 23 bits.
 _BITS = 14

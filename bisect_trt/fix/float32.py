@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterator
 
+from bisect_trt.diagnose.prove import without_fault
 from bisect_trt.graph.index import Graph, spread
-from bisect_trt.search.prove import without_fault
-from bisect_trt.search.scene import Scene
+from bisect_trt.trial.trial import Scene
 
 _RADII = (1, 2, 4, 8, 24)
 

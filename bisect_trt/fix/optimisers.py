@@ -5,10 +5,10 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Sequence
 
-from bisect_trt.diagnose.casebook import Case, Casebook
+from bisect_trt.diagnose.record import Case, Casebook
+from bisect_trt.diagnose.reduce.minimal import minimal_subset
 from bisect_trt.experiment import Status
-from bisect_trt.search.minimal import minimal_subset
-from bisect_trt.search.scene import Scene, Sighting
+from bisect_trt.trial.trial import Scene, Sighting
 
 # As `disabled_optimizers` spells them in 1.32. ONNX Runtime has no call that lists them, and it
 # ignores a name that it does not know. A rule is named, and not the pass that applies the rules.

@@ -18,9 +18,9 @@ import onnx
 from bisect_trt.experiment import Status
 from bisect_trt.findings import Finding
 from bisect_trt.fix.draft import Draft, Drafter
-from bisect_trt.fix.exam import Exam, Grade, Result
 from bisect_trt.fix.remedy import Plan, Remedy
 from bisect_trt.fix.suggest import barriers, changes_of, names_in
+from bisect_trt.fix.verifier import Exam, Grade, Result
 from bisect_trt.graph.index import Graph, all_nodes
 
 REFUSED = (Status.PARSE_ERROR, Status.BUILD_ERROR)

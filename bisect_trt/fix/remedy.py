@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from bisect_trt.diagnose.describe import listing
+from bisect_trt.diagnose.explain.describe import listing
 from bisect_trt.experiment import Profile
 from bisect_trt.fix.general import GENERAL
 from bisect_trt.fix.rewrites import registry

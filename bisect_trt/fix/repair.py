@@ -5,19 +5,19 @@ from __future__ import annotations
 import dataclasses
 from pathlib import Path
 
-from bisect_trt.diagnose.casebook import Casebook
-from bisect_trt.diagnose.describe import measurements
+from bisect_trt.diagnose.explain.describe import measurements
+from bisect_trt.diagnose.explain.wording import engine_title
 from bisect_trt.diagnose.problem import Problem, Workshop
-from bisect_trt.diagnose.wording import engine_title
+from bisect_trt.diagnose.record import Casebook
 from bisect_trt.errors import InconclusiveError
 from bisect_trt.experiment import EngineInfo, Status
 from bisect_trt.findings import Fix
 from bisect_trt.fix import advice
-from bisect_trt.fix.exam import Grade, Result
 from bisect_trt.fix.flags import build_flags, layer_precision_flags
 from bisect_trt.fix.remedy import Remedy
 from bisect_trt.fix.solve import Solver
 from bisect_trt.fix.split import Split, find_split
+from bisect_trt.fix.verifier import Grade, Result
 from bisect_trt.fix.write import staged
 from bisect_trt.graph.load import prepare, read_model
 from bisect_trt.graph.types import PRECISION_TYPES

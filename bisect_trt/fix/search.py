@@ -12,17 +12,17 @@ import itertools
 import math
 from collections.abc import Iterator, Sequence
 
-from bisect_trt.diagnose.casebook import Casebook
 from bisect_trt.diagnose.problem import Workshop
+from bisect_trt.diagnose.record import Casebook
+from bisect_trt.diagnose.reduce.minimal import minimal_subset
 from bisect_trt.diagnose.steps import diagnose
 from bisect_trt.experiment import Status
 from bisect_trt.findings import Attempt, Finding, Findings
 from bisect_trt.fix.draft import Draft, Drafter
-from bisect_trt.fix.exam import Exam, Grade, Result
 from bisect_trt.fix.refusals import REFUSED, RefusalSearch
 from bisect_trt.fix.remedy import Plan, Remedy, show_plan
 from bisect_trt.fix.suggest import remedies_for
-from bisect_trt.search.minimal import minimal_subset
+from bisect_trt.fix.verifier import Exam, Grade, Result
 
 _STAGES = (Status.PARSE_ERROR, Status.BUILD_ERROR, Status.START_ERROR, Status.RUN_ERROR)
 _MOST_DIAGNOSES = 4

@@ -4,16 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from bisect_trt.diagnose.casebook import Casebook
-from bisect_trt.diagnose.describe import listing
+from bisect_trt.diagnose.classify.overflows import forced_by_range
+from bisect_trt.diagnose.explain.describe import listing
 from bisect_trt.diagnose.problem import Problem, Workshop
-from bisect_trt.diagnose.ranges import forced_by_range
-from bisect_trt.diagnose.stage import Stage
+from bisect_trt.diagnose.record import Casebook
+from bisect_trt.diagnose.reproduce.whole_model import Stage
 from bisect_trt.errors import InconclusiveError
 from bisect_trt.findings import Finding
 from bisect_trt.fix.draft import Drafter
-from bisect_trt.fix.exam import Exam, Result
 from bisect_trt.fix.search import Search
+from bisect_trt.fix.verifier import Exam, Result
 
 
 class Solver:

@@ -14,17 +14,17 @@ from pathlib import Path
 
 import numpy as np
 
-from bisect_trt.diagnose.casebook import Casebook
-from bisect_trt.diagnose.describe import listing
+from bisect_trt.diagnose.explain.describe import listing
 from bisect_trt.diagnose.problem import Problem, Workshop
+from bisect_trt.diagnose.record import Casebook
 from bisect_trt.diagnose.steps import diagnose
 from bisect_trt.errors import InconclusiveError
 from bisect_trt.experiment import Experiment, Outcome, Profile, Span, Status
 from bisect_trt.fix.draft import Draft
-from bisect_trt.fix.exam import Grade, Result
 from bisect_trt.fix.partition import Parts, partition
 from bisect_trt.fix.solve import Solver
 from bisect_trt.fix.suggest import names_in
+from bisect_trt.fix.verifier import Grade, Result
 from bisect_trt.fix.write import split_paths, staged, staged_text
 from bisect_trt.graph.index import Graph, all_nodes
 from bisect_trt.graph.load import prepare, read_model

@@ -5,10 +5,10 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Iterable, Sequence
 
-from bisect_trt.diagnose.baseline import remedy_of, stale_in
-from bisect_trt.diagnose.describe import listing, show_shapes
+from bisect_trt.diagnose.explain.describe import listing, show_shapes
 from bisect_trt.diagnose.problem import Problem
-from bisect_trt.diagnose.shapes import other_profile
+from bisect_trt.diagnose.reproduce.baseline import remedy_of, stale_in
+from bisect_trt.diagnose.reproduce.shapes import other_profile
 from bisect_trt.experiment import EngineInfo, Span
 from bisect_trt.findings import FileChange, Finding
 from bisect_trt.fix import float32
@@ -18,7 +18,7 @@ from bisect_trt.fix.remedy import Remedy
 from bisect_trt.fix.rewrites import registry
 from bisect_trt.graph.annotations import annotated
 from bisect_trt.graph.index import Graph, all_nodes
-from bisect_trt.search.scene import Scene
+from bisect_trt.trial.trial import Scene
 
 Tiers = list[list[Remedy]]
 _MOST_BARRIER_PLACES = 4

@@ -12,8 +12,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import bisect_trt
-from bisect_trt.diagnose.equipment import CHANGE_RESULTS
-from bisect_trt.diagnose.sources import files_read
 from bisect_trt.engines.discovery import packages_of
 from bisect_trt.engines.keys import digest_of, file_digest
 from bisect_trt.engines.worker.gpu import describe_gpu
@@ -21,6 +19,8 @@ from bisect_trt.errors import BisectError
 from bisect_trt.flags import parse_flags
 from bisect_trt.own_error import own_error
 from bisect_trt.scratch import scratch_folder
+from bisect_trt.session.sources import files_read
+from bisect_trt.session.start import CHANGE_RESULTS
 from bisect_trt.sweep.plan import Row
 
 _GRACE_SECONDS = 10

@@ -10,7 +10,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from bisect_trt.diagnose.describe import listing
+from bisect_trt.diagnose.explain.describe import listing
 from bisect_trt.report.terminal import MOOD_STYLES, as_text
 from bisect_trt.report.text import mood, printable
 from bisect_trt.sweep.record import Entry, Sweep

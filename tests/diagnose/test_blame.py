@@ -8,8 +8,8 @@ import bisect_trt
 from benchmarks import verdicts
 from benchmarks.simulation.harness import simulate
 from benchmarks.simulation.rules import Rule
+from bisect_trt.diagnose.prove import Standing, prove
 from bisect_trt.experiment import Outcome, Status
-from bisect_trt.search.prove import Standing, prove
 from tests.diagnose.test_verdicts import line, run
 from tests.support import TamperedEngine, named, parse
 

@@ -8,13 +8,13 @@ import numpy as np
 import pytest
 
 from benchmarks.simulation.harness import simulate
-from bisect_trt.diagnose.interface import covering_profile
+from bisect_trt.diagnose.reproduce.boundary import boundary
+from bisect_trt.diagnose.reproduce.interface import covering_profile
 from bisect_trt.experiment import Outcome, Span, Status
 from bisect_trt.fix.repair import repair
 from bisect_trt.inputs.bind import Sample
 from bisect_trt.inputs.conform import Slot
 from bisect_trt.inputs.generate import random_feeds
-from bisect_trt.search.shapes import boundary
 from tests.support import TamperedEngine, named, parse, swapping
 
 DECODER = """g (float[1,{},8] x, float[1,{},8] past, float[1,1,{}] mask) => (float[] y) {{

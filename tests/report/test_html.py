@@ -15,7 +15,7 @@ from benchmarks.simulation.harness import simulate
 from benchmarks.simulation.networks import Network
 from benchmarks.simulation.rules import Rule
 from bisect_trt import findings
-from bisect_trt.diagnose.pictures import illustrate
+from bisect_trt.diagnose.explain.pictures import illustrate
 from bisect_trt.experiment import Outcome, Status
 from bisect_trt.report.files import write_html
 from bisect_trt.report.html.page import render

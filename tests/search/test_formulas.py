@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 
 from benchmarks.simulation.networks import Network, random_topology
+from bisect_trt.diagnose.reduce.minimal import minimal_subset
+from bisect_trt.diagnose.reduce.shrink import Part, shrink
+from bisect_trt.diagnose.reproduce.boundary import boundary
 from bisect_trt.graph.index import Graph
-from bisect_trt.search.minimal import minimal_subset
-from bisect_trt.search.shapes import boundary
-from bisect_trt.search.shrink import Part, shrink
 
 
 @pytest.mark.parametrize("needed", [{0}, {63}, {3, 40}, {1, 2, 60}])

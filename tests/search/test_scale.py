@@ -10,7 +10,7 @@ from benchmarks.simulation.harness import simulate
 from benchmarks.simulation.networks import Network, random_topology
 from benchmarks.simulation.rules import Rule
 from benchmarks.simulation.scenarios import Scenario
-from bisect_trt.search.lab import Tactics
+from bisect_trt.trial.context import Tactics
 
 PLACES = ["first", "last", "side branch", "multi-output", "unnamed", "out of order"]
 

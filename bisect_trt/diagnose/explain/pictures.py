@@ -1,0 +1,166 @@
+"""Gathers what the HTML report draws, in a form small enough to keep in the findings."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from bisect_trt.diagnose.explain import describe
+from bisect_trt.diagnose.record import Case, Casebook
+from bisect_trt.findings import HeatMap, Picture, Point
+from bisect_trt.graph.types import opset_of
+from bisect_trt.numerics.compare import Comparison, State
+from bisect_trt.numerics.distance import element_errors
+from bisect_trt.numerics.evaluation import Question
+from bisect_trt.numerics.rounding import convert, is_float
+from bisect_trt.numerics.symptom import WrongTensor
+from bisect_trt.trial.trial import Scene
+
+_MOST_POINTS = 160
+_MOST_ELEMENTS = 1 << 26
+_MOST_CELLS_A_SIDE = 32
+_SAMPLED_VALUES = 300
+_WORST_VALUES = 40
+_ILLUSTRATED_CASES = 4
+
+
+def illustrate(book: Casebook, thorough: bool) -> None:
+    """`thorough` spends reference passes on the tensors that no experiment looked at."""
+    if thorough and book.cases:
+        book.step("pictures")  # Which also saves the verdict, before these passes.
+    for number, case in enumerate(book.cases[:_ILLUSTRATED_CASES]):
+        if case.finding.picture is None:
+            book.amend(number, picture=_picture(case, thorough))
+
+
+def _picture(case: Case, thorough: bool) -> Picture:
+    scene, graph, finding = case.scene, case.scene.graph, case.finding
+    near = describe.neighbourhood(scene, case.nodes)
+    nodes = describe.node_infos(scene, near)
+    layers = finding.fusion
+    if len(layers) < 2 and case.sighting is not None:
+        names = {node.name for node in nodes}
+        layers = describe.fusion_around("your engine", case.sighting.outcome.layers, names)
+    picture = Picture(nodes, layers, opset=opset_of(graph.model))
+    if case.sighting is None or not case.sighting.comparisons:
+        return picture
+
+    picture = dataclasses.replace(
+        picture, points=_points(case, graph.written_by(near), thorough or scene.truth.cheap)
+    )
+    wrong = {**case.sighting.symptom.wrong, **case.wrong}
+    name = finding.first_bad_tensor if finding.first_bad_tensor in wrong else next(iter(wrong), "")
+    if (
+        not name
+        or wrong[name].comparison.state is State.SHAPE
+        or wrong[name].expected.dtype == object
+    ):
+        return picture
+    errors = _errors(wrong[name])
+    return dataclasses.replace(
+        picture, tensor=name, heat=_heat_maps(errors), values=_values(wrong[name], errors)
+    )
+
+
+def _points(case: Case, wanted: Sequence[str], thorough: bool) -> tuple[Point, ...]:
+    assert case.sighting is not None
+    scene, graph, facts = case.scene, case.scene.graph, case.scene.truth.facts
+    measured = {**case.seen, **case.sighting.comparisons}
+    measured.update((name, wrong.comparison) for name, wrong in case.wrong.items())
+    usable = [
+        name
+        for name in graph.written_by(graph.ancestors(scene.outputs, scene.given))
+        if name in facts and graph.can_mark(name) and (thorough or name in measured)
+    ]
+    always = {*wanted, *scene.outputs, *case.wrong}
+    seen = [name for name in usable if name in measured]
+    always.update(
+        seen[:: len(seen) // _MOST_POINTS + 1], usable[:: len(usable) // _MOST_POINTS + 1]
+    )
+    names = [name for name in usable if name in always]
+
+    noise = {name: found.noise for name, found in measured.items()}
+    carried: dict[str, Comparison] = {}
+    if thorough:
+        sampled = _within_budget(scene, names)
+        envelopes = scene.truth.ask(sampled, Question(trials=2)).envelopes
+        # Judged with no envelope, a tensor's noise is one rounding, which would dent the band.
+        noise = {n: size for n, size in noise.items() if size > 2.0 ** -scene.truth.bits(n)}
+        for name, envelope in envelopes.items():
+            noise[name] = max(envelope.bulk, measured[name].noise if name in measured else 0)
+        carried = _carried(case, [name for name in sampled if name not in measured], noise)
+        names = [name for name in names if name in noise or name in measured]
+
+    def point(name: str) -> Point:
+        found = measured.get(name) or carried.get(name)
+        return Point(
+            name,
+            graph.producer[name],
+            found.state.value if found else "",
+            _short(found.error) if found else None,
+            _short(noise.get(name, 0.0)) or None,
+            name in carried,
+        )
+
+    return tuple(map(point, names))
+
+
+def _within_budget(scene: Scene, names: list[str]) -> list[str]:
+    size = sum(math.prod(scene.truth.facts[name].shape) for name in names)
+    return names[:: size // _MOST_ELEMENTS + 1]
+
+
+def _carried(case: Case, names: Sequence[str], noise: dict[str, float]) -> dict[str, Comparison]:
+    """What the reference makes of the culprit's wrong values, further down."""
+    scene, graph = case.scene, case.scene.graph
+    below = graph.descendants(
+        graph.producer[name] for name in case.blamed if name in graph.producer
+    )
+    names = [name for name in names if graph.producer[name] in below]
+    if not names:
+        return {}
+    actual = scene.replay(case.blamed, names).tensors
+    expected = scene.truth.values(name for name in names if name in actual)
+    return {
+        name: scene.truth.between(name, value, actual[name], noise.get(name, 0.0))
+        for name, value in expected.items()
+    }
+
+
+def _errors(wrong: WrongTensor) -> np.ndarray:
+    if not is_float(wrong.expected.dtype):
+        return np.asarray(wrong.expected != wrong.actual, np.float32)
+    return np.abs(element_errors(wrong.expected, wrong.actual)).reshape(wrong.expected.shape)
+
+
+def _heat_maps(errors: np.ndarray) -> tuple[HeatMap, ...]:
+    """The first two axes, and then the last two: batch by channel, and position."""
+    errors = np.atleast_2d(errors)
+    pairs = dict.fromkeys([(0, 1), (errors.ndim - 2, errors.ndim - 1)])
+    maps = []
+    for axes in pairs if errors.size else ():
+        plane = errors.max(tuple(axis for axis in range(errors.ndim) if axis not in axes))
+        sizes = plane.shape
+        for axis, size in enumerate(sizes):
+            step = -(-size // _MOST_CELLS_A_SIDE)
+            plane = np.maximum.reduceat(plane, np.arange(0, size, step), axis)
+        maps.append(HeatMap(axes, sizes, tuple(tuple(map(_short, row)) for row in plane)))
+    return tuple(maps)
+
+
+def _values(wrong: WrongTensor, errors: np.ndarray) -> tuple[tuple[float | None, ...], ...]:
+    flat = errors.reshape(-1)
+    worst = np.argpartition(-flat, min(_WORST_VALUES, flat.size - 1))[:_WORST_VALUES]
+    sample = np.random.default_rng(0).choice(flat.size, min(flat.size, _SAMPLED_VALUES), False)
+    places = np.union1d(worst, sample)
+    pairs = (
+        convert(a.reshape(-1)[places].real, np.float64) for a in (wrong.expected, wrong.actual)
+    )
+    return tuple((_short(a, 4), _short(b, 4)) for a, b in zip(*pairs, strict=True))
+
+
+def _short(value: float, digits: int = 2) -> float | None:
+    return float(f"{value:.{digits}g}") if math.isfinite(value) else None

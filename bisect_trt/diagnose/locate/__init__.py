@@ -1,0 +1,1 @@
+"""Step 2: narrows the suspects. All that comes out is a lead."""

@@ -1,0 +1,263 @@
+"""Narrows the suspects by marking tensors.
+
+Invariant: the target is a wrong tensor from which the error reaches an output, and the suspects
+are the nodes from which it can be reached without passing a tensor seen to be right. What a marked
+build shows is believed only while the symptom is still there. Marks that hide it or break the
+build are found and never used again. All that comes out is a lead: the proof decides.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from bisect_trt.diagnose.locate import marks as choose
+from bisect_trt.diagnose.locate.stretches import is_faint, wrong_legs
+from bisect_trt.diagnose.locate.unfused import glimpse
+from bisect_trt.numerics.compare import Comparison
+from bisect_trt.numerics.symptom import Match, Symptom
+from bisect_trt.trial.trial import Scene
+
+_WORTH_CUTTING = 12
+_SPARSE_GAP = 6
+_MOST_SPARSE_MARKS = 40
+_MOST_BANNED = 12
+_MOST_MENTIONED = 3
+_REDRAWS = 3
+_MOST_LEGS_TRIED = 4
+_DISTURBANCE = {
+    Match.CHANGED: "changes the outputs by itself",
+    Match.BROKEN: "stops the engine from building or running",
+}
+
+
+@dataclass(frozen=True)
+class Lead:
+    nodes: frozenset[int]
+    target: str | None = None
+    growth: int = 2  # How many times the cut may double in radius before the lead is given up.
+    final: bool = False  # Its inputs were seen right, and no mark can narrow it further.
+
+
+class Locator:
+    def __init__(self, scene: Scene, symptom: Symptom) -> None:
+        self.scene = scene
+        self.graph = scene.graph
+        self.symptom = symptom
+        self.seen: dict[str, Comparison] = {}
+        self.wrong_values: dict[str, np.ndarray] = {}
+        self.hiding_sets: list[list[str]] = []
+        self._dismissed: set[str] = set()  # Wrong, but harmless or refuted.
+        self._refuted: set[str] = set()
+        self._banned: set[str] = set()
+        self._misses = 0  # Marked builds that lost the symptom.
+        # Wrong values that depend on memory layout change with every mark, so a changed symptom
+        # is accepted until a lead that rests on one has been refuted.
+        self._strict = False
+        self._doubted: set[str] = set()
+
+    def leads(self) -> Iterator[Lead]:
+        if not self.scene.lab.tactics.binary:
+            if is_faint(self.symptom):
+                yield from self._within_wrong_legs()
+            yield from self._first_look()
+        offered: set[Lead] = set()
+        while (target := self._target()) is not None:
+            order, unseen = self._suspects(target)
+            if not unseen or len(self._banned) >= _MOST_BANNED:
+                if self._harmless(target):
+                    self._dismissed.add(target)
+                    continue
+                region = frozenset(self._region(target))
+                if not self._refuted.isdisjoint(self.graph.read_by(region)):
+                    # It may only have inherited an error that was set aside: a cut will tell.
+                    yield Lead(region, target, growth=0)
+                    self._refuted.add(target)
+                    self._dismissed.add(target)
+                    continue
+                lead = Lead(region, target, growth=4, final=True)
+                if lead in offered:
+                    return
+            else:
+                lead = Lead(frozenset(order), target)
+                small = len(lead.nodes - self.graph.derived) <= _WORTH_CUTTING
+                if not (self.hiding_sets and small) or any(not old.final for old in offered):
+                    hider = self._probe(self._marks(order, unseen))
+                    if hider is not None:
+                        producer = self.graph.producer[hider]
+                        readers = self.scene.nodes.intersection(self.graph.consumers[hider])
+                        yield Lead(readers | {producer})
+                    continue
+            offered.add(lead)
+            yield lead
+
+    def refute(self, tensors: Iterable[str]) -> None:
+        """These tensors can be wrong, but that is not what makes the user's outputs wrong."""
+        if self._doubted and not self._strict:
+            self._strict = True
+            stale = self._doubted
+        else:
+            self._refuted.update(tensors)
+            self._dismissed |= self._refuted
+            below = self.graph.descendants(self.graph.producer[name] for name in self._refuted)
+            stale = set(self.graph.written_by(below)).intersection(self.wrong_values)
+        for name in stale:
+            self.seen.pop(name, None)
+            self.wrong_values.pop(name, None)
+
+    def _within_wrong_legs(self) -> Iterator[Lead]:
+        """In a leg of its own the fault is no longer faint, so marks can narrow it there."""
+        for nodes, end in wrong_legs(self.scene, self.symptom)[:_MOST_LEGS_TRIED]:
+            leg = self.scene.cut(nodes)
+            if leg is not None and (symptom := leg.observe().symptom):
+                inner = next(Locator(leg, symptom).leads(), None)
+                if inner is not None:
+                    yield Lead(inner.nodes, inner.target, growth=1)
+            yield Lead(nodes, end, growth=1)
+
+    def _first_look(self) -> Iterator[Lead]:
+        found = glimpse(self.scene, self.symptom)
+        if found is None:
+            return
+        self.seen.update(found.right)
+        suspects = self.graph.ancestors(self.symptom.wrong, self._stops(), by_value=True)
+        suspects -= self.graph.ancestors(found.right)
+        self._announce(suspects)
+        layer = next((nodes for nodes in found.doubtful if nodes & suspects), None)
+        if layer is not None:
+            unshown = suspects & self.graph.ancestors(self.graph.written_by(layer), self._stops())
+            if len(unshown - self.graph.derived) <= 4 * _WORTH_CUTTING:
+                yield Lead(frozenset(unshown | (layer & suspects)))
+
+    def _stops(self) -> set[str]:
+        right = {name for name, found in self.seen.items() if found.right}
+        return right | self._dismissed | self.scene.given
+
+    def _target(self) -> str | None:
+        graph, stops = self.graph, self._stops()
+        outputs = [name for name in self.symptom.wrong if name in graph.producer]
+        reach = graph.ancestors(outputs, stops, by_value=True)
+        carried = {*graph.read_by(reach), *outputs} - stops
+        wrong = [name for name in (*self.wrong_values, *outputs) if name in carried]
+        return min(wrong, key=graph.producer.__getitem__, default=None)
+
+    def _region(self, target: str) -> list[int]:
+        return self.graph.post_order([target], self._stops(), by_value=True)
+
+    def _suspects(self, target: str) -> tuple[list[int], set[str]]:
+        """The nodes to search next, and the tensors that could still narrow the suspects."""
+        graph = self.graph
+        region = self._region(target)
+        inside = set(region)
+        unseen = {
+            name
+            for name in graph.read_by(inside - graph.derived)
+            if graph.producer.get(name) in inside and graph.can_mark(name)
+            if name in self.scene.truth.facts
+        }.difference(self.seen, self._banned, self._dismissed, self.scene.given, self.scene.outputs)
+        # A node above a right tensor is rarely at fault, so it waits until the others are done.
+        # One below the target clears nothing: the error has only thinned out by then.
+        below = graph.descendants(region[-1:])
+        right = (
+            n for n, found in self.seen.items() if found.right and graph.producer[n] not in below
+        )
+        cleared = graph.ancestors(right, self.scene.given)
+        likely = [index for index in region if index not in cleared or index == region[-1]]
+        if not unseen.intersection([*graph.read_by(likely), *graph.written_by(likely)]):
+            likely = region
+        self._announce(likely)
+        return likely, unseen
+
+    def _announce(self, suspects: Iterable[int]) -> None:
+        nodes = sorted(set(suspects) - self.graph.literals)
+        self.scene.lab.listener.suspects([self.graph.nodes[index].name for index in nodes])
+
+    def _marks(self, order: list[int], unseen: set[str]) -> list[str]:
+        graph, tactics, facts = self.graph, self.scene.lab.tactics, self.scene.truth.facts
+        marks = []
+        if tactics.binary:
+            marks = choose.crossing(graph, order, 1, unseen, tactics.max_marks)
+        elif self._misses:
+            count = len(unseen.intersection(graph.written_by(order))) // _SPARSE_GAP
+            cuts = min(max(count, 1), _MOST_SPARSE_MARKS)
+            cuts = min(cuts + (self._misses - 1) % _REDRAWS, tactics.max_marks)
+            marks = choose.crossing(graph, order, cuts, unseen, width=1)
+        return (
+            marks
+            or choose.dense(
+                graph,
+                order,
+                unseen,
+                tactics.max_marks,
+                tactics.max_marked_bytes,
+                lambda name: 4 * math.prod(facts[name].shape),
+            )
+            or sorted(unseen)[:1]
+        )
+
+    def _probe(self, marks: list[str]) -> str | None:
+        """Looks at these tensors. Returns a mark that hides the fault, if it comes upon one."""
+        match = self._look(marks)
+        if match is None:
+            return None
+        # Few marks hide a fault, so fewer or other ones usually miss it. That is the cheap way out.
+        self._misses += 1
+        if len(marks) > _SPARSE_GAP // 2 and self._misses <= _REDRAWS:
+            return None
+        confirmed = True
+        while len(marks) > 1:
+            half = marks[: len(marks) // 2]
+            result = self._look(half)
+            confirmed = result is not None
+            if result is not None:
+                marks, match = half, result
+                continue
+            target = self._target()
+            unseen = self._suspects(target)[1] if target else set()
+            marks = [name for name in marks if name in unseen]
+        if not marks or (not confirmed and (match := self._look(marks)) is None):  # type: ignore[assignment]
+            return None
+        self._banned.add(marks[0])
+        if match is Match.GONE:
+            return marks[0]
+        if len(self._banned) <= _MOST_MENTIONED:
+            self.scene.lab.listener.warn(
+                f"Marking {marks[0]} as an output {_DISTURBANCE[match]}. "
+                "Your model does not mark it, so the search went round it."
+            )
+        return None
+
+    def _look(self, marks: Sequence[str]) -> Match | None:
+        """None if the symptom stayed, and then the marks are recorded. Else what they did to it."""
+        sighting = self.scene.observe(marks)
+        match = sighting.match(self.symptom)
+        still_wrong = any(name in sighting.symptom.wrong for name in self.symptom.wrong)
+        if match is Match.GONE:
+            self.hiding_sets.append(list(marks))
+        if match is not Match.SAME and (self._strict or not still_wrong):
+            return match
+        values = {name: sighting.tensors[name] for name in marks if name in sighting.tensors}
+        judged = self.scene.truth.judge(values, thorough=False)
+        self.seen.update(judged)
+        self._banned.update(set(marks) - set(judged))
+        self.wrong_values.update((name, values[name]) for name in judged if judged[name].wrong)
+        if match is Match.CHANGED:
+            self._doubted.update(judged)
+        return None
+
+    def _harmless(self, target: str) -> bool:
+        """Whether the reference, given this wrong value, still gets the outputs right."""
+        if target not in self.wrong_values:
+            return False
+        producer = self.graph.producer[target]
+        values = {
+            n: self.wrong_values[n] for n in self.graph.writes[producer] if n in self.wrong_values
+        }
+        replay = self.scene.replay(values)
+        return all(
+            name in replay.comparisons and replay.comparisons[name].right
+            for name in self.symptom.wrong
+        )

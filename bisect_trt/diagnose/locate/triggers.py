@@ -1,0 +1,44 @@
+"""Finds which of a model's own outputs create a fault in another.
+
+Invariant: the victim with the outputs in hand shows the fault, and the victim alone does not.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Sequence
+
+from bisect_trt.diagnose.reduce.minimal import minimal_subset
+from bisect_trt.trial.trial import Scene
+
+
+def victim_of(scene: Scene, outputs: Collection[str]) -> str:
+    """The output that most of the model serves: extra outputs are taps and small heads."""
+    return max(
+        filter(outputs.__contains__, scene.outputs),
+        key=lambda name: len(scene.graph.ancestors([name], scene.given)),
+    )
+
+
+def heads_of(scene: Scene, outputs: Collection[str]) -> set[int]:
+    """The nodes that are there for these outputs only."""
+    graph, others = scene.graph, set(scene.outputs).difference(outputs)
+    return graph.ancestors(outputs, scene.given) - graph.ancestors(others, scene.given)
+
+
+def triggering_outputs(
+    scene: Scene,
+    victim: str,
+    shows: Callable[[tuple[str, ...]], bool | None],
+    likely: Sequence[str] = (),
+) -> list[str]:
+    """`shows(outputs)` is None where the build has no answer. `likely` outputs are tried first."""
+
+    def shows_with(others: Collection[str]) -> bool | None:
+        return shows(tuple(name for name in scene.outputs if name == victim or name in others))
+
+    others = [name for name in scene.outputs if name != victim]
+    if not others or shows_with(()) is not False:
+        return []
+    first = [name for name in others if name in likely]
+    start = first if first and shows_with(first) else others
+    return minimal_subset(start, lambda subset: bool(shows_with(subset)))

@@ -1,0 +1,1 @@
+"""Step 3: from a lead to the smallest cut that is wrong alone."""

@@ -1,0 +1,125 @@
+"""The other places where a model has the operators of a fault, linked in the same way."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Collection, Iterable, Iterator
+from dataclasses import dataclass
+
+from bisect_trt.diagnose.reduce.shrink import Part
+from bisect_trt.graph.index import Graph, bodies, spread
+from bisect_trt.trial.trial import Scene
+
+_SURROUNDINGS = 3  # Far enough to reach the node beyond a quantise pair.
+
+
+@dataclass(frozen=True, eq=False)
+class Place:
+    """One of the places that have a pattern. Nodes at the same position in `order` correspond."""
+
+    order: tuple[int, ...]
+    part: Part
+    cut: Scene | None
+
+    @classmethod
+    def of(cls, part: Part, cut: Scene | None) -> Place:
+        return cls(tuple(sorted(part.nodes)), part, cut)
+
+
+def nodes_of(places: Iterable[Place]) -> frozenset[int]:
+    return frozenset(index for place in places for index in place.order)
+
+
+def support_of(places: Iterable[Place]) -> set[int]:
+    return {index for place in places if place.cut for index in place.cut.nodes}
+
+
+def has_body(graph: Graph, nodes: Iterable[int]) -> bool:
+    """Two Ifs or Loops are not alike for being that."""
+    return any(body for index in nodes for body in bodies(graph.nodes[index]))
+
+
+def lookalikes(scene: Scene, first: Place, taken: Collection[int] = ()) -> list[Place]:
+    """In running order. They share no node with each other, with `first` or with `taken`."""
+    graph, core = scene.graph, first.part.nodes
+    if has_body(graph, core):
+        return []
+    between = graph.descendants(core) & graph.ancestors(graph.written_by(core), scene.given)
+    pattern = _linked_order(graph, core | (between & support_of([first])))
+    free = set(scene.nodes).difference(core, taken)
+    places = []
+    for start in sorted(free) if pattern else ():
+        if match := next(_matches(graph, pattern, {}, [start], free), None):
+            order = tuple(match[index] for index in first.order)
+            free.difference_update(order)
+            keep = tuple(_counterparts(graph, first.part.keep, first.order, order))
+            part = Part(frozenset(order), keep, first.part.untied)
+            places.append(Place(order, part, scene.cut(part.nodes, keep, untied=part.untied)))
+    return places
+
+
+def in_every_place(
+    graph: Graph, tensors: Collection[str], first: Place, places: Iterable[Place]
+) -> list[str]:
+    """What each place makes where `first` makes these tensors."""
+    return [n for place in places for n in _counterparts(graph, tensors, first.order, place.order)]
+
+
+def among_neighbours(scene: Scene, nodes: Collection[int], others: Collection[int]) -> Scene | None:
+    """A cut makes outputs of its ends, which can be the very fault. Here these nodes keep their
+    readers, short of `others`."""
+    graph = scene.graph
+    usable = (scene.nodes - graph.derived).difference(others)
+    near = spread(nodes, lambda index: usable.intersection(graph.neighbours(index)), _SURROUNDINGS)
+    return scene.cut(near, scene.outputs, untied=True)
+
+
+def _counterparts(
+    graph: Graph, tensors: Collection[str], ours: Iterable[int], theirs: Iterable[int]
+) -> Iterator[str]:
+    for one, other in zip(ours, theirs, strict=True):
+        pairs = zip(graph.writes[one], graph.writes[other], strict=False)
+        yield from (counterpart for name, counterpart in pairs if name in tensors)
+
+
+def _linked(graph: Graph, index: int) -> set[int]:
+    """Neighbours, and the other readers of its data, which an engine may fuse side by side."""
+    data = (name for name in graph.reads[index] if not graph.is_derived(name))
+    return {*graph.neighbours(index), *(r for name in data for r in graph.consumers[name])}
+
+
+def _linked_order(graph: Graph, nodes: Collection[int]) -> list[int]:
+    """Each node is linked to an earlier one. Empty if the nodes are not one piece."""
+    order = [min(nodes)]
+    for index in order:
+        order += sorted(_linked(graph, index).intersection(nodes).difference(order))
+    return order if len(order) == len(nodes) else []
+
+
+def _matches(
+    graph: Graph, pattern: list[int], match: dict[int, int], near: Iterable[int], free: set[int]
+) -> Iterator[dict[int, int]]:
+    """Every way to complete `match`, with the pattern's next node taken from `near`."""
+    if len(match) == len(pattern):
+        yield match
+        return
+    wanted = pattern[len(match)]
+    for index in near:
+        if (
+            index in free
+            and index not in match.values()
+            and graph.nodes[index].op_type == graph.nodes[wanted].op_type
+            and all(_link(graph, a, wanted) <= _link(graph, b, index) for a, b in match.items())
+        ):
+            longer = {**match, wanted: index}
+            around = itertools.chain.from_iterable(_linked(graph, i) for i in longer.values())
+            yield from _matches(graph, pattern, longer, sorted(set(around)), free)
+
+
+def _link(graph: Graph, one: int, other: int) -> set[str]:
+    links = {
+        "feeds": other in graph.readers(one),
+        "reads": one in graph.readers(other),
+        "linked": other in _linked(graph, one),
+    }
+    return {name for name, holds in links.items() if holds}

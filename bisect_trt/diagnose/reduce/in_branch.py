@@ -1,0 +1,81 @@
+"""Names the node of a branch that builds alone, and fails only inside an If."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping
+
+import numpy as np
+import onnx
+from onnx import helper
+
+from bisect_trt.diagnose.explain.describe import node_infos
+from bisect_trt.diagnose.problem import Workshop
+from bisect_trt.diagnose.record import Case, Casebook
+from bisect_trt.diagnose.reduce.failures import Failure
+from bisect_trt.experiment import Experiment
+from bisect_trt.findings import Finding
+from bisect_trt.graph.extract import extract
+from bisect_trt.graph.index import Graph, bodies
+from bisect_trt.trial.trial import Scene
+
+_MOST_OPERATORS = 24  # Each costs a small build.
+_CONDITION = "/condition"
+
+
+def failing_in_a_branch(
+    case: Case, branch: Graph, feeds: Mapping[str, np.ndarray], workshop: Workshop
+) -> Finding | None:
+    """Puts one node of each operator into an If of its own. `branch` is the body as a model."""
+    if case.cut is None or not case.cut.experiment.build_only:
+        return None
+    whole, holder = case.scene.graph, case.scene.graph.nodes[min(case.nodes)].name
+    failure = Failure.of(whole, case.cut.attempt())
+    everything = frozenset(range(len(branch.nodes)))
+    scene = Scene(
+        workshop.lab(branch, Casebook(workshop.bench.budget)),
+        Experiment(everything, branch.outputs, feeds, config=case.cut.experiment.config),
+    )
+    plain = [i for i in sorted(everything - branch.derived) if not any(bodies(branch.nodes[i]))]
+    by_operator = {branch.nodes[index].op_type: index for index in reversed(plain)}
+    for index in sorted(by_operator.values())[:_MOST_OPERATORS]:
+        if (cut := scene.cut([index])) is None:
+            continue
+        graph = Graph(_in_an_if(extract(branch, cut.experiment).model), branch.weights_folder)
+        given = {**cut.experiment.feeds, _CONDITION: np.array(True)}
+        alone = Experiment(
+            frozenset({0}), graph.outputs, given, config=scene.experiment.config, build_only=True
+        )
+        if failure.resembles(graph, workshop.bench.oracle(graph)(alone)):
+            nodes = (dataclasses.replace(n, inside=(holder,)) for n in node_infos(scene, [index]))
+            remark = (
+                f"The proof is for {holder}. This node alone in an If fails in the same way, "
+                "though the branch builds outside one."
+            )
+            return dataclasses.replace(case.finding, nodes=tuple(nodes), remarks=(remark,))
+    return None
+
+
+def _in_an_if(model: onnx.ModelProto) -> onnx.ModelProto:
+    """Both branches get the model's nodes."""
+    part = model.graph
+    made = {name for node in part.node for name in node.output if name}
+
+    def branch(side: str) -> onnx.GraphProto:
+        body = onnx.GraphProto(name=side, node=part.node, output=part.output)
+        for item in (*body.node, *body.output):
+            item.name = f"{side}/{item.name}"
+        for node in body.node:
+            for names in (node.input, node.output):
+                names[:] = [f"{side}/{name}" if name in made else name for name in names]
+        return body
+
+    results = [value.name for value in part.output]
+    choice = helper.make_node(
+        "If", [_CONDITION], results, "If", then_branch=branch("then"), else_branch=branch("else")
+    )
+    part.ClearField("node")
+    part.ClearField("value_info")
+    part.node.append(choice)
+    part.input.append(helper.make_tensor_value_info(_CONDITION, onnx.TensorProto.BOOL, ()))
+    return model

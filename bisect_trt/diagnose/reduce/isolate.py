@@ -1,0 +1,167 @@
+"""From a lead to the smallest cut that is wrong on right inputs.
+
+A cut is itself a mark, and a fault may need neighbours, readers or a far output. So when the lead's
+own nodes pass, the cut grows in every direction until it fails, and only then shrinks.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from bisect_trt.diagnose.locate.locator import Lead
+from bisect_trt.diagnose.locate.triggers import heads_of
+from bisect_trt.diagnose.reduce.shrink import Part, shrink, without_readers
+from bisect_trt.experiment import Layer
+from bisect_trt.graph.index import spread
+from bisect_trt.numerics.rounding import largest_finite
+from bisect_trt.trial.trial import Scene, Sighting
+
+_RADII = (2, 4, 8, 16)
+_LARGEST_CUT = 160
+_SMALL_MODEL = 24
+
+
+@dataclass(frozen=True, eq=False)
+class Cut:
+    part: Part
+    scene: Scene
+    sighting: Sighting
+    each_right_alone: bool | None = None
+    minimal: bool = True  # False if some smaller cut gave no answer, so a node may be a bystander.
+
+    @property
+    def values(self) -> dict[str, np.ndarray]:
+        return {name: self.sighting.tensors[name] for name in self.sighting.comparisons}
+
+    @property
+    def target(self) -> str:
+        return min(self.sighting.symptom.wrong, key=self.scene.graph.producer.__getitem__)
+
+
+def isolate(
+    scene: Scene,
+    lead: Lead,
+    layers: Sequence[Layer],
+    triggers: Sequence[str],
+    innocent: Collection[int],
+) -> Cut | None:
+    cuts: dict[Part, Cut] = {}
+
+    unanswered: list[frozenset[int]] = []
+
+    def fails(part: Part) -> Collection[str] | None:
+        if (cut := scene.cut(part.nodes, part.keep, untied=part.untied)) is None:
+            return None
+        if _fed_out_of_range(scene, cut):
+            return None
+        sighting = cut.observe()
+        if not sighting.symptom:
+            if sighting.outcome.failed or not all(c.right for c in sighting.comparisons.values()):
+                unanswered.append(part.nodes)
+            return None
+        cuts[part] = Cut(part, cut, sighting)
+        return list(sighting.symptom.wrong)
+
+    graph = scene.graph
+    for part in _attempts(scene, lead, layers, triggers, innocent):
+        scene.truth.values([*graph.read_by(part.nodes), *graph.written_by(part.nodes)])
+        if (wrong := fails(part)) is None:
+            continue
+        scene.lab.listener.step("shrink")
+        part = shrink(graph, part, fails, wrong)
+        part = without_readers(graph, part, fails, lambda failing: cuts[failing].scene.nodes)
+        if part not in cuts and fails(part) is None:
+            continue
+        if len(part.nodes) == 1:
+            return cuts[part]
+        alone = None if part.untied else _wrong_alone(scene, part) if len(part.nodes) > 2 else []
+        for index in alone or ():
+            if fails(single := Part(frozenset({index}))) is not None:
+                return cuts[single]
+        minimal = not any(
+            len(part.nodes - nodes) == 1 and nodes < part.nodes for nodes in unanswered
+        )
+        return Cut(part, cuts[part].scene, cuts[part].sighting, minimal and alone == [], minimal)
+    return None
+
+
+def _fed_out_of_range(scene: Scene, cut: Scene) -> bool:
+    """A value that has overflowed already is no right input, and its reader is not to blame."""
+    if not scene.truth.low_precision:
+        return False
+    fed = set(cut.experiment.feeds) - scene.given
+    return any(
+        scene.truth.peak(name) > largest_finite(dtype)
+        for index, dtype in cut.truth.formats.items()
+        for name in fed.intersection(scene.graph.reads[index])
+        if scene.graph.producer.get(name) in scene.truth.formats
+    )
+
+
+def _wrong_alone(scene: Scene, part: Part) -> list[int] | None:
+    """One build in which every node has inputs and outputs of its own. None if it does not run."""
+    apart = scene.cut(part.nodes, apart=scene.graph.written_by(part.nodes))
+    if apart is None or (sighting := apart.observe()).outcome.failed:
+        return None
+    return sorted({scene.graph.producer[name] for name in sighting.symptom.wrong})
+
+
+def _attempts(
+    scene: Scene,
+    lead: Lead,
+    layers: Sequence[Layer],
+    triggers: Sequence[str],
+    innocent: Collection[int],
+) -> Iterator[Part]:
+    graph = scene.graph
+    usable = scene.nodes - graph.literals - set(innocent)
+    seed = lead.nodes & usable
+    names = {graph.nodes[index].name for index in seed}
+    fused = {
+        graph.index[name]
+        for layer in layers
+        if len(layer.nodes) <= _LARGEST_CUT // 4 and not names.isdisjoint(layer.nodes)
+        for name in layer.nodes
+        if name in graph.index
+    }
+    triggering = {graph.producer[name] for name in triggers if name in graph.producer}
+    heads = heads_of(scene, triggers)
+    triggering |= heads if len(heads) <= _LARGEST_CUT // 8 else set()
+
+    data = usable - graph.derived
+
+    def step(index: int) -> frozenset[int]:
+        return data.intersection(graph.neighbours(index))
+
+    def near(radius: int) -> set[int]:
+        far = spread(triggering, step, radius // 2)
+        return spread((seed | fused) - graph.derived, step, radius) | far
+
+    def with_sizes(nodes: Collection[int]) -> set[int]:
+        """Baking sizes and folded weights in would also bake a fault in their arithmetic away."""
+        derived = [name for name in graph.read_by(nodes) if graph.is_derived(name)]
+        return set(nodes) | graph.ancestors(derived, scene.given, by_value=True)
+
+    layer = (seed | fused | triggering) - graph.derived
+    sets: list[Collection[int]] = [seed - graph.derived, layer, with_sizes(layer | seed)]
+    if lead.growth and not triggers:
+        # A fusion most often begins just above a tensor that was seen right.
+        last = [max(seed)] if seed else []
+        sets.append(layer | spread(last, lambda i: {n for n in step(i) if n < i}, 3))
+    sets += map(near, _RADII[: lead.growth])
+    tried: set[Part] = set()
+    for position, nodes in enumerate(sets):
+        chosen = frozenset(nodes) & usable
+        # A cut that is most of the model isolates nothing.
+        largest = min(_LARGEST_CUT, max(len(usable) * 2 // 3, _SMALL_MODEL))
+        if not chosen or (position > 2 and len(chosen) > largest):
+            continue
+        read = set(graph.read_by(chosen))
+        kept = [n for n in (*scene.outputs, lead.target) if n and graph.producer.get(n) in chosen]
+        part = Part(chosen, tuple(dict.fromkeys(name for name in kept if name in read)))
+        if part not in tried:
+            tried.add(part)
+            yield part

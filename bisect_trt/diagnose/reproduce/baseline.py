@@ -1,0 +1,201 @@
+"""Every verdict is about the user's file. Our working copy counts only if it errs as that does.
+
+If it does not, the difference is the lead: the file is built with just some of our changes.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import onnx
+
+from bisect_trt.diagnose.explain.describe import listing, measurements
+from bisect_trt.diagnose.explain.wording import engine_title
+from bisect_trt.diagnose.locate.unfused import can_glimpse
+from bisect_trt.diagnose.record import Case
+from bisect_trt.diagnose.reduce.failures import Failure
+from bisect_trt.diagnose.reduce.minimal import minimal_subset
+from bisect_trt.experiment import Form, Status
+from bisect_trt.findings import Evidence, FileChange, Finding
+from bisect_trt.graph.annotations import annotated, stale_annotations
+from bisect_trt.graph.saved import CONVERTED_OPSET
+from bisect_trt.graph.types import dimensions, numpy_type
+from bisect_trt.inputs.conform import show_shape
+from bisect_trt.numerics.symptom import Match
+from bisect_trt.trial.trial import Scene, Sighting
+
+# Each is a whole build. When they run out, the changes still cure, but need not be the fewest.
+_MOST_NARROWING_BUILDS = 12
+_LONGEST_MESSAGE = 1500
+
+
+@dataclass(frozen=True, eq=False)
+class Baseline:
+    """How the symptom of the user's file relates to our working copy."""
+
+    scene: Scene | None  # To search for nodes in. None if the file's own fault is all there is.
+    sighting: Sighting
+    cured_by: tuple[FileChange, ...] = ()
+    in_file: bool = False  # The way in which the file is saved is a fault of its own.
+
+
+def compare_with_copy(scene: Scene, seen: Sighting) -> Baseline:
+    """`seen` is the bad sighting of `scene`, which is the model as saved."""
+    unblameable = seen.outcome.status in (Status.OUT_OF_MEMORY, Status.HARNESS_ERROR)
+    if scene.experiment.form is Form.COPY or unblameable:
+        return Baseline(scene, seen)
+    scene.lab.listener.step("check our copy")
+    copy = scene.but(form=Form.COPY)
+    ours = copy.observe(unfused=True) if seen.symptom and can_glimpse(copy) else None
+    if ours is None or not _alike(scene, seen, ours):
+        ours = copy.observe()
+    if _alike(scene, seen, ours):
+        return Baseline(copy, _with_our_names(scene, seen, ours))
+
+    still_bad = _is_bad(ours)
+
+    def cures(changes: Sequence[FileChange]) -> bool:
+        changed = scene.observe(changes=tuple(changes))
+        return not _is_bad(changed) or (still_bad and _alike(scene, ours, changed))
+
+    cure = _fewest_changes(scene, cures)
+    kinds = {change.kind for change in cure}
+    same_stage = still_bad and ours.outcome.status is seen.outcome.status
+    # Inlining changes the names in an error, and a right annotation is no fault of the file.
+    if kinds - {"annotations", *["functions"] * same_stage}:
+        return Baseline(copy if still_bad else None, ours, cure, in_file=True)
+    if same_stage and "annotations" not in kinds:
+        return Baseline(copy, _with_our_names(scene, seen, ours))
+    faithful = scene.but(form=Form.FAITHFUL)
+    if _alike(scene, seen, again := faithful.observe()):
+        return Baseline(faithful, _with_our_names(scene, seen, again), cure)
+    return Baseline(None, seen, cure, in_file=True)
+
+
+def stale_in(scene: Scene) -> dict[str, tuple[onnx.TypeProto, onnx.TypeProto]]:
+    shapes = {name: fact.shape for name, fact in scene.truth.facts.items()}
+    return stale_annotations(scene.graph, shapes)
+
+
+def _is_bad(sighting: Sighting) -> bool:
+    return sighting.outcome.failed or bool(sighting.symptom)
+
+
+def _alike(scene: Scene, one: Sighting, other: Sighting) -> bool:
+    if one.outcome.failed:
+        return Failure.of(scene.graph, one.outcome).resembles(scene.graph, other.outcome)
+    if scene.lab.runs_differ or scene.lab.builds_to_pass > 1:
+        return not other.symptom.wrong.keys().isdisjoint(one.symptom.wrong)
+    return other.match(one.symptom) is Match.SAME
+
+
+def _with_our_names(scene: Scene, theirs: Sighting, ours: Sighting) -> Sighting:
+    """The user's symptom. Where the engine speaks of nodes, it must use the names that we know."""
+    if theirs.outcome.failed:
+        return ours
+    named = [name for layer in theirs.outcome.layers for name in layer.nodes]
+    if named and all(name in scene.graph.index for name in named):
+        return theirs
+    outcome = dataclasses.replace(theirs.outcome, layers=ours.outcome.layers)
+    return dataclasses.replace(theirs, outcome=outcome)
+
+
+def _fewest_changes(
+    scene: Scene, cures: Callable[[Sequence[FileChange]], bool]
+) -> tuple[FileChange, ...]:
+    """Nothing, if no change cures it, or if merely reading and writing the file does."""
+    graph, stale, builds = scene.graph, stale_in(scene), itertools.count()
+    assert graph.saved is not None
+    right = (value.name for value in annotated(graph.model.graph) if value.name not in stale)
+    offered = (
+        FileChange("stale annotations", tuple(stale)),
+        *graph.saved.changes,
+        FileChange("annotations", tuple(dict.fromkeys(right))),
+    )
+    changes = [change for change in offered if change.names]
+    if not changes or not cures(changes) or cures([]):
+        return ()
+    changes = minimal_subset(changes, cures)
+    for position, change in enumerate(changes):
+        if change.kind in ("stale annotations", "annotations", "external weights"):
+
+            def holds(names: list[str], at: int = position) -> bool:
+                fewer = FileChange(changes[at].kind, tuple(names))
+                affordable = next(builds) < _MOST_NARROWING_BUILDS
+                return affordable and cures([*changes[:at], fewer, *changes[at + 1 :]])
+
+            changes[position] = FileChange(change.kind, tuple(minimal_subset(change.names, holds)))
+    return tuple(changes)
+
+
+def file_fault(scene: Scene, seen: Sighting, cure: tuple[FileChange, ...]) -> Case:
+    """The finding for a fault that lies in how the file is saved, and in no node."""
+    outcome, title = seen.outcome, engine_title(scene.lab.engine)
+    effect = f"cannot {outcome.stage} the file" if outcome.failed else "gets the file wrong"
+    stale = next((change.names for change in cure if change.kind == "stale annotations"), ())
+    summary = f"{title} {effect} as it is saved, though not once we have read and written it."
+    evidence = [Evidence("file_shows_it", True, "the file was built exactly as it is saved")]
+    remarks = []
+    if cure:
+        summary = f"{title} {effect} because of {listing(map(culprit_of, cure))}."
+        made = listing(map(remedy_of, cure))
+        evidence.append(Evidence("change_cures", True, f"that goes if we only {made}"))
+    if stale:
+        all_stale = stale_in(scene)
+        stated, true = map(_show_type, all_stale[stale[0]])
+        summary = f"{summary[:-1]}: {stale[0]} is said to be {stated}, and is {true}."
+        if others := [name for name in all_stale if name not in stale]:
+            remarks.append(f"Stale as well: {listing(others)}.")
+    finding = Finding(
+        "model" if stale else "unsupported" if outcome.failed else "fusion",
+        proven=bool(cure),
+        nodes=(),
+        first_bad_tensor=stale[0] if stale else None,
+        summary=summary,
+        cause="stale annotation" if stale else outcome.status.value * outcome.failed,
+        message=outcome.message.strip().partition("\n")[0][:_LONGEST_MESSAGE],
+        affected_outputs=tuple(seen.symptom.wrong),
+        output_errors=measurements(seen.comparisons),
+        evidence=tuple(evidence),
+        remarks=tuple(remarks),
+        next_step="`bisect-trt fix` saves the model again without that, and checks it.",
+        cured_by=cure or (FileChange("other"),),
+    )
+    return Case(finding, scene, sighting=seen)
+
+
+def culprit_of(change: FileChange) -> str:
+    names, plural = listing(change.names), "s" * (len(change.names) > 1)
+    return {
+        "stale annotations": f"{len(change.names)} stale annotations"
+        if plural
+        else "a stale annotation",
+        "annotations": f"the annotation{plural} of {names}",
+        "IR version": f"its IR version, {names}",
+        "opset": f"its opset, {names}",
+        "functions": f"its local function{plural} {names}",
+        "node names": f"the repeated node name{plural} {names}",
+        "external weights": f"the weight{plural} {names} being external data",
+    }[change.kind]
+
+
+def remedy_of(change: FileChange) -> str:
+    names, plural = listing(change.names), "s" * (len(change.names) > 1)
+    return {
+        "stale annotations": f"remove the stale annotation{plural} of {names}",
+        "annotations": f"remove the annotation{plural} of {names}",
+        "IR version": "change its IR version",
+        "opset": f"convert it to opset {CONVERTED_OPSET}",
+        "functions": "inline its local functions",
+        "node names": "give each node a name of its own",
+        "external weights": f"store {names} inside the model",
+        "other": "save the model again",
+    }[change.kind]
+
+
+def _show_type(value_type: onnx.TypeProto) -> str:
+    element = value_type.tensor_type.elem_type
+    return f"{numpy_type(element) if element else ''} {show_shape(dimensions(value_type))}".strip()

@@ -1,0 +1,67 @@
+"""Whether a fault needs the user's own input, and what is special about that input."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from bisect_trt.experiment import Status
+from bisect_trt.numerics.rounding import convert, is_float
+from bisect_trt.trial.trial import Scene
+
+
+@dataclass(frozen=True)
+class _Traits:
+    peak: float
+    typical: float
+    zeros: float
+    non_finite: int
+
+
+def on_random_data(scene: Scene) -> tuple[bool, Scene | None]:
+    """Whether random data could be tried, and the scene on it if it is right there."""
+    rng = np.random.default_rng(0)
+    feeds = dict(scene.experiment.feeds)
+    floats = [name for name in scene.graph.inputs if name in feeds and is_float(feeds[name].dtype)]
+    for name in floats:
+        feeds[name] = np.asarray(rng.standard_normal(feeds[name].shape)).astype(feeds[name].dtype)
+    if not floats:
+        return False, None
+    random = scene.but(feeds=feeds)
+    random.truth.lender = scene.truth
+    sighting = random.observe()
+    if sighting.outcome.status is not Status.RAN:
+        return False, None
+    right = all(found.right for found in sighting.comparisons.values())
+    return right or bool(sighting.symptom), random if right else None
+
+
+def what_is_special(scene: Scene, random: Scene, tensors: Sequence[str]) -> str:
+    names = [name for name in tensors if not scene.graph.is_derived(name)]
+    usual = random.truth.values(names)
+    for name, value in scene.truth.values(names).items():
+        if name in usual and value.size and usual[name].size and is_float(value.dtype):
+            if contrast := _contrast(_traits(value), _traits(usual[name])):
+                return f"Random data passes. With your input, {name} {contrast}."
+    return "Random data passes, though your values there are not unusual in range, zeros or NaN."
+
+
+def _traits(value: np.ndarray) -> _Traits:
+    magnitude = np.abs(convert(value, np.float32))
+    finite = magnitude[np.isfinite(magnitude)]
+    peak, typical = (float(finite.max()), float(np.median(finite))) if finite.size else (0.0, 0.0)
+    return _Traits(peak, typical, float((magnitude == 0).mean()), value.size - finite.size)
+
+
+def _contrast(yours: _Traits, usual: _Traits) -> str:
+    if yours.non_finite and not usual.non_finite:
+        return f"holds {yours.non_finite} NaN or infinite values"
+    if yours.peak > 3 * usual.peak:
+        return f"reaches {yours.peak:.3g}, against {usual.peak:.3g}"
+    if yours.zeros > 2 * usual.zeros and (yours.zeros > 0.05 or not usual.zeros):
+        return f"is {yours.zeros:.1%} exact zeros, against {usual.zeros:.1%}"
+    if 10 * yours.typical < usual.typical:
+        return f"is typically {yours.typical:.3g}, against {usual.typical:.3g}"
+    return ""

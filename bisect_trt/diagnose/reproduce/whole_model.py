@@ -1,0 +1,251 @@
+"""Sets the whole model up as a scene, for one sample at one shape."""
+
+from __future__ import annotations
+
+import functools
+import sys
+from collections.abc import Mapping
+
+import numpy as np
+
+from bisect_trt.diagnose.problem import Problem
+from bisect_trt.diagnose.reproduce.interface import interface_of
+from bisect_trt.experiment import Experiment, Form, Profile, Shape, Span
+from bisect_trt.graph.types import fixed_shape, infer_types
+from bisect_trt.inputs.bind import Sample
+from bisect_trt.inputs.generate import stretch
+from bisect_trt.inputs.positions import Count, find_counts
+from bisect_trt.inputs.ties import Refusal, Shapes, Ties, learn_ties, size_groups, within
+from bisect_trt.numerics.evaluation import Fact
+from bisect_trt.trial.context import Lab
+from bisect_trt.trial.expected import Truth
+from bisect_trt.trial.spans import Spans
+from bisect_trt.trial.trial import Scene
+
+Feeds = Mapping[str, np.ndarray]
+
+
+class Stage:
+    def __init__(self, lab: Lab, problem: Problem) -> None:
+        self.lab = lab
+        self.problem = problem
+        self._truths: dict[str, tuple[Feeds, Truth]] = {}  # The latest for each set of shapes.
+
+    def scene(self, feeds: Feeds, profile: int = 0) -> Scene:
+        return Scene(self.lab, self._experiment(feeds, profile), self._spans)
+
+    def amend(self, problem: Problem) -> None:
+        """Goes on with other profiles, or another random sample."""
+        if problem.samples is not self.problem.samples:
+            self._truths.clear()
+        self.problem = problem
+        vars(self).pop("_spans", None)
+
+    @property
+    def origin(self) -> Sample:
+        """The sample to stretch: one with something in every input, if there is one."""
+        samples = self.problem.samples
+        return next((s for s in samples if all(v.size for v in s.feeds.values())), samples[0])
+
+    def truth(self, feeds: Feeds) -> Truth:
+        if not self._truths:  # The first lends its envelope to the others.
+            self.share_truth(self.scene(self.problem.samples[0].feeds))
+        self.share_truth(scene := self.scene(feeds))
+        return scene.truth
+
+    def refusal(self, feeds: Feeds) -> Refusal | None:
+        """Why the reference cannot run an input of our making, if it cannot."""
+        return self._refusal(self.truth(feeds))
+
+    def stretched(self, sample: Feeds, shapes: Shapes, distinct: bool = False) -> Feeds:
+        """Positions go on counting if the reference takes that. Other values are repeated."""
+        repeated = at_shapes(sample, shapes, distinct)
+        counted = self._counted(repeated)
+        return repeated if self.counts and self.refusal(counted) else counted
+
+    def near(
+        self, sample: Feeds, shapes: Shapes, profile: Profile, distinct: bool = False
+    ) -> list[Feeds]:
+        """The sample at these shapes or, if they break a tie, at the nearest in the profile."""
+        feeds = self.stretched(sample, shapes, distinct)
+        if not self.refusal(feeds):
+            return [feeds]
+        now = shapes_of(feeds)
+        low, high = ({**now, **corner(profile, bound)} for bound in (0, 2))
+        nearest = self.ties.nearest(now, low, high)
+        return [self.stretched(sample, each, distinct) for each in nearest] or [feeds]
+
+    def near_bound(self, profile: Profile, bound: int, distinct: bool = False) -> list[Feeds]:
+        sample = with_values(self.origin.feeds, profile, bound)
+        return self.near(sample, corner(profile, bound), profile, distinct)
+
+    def runnable_random(self) -> Feeds | None:
+        """The random sample, with the sizes that the user left open changed so that it runs."""
+        problem, feeds = self.problem, self.origin.feeds
+        now, profile = shapes_of(feeds), problem.profiles[0] if problem.profiles else {}
+        low, high = (
+            {n: (limit,) * len(now[n]) for n in now} | corner(profile, bound) | dict(problem.shapes)
+            for bound, limit in ((0, 1), (2, sys.maxsize))
+        )
+        starts = filter(None, (now, self.ties.example))
+        tries = (at_shapes(feeds, s) for at in starts for s in self.ties.nearest(at, low, high))
+        return next((each for each in tries if not self.refusal(each)), None)
+
+    def consistent(self, profile: Profile) -> Profile:
+        """Takes every shape that the model can take under `profile`, and keeps the ties."""
+        if not any(self._refusal(self._at_bound(profile, bound)[1]) for bound in range(3)):
+            return profile
+        own = shapes_of(self.origin.feeds)
+        low, best, high = (self.ties.applied(own | corner(profile, bound)) for bound in range(3))
+        return {
+            name: Span((low[name], best[name], high[name]), span.values if span else None)
+            for name in own
+            if (span := profile.get(name)) or low[name] != high[name]
+        }
+
+    @functools.cached_property
+    def ties(self) -> Ties:
+        problem, feeds = self.problem, self.origin.feeds
+        own = shapes_of(feeds)
+        samples = [shapes_of(sample.feeds) for sample in problem.samples if not sample.random]
+        samples = [s for s in samples if all(len(s[name]) == len(own[name]) for name in own)]
+        corners = [corner(profile, bound) for profile in problem.profiles for bound in range(3)]
+        groups = size_groups(interface_of(self.lab.graph).inputs, [own, *samples, *corners])
+
+        def refusal(shapes: Shapes) -> Refusal | None:
+            return self._refusal(self.scene(self._counted(at_shapes(feeds, shapes))).truth)
+
+        return learn_ties(groups, own, samples, refusal)
+
+    @functools.cached_property
+    def counts(self) -> Mapping[str, Count]:
+        given = {n for profile in self.problem.profiles for n in profile if profile[n].values}
+        slots = [slot for slot in interface_of(self.lab.graph).inputs if slot.name not in given]
+        return find_counts(slots, [sample.feeds for sample in self.problem.samples])
+
+    def profile_holding(self, feeds: Feeds) -> int | None:
+        if not self.problem.profiles:
+            return 0
+        holding = (i for i, profile in enumerate(self.problem.profiles) if holds(profile, feeds))
+        return next(holding, None)
+
+    def share_truth(self, scene: Scene) -> None:
+        """Whole scenes with equal inputs have one truth, so the reference runs only once."""
+        feeds = scene.experiment.feeds
+        known, truth = self._truths.get(_key(feeds), (None, None))
+        if known and truth and all(_same(known[name], feeds[name]) for name in feeds):
+            scene.truth = truth
+        elif self._truths:
+            first_feeds, first = next(iter(self._truths.values()))
+            if _size(first_feeds) <= _size(feeds):
+                scene.truth.lender = first.lender or first
+        self._truths[_key(feeds)] = (feeds, scene.truth)
+
+    @functools.cached_property
+    def _spans(self) -> Spans:
+        return Spans(self.problem.profiles, self._facts_at)
+
+    def _experiment(self, feeds: Feeds, profile: int) -> Experiment:
+        graph, problem = self.lab.graph, self.problem
+        return Experiment(
+            frozenset(range(len(graph.nodes))),
+            graph.outputs,
+            feeds,
+            config=problem.config,
+            profiles=problem.profiles,
+            widened=problem.widened_nodes,
+            profile=profile,
+            form=Form.FILE if graph.saved else Form.COPY,
+        )
+
+    def _refusal(self, truth: Truth) -> Refusal | None:
+        """A node that the reference lacks on the user's sample too is no fault of this input."""
+        graph, survey = self.lab.graph, truth.survey
+        for name, gap in survey.gaps.items():
+            index = graph.index[name]
+            if index in graph.ancestors(graph.outputs) and (
+                gap.invalid or not (self.origin.random or name in self._lacking)
+            ):
+                facts = [survey.facts[n] for n in graph.reads[index] if n in survey.facts]
+                return Refusal(
+                    name,
+                    gap.reason,
+                    graph.inputs.keys() & graph.read_by(graph.ancestors(graph.writes[index])),
+                    [fact.values or fact.shape for fact in facts],
+                    len(survey.facts),
+                )
+        return None
+
+    @functools.cached_property
+    def _lacking(self) -> set[str]:
+        return set(self.truth(self.origin.feeds).survey.gaps)
+
+    def _counted(self, feeds: Feeds) -> Feeds:
+        return {**feeds, **{name: count.at(feeds) for name, count in self.counts.items()}}
+
+    def _at_bound(self, profile: Profile, bound: int) -> tuple[Feeds, Truth]:
+        """Only shapes matter here, so any input of those shapes that is known will do."""
+        sample = with_values(self.origin.feeds, profile, bound)
+        feeds = self.stretched(sample, corner(profile, bound))
+        return self._truths.get(_key(feeds)) or (feeds, self.truth(feeds))
+
+    def _facts_at(self, profile: Profile, bound: int) -> Mapping[str, Fact]:
+        feeds, truth = self._at_bound(self.consistent(profile), bound)
+        survey = truth.survey
+        facts = dict(survey.facts)
+        if survey.gaps:
+            graph = self.lab.graph
+            for name, inferred in infer_types(graph.model, graph.nodes, shapes_of(feeds)).items():
+                if (shape := fixed_shape(inferred)) is not None:
+                    facts.setdefault(name, Fact(shape, ""))
+        return facts
+
+
+def corner(profile: Profile, bound: int) -> dict[str, Shape]:
+    """The shapes at a profile's min (0), opt (1) or max (2)."""
+    return {name: span.shapes[bound] for name, span in profile.items()}
+
+
+def with_values(sample: Feeds, profile: Profile, bound: int) -> Feeds:
+    """Sets the inputs that hold a shape to what the profile has at that bound."""
+    feeds = dict(sample)
+    for name, span in profile.items():
+        if span.values:
+            feeds[name] = np.array(span.values[bound], sample[name].dtype).reshape(span.shapes[0])
+    return feeds
+
+
+def at_shapes(
+    sample: Feeds, shapes: Mapping[str, Shape], distinct: bool = False
+) -> dict[str, np.ndarray]:
+    return {
+        name: stretch(value, shapes[name], distinct) if name in shapes else value
+        for name, value in sample.items()
+    }
+
+
+def shapes_of(feeds: Feeds) -> dict[str, Shape]:
+    return {name: value.shape for name, value in feeds.items()}
+
+
+def holds(profile: Profile, feeds: Feeds) -> bool:
+    return all(
+        within(span.values[0], tuple(feeds[name].reshape(-1).tolist()), span.values[2])
+        if span.values
+        else within(span.shapes[0], feeds[name].shape, span.shapes[2])
+        for name, span in profile.items()
+    )
+
+
+def _same(one: np.ndarray, other: np.ndarray) -> bool:
+    return one is other or np.array_equal(one, other, equal_nan=one.dtype.kind == "f")
+
+
+def _size(feeds: Feeds) -> int:
+    return sum(value.size for value in feeds.values())
+
+
+def _key(feeds: Feeds) -> str:
+    whole = {name: value for name, value in feeds.items() if value.dtype.kind in "iub"}
+    few = {n: (v if v.size <= 16 else v.max()).tolist() for n, v in whole.items()}
+    return repr((shapes_of(feeds), few))

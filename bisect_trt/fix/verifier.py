@@ -1,0 +1,265 @@
+"""The one gate for a fix: the whole draft, on the candidate, against the original's reference."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from bisect_trt.diagnose.classify.agreement import NOTABLE_ERROR
+from bisect_trt.diagnose.classify.number_formats import ruined
+from bisect_trt.diagnose.explain.describe import listing
+from bisect_trt.diagnose.problem import Workshop
+from bisect_trt.diagnose.record import Casebook
+from bisect_trt.diagnose.reproduce.interface import interface_of
+from bisect_trt.diagnose.reproduce.invented import dropped, leave_profile
+from bisect_trt.diagnose.reproduce.observe import Trial, scene_of, trials
+from bisect_trt.diagnose.reproduce.whole_model import Stage, holds
+from bisect_trt.errors import InconclusiveError, first_line
+from bisect_trt.experiment import Experiment, Oracle, Outcome, Status
+from bisect_trt.findings import Rate
+from bisect_trt.fix.draft import Draft
+from bisect_trt.fix.equivalence import Equivalence, Likeness
+from bisect_trt.fix.perturb import perturbed
+from bisect_trt.inputs.bind import Sample
+from bisect_trt.numerics.compare import Comparison
+from bisect_trt.numerics.evaluation import Question
+from bisect_trt.report.text import number
+from bisect_trt.trial import flaky
+from bisect_trt.trial.trial import Scene
+
+_PERTURBATIONS = 2
+_NOT_THE_DRAFTS_FAULT = (Status.OUT_OF_MEMORY, Status.HARNESS_ERROR)
+
+
+@dataclass(frozen=True, eq=False)
+class Check:
+    trial: Trial
+    scene: Scene  # Of the original model.
+    given: bool  # The user's own sample, which no profile may leave out.
+
+
+@dataclass(frozen=True, eq=False)
+class Grade:
+    status: Status
+    objection: str = ""  # Empty if it passed.
+    check: Check | None = None  # The one that it failed.
+    outputs: Mapping[str, Comparison] = field(default_factory=dict)  # The worst of each.
+    covers: tuple[str, ...] = ()
+    named: frozenset[str] = frozenset()  # The nodes that the parser refused.
+
+    @property
+    def passed(self) -> bool:
+        return not self.objection
+
+
+@dataclass(frozen=True, eq=False)
+class Result:
+    draft: Draft
+    grade: Grade
+
+
+class Exam:
+    """Where the engine can only build, the reference stands in for it, and a grade is BUILT."""
+
+    def __init__(self, stage: Stage, workshop: Workshop, book: Casebook) -> None:
+        self._stage = stage
+        self._bench = workshop.bench
+        self.equivalence = Equivalence(workshop)
+        self._oracles: dict[Draft, Oracle] = {}
+        self._ruined: set[str] = set()  # Outputs that rounding alone ruins in the original.
+        self._repeats = {"run": 1, "build": 1}
+        self._book = book
+        self.checks = self._checks()
+
+    def expect(self, rates: Sequence[Rate]) -> None:
+        """A fault that came and went has to stay away for as long as it takes to be sure."""
+        for rate in rates:
+            self._repeats[rate.varies] = max(
+                self._repeats[rate.varies], flaky.repeats_to_pass(rate)
+            )
+
+    def begin(self) -> tuple[Draft, Grade]:
+        """Grades the model as it is, and adds inputs near the one that it fails on."""
+        problem = self._stage.problem
+        original = Draft((), problem, problem.graph, problem.config)
+        self._oracles[original] = self._stage.lab.oracle
+        grade = self.full(original)
+        if grade.check and grade.status not in (Status.RAN, Status.BUILT):
+            trial, outcome = grade.check.trial, grade.check.scene.attempt()
+            if leave_profile(self._stage, trial.sample, trial.profile, outcome, self._book):
+                self.checks = self._checks()
+                return self.begin()
+        if self._stage.problem.judge is None and self.checks[0].scene.truth.low_precision:
+            self._ruined = set(ruined(grade.outputs))
+        if self._ruined and grade.passed:
+            grade = self.full(original)
+        near, slots = self.checks[0].trial, interface_of(self._stage.lab.graph).inputs
+        for seed in range(_PERTURBATIONS):
+            if feeds := perturbed(near.sample.feeds, slots, seed):
+                sample = Sample(f"{near.sample.label} perturbed ({seed + 1})", feeds)
+                if refusal := self._stage.refusal(feeds):
+                    self._book.note(dropped(sample, refusal))
+                    continue
+                trial = dataclasses.replace(near, sample=sample, origin=near.sample)
+                self.checks.append(Check(trial, scene_of(self._stage, trial), given=False))
+        return original, grade
+
+    def foresee(self, draft: Draft) -> None:
+        lab = dataclasses.replace(self._stage.lab, oracle=self._oracle(draft))
+        lab.foresee(lambda: self._experiment(draft, self.checks[0]))
+
+    def first(self, draft: Draft) -> Grade:
+        """Only the check that failed last, which is the likeliest to fail again."""
+        return self._grade(draft, self.checks[:1])
+
+    def full(self, draft: Draft) -> Grade:
+        grade = self._grade(draft, list(self.checks))
+        if grade.passed and (objection := self.likeness(draft).objection):
+            return Grade(grade.status, objection, self.checks[0])
+        return grade
+
+    def likeness(self, draft: Draft) -> Likeness:
+        """A closer look than an engine's rounding allows, on the first check."""
+        return self.equivalence(draft.problem.graph, self.checks[0].scene)
+
+    def through(self, oracle: Oracle) -> Grade:
+        """Grades anything that answers for the whole original model."""
+        problem = self._stage.problem
+        draft = Draft((), problem, problem.graph, problem.config)
+        self._oracles[draft] = oracle
+        return self.full(draft)
+
+    def latency(self, draft: Draft, as_deployed: bool = False) -> float | None:
+        """`as_deployed` is at the profile's opt, with the kernels that the engine settles on."""
+        specialized = [check for check in self.checks if check.trial.specialized and as_deployed]
+        experiment = self._experiment(draft, (specialized or self.checks)[0])
+        if experiment is None or self._bench.engine.info.cannot_run:
+            return None
+        return self._oracle(draft)(dataclasses.replace(experiment, timed=True)).latency
+
+    def _checks(self) -> list[Check]:
+        return [
+            Check(trial, scene_of(self._stage, trial), trial.origin is None)
+            for trial in trials(self._stage, self._book)
+            if trial.origin is None or not self._stage.refusal(trial.sample.feeds)
+        ]
+
+    def _grade(self, draft: Draft, checks: Sequence[Check]) -> Grade:
+        worst: dict[str, Comparison] = {}
+        covers, status = [], Status.BUILT
+        for check in checks:
+            experiment = self._experiment(draft, check)
+            if experiment is None and not check.given:
+                continue
+            self._stage.lab.saw("")
+            grade = self._sit(draft, check, experiment)
+            self._stage.lab.saw(grade.objection or "right" * (grade.status is Status.RAN))
+            if not grade.passed:
+                self.checks.insert(0, self.checks.pop(self.checks.index(check)))
+                return dataclasses.replace(grade, check=check)
+            if grade.outputs:
+                status = grade.status
+                covers.append(check.trial.sample.label)
+            for name, found in grade.outputs.items():
+                worst[name] = max(worst.get(name, found), found, key=lambda each: each.error)
+        return Grade(status, outputs=worst, covers=tuple(covers))
+
+    def _sit(self, draft: Draft, check: Check, experiment: Experiment | None) -> Grade:
+        if experiment is None:
+            return Grade(Status.BUILT, f"its profile leaves out {check.trial.sample.label}")
+        scene = check.scene
+        with scene.truth.meanwhile():
+            outcomes = list(self._distinct_outcomes(draft, scene, experiment))
+        first, last = outcomes[0], outcomes[-1]
+        if last.status in _NOT_THE_DRAFTS_FAULT:
+            raise InconclusiveError(f"The engine gave no answer: {first_line(last.message)}.")
+        if last.failed:
+            return Grade(last.status, last.status.value, named=frozenset(last.named_nodes))
+        if last.status is Status.BUILT:
+            return self._on_the_reference(draft, check)
+
+        if self._bench.engine.info.repeatable_builds:
+            for other, name in itertools.product(outcomes[1:], scene.outputs):
+                apart = scene.truth.between(name, first.tensors[name], other.tensors[name])
+                if apart.wrong:
+                    objection = f"{name} differs from run to run, by {number(apart.error)}"
+                    right = scene.truth.values([name]).get(name, first.tensors[name])
+                    error = scene.truth.between(name, right, other.tensors[name])
+                    return Grade(last.status, objection, outputs={name: error})
+        for outcome in outcomes:
+            grade = self._judge(check, outcome)
+            if not grade.passed:
+                break
+        return grade
+
+    def _on_the_reference(self, draft: Draft, check: Check) -> Grade:
+        """With every node held to its own type, so that an overflow shows."""
+        if draft.graph is check.scene.graph:
+            return Grade(Status.BUILT)
+        if objection := self.equivalence(draft.problem.graph, check.scene).objection:
+            return Grade(Status.BUILT, objection)
+        held = self.equivalence.evaluate(draft.graph, check.scene.experiment, Question(narrow=True))
+        if held.gaps:
+            return Grade(Status.BUILT, f"the reference cannot run {listing(held.gaps)}")
+        grade = self._judge(check, Outcome(Status.RAN, held.tensors))
+        return dataclasses.replace(grade, status=Status.BUILT)
+
+    def _distinct_outcomes(
+        self, draft: Draft, scene: Scene, experiment: Experiment
+    ) -> Iterator[Outcome]:
+        oracle = self._oracle(draft)
+        first = oracle(experiment)
+        yield first
+        if first.status is not Status.RAN:
+            return
+        runs = max(self._repeats["run"], flaky.runs_to_agree(scene, first))
+        for build, run in itertools.product(range(self._repeats["build"]), range(runs)):
+            again = oracle(dataclasses.replace(experiment, build_trial=build, run_trial=run))
+            if again.failed or not flaky.same_outcome(first, again):
+                yield again
+            if again.failed:
+                return
+
+    def _judge(self, check: Check, outcome: Outcome) -> Grade:
+        scene, judge = check.scene, self._stage.problem.judge
+        found = scene.sighting(outcome).comparisons
+        expected = scene.truth.values(found)
+
+        def good(name: str) -> bool:
+            if judge is not None:
+                return judge(name, expected[name], outcome.tensors[name])
+            return found[name].right and (
+                name not in self._ruined or found[name].error <= NOTABLE_ERROR
+            )
+
+        bad = [name for name in found if name not in expected or not good(name)]
+        if not found:
+            raise InconclusiveError("No output of the model is a tensor, so no fix can be checked.")
+        if not bad:
+            return Grade(outcome.status, outputs=found)
+        error = max(found[name].error for name in bad)
+        size = f"off by {number(error)}" if error < float("inf") else "NaN, infinite or misshapen"
+        return Grade(outcome.status, f"{listing(bad)}: {size}", outputs=found)
+
+    def _experiment(self, draft: Draft, check: Check) -> Experiment | None:
+        """None if the draft's profiles do not hold the check's shapes."""
+        profiles, base = draft.problem.profiles, check.scene.experiment
+        order = sorted(range(len(profiles)), key=lambda index: index != base.profile)
+        holding = [index for index in order if holds(profiles[index], base.feeds)]
+        if profiles and not holding:
+            return None
+        return dataclasses.replace(
+            base,
+            nodes=frozenset(range(len(draft.graph.nodes))),
+            outputs=draft.graph.outputs,
+            config=draft.config,
+            profiles=profiles,
+            profile=holding[0] if holding else 0,
+        )
+
+    def _oracle(self, draft: Draft) -> Oracle:
+        if draft not in self._oracles:
+            self._oracles[draft] = self._bench.oracle(draft.graph)
+        return self._oracles[draft]

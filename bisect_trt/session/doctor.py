@@ -1,0 +1,87 @@
+"""Checks each part that a run needs, by running a tiny model on it."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from bisect_trt.diagnose.record import Casebook
+from bisect_trt.diagnose.reproduce.canary import check_engine_works
+from bisect_trt.engines.budget import Budget
+from bisect_trt.engines.discovery import INSTALL_TENSORRT, packages_of, tensorrt_flavours
+from bisect_trt.engines.worker.gpu import describe_gpu
+from bisect_trt.errors import BisectError
+from bisect_trt.experiment import Status
+from bisect_trt.request import Request
+from bisect_trt.session.start import equip
+
+_TINY_MODEL_SECONDS = 120.0
+
+
+@dataclass(frozen=True)
+class Check:
+    subject: str
+    passed: bool
+    detail: str
+    optional: bool = False
+
+
+def checkup(python: str) -> Iterator[Check]:
+    theirs, ours = packages_of(python), packages_of(sys.executable)
+    device = describe_gpu()
+    if "gpu" in device:
+        yield Check("GPU", True, f"{device['gpu']}, with a driver for {device['driver']}")
+    else:
+        advice = "Install the driver, or start the container with `--gpus all`."
+        yield Check("GPU", False, f"{device['cannot_run']}. {advice}")
+
+    runtimes = [
+        f"{name} {ours[name]}" for name in ("onnxruntime", "onnxruntime-gpu") if name in ours
+    ]
+    if len(runtimes) > 1:
+        yield Check(
+            "ONNX Runtime packages",
+            False,
+            f"{' and '.join(runtimes)} overwrite each other's files. Run "
+            "`pip uninstall -y onnxruntime onnxruntime-gpu`, then install one of them.",
+        )
+    else:
+        yield Check(
+            "ONNX Runtime packages",
+            bool(runtimes),
+            runtimes[0] if runtimes else "none. Run `pip install onnxruntime`.",
+        )
+    yield _try("ONNX Runtime on the CPU", "onnxruntime", sys.executable)
+    yield _try("ONNX Runtime on CUDA", "onnxruntime", sys.executable, reference="cuda")
+
+    flavours = tensorrt_flavours(theirs)
+    if not flavours:
+        yield Check("TensorRT", False, f"not found under {python}. {INSTALL_TENSORRT}")
+    for name in flavours:
+        yield _try(name, name, python)
+
+
+def _try(subject: str, candidate: str, python: str, reference: str = "cpu") -> Check:
+    budget = Budget(build_timeout=_TINY_MODEL_SECONDS)
+    optional = reference == "cuda"
+    try:
+        request = Request(
+            Path(), candidate=candidate, reference=reference, workers=1, no_journal=True
+        )
+        with equip(request, budget) as equipment:
+            workshop = equipment.workshop(python)
+            status = check_engine_works(workshop, None, Casebook(budget))
+            version = workshop.bench.engine.info.version
+            providers = ", ".join(equipment.reference.describe()["providers"])
+    except BisectError as error:
+        if optional:
+            advice = "Only --reference cuda needs it: `pip install 'onnxruntime-gpu[cuda,cudnn]'`."
+            return Check(subject, False, f"not usable. {advice}", optional)
+        advice = "" if "doctor" in error.next_step else error.next_step
+        return Check(subject, False, f"{error.problem} {advice or 'Install it again.'}")
+    if status is Status.BUILT:
+        return Check(subject, False, f"{version} parses and builds, but running needs a GPU.")
+    listed = f" (it lists {providers})" if candidate == "onnxruntime" and not optional else ""
+    return Check(subject, True, f"{version} runs a tiny model correctly{listed}", optional)

@@ -1,0 +1,1 @@
+"""The one primitive: an experiment with its expected values, profiles and repeats."""

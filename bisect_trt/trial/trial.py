@@ -1,0 +1,288 @@
+"""An experiment together with its truth. A cut or a splice of a scene is again a scene."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+import itertools
+from collections.abc import Callable, Collection, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from bisect_trt.experiment import Experiment, Outcome, Status
+from bisect_trt.graph.types import fixed_shape, infer_types, numpy_type
+from bisect_trt.numerics.compare import Comparison, State
+from bisect_trt.numerics.evaluation import Question
+from bisect_trt.numerics.rounding import convert
+from bisect_trt.numerics.symptom import Match, Symptom, WrongTensor
+from bisect_trt.trial.context import Lab
+from bisect_trt.trial.expected import Truth
+from bisect_trt.trial.spans import Spans
+
+
+@dataclass(frozen=True, eq=False)
+class Sighting:
+    """What one experiment showed."""
+
+    outcome: Outcome
+    tensors: Mapping[str, np.ndarray]  # The scene's outputs, and any marks.
+    comparisons: Mapping[str, Comparison]  # The outputs only.
+    symptom: Symptom
+
+    @property
+    def summary(self) -> str:
+        if not self.symptom:
+            right = all(found.right for found in self.comparisons.values())
+            return "" if not self.comparisons else "right" if right else "beyond judging"
+        name, wrong = max(self.symptom.wrong.items(), key=lambda item: item[1].comparison.error)
+        found = wrong.comparison
+        size = f"off by {found.error:.2g}" if found.state is State.VALUES else found.state.value
+        return f"wrong: {name}, {size}"
+
+    def match(self, symptom: Symptom) -> Match:
+        """The gate that every search passes: is this still the same failure?"""
+        if self.outcome.status is not Status.RAN:
+            return Match.BROKEN
+        return symptom.match(self.tensors, self.comparisons)
+
+    def each(self, symptom: Symptom) -> dict[str, Match]:
+        return symptom.each(self.tensors, self.comparisons)
+
+
+class Scene:
+    def __init__(self, lab: Lab, experiment: Experiment, spans: Spans | None = None) -> None:
+        self.lab = lab
+        self.graph = lab.graph
+        self.experiment = experiment
+        self.spans = spans or Spans()
+        self.truth = Truth(lab, experiment)
+        self.nodes = experiment.nodes
+        self.outputs = experiment.outputs
+        self.given = {*experiment.feeds, *experiment.constants}
+
+    def but(self, **changes: Any) -> Scene:
+        other = Scene(self.lab, dataclasses.replace(self.experiment, **changes), self.spans)
+        if changes.keys() <= {"form", "specialized"}:  # Nothing that the reference sees.
+            other.truth = self.truth
+        return other
+
+    def attempt(self, marks: Iterable[str] = (), **changes: Any) -> Outcome:
+        """One answer from the candidate, not yet judged."""
+        experiment, spliced = self._asking(marks, changes)
+        outcome = Outcome(Status.RAN) if experiment is None else self.lab.oracle(experiment)
+        return dataclasses.replace(outcome, tensors={**outcome.tensors, **spliced})
+
+    def foresee(self, marks: Iterable[str] = (), **changes: Any) -> None:
+        """Says that this attempt may come next, so that an idle worker can begin it."""
+        self.lab.foresee(lambda: self._asking(marks, changes)[0])
+
+    def foresee_other(self, make: Callable[[], Scene | None]) -> None:
+        """The same for a cut or a splice, which is only made if a worker is idle."""
+        self.lab.foresee(lambda: other._asking((), {})[0] if (other := make()) else None)
+
+    def observe(self, marks: Iterable[str] = (), **changes: Any) -> Sighting:
+        """On a flaky engine, tries until it is wrong or has been right often enough."""
+        marks = tuple(marks)
+        outputs = changes.get("outputs", self.outputs)
+        trials = itertools.product(range(self.lab.builds_to_pass), range(self.lab.runs_to_pass))
+        self.lab.saw("")
+        for build, run in trials:
+            with self.truth.meanwhile() if self.lab.engine.gpu else contextlib.nullcontext():
+                outcome = self.attempt(marks, **{"build_trial": build, "run_trial": run, **changes})
+            sighting = self.sighting(outcome, outputs)
+            if sighting.symptom or outcome.status is not Status.RAN:
+                break
+        self.lab.saw(sighting.summary)
+        return sighting
+
+    def sighting(self, outcome: Outcome, outputs: Collection[str] | None = None) -> Sighting:
+        names = self.outputs if outputs is None else outputs
+        actual = {name: outcome.tensors[name] for name in names if name in outcome.tensors}
+        comparisons = self.truth.judge(actual) if outcome.status is Status.RAN else {}
+        expected = self.truth.values(comparisons) if comparisons else {}
+        wrong = {
+            name: WrongTensor(expected[name], actual[name], found)
+            for name, found in comparisons.items()
+            if found.wrong
+        }
+        return Sighting(outcome, outcome.tensors, comparisons, Symptom(wrong))
+
+    def replay(self, values: Mapping[str, np.ndarray], also: Iterable[str] = ()) -> Sighting:
+        """What the reference makes of these values, with no engine involved."""
+        result = self.truth.ask(dict.fromkeys([*self.outputs, *also]), Question(), values)
+        return self.sighting(Outcome(Status.RAN, result.tensors))
+
+    def cut(
+        self,
+        core: Collection[int],
+        keep: Iterable[str] = (),
+        apart: Collection[str] = (),
+        untied: bool = False,
+    ) -> Scene | None:
+        """These nodes alone, on right values. The tensors in `apart` are fed, and output too.
+
+        The outputs are the loose ends, and those of `keep` that the nodes make. An `untied` cut
+        may end at a quantise pair, and feed one pair in place of another.
+        """
+        graph = self.graph
+        nodes = self._with_support(self._without_loose_pairs(core, untied), untied)
+        handed = set(apart)
+        inner = {
+            name
+            for name in graph.read_by(nodes)
+            if graph.producer.get(name) in nodes
+            and name not in self.given
+            and not (name in handed and graph.can_mark(name) and self._is_known(name))
+        }
+        kept = set(keep)
+        outputs = []
+        for index in sorted(nodes.intersection(core) - graph.literals):
+            names = graph.writes[index]
+            used = [n for n in names if graph.consumers.get(n) or n in self.outputs] or names
+            outputs += [name for name in used if name in kept or name not in inner]
+        if not outputs:
+            return None
+        sources = [
+            n for n in graph.read_by(nodes) if n not in inner and n not in graph.initializers
+        ]
+        return self._fed(frozenset(nodes), tuple(outputs), sources)
+
+    def splice(self, tensors: Iterable[str], drop: Collection[int] | None = None) -> Scene | None:
+        """The scene with right values for `tensors`, less whatever only fed them.
+
+        Given `drop`, just those nodes go: a parser also reads nodes that no output needs.
+        """
+        graph = self.graph
+        stop = {*self.given, *tensors}
+        live = graph.ancestors(self.outputs, stop) if drop is None else self.nodes - set(drop)
+        names = dict.fromkeys([*graph.read_by(live), *self.outputs])
+        return self._fed(frozenset(live), self.outputs, [name for name in names if name in stop])
+
+    def leaving(self, nodes: Collection[int]) -> list[str]:
+        """The tensors by which these nodes reach the rest of the scene."""
+        graph = self.graph
+        return [
+            name
+            for name in graph.written_by(set(nodes) - graph.literals)
+            if name in self.outputs
+            or any(r in self.nodes and r not in nodes for r in graph.consumers.get(name, ()))
+        ]
+
+    def as_fed(self, name: str, value: np.ndarray) -> np.ndarray:
+        element = self.graph.element_type(name)
+        return convert(value, numpy_type(element)) if element else value
+
+    def _asking(
+        self, marks: Iterable[str], changes: Mapping[str, Any]
+    ) -> tuple[Experiment | None, dict[str, np.ndarray]]:
+        """The experiment for the oracle, and the outputs that are spliced in and so not asked."""
+        experiment = dataclasses.replace(self.experiment, **changes)
+        spliced = {
+            name: experiment.feeds[name]
+            for name in experiment.outputs
+            if name in experiment.feeds and name in self.graph.producer
+            if self.graph.producer[name] not in experiment.nodes
+        }
+        outputs = tuple(dict.fromkeys(n for n in (*experiment.outputs, *marks) if n not in spliced))
+        if not outputs:
+            return None, spliced
+        if "outputs" in changes:
+            nodes = self.graph.ancestors(outputs, stop=self.given)
+            experiment = dataclasses.replace(experiment, nodes=frozenset(nodes))
+        if spliced or "outputs" in changes:
+            used = {*self.graph.read_by(experiment.nodes), *outputs}
+            feeds = {name: value for name, value in experiment.feeds.items() if name in used}
+            experiment = dataclasses.replace(experiment, feeds=feeds)
+        return dataclasses.replace(experiment, outputs=outputs), spliced
+
+    def _fed(
+        self, nodes: frozenset[int], outputs: tuple[str, ...], sources: list[str]
+    ) -> Scene | None:
+        graph, base = self.graph, self.experiment
+        values = self._recorded([name for name in sources if name not in self.given])
+        values.update({**base.feeds, **base.constants})
+        if any(name not in values for name in sources):
+            return None
+        baked = {
+            name
+            for name in sources
+            if name in base.constants
+            or (graph.is_derived(name) and name not in outputs and not self._varies(name))
+        }
+        feeds = {name: values[name] for name in sources if name not in baked}
+        spans = {name: self.spans.of(name, value) for name, value in feeds.items()}
+        profiles = tuple(
+            {name: span for name in feeds if (span := spans[name][position])}
+            for position in range(len(base.profiles))
+        )
+        constants = {name: values[name] for name in sources if name in baked}
+        return self.but(
+            nodes=nodes, outputs=outputs, feeds=feeds, constants=constants, profiles=profiles
+        )
+
+    def _recorded(self, names: list[str]) -> dict[str, np.ndarray]:
+        """A build needs only shapes, and these may be known where the reference has no values."""
+        graph, blank = self.graph, self.experiment.build_only
+        exact = [n for n in names if not blank or graph.is_derived(n) or self._is_few(n)]
+        values = {n: self.as_fed(n, v) for n, v in self.truth.values(exact).items()}
+        for name in names if blank else ():
+            if name not in values and (shape := self._shape(name)) is not None:
+                element = graph.element_type(name)
+                dtype = numpy_type(element) if element else np.dtype(np.float32)
+                values[name] = np.broadcast_to(np.zeros((), dtype), shape)
+        return values
+
+    def _is_known(self, name: str) -> bool:
+        by_shape = self.experiment.build_only and not self.graph.is_derived(name)
+        return name in self.truth.facts or (by_shape and self._shape(name) is not None)
+
+    def _is_few(self, name: str) -> bool:
+        return name in self.truth.facts and self.truth.facts[name].values is not None
+
+    def _shape(self, name: str) -> tuple[int, ...] | None:
+        if name in self.truth.facts:
+            return self.truth.facts[name].shape
+        return self._inferred_shapes.get(name)
+
+    @functools.cached_property
+    def _inferred_shapes(self) -> dict[str, tuple[int, ...] | None]:
+        shapes = {name: value.shape for name, value in self.experiment.feeds.items()}
+        types = infer_types(self.graph.model, self.graph.nodes, shapes)
+        return {name: fixed_shape(value_type) for name, value_type in types.items()}
+
+    def _varies(self, name: str) -> bool:
+        return self.spans.varies(name, self.truth.facts.get(name))
+
+    def _with_support(self, core: Collection[int], untied: bool) -> set[int]:
+        """Adds the producer of every tensor that can be neither fed nor baked in."""
+        graph = self.graph
+        nodes, pending = set(core), list(core)
+        while pending:
+            reader = pending.pop()
+            for name in graph.reads[reader]:
+                producer = graph.producer.get(name)
+                if producer is None or producer in nodes or name in self.given:
+                    continue
+                fixed = not (graph.is_derived(name) and self._varies(name))
+                between_pairs = producer in graph.dequantizers and reader in graph.quantizers
+                can_cut = graph.can_cut(name) or (untied and between_pairs)
+                if producer in graph.literals or not (self._is_known(name) and fixed and can_cut):
+                    nodes.add(producer)
+                    pending.append(producer)
+        return nodes
+
+    def _without_loose_pairs(self, core: Collection[int], untied: bool) -> set[int]:
+        """Drops nodes whose results could only leave the cut through an uncuttable tensor."""
+        graph, nodes = self.graph, set(core)
+        for index in sorted(core, reverse=True):
+            names = graph.writes[index]
+            if not any(graph.can_cut(name) or name in self.outputs for name in names):
+                below = graph.readers(index)
+                is_end = untied and index in graph.quantizers
+                is_end = is_end and graph.dequantizers.isdisjoint(below)
+                if not is_end and not any(reader in nodes for reader in below):
+                    nodes.discard(index)
+        return nodes
