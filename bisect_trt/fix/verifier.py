@@ -26,7 +26,7 @@ from bisect_trt.inputs.bind import Sample
 from bisect_trt.numerics.compare import Comparison
 from bisect_trt.numerics.evaluation import Question
 from bisect_trt.report.text import number
-from bisect_trt.trial import flaky
+from bisect_trt.trial import repeats as flaky
 from bisect_trt.trial.trial import Scene
 
 _PERTURBATIONS = 2

@@ -12,7 +12,7 @@ from bisect_trt.diagnose.steps import diagnose
 from bisect_trt.experiment import Form, Status
 from bisect_trt.findings import VersionResult
 from bisect_trt.session.start import Equipment
-from bisect_trt.trial import flaky
+from bisect_trt.trial import repeats as flaky
 from bisect_trt.trial.context import Lab
 from bisect_trt.trial.trial import Scene
 

@@ -19,7 +19,7 @@ from bisect_trt.diagnose.reproduce.data import what_is_special
 from bisect_trt.findings import Element, Evidence, Finding, Fusion, Kind, Rate, ShapeResult
 from bisect_trt.numerics.compare import CLEAR_EXCESS, Comparison
 from bisect_trt.numerics.symptom import Match
-from bisect_trt.trial import flaky
+from bisect_trt.trial import repeats as flaky
 from bisect_trt.trial.trial import Scene
 
 

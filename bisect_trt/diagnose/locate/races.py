@@ -16,7 +16,7 @@ import numpy as np
 from bisect_trt.diagnose.locate import marks as choose
 from bisect_trt.experiment import Status
 from bisect_trt.numerics.compare import Comparison
-from bisect_trt.trial.flaky import identical
+from bisect_trt.trial.repeats import identical
 from bisect_trt.trial.trial import Scene
 
 _LARGE_NODES = 300

@@ -17,7 +17,7 @@ from bisect_trt.experiment import Outcome, Status
 from bisect_trt.findings import Rate
 from bisect_trt.inputs.bind import Sample
 from bisect_trt.numerics.compare import State
-from bisect_trt.trial import flaky
+from bisect_trt.trial import repeats as flaky
 from bisect_trt.trial.spans import is_dynamic
 from bisect_trt.trial.trial import Scene, Sighting
 
