@@ -20,7 +20,7 @@ from benchmarks.simulation.networks import Network
 from benchmarks.simulation.rules import Rule
 from bisect_trt.diagnose.explain.pictures import illustrate
 from bisect_trt.engines.reference.interpreter import Interpreter
-from bisect_trt.trial.expected import Truth
+from bisect_trt.trial.expected import Expected
 
 
 def measure(size):
@@ -49,14 +49,14 @@ def measure(size):
             stack.enter_context(mock.patch.object(owner, name, timed(getattr(owner, name))))
         # In one process, work that overlaps would be counted twice.
         stack.enter_context(
-            mock.patch.object(Truth, "meanwhile", lambda *_, **__: contextlib.nullcontext())
+            mock.patch.object(Expected, "meanwhile", lambda *_, **__: contextlib.nullcontext())
         )
         start = time.perf_counter()
         found = simulate(
             model,
             {"x": network.input},
             SimulatedEngine([Rule(culprit)]),
-            afterwards=lambda _, __, book: illustrate(book, thorough=False),
+            afterwards=lambda _, __, record: illustrate(record, thorough=False),
         )
         own = time.perf_counter() - start - sum(in_engines)
     exact = [[node.name for node in each.nodes] for each in found.findings] == [[culprit]]

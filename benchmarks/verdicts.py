@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from benchmarks.simulation import scenarios
 from benchmarks.simulation.harness import simulate
 from bisect_trt.experiment import BuildConfig
-from bisect_trt.trial.context import Tactics
+from bisect_trt.trial.context import SearchOptions
 
 
 @dataclass(frozen=True)
@@ -29,9 +29,9 @@ def diagnose(scenario, seed=0):
     network = scenario.network
     good = scenario.good_outputs and network.model(scenario.good_outputs, rename=True)
     model = network.model(scenario.outputs)
-    tactics = Tactics(rebuilds=scenario.rebuilds)
+    options = SearchOptions(rebuilds=scenario.rebuilds)
     asked = {"config": BuildConfig(scenario.precision), "expected": scenario.expected}
-    return simulate(model, {"x": network.input}, scenario.engine(seed), good, tactics, **asked)
+    return simulate(model, {"x": network.input}, scenario.engine(seed), good, options, **asked)
 
 
 def grade(scenario, findings):

@@ -3,10 +3,10 @@
 import contextlib
 import dataclasses
 
-from bisect_trt.diagnose.record import Casebook
+from bisect_trt.diagnose.record import Record
 from bisect_trt.diagnose.steps import diagnose
 from bisect_trt.engines.budget import Budget
-from bisect_trt.engines.oracle import Bench
+from bisect_trt.engines.oracle import Engines
 from bisect_trt.request import Request
 from bisect_trt.session.load import read_problem
 from bisect_trt.session.start import equip
@@ -18,15 +18,15 @@ def warm_workers(candidate=None):
     with equip(
         Request(None, candidate=candidate, workers=1, no_journal=True), Budget(build_timeout=60)
     ) as equipment:
-        workshop = equipment.workshop()
+        session = equipment.session()
 
         def run(request, afterwards=None):
             budget = Budget(build_timeout=60, time_limit=request.time_limit)
-            fresh = dataclasses.replace(workshop, bench=Bench(workshop.bench.engine, budget))
-            problem, book = read_problem(request, equipment.scratch, []), Casebook(budget)
-            diagnose(problem, fresh, book)
+            fresh = dataclasses.replace(session, engines=Engines(session.engines.engine, budget))
+            problem, record = read_problem(request, equipment.scratch, []), Record(budget)
+            diagnose(problem, fresh, record)
             if afterwards:
-                afterwards(problem, fresh, book)
-            return book.findings()
+                afterwards(problem, fresh, record)
+            return record.findings()
 
         yield run

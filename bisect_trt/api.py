@@ -15,7 +15,7 @@ from google.protobuf.message import EncodeError
 
 from bisect_trt import findings
 from bisect_trt.diagnose.problem import Given, Judge
-from bisect_trt.diagnose.record import Casebook
+from bisect_trt.diagnose.record import Record
 from bisect_trt.engines.custom import Candidate
 from bisect_trt.errors import InputError
 from bisect_trt.flags import parse_flags
@@ -98,7 +98,7 @@ def run(
         options.update(good=None if good is None else _on_disk(good, Path(folder, "good.onnx")))
         request = _request(_on_disk(model, Path(folder, "model.onnx")), options)
         budget = budget_of(request)
-        found = investigate(request, budget, Casebook(budget), given=given)
+        found = investigate(request, budget, Record(budget), given=given)
     if isinstance(model, onnx.ModelProto):
         found = dataclasses.replace(found, model={**found.model, "path": "a ModelProto"})
     if given.samples or given.expected or judge or own or isinstance(good, onnx.ModelProto):

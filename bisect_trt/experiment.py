@@ -55,7 +55,7 @@ class Experiment:
     """Some nodes of one graph, by index, with values for what they read.
 
     A feed or constant replaces that tensor for every reader, even if its producer is among the
-    nodes. Experiments that differ only in feed values or the fields from `run_trial` to `timed`
+    nodes. Experiments that differ only in feed values or the fields from `run_repeat` to `timed`
     share one engine.
     """
 
@@ -69,8 +69,8 @@ class Experiment:
     unfused: bool = False  # Also return the tensors that the engine leaves unfused.
     build_only: bool = False
     engine_file: str = ""  # Load this engine and build nothing.
-    build_trial: int = 0
-    run_trial: int = 0
+    build_repeat: int = 0
+    run_repeat: int = 0
     profile: int = 0
     specialized: bool = False  # Kernels compiled for this very shape, where the engine has them.
     timed: bool = False  # Also measure the engine's latency.

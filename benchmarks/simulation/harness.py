@@ -5,22 +5,22 @@ from pathlib import Path
 
 import onnx
 
-from bisect_trt.diagnose.problem import Problem, Workshop
-from bisect_trt.diagnose.record import Casebook
+from bisect_trt.diagnose.problem import Problem, Session
+from bisect_trt.diagnose.record import Record
 from bisect_trt.diagnose.steps import diagnose
 from bisect_trt.engines.budget import Budget
-from bisect_trt.engines.oracle import Bench
+from bisect_trt.engines.oracle import Engines
 from bisect_trt.engines.reference.interpreter import Interpreter
 from bisect_trt.engines.reference.kernels import Kernels
 from bisect_trt.graph.index import Graph
 from bisect_trt.inputs.bind import Sample
-from bisect_trt.trial.context import Tactics
+from bisect_trt.trial.context import SearchOptions
 
 _KERNELS = Kernels()
 
 
 def simulate(
-    model, feeds, engine, good=None, tactics=None, budget=None, afterwards=None, **problem
+    model, feeds, engine, good=None, options=None, budget=None, afterwards=None, **problem
 ):
     budget = budget or Budget()
     with tempfile.TemporaryDirectory() as folder:
@@ -31,12 +31,14 @@ def simulate(
         def reference(graph, bits):
             return Interpreter(graph, _KERNELS, bits)
 
-        workshop = Workshop(Bench(engine, budget), reference, Path(folder), tactics or Tactics())
-        book = Casebook(budget)
-        workshop.bench.on_build = book.built
+        session = Session(
+            Engines(engine, budget), reference, Path(folder), options or SearchOptions()
+        )
+        record = Record(budget)
+        session.engines.on_build = record.built
         samples = problem.pop("samples", [Sample("sample", feeds, problem.pop("expected", {}))])
         problem = Problem(graph_of(model), samples, good=good and graph_of(good), **problem)
-        diagnose(problem, workshop, book)
+        diagnose(problem, session, record)
         if afterwards:
-            afterwards(problem, workshop, book)
-        return book.findings()
+            afterwards(problem, session, record)
+        return record.findings()

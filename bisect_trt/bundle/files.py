@@ -17,15 +17,15 @@ from bisect_trt.graph import precision, weights
 from bisect_trt.graph.extract import extract
 from bisect_trt.graph.types import dimensions
 from bisect_trt.limits import MAX_MODEL_FILE_BYTES
-from bisect_trt.trial.trial import Scene
+from bisect_trt.trial.trial import Trial
 
 Tensors = Mapping[str, np.ndarray]
 
 
-def write_model(scene: Scene, folder: Path) -> None:
+def write_model(trial: Trial, folder: Path) -> None:
     """The model as the engine was given it, with the output ranks that ONNX's checker asks for."""
-    graph, experiment = scene.graph, scene.experiment
-    by_flag = scene.lab.engine.lowers_by_flag(experiment.config)
+    graph, experiment = trial.graph, trial.experiment
+    by_flag = trial.context.engine.lowers_by_flag(experiment.config)
     wanted = precision.node_types(graph, experiment, lower=not by_flag)
     if graph.saved and not wanted:
         for file in graph.saved.path.parent.iterdir():
@@ -34,7 +34,7 @@ def write_model(scene: Scene, folder: Path) -> None:
     model = extract(graph, experiment).model
     precision.retype(model, graph, wanted, precision.weight_converter(graph, None))
     for value in model.graph.output:
-        fact = scene.truth.facts.get(value.name)
+        fact = trial.expected.facts.get(value.name)
         if value.type.HasField("tensor_type") and dimensions(value.type) is None:
             inferred = dimensions(graph.types[value.name])
             value.type.tensor_type.shape.SetInParent()

@@ -7,13 +7,13 @@ from collections.abc import Mapping, Sequence
 from bisect_trt.diagnose.explain.describe import node_infos, worst_elements
 from bisect_trt.findings import Finding
 from bisect_trt.report.text import number, origin, printable, type_of, versions
-from bisect_trt.trial.trial import Scene, Sighting
+from bisect_trt.trial.trial import Observation, Trial
 
 
 def report(
     finding: Finding,
-    scene: Scene,
-    seen: Sighting,
+    trial: Trial,
+    seen: Observation,
     environment: Mapping[str, str],
     commands: Mapping[str, str],
     remains: Sequence[str],
@@ -25,7 +25,7 @@ def report(
         f"{', '.join(map(type_of, node.outputs))} = {node.op_type}"
         f"({', '.join(map(type_of, node.inputs))}) "
         + " ".join(f"{key}={value}" for key, value in node.attributes.items())
-        for node in node_infos(scene, scene.nodes - scene.graph.literals)[:40]
+        for node in node_infos(trial, trial.nodes - trial.graph.literals)[:40]
     ]
     observed = [f"{seen.outcome.status.value}: {seen.outcome.message}"[:2000]] * seen.outcome.failed
     for name, wrong in seen.symptom.wrong.items():

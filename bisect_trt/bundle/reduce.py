@@ -18,7 +18,7 @@ from bisect_trt.graph.annotations import annotated
 from bisect_trt.graph.weights import all_tensors
 from bisect_trt.numerics.compare import State
 from bisect_trt.numerics.rounding import convert, is_float
-from bisect_trt.trial.trial import Sighting
+from bisect_trt.trial.trial import Observation
 
 _SMALL_ENOUGH_BYTES = 2048
 _SIZE_ATTRIBUTES = ("group", "num_groups", "hidden_size")
@@ -39,7 +39,7 @@ def reduce(reproducer: Reproducer, gate: Gate) -> Reproducer:
     return reproducer
 
 
-def _attempts(reproducer: Reproducer, seen: Sighting, size: int) -> Iterator[Reproducer]:
+def _attempts(reproducer: Reproducer, seen: Observation, size: int) -> Iterator[Reproducer]:
     """Smallest first, each cropped round the places where the fault may live."""
     centres = dict.fromkeys([*_places(reproducer, seen, size), 0])
     # One and two are special to engines, and an odd size may be what the fault needs.
@@ -49,7 +49,7 @@ def _attempts(reproducer: Reproducer, seen: Sighting, size: int) -> Iterator[Rep
                 yield _cropped(reproducer, size, start, smaller)
 
 
-def _places(reproducer: Reproducer, seen: Sighting, size: int) -> Iterator[int]:
+def _places(reproducer: Reproducer, seen: Observation, size: int) -> Iterator[int]:
     """Where, along axes of this size, the first wrong element and the largest input lie."""
     maps = [
         wrong_mask(w) for w in seen.symptom.wrong.values() if w.comparison.state is not State.SHAPE

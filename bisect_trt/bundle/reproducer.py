@@ -11,8 +11,8 @@ from pathlib import Path
 import numpy as np
 import onnx
 
-from bisect_trt.diagnose.problem import Workshop
-from bisect_trt.diagnose.record import Case, Casebook
+from bisect_trt.diagnose.problem import Session
+from bisect_trt.diagnose.record import Fault, Record
 from bisect_trt.diagnose.reduce.failures import Failure
 from bisect_trt.experiment import Experiment, Profile, Status
 from bisect_trt.graph import weights
@@ -21,7 +21,7 @@ from bisect_trt.graph.index import Graph
 from bisect_trt.graph.load import prepare
 from bisect_trt.graph.rename import rename_tensors
 from bisect_trt.numerics.compare import CLEAR_EXCESS
-from bisect_trt.trial.trial import Scene, Sighting
+from bisect_trt.trial.trial import Observation, Trial
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,52 +43,52 @@ class Reproducer:
         )
 
 
-def lift(scene: Scene, case: Case, anonymous: bool) -> Reproducer:
+def lift(trial: Trial, fault: Fault, anonymous: bool) -> Reproducer:
     """Takes a cut out of the user's model, weights and all. A fault of the file needs the file."""
-    graph, folder = scene.graph, scene.graph.weights_folder
-    if graph.saved and _needs_file(case):
+    graph, folder = trial.graph, trial.graph.weights_folder
+    if graph.saved and _needs_file(fault):
         # Nothing takes names out of a function.
         inlined = [c for c in graph.saved.changes if anonymous and c.kind == "functions"]
         model, folder = graph.saved.with_changes(inlined, graph), graph.saved.data_folder
     else:
-        model = extract(graph, scene.experiment).model
+        model = extract(graph, trial.experiment).model
     for tensor in filter(weights.is_external, weights.model_tensors(model)):
         weights.embed(tensor, folder)
-    return Reproducer(model, scene.experiment.feeds, scene.experiment.profiles)
+    return Reproducer(model, trial.experiment.feeds, trial.experiment.profiles)
 
 
-def _needs_file(case: Case) -> bool:
-    return bool(case.finding.cured_by) and case.cut is None and not case.nodes
+def _needs_file(fault: Fault) -> bool:
+    return bool(fault.finding.cured_by) and fault.cut is None and not fault.nodes
 
 
 class Gate:
     """Accepts a changed reproducer only if it is valid and fails as the case does."""
 
-    def __init__(self, case: Case, source: Scene, workshop: Workshop, book: Casebook) -> None:
+    def __init__(self, fault: Fault, source: Trial, session: Session, record: Record) -> None:
         self._source = source
-        self._as_file = _needs_file(case)
+        self._as_file = _needs_file(fault)
         self._external: set[int] = set()  # The weights that have to be external, by position.
         if self._as_file and (saved := source.graph.saved):
             model = saved.with_changes((), source.graph)
             places = enumerate(weights.model_tensors(model))
             self._external = {place for place, tensor in places if weights.is_external(tensor)}
-        self._workshop = workshop
-        self._book = book
-        self._valid = not source.truth.survey.gaps
+        self._session = session
+        self._record = record
+        self._valid = not source.expected.survey.gaps
         seen = source.observe()
         self._failure = Failure.of(source.graph, seen.outcome) if seen.outcome.failed else None
         self._states = {wrong.comparison.state for wrong in seen.symptom.wrong.values()}
         # Every attempt on a hang costs a whole deadline.
         self.can_shrink = (
-            case.cut is not None and self._valid and seen.outcome.status is not Status.TIMEOUT
+            fault.cut is not None and self._valid and seen.outcome.status is not Status.TIMEOUT
         )
 
-    def scene(self, reproducer: Reproducer) -> Scene:
+    def trial(self, reproducer: Reproducer) -> Trial:
         graph = self._graph(reproducer.copy())
-        lab = dataclasses.replace(
-            self._workshop.lab(graph, self._book),
-            runs_to_pass=self._source.lab.runs_to_pass,
-            builds_to_pass=self._source.lab.builds_to_pass,
+        context = dataclasses.replace(
+            self._session.context(graph, self._record),
+            runs_to_pass=self._source.context.runs_to_pass,
+            builds_to_pass=self._source.context.builds_to_pass,
         )
         like = self._source.experiment
         experiment = Experiment(
@@ -102,10 +102,10 @@ class Gate:
             specialized=like.specialized,
             form=like.form,
         )
-        return Scene(lab, experiment)
+        return Trial(context, experiment)
 
     def _graph(self, model: onnx.ModelProto) -> Graph:
-        scratch = self._workshop.scratch
+        scratch = self._session.scratch
         if not self._as_file:
             return Graph(model, scratch)
         path = Path(tempfile.mkdtemp(dir=scratch), "model.onnx")
@@ -116,13 +116,13 @@ class Gate:
         path.write_bytes(model.SerializeToString())
         return prepare(model, path, scratch)
 
-    def __call__(self, reproducer: Reproducer) -> Sighting | None:
-        scene = self.scene(reproducer)
-        if self._valid and scene.truth.survey.gaps:
+    def __call__(self, reproducer: Reproducer) -> Observation | None:
+        trial = self.trial(reproducer)
+        if self._valid and trial.expected.survey.gaps:
             return None
-        seen = scene.observe()
+        seen = trial.observe()
         if self._failure is not None:
-            return seen if self._failure.shown_by(scene.graph, seen.outcome) else None
+            return seen if self._failure.shown_by(trial.graph, seen.outcome) else None
         found = [wrong.comparison for wrong in seen.symptom.wrong.values()]
         clear = any(c.state in self._states and c.excess >= CLEAR_EXCESS for c in found)
         return seen if clear else None

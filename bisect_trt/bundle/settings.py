@@ -16,13 +16,13 @@ from bisect_trt.inputs.trtexec import show_config, show_shapes
 from bisect_trt.numerics.compare import State
 from bisect_trt.numerics.rounding import convert, is_float
 from bisect_trt.numerics.symptom import WrongTensor
-from bisect_trt.trial.trial import Scene, Sighting
+from bisect_trt.trial.trial import Observation, Trial
 
 _BOUNDS = ("min", "opt", "max")
 
 
-def script_settings(scene: Scene, seen: Sighting, timeout: float) -> dict[str, Any]:
-    experiment, engine = scene.experiment, scene.lab.engine
+def script_settings(trial: Trial, seen: Observation, timeout: float) -> dict[str, Any]:
+    experiment, engine = trial.experiment, trial.context.engine
     config = experiment.config
     builder: dict[str, Any] = {"tf32": config.tf32}
     if config.precision and engine.lowers_by_flag(config):
@@ -40,13 +40,13 @@ def script_settings(scene: Scene, seen: Sighting, timeout: float) -> dict[str, A
         "plugins": list(config.plugins),
         "provider": provider[1] if provider else "",
         "provider_options": dict(config.provider_options),
-        "profiles": _profiles(scene),
+        "profiles": _profiles(trial),
         "profile": experiment.profile,
         "shapes": {name: value.shape for name, value in experiment.feeds.items()},
         "build_only": experiment.build_only,
         "fails": seen.outcome.failed,
-        "builds": scene.lab.builds_to_pass,
-        "runs": scene.lab.runs_to_pass,
+        "builds": trial.context.builds_to_pass,
+        "runs": trial.context.runs_to_pass,
         "timeout_seconds": timeout,
         "atol": {name: _tolerance(wrong) for name, wrong in seen.symptom.wrong.items()},
     }
@@ -108,13 +108,13 @@ def _for_polygraphy(config: BuildConfig) -> list[str]:
     return flags + ["--plugins", *config.plugins] * bool(config.plugins)
 
 
-def _profiles(scene: Scene) -> list[dict[str, Any]]:
-    experiment = scene.experiment
+def _profiles(trial: Trial) -> list[dict[str, Any]]:
+    experiment = trial.experiment
     profiles = []
     for spans in experiment.profiles or ({},):
         ranges = {}
         for name, value in experiment.feeds.items():
-            dims = dimensions(scene.graph.inputs[name].type) or ()
+            dims = dimensions(trial.graph.inputs[name].type) or ()
             if name in spans:
                 ranges[name] = spans[name].values or spans[name].shapes
             elif any(isinstance(size, str) for size in dims):

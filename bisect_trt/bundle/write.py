@@ -17,12 +17,12 @@ from bisect_trt.bundle.anonymize import anonymize
 from bisect_trt.bundle.reduce import reduce
 from bisect_trt.bundle.reproducer import Gate, Reproducer, lift
 from bisect_trt.destinations import behind_links, refusing
-from bisect_trt.diagnose.problem import Problem, Workshop
-from bisect_trt.diagnose.record import Case, Casebook
+from bisect_trt.diagnose.problem import Problem, Session
+from bisect_trt.diagnose.record import Fault, Record
 from bisect_trt.engines.feeds import in_engine_types
 from bisect_trt.errors import InputError
 from bisect_trt.experiment import Outcome, Status
-from bisect_trt.trial.trial import Scene, Sighting
+from bisect_trt.trial.trial import Observation, Trial
 
 _STARTUP_SECONDS = 30.0
 
@@ -53,18 +53,18 @@ def _taken(path: Path) -> InputError:
 
 
 def write_bundles(
-    folder: Path, anonymous: bool, problem: Problem, workshop: Workshop, book: Casebook
+    folder: Path, anonymous: bool, problem: Problem, session: Session, record: Record
 ) -> None:
-    if not book.cases:
-        book.note("No bundle was written, as there is no finding.")
+    if not record.faults:
+        record.note("No bundle was written, as there is no finding.")
         return
-    book.step("bundle")
-    draft = workshop.scratch / "bundle"
-    cases = sorted(book.cases, key=lambda case: min(case.nodes, default=-1))
-    places = [Path(f"finding-{n}" if len(cases) > 1 else "") for n in range(1, len(cases) + 1)]
+    record.step("bundle")
+    draft = session.scratch / "bundle"
+    faults = sorted(record.faults, key=lambda fault: min(fault.nodes, default=-1))
+    places = [Path(f"finding-{n}" if len(faults) > 1 else "") for n in range(1, len(faults) + 1)]
     results = [
-        _write_one(case, draft / place, anonymous, problem, workshop, book)
-        for case, place in zip(cases, places, strict=True)
+        _write_one(fault, draft / place, anonymous, problem, session, record)
+        for fault, place in zip(faults, places, strict=True)
     ]
     behind_links(folder).mkdir(exist_ok=True)
     for taken in filter(os.path.lexists, (folder / entry.name for entry in draft.iterdir())):
@@ -74,43 +74,47 @@ def write_bundles(
     for place, (verified, remains) in zip(places, results, strict=True):
         size = sum(file.stat().st_size for file in (draft / place).iterdir())
         if verified:
-            book.note(
+            record.note(
                 f"Bundle: {folder / place}, {size / 1000:,.0f} KB, verified by running its script."
             )
         else:
-            book.warn(f"The script in {folder / place} does not show the fault in a fresh process.")
+            record.warn(
+                f"The script in {folder / place} does not show the fault in a fresh process."
+            )
         if remains:
-            book.note(f"What remains of yours in {folder / place}: {' '.join(remains)}")
+            record.note(f"What remains of yours in {folder / place}: {' '.join(remains)}")
 
 
 def _write_one(
-    case: Case, folder: Path, anonymous: bool, problem: Problem, workshop: Workshop, book: Casebook
+    fault: Fault, folder: Path, anonymous: bool, problem: Problem, session: Session, record: Record
 ) -> tuple[bool, list[str]]:
-    source = case.cut or (case.finding.kind == "model" and case.scene.cut(case.nodes)) or case.scene
-    gate = Gate(case, source, workshop, book)
-    whole = _with_safe_names(lift(source, case, anonymous))
+    source = (
+        fault.cut or (fault.finding.kind == "model" and fault.trial.cut(fault.nodes)) or fault.trial
+    )
+    gate = Gate(fault, source, session, record)
+    whole = _with_safe_names(lift(source, fault, anonymous))
     # The script's process has no history, so a fault that survived shrinking here may not there.
     for reproducer in dict.fromkeys((reduce(whole, gate) if gate.can_shrink else whole, whole)):
         remains: list[str] = []
         if anonymous:
             reproducer, remains = anonymize(reproducer, gate)
-        scene = gate.scene(reproducer)
-        seen = scene.observe()
-        expected = scene.truth.values(scene.outputs)
-        if case.finding.kind == "export":
-            names = dict(zip(source.outputs, scene.outputs, strict=True))
+        trial = gate.trial(reproducer)
+        seen = trial.observe()
+        expected = trial.expected.values(trial.outputs)
+        if fault.finding.kind == "export":
+            names = dict(zip(source.outputs, trial.outputs, strict=True))
             given = next(sample.expected for sample in problem.samples if sample.expected)
             expected = {} if anonymous else {names[name]: value for name, value in given.items()}
-            seen = scene.sighting(Outcome(Status.RAN, expected))
+            seen = trial.judge(Outcome(Status.RAN, expected))
 
         shutil.rmtree(folder, ignore_errors=True)
         folder.mkdir(parents=True)
-        files.write_model(scene, folder)
+        files.write_model(trial, folder)
         files.write_tensors(in_engine_types(reproducer.feeds, seen.outcome.types), expected, folder)
-        verified, commands = _write_and_run_script(scene, seen, folder, anonymous, workshop)
-        environment = book.findings().environment
+        verified, commands = _write_and_run_script(trial, seen, folder, anonymous, session)
+        environment = record.findings().environment
         text = markdown.report(
-            case.finding, scene, seen, environment, commands, remains, verified, anonymous
+            fault.finding, trial, seen, environment, commands, remains, verified, anonymous
         )
         (folder / "README.md").write_text(text, encoding="utf-8")
         if verified:
@@ -134,15 +138,15 @@ def _with_safe_names(reproducer: Reproducer) -> Reproducer:
 
 
 def _write_and_run_script(
-    scene: Scene, seen: Sighting, folder: Path, anonymous: bool, workshop: Workshop
+    trial: Trial, seen: Observation, folder: Path, anonymous: bool, session: Session
 ) -> tuple[bool, dict[str, str]]:
-    timeout = workshop.bench.budget.build_timeout + _STARTUP_SECONDS
-    described = settings.script_settings(scene, seen, timeout)
+    timeout = session.engines.budget.build_timeout + _STARTUP_SECONDS
+    described = settings.script_settings(trial, seen, timeout)
     script = resources.files("bisect_trt.engines").joinpath("standalone_script.py")
     (folder / "reproduce.py").write_bytes(script.read_bytes())
     (folder / "settings.json").write_text(json.dumps(described), encoding="utf-8")
     result = subprocess.run(
-        [workshop.python or sys.executable, "-B", str(folder / "reproduce.py")],
+        [session.python or sys.executable, "-B", str(folder / "reproduce.py")],
         stdin=subprocess.DEVNULL,
         capture_output=True,
         text=True,
@@ -160,5 +164,5 @@ def _write_and_run_script(
         verified = result.returncode == 1 and "BUG: " in result.stdout
     on_tensorrt = described["engine"] != "onnxruntime"
     return verified, settings.commands(
-        described, list(scene.experiment.feeds)
+        described, list(trial.experiment.feeds)
     ) if on_tensorrt else {}

@@ -13,8 +13,8 @@ from bisect_trt.destinations import behind_links, is_stream, write_whole
 from bisect_trt.errors import InconclusiveError, InputError
 
 if TYPE_CHECKING:
-    from bisect_trt.diagnose.problem import Problem, Workshop
-    from bisect_trt.diagnose.record import Casebook
+    from bisect_trt.diagnose.problem import Problem, Session
+    from bisect_trt.diagnose.record import Record
 
 _EXIT_STATUS = {"fixed": 0, "not needed": 0, "not fixed": 1, "unverified": 3}
 
@@ -65,25 +65,25 @@ def execute(arguments: argparse.Namespace) -> int:
 
 
 def _repair(
-    arguments: argparse.Namespace, problem: Problem, workshop: Workshop, book: Casebook
+    arguments: argparse.Namespace, problem: Problem, session: Session, record: Record
 ) -> None:
     from bisect_trt.fix.repair import repair
 
     output: Path = arguments.output
     allowed = arguments.allow_unverified, arguments.split
     if not is_stream(output):
-        repair(behind_links(output), problem, workshop, book, *allowed)
+        repair(behind_links(output), problem, session, record, *allowed)
         return
-    (folder := workshop.scratch / "fixed").mkdir()
-    repair(folder / "model.onnx", problem, workshop, book, *allowed)
-    if (fix := book.findings().fix) is None or not fix.path:
+    (folder := session.scratch / "fixed").mkdir()
+    repair(folder / "model.onnx", problem, session, record, *allowed)
+    if (fix := record.findings().fix) is None or not fix.path:
         return
     summary = "A remedy works, but no model was written."
-    book.set(fix=dataclasses.replace(fix, status="unverified", summary=summary, path=""))
+    record.set(fix=dataclasses.replace(fix, status="unverified", summary=summary, path=""))
     if len(list(folder.iterdir())) > 1:
         raise InconclusiveError(
             f"The weights need a file of their own, which {output} cannot take.",
             "Give -o the name of a new file.",
         )
     write_whole(output, Path(fix.path).read_bytes())
-    book.set(fix=dataclasses.replace(fix, path=str(output)))
+    record.set(fix=dataclasses.replace(fix, path=str(output)))

@@ -10,7 +10,7 @@ import signal
 from bisect_trt import findings
 from bisect_trt.cli.destination import consoles, reserve
 from bisect_trt.destinations import is_stream
-from bisect_trt.diagnose.record import Casebook
+from bisect_trt.diagnose.record import Record
 from bisect_trt.errors import BisectError
 from bisect_trt.findings import Findings
 from bisect_trt.report.files import check_html_path, write_html
@@ -33,20 +33,20 @@ def conduct(
         check_html_path(arguments.html)
     destination = reserve(request.model, arguments.json)
     budget = budget_of(request)
-    book = Casebook(budget)
+    record = Record(budget)
 
     def save_so_far() -> None:
-        findings.save(dataclasses.replace(book.findings(), complete=False), destination.json)
+        findings.save(dataclasses.replace(record.findings(), complete=False), destination.json)
 
     if not is_stream(destination.json):  # A stream takes one document, at the end.
-        book.on_change = save_so_far
+        record.on_change = save_so_far
     try:
         with show_progress(progress) as update:
-            book.on_progress = lambda now: update(now.step, now.builds, now.suspects)
+            record.on_progress = lambda now: update(now.step, now.builds, now.suspects)
             investigate(
                 request,
                 budget,
-                book,
+                record,
                 destination.log,
                 afterwards,
                 saved,
@@ -54,17 +54,17 @@ def conduct(
             )
     except KeyboardInterrupt:
         signal.signal(signal.SIGINT, signal.SIG_IGN)
-        book.cut_short("The run was interrupted.")
+        record.cut_short("The run was interrupted.")
     except BaseException as error:
-        if book.findings().experiments or not isinstance(error, BisectError):
+        if record.findings().experiments or not isinstance(error, BisectError):
             with contextlib.suppress(Exception):  # The first error is the one to tell.
-                book.cut_short("The run was stopped by an error.")
+                record.cut_short("The run was stopped by an error.")
                 save_so_far()
         raise
     finally:
         destination.tidy()
 
-    result = book.findings()
+    result = record.findings()
     findings.save(result, destination.json)
     files = [str(destination.json)]
     files += map(str, write_html(result, arguments.html) if arguments.html else ())

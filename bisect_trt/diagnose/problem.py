@@ -9,14 +9,14 @@ from pathlib import Path
 import numpy as np
 
 from bisect_trt.engines.custom import Candidate
-from bisect_trt.engines.oracle import Bench
+from bisect_trt.engines.oracle import Engines
 from bisect_trt.experiment import BuildConfig, Profile, Shape
 from bisect_trt.graph.index import Graph
 from bisect_trt.graph.weights import WeightFile
 from bisect_trt.inputs.bind import Sample
 from bisect_trt.inputs.files import Stored
 from bisect_trt.numerics.evaluation import Reference
-from bisect_trt.trial.context import Lab, Listener, Tactics
+from bisect_trt.trial.context import Context, Listener, SearchOptions
 
 # Given an output's name, its expected value and its actual one: is it good enough?
 Judge = Callable[[str, np.ndarray, np.ndarray], bool]
@@ -55,18 +55,18 @@ class Problem:
 
 
 @dataclass(frozen=True)
-class Workshop:
-    bench: Bench
+class Session:
+    engines: Engines
     reference: Callable[[Graph, int], Reference]
     scratch: Path
-    tactics: Tactics = Tactics()  # noqa: RUF009
+    options: SearchOptions = SearchOptions()  # noqa: RUF009
     python: str = ""  # The candidate's interpreter.
 
-    def lab(self, graph: Graph, listener: Listener) -> Lab:
-        engine = self.bench.engine.info
-        oracle = self.bench.oracle(graph, self.weight_file(graph, "converted.bin"))
+    def context(self, graph: Graph, listener: Listener) -> Context:
+        engine = self.engines.engine.info
+        oracle = self.engines.oracle(graph, self.weight_file(graph, "converted.bin"))
         reference = self.reference(graph, engine.float32_bits)
-        return Lab(graph, oracle, reference, engine, listener, self.tactics)
+        return Context(graph, oracle, reference, engine, listener, self.options)
 
     def weight_file(self, graph: Graph, name: str) -> WeightFile | None:
         """Beside the graph's weights, unless those are in a folder of the user's."""

@@ -23,7 +23,7 @@ from bisect_trt.graph.types import numpy_type
 from bisect_trt.numerics.compare import ENVELOPE_FACTOR, fits
 from bisect_trt.numerics.distance import distance
 from bisect_trt.numerics.symptom import Match, Symptom
-from bisect_trt.trial.trial import Scene, Sighting
+from bisect_trt.trial.trial import Observation, Trial
 
 _SPLICE_ATTEMPTS = 3
 _SLIGHT = 2.0
@@ -40,7 +40,7 @@ class Standing(enum.Enum):
 class Proof:
     standing: Standing
     wrong_values: Mapping[str, np.ndarray]
-    cured: Scene | None = None
+    cured: Trial | None = None
     remaining: Symptom = field(default_factory=lambda: Symptom({}))
     affected: tuple[str, ...] = ()
     widened: bool = False
@@ -50,7 +50,7 @@ class Proof:
 
 
 def prove(
-    scene: Scene,
+    trial: Trial,
     symptom: Symptom,
     nodes: Collection[int],
     wrong: Mapping[str, np.ndarray],
@@ -58,16 +58,16 @@ def prove(
 ) -> Proof:
     """`wrong` is what `nodes` gave, and `keep` the inner outputs that they need for it."""
     if not all(recorded.distinctive for recorded in symptom.wrong.values()) or is_faint(symptom):
-        scene.foresee_other(lambda: _right_inputs(scene, nodes))
-    scene.foresee_other(lambda: without_fault(scene, nodes)[0])
-    wrong, replay = _best_replay(scene, symptom, nodes, wrong, keep)
+        trial.prefetch_other(lambda: _right_inputs(trial, nodes))
+    trial.prefetch_other(lambda: without_fault(trial, nodes)[0])
+    wrong, replay = _best_replay(trial, symptom, nodes, wrong, keep)
     brought_back = [name for name in symptom.wrong if _contributes(symptom, replay, name)]
     if not brought_back:
         return Proof(Standing.INNOCENT, wrong)
 
     same = {name for name, match in replay.each(symptom).items() if match is Match.SAME}
     explained = {name for name in same if symptom.wrong[name].distinctive}
-    attempt = _cure(scene, nodes)
+    attempt = _cure(trial, nodes)
     if attempt is None:
         return Proof(Standing.UNTESTED, wrong, affected=tuple(brought_back), same_values=bool(same))
     cured, after, widened = attempt
@@ -96,7 +96,7 @@ def prove(
     survives, upstream = None, False
     in_part = any(_offset(symptom, closest, name) > 1 for name in explained)
     if in_part or not explained.intersection(affected):
-        survives, upstream = _with_right_inputs(scene, symptom, nodes, affected, Symptom(remaining))
+        survives, upstream = _with_right_inputs(trial, symptom, nodes, affected, Symptom(remaining))
     standing = Standing.CAUSE
     if not explained.intersection(affected) and not survives:
         standing = Standing.UNTESTED if survives is None else Standing.INNOCENT
@@ -114,7 +114,9 @@ def prove(
     )
 
 
-def _brought_back_by_candidate(symptom: Symptom, fed_wrong: Sighting, cured: Sighting) -> set[str]:
+def _brought_back_by_candidate(
+    symptom: Symptom, fed_wrong: Observation, cured: Observation
+) -> set[str]:
     """With a second fault downstream, only the candidate itself can bring the symptom back."""
     return {
         name
@@ -124,21 +126,21 @@ def _brought_back_by_candidate(symptom: Symptom, fed_wrong: Sighting, cured: Sig
     }
 
 
-def _contributes(symptom: Symptom, replay: Sighting, name: str) -> bool:
+def _contributes(symptom: Symptom, replay: Observation, name: str) -> bool:
     """One of several faint faults may not reach the threshold alone, yet be much of the error."""
     found, whole = replay.comparisons.get(name), symptom.wrong[name].comparison
     return found is not None and (found.wrong or (found.right and found.error > whole.error / 3))
 
 
-def _offset(symptom: Symptom, sighting: Sighting, name: str) -> float:
+def _offset(symptom: Symptom, observation: Observation, name: str) -> float:
     """How far an output is from the user's wrong one. Up to 1 is rounding."""
-    recorded, seen = symptom.wrong[name], sighting.tensors.get(name)
+    recorded, seen = symptom.wrong[name], observation.tensors.get(name)
     if seen is None or seen.shape != recorded.actual.shape or not recorded.distinctive:
-        return 0.0 if sighting.each(symptom).get(name) is Match.SAME else math.inf
+        return 0.0 if observation.each(symptom).get(name) is Match.SAME else math.inf
     return distance(recorded.actual, seen).bulk / (ENVELOPE_FACTOR * recorded.comparison.noise)
 
 
-def _fed_wrong(cured: Scene, wrong: Mapping[str, np.ndarray]) -> Sighting:
+def _fed_wrong(cured: Trial, wrong: Mapping[str, np.ndarray]) -> Observation:
     """Runs the engine that was built for the splice again, on the wrong values."""
     feeds = dict(cured.experiment.feeds)
     for name, value in wrong.items():
@@ -148,56 +150,56 @@ def _fed_wrong(cured: Scene, wrong: Mapping[str, np.ndarray]) -> Sighting:
 
 
 def without_fault(
-    scene: Scene, nodes: Collection[int], widen: bool = False
-) -> tuple[Scene | None, bool]:
-    """The scene with these nodes' results put right, and whether that took FP32 and no splice."""
-    graph = scene.graph
-    leaving = scene.leaving(nodes)
-    if not widen and not _out_of_range(scene, leaving):
-        return scene.splice(leaving), False
+    trial: Trial, nodes: Collection[int], widen: bool = False
+) -> tuple[Trial | None, bool]:
+    """The trial with these nodes' results put right, and whether that took FP32 and no splice."""
+    graph = trial.graph
+    leaving = trial.leaving(nodes)
+    if not widen and not _out_of_range(trial, leaving):
+        return trial.splice(leaving), False
 
     def carries_it(index: int) -> list[int]:
-        unfit = _out_of_range(scene, graph.writes[index])
-        return [r for name in unfit for r in graph.consumers.get(name, ()) if r in scene.nodes]
+        unfit = _out_of_range(trial, graph.writes[index])
+        return [r for name in unfit for r in graph.consumers.get(name, ()) if r in trial.nodes]
 
     region = spread(nodes, carries_it)
     # An output keeps its type, so one that cannot hold its value has no cure but to go.
     lost = _out_of_range(
-        scene, [name for name in graph.written_by(region) if name in scene.outputs]
+        trial, [name for name in graph.written_by(region) if name in trial.outputs]
     )
-    outputs = tuple(name for name in scene.outputs if name not in lost)
-    return scene.but(widened=scene.experiment.widened | region, outputs=outputs), True
+    outputs = tuple(name for name in trial.outputs if name not in lost)
+    return trial.but(widened=trial.experiment.widened | region, outputs=outputs), True
 
 
-def _out_of_range(scene: Scene, names: Collection[str]) -> list[str]:
+def _out_of_range(trial: Trial, names: Collection[str]) -> list[str]:
     """The tensors whose right values do not fit the type that the candidate holds them in."""
-    if not scene.truth.low_precision:
+    if not trial.expected.low_precision:
         return []
-    graph = scene.graph
-    retyped = precision.node_types(graph, scene.experiment)
+    graph = trial.graph
+    retyped = precision.node_types(graph, trial.experiment)
 
     def held_as(name: str) -> int:
         return retyped.get(graph.nodes[graph.producer[name]].name) or graph.element_type(name)
 
-    values = scene.truth.values(name for name in names if held_as(name))
+    values = trial.expected.values(name for name in names if held_as(name))
     return [name for name, value in values.items() if not fits(value, numpy_type(held_as(name)))]
 
 
 def _best_replay(
-    scene: Scene,
+    trial: Trial,
     symptom: Symptom,
     nodes: Collection[int],
     wrong: Mapping[str, np.ndarray],
     keep: Collection[str],
-) -> tuple[Mapping[str, np.ndarray], Sighting]:
+) -> tuple[Mapping[str, np.ndarray], Observation]:
     """Of all that the nodes can be seen to give, what brings back the most of the symptom."""
     replays = []
-    for values in itertools.chain([wrong], _with_inner_tensors(scene, nodes, wrong, keep)):
-        replays.append((values, replay := scene.replay(values)))
+    for values in itertools.chain([wrong], _with_inner_tensors(trial, nodes, wrong, keep)):
+        replays.append((values, replay := trial.replay(values)))
         if replay.match(symptom) is Match.SAME:
             return values, replay
 
-    def shortfall(replay: Sighting) -> tuple[int, float]:
+    def shortfall(replay: Observation) -> tuple[int, float]:
         missed = sum(not _contributes(symptom, replay, name) for name in symptom.wrong)
         return missed, sum(_offset(symptom, replay, name) for name in symptom.wrong)
 
@@ -205,25 +207,25 @@ def _best_replay(
 
 
 def _with_inner_tensors(
-    scene: Scene, nodes: Collection[int], wrong: Collection[str], keep: Collection[str]
+    trial: Trial, nodes: Collection[int], wrong: Collection[str], keep: Collection[str]
 ) -> Iterator[Mapping[str, np.ndarray]]:
     """An inner tensor that others read may be wrong too. Its readers may show that, or a mark."""
-    graph = scene.graph
-    unshown = [name for name in scene.leaving(nodes) if name not in wrong]
-    others = scene.nodes.difference(nodes)
+    graph = trial.graph
+    unshown = [name for name in trial.leaving(nodes) if name not in wrong]
+    others = trial.nodes.difference(nodes)
     readers = {r for name in unshown for r in graph.consumers.get(name, ()) if r in others}
     # With all that lies between, or right values would be fed in place of wrong ones.
-    between = graph.descendants(nodes) & graph.ancestors(graph.written_by(readers), scene.given)
+    between = graph.descendants(nodes) & graph.ancestors(graph.written_by(readers), trial.given)
     for added in (between - set(nodes), set()) if readers else ():
-        shown = [*keep, *wrong, *scene.leaving(added or nodes)]
-        wider = scene.cut({*nodes, *added}, shown, untied=graph.ends_in_pair(nodes))
-        if wider is not None and (sighting := wider.observe()).symptom:
-            yield {name: sighting.tensors[name] for name in sighting.comparisons}
+        shown = [*keep, *wrong, *trial.leaving(added or nodes)]
+        wider = trial.cut({*nodes, *added}, shown, untied=graph.ends_in_pair(nodes))
+        if wider is not None and (observation := wider.observe()).symptom:
+            yield {name: observation.tensors[name] for name in observation.comparisons}
 
 
-def _cure(scene: Scene, nodes: Collection[int]) -> tuple[Scene, Sighting, bool] | None:
+def _cure(trial: Trial, nodes: Collection[int]) -> tuple[Trial, Observation, bool] | None:
     """A splice or a Cast can break the build. Then it moves one node downstream."""
-    graph, region = scene.graph, set(nodes)
+    graph, region = trial.graph, set(nodes)
 
     def inseparable(index: int) -> list[int]:
         blamed_pair = index in nodes and index in graph.dequantizers
@@ -232,8 +234,8 @@ def _cure(scene: Scene, nodes: Collection[int]) -> tuple[Scene, Sighting, bool] 
 
     widened = False
     for _ in range(_SPLICE_ATTEMPTS):
-        region = spread(region, inseparable) & scene.nodes
-        cured, widened = without_fault(scene, region, widen=widened)
+        region = spread(region, inseparable) & trial.nodes
+        cured, widened = without_fault(trial, region, widen=widened)
         if cured is not None and not (after := cured.observe()).outcome.failed:
             return cured, after, widened
         if cured is not None and widened:
@@ -242,30 +244,30 @@ def _cure(scene: Scene, nodes: Collection[int]) -> tuple[Scene, Sighting, bool] 
     return None
 
 
-def _right_inputs(scene: Scene, nodes: Collection[int]) -> Scene | None:
-    """The scene with right values just before these nodes. Itself, if it has them already."""
-    cut = scene.cut(nodes, untied=scene.graph.ends_in_pair(nodes))
-    inputs = [name for name in cut.experiment.feeds if name not in scene.given] if cut else []
-    inputs = [name for name in inputs if not scene.graph.is_derived(name)]
-    return scene.splice(inputs) if inputs else scene
+def _right_inputs(trial: Trial, nodes: Collection[int]) -> Trial | None:
+    """The trial with right values just before these nodes. Itself, if it has them already."""
+    cut = trial.cut(nodes, untied=trial.graph.ends_in_pair(nodes))
+    inputs = [name for name in cut.experiment.feeds if name not in trial.given] if cut else []
+    inputs = [name for name in inputs if not trial.graph.is_derived(name)]
+    return trial.splice(inputs) if inputs else trial
 
 
 def _with_right_inputs(
-    scene: Scene,
+    trial: Trial,
     symptom: Symptom,
     nodes: Collection[int],
     affected: Collection[str],
     remaining: Symptom,
 ) -> tuple[bool | None, bool]:
     """Whether the fault outlives right values at the nodes' inputs, and whether these change it."""
-    fed = _right_inputs(scene, nodes)
-    if fed is scene:
+    fed = _right_inputs(trial, nodes)
+    if fed is trial:
         return True, False
-    if fed is None or (sighting := fed.observe()).outcome.failed:
+    if fed is None or (observation := fed.observe()).outcome.failed:
         return None, False
-    as_if_cured = sighting.each(remaining)
+    as_if_cured = observation.each(remaining)
     survives = any(
-        name in sighting.symptom.wrong and as_if_cured.get(name) is not Match.SAME
+        name in observation.symptom.wrong and as_if_cured.get(name) is not Match.SAME
         for name in affected
     )
-    return survives, survives and any(_offset(symptom, sighting, n) > 1 for n in affected)
+    return survives, survives and any(_offset(symptom, observation, n) > 1 for n in affected)

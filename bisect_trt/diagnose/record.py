@@ -9,14 +9,14 @@ from typing import Any
 
 import numpy as np
 
-from bisect_trt.diagnose.reproduce.whole_model import Stage
+from bisect_trt.diagnose.reproduce.whole_model import WholeModel
 from bisect_trt.engines.budget import Budget
 from bisect_trt.engines.oracle import BuildEvent
 from bisect_trt.errors import first_line
 from bisect_trt.findings import BuildRecord, Cost, Finding, Findings, Verdict
 from bisect_trt.numerics.compare import Comparison
 from bisect_trt.numerics.symptom import WrongTensor
-from bisect_trt.trial.trial import Scene, Sighting
+from bisect_trt.trial.trial import Observation, Trial
 
 _LISTED_SUSPECTS = 2000
 
@@ -29,27 +29,29 @@ class Progress:
 
 
 @dataclass(frozen=True, eq=False)
-class Case:
+class Fault:
     """A finding, with the experiments behind it."""
 
     finding: Finding
-    scene: Scene
-    cut: Scene | None = None
+    trial: Trial
+    cut: Trial | None = None
     nodes: frozenset[int] = frozenset()
-    sighting: Sighting | None = None  # Of the whole scene.
+    observation: Observation | None = None  # Of the whole trial.
     seen: Mapping[str, Comparison] = field(default_factory=dict)  # The tensors that were looked at.
     wrong: Mapping[str, WrongTensor] = field(default_factory=dict)  # What the cut gave.
     blamed: Mapping[str, np.ndarray] = field(default_factory=dict)  # What the proof replayed.
 
 
-class Casebook:
+class Record:
     def __init__(self, budget: Budget) -> None:
-        self.cases: list[Case] = []
+        self.faults: list[Fault] = []
         self.on_progress: Callable[[Progress], None] = lambda progress: None
         self.on_change: Callable[[], None] = lambda: None
-        self.stage: Stage | None = None  # The whole model's, with what the reference knows of it.
+        self.model: WholeModel | None = (
+            None  # The whole model's, with what the reference knows of it.
+        )
         self._budget = budget
-        self._parent: Casebook | None = None
+        self._parent: Record | None = None
         self._unexplained = False
         self._step = "load"
         self._shapes = ""
@@ -58,10 +60,10 @@ class Casebook:
 
     def findings(self) -> Findings:
         budget = self._budget
-        ordered = sorted(self.cases, key=lambda case: min(case.nodes, default=-1))
+        ordered = sorted(self.faults, key=lambda fault: min(fault.nodes, default=-1))
         return dataclasses.replace(
             self._findings,
-            findings=(*self._findings.findings, *(case.finding for case in ordered)),
+            findings=(*self._findings.findings, *(fault.finding for fault in ordered)),
             suspects=tuple((self._suspects or ())[:_LISTED_SUSPECTS]),
             cost=Cost(
                 budget.builds,
@@ -72,9 +74,9 @@ class Casebook:
             ),
         )
 
-    def aside(self) -> Casebook:
+    def aside(self) -> Record:
         """For a diagnosis of something else, which shows its progress but has its own record."""
-        other = Casebook(self._budget)
+        other = Record(self._budget)
         other._parent = self
         return other
 
@@ -122,26 +124,26 @@ class Casebook:
     def note(self, text: str) -> None:
         self.set(notes=tuple(dict.fromkeys((*self._findings.notes, text))))
 
-    def add(self, case: Case, verdict: Verdict) -> int:
+    def add(self, fault: Fault, verdict: Verdict) -> int:
         """Returns the case's number, by which it can be amended as more is learnt."""
-        if not self.cases and not self._findings.findings:
-            self.set(verdict=verdict, summary=case.finding.summary)
-        self.cases.append(case)
+        if not self.faults and not self._findings.findings:
+            self.set(verdict=verdict, summary=fault.finding.summary)
+        self.faults.append(fault)
         self._suspects = None
         self.on_change()
-        return len(self.cases) - 1
+        return len(self.faults) - 1
 
     def amend(self, number: int, **fields: Any) -> None:
-        case = self.cases[number]
-        finding = dataclasses.replace(case.finding, **fields)
-        self.cases[number] = dataclasses.replace(case, finding=finding)
+        fault = self.faults[number]
+        finding = dataclasses.replace(fault.finding, **fields)
+        self.faults[number] = dataclasses.replace(fault, finding=finding)
 
     def remember_shapes(self, summary: str) -> None:
         """Worth telling even if the run ends before any node is named."""
         self._shapes = summary
 
     def retract(self, number: int) -> None:
-        del self.cases[number]
+        del self.faults[number]
 
     def close(self, verdict: Verdict, summary: str, next_step: str = "") -> None:
         self.set(verdict=verdict, summary=summary, next_step=next_step, complete=True)
@@ -157,7 +159,7 @@ class Casebook:
         self.close(self._findings.verdict, summary)
 
     def cut_short(self, reason: str, next_step: str = "") -> None:
-        if self.cases or self._findings.findings:
+        if self.faults or self._findings.findings:
             self.conclude()
             self.warn(f"{reason} There may be more to find. {next_step}".strip())
         elif self._findings.verdict == "agree" and self._findings.fix:

@@ -6,140 +6,144 @@ import functools
 
 from bisect_trt.diagnose.classify import agreement, number_formats, saturation
 from bisect_trt.diagnose.classify.unsupported import find_failures
-from bisect_trt.diagnose.classify.wrong_values import Context
+from bisect_trt.diagnose.classify.wrong_values import Circumstances
 from bisect_trt.diagnose.divergence import find_faults
 from bisect_trt.diagnose.explain.describe import listing
 from bisect_trt.diagnose.explain.wording import engine_title
-from bisect_trt.diagnose.locate.good_model import study_sibling
-from bisect_trt.diagnose.problem import Problem, Workshop
-from bisect_trt.diagnose.record import Casebook
+from bisect_trt.diagnose.locate.good_model import study_good_model
+from bisect_trt.diagnose.problem import Problem, Session
+from bisect_trt.diagnose.record import Record
 from bisect_trt.diagnose.reduce import bodies
 from bisect_trt.diagnose.reproduce import baseline, shapes
 from bisect_trt.diagnose.reproduce.data import on_random_data
-from bisect_trt.diagnose.reproduce.observe import Observation, is_race, reproduce
-from bisect_trt.diagnose.reproduce.whole_model import Stage
+from bisect_trt.diagnose.reproduce.observe import Reproduction, is_race, reproduce
+from bisect_trt.diagnose.reproduce.whole_model import WholeModel
 from bisect_trt.engines.feeds import in_engine_types
 from bisect_trt.errors import InconclusiveError, UnfitError
 from bisect_trt.experiment import Status
 from bisect_trt.findings import Findings
 
 
-def diagnose(problem: Problem, workshop: Workshop, book: Casebook) -> Findings:
+def diagnose(problem: Problem, session: Session, record: Record) -> Findings:
     try:
-        book.step("reproduce")
-        book.stage = stage = Stage(workshop.lab(problem.graph, book), problem)
-        seen = reproduce(stage, book)
-        _check_types(seen, book)
-        bad = next((observation for observation in seen if observation.bad), None)
+        record.step("reproduce")
+        record.model = model = WholeModel(session.context(problem.graph, record), problem)
+        seen = reproduce(model, record)
+        _check_types(seen, record)
+        bad = next((reproduction for reproduction in seen if reproduction.bad), None)
         if problem.engine_file:
-            agreement.check_engine_file(problem, bad or seen[0], book)
+            agreement.check_engine_file(problem, bad or seen[0], record)
         if bad is None:
-            _when_nothing_is_wrong(stage, seen, book)
+            _when_nothing_is_wrong(model, seen, record)
         else:
-            _when_something_is_wrong(stage, bad, workshop, book)
-        if book.cases:
-            book.conclude()
+            _when_something_is_wrong(model, bad, session, record)
+        if record.faults:
+            record.conclude()
     except (InconclusiveError, UnfitError) as stop:
-        book.cut_short(stop.problem, stop.next_step)
-    return book.findings()
+        record.cut_short(stop.problem, stop.next_step)
+    return record.findings()
 
 
 def _when_something_is_wrong(
-    stage: Stage, bad: Observation, workshop: Workshop, book: Casebook
+    model: WholeModel, bad: Reproduction, session: Session, record: Record
 ) -> None:
-    if bad.sighting.symptom:
-        agreement.export_fault(bad, stage.problem.judge, book)
-    if bad.acceptable is False and not bad.sighting.symptom:
-        book.add(agreement.beyond_tolerance(bad), "diverge")
+    if bad.observation.symptom:
+        agreement.export_fault(bad, model.problem.judge, record)
+    if bad.acceptable is False and not bad.observation.symptom:
+        record.add(agreement.beyond_tolerance(bad), "diverge")
         return
 
-    bad, passing = shapes.smallest_failing_shape(stage, bad, book)
-    scene, sighting = bad.scene, bad.sighting
-    real_data = bool(sighting.symptom) and not (bad.trial.sample.random or is_race(bad))
-    tried_random, on_random = on_random_data(scene) if real_data else (False, None)
-    by_shape = shapes.dependence_on_shape(stage, bad, passing)  # The first to need another engine.
+    bad, passing = shapes.smallest_failing_shape(model, bad, record)
+    trial, observation = bad.trial, bad.observation
+    real_data = bool(observation.symptom) and not (bad.setup.sample.random or is_race(bad))
+    tried_random, on_random = on_random_data(trial) if real_data else (False, None)
+    by_shape = shapes.dependence_on_shape(model, bad, passing)  # The first to need another engine.
     if by_shape is not None:
-        book.remember_shapes(by_shape.summary)
+        record.remember_shapes(by_shape.summary)
     if fault := bad.model_fault:
-        book.amend(book.add(fault, "fails"), shapes=by_shape)
+        record.amend(record.add(fault, "fails"), shapes=by_shape)
         return
 
-    base = baseline.compare_with_copy(scene, sighting)
+    base = baseline.compare_with_copy(trial, observation)
 
     def blame_the_file() -> None:
-        case = baseline.file_fault(scene, sighting, base.cured_by)
-        number = book.add(case, "fails" if sighting.outcome.failed else "diverge")
-        book.amend(number, shapes=by_shape, rate=bad.rate)
+        fault = baseline.file_fault(trial, observation, base.cured_by)
+        number = record.add(fault, "fails" if observation.outcome.failed else "diverge")
+        record.amend(number, shapes=by_shape, rate=bad.rate)
 
     if base.in_file:
         blame_the_file()
-    if base.scene is None:
+    if base.trial is None:
         return
     unsteady = bad.rate is not None and bad.rate.wrong == bad.rate.trials
-    context = Context(
-        study_sibling(base.scene, stage.problem, workshop, book),
+    about = Circumstances(
+        study_good_model(base.trial, model.problem, session, record),
         None if unsteady else bad.rate,
         by_shape,
         on_random,
         tried_random,
         unsteady,
         functools.partial(
-            bodies.look_inside, workshop=workshop, diagnose=functools.partial(_aside, workshop)
+            bodies.look_inside, session=session, diagnose=functools.partial(_aside, session)
         ),
     )
     if base.in_file:  # What was learnt of the symptom was learnt of the file's own fault.
-        context = Context(context.sibling, look_inside=context.look_inside)
+        about = Circumstances(about.good, look_inside=about.look_inside)
     try:
-        if base.sighting.outcome.failed:
-            find_failures(base.scene, base.sighting.outcome, context, workshop, book)
+        if base.observation.outcome.failed:
+            find_failures(base.trial, base.observation.outcome, about, session, record)
         else:
-            find_faults(base.scene, base.sighting, context, book)
+            find_faults(base.trial, base.observation, about, record)
     finally:
         if base.cured_by and not base.in_file:
             needs = (
                 f"It needs {listing(map(baseline.culprit_of, base.cured_by))}, right as that is."
             )
-            for number, case in enumerate(book.cases):
-                book.amend(number, cured_by=base.cured_by, remarks=(needs, *case.finding.remarks))
-            if not book.cases:
+            for number, fault in enumerate(record.faults):
+                record.amend(
+                    number, cured_by=base.cured_by, remarks=(needs, *fault.finding.remarks)
+                )
+            if not record.faults:
                 blame_the_file()
 
 
-def _check_types(seen: list[Observation], book: Casebook) -> None:
+def _check_types(seen: list[Reproduction], record: Record) -> None:
     """Refuses a sample of the user's that the engine cannot take, and notes any conversion."""
-    for observation in (each for each in seen if each.trial.origin is None):
-        feeds = observation.trial.sample.feeds
-        for name, value in in_engine_types(feeds, observation.sighting.outcome.types).items():
+    for reproduction in (each for each in seen if each.setup.origin is None):
+        feeds = reproduction.setup.sample.feeds
+        for name, value in in_engine_types(feeds, reproduction.observation.outcome.types).items():
             if value.dtype != feeds[name].dtype:
-                book.note(f"The engine takes '{name}' as {value.dtype}, not {feeds[name].dtype}.")
+                record.note(f"The engine takes '{name}' as {value.dtype}, not {feeds[name].dtype}.")
 
 
-def _when_nothing_is_wrong(stage: Stage, seen: list[Observation], book: Casebook) -> None:
-    for observation in seen:
-        number_formats.warn_of_ranges(observation.scene, book)
-    saturation.warn(seen[0].scene, book)
-    if seen[0].sighting.outcome.status is Status.BUILT:
-        engine = stage.lab.engine
-        book.close(
+def _when_nothing_is_wrong(model: WholeModel, seen: list[Reproduction], record: Record) -> None:
+    for reproduction in seen:
+        number_formats.warn_of_ranges(reproduction.trial, record)
+    saturation.warn(seen[0].trial, record)
+    if seen[0].observation.outcome.status is Status.BUILT:
+        engine = model.context.engine
+        record.close(
             "inconclusive",
             f"{engine_title(engine)} parses and builds the model, but cannot compare results: "
             f"{engine.cannot_run}.",
             "Run the same command on a machine with an NVIDIA GPU.",
         )
         return
-    shapes.warn_if_rows_mix(stage, seen, book)
-    for observation in seen:
-        if case := agreement.export_fault(observation, stage.problem.judge, book):
-            case = saturation.explains_expected(case) or case
-        ruined = number_formats.ruined(observation.sighting.comparisons)
-        if case is None and ruined and observation.acceptable is None:
-            case = number_formats.loss_of_digits(observation.scene, observation.sighting, ruined)
-        if case is not None:
-            book.add(case, "diverge")
+    shapes.warn_if_rows_mix(model, seen, record)
+    for reproduction in seen:
+        if fault := agreement.export_fault(reproduction, model.problem.judge, record):
+            fault = saturation.explains_expected(fault) or fault
+        ruined = number_formats.ruined(reproduction.observation.comparisons)
+        if fault is None and ruined and reproduction.acceptable is None:
+            fault = number_formats.loss_of_digits(
+                reproduction.trial, reproduction.observation, ruined
+            )
+        if fault is not None:
+            record.add(fault, "diverge")
             return
-    agreement.conclude_agreement(stage.problem, seen, book)
+    agreement.conclude_agreement(model.problem, seen, record)
 
 
-def _aside(workshop: Workshop, problem: Problem) -> Findings:
+def _aside(session: Session, problem: Problem) -> Findings:
     """A diagnosis of part of a model, which adds nothing to the main one's record."""
-    return diagnose(problem, workshop, Casebook(workshop.bench.budget))
+    return diagnose(problem, session, Record(session.engines.budget))

@@ -32,7 +32,7 @@ class Answer:
     seconds: float
 
 
-class Station:
+class Builder:
     def __init__(
         self, engine: Engine, journal: Journal | None = None, scratch: Path | None = None
     ) -> None:
@@ -71,7 +71,7 @@ class Station:
     def _plan_file(self, job: Job) -> Path | None:
         experiment, info = job.build.experiment, self.engine.info
         never_run = experiment.build_only or info.cannot_run
-        if never_run or experiment.build_trial or experiment.engine_file or not info.saves_plans:
+        if never_run or experiment.build_repeat or experiment.engine_file or not info.saves_plans:
             return None
         return self._scratch / f"{uuid.uuid4().hex}.plan"
 
@@ -101,7 +101,7 @@ class Station:
         return outcome
 
 
-class Spare(Station):
+class Spare(Builder):
     """A station with a thread of its own, for experiments that may be wanted next."""
 
     def __init__(self, engine: Engine, journal: Journal | None, scratch: Path | None) -> None:

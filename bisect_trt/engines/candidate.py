@@ -111,7 +111,7 @@ class WorkerEngine:
             precision_flag=build.precision_flag,
             float32_nodes=build.float32_nodes,
             unfused=experiment.unfused,
-            fresh=experiment.build_trial > 0,
+            fresh=experiment.build_repeat > 0,
             build_only=experiment.build_only,
             parse_only=experiment.parse_only,
             engine_file=str(build.load_plan or experiment.engine_file),

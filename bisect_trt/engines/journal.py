@@ -41,7 +41,7 @@ def is_settled(outcome: Outcome) -> bool:
 
 def is_repeat(experiment: Experiment) -> bool:
     """Such an experiment is only worth anything if it is really made again."""
-    return bool(experiment.build_trial or experiment.run_trial or experiment.timed)
+    return bool(experiment.build_repeat or experiment.run_repeat or experiment.timed)
 
 
 class Journal:

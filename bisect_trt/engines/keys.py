@@ -40,7 +40,7 @@ def engine_key(build: Build, weights: str) -> str:
         experiment.unfused,
         experiment.build_only,
         experiment.engine_file and file_digest(experiment.engine_file),
-        experiment.build_trial,
+        experiment.build_repeat,
         *["parse only"] * experiment.parse_only,
         *([file_digest(build.file)] if build.file else []),
     )
@@ -49,7 +49,7 @@ def engine_key(build: Build, weights: str) -> str:
 def run_key(engine: str, experiment: Experiment) -> str:
     return digest_of(
         engine,
-        experiment.run_trial,
+        experiment.run_repeat,
         experiment.profile,
         experiment.specialized,
         experiment.timed,

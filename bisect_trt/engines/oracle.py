@@ -10,7 +10,7 @@ from pathlib import Path
 
 from bisect_trt.engines import keys
 from bisect_trt.engines.budget import Budget
-from bisect_trt.engines.builder import Answer, Job, Spare, Station
+from bisect_trt.engines.builder import Answer, Builder, Job, Spare
 from bisect_trt.engines.engine import Build, Engine
 from bisect_trt.engines.journal import Journal, is_repeat, is_settled
 from bisect_trt.errors import BisectError
@@ -31,7 +31,7 @@ class BuildEvent:
     seconds: float
 
 
-class Bench:
+class Engines:
     """One engine and one budget, shared by the oracles of any number of graphs.
 
     `spares` are more of the same engine. They only ever save time: an answer of theirs that the
@@ -50,9 +50,9 @@ class Bench:
         self.budget = budget
         self.journal = journal
         self.on_build: Callable[[BuildEvent], None] = lambda event: None
-        self._main = Station(engine, journal, scratch)
+        self._main = Builder(engine, journal, scratch)
         self._spares = [Spare(spare, journal, scratch) for spare in spares]
-        self._foreseen: dict[str, Future[Answer]] = {}
+        self._prefetched: dict[str, Future[Answer]] = {}
         self._outcomes: dict[str, Outcome] = {}
 
     def oracle(self, graph: Graph, weights: WeightFile | None = None) -> GraphOracle:
@@ -88,27 +88,27 @@ class Bench:
             self.on_build(BuildEvent(experiment, answer.outcome, answer.seconds))
         return answer.outcome
 
-    def foresee(self, job: Job) -> None:
+    def prefetch(self, job: Job) -> None:
         """Starts on the job now, if a spare is idle and nothing else would answer it."""
         for key in (job.engine_key, job.key):
-            if key in self._outcomes or key in self._foreseen:
+            if key in self._outcomes or key in self._prefetched:
                 return
             if self.journal and self.journal.has(key):
                 return
         spare = next((spare for spare in self._spares if spare.idle), None)
         if spare is not None and self._main.holds != job.engine_key:
-            self._foreseen[job.key] = spare.begin(job)
+            self._prefetched[job.key] = spare.begin(job)
             self.budget.unused_builds += 1
 
     def dismiss_spares(self) -> None:
         spares, self._spares = self._spares, []
-        self._foreseen.clear()
+        self._prefetched.clear()
         for spare in spares:
             spare.close()
 
     def _from_spare(self, job: Job) -> Answer | None:
-        foreseen = self._foreseen.pop(job.key, None)
-        future = foreseen or next(
+        prefetched = self._prefetched.pop(job.key, None)
+        future = prefetched or next(
             (s.begin(job) for s in self._spares if s.idle and s.holds == job.engine_key), None
         )
         if future is None:
@@ -119,7 +119,7 @@ class Bench:
             return None
         if not is_settled(answer.outcome):
             return None
-        self.budget.unused_builds -= foreseen is not None
+        self.budget.unused_builds -= prefetched is not None
         if answer.built:
             self.budget.spend_build()
         return answer
@@ -137,23 +137,23 @@ class Bench:
 class GraphOracle:
     """Turns one graph's experiments into jobs for a bench."""
 
-    def __init__(self, bench: Bench, graph: Graph, weights: WeightFile | None) -> None:
-        self._bench = bench
+    def __init__(self, engines: Engines, graph: Graph, weights: WeightFile | None) -> None:
+        self._engines = engines
         self._graph = graph
         self._convert = precision.weight_converter(graph, weights)
-        self._weights = weights_digest(graph) if bench.journal else str(graph.weights_folder)
+        self._weights = weights_digest(graph) if engines.journal else str(graph.weights_folder)
         self._latest: tuple[object, Job, Mapping[str, str]] | None = None
 
     def __call__(self, experiment: Experiment) -> Outcome:
-        self._bench.budget.check_time()
+        self._engines.budget.check_time()
         job, names = self._job(experiment)
-        outcome = self._bench.answer(job)
+        outcome = self._engines.answer(job)
         tensors = {names.get(name, name): value for name, value in outcome.tensors.items()}
         return dataclasses.replace(outcome, tensors=tensors)
 
-    def foresee(self, experiment: Callable[[], Experiment | None]) -> None:
-        if self._bench.has_idle_spare and (wanted := experiment()) is not None:
-            self._bench.foresee(self._job(wanted)[0])
+    def prefetch(self, experiment: Callable[[], Experiment | None]) -> None:
+        if self._engines.has_idle_spare and (wanted := experiment()) is not None:
+            self._engines.prefetch(self._job(wanted)[0])
 
     def _job(self, experiment: Experiment) -> tuple[Job, Mapping[str, str]]:
         # Repeated runs would otherwise each pay for a copy of the whole graph.
@@ -174,7 +174,7 @@ class GraphOracle:
     def _build(self, experiment: Experiment) -> tuple[Build, Mapping[str, str]]:
         graph, config = self._graph, experiment.config
         part = extract(graph, experiment)
-        by_flag = self._bench.engine.info.lowers_by_flag(config)
+        by_flag = self._engines.engine.info.lowers_by_flag(config)
         wanted = precision.node_types(graph, experiment, lower=not by_flag)
         precision.retype(part.model, graph, wanted, self._convert)
         flag = config.precision if by_flag else ""
@@ -219,4 +219,4 @@ def _recipe(experiment: Experiment) -> dict[str, object]:
     Tensors go by identity, which holds since the latest job keeps them alive.
     """
     tensors = {"feeds": id(experiment.feeds), "constants": id(experiment.constants)}
-    return {**vars(experiment), **tensors, "run_trial": 0}
+    return {**vars(experiment), **tensors, "run_repeat": 0}

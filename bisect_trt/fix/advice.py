@@ -9,8 +9,8 @@ import numpy as np
 
 from bisect_trt.diagnose.explain.describe import listing
 from bisect_trt.diagnose.explain.wording import engine_title
-from bisect_trt.diagnose.problem import Problem, Workshop
-from bisect_trt.diagnose.record import Case, Casebook
+from bisect_trt.diagnose.problem import Problem, Session
+from bisect_trt.diagnose.record import Fault, Record
 from bisect_trt.errors import InconclusiveError
 from bisect_trt.experiment import EngineInfo
 from bisect_trt.findings import Finding, NodeInfo
@@ -22,35 +22,35 @@ from bisect_trt.fix.partition import SIZED_BY_DATA, partition
 from bisect_trt.fix.suggest import changes_of, names_in
 from bisect_trt.graph.index import Graph, all_nodes
 from bisect_trt.numerics.evaluation import Question
-from bisect_trt.trial.trial import Scene
+from bisect_trt.trial.trial import Trial
 
 _BUNDLE = "`--bundle DIR` writes a bug report."
 _INTEGER_OPERATORS = ("QLinear", "MatMulInteger", "ConvInteger", "DynamicQuantize", "QGemm")
 _INDEXING = ("Gather", "GatherElements", "GatherND", "ScatterElements", "ScatterND")
 
 
-def advise(problem: Problem, workshop: Workshop, book: Casebook) -> None:
+def advise(problem: Problem, session: Session, record: Record) -> None:
     """Completes the next step of each finding that names nodes."""
-    engine = workshop.bench.engine.info
-    for number, case in enumerate(book.cases):
-        finding = case.finding
-        if finding.kind == "model" and (said := _index_out_of_range(case)):
-            book.amend(number, next_step=said)
+    engine = session.engines.engine.info
+    for number, fault in enumerate(record.faults):
+        finding = fault.finding
+        if finding.kind == "model" and (said := _index_out_of_range(fault)):
+            record.amend(number, next_step=said)
         if not finding.nodes or finding.kind in ("model", "export", "precision"):
             continue
         if any(row.whole in ("right", "builds") for row in finding.versions):
             continue  # Another version is the better way out.
         steps = list(at_the_source(finding, problem.graph, engine))
         with contextlib.suppress(InconclusiveError):  # The verdict stands without it.
-            if engine.name == "onnxruntime" and (names := guilty_optimisers(case, book)):
+            if engine.name == "onnxruntime" and (names := guilty_optimisers(fault, record)):
                 steps.append(
                     f"ONNX Runtime's {listing(names)} does this: give InferenceSession "
                     f"`disabled_optimizers={names!r}` (built and checked)."
                 )
         if not steps or finding.hidden_by or finding.triggered_by or finding.shapes:
             steps.append(finding.next_step)
-        steps += [_what_fix_can_do(case, problem, workshop, book), _BUNDLE]
-        book.amend(number, next_step=" ".join(filter(None, steps)))
+        steps += [_what_fix_can_do(fault, problem, session, record), _BUNDLE]
+        record.amend(number, next_step=" ".join(filter(None, steps)))
 
 
 def at_the_source(finding: Finding, graph: Graph, engine: EngineInfo) -> Iterator[str]:
@@ -82,14 +82,14 @@ def _for_node(node: NodeInfo, domain: str, engine: EngineInfo) -> str:
     return ""
 
 
-def _what_fix_can_do(case: Case, problem: Problem, workshop: Workshop, book: Casebook) -> str:
-    finding, graph = case.finding, problem.graph
-    scene = _whole(case, book)
-    if scene.truth.survey.gaps or graph.random or problem.unhonoured:
+def _what_fix_can_do(fault: Fault, problem: Problem, session: Session, record: Record) -> str:
+    finding, graph = fault.finding, problem.graph
+    trial = _whole(fault, record)
+    if trial.expected.survey.gaps or graph.random or problem.unhonoured:
         return ""  # No fix could be verified.
     if finding.hidden_by or finding.cured_by:
         return "`bisect-trt fix` can try to avoid it with the same inputs and outputs."
-    drafter = Drafter(problem, workshop, scene.truth.facts)
+    drafter = Drafter(problem, session, trial.expected.facts)
     drafter.learn([finding])
     remedies = changes_of(with_inner_names(graph), names := names_in(finding))
     if finding.cause == "parse error":  # Out of its branch, the node would be refused as well.
@@ -98,24 +98,24 @@ def _what_fix_can_do(case: Case, problem: Problem, workshop: Workshop, book: Cas
         return f"`bisect-trt fix` can try to {drafter.words((remedy,))[0]}."
     if finding.cause != "parse error" and not _is_sized_by_data(finding):
         return "`bisect-trt fix` knows no other form of it, and can only try to stop fusion there."
-    if can_split([finding], scene):
+    if can_split([finding], trial):
         return "No equivalent is known, but `bisect-trt fix --split` can leave it to ONNX Runtime."
     return ""
 
 
-def _whole(case: Case, book: Casebook) -> Scene:
-    """A later finding's scene has the earlier ones cut away."""
-    whole = (c.scene for c in book.cases if len(c.scene.nodes) == len(c.scene.graph.nodes))
-    return next(whole, case.scene)
+def _whole(fault: Fault, record: Record) -> Trial:
+    """A later finding's trial has the earlier ones cut away."""
+    whole = (c.trial for c in record.faults if len(c.trial.nodes) == len(c.trial.graph.nodes))
+    return next(whole, fault.trial)
 
 
 def _is_sized_by_data(finding: Finding) -> bool:
     return any(node.op_type in SIZED_BY_DATA for node in finding.nodes)
 
 
-def can_split(findings: Sequence[Finding], scene: Scene) -> bool:
+def can_split(findings: Sequence[Finding], trial: Trial) -> bool:
     """Whether ONNX Runtime runs these nodes, and anything is left for the engine without them."""
-    graph, survey = scene.graph, scene.truth.survey
+    graph, survey = trial.graph, trial.expected.survey
     names = {(*node.inside, node.name)[0] for finding in findings for node in finding.nodes}
     nodes = {graph.index[name] for name in names if name in graph.index}
     if not nodes or not names.isdisjoint(survey.substituted):
@@ -123,12 +123,12 @@ def can_split(findings: Sequence[Finding], scene: Scene) -> bool:
     return partition(graph, nodes, survey.facts) is not None
 
 
-def _index_out_of_range(case: Case) -> str:
-    graph, truth = case.scene.graph, case.scene.truth
-    node = graph.nodes[min(case.nodes)] if case.nodes else None
+def _index_out_of_range(fault: Fault) -> str:
+    graph, expected = fault.trial.graph, fault.trial.expected
+    node = graph.nodes[min(fault.nodes)] if fault.nodes else None
     if node is None or node.op_type not in _INDEXING:
         return ""
-    values = truth.ask(node.input[:2], Question()).tensors
+    values = expected.ask(node.input[:2], Question()).tensors
     if not all(name in values for name in node.input[:2]):
         return ""
     shape, indices = values[node.input[0]].shape, values[node.input[1]]

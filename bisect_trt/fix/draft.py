@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import onnx
 
-from bisect_trt.diagnose.problem import Problem, Workshop
+from bisect_trt.diagnose.problem import Problem, Session
 from bisect_trt.experiment import BuildConfig, Experiment
 from bisect_trt.findings import Finding
 from bisect_trt.fix.barriers import BARRIERS
@@ -36,9 +36,9 @@ class Draft:
 
 
 class Drafter:
-    def __init__(self, problem: Problem, workshop: Workshop, facts: Mapping[str, Fact]) -> None:
-        self._engine = workshop.bench.engine.info
-        self._file = workshop.weight_file(problem.graph, "fixed.bin")
+    def __init__(self, problem: Problem, session: Session, facts: Mapping[str, Fact]) -> None:
+        self._engine = session.engines.engine.info
+        self._file = session.weight_file(problem.graph, "fixed.bin")
         self._convert = precision.weight_converter(problem.graph, self._file)
         self._ranks = {name: len(fact.shape) for name, fact in facts.items()}
         self._elements: dict[str, int] = {}

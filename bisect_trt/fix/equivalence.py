@@ -6,11 +6,11 @@ import dataclasses
 from dataclasses import dataclass
 
 from bisect_trt.diagnose.explain.describe import listing
-from bisect_trt.diagnose.problem import Workshop
+from bisect_trt.diagnose.problem import Session
 from bisect_trt.experiment import BuildConfig, Experiment, Outcome, Status
 from bisect_trt.graph.index import Graph
 from bisect_trt.numerics.evaluation import Evaluation, Question
-from bisect_trt.trial.trial import Scene
+from bisect_trt.trial.trial import Trial
 
 # Equal formulas differ by the order of their FP32 sums, which costs a few of the 23 bits.
 _BITS = 14
@@ -23,12 +23,12 @@ class Likeness:
 
 
 class Equivalence:
-    def __init__(self, workshop: Workshop) -> None:
-        self._workshop = workshop
-        self._strict: dict[Scene, Scene] = {}
-        self._known: dict[tuple[Graph, Scene], Likeness] = {}
+    def __init__(self, session: Session) -> None:
+        self._session = session
+        self._strict: dict[Trial, Trial] = {}
+        self._known: dict[tuple[Graph, Trial], Likeness] = {}
 
-    def __call__(self, changed: Graph, original: Scene) -> Likeness:
+    def __call__(self, changed: Graph, original: Trial) -> Likeness:
         if changed is original.graph:
             return Likeness("", {})
         if (changed, original) not in self._known:
@@ -40,18 +40,18 @@ class Equivalence:
     def evaluate(self, graph: Graph, given: Experiment, question: Question) -> Evaluation:
         feeds = {name: given.feeds[name] for name in graph.inputs}
         whole = Experiment(frozenset(range(len(graph.nodes))), graph.outputs, feeds)
-        return self._workshop.reference(graph, _BITS)(whole, question)
+        return self._session.reference(graph, _BITS)(whole, question)
 
-    def _objection(self, found: Evaluation, original: Scene) -> str:
-        if original.truth.survey.tensors.keys() - found.tensors.keys():
+    def _objection(self, found: Evaluation, original: Trial) -> str:
+        if original.expected.survey.tensors.keys() - found.tensors.keys():
             return f"the reference cannot run {listing(found.gaps) or 'it'}"
         if original not in self._strict:
-            lab = dataclasses.replace(
-                original.lab,
-                reference=self._workshop.reference(original.graph, _BITS),
-                engine=dataclasses.replace(original.lab.engine, float32_bits=_BITS),
+            context = dataclasses.replace(
+                original.context,
+                reference=self._session.reference(original.graph, _BITS),
+                engine=dataclasses.replace(original.context.engine, float32_bits=_BITS),
             )
             unconverted = dataclasses.replace(original.experiment, config=BuildConfig())
-            self._strict[original] = Scene(lab, unconverted)
-        wrong = self._strict[original].sighting(Outcome(Status.RAN, found.tensors)).symptom.wrong
+            self._strict[original] = Trial(context, unconverted)
+        wrong = self._strict[original].judge(Outcome(Status.RAN, found.tensors)).symptom.wrong
         return f"{listing(wrong)}: not the original's on the reference" if wrong else ""

@@ -6,14 +6,14 @@ from collections.abc import Collection, Iterator
 
 from bisect_trt.diagnose.prove import without_fault
 from bisect_trt.graph.index import Graph, spread
-from bisect_trt.trial.trial import Scene
+from bisect_trt.trial.trial import Trial
 
 _RADII = (1, 2, 4, 8, 24)
 
 
-def around(scene: Scene, nodes: Collection[int]) -> frozenset[int]:
+def around(trial: Trial, nodes: Collection[int]) -> frozenset[int]:
     """These nodes, and their readers for as long as the values do not fit at either end."""
-    cured = without_fault(scene, nodes, widen=True)[0]
+    cured = without_fault(trial, nodes, widen=True)[0]
     return cured.experiment.widened if cured else frozenset(nodes)
 
 

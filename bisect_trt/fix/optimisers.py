@@ -5,10 +5,10 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Sequence
 
-from bisect_trt.diagnose.record import Case, Casebook
+from bisect_trt.diagnose.record import Fault, Record
 from bisect_trt.diagnose.reduce.minimal import minimal_subset
 from bisect_trt.experiment import Status
-from bisect_trt.trial.trial import Scene, Sighting
+from bisect_trt.trial.trial import Observation, Trial
 
 # As `disabled_optimizers` spells them in 1.32. ONNX Runtime has no call that lists them, and it
 # ignores a name that it does not know. A rule is named, and not the pass that applies the rules.
@@ -32,12 +32,12 @@ WeightBiasQuantization WhereDummyDq
 """.split()
 
 
-def guilty_optimisers(case: Case, book: Casebook) -> list[str]:
+def guilty_optimisers(fault: Fault, record: Record) -> list[str]:
     """Found on the cut, and checked on the model. Nothing if they do not cure both."""
-    cut, failed = case.cut, case.finding.kind == "unsupported"
-    if cut is None or case.finding.rate:
+    cut, failed = fault.cut, fault.finding.kind == "unsupported"
+    if cut is None or fault.finding.rate:
         return []
-    book.step("find the optimiser pass")
+    record.step("find the optimiser pass")
 
     def cures_cut(names: Sequence[str]) -> bool:
         seen = _without(cut, names)
@@ -46,12 +46,12 @@ def guilty_optimisers(case: Case, book: Casebook) -> list[str]:
     if not cures_cut(_PASSES):
         return []
     names = minimal_subset(_PASSES, cures_cut)
-    whole = _without(case.scene, names)
-    affected = case.finding.affected_outputs or case.scene.outputs
+    whole = _without(fault.trial, names)
+    affected = fault.finding.affected_outputs or fault.trial.outputs
     ran = whole.outcome.status in (Status.RAN, Status.BUILT)
     return names if ran and (failed or whole.symptom.wrong.keys().isdisjoint(affected)) else []
 
 
-def _without(scene: Scene, names: Sequence[str]) -> Sighting:
-    config = dataclasses.replace(scene.experiment.config, disabled_optimizers=tuple(names))
-    return scene.observe(config=config)
+def _without(trial: Trial, names: Sequence[str]) -> Observation:
+    config = dataclasses.replace(trial.experiment.config, disabled_optimizers=tuple(names))
+    return trial.observe(config=config)

@@ -7,8 +7,8 @@ from pathlib import Path
 
 from bisect_trt.diagnose.explain.describe import measurements
 from bisect_trt.diagnose.explain.wording import engine_title
-from bisect_trt.diagnose.problem import Problem, Workshop
-from bisect_trt.diagnose.record import Casebook
+from bisect_trt.diagnose.problem import Problem, Session
+from bisect_trt.diagnose.record import Record
 from bisect_trt.errors import InconclusiveError
 from bisect_trt.experiment import EngineInfo, Status
 from bisect_trt.findings import Fix
@@ -29,22 +29,22 @@ _ON_A_GPU = "Run the same command on a machine with an NVIDIA GPU"
 def repair(
     output: Path,
     problem: Problem,
-    workshop: Workshop,
-    book: Casebook,
+    session: Session,
+    record: Record,
     allow_unverified: bool = False,
     split: bool = False,
 ) -> None:
-    book.set(fix=_UNFINISHED)
-    findings, engine = book.findings().findings, workshop.bench.engine.info
+    record.set(fix=_UNFINISHED)
+    findings, engine = record.findings().findings, session.engines.engine.info
     in_model = (f for f in findings if f.kind in ("model", "export") and not f.cured_by)
     if beyond := next(in_model, None):
         summary = "The fault is in the model itself, so no equivalent model can avoid it."
-        book.set(fix=Fix("not fixed", summary, next_step=beyond.next_step))
+        record.set(fix=Fix("not fixed", summary, next_step=beyond.next_step))
         return
 
-    solver = Solver(problem, workshop, book, findings)
+    solver = Solver(problem, session, record, findings)
     if solver.is_right and not _needs_converting(solver, engine):
-        book.set(fix=_nothing_to_do(solver, engine))
+        record.set(fix=_nothing_to_do(solver, engine))
         return
     try:
         result = solver.solve()
@@ -52,34 +52,36 @@ def repair(
         before = measurements(solver.original.grade.outputs)
         attempts = tuple(solver.search.attempts)
         fix = dataclasses.replace(_UNFINISHED, attempts=attempts, before=before)
-        book.set(fix=fix)
+        record.set(fix=fix)
 
     may_write = allow_unverified or not engine.cannot_run
     if result is not None:
         fix = _described(fix, result, solver)
         if may_write:
-            fix = _written(fix, output, solver, result, workshop, book)
-    elif split and (found := find_split(solver, workshop, book)) is not None:
+            fix = _written(fix, output, solver, result, session, record)
+    elif split and (found := find_split(solver, session, record)) is not None:
         fix = _described_split(fix, found)
         if may_write:
-            book.step("verify the files")
+            record.step("verify the files")
             grade, files = found.write(output)
             fix = dataclasses.replace(_checked(fix, grade), path=str(output), parts=files)
     else:
-        book.set(fix=_no_remedy(fix, solver, engine, split))
+        record.set(fix=_no_remedy(fix, solver, engine, split))
         return
-    book.set(fix=_not_run(fix, engine) if engine.cannot_run else fix)
+    record.set(fix=_not_run(fix, engine) if engine.cannot_run else fix)
 
 
 def _written(
-    fix: Fix, output: Path, solver: Solver, result: Result, workshop: Workshop, book: Casebook
+    fix: Fix, output: Path, solver: Solver, result: Result, session: Session, record: Record
 ) -> Fix:
-    book.step("measure")
-    fix, exam = _measured(fix, solver, result), solver.exam
-    book.step("verify the file")
-    with staged(result.draft.graph, [c.scene.truth.facts for c in exam.checks], output) as file:
-        as_saved = prepare(read_model(file), file, workshop.scratch)
-        grade = exam.full(dataclasses.replace(result.draft, graph=as_saved))
+    record.step("measure")
+    fix, verifier = _measured(fix, solver, result), solver.verifier
+    record.step("verify the file")
+    with staged(
+        result.draft.graph, [c.trial.expected.facts for c in verifier.checks], output
+    ) as file:
+        as_saved = prepare(read_model(file), file, session.scratch)
+        grade = verifier.full(dataclasses.replace(result.draft, graph=as_saved))
         if not grade.passed:
             raise InconclusiveError(
                 f"The changed model works until it is saved as a file: {grade.objection}.",
@@ -116,7 +118,7 @@ def _no_remedy(fix: Fix, solver: Solver, engine: EngineInfo, split: bool) -> Fix
     stuck = set(solver.search.beyond)
     findings = [f for f in solver.findings if stuck & {n.name for n in f.nodes}] or solver.findings
     steps = [step for finding in findings for step in advice.at_the_source(finding, graph, engine)]
-    if not split and advice.can_split(findings, solver.exam.checks[0].scene):
+    if not split and advice.can_split(findings, solver.verifier.checks[0].trial):
         steps.append("Add --split to leave that part to ONNX Runtime.")
     steps.append("Try another version with --python, or report it: `run --bundle DIR`.")
     return dataclasses.replace(
@@ -193,12 +195,12 @@ def _described_split(fix: Fix, split: Split) -> Fix:
 
 def _measured(fix: Fix, solver: Solver, result: Result) -> Fix:
     """Back to back, so that the figures can be compared."""
-    original, exam = solver.original, solver.exam
+    original, verifier = solver.original, solver.verifier
     everything = tuple(node.name for node in result.draft.problem.graph.nodes)
     plan = (*result.draft.plan, Remedy("float32", everything))
     wide = solver.drafter.draft(plan) if fix.float32_nodes else None
     drafts = (result.draft, original.draft if original.grade.outputs else None, wide)
-    after, before, all_wide = (exam.latency(d, as_deployed=True) if d else None for d in drafts)
+    after, before, all_wide = (verifier.latency(d, as_deployed=True) if d else None for d in drafts)
     return dataclasses.replace(
         fix, latency_before=before, latency_after=after, latency_float32=all_wide
     )

@@ -1,4 +1,4 @@
-"""Finds the cheapest remedies that pass the exam.
+"""Finds the cheapest remedies that pass the verifier.
 
 Tiers are tried in order, and within a tier the fastest engine wins. A remedy can uncover another
 fault, as when a model first builds and is then wrong: that draft is diagnosed in turn. At the end,
@@ -12,8 +12,8 @@ import itertools
 import math
 from collections.abc import Iterator, Sequence
 
-from bisect_trt.diagnose.problem import Workshop
-from bisect_trt.diagnose.record import Casebook
+from bisect_trt.diagnose.problem import Session
+from bisect_trt.diagnose.record import Record
 from bisect_trt.diagnose.reduce.minimal import minimal_subset
 from bisect_trt.diagnose.steps import diagnose
 from bisect_trt.experiment import Status
@@ -22,7 +22,7 @@ from bisect_trt.fix.draft import Draft, Drafter
 from bisect_trt.fix.refusals import REFUSED, RefusalSearch
 from bisect_trt.fix.remedy import Plan, Remedy, show_plan
 from bisect_trt.fix.suggest import remedies_for
-from bisect_trt.fix.verifier import Exam, Grade, Result
+from bisect_trt.fix.verifier import Grade, Result, Verifier
 
 _STAGES = (Status.PARSE_ERROR, Status.BUILD_ERROR, Status.START_ERROR, Status.RUN_ERROR)
 _MOST_DIAGNOSES = 4
@@ -33,20 +33,25 @@ _NOTICEABLY = 1.1  # Latencies closer than this are equal, and the earlier remed
 
 class Search:
     def __init__(
-        self, drafter: Drafter, exam: Exam, workshop: Workshop, book: Casebook, forced: set[str]
+        self,
+        drafter: Drafter,
+        verifier: Verifier,
+        session: Session,
+        record: Record,
+        forced: set[str],
     ) -> None:
         """`forced` names the nodes that range analysis keeps in FP32."""
         self.attempts: list[Attempt] = []
         self._drafter = drafter
-        self._exam = exam
-        self._workshop = workshop
-        self._book = book
+        self._verifier = verifier
+        self._session = session
+        self._record = record
         self._forced = forced
         self._tried: set[Plan] = set()
         self._failed: set[Plan] = set()
         self._diagnoses = 0
         self._refusals_diagnosed = 0
-        self._refusals = RefusalSearch(drafter, exam, self._refusals_in, self._record)
+        self._refusals = RefusalSearch(drafter, verifier, self._refusals_in, self._attempted)
 
     @property
     def beyond(self) -> tuple[str, ...]:
@@ -54,11 +59,11 @@ class Search:
         return self._refusals.beyond
 
     def run(self, original: Result, findings: Sequence[Finding]) -> Result | None:
-        baseline = self._exam.latency(original.draft) if original.grade.outputs else None
+        baseline = self._verifier.latency(original.draft) if original.grade.outputs else None
         result = self._from(original, findings, baseline or 0.0)
         if result is None:
             return None
-        self._book.step("trim")
+        self._record.step("trim")
         return self._with_fewest_float32(self._without_needless(result, len(findings)))
 
     def converted_only(self) -> Result | None:
@@ -67,7 +72,7 @@ class Search:
 
     def _from(self, base: Result, findings: Sequence[Finding], baseline: float) -> Result | None:
         self._drafter.learn(findings)
-        self._exam.expect([finding.rate for finding in findings if finding.rate])
+        self._verifier.expect([finding.rate for finding in findings if finding.rate])
         # A failure that a mark hides lies in fusion, where a barrier changes less.
         if base.grade.status in REFUSED and not all(f.hidden_by for f in findings):
             if all(finding.nodes and not finding.cured_by for finding in findings):
@@ -75,7 +80,7 @@ class Search:
                     return result
         failures: list[Result] = []
         for drafts in self._tiers(base.draft, findings):
-            self._book.step("try remedies")
+            self._record.step("try remedies")
             tier: list[Result] = []
             if winner := self._best_of(drafts, baseline, tier):
                 return winner
@@ -95,9 +100,9 @@ class Search:
     def _past_refusals(
         self, base: Result, findings: Sequence[Finding], baseline: float
     ) -> Result | None:
-        self._book.step("try remedies")
+        self._record.step("try remedies")
         for built in self._refusals.drafts(base, findings):
-            failed = [] if built.grade.passed else [self._record(built.draft, built.grade)]
+            failed = [] if built.grade.passed else [self._attempted(built.draft, built.grade)]
             if not failed and (result := self._verified(built.draft, 0.0, failed)):
                 return result
             if result := self._deeper(failed, findings, baseline, advanced=bool(findings)):
@@ -108,30 +113,30 @@ class Search:
         self._refusals_diagnosed += 1
         if self._refusals_diagnosed > _MOST_REFUSALS_DIAGNOSED:
             return ()
-        findings = self._diagnosed(result, self._book.aside()).findings
+        findings = self._diagnosed(result, self._record.aside()).findings
         self._drafter.learn(findings)
         return findings
 
-    def _diagnosed(self, result: Result, aside: Casebook) -> Findings:
+    def _diagnosed(self, result: Result, aside: Record) -> Findings:
         """On the input that it failed on."""
         assert result.grade.check is not None
-        samples = [result.grade.check.trial.sample]
+        samples = [result.grade.check.setup.sample]
         problem = dataclasses.replace(
             result.draft.problem, samples=samples, good=None, engine_file=""
         )
-        found = diagnose(problem, self._workshop, aside)
-        self._workshop.bench.budget.check_time()
+        found = diagnose(problem, self._session, aside)
+        self._session.engines.budget.check_time()
         return found
 
     def _tiers(self, base: Draft, findings: Sequence[Finding]) -> Iterator[list[Draft]]:
         """Each draft has one remedy for every finding: its next, or else its last."""
-        engine, scene = self._workshop.bench.engine.info, self._exam.checks[0].scene
+        engine, trial = self._session.engines.engine.info, self._verifier.checks[0].trial
         faults: list[Finding | None] = list(findings)
         if not findings or (self._forced and not base.plan):
             faults = [*(f for f in findings if f.cause not in ("overflow", "clamped constant"))]
             faults.append(next((f for f in findings if f not in faults), None))
         problem = self._drafter.problem(base.plan) or base.problem
-        each = [remedies_for(f, problem, scene, self._forced, engine) for f in faults]
+        each = [remedies_for(f, problem, trial, self._forced, engine) for f in faults]
         latest: dict[int, Remedy] = {}
         for tier in itertools.zip_longest(*each, fillvalue=()):
             usable = [[r for r in options if self._applies(base, r)] for options in tier]
@@ -153,12 +158,12 @@ class Search:
         promising: list[tuple[float, Draft]] = []
         for position, draft in enumerate(drafts):
             for later in drafts[position + 1 :]:
-                self._exam.foresee(later)
-            grade = self._exam.first(draft)
+                self._verifier.prefetch(later)
+            grade = self._verifier.first(draft)
             if not grade.passed:
-                failed.append(self._record(draft, grade))
+                failed.append(self._attempted(draft, grade))
                 continue
-            latency = (self._exam.latency(draft) if grade.outputs else None) or 0.0
+            latency = (self._verifier.latency(draft) if grade.outputs else None) or 0.0
             if latency > _NOTICEABLY * baseline:
                 promising.append((latency, draft))
             elif (result := self._verified(draft, latency, failed)) is not None:
@@ -174,13 +179,13 @@ class Search:
         return None
 
     def _verified(self, draft: Draft, latency: float, failed: list[Result]) -> Result | None:
-        self._book.step("verify")
-        result = self._record(draft, self._exam.full(draft), latency or None)
+        self._record.step("verify")
+        result = self._attempted(draft, self._verifier.full(draft), latency or None)
         if not result.grade.passed:
             failed.append(result)
         return result if result.grade.passed else None
 
-    def _record(self, draft: Draft, grade: Grade, latency: float | None = None) -> Result:
+    def _attempted(self, draft: Draft, grade: Grade, latency: float | None = None) -> Result:
         if not grade.passed:
             self._failed.add(draft.plan)
         passed = "works" if grade.status is Status.RAN else "builds"
@@ -198,17 +203,17 @@ class Search:
             return None
         self._diagnoses += 1
         base = min(failures, key=_error)
-        aside = self._book.aside()
+        aside = self._record.aside()
         found = self._diagnosed(base, aside)
         known = [_fault(finding) for finding in before]
         if found.findings and all(_fault(finding) in known for finding in found.findings):
             return None
-        for case in aside.cases if advanced else ():
-            if _fault(case.finding) not in known:
+        for fault in aside.faults if advanced else ():
+            if _fault(fault.finding) not in known:
                 remark = f"Seen in the changed model: {show_plan(base.draft.plan)}."
-                number = self._book.add(case, found.verdict)
-                self._book.amend(number, remarks=(remark, *case.finding.remarks))
-                self._book.conclude()
+                number = self._record.add(fault, found.verdict)
+                self._record.amend(number, remarks=(remark, *fault.finding.remarks))
+                self._record.conclude()
         return self._from(base, found.findings, baseline)
 
     def _without_needless(self, result: Result, faults: int) -> Result:
@@ -236,7 +241,7 @@ class Search:
         def holds(kept: list[str]) -> bool:
             affordable = next(builds) < _MOST_TRIMMING_BUILDS
             draft = self._drafter.draft(with_only(kept)) if affordable else None
-            return draft is not None and self._exam.full(draft).passed
+            return draft is not None and self._verifier.full(draft).passed
 
         if len(optional) < 2:
             return result
@@ -246,9 +251,9 @@ class Search:
         if plan == before.draft.plan or plan in self._failed:
             return None
         draft = self._drafter.draft(plan)
-        if draft is None or not (grade := self._exam.full(draft)).passed:
+        if draft is None or not (grade := self._verifier.full(draft)).passed:
             return None
-        return self._record(draft, grade)
+        return self._attempted(draft, grade)
 
 
 def _may_be_mended(result: Result, base: Result) -> bool:

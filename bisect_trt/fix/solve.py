@@ -1,4 +1,4 @@
-"""From a diagnosed problem to the draft that passes the exam, if there is one."""
+"""From a diagnosed problem to the draft that passes the verifier, if there is one."""
 
 from __future__ import annotations
 
@@ -6,40 +6,40 @@ from collections.abc import Sequence
 
 from bisect_trt.diagnose.classify.overflows import forced_by_range
 from bisect_trt.diagnose.explain.describe import listing
-from bisect_trt.diagnose.problem import Problem, Workshop
-from bisect_trt.diagnose.record import Casebook
-from bisect_trt.diagnose.reproduce.whole_model import Stage
+from bisect_trt.diagnose.problem import Problem, Session
+from bisect_trt.diagnose.record import Record
+from bisect_trt.diagnose.reproduce.whole_model import WholeModel
 from bisect_trt.errors import InconclusiveError
 from bisect_trt.findings import Finding
 from bisect_trt.fix.draft import Drafter
 from bisect_trt.fix.search import Search
-from bisect_trt.fix.verifier import Exam, Result
+from bisect_trt.fix.verifier import Result, Verifier
 
 
 class Solver:
     """Making one grades the model as it is."""
 
     def __init__(
-        self, problem: Problem, workshop: Workshop, book: Casebook, findings: Sequence[Finding]
+        self, problem: Problem, session: Session, record: Record, findings: Sequence[Finding]
     ) -> None:
-        book.step("check the original")
+        record.step("check the original")
         self.problem = problem
         self.findings = findings
-        stage = book.stage or Stage(workshop.lab(problem.graph, book), problem)
-        self.exam = exam = Exam(stage, workshop, book)
-        truth = exam.checks[0].scene.truth
-        _check_verifiable(problem, list(truth.survey.gaps))
-        self.drafter = Drafter(problem, workshop, truth.facts)
-        exam.expect([finding.rate for finding in findings if finding.rate])
-        self.original = Result(*exam.begin())
+        model = record.model or WholeModel(session.context(problem.graph, record), problem)
+        self.verifier = verifier = Verifier(model, session, record)
+        expected = verifier.checks[0].trial.expected
+        _check_verifiable(problem, list(expected.survey.gaps))
+        self.drafter = Drafter(problem, session, expected.facts)
+        verifier.expect([finding.rate for finding in findings if finding.rate])
+        self.original = Result(*verifier.begin())
         forced: set[str] = set()
-        if truth.low_precision:
-            book.step("ranges")
-            nodes = forced_by_range([check.scene for check in exam.checks])
+        if expected.low_precision:
+            record.step("ranges")
+            nodes = forced_by_range([check.trial for check in verifier.checks])
             forced = {problem.graph.nodes[index].name for index in nodes}
         named = any(finding.nodes for finding in findings)
         self.is_right = self.original.grade.passed and not forced and not named
-        self.search = Search(self.drafter, exam, workshop, book, forced)
+        self.search = Search(self.drafter, verifier, session, record, forced)
 
     def solve(self) -> Result | None:
         if self.is_right:

@@ -15,8 +15,8 @@ from pathlib import Path
 import numpy as np
 
 from bisect_trt.diagnose.explain.describe import listing
-from bisect_trt.diagnose.problem import Problem, Workshop
-from bisect_trt.diagnose.record import Casebook
+from bisect_trt.diagnose.problem import Problem, Session
+from bisect_trt.diagnose.record import Record
 from bisect_trt.diagnose.steps import diagnose
 from bisect_trt.errors import InconclusiveError
 from bisect_trt.experiment import Experiment, Outcome, Profile, Span, Status
@@ -74,7 +74,7 @@ def chain(infer, providers=("CPUExecutionProvider",)):
 @dataclass(frozen=True, eq=False)
 class Split:
     whole: Solver
-    workshop: Workshop
+    session: Session
     parts: Parts
     avoided: tuple[str, ...]
     solver: Solver  # Of the middle part.
@@ -90,12 +90,12 @@ class Split:
 
     def grade(self, before: Graph | None, draft: Draft, after: Graph | None) -> Grade:
         """The three in a row, against the whole original."""
-        exam, engine = self.whole.exam, self.workshop.bench.oracle(draft.graph)
+        verifier, engine = self.whole.verifier, self.session.engines.oracle(draft.graph)
 
         def on_reference(graph: Graph | None, values: dict[str, np.ndarray]) -> None:
             if graph is not None:
                 given = Experiment(frozenset(), (), values)
-                values.update(exam.equivalence.evaluate(graph, given, Question()).tensors)
+                values.update(verifier.equivalence.evaluate(graph, given, Question()).tensors)
 
         def chained(experiment: Experiment) -> Outcome:
             values = dict(experiment.feeds)
@@ -123,20 +123,20 @@ class Split:
                 return Outcome(Status.RUN_ERROR)
             return Outcome(Status.RAN, {name: values[name] for name in experiment.outputs})
 
-        grade = exam.through(chained)
-        built_only = self.workshop.bench.engine.info.cannot_run
+        grade = verifier.through(chained)
+        built_only = self.session.engines.engine.info.cannot_run
         return dataclasses.replace(grade, status=Status.BUILT) if built_only else grade
 
     def write(self, output: Path) -> tuple[Grade, tuple[str, ...]]:
         """Gives the grade of the very files, and the paths of those beside `output`."""
         first, last, script = split_paths(output)
         parts, draft = self.parts, self.result.draft
-        surveys = [check.scene.truth.facts for check in self.whole.exam.checks]
+        surveys = [check.trial.expected.facts for check in self.whole.verifier.checks]
         with contextlib.ExitStack() as stack:
 
             def saved(graph: Graph, path: Path) -> Graph:
                 file = stack.enter_context(staged(graph, surveys, path))
-                return prepare(read_model(file), file, self.workshop.scratch)
+                return prepare(read_model(file), file, self.session.scratch)
 
             middle = dataclasses.replace(draft, graph=saved(draft.graph, output))
             before = parts.before and saved(parts.before, first)
@@ -157,24 +157,24 @@ class Split:
         return grade, tuple(str(path) for path, content in written if content)
 
 
-def find_split(whole: Solver, workshop: Workshop, book: Casebook) -> Split | None:
-    graph, survey = whole.problem.graph, whole.exam.checks[0].scene.truth.survey
+def find_split(whole: Solver, session: Session, record: Record) -> Split | None:
+    graph, survey = whole.problem.graph, whole.verifier.checks[0].trial.expected.survey
     solver, avoided = whole, set[int]()
     for _ in range(_MOST_CUTS):
         named = (name for finding in solver.findings for name in names_in(finding))
         more = _holding(graph, solver.search.beyond) - avoided or _holding(graph, named) - avoided
         avoided |= more
-        book.step("split")
+        record.step("split")
         if not more or (parts := partition(graph, avoided, survey.facts)) is None:
             return None
         left = (node for part in (parts.before, parts.after) if part for node in part.nodes)
         if any(node.name in survey.substituted for node in left):
             return None  # ONNX Runtime has no kernel for it either.
-        problem, aside = _problem_of(parts.middle, whole), book.aside()
-        solver = Solver(problem, workshop, aside, diagnose(problem, workshop, aside).findings)
+        problem, aside = _problem_of(parts.middle, whole), record.aside()
+        solver = Solver(problem, session, aside, diagnose(problem, session, aside).findings)
         if (result := solver.solve()) is not None:
             names = tuple(graph.nodes[index].name for index in sorted(avoided))
-            split = Split(whole, workshop, parts, names, solver, result)
+            split = Split(whole, session, parts, names, solver, result)
             return split if split.grade(parts.before, result.draft, parts.after).passed else None
     return None
 
@@ -190,15 +190,15 @@ def _holding(graph: Graph, names: Iterable[str]) -> set[int]:
 
 def _problem_of(part: Graph, whole: Solver) -> Problem:
     """Its samples and profiles are what the whole model's become at the cut."""
-    checks = [check for check in whole.exam.checks if check.given] or whole.exam.checks[:1]
+    checks = [check for check in whole.verifier.checks if check.given] or whole.verifier.checks[:1]
     samples = []
     for check in checks:
-        values = {**check.scene.truth.values(part.inputs), **check.scene.experiment.feeds}
+        values = {**check.trial.expected.values(part.inputs), **check.trial.experiment.feeds}
         feeds = {name: _as_fed(part, name, values[name]) for name in part.inputs}
-        samples.append(Sample(check.trial.sample.label, feeds))
+        samples.append(Sample(check.setup.sample.label, feeds))
 
     feeds = dict(samples[0].feeds)
-    spans = {name: checks[0].scene.spans.of(name, value) or [None] for name, value in feeds.items()}
+    spans = {name: checks[0].trial.spans.of(name, value) or [None] for name, value in feeds.items()}
 
     def profile(position: int) -> Profile:
         free = (name for name in feeds if fixed_shape(part.inputs[name].type) is None)

@@ -18,7 +18,7 @@ from bisect_trt.fix.remedy import Remedy
 from bisect_trt.fix.rewrites import registry
 from bisect_trt.graph.annotations import annotated
 from bisect_trt.graph.index import Graph, all_nodes
-from bisect_trt.trial.trial import Scene
+from bisect_trt.trial.trial import Trial
 
 Tiers = list[list[Remedy]]
 _MOST_BARRIER_PLACES = 4
@@ -26,21 +26,21 @@ _OPTIMIZATION_LEVELS = (2, 0)
 
 
 def remedies_for(
-    finding: Finding | None, problem: Problem, scene: Scene, forced: set[str], engine: EngineInfo
+    finding: Finding | None, problem: Problem, trial: Trial, forced: set[str], engine: EngineInfo
 ) -> Tiers:
-    """`scene` is the original on a failing input. None stands for a fault that has no node."""
+    """`trial` is the original on a failing input. None stands for a fault that has no node."""
     if finding is not None and finding.cured_by:
         plain = dataclasses.replace(finding, cured_by=())
-        later = remedies_for(plain, problem, scene, forced, engine) if finding.nodes else []
-        return [*([remedy] for remedy in _saved_again(finding, problem.graph, scene)), *later]
+        later = remedies_for(plain, problem, trial, forced, engine) if finding.nodes else []
+        return [*([remedy] for remedy in _saved_again(finding, problem.graph, trial)), *later]
     if finding is not None and finding.kind in ("model", "export"):
         return []
     if finding is not None and finding.cause == "saturation":
         return []
-    graph, low = problem.graph, scene.truth.low_precision
+    graph, low = problem.graph, trial.expected.low_precision
     named = [node.name for node in finding.nodes] if finding else []
     if low and (finding is None or finding.kind == "precision"):
-        ladder = _float32_ladder(scene, named, forced)
+        ladder = _float32_ladder(trial, named, forced)
         return [[remedy] for remedy in ladder] + ([] if finding else [_settings(problem, engine)])
     if finding is None:
         return [_settings(problem, engine)]
@@ -55,7 +55,7 @@ def remedies_for(
         barriers(others) + _rewrites(graph, _lookalikes(graph, named)) + wide,
         changes_of(graph, names_in(finding)),
         [Remedy("output", tuple(names)) for names in (hiders, others) if names],
-        _settings(problem, engine) + _other_profile(finding, problem, scene),
+        _settings(problem, engine) + _other_profile(finding, problem, trial),
         _smaller_profile(finding, problem),
     ]
 
@@ -83,10 +83,10 @@ def changes_of(graph: Graph, names: Sequence[str]) -> list[Remedy]:
     return of(tuple(names)) + of(holders)
 
 
-def _saved_again(finding: Finding, graph: Graph, scene: Scene) -> list[Remedy]:
+def _saved_again(finding: Finding, graph: Graph, trial: Trial) -> list[Remedy]:
     """Every stale annotation goes, since one that is harmless today need not stay so."""
     changes = {change.kind: change for change in finding.cured_by}
-    if stale := tuple(stale_in(scene)):
+    if stale := tuple(stale_in(trial)):
         changes["stale annotations"] = FileChange("stale annotations", stale)
 
     def remedy() -> Remedy:
@@ -100,11 +100,11 @@ def _saved_again(finding: Finding, graph: Graph, scene: Scene) -> list[Remedy]:
     return [fewest, remedy()]
 
 
-def _float32_ladder(scene: Scene, named: Sequence[str], forced: set[str]) -> list[Remedy]:
-    graph = scene.graph
+def _float32_ladder(trial: Trial, named: Sequence[str], forced: set[str]) -> list[Remedy]:
+    graph = trial.graph
     seeds = {graph.index[name] for name in named if name in graph.index}
     if not forced.issuperset(named):
-        seeds |= float32.around(scene, seeds)
+        seeds |= float32.around(trial, seeds)
     seeds |= {graph.index[name] for name in forced}
     rungs = (tuple(graph.nodes[i].name for i in sorted(r)) for r in float32.ladder(graph, seeds))
     return [Remedy("float32", names, needed=frozenset(forced)) for names in dict.fromkeys(rungs)]
@@ -153,11 +153,11 @@ def _settings(problem: Problem, engine: EngineInfo) -> list[Remedy]:
     return remedies
 
 
-def _other_profile(finding: Finding, problem: Problem, scene: Scene) -> list[Remedy]:
+def _other_profile(finding: Finding, problem: Problem, trial: Trial) -> list[Remedy]:
     """Only a wider one, which takes every shape that the user's does."""
     if not (finding.shapes and finding.shapes.profile_matters) or len(problem.profiles) != 1:
         return []
-    wide = other_profile(problem.graph, problem.profiles[0], scene.experiment.feeds)
+    wide = other_profile(problem.graph, problem.profiles[0], trial.experiment.feeds)
     return [Remedy("profile", how="for a range of batch sizes", profiles=(wide,))] if wide else []
 
 

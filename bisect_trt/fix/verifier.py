@@ -10,12 +10,12 @@ from dataclasses import dataclass, field
 from bisect_trt.diagnose.classify.agreement import NOTABLE_ERROR
 from bisect_trt.diagnose.classify.number_formats import ruined
 from bisect_trt.diagnose.explain.describe import listing
-from bisect_trt.diagnose.problem import Workshop
-from bisect_trt.diagnose.record import Casebook
+from bisect_trt.diagnose.problem import Session
+from bisect_trt.diagnose.record import Record
 from bisect_trt.diagnose.reproduce.interface import interface_of
 from bisect_trt.diagnose.reproduce.invented import dropped, leave_profile
-from bisect_trt.diagnose.reproduce.observe import Trial, scene_of, trials
-from bisect_trt.diagnose.reproduce.whole_model import Stage, holds
+from bisect_trt.diagnose.reproduce.observe import Setup, setups, trial_of
+from bisect_trt.diagnose.reproduce.whole_model import WholeModel, holds
 from bisect_trt.errors import InconclusiveError, first_line
 from bisect_trt.experiment import Experiment, Oracle, Outcome, Status
 from bisect_trt.findings import Rate
@@ -27,7 +27,7 @@ from bisect_trt.numerics.compare import Comparison
 from bisect_trt.numerics.evaluation import Question
 from bisect_trt.report.text import number
 from bisect_trt.trial import repeats as flaky
-from bisect_trt.trial.trial import Scene
+from bisect_trt.trial.trial import Trial
 
 _PERTURBATIONS = 2
 _NOT_THE_DRAFTS_FAULT = (Status.OUT_OF_MEMORY, Status.HARNESS_ERROR)
@@ -35,8 +35,8 @@ _NOT_THE_DRAFTS_FAULT = (Status.OUT_OF_MEMORY, Status.HARNESS_ERROR)
 
 @dataclass(frozen=True, eq=False)
 class Check:
-    trial: Trial
-    scene: Scene  # Of the original model.
+    setup: Setup
+    trial: Trial  # Of the original model.
     given: bool  # The user's own sample, which no profile may leave out.
 
 
@@ -60,17 +60,17 @@ class Result:
     grade: Grade
 
 
-class Exam:
+class Verifier:
     """Where the engine can only build, the reference stands in for it, and a grade is BUILT."""
 
-    def __init__(self, stage: Stage, workshop: Workshop, book: Casebook) -> None:
-        self._stage = stage
-        self._bench = workshop.bench
-        self.equivalence = Equivalence(workshop)
+    def __init__(self, model: WholeModel, session: Session, record: Record) -> None:
+        self._model = model
+        self._engines = session.engines
+        self.equivalence = Equivalence(session)
         self._oracles: dict[Draft, Oracle] = {}
         self._ruined: set[str] = set()  # Outputs that rounding alone ruins in the original.
         self._repeats = {"run": 1, "build": 1}
-        self._book = book
+        self._record = record
         self.checks = self._checks()
 
     def expect(self, rates: Sequence[Rate]) -> None:
@@ -82,33 +82,33 @@ class Exam:
 
     def begin(self) -> tuple[Draft, Grade]:
         """Grades the model as it is, and adds inputs near the one that it fails on."""
-        problem = self._stage.problem
+        problem = self._model.problem
         original = Draft((), problem, problem.graph, problem.config)
-        self._oracles[original] = self._stage.lab.oracle
+        self._oracles[original] = self._model.context.oracle
         grade = self.full(original)
         if grade.check and grade.status not in (Status.RAN, Status.BUILT):
-            trial, outcome = grade.check.trial, grade.check.scene.attempt()
-            if leave_profile(self._stage, trial.sample, trial.profile, outcome, self._book):
+            setup, outcome = grade.check.setup, grade.check.trial.attempt()
+            if leave_profile(self._model, setup.sample, setup.profile, outcome, self._record):
                 self.checks = self._checks()
                 return self.begin()
-        if self._stage.problem.judge is None and self.checks[0].scene.truth.low_precision:
+        if self._model.problem.judge is None and self.checks[0].trial.expected.low_precision:
             self._ruined = set(ruined(grade.outputs))
         if self._ruined and grade.passed:
             grade = self.full(original)
-        near, slots = self.checks[0].trial, interface_of(self._stage.lab.graph).inputs
+        near, slots = self.checks[0].setup, interface_of(self._model.context.graph).inputs
         for seed in range(_PERTURBATIONS):
             if feeds := perturbed(near.sample.feeds, slots, seed):
                 sample = Sample(f"{near.sample.label} perturbed ({seed + 1})", feeds)
-                if refusal := self._stage.refusal(feeds):
-                    self._book.note(dropped(sample, refusal))
+                if refusal := self._model.refusal(feeds):
+                    self._record.note(dropped(sample, refusal))
                     continue
-                trial = dataclasses.replace(near, sample=sample, origin=near.sample)
-                self.checks.append(Check(trial, scene_of(self._stage, trial), given=False))
+                setup = dataclasses.replace(near, sample=sample, origin=near.sample)
+                self.checks.append(Check(setup, trial_of(self._model, setup), given=False))
         return original, grade
 
-    def foresee(self, draft: Draft) -> None:
-        lab = dataclasses.replace(self._stage.lab, oracle=self._oracle(draft))
-        lab.foresee(lambda: self._experiment(draft, self.checks[0]))
+    def prefetch(self, draft: Draft) -> None:
+        context = dataclasses.replace(self._model.context, oracle=self._oracle(draft))
+        context.prefetch(lambda: self._experiment(draft, self.checks[0]))
 
     def first(self, draft: Draft) -> Grade:
         """Only the check that failed last, which is the likeliest to fail again."""
@@ -122,28 +122,28 @@ class Exam:
 
     def likeness(self, draft: Draft) -> Likeness:
         """A closer look than an engine's rounding allows, on the first check."""
-        return self.equivalence(draft.problem.graph, self.checks[0].scene)
+        return self.equivalence(draft.problem.graph, self.checks[0].trial)
 
     def through(self, oracle: Oracle) -> Grade:
         """Grades anything that answers for the whole original model."""
-        problem = self._stage.problem
+        problem = self._model.problem
         draft = Draft((), problem, problem.graph, problem.config)
         self._oracles[draft] = oracle
         return self.full(draft)
 
     def latency(self, draft: Draft, as_deployed: bool = False) -> float | None:
         """`as_deployed` is at the profile's opt, with the kernels that the engine settles on."""
-        specialized = [check for check in self.checks if check.trial.specialized and as_deployed]
+        specialized = [check for check in self.checks if check.setup.specialized and as_deployed]
         experiment = self._experiment(draft, (specialized or self.checks)[0])
-        if experiment is None or self._bench.engine.info.cannot_run:
+        if experiment is None or self._engines.engine.info.cannot_run:
             return None
         return self._oracle(draft)(dataclasses.replace(experiment, timed=True)).latency
 
     def _checks(self) -> list[Check]:
         return [
-            Check(trial, scene_of(self._stage, trial), trial.origin is None)
-            for trial in trials(self._stage, self._book)
-            if trial.origin is None or not self._stage.refusal(trial.sample.feeds)
+            Check(setup, trial_of(self._model, setup), setup.origin is None)
+            for setup in setups(self._model, self._record)
+            if setup.origin is None or not self._model.refusal(setup.sample.feeds)
         ]
 
     def _grade(self, draft: Draft, checks: Sequence[Check]) -> Grade:
@@ -153,25 +153,25 @@ class Exam:
             experiment = self._experiment(draft, check)
             if experiment is None and not check.given:
                 continue
-            self._stage.lab.saw("")
+            self._model.context.saw("")
             grade = self._sit(draft, check, experiment)
-            self._stage.lab.saw(grade.objection or "right" * (grade.status is Status.RAN))
+            self._model.context.saw(grade.objection or "right" * (grade.status is Status.RAN))
             if not grade.passed:
                 self.checks.insert(0, self.checks.pop(self.checks.index(check)))
                 return dataclasses.replace(grade, check=check)
             if grade.outputs:
                 status = grade.status
-                covers.append(check.trial.sample.label)
+                covers.append(check.setup.sample.label)
             for name, found in grade.outputs.items():
                 worst[name] = max(worst.get(name, found), found, key=lambda each: each.error)
         return Grade(status, outputs=worst, covers=tuple(covers))
 
     def _sit(self, draft: Draft, check: Check, experiment: Experiment | None) -> Grade:
         if experiment is None:
-            return Grade(Status.BUILT, f"its profile leaves out {check.trial.sample.label}")
-        scene = check.scene
-        with scene.truth.meanwhile():
-            outcomes = list(self._distinct_outcomes(draft, scene, experiment))
+            return Grade(Status.BUILT, f"its profile leaves out {check.setup.sample.label}")
+        trial = check.trial
+        with trial.expected.meanwhile():
+            outcomes = list(self._distinct_outcomes(draft, trial, experiment))
         first, last = outcomes[0], outcomes[-1]
         if last.status in _NOT_THE_DRAFTS_FAULT:
             raise InconclusiveError(f"The engine gave no answer: {first_line(last.message)}.")
@@ -180,13 +180,13 @@ class Exam:
         if last.status is Status.BUILT:
             return self._on_the_reference(draft, check)
 
-        if self._bench.engine.info.repeatable_builds:
-            for other, name in itertools.product(outcomes[1:], scene.outputs):
-                apart = scene.truth.between(name, first.tensors[name], other.tensors[name])
+        if self._engines.engine.info.repeatable_builds:
+            for other, name in itertools.product(outcomes[1:], trial.outputs):
+                apart = trial.expected.between(name, first.tensors[name], other.tensors[name])
                 if apart.wrong:
                     objection = f"{name} differs from run to run, by {number(apart.error)}"
-                    right = scene.truth.values([name]).get(name, first.tensors[name])
-                    error = scene.truth.between(name, right, other.tensors[name])
+                    right = trial.expected.values([name]).get(name, first.tensors[name])
+                    error = trial.expected.between(name, right, other.tensors[name])
                     return Grade(last.status, objection, outputs={name: error})
         for outcome in outcomes:
             grade = self._judge(check, outcome)
@@ -196,36 +196,36 @@ class Exam:
 
     def _on_the_reference(self, draft: Draft, check: Check) -> Grade:
         """With every node held to its own type, so that an overflow shows."""
-        if draft.graph is check.scene.graph:
+        if draft.graph is check.trial.graph:
             return Grade(Status.BUILT)
-        if objection := self.equivalence(draft.problem.graph, check.scene).objection:
+        if objection := self.equivalence(draft.problem.graph, check.trial).objection:
             return Grade(Status.BUILT, objection)
-        held = self.equivalence.evaluate(draft.graph, check.scene.experiment, Question(narrow=True))
+        held = self.equivalence.evaluate(draft.graph, check.trial.experiment, Question(narrow=True))
         if held.gaps:
             return Grade(Status.BUILT, f"the reference cannot run {listing(held.gaps)}")
         grade = self._judge(check, Outcome(Status.RAN, held.tensors))
         return dataclasses.replace(grade, status=Status.BUILT)
 
     def _distinct_outcomes(
-        self, draft: Draft, scene: Scene, experiment: Experiment
+        self, draft: Draft, trial: Trial, experiment: Experiment
     ) -> Iterator[Outcome]:
         oracle = self._oracle(draft)
         first = oracle(experiment)
         yield first
         if first.status is not Status.RAN:
             return
-        runs = max(self._repeats["run"], flaky.runs_to_agree(scene, first))
+        runs = max(self._repeats["run"], flaky.runs_to_agree(trial, first))
         for build, run in itertools.product(range(self._repeats["build"]), range(runs)):
-            again = oracle(dataclasses.replace(experiment, build_trial=build, run_trial=run))
+            again = oracle(dataclasses.replace(experiment, build_repeat=build, run_repeat=run))
             if again.failed or not flaky.same_outcome(first, again):
                 yield again
             if again.failed:
                 return
 
     def _judge(self, check: Check, outcome: Outcome) -> Grade:
-        scene, judge = check.scene, self._stage.problem.judge
-        found = scene.sighting(outcome).comparisons
-        expected = scene.truth.values(found)
+        trial, judge = check.trial, self._model.problem.judge
+        found = trial.judge(outcome).comparisons
+        expected = trial.expected.values(found)
 
         def good(name: str) -> bool:
             if judge is not None:
@@ -245,7 +245,7 @@ class Exam:
 
     def _experiment(self, draft: Draft, check: Check) -> Experiment | None:
         """None if the draft's profiles do not hold the check's shapes."""
-        profiles, base = draft.problem.profiles, check.scene.experiment
+        profiles, base = draft.problem.profiles, check.trial.experiment
         order = sorted(range(len(profiles)), key=lambda index: index != base.profile)
         holding = [index for index in order if holds(profiles[index], base.feeds)]
         if profiles and not holding:
@@ -261,5 +261,5 @@ class Exam:
 
     def _oracle(self, draft: Draft) -> Oracle:
         if draft not in self._oracles:
-            self._oracles[draft] = self._bench.oracle(draft.graph)
+            self._oracles[draft] = self._engines.oracle(draft.graph)
         return self._oracles[draft]

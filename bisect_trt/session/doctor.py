@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from bisect_trt.diagnose.record import Casebook
+from bisect_trt.diagnose.record import Record
 from bisect_trt.diagnose.reproduce.canary import check_engine_works
 from bisect_trt.engines.budget import Budget
 from bisect_trt.engines.discovery import INSTALL_TENSORRT, packages_of, tensorrt_flavours
@@ -71,9 +71,9 @@ def _try(subject: str, candidate: str, python: str, reference: str = "cpu") -> C
             Path(), candidate=candidate, reference=reference, workers=1, no_journal=True
         )
         with equip(request, budget) as equipment:
-            workshop = equipment.workshop(python)
-            status = check_engine_works(workshop, None, Casebook(budget))
-            version = workshop.bench.engine.info.version
+            session = equipment.session(python)
+            status = check_engine_works(session, None, Record(budget))
+            version = session.engines.engine.info.version
             providers = ", ".join(equipment.reference.describe()["providers"])
     except BisectError as error:
         if optional:

@@ -9,8 +9,8 @@ from pathlib import Path
 
 from bisect_trt.diagnose.explain.describe import listing
 from bisect_trt.diagnose.explain.pictures import illustrate
-from bisect_trt.diagnose.problem import NOTHING_GIVEN, Given, Problem, Workshop
-from bisect_trt.diagnose.record import Casebook
+from bisect_trt.diagnose.problem import NOTHING_GIVEN, Given, Problem, Session
+from bisect_trt.diagnose.record import Record
 from bisect_trt.engines.budget import Budget
 from bisect_trt.engines.keys import file_digest
 from bisect_trt.errors import BisectError, InconclusiveError
@@ -21,13 +21,13 @@ from bisect_trt.session.load import read_problem
 from bisect_trt.session.start import Equipment, equip, unsupported_settings
 from bisect_trt.session.versions import diagnose_under_each
 
-Afterwards = Callable[[Problem, Workshop, Casebook], None]
+Afterwards = Callable[[Problem, Session, Record], None]
 
 
 def investigate(
     request: Request,
     budget: Budget,
-    book: Casebook,
+    record: Record,
     log: Path | None = None,
     afterwards: Afterwards | None = None,
     saved: Findings | None = None,
@@ -36,56 +36,55 @@ def investigate(
 ) -> Findings:
     """`afterwards` runs while the engines are still up. `saved` stands in for the diagnosis."""
     with equip(request, budget, log) as equipment:
-        problem, workshops = _set_up(equipment, book, given)
+        problem, sessions = _set_up(equipment, record, given)
         try:
             if saved is None:
-                workshop = diagnose_under_each(problem, workshops, equipment, book)
-                advise(problem, workshop, book)
+                session = diagnose_under_each(problem, sessions, equipment, record)
+                advise(problem, session, record)
             else:
-                workshop = next(iter(workshops.values()))
-                workshop.bench.on_build = book.built
-                book.adopt(saved)
-                book.set(environment=equipment.environment(workshop))
+                session = next(iter(sessions.values()))
+                session.engines.on_build = record.built
+                record.adopt(saved)
+                record.set(environment=equipment.environment(session))
             if afterwards is not None:
-                afterwards(problem, workshop, book)
+                afterwards(problem, session, record)
             with contextlib.suppress(InconclusiveError):  # The verdict stands without them.
-                illustrate(book, full_pictures)
+                illustrate(record, full_pictures)
         except InconclusiveError as stop:
-            book.cut_short(stop.problem, stop.next_step)
-    for journal in (each.bench.journal for each in workshops.values()):
+            record.cut_short(stop.problem, stop.next_step)
+    for journal in (each.engines.journal for each in sessions.values()):
         if journal and journal.store.trouble:
-            book.note(
+            record.note(
                 f"The journal in {journal.store.folder} is incomplete: {journal.store.trouble}."
             )
-    return book.findings()
+    return record.findings()
 
 
 def _set_up(
-    equipment: Equipment, book: Casebook, given: Given
-) -> tuple[Problem, dict[str, Workshop]]:
+    equipment: Equipment, record: Record, given: Given
+) -> tuple[Problem, dict[str, Session]]:
     request = equipment.request
     notes: list[str] = []
     try:  # The engines start while the model loads, but an error in the model is told first.
-        workshops = {
-            python: equipment.workshop(python, given.candidate)
-            for python in request.python or ("",)
+        sessions = {
+            python: equipment.session(python, given.candidate) for python in request.python or ("",)
         }
     except BisectError:
         read_problem(request, equipment.scratch, notes, given)
         raise
     problem = read_problem(request, equipment.scratch, notes, given)
-    engine = next(iter(workshops.values())).bench.engine.info
+    engine = next(iter(sessions.values())).engines.engine.info
     unhonoured = (*problem.unhonoured, *unsupported_settings(problem, engine))
     if unhonoured:
-        book.warn(f"Could not honour {listing(unhonoured, 12)}.")
+        record.warn(f"Could not honour {listing(unhonoured, 12)}.")
     if precision := problem.config.precision:
         by_flag = engine.lowers_by_flag(problem.config)
         how = "set the builder flag" if by_flag else "converted the model, all but its interface"
         notes.append(f"--{precision} {how}. The reference runs the FP32 original.")
     for note in notes:
-        book.note(note)
-    book.set(model=_identify(request.model, problem), flags=request.flags(saved=True))
-    return dataclasses.replace(problem, unhonoured=unhonoured), workshops
+        record.note(note)
+    record.set(model=_identify(request.model, problem), flags=request.flags(saved=True))
+    return dataclasses.replace(problem, unhonoured=unhonoured), sessions
 
 
 def _identify(path: Path, problem: Problem) -> dict[str, str]:

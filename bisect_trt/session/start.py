@@ -14,7 +14,7 @@ from pathlib import Path
 import onnx
 
 import bisect_trt
-from bisect_trt.diagnose.problem import Problem, Workshop
+from bisect_trt.diagnose.problem import Problem, Session
 from bisect_trt.engines.budget import DEFAULT_BUILD_TIMEOUT, Budget
 from bisect_trt.engines.candidate import WorkerEngine
 from bisect_trt.engines.capacity import workers_that_fit
@@ -22,7 +22,7 @@ from bisect_trt.engines.custom import Candidate, CustomEngine
 from bisect_trt.engines.discovery import choose_candidate
 from bisect_trt.engines.journal import DEFAULT_BYTES, Journal, default_folder
 from bisect_trt.engines.keys import digest_of
-from bisect_trt.engines.oracle import Bench
+from bisect_trt.engines.oracle import Engines
 from bisect_trt.engines.reference.remote import RemoteReference
 from bisect_trt.engines.store import Store
 from bisect_trt.errors import InputError
@@ -30,7 +30,7 @@ from bisect_trt.experiment import EngineInfo
 from bisect_trt.inputs.trtexec import parse_size
 from bisect_trt.request import Request
 from bisect_trt.scratch import scratch_folder
-from bisect_trt.trial.context import Tactics
+from bisect_trt.trial.context import SearchOptions
 
 CHANGE_RESULTS = ("NVIDIA_TF32_OVERRIDE", "LD_LIBRARY_PATH", "LD_PRELOAD")
 
@@ -44,18 +44,18 @@ class Equipment:
     reference: RemoteReference
     _stack: contextlib.ExitStack
 
-    def workshop(self, python: str | None = None, own: Candidate | None = None) -> Workshop:
+    def session(self, python: str | None = None, own: Candidate | None = None) -> Session:
         """Starts a candidate. It loads in the background until it is first used."""
         request = self.request
         python = python or sys.executable
-        tactics = Tactics(
+        options = SearchOptions(
             request.strategy == "binary", request.max_marks, rebuilds=request.rebuilds
         )
         # Nothing tells when a user's own engine has changed, so its answers are not journalled.
-        bench = Bench(CustomEngine(own), self.budget) if own else self._bench(python)
-        return Workshop(bench, self.reference.bind, self.scratch, tactics, python)
+        engines = Engines(CustomEngine(own), self.budget) if own else self._engines(python)
+        return Session(engines, self.reference.bind, self.scratch, options, python)
 
-    def _bench(self, python: str) -> Bench:
+    def _engines(self, python: str) -> Engines:
         request = self.request
         name = choose_candidate(request.candidate, python)
 
@@ -67,9 +67,9 @@ class Equipment:
         engine = start()
         journal = None if request.no_journal else self._journal(engine, python)
         spares = [start() for _ in range(_workers(request, name) - 1)]
-        bench = Bench(engine, self.budget, journal, self.scratch, spares)
-        self._stack.callback(bench.dismiss_spares)
-        return bench
+        engines = Engines(engine, self.budget, journal, self.scratch, spares)
+        self._stack.callback(engines.dismiss_spares)
+        return engines
 
     def _journal(self, engine: WorkerEngine, python: str) -> Journal:
         request = self.request
@@ -88,8 +88,8 @@ class Equipment:
         self._stack.callback(journal.close)
         return journal
 
-    def environment(self, workshop: Workshop) -> dict[str, str]:
-        engine = workshop.bench.engine.info
+    def environment(self, session: Session) -> dict[str, str]:
+        engine = session.engines.engine.info
         reference = self.reference.describe()["version"]
         described = {
             "candidate": f"{engine.name} {engine.version}".strip(),

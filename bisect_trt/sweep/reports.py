@@ -65,15 +65,15 @@ def junit(sweep: Sweep) -> bytes:
     for entry in entries:
         row, found = entry.row, entry.findings
         name = " ".join(filter(None, (row.setting(), row.python))) or "as given"
-        case = SubElement(suite, "testcase", classname=_safe(row.model), name=_safe(name))
-        case.set("time", str(found.cost.seconds if found else 0))
+        fault = SubElement(suite, "testcase", classname=_safe(row.model), name=_safe(name))
+        fault.set("time", str(found.cost.seconds if found else 0))
         if entry.verdict != "agree":
             kind = "failure" if entry.faulty else "error"
-            problem = SubElement(case, kind, type=entry.verdict, message=_safe(entry.summary))
+            problem = SubElement(fault, kind, type=entry.verdict, message=_safe(entry.summary))
             problem.text = as_text(found).translate(_NOT_IN_XML) if found else None
     if not sweep.complete:
-        case = SubElement(suite, "testcase", classname="sweep", name="ran to its end")
-        SubElement(case, "error", message="The sweep was interrupted.")
+        fault = SubElement(suite, "testcase", classname="sweep", name="ran to its end")
+        SubElement(fault, "error", message="The sweep was interrupted.")
     return tostring(root, "utf-8", xml_declaration=True)
 
 

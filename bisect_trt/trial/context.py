@@ -20,7 +20,7 @@ class Listener(Protocol):
 
 
 @dataclass(frozen=True)
-class Tactics:
+class SearchOptions:
     binary: bool = False
     max_marks: int = 256
     max_marked_bytes: int = 1 << 30
@@ -28,13 +28,13 @@ class Tactics:
 
 
 @dataclass
-class Lab:
+class Context:
     graph: Graph
     oracle: Oracle
     reference: Reference
     engine: EngineInfo
     listener: Listener
-    tactics: Tactics = Tactics()
+    options: SearchOptions = SearchOptions()
     # On a flaky engine, how many right answers in a row it takes to believe one.
     runs_to_pass: int = 1
     builds_to_pass: int = 1
@@ -45,7 +45,7 @@ class Lab:
         if tell := getattr(self.listener, "saw", None):
             tell(text)
 
-    def foresee(self, experiment: Callable[[], Experiment | None]) -> None:
-        """A hint of what may be asked next, for an oracle that has `foresee` and an idle worker."""
+    def prefetch(self, experiment: Callable[[], Experiment | None]) -> None:
+        """A hint of what may be asked next, for an oracle that has `prefetch` and an idle worker."""
         if hint := getattr(self.oracle, "foresee", None):
             hint(experiment)

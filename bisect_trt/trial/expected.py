@@ -20,7 +20,7 @@ from bisect_trt.numerics.compare import Comparison, State, compare
 from bisect_trt.numerics.envelope import Envelope
 from bisect_trt.numerics.evaluation import Evaluation, Fact, Question
 from bisect_trt.numerics.rounding import MANTISSA_BITS, convert, is_float, largest_magnitude
-from bisect_trt.trial.context import Lab
+from bisect_trt.trial.context import Context
 
 _SMALL_ELEMENTS = 1 << 24
 _FEW_ELEMENTS = 256
@@ -32,15 +32,15 @@ _BORROWED_EXCESS = 0.4
 _BORROWED_FROM_TIMES_SMALLER = 4
 
 
-class Truth:
-    def __init__(self, lab: Lab, experiment: Experiment) -> None:
-        self._lab = lab
+class Expected:
+    def __init__(self, context: Context, experiment: Experiment) -> None:
+        self._context = context
         self._experiment = experiment
         self._values: dict[str, np.ndarray] = {}
         self._envelopes: dict[str, tuple[int, Envelope]] = {}
         self._weight_peaks: dict[str, float] = {}
         self._strict: dict[frozenset[int], Mapping[str, np.ndarray]] = {}
-        self.lender: Truth | None = None  # The same model on another input.
+        self.lender: Expected | None = None  # The same model on another input.
         self._survey: Evaluation | None = None
         self._surveying, self._widening = threading.Lock(), threading.Lock()
 
@@ -49,8 +49,8 @@ class Truth:
         """One exact pass: the outputs, every tensor's facts, and what could not be computed."""
         with self._surveying:
             if self._survey is None:
-                ranges = self.low_precision or bool(self._lab.graph.quantizers)
-                self._survey = self._lab.reference(self._experiment, Question(ranges=ranges))
+                ranges = self.low_precision or bool(self._context.graph.quantizers)
+                self._survey = self._context.reference(self._experiment, Question(ranges=ranges))
                 self._values.update(self._survey.tensors)
             return self._survey
 
@@ -78,7 +78,7 @@ class Truth:
 
     @functools.cached_property
     def low_precision(self) -> bool:
-        graph, experiment = self._lab.graph, self._experiment
+        graph, experiment = self._context.graph, self._experiment
         tensors = graph.written_by(experiment.nodes)
         return bool(experiment.config.precision) or any(
             graph.element_type(name) in LOW_FLOATS for name in tensors
@@ -91,7 +91,7 @@ class Truth:
     @functools.cached_property
     def formats(self) -> dict[int, np.dtype]:
         """The nodes that compute in a 16-bit type, in order."""
-        graph = self._lab.graph
+        graph = self._context.graph
         retyped = precision.node_types(graph, self._experiment)
         elements = {
             index: retyped.get(graph.nodes[index].name)
@@ -103,7 +103,7 @@ class Truth:
 
     def peak(self, name: str) -> float:
         """The largest finite magnitude, in a model of low precision."""
-        graph = self._lab.graph
+        graph = self._context.graph
         if name not in graph.initializers:
             return self.facts[name].peak if name in self.facts else 0.0
         if name not in self._weight_peaks:
@@ -165,7 +165,7 @@ class Truth:
             wider = dataclasses.replace(
                 self._experiment, widened=self._experiment.widened | widened
             )
-            self._strict[widened] = self._lab.reference(wider, Question(narrow=True)).tensors
+            self._strict[widened] = self._context.reference(wider, Question(narrow=True)).tensors
         return self._strict[widened]
 
     def between(
@@ -182,7 +182,7 @@ class Truth:
         start_from: Mapping[str, np.ndarray] | None = None,
     ) -> Evaluation:
         """Computes just `names`, taking `start_from` in place of those tensors."""
-        graph, experiment = self._lab.graph, self._experiment
+        graph, experiment = self._context.graph, self._experiment
         outputs = tuple(names)
         given = {**experiment.feeds, **experiment.constants, **(start_from or {})}
         nodes = frozenset(graph.ancestors(outputs, stop=given))
@@ -190,15 +190,15 @@ class Truth:
         part = dataclasses.replace(
             experiment, nodes=nodes, outputs=outputs, feeds=feeds, constants={}
         )
-        return self._lab.reference(part, question)
+        return self._context.reference(part, question)
 
     def bits(self, tensor: str) -> int:
         """Of mantissa, that the candidate keeps of this tensor."""
-        element = self._lab.graph.element_type(tensor)
+        element = self._context.graph.element_type(tensor)
         own = numpy_type(element).name if element in LOW_FLOATS else ""
         lowered = {"fp16": "float16", "bf16": "bfloat16"}.get(self._experiment.config.precision, "")
         bits = [MANTISSA_BITS[name] for name in (own, lowered) if name]
-        return min(self._lab.engine.float32_bits, *bits, 23)
+        return min(self._context.engine.float32_bits, *bits, 23)
 
     def _borrowed(self, name: str) -> Envelope | None:
         """Relative noise hardly depends on the input, so one that is known or cheap can stand in.
@@ -225,13 +225,13 @@ class Truth:
     def _widen(self, names: list[str], trials: int) -> list[str]:
         if not names:
             return names
-        graph, experiment = self._lab.graph, self._experiment
+        graph, experiment = self._context.graph, self._experiment
         with self._widening:
             if new := [name for name in names if self._envelopes.get(name, (0,))[0] < trials]:
                 given = {*experiment.feeds, *experiment.constants}
                 producers = {graph.producer.get(name, -1) for name in new} & experiment.nodes
                 nodes = producers | graph.ancestors(graph.read_by(producers), stop=given)
                 part = dataclasses.replace(experiment, nodes=frozenset(nodes), outputs=tuple(new))
-                envelopes = self._lab.reference(part, Question(trials)).envelopes
+                envelopes = self._context.reference(part, Question(trials)).envelopes
                 self._envelopes.update((name, (trials, envelopes[name])) for name in envelopes)
         return names

@@ -10,7 +10,7 @@ import numpy as np
 from bisect_trt.experiment import Outcome
 from bisect_trt.findings import Rate
 from bisect_trt.numerics.symptom import Match
-from bisect_trt.trial.trial import Scene, Sighting
+from bisect_trt.trial.trial import Observation, Trial
 
 # A passing experiment is repeated until a fault at the measured rate would have shown this surely.
 CONFIDENCE = 0.999
@@ -23,35 +23,37 @@ _ELEMENTS_A_NODE_COSTS = 1 << 16
 _ELEMENTS_A_BYTE_COSTS = 8
 
 
-def repeat_runs(scene: Scene, first: Sighting) -> tuple[Sighting, Rate | None]:
-    """Runs the one engine again and again. Returns a wrong sighting if any is."""
-    affordable = _affordable_runs(scene, first.outcome)
-    sightings = [first]
-    while len(sightings) < min(
-        _RUNS_FOR_A_RATE if _suspicious(sightings) else _RUNS_TO_AGREE, affordable
+def repeat_runs(trial: Trial, first: Observation) -> tuple[Observation, Rate | None]:
+    """Runs the one engine again and again. Returns a wrong observation if any is."""
+    affordable = _affordable_runs(trial, first.outcome)
+    observations = [first]
+    while len(observations) < min(
+        _RUNS_FOR_A_RATE if _suspicious(observations) else _RUNS_TO_AGREE, affordable
     ):
-        outcome = scene.attempt(run_trial=len(sightings))
-        sightings.append(first if same_outcome(outcome, first.outcome) else scene.sighting(outcome))
+        outcome = trial.attempt(run_repeat=len(observations))
+        observations.append(first if same_outcome(outcome, first.outcome) else trial.judge(outcome))
         if outcome.failed:
-            return sightings[-1], None
-    return _tally(scene, sightings, "run")
+            return observations[-1], None
+    return _tally(trial, observations, "run")
 
 
-def repeat_builds(scene: Scene, first: Sighting, rebuilds: int) -> tuple[Sighting, Rate | None]:
+def repeat_builds(
+    trial: Trial, first: Observation, rebuilds: int
+) -> tuple[Observation, Rate | None]:
     """Builds afresh `rebuilds` times, and more often if the answers differ."""
-    sightings = [first]
-    while len(sightings) <= rebuilds or (
-        len(sightings) < _BUILDS_FOR_A_RATE and len({bool(s.symptom) for s in sightings}) > 1
+    observations = [first]
+    while len(observations) <= rebuilds or (
+        len(observations) < _BUILDS_FOR_A_RATE and len({bool(s.symptom) for s in observations}) > 1
     ):
-        sighting = scene.sighting(scene.attempt(build_trial=len(sightings)))
-        if sighting.outcome.failed:
+        observation = trial.judge(trial.attempt(build_repeat=len(observations)))
+        if observation.outcome.failed:
             break
-        sightings.append(sighting)
-    return _tally(scene, sightings, "build")
+        observations.append(observation)
+    return _tally(trial, observations, "build")
 
 
-def runs_to_agree(scene: Scene, outcome: Outcome) -> int:
-    return min(_RUNS_TO_AGREE, _affordable_runs(scene, outcome))
+def runs_to_agree(trial: Trial, outcome: Outcome) -> int:
+    return min(_RUNS_TO_AGREE, _affordable_runs(trial, outcome))
 
 
 def repeats_to_pass(rate: Rate) -> int:
@@ -61,45 +63,47 @@ def repeats_to_pass(rate: Rate) -> int:
     return min(needed, _MOST_REPEATS[rate.varies])
 
 
-def _affordable_runs(scene: Scene, outcome: Outcome) -> int:
+def _affordable_runs(trial: Trial, outcome: Outcome) -> int:
     """On a GPU, what costs time is moving the tensors there and back."""
-    if scene.lab.engine.gpu:
+    if trial.context.engine.gpu:
         work = _ELEMENTS_A_BYTE_COSTS * (
-            outcome.size + sum(value.nbytes for value in scene.experiment.feeds.values())
+            outcome.size + sum(value.nbytes for value in trial.experiment.feeds.values())
         )
     else:
-        weights = sum(math.prod(tensor.dims) for tensor in scene.graph.initializers.values())
-        work = weights + scene.truth.elements + _ELEMENTS_A_NODE_COSTS * len(scene.nodes)
+        weights = sum(math.prod(tensor.dims) for tensor in trial.graph.initializers.values())
+        work = weights + trial.expected.elements + _ELEMENTS_A_NODE_COSTS * len(trial.nodes)
     return max(_REPEATED_ELEMENTS // max(work, 1), 2)
 
 
-def _suspicious(sightings: list[Sighting]) -> bool:
-    return any(sighting.symptom or sighting is not sightings[0] for sighting in sightings)
+def _suspicious(observations: list[Observation]) -> bool:
+    return any(
+        observation.symptom or observation is not observations[0] for observation in observations
+    )
 
 
 def _tally(
-    scene: Scene, sightings: list[Sighting], varies: Literal["run", "build"]
-) -> tuple[Sighting, Rate | None]:
-    wrong = [sighting for sighting in sightings if sighting.symptom]
+    trial: Trial, observations: list[Observation], varies: Literal["run", "build"]
+) -> tuple[Observation, Rate | None]:
+    wrong = [observation for observation in observations if observation.symptom]
     if not wrong:
-        return sightings[0], None
-    if len(wrong) == len(sightings) and (
+        return observations[0], None
+    if len(wrong) == len(observations) and (
         varies == "build"
         or all(s is wrong[0] or s.match(wrong[0].symptom) is Match.SAME for s in wrong)
     ):
         return wrong[0], None
-    low, high = wilson_interval(len(wrong), len(sightings))
-    rate = Rate(varies, len(wrong), len(sightings), round(low, 4), round(high, 4))
+    low, high = wilson_interval(len(wrong), len(observations))
+    rate = Rate(varies, len(wrong), len(observations), round(low, 4), round(high, 4))
     if varies == "run":
-        scene.lab.runs_to_pass = max(repeats_to_pass(rate), scene.lab.runs_to_pass)
-        scene.lab.runs_differ = True
+        trial.context.runs_to_pass = max(repeats_to_pass(rate), trial.context.runs_to_pass)
+        trial.context.runs_differ = True
     else:
-        scene.lab.builds_to_pass = repeats_to_pass(rate)
+        trial.context.builds_to_pass = repeats_to_pass(rate)
     return max(wrong, key=_worst_excess), rate
 
 
-def _worst_excess(sighting: Sighting) -> float:
-    return max(found.excess for found in sighting.comparisons.values())
+def _worst_excess(observation: Observation) -> float:
+    return max(found.excess for found in observation.comparisons.values())
 
 
 def wilson_interval(hits: int, trials: int, z: float = 1.96) -> tuple[float, float]:

@@ -1,4 +1,4 @@
-"""An experiment together with its truth. A cut or a splice of a scene is again a scene."""
+"""An experiment together with its truth. A cut or a splice of a trial is again a trial."""
 
 from __future__ import annotations
 
@@ -18,17 +18,17 @@ from bisect_trt.numerics.compare import Comparison, State
 from bisect_trt.numerics.evaluation import Question
 from bisect_trt.numerics.rounding import convert
 from bisect_trt.numerics.symptom import Match, Symptom, WrongTensor
-from bisect_trt.trial.context import Lab
-from bisect_trt.trial.expected import Truth
+from bisect_trt.trial.context import Context
+from bisect_trt.trial.expected import Expected
 from bisect_trt.trial.spans import Spans
 
 
 @dataclass(frozen=True, eq=False)
-class Sighting:
+class Observation:
     """What one experiment showed."""
 
     outcome: Outcome
-    tensors: Mapping[str, np.ndarray]  # The scene's outputs, and any marks.
+    tensors: Mapping[str, np.ndarray]  # The trial's outputs, and any marks.
     comparisons: Mapping[str, Comparison]  # The outputs only.
     symptom: Symptom
 
@@ -52,68 +52,74 @@ class Sighting:
         return symptom.each(self.tensors, self.comparisons)
 
 
-class Scene:
-    def __init__(self, lab: Lab, experiment: Experiment, spans: Spans | None = None) -> None:
-        self.lab = lab
-        self.graph = lab.graph
+class Trial:
+    def __init__(
+        self, context: Context, experiment: Experiment, spans: Spans | None = None
+    ) -> None:
+        self.context = context
+        self.graph = context.graph
         self.experiment = experiment
         self.spans = spans or Spans()
-        self.truth = Truth(lab, experiment)
+        self.expected = Expected(context, experiment)
         self.nodes = experiment.nodes
         self.outputs = experiment.outputs
         self.given = {*experiment.feeds, *experiment.constants}
 
-    def but(self, **changes: Any) -> Scene:
-        other = Scene(self.lab, dataclasses.replace(self.experiment, **changes), self.spans)
+    def but(self, **changes: Any) -> Trial:
+        other = Trial(self.context, dataclasses.replace(self.experiment, **changes), self.spans)
         if changes.keys() <= {"form", "specialized"}:  # Nothing that the reference sees.
-            other.truth = self.truth
+            other.expected = self.expected
         return other
 
     def attempt(self, marks: Iterable[str] = (), **changes: Any) -> Outcome:
         """One answer from the candidate, not yet judged."""
         experiment, spliced = self._asking(marks, changes)
-        outcome = Outcome(Status.RAN) if experiment is None else self.lab.oracle(experiment)
+        outcome = Outcome(Status.RAN) if experiment is None else self.context.oracle(experiment)
         return dataclasses.replace(outcome, tensors={**outcome.tensors, **spliced})
 
-    def foresee(self, marks: Iterable[str] = (), **changes: Any) -> None:
+    def prefetch(self, marks: Iterable[str] = (), **changes: Any) -> None:
         """Says that this attempt may come next, so that an idle worker can begin it."""
-        self.lab.foresee(lambda: self._asking(marks, changes)[0])
+        self.context.prefetch(lambda: self._asking(marks, changes)[0])
 
-    def foresee_other(self, make: Callable[[], Scene | None]) -> None:
+    def prefetch_other(self, make: Callable[[], Trial | None]) -> None:
         """The same for a cut or a splice, which is only made if a worker is idle."""
-        self.lab.foresee(lambda: other._asking((), {})[0] if (other := make()) else None)
+        self.context.prefetch(lambda: other._asking((), {})[0] if (other := make()) else None)
 
-    def observe(self, marks: Iterable[str] = (), **changes: Any) -> Sighting:
+    def observe(self, marks: Iterable[str] = (), **changes: Any) -> Observation:
         """On a flaky engine, tries until it is wrong or has been right often enough."""
         marks = tuple(marks)
         outputs = changes.get("outputs", self.outputs)
-        trials = itertools.product(range(self.lab.builds_to_pass), range(self.lab.runs_to_pass))
-        self.lab.saw("")
+        trials = itertools.product(
+            range(self.context.builds_to_pass), range(self.context.runs_to_pass)
+        )
+        self.context.saw("")
         for build, run in trials:
-            with self.truth.meanwhile() if self.lab.engine.gpu else contextlib.nullcontext():
-                outcome = self.attempt(marks, **{"build_trial": build, "run_trial": run, **changes})
-            sighting = self.sighting(outcome, outputs)
-            if sighting.symptom or outcome.status is not Status.RAN:
+            with self.expected.meanwhile() if self.context.engine.gpu else contextlib.nullcontext():
+                outcome = self.attempt(
+                    marks, **{"build_repeat": build, "run_repeat": run, **changes}
+                )
+            observation = self.judge(outcome, outputs)
+            if observation.symptom or outcome.status is not Status.RAN:
                 break
-        self.lab.saw(sighting.summary)
-        return sighting
+        self.context.saw(observation.summary)
+        return observation
 
-    def sighting(self, outcome: Outcome, outputs: Collection[str] | None = None) -> Sighting:
+    def judge(self, outcome: Outcome, outputs: Collection[str] | None = None) -> Observation:
         names = self.outputs if outputs is None else outputs
         actual = {name: outcome.tensors[name] for name in names if name in outcome.tensors}
-        comparisons = self.truth.judge(actual) if outcome.status is Status.RAN else {}
-        expected = self.truth.values(comparisons) if comparisons else {}
+        comparisons = self.expected.judge(actual) if outcome.status is Status.RAN else {}
+        expected = self.expected.values(comparisons) if comparisons else {}
         wrong = {
             name: WrongTensor(expected[name], actual[name], found)
             for name, found in comparisons.items()
             if found.wrong
         }
-        return Sighting(outcome, outcome.tensors, comparisons, Symptom(wrong))
+        return Observation(outcome, outcome.tensors, comparisons, Symptom(wrong))
 
-    def replay(self, values: Mapping[str, np.ndarray], also: Iterable[str] = ()) -> Sighting:
+    def replay(self, values: Mapping[str, np.ndarray], also: Iterable[str] = ()) -> Observation:
         """What the reference makes of these values, with no engine involved."""
-        result = self.truth.ask(dict.fromkeys([*self.outputs, *also]), Question(), values)
-        return self.sighting(Outcome(Status.RAN, result.tensors))
+        result = self.expected.ask(dict.fromkeys([*self.outputs, *also]), Question(), values)
+        return self.judge(Outcome(Status.RAN, result.tensors))
 
     def cut(
         self,
@@ -121,7 +127,7 @@ class Scene:
         keep: Iterable[str] = (),
         apart: Collection[str] = (),
         untied: bool = False,
-    ) -> Scene | None:
+    ) -> Trial | None:
         """These nodes alone, on right values. The tensors in `apart` are fed, and output too.
 
         The outputs are the loose ends, and those of `keep` that the nodes make. An `untied` cut
@@ -150,8 +156,8 @@ class Scene:
         ]
         return self._fed(frozenset(nodes), tuple(outputs), sources)
 
-    def splice(self, tensors: Iterable[str], drop: Collection[int] | None = None) -> Scene | None:
-        """The scene with right values for `tensors`, less whatever only fed them.
+    def splice(self, tensors: Iterable[str], drop: Collection[int] | None = None) -> Trial | None:
+        """The trial with right values for `tensors`, less whatever only fed them.
 
         Given `drop`, just those nodes go: a parser also reads nodes that no output needs.
         """
@@ -162,7 +168,7 @@ class Scene:
         return self._fed(frozenset(live), self.outputs, [name for name in names if name in stop])
 
     def leaving(self, nodes: Collection[int]) -> list[str]:
-        """The tensors by which these nodes reach the rest of the scene."""
+        """The tensors by which these nodes reach the rest of the trial."""
         graph = self.graph
         return [
             name
@@ -200,7 +206,7 @@ class Scene:
 
     def _fed(
         self, nodes: frozenset[int], outputs: tuple[str, ...], sources: list[str]
-    ) -> Scene | None:
+    ) -> Trial | None:
         graph, base = self.graph, self.experiment
         values = self._recorded([name for name in sources if name not in self.given])
         values.update({**base.feeds, **base.constants})
@@ -227,7 +233,7 @@ class Scene:
         """A build needs only shapes, and these may be known where the reference has no values."""
         graph, blank = self.graph, self.experiment.build_only
         exact = [n for n in names if not blank or graph.is_derived(n) or self._is_few(n)]
-        values = {n: self.as_fed(n, v) for n, v in self.truth.values(exact).items()}
+        values = {n: self.as_fed(n, v) for n, v in self.expected.values(exact).items()}
         for name in names if blank else ():
             if name not in values and (shape := self._shape(name)) is not None:
                 element = graph.element_type(name)
@@ -237,14 +243,14 @@ class Scene:
 
     def _is_known(self, name: str) -> bool:
         by_shape = self.experiment.build_only and not self.graph.is_derived(name)
-        return name in self.truth.facts or (by_shape and self._shape(name) is not None)
+        return name in self.expected.facts or (by_shape and self._shape(name) is not None)
 
     def _is_few(self, name: str) -> bool:
-        return name in self.truth.facts and self.truth.facts[name].values is not None
+        return name in self.expected.facts and self.expected.facts[name].values is not None
 
     def _shape(self, name: str) -> tuple[int, ...] | None:
-        if name in self.truth.facts:
-            return self.truth.facts[name].shape
+        if name in self.expected.facts:
+            return self.expected.facts[name].shape
         return self._inferred_shapes.get(name)
 
     @functools.cached_property
@@ -254,7 +260,7 @@ class Scene:
         return {name: fixed_shape(value_type) for name, value_type in types.items()}
 
     def _varies(self, name: str) -> bool:
-        return self.spans.varies(name, self.truth.facts.get(name))
+        return self.spans.varies(name, self.expected.facts.get(name))
 
     def _with_support(self, core: Collection[int], untied: bool) -> set[int]:
         """Adds the producer of every tensor that can be neither fed nor baked in."""

@@ -81,11 +81,11 @@ def test_a_node_whose_wrong_values_do_not_bring_the_symptom_back_is_acquitted():
     found = simulate(model, {"x": X}, TamperedEngine(edit), afterwards=lambda *a: seen.extend(a))
     assert named(found) == [["culprit"]]
 
-    case = seen[2].cases[0]
-    builds = seen[1].bench.budget.builds
-    proof = prove(case.scene, case.sighting.symptom, {0}, {"s": -X})
+    fault = seen[2].faults[0]
+    builds = seen[1].engines.budget.builds
+    proof = prove(fault.trial, fault.observation.symptom, {0}, {"s": -X})
     assert proof.standing is Standing.INNOCENT and proof.cured is None
-    assert seen[1].bench.budget.builds == builds
+    assert seen[1].engines.budget.builds == builds
 
 
 def test_a_fault_upstream_of_the_first_that_is_found_is_searched_for():

@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 
 from benchmarks.simulation.harness import simulate
-from bisect_trt.diagnose.problem import Workshop
-from bisect_trt.diagnose.record import Casebook
+from bisect_trt.diagnose.problem import Session
+from bisect_trt.diagnose.record import Record
 from bisect_trt.engines.budget import Budget
-from bisect_trt.engines.oracle import Bench
+from bisect_trt.engines.oracle import Engines
 from bisect_trt.experiment import EngineInfo
 from bisect_trt.numerics.compare import Tolerance
 from bisect_trt.session.versions import diagnose_under_each
@@ -80,7 +80,7 @@ class Flaky(TamperedEngine):
 
     def run(self, feeds, experiment):
         outcome = super().run(feeds, experiment)
-        wrong = random.Random(experiment.run_trial).random() < self.rate
+        wrong = random.Random(experiment.run_repeat).random() < self.rate
         outcome.tensors["y"] *= -1 if wrong else 1
         return outcome
 
@@ -91,19 +91,19 @@ class Flaky(TamperedEngine):
     ids=["equally flaky", "only rarer", "cured"],
 )
 def test_another_interpreter_is_advised_only_if_it_is_always_right(rates, second):
-    book = Casebook(Budget())
+    record = Record(Budget())
 
-    def compare(problem, workshop, _):
-        workshops = {
-            version: Workshop(
-                Bench(Flaky(version, rate), Budget()), workshop.reference, workshop.scratch
+    def compare(problem, session, _):
+        sessions = {
+            version: Session(
+                Engines(Flaky(version, rate), Budget()), session.reference, session.scratch
             )
             for version, rate in zip("12", rates, strict=True)
         }
-        diagnose_under_each(problem, workshops, SimpleNamespace(environment=lambda _: {}), book)
+        diagnose_under_each(problem, sessions, SimpleNamespace(environment=lambda _: {}), record)
 
     model = parse("g (float[64] x) => (float[64] y) { y = Sin(x) }")
     simulate(model, X, TamperedEngine(), afterwards=compare)
-    (finding,) = book.findings().findings
+    (finding,) = record.findings().findings
     assert [row.whole for row in finding.versions] == ["wrong", second]
     assert ("upgrade" in finding.next_step) == (second == "right")

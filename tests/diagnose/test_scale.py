@@ -10,7 +10,7 @@ from benchmarks.simulation.harness import simulate
 from benchmarks.simulation.networks import Network, random_topology
 from benchmarks.simulation.rules import Rule
 from benchmarks.simulation.scenarios import Scenario
-from bisect_trt.trial.context import Tactics
+from bisect_trt.trial.context import SearchOptions
 
 PLACES = ["first", "last", "side branch", "multi-output", "unnamed", "out of order"]
 
@@ -64,6 +64,6 @@ def test_a_plain_fault_among_5000_nodes_takes_at_most_8_builds(place):
 @pytest.mark.parametrize("place", PLACES)
 def test_binary_search_takes_at_most_log2_plus_5_builds(place, size):
     model, feeds, engine, tensor = plant(place, size)
-    findings = simulate(model, feeds, engine, tactics=Tactics(binary=True))
+    findings = simulate(model, feeds, engine, options=SearchOptions(binary=True))
     assert_names(findings, tensor)
     assert findings.cost.builds <= math.ceil(math.log2(size)) + 5 and engine.most_outputs <= 6

@@ -13,7 +13,7 @@ import pytest
 
 from bisect_trt.engines.budget import Budget
 from bisect_trt.engines.journal import Journal
-from bisect_trt.engines.oracle import Bench
+from bisect_trt.engines.oracle import Engines
 from bisect_trt.engines.store import Store
 from bisect_trt.experiment import BuildConfig, Experiment, Outcome, Span, Status
 from bisect_trt.graph.index import Graph
@@ -27,7 +27,7 @@ def ask(folder, experiment=ASKED, model=None, scope="engine 1", engine=None, wei
     """In a new run. Returns the outcome, and whether it took a build."""
     budget, journal = Budget(), Journal(Store(folder, 1 << 20), lambda: scope)
     graph = Graph(model or parse(MODEL), weights)
-    outcome = Bench(engine or TamperedEngine(), budget, journal).oracle(graph)(experiment)
+    outcome = Engines(engine or TamperedEngine(), budget, journal).oracle(graph)(experiment)
     journal.close()
     return outcome, bool(budget.builds)
 
@@ -100,7 +100,7 @@ def test_only_what_the_experiment_alone_decided_is_kept(tmp_path, status, messag
     assert ask(tmp_path)[0].status is (status if kept else Status.RAN)
 
 
-@pytest.mark.parametrize("trial", ["build_trial", "run_trial", "timed"])
+@pytest.mark.parametrize("trial", ["build_repeat", "run_repeat", "timed"])
 def test_a_repeat_trial_is_always_made_again(tmp_path, trial):
     repeat = dataclasses.replace(ASKED, **{trial: 1})
     assert [ask(tmp_path, repeat)[1] for _ in range(2)] == [True, True]

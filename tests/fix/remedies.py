@@ -7,7 +7,7 @@ import numpy as np
 import onnx
 from onnx import numpy_helper
 
-from bisect_trt.diagnose.problem import Problem, Workshop
+from bisect_trt.diagnose.problem import Problem, Session
 from bisect_trt.fix.draft import Drafter
 from bisect_trt.fix.remedy import Remedy
 from bisect_trt.graph.index import Graph, all_nodes
@@ -24,9 +24,9 @@ def model_of(text, opset=21, **weights):
 
 def changed(model, *steps):
     """Each step is a remedy and the names of its nodes. None if one does not apply."""
-    bench = types.SimpleNamespace(engine=TamperedEngine())
+    engines = types.SimpleNamespace(engine=TamperedEngine())
     problem = Problem(Graph(model, Path()), [])
-    drafter = Drafter(problem, Workshop(bench, None, Path("nowhere")), {})
+    drafter = Drafter(problem, Session(engines, None, Path("nowhere")), {})
     after = drafter.problem(tuple(Remedy("general", tuple(names), how) for how, *names in steps))
     return after and after.graph.model
 

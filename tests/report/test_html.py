@@ -25,7 +25,7 @@ HOSTILE = '</title></svg><script>alert(1)</script><img src=x onerror="alert(1)">
 
 
 def illustrated(model, feeds, engine):
-    return simulate(model, feeds, engine, afterwards=lambda _, __, book: illustrate(book, True))
+    return simulate(model, feeds, engine, afterwards=lambda _, __, record: illustrate(record, True))
 
 
 @pytest.fixture(scope="module")
@@ -185,9 +185,9 @@ def browser():
 @pytest.mark.parametrize(("scheme", "width"), [("light", 1100), ("dark", 1100), ("light", 420)])
 @pytest.mark.parametrize("case", ["triggered", "hostile"])
 def test_a_browser_shows_it_offline_legibly_and_within_the_window(
-    browser, request, tmp_path, case, scheme, width
+    browser, request, tmp_path, fault, scheme, width
 ):
-    write_html(request.getfixturevalue(case), tmp_path / "r.html")
+    write_html(request.getfixturevalue(fault), tmp_path / "r.html")
     browser.set_window_size(width, 900)
     feature = {"name": "prefers-color-scheme", "value": scheme}
     browser.execute_cdp_cmd("Emulation.setEmulatedMedia", {"features": [feature]})

@@ -9,35 +9,37 @@ from collections.abc import Mapping
 from bisect_trt.diagnose.explain.describe import listing, measurements, worst_elements
 from bisect_trt.diagnose.explain.wording import engine_title
 from bisect_trt.diagnose.problem import Judge, Problem
-from bisect_trt.diagnose.record import Case, Casebook
+from bisect_trt.diagnose.record import Fault, Record
 from bisect_trt.diagnose.reproduce.interface import interface_of
-from bisect_trt.diagnose.reproduce.observe import Observation
+from bisect_trt.diagnose.reproduce.observe import Reproduction
 from bisect_trt.errors import InconclusiveError, InputError, first_line
 from bisect_trt.experiment import Outcome, Status
 from bisect_trt.findings import Evidence, Finding
 from bisect_trt.inputs.conform import Slot, show_shape
 from bisect_trt.numerics.compare import BLIND_ERROR, Comparison, State
 from bisect_trt.numerics.symptom import Match, Symptom, WrongTensor
-from bisect_trt.trial.trial import Sighting
+from bisect_trt.trial.trial import Observation
 
 NOTABLE_ERROR = 0.03
 _NOISE = "the model's own rounding or quantisation"
 
 
-def conclude_agreement(problem: Problem, seen: list[Observation], book: Casebook) -> None:
-    engine = seen[0].scene.lab.engine
-    for observation in seen:
-        if observation.unjudged:
-            name = observation.unjudged[0]
-            found = observation.sighting.comparisons[name]
-            book.set(outputs=measurements(observation.sighting.comparisons))
+def conclude_agreement(problem: Problem, seen: list[Reproduction], record: Record) -> None:
+    engine = seen[0].trial.context.engine
+    for reproduction in seen:
+        if reproduction.unjudged:
+            name = reproduction.unjudged[0]
+            found = reproduction.observation.comparisons[name]
+            record.set(outputs=measurements(reproduction.observation.comparisons))
             raise InconclusiveError(
                 f"The output {name} cannot be judged: {found.reason}.",
                 "Try another input, or judge by --atol and --rtol.",
             )
-        if observation.sighting.symptom:
-            book.warn("The outputs pass your tolerance, but differ by more than rounding explains.")
-    compared = [found for o in seen for found in o.sighting.comparisons.values()]
+        if reproduction.observation.symptom:
+            record.warn(
+                "The outputs pass your tolerance, but differ by more than rounding explains."
+            )
+    compared = [found for o in seen for found in o.observation.comparisons.values()]
     if not compared:
         raise InconclusiveError("No output of the model is a tensor, so none could be compared.")
     if problem.unhonoured:
@@ -48,31 +50,31 @@ def conclude_agreement(problem: Problem, seen: list[Observation], book: Casebook
         )
     worst = max(found.error for found in compared)
     if worst > NOTABLE_ERROR:
-        book.warn(
+        record.warn(
             f"An output is off by {worst:.0%}. Rounding explains that, but it may matter to you."
         )
     if all(sample.random for sample in problem.samples):
-        book.warn(
+        record.warn(
             "The input was random, and many faults show only on real data: give it with --input."
         )
-    book.set(checklist=_checklist(problem, seen[0].sighting.outcome.types))
-    book.close("agree", f"{engine_title(engine)} agrees with the reference.")
+    record.set(checklist=_checklist(problem, seen[0].observation.outcome.types))
+    record.close("agree", f"{engine_title(engine)} agrees with the reference.")
 
 
-def export_fault(observation: Observation, judge: Judge | None, book: Casebook) -> Case | None:
+def export_fault(reproduction: Reproduction, judge: Judge | None, record: Record) -> Fault | None:
     """Compares what the user expects with the reference. A finding only if the engines agree."""
-    scene, expected = observation.scene, observation.trial.sample.expected
+    trial, expected = reproduction.trial, reproduction.setup.sample.expected
     if not expected:
         return None
-    theirs = scene.sighting(Outcome(Status.RAN, expected))
-    reference = scene.truth.values(theirs.comparisons)
+    theirs = trial.judge(Outcome(Status.RAN, expected))
+    reference = trial.expected.values(theirs.comparisons)
 
     def differs(name: str, found: Comparison) -> bool:
         if judge and name in reference and reference[name].shape == expected[name].shape:
             return not judge(name, expected[name], reference[name])
         # A quantised model's noise can be as large as its signal, and then excuses anything.
         far = found.state is State.UNJUDGED and found.error > BLIND_ERROR
-        return found.wrong or (far and name not in observation.unjudged)
+        return found.wrong or (far and name not in reproduction.unjudged)
 
     differing = {
         name: WrongTensor(reference[name], expected[name], found)
@@ -81,13 +83,13 @@ def export_fault(observation: Observation, judge: Judge | None, book: Casebook) 
     }
     if not differing:
         if doubt := _doubt(theirs, judge is not None):
-            book.warn(f"The expected outputs do not vouch for the export: {doubt}.")
+            record.warn(f"The expected outputs do not vouch for the export: {doubt}.")
         elif theirs.comparisons:
-            book.note("The expected outputs match the reference, so the export is sound.")
+            record.note("The expected outputs match the reference, so the export is sound.")
         return None
-    if observation.bad:
-        same = theirs.match(observation.sighting.symptom) is Match.SAME
-        book.warn(
+    if reproduction.bad:
+        same = theirs.match(reproduction.observation.symptom) is Match.SAME
+        record.warn(
             "The expected outputs match the candidate, not the reference. That is natural if "
             "TensorRT wrote them. If your framework did, doubt the reference."
             if same
@@ -118,10 +120,12 @@ def export_fault(observation: Observation, judge: Judge | None, book: Casebook) 
         else "Check the model before it was quantised or converted against the same values, "
         "or give a tolerance that you can accept.",
     )
-    return Case(finding, scene, sighting=dataclasses.replace(theirs, symptom=Symptom(differing)))
+    return Fault(
+        finding, trial, observation=dataclasses.replace(theirs, symptom=Symptom(differing))
+    )
 
 
-def _doubt(theirs: Sighting, tolerated: bool) -> str:
+def _doubt(theirs: Observation, tolerated: bool) -> str:
     """Why values that are not called wrong are still not close to the reference's."""
     for name, found in sorted(theirs.comparisons.items(), key=lambda item: -item[1].error):
         if found.error > NOTABLE_ERROR:
@@ -138,7 +142,7 @@ def _off_by(name: str, found: Comparison) -> str:
     return f"{name} is off by {100 * found.error:.3g}%"
 
 
-def beyond_tolerance(observation: Observation) -> Case:
+def beyond_tolerance(reproduction: Reproduction) -> Fault:
     """The user's tolerance fails on outputs that are as close as rounding lets them be."""
     finding = Finding(
         "precision",
@@ -147,16 +151,16 @@ def beyond_tolerance(observation: Observation) -> Case:
         cause="rounding",
         summary="The outputs miss your tolerance, but healthy rounding alone would: "
         "no node is at fault.",
-        output_errors=measurements(observation.sighting.comparisons),
+        output_errors=measurements(reproduction.observation.comparisons),
         next_step="Loosen the tolerance, or build in a wider type.",
     )
-    return Case(finding, observation.scene)
+    return Fault(finding, reproduction.trial)
 
 
-def check_engine_file(problem: Problem, ours: Observation, book: Casebook) -> None:
+def check_engine_file(problem: Problem, ours: Reproduction, record: Record) -> None:
     """Only a fault that our own build shows too can be searched for."""
-    book.step("check the engine file")
-    theirs: Sighting = ours.scene.observe(engine_file=problem.engine_file)
+    record.step("check the engine file")
+    theirs: Observation = ours.trial.observe(engine_file=problem.engine_file)
     if theirs.outcome.status is Status.BUILT:
         return
     if theirs.outcome.failed:
@@ -170,13 +174,13 @@ def check_engine_file(problem: Problem, ours: Observation, book: Casebook) -> No
             f"{problem.engine_file} has none of the model's outputs.", "Check the file."
         )
     wrong, judge = bool(theirs.symptom), problem.judge
-    right = ours.scene.truth.values(n for n in theirs.comparisons if n in problem.graph.outputs)
+    right = ours.trial.expected.values(n for n in theirs.comparisons if n in problem.graph.outputs)
     if judge:
         wrong = not all(judge(name, value, theirs.tensors[name]) for name, value in right.items())
     unjudged = not judge and any(c.state is State.UNJUDGED for c in theirs.comparisons.values())
     doubt = _doubt(theirs, judge is not None)
     if (wrong or (unjudged and not ours.unjudged)) and not ours.bad:
-        book.set(outputs=measurements(theirs.comparisons))
+        record.set(outputs=measurements(theirs.comparisons))
         raise InconclusiveError(
             "Your engine file is wrong and our rebuild is right, so they were built differently."
             if wrong
@@ -184,14 +188,14 @@ def check_engine_file(problem: Problem, ours: Observation, book: Casebook) -> No
             "Give the command that built it with --trtexec, or try --rebuilds 8.",
         )
     if doubt and not wrong:
-        book.warn(f"Your engine file is not shown to be right: {doubt}.")
+        record.warn(f"Your engine file is not shown to be right: {doubt}.")
     elif not ours.bad:
-        book.note("Your engine file agrees with the reference too.")
-    elif theirs.match(ours.sighting.symptom) is Match.SAME:
-        book.note("Your engine file is wrong in the same way as our rebuild.")
+        record.note("Your engine file agrees with the reference too.")
+    elif theirs.match(ours.observation.symptom) is Match.SAME:
+        record.note("Your engine file is wrong in the same way as our rebuild.")
     else:
         state = "wrong in another way" if wrong else "right on this input"
-        book.warn(f"Your engine file is {state}: the findings are about our rebuild.")
+        record.warn(f"Your engine file is {state}: the findings are about our rebuild.")
 
 
 def _checklist(problem: Problem, types: Mapping[str, str]) -> tuple[str, ...]:

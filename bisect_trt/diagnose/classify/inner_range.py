@@ -14,7 +14,7 @@ import onnx
 
 from bisect_trt.numerics.evaluation import Question
 from bisect_trt.numerics.rounding import convert, is_float, largest_finite, largest_magnitude
-from bisect_trt.trial.trial import Scene, Sighting
+from bisect_trt.trial.trial import Observation, Trial
 
 _MOST_HALVINGS = 64  # From the end of BF16's range to its square root. Each is a run, not a build.
 # A kernel that overflows inside also adds up in 16 bits, which can err by a few times what is
@@ -33,25 +33,25 @@ _EXPONENTIALS = {
 }
 
 
-def _excess(sighting: Sighting) -> float:
+def _excess(observation: Observation) -> float:
     """Infinite if there is no answer to judge."""
-    found = sighting.comparisons.values()
+    found = observation.comparisons.values()
     return max((c.excess if c.right or c.wrong else math.inf for c in found), default=math.inf)
 
 
-def is_right(sighting: Sighting) -> bool:
-    return _excess(sighting) <= 1
+def is_right(observation: Observation) -> bool:
+    return _excess(observation) <= 1
 
 
-def scaled_into_range(scene: Scene, sighting: Sighting, index: int) -> dict[str, int]:
+def scaled_into_range(trial: Trial, observation: Observation, index: int) -> dict[str, int]:
     """What to divide the node's inputs by for the same engine to be right. Empty if nothing."""
-    if index not in scene.truth.formats:
+    if index not in trial.expected.formats:
         return {}
-    node, limit = scene.graph.nodes[index], largest_finite(scene.truth.formats[index])
-    read = scene.truth.ask(scene.graph.reads[index], Question()).tensors
+    node, limit = trial.graph.nodes[index], largest_finite(trial.expected.formats[index])
+    read = trial.expected.ask(trial.graph.reads[index], Question()).tensors
     values = {name: value for name, value in read.items() if is_float(value.dtype) and value.size}
-    feeds = dict(scene.experiment.feeds)
-    results = math.prod(scene.truth.facts[scene.graph.writes[index][0]].shape) or 1
+    feeds = dict(trial.experiment.feeds)
+    results = math.prod(trial.expected.facts[trial.graph.writes[index][0]].shape) or 1
     divisors: dict[str, int] = {}
     for _ in range(_MOST_HALVINGS if values.keys() & feeds.keys() else 0):
         with np.errstate(over="ignore", invalid="ignore"):
@@ -62,8 +62,8 @@ def scaled_into_range(scene: Scene, sighting: Sighting, index: int) -> dict[str,
         values[name] = np.asarray(values[name] / 2)
         feeds[name] = convert(values[name], feeds[name].dtype)
         divisors[name] = 2 * divisors.get(name, 1)
-        before, sighting = _excess(sighting), scene.but(feeds=dict(feeds)).observe()
-        if _excess(sighting) <= max(min(before / _SUDDEN_FALL, _LONG_SUM), 1):
+        before, observation = _excess(observation), trial.but(feeds=dict(feeds)).observe()
+        if _excess(observation) <= max(min(before / _SUDDEN_FALL, _LONG_SUM), 1):
             return divisors
     return {}
 

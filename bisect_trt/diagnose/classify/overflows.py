@@ -10,78 +10,78 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from bisect_trt.diagnose.classify import number_formats
-from bisect_trt.diagnose.classify.wrong_values import Context
+from bisect_trt.diagnose.classify.wrong_values import Circumstances
 from bisect_trt.diagnose.explain import describe
-from bisect_trt.diagnose.record import Case, Casebook
+from bisect_trt.diagnose.record import Fault, Record
 from bisect_trt.experiment import Outcome, Status
 from bisect_trt.findings import Evidence, Finding
 from bisect_trt.graph.index import Graph, clusters, spread
 from bisect_trt.numerics.symptom import Match
-from bisect_trt.trial.trial import Scene, Sighting
+from bisect_trt.trial.trial import Observation, Trial
 
 _MOST_REGIONS_TRIED_APART = 8
 
 
-def forced_by_range(scenes: Sequence[Scene]) -> set[int]:
+def forced_by_range(trials: Sequence[Trial]) -> set[int]:
     """The nodes that touch a value beyond their type, less those where that does no harm.
 
     The test is the reference held strictly to each type, not the engine: a fusion that happens to
     hide an overflow today may be gone in the next build.
     """
-    touching = [number_formats.out_of_range(scene) for scene in scenes]
+    touching = [number_formats.out_of_range(trial) for trial in trials]
     kept = set().union(*touching)
-    for region in _regions(scenes[0].graph, kept):
-        scene = scenes[max(range(len(scenes)), key=lambda i: len(touching[i] & region))]
-        found = _held_strictly(scene, kept - region).comparisons
-        if len(found) == len(scene.outputs) and all(each.right for each in found.values()):
+    for region in _regions(trials[0].graph, kept):
+        trial = trials[max(range(len(trials)), key=lambda i: len(touching[i] & region))]
+        found = _held_strictly(trial, kept - region).comparisons
+        if len(found) == len(trial.outputs) and all(each.right for each in found.values()):
             kept -= region
     return kept
 
 
 def widen_all(
-    scene: Scene, sighting: Sighting, context: Context, book: Casebook
-) -> tuple[Scene, Sighting]:
+    trial: Trial, observation: Observation, about: Circumstances, record: Record
+) -> tuple[Trial, Observation]:
     """Records several overflows as one finding. Returns what is left to search."""
-    causes = number_formats.overflows(scene) if scene.truth.low_precision else []
+    causes = number_formats.overflows(trial) if trial.expected.low_precision else []
     if len(causes) < 2:
-        return scene, sighting
-    book.step("ranges")
-    forced = forced_by_range([scene])
+        return trial, observation
+    record.step("ranges")
+    forced = forced_by_range([trial])
     causes = [cause for cause in causes if cause.node in forced]
     if len(causes) < 2:
-        return scene, sighting
+        return trial, observation
     # A Cast in the middle of a fusion can break the build, and one node further on may not.
-    for nodes in (forced, spread(forced, scene.graph.readers, 1)):
-        widened = scene.but(widened=scene.experiment.widened | nodes)
+    for nodes in (forced, spread(forced, trial.graph.readers, 1)):
+        widened = trial.but(widened=trial.experiment.widened | nodes)
         if not (after := widened.observe()).outcome.failed:
             break
-    if after.match(sighting.symptom) in (Match.SAME, Match.BROKEN):
-        return scene, sighting
+    if after.match(observation.symptom) in (Match.SAME, Match.BROKEN):
+        return trial, observation
 
-    strict = _held_strictly(scene, set())
-    alike = strict.match(sighting.symptom) is Match.SAME
+    strict = _held_strictly(trial, set())
+    alike = strict.match(observation.symptom) is Match.SAME
     message = f"{causes[0].message}. In all, {len(causes)} nodes overflow"
     rest = "that error leaves the outputs" if after.symptom else "the outputs agree"
     culprits = frozenset(cause.node for cause in causes)
     finding = Finding(
         "precision",
         proven=alike and not after.symptom,
-        nodes=describe.node_infos(scene, culprits),
-        first_bad_tensor=scene.graph.writes[causes[0].node][0],
+        nodes=describe.node_infos(trial, culprits),
+        first_bad_tensor=trial.graph.writes[causes[0].node][0],
         summary=f"{message}.",
         cause="overflow",
         message=message,
-        affected_outputs=tuple(sighting.symptom.wrong),
-        output_errors=describe.measurements(sighting.comparisons),
+        affected_outputs=tuple(observation.symptom.wrong),
+        output_errors=describe.measurements(observation.comparisons),
         evidence=(
             Evidence("reference_shows_it", alike, "held to that type, the reference errs alike"),
             Evidence("float32_cures", True, f"with these and their readers in FP32, {rest}"),
         ),
-        shapes=context.shapes,
+        shapes=about.shapes,
         remarks=tuple(f"{cause.message}." for cause in causes[1:]),
         next_step="`bisect-trt fix` keeps these nodes in FP32.",
     )
-    book.add(Case(finding, scene, scene.cut([causes[0].node]), culprits, sighting), "diverge")
+    record.add(Fault(finding, trial, trial.cut([causes[0].node]), culprits, observation), "diverge")
     return widened, after
 
 
@@ -96,6 +96,6 @@ def _regions(graph: Graph, nodes: set[int]) -> list[set[int]]:
     return list(alike.values())
 
 
-def _held_strictly(scene: Scene, widened: set[int]) -> Sighting:
-    tensors = scene.truth.held_strictly(frozenset(widened))
-    return scene.sighting(Outcome(Status.RAN, tensors))
+def _held_strictly(trial: Trial, widened: set[int]) -> Observation:
+    tensors = trial.expected.held_strictly(frozenset(widened))
+    return trial.judge(Outcome(Status.RAN, tensors))

@@ -20,7 +20,7 @@ from bisect_trt.numerics.compare import ENVELOPE_FACTOR, Comparison, State
 from bisect_trt.numerics.distance import element_errors
 from bisect_trt.numerics.rounding import is_float
 from bisect_trt.numerics.symptom import WrongTensor
-from bisect_trt.trial.trial import Scene
+from bisect_trt.trial.trial import Trial
 
 _WORST_ELEMENTS = 5
 _MOST_NEIGHBOURS = 14
@@ -39,11 +39,11 @@ def show_shapes(shapes: Mapping[str, Shape]) -> str:
     return ", ".join(f"{name}:{show_shape(shape)}" for name, shape in shapes.items())
 
 
-def pattern_in_places(scene: Scene, places: Sequence[Place]) -> tuple[str, str] | None:
+def pattern_in_places(trial: Trial, places: Sequence[Place]) -> tuple[str, str] | None:
     """The operators of a fault that has several places, and how many these are and where."""
     if len(places) < 2:
         return None
-    nodes = scene.graph.nodes
+    nodes = trial.graph.nodes
     operators = [nodes[index].op_type for index in places[0].order]
     if len(operators) > 4:
         operators[1:-1] = ["..."]
@@ -53,9 +53,9 @@ def pattern_in_places(scene: Scene, places: Sequence[Place]) -> tuple[str, str] 
 
 
 def node_infos(
-    scene: Scene, core: Collection[int], support: Collection[int] = ()
+    trial: Trial, core: Collection[int], support: Collection[int] = ()
 ) -> tuple[NodeInfo, ...]:
-    graph = scene.graph
+    graph = trial.graph
     others = set(support) - set(core) - graph.literals
     return tuple(
         NodeInfo(
@@ -63,8 +63,8 @@ def node_infos(
             op_type=graph.nodes[index].op_type,
             index=graph.file_index[index],
             attributes={a.name: _attribute(a) for a in graph.nodes[index].attribute},
-            inputs=tuple(_tensor(scene, name) for name in graph.reads[index]),
-            outputs=tuple(_tensor(scene, name) for name in graph.writes[index]),
+            inputs=tuple(_tensor(trial, name) for name in graph.reads[index]),
+            outputs=tuple(_tensor(trial, name) for name in graph.writes[index]),
             scope=scope_of(graph.nodes[index]),
             source=source_of(graph.nodes[index]),
             supporting=index in others,
@@ -111,9 +111,9 @@ def worst_elements(wrong: WrongTensor) -> tuple[int | None, tuple[Element, ...]]
     )
 
 
-def path_to(scene: Scene, start: Collection[str], output: str, most: int = 6) -> list[str]:
+def path_to(trial: Trial, start: Collection[str], output: str, most: int = 6) -> list[str]:
     """A few tensors, evenly spaced, on one path from `start` to the output."""
-    graph = scene.graph
+    graph = trial.graph
     sources = {graph.producer[name] for name in start}
     below = graph.descendants(sources)
     path = [output]
@@ -125,12 +125,12 @@ def path_to(scene: Scene, start: Collection[str], output: str, most: int = 6) ->
     return list(dict.fromkeys(path[math.ceil(last * k / (most - 1))] for k in range(most)))
 
 
-def neighbourhood(scene: Scene, culprits: Collection[int]) -> set[int]:
+def neighbourhood(trial: Trial, culprits: Collection[int]) -> set[int]:
     """The culprits, and as many rings of nodes around them as a picture has room for.
 
     Of one fault in many places, only the first place.
     """
-    graph, data = scene.graph, scene.nodes - scene.graph.derived
+    graph, data = trial.graph, trial.nodes - trial.graph.derived
 
     def step(index: int) -> frozenset[int]:
         return data.intersection(graph.neighbours(index))
@@ -155,8 +155,8 @@ def fusion_around(
     return (Fusion(title, groups, tuple(layer.name for layer in touching)),)
 
 
-def _tensor(scene: Scene, name: str) -> TensorInfo:
-    graph, fact = scene.graph, scene.truth.facts.get(name)
+def _tensor(trial: Trial, name: str) -> TensorInfo:
+    graph, fact = trial.graph, trial.expected.facts.get(name)
     element = graph.element_type(name)
     dtype = numpy_type(element).name if element else fact.dtype if fact else ""
     declared = dimensions(graph.types[name]) if name in graph.types else None

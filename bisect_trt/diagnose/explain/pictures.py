@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from bisect_trt.diagnose.explain import describe
-from bisect_trt.diagnose.record import Case, Casebook
+from bisect_trt.diagnose.record import Fault, Record
 from bisect_trt.findings import HeatMap, Picture, Point
 from bisect_trt.graph.types import opset_of
 from bisect_trt.numerics.compare import Comparison, State
@@ -17,7 +17,7 @@ from bisect_trt.numerics.distance import element_errors
 from bisect_trt.numerics.evaluation import Question
 from bisect_trt.numerics.rounding import convert, is_float
 from bisect_trt.numerics.symptom import WrongTensor
-from bisect_trt.trial.trial import Scene
+from bisect_trt.trial.trial import Trial
 
 _MOST_POINTS = 160
 _MOST_ELEMENTS = 1 << 26
@@ -27,31 +27,31 @@ _WORST_VALUES = 40
 _ILLUSTRATED_CASES = 4
 
 
-def illustrate(book: Casebook, thorough: bool) -> None:
+def illustrate(record: Record, thorough: bool) -> None:
     """`thorough` spends reference passes on the tensors that no experiment looked at."""
-    if thorough and book.cases:
-        book.step("pictures")  # Which also saves the verdict, before these passes.
-    for number, case in enumerate(book.cases[:_ILLUSTRATED_CASES]):
-        if case.finding.picture is None:
-            book.amend(number, picture=_picture(case, thorough))
+    if thorough and record.faults:
+        record.step("pictures")  # Which also saves the verdict, before these passes.
+    for number, fault in enumerate(record.faults[:_ILLUSTRATED_CASES]):
+        if fault.finding.picture is None:
+            record.amend(number, picture=_picture(fault, thorough))
 
 
-def _picture(case: Case, thorough: bool) -> Picture:
-    scene, graph, finding = case.scene, case.scene.graph, case.finding
-    near = describe.neighbourhood(scene, case.nodes)
-    nodes = describe.node_infos(scene, near)
+def _picture(fault: Fault, thorough: bool) -> Picture:
+    trial, graph, finding = fault.trial, fault.trial.graph, fault.finding
+    near = describe.neighbourhood(trial, fault.nodes)
+    nodes = describe.node_infos(trial, near)
     layers = finding.fusion
-    if len(layers) < 2 and case.sighting is not None:
+    if len(layers) < 2 and fault.observation is not None:
         names = {node.name for node in nodes}
-        layers = describe.fusion_around("your engine", case.sighting.outcome.layers, names)
+        layers = describe.fusion_around("your engine", fault.observation.outcome.layers, names)
     picture = Picture(nodes, layers, opset=opset_of(graph.model))
-    if case.sighting is None or not case.sighting.comparisons:
+    if fault.observation is None or not fault.observation.comparisons:
         return picture
 
     picture = dataclasses.replace(
-        picture, points=_points(case, graph.written_by(near), thorough or scene.truth.cheap)
+        picture, points=_points(fault, graph.written_by(near), thorough or trial.expected.cheap)
     )
-    wrong = {**case.sighting.symptom.wrong, **case.wrong}
+    wrong = {**fault.observation.symptom.wrong, **fault.wrong}
     name = finding.first_bad_tensor if finding.first_bad_tensor in wrong else next(iter(wrong), "")
     if (
         not name
@@ -65,17 +65,17 @@ def _picture(case: Case, thorough: bool) -> Picture:
     )
 
 
-def _points(case: Case, wanted: Sequence[str], thorough: bool) -> tuple[Point, ...]:
-    assert case.sighting is not None
-    scene, graph, facts = case.scene, case.scene.graph, case.scene.truth.facts
-    measured = {**case.seen, **case.sighting.comparisons}
-    measured.update((name, wrong.comparison) for name, wrong in case.wrong.items())
+def _points(fault: Fault, wanted: Sequence[str], thorough: bool) -> tuple[Point, ...]:
+    assert fault.observation is not None
+    trial, graph, facts = fault.trial, fault.trial.graph, fault.trial.expected.facts
+    measured = {**fault.seen, **fault.observation.comparisons}
+    measured.update((name, wrong.comparison) for name, wrong in fault.wrong.items())
     usable = [
         name
-        for name in graph.written_by(graph.ancestors(scene.outputs, scene.given))
+        for name in graph.written_by(graph.ancestors(trial.outputs, trial.given))
         if name in facts and graph.can_mark(name) and (thorough or name in measured)
     ]
-    always = {*wanted, *scene.outputs, *case.wrong}
+    always = {*wanted, *trial.outputs, *fault.wrong}
     seen = [name for name in usable if name in measured]
     always.update(
         seen[:: len(seen) // _MOST_POINTS + 1], usable[:: len(usable) // _MOST_POINTS + 1]
@@ -85,13 +85,13 @@ def _points(case: Case, wanted: Sequence[str], thorough: bool) -> tuple[Point, .
     noise = {name: found.noise for name, found in measured.items()}
     carried: dict[str, Comparison] = {}
     if thorough:
-        sampled = _within_budget(scene, names)
-        envelopes = scene.truth.ask(sampled, Question(trials=2)).envelopes
+        sampled = _within_budget(trial, names)
+        envelopes = trial.expected.ask(sampled, Question(trials=2)).envelopes
         # Judged with no envelope, a tensor's noise is one rounding, which would dent the band.
-        noise = {n: size for n, size in noise.items() if size > 2.0 ** -scene.truth.bits(n)}
+        noise = {n: size for n, size in noise.items() if size > 2.0 ** -trial.expected.bits(n)}
         for name, envelope in envelopes.items():
             noise[name] = max(envelope.bulk, measured[name].noise if name in measured else 0)
-        carried = _carried(case, [name for name in sampled if name not in measured], noise)
+        carried = _carried(fault, [name for name in sampled if name not in measured], noise)
         names = [name for name in names if name in noise or name in measured]
 
     def point(name: str) -> Point:
@@ -108,24 +108,24 @@ def _points(case: Case, wanted: Sequence[str], thorough: bool) -> tuple[Point, .
     return tuple(map(point, names))
 
 
-def _within_budget(scene: Scene, names: list[str]) -> list[str]:
-    size = sum(math.prod(scene.truth.facts[name].shape) for name in names)
+def _within_budget(trial: Trial, names: list[str]) -> list[str]:
+    size = sum(math.prod(trial.expected.facts[name].shape) for name in names)
     return names[:: size // _MOST_ELEMENTS + 1]
 
 
-def _carried(case: Case, names: Sequence[str], noise: dict[str, float]) -> dict[str, Comparison]:
+def _carried(fault: Fault, names: Sequence[str], noise: dict[str, float]) -> dict[str, Comparison]:
     """What the reference makes of the culprit's wrong values, further down."""
-    scene, graph = case.scene, case.scene.graph
+    trial, graph = fault.trial, fault.trial.graph
     below = graph.descendants(
-        graph.producer[name] for name in case.blamed if name in graph.producer
+        graph.producer[name] for name in fault.blamed if name in graph.producer
     )
     names = [name for name in names if graph.producer[name] in below]
     if not names:
         return {}
-    actual = scene.replay(case.blamed, names).tensors
-    expected = scene.truth.values(name for name in names if name in actual)
+    actual = trial.replay(fault.blamed, names).tensors
+    expected = trial.expected.values(name for name in names if name in actual)
     return {
-        name: scene.truth.between(name, value, actual[name], noise.get(name, 0.0))
+        name: trial.expected.between(name, value, actual[name], noise.get(name, 0.0))
         for name, value in expected.items()
     }
 

@@ -6,19 +6,19 @@ import dataclasses
 from dataclasses import dataclass
 
 from bisect_trt.diagnose.explain.describe import listing
-from bisect_trt.diagnose.problem import Problem, Workshop
-from bisect_trt.diagnose.record import Casebook
+from bisect_trt.diagnose.problem import Problem, Session
+from bisect_trt.diagnose.record import Record
 from bisect_trt.diagnose.reduce.minimal import minimal_subset
-from bisect_trt.diagnose.reproduce.whole_model import Stage
+from bisect_trt.diagnose.reproduce.whole_model import WholeModel
 from bisect_trt.errors import InputError
 from bisect_trt.experiment import Layer, Status
 from bisect_trt.graph.index import Graph
 from bisect_trt.graph.match import difference
-from bisect_trt.trial.trial import Scene
+from bisect_trt.trial.trial import Trial
 
 
 @dataclass(frozen=True)
-class Sibling:
+class GoodModel:
     """All names are the faulty model's own."""
 
     layers: tuple[Layer, ...] = ()
@@ -37,21 +37,23 @@ def check_same_inputs(graph: Graph, good: Graph) -> None:
         )
 
 
-def study_sibling(scene: Scene, problem: Problem, workshop: Workshop, book: Casebook) -> Sibling:
-    graph, good = scene.graph, problem.good
-    if good is None or not set(graph.inputs) <= set(scene.experiment.feeds):
-        return Sibling()
-    book.step("compare with the good model")
+def study_good_model(trial: Trial, problem: Problem, session: Session, record: Record) -> GoodModel:
+    graph, good = trial.graph, problem.good
+    if good is None or not set(graph.inputs) <= set(trial.experiment.feeds):
+        return GoodModel()
+    record.step("compare with the good model")
     same_names = set(graph.inputs) == set(good.inputs)
     rename = dict(zip(graph.inputs, graph.inputs if same_names else good.inputs, strict=True))
-    feeds = {rename[name]: scene.experiment.feeds[name] for name in graph.inputs}
+    feeds = {rename[name]: trial.experiment.feeds[name] for name in graph.inputs}
     profiles = tuple({rename[n]: span for n, span in p.items()} for p in problem.profiles)
-    stage = Stage(workshop.lab(good, book), dataclasses.replace(problem, profiles=profiles))
-    theirs = stage.scene(feeds, scene.experiment.profile)
-    sighting = theirs.observe()
-    if sighting.outcome.failed or sighting.symptom:
-        book.warn("The --good model is not right on this input either, so it was not used.")
-        return Sibling()
+    model = WholeModel(
+        session.context(good, record), dataclasses.replace(problem, profiles=profiles)
+    )
+    theirs = model.trial(feeds, trial.experiment.profile)
+    observation = theirs.observe()
+    if observation.outcome.failed or observation.symptom:
+        record.warn("The --good model is not right on this input either, so it was not used.")
+        return GoodModel()
 
     apart = difference(graph, good)
 
@@ -61,24 +63,24 @@ def study_sibling(scene: Scene, problem: Problem, workshop: Workshop, book: Case
 
     layers = tuple(
         dataclasses.replace(layer, nodes=tuple(map(our_name, layer.nodes)))
-        for layer in sighting.outcome.layers
+        for layer in observation.outcome.layers
     )
-    sibling = Sibling(layers, apart.extra_outputs, apart.own_nodes)
+    studied = GoodModel(layers, apart.extra_outputs, apart.own_nodes)
     shared = [name for name in good.outputs if name not in apart.missing_outputs]
     if not shared or not apart.missing_outputs or apart.extra_outputs:
-        return sibling
+        return studied
 
     def right_with(extra: list[str]) -> bool:
         seen = theirs.observe(outputs=(*shared, *extra))
         return seen.outcome.status in (Status.RAN, Status.BUILT) and not seen.symptom
 
     if right_with([]):
-        return sibling
+        return studied
     curing = minimal_subset(apart.missing_outputs, right_with)
     heads = good.ancestors(curing, stop=apart.twins)
     taps = [apart.twins[n] for n in (*curing, *good.read_by(heads)) if n in apart.twins]
     return dataclasses.replace(
-        sibling,
+        studied,
         taps=tuple(name for name in taps if name in graph.producer and graph.can_mark(name)),
         remark=f"The --good model is right only because it also outputs {listing(curing)}.",
     )

@@ -5,19 +5,19 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Sequence
 
 from bisect_trt.diagnose.reduce.minimal import minimal_subset
-from bisect_trt.trial.trial import Scene
+from bisect_trt.trial.trial import Trial
 
 _SINGLE_TRIES = 3
 
 
 def hiding_marks(
-    scene: Scene,
+    trial: Trial,
     nodes: Collection[int],
     cures: Callable[[list[str]], bool],
     known: Sequence[Sequence[str]] = (),
 ) -> list[str]:
     """`known` holds sets of marks that were seen, or are expected, to hide the fault."""
-    inner, own = _own_marks(scene, nodes)
+    inner, own = _own_marks(trial, nodes)
     sets = sorted((list(marks) for marks in known if marks), key=len)
     tries = [marks for marks in sets if len(marks) == 1]
     tries += [[name] for name in inner[:_SINGLE_TRIES]]
@@ -27,15 +27,15 @@ def hiding_marks(
     return [] if found is None else minimal_subset(found, cures)
 
 
-def foresee_hiding(scene: Scene, nodes: Collection[int]) -> None:
-    if inner := _own_marks(scene, nodes)[0]:
-        scene.foresee(inner[:1])
+def prefetch_hiding(trial: Trial, nodes: Collection[int]) -> None:
+    if inner := _own_marks(trial, nodes)[0]:
+        trial.prefetch(inner[:1])
 
 
-def _own_marks(scene: Scene, nodes: Collection[int]) -> tuple[list[str], list[str]]:
+def _own_marks(trial: Trial, nodes: Collection[int]) -> tuple[list[str], list[str]]:
     """The tensors between these nodes, the likeliest cure first, and all that they make."""
-    graph = scene.graph
+    graph = trial.graph
     read = set(graph.read_by(nodes))
-    own = [n for n in graph.written_by(nodes) if graph.can_mark(n) and n not in scene.outputs]
+    own = [n for n in graph.written_by(nodes) if graph.can_mark(n) and n not in trial.outputs]
     # A tensor that several nodes read is the likeliest to be written out anyway.
     return sorted(filter(read.__contains__, own), key=lambda n: -len(graph.consumers[n])), own

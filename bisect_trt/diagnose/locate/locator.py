@@ -15,11 +15,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from bisect_trt.diagnose.locate import marks as choose
-from bisect_trt.diagnose.locate.stretches import is_faint, wrong_legs
-from bisect_trt.diagnose.locate.unfused import glimpse
+from bisect_trt.diagnose.locate.stretches import is_faint, wrong_stretches
+from bisect_trt.diagnose.locate.unfused import look_unfused
 from bisect_trt.numerics.compare import Comparison
 from bisect_trt.numerics.symptom import Match, Symptom
-from bisect_trt.trial.trial import Scene
+from bisect_trt.trial.trial import Trial
 
 _WORTH_CUTTING = 12
 _SPARSE_GAP = 6
@@ -27,7 +27,7 @@ _MOST_SPARSE_MARKS = 40
 _MOST_BANNED = 12
 _MOST_MENTIONED = 3
 _REDRAWS = 3
-_MOST_LEGS_TRIED = 4
+_MOST_STRETCHES_TRIED = 4
 _DISTURBANCE = {
     Match.CHANGED: "changes the outputs by itself",
     Match.BROKEN: "stops the engine from building or running",
@@ -43,9 +43,9 @@ class Lead:
 
 
 class Locator:
-    def __init__(self, scene: Scene, symptom: Symptom) -> None:
-        self.scene = scene
-        self.graph = scene.graph
+    def __init__(self, trial: Trial, symptom: Symptom) -> None:
+        self.trial = trial
+        self.graph = trial.graph
         self.symptom = symptom
         self.seen: dict[str, Comparison] = {}
         self.wrong_values: dict[str, np.ndarray] = {}
@@ -60,9 +60,9 @@ class Locator:
         self._doubted: set[str] = set()
 
     def leads(self) -> Iterator[Lead]:
-        if not self.scene.lab.tactics.binary:
+        if not self.trial.context.options.binary:
             if is_faint(self.symptom):
-                yield from self._within_wrong_legs()
+                yield from self._within_wrong_stretches()
             yield from self._first_look()
         offered: set[Lead] = set()
         while (target := self._target()) is not None:
@@ -88,7 +88,7 @@ class Locator:
                     hider = self._probe(self._marks(order, unseen))
                     if hider is not None:
                         producer = self.graph.producer[hider]
-                        readers = self.scene.nodes.intersection(self.graph.consumers[hider])
+                        readers = self.trial.nodes.intersection(self.graph.consumers[hider])
                         yield Lead(readers | {producer})
                     continue
             offered.add(lead)
@@ -108,18 +108,18 @@ class Locator:
             self.seen.pop(name, None)
             self.wrong_values.pop(name, None)
 
-    def _within_wrong_legs(self) -> Iterator[Lead]:
-        """In a leg of its own the fault is no longer faint, so marks can narrow it there."""
-        for nodes, end in wrong_legs(self.scene, self.symptom)[:_MOST_LEGS_TRIED]:
-            leg = self.scene.cut(nodes)
-            if leg is not None and (symptom := leg.observe().symptom):
-                inner = next(Locator(leg, symptom).leads(), None)
+    def _within_wrong_stretches(self) -> Iterator[Lead]:
+        """In a stretch of its own the fault is no longer faint, so marks can narrow it there."""
+        for nodes, end in wrong_stretches(self.trial, self.symptom)[:_MOST_STRETCHES_TRIED]:
+            stretch = self.trial.cut(nodes)
+            if stretch is not None and (symptom := stretch.observe().symptom):
+                inner = next(Locator(stretch, symptom).leads(), None)
                 if inner is not None:
                     yield Lead(inner.nodes, inner.target, growth=1)
             yield Lead(nodes, end, growth=1)
 
     def _first_look(self) -> Iterator[Lead]:
-        found = glimpse(self.scene, self.symptom)
+        found = look_unfused(self.trial, self.symptom)
         if found is None:
             return
         self.seen.update(found.right)
@@ -134,7 +134,7 @@ class Locator:
 
     def _stops(self) -> set[str]:
         right = {name for name, found in self.seen.items() if found.right}
-        return right | self._dismissed | self.scene.given
+        return right | self._dismissed | self.trial.given
 
     def _target(self) -> str | None:
         graph, stops = self.graph, self._stops()
@@ -156,15 +156,15 @@ class Locator:
             name
             for name in graph.read_by(inside - graph.derived)
             if graph.producer.get(name) in inside and graph.can_mark(name)
-            if name in self.scene.truth.facts
-        }.difference(self.seen, self._banned, self._dismissed, self.scene.given, self.scene.outputs)
+            if name in self.trial.expected.facts
+        }.difference(self.seen, self._banned, self._dismissed, self.trial.given, self.trial.outputs)
         # A node above a right tensor is rarely at fault, so it waits until the others are done.
         # One below the target clears nothing: the error has only thinned out by then.
         below = graph.descendants(region[-1:])
         right = (
             n for n, found in self.seen.items() if found.right and graph.producer[n] not in below
         )
-        cleared = graph.ancestors(right, self.scene.given)
+        cleared = graph.ancestors(right, self.trial.given)
         likely = [index for index in region if index not in cleared or index == region[-1]]
         if not unseen.intersection([*graph.read_by(likely), *graph.written_by(likely)]):
             likely = region
@@ -173,17 +173,17 @@ class Locator:
 
     def _announce(self, suspects: Iterable[int]) -> None:
         nodes = sorted(set(suspects) - self.graph.literals)
-        self.scene.lab.listener.suspects([self.graph.nodes[index].name for index in nodes])
+        self.trial.context.listener.suspects([self.graph.nodes[index].name for index in nodes])
 
     def _marks(self, order: list[int], unseen: set[str]) -> list[str]:
-        graph, tactics, facts = self.graph, self.scene.lab.tactics, self.scene.truth.facts
+        graph, options, facts = self.graph, self.trial.context.options, self.trial.expected.facts
         marks = []
-        if tactics.binary:
-            marks = choose.crossing(graph, order, 1, unseen, tactics.max_marks)
+        if options.binary:
+            marks = choose.crossing(graph, order, 1, unseen, options.max_marks)
         elif self._misses:
             count = len(unseen.intersection(graph.written_by(order))) // _SPARSE_GAP
             cuts = min(max(count, 1), _MOST_SPARSE_MARKS)
-            cuts = min(cuts + (self._misses - 1) % _REDRAWS, tactics.max_marks)
+            cuts = min(cuts + (self._misses - 1) % _REDRAWS, options.max_marks)
             marks = choose.crossing(graph, order, cuts, unseen, width=1)
         return (
             marks
@@ -191,8 +191,8 @@ class Locator:
                 graph,
                 order,
                 unseen,
-                tactics.max_marks,
-                tactics.max_marked_bytes,
+                options.max_marks,
+                options.max_marked_bytes,
                 lambda name: 4 * math.prod(facts[name].shape),
             )
             or sorted(unseen)[:1]
@@ -224,7 +224,7 @@ class Locator:
         if match is Match.GONE:
             return marks[0]
         if len(self._banned) <= _MOST_MENTIONED:
-            self.scene.lab.listener.warn(
+            self.trial.context.listener.warn(
                 f"Marking {marks[0]} as an output {_DISTURBANCE[match]}. "
                 "Your model does not mark it, so the search went round it."
             )
@@ -232,15 +232,15 @@ class Locator:
 
     def _look(self, marks: Sequence[str]) -> Match | None:
         """None if the symptom stayed, and then the marks are recorded. Else what they did to it."""
-        sighting = self.scene.observe(marks)
-        match = sighting.match(self.symptom)
-        still_wrong = any(name in sighting.symptom.wrong for name in self.symptom.wrong)
+        observation = self.trial.observe(marks)
+        match = observation.match(self.symptom)
+        still_wrong = any(name in observation.symptom.wrong for name in self.symptom.wrong)
         if match is Match.GONE:
             self.hiding_sets.append(list(marks))
         if match is not Match.SAME and (self._strict or not still_wrong):
             return match
-        values = {name: sighting.tensors[name] for name in marks if name in sighting.tensors}
-        judged = self.scene.truth.judge(values, thorough=False)
+        values = {name: observation.tensors[name] for name in marks if name in observation.tensors}
+        judged = self.trial.expected.judge(values, thorough=False)
         self.seen.update(judged)
         self._banned.update(set(marks) - set(judged))
         self.wrong_values.update((name, values[name]) for name in judged if judged[name].wrong)
@@ -256,7 +256,7 @@ class Locator:
         values = {
             n: self.wrong_values[n] for n in self.graph.writes[producer] if n in self.wrong_values
         }
-        replay = self.scene.replay(values)
+        replay = self.trial.replay(values)
         return all(
             name in replay.comparisons and replay.comparisons[name].right
             for name in self.symptom.wrong

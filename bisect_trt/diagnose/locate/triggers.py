@@ -8,25 +8,25 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Sequence
 
 from bisect_trt.diagnose.reduce.minimal import minimal_subset
-from bisect_trt.trial.trial import Scene
+from bisect_trt.trial.trial import Trial
 
 
-def victim_of(scene: Scene, outputs: Collection[str]) -> str:
+def victim_of(trial: Trial, outputs: Collection[str]) -> str:
     """The output that most of the model serves: extra outputs are taps and small heads."""
     return max(
-        filter(outputs.__contains__, scene.outputs),
-        key=lambda name: len(scene.graph.ancestors([name], scene.given)),
+        filter(outputs.__contains__, trial.outputs),
+        key=lambda name: len(trial.graph.ancestors([name], trial.given)),
     )
 
 
-def heads_of(scene: Scene, outputs: Collection[str]) -> set[int]:
+def heads_of(trial: Trial, outputs: Collection[str]) -> set[int]:
     """The nodes that are there for these outputs only."""
-    graph, others = scene.graph, set(scene.outputs).difference(outputs)
-    return graph.ancestors(outputs, scene.given) - graph.ancestors(others, scene.given)
+    graph, others = trial.graph, set(trial.outputs).difference(outputs)
+    return graph.ancestors(outputs, trial.given) - graph.ancestors(others, trial.given)
 
 
 def triggering_outputs(
-    scene: Scene,
+    trial: Trial,
     victim: str,
     shows: Callable[[tuple[str, ...]], bool | None],
     likely: Sequence[str] = (),
@@ -34,9 +34,9 @@ def triggering_outputs(
     """`shows(outputs)` is None where the build has no answer. `likely` outputs are tried first."""
 
     def shows_with(others: Collection[str]) -> bool | None:
-        return shows(tuple(name for name in scene.outputs if name == victim or name in others))
+        return shows(tuple(name for name in trial.outputs if name == victim or name in others))
 
-    others = [name for name in scene.outputs if name != victim]
+    others = [name for name in trial.outputs if name != victim]
     if not others or shows_with(()) is not False:
         return []
     first = [name for name in others if name in likely]

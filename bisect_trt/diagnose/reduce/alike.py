@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from bisect_trt.diagnose.reduce.shrink import Part
 from bisect_trt.graph.index import Graph, bodies, spread
-from bisect_trt.trial.trial import Scene
+from bisect_trt.trial.trial import Trial
 
 _SURROUNDINGS = 3  # Far enough to reach the node beyond a quantise pair.
 
@@ -19,10 +19,10 @@ class Place:
 
     order: tuple[int, ...]
     part: Part
-    cut: Scene | None
+    cut: Trial | None
 
     @classmethod
-    def of(cls, part: Part, cut: Scene | None) -> Place:
+    def of(cls, part: Part, cut: Trial | None) -> Place:
         return cls(tuple(sorted(part.nodes)), part, cut)
 
 
@@ -39,14 +39,14 @@ def has_body(graph: Graph, nodes: Iterable[int]) -> bool:
     return any(body for index in nodes for body in bodies(graph.nodes[index]))
 
 
-def lookalikes(scene: Scene, first: Place, taken: Collection[int] = ()) -> list[Place]:
+def lookalikes(trial: Trial, first: Place, taken: Collection[int] = ()) -> list[Place]:
     """In running order. They share no node with each other, with `first` or with `taken`."""
-    graph, core = scene.graph, first.part.nodes
+    graph, core = trial.graph, first.part.nodes
     if has_body(graph, core):
         return []
-    between = graph.descendants(core) & graph.ancestors(graph.written_by(core), scene.given)
+    between = graph.descendants(core) & graph.ancestors(graph.written_by(core), trial.given)
     pattern = _linked_order(graph, core | (between & support_of([first])))
-    free = set(scene.nodes).difference(core, taken)
+    free = set(trial.nodes).difference(core, taken)
     places = []
     for start in sorted(free) if pattern else ():
         if match := next(_matches(graph, pattern, {}, [start], free), None):
@@ -54,7 +54,7 @@ def lookalikes(scene: Scene, first: Place, taken: Collection[int] = ()) -> list[
             free.difference_update(order)
             keep = tuple(_counterparts(graph, first.part.keep, first.order, order))
             part = Part(frozenset(order), keep, first.part.untied)
-            places.append(Place(order, part, scene.cut(part.nodes, keep, untied=part.untied)))
+            places.append(Place(order, part, trial.cut(part.nodes, keep, untied=part.untied)))
     return places
 
 
@@ -65,13 +65,13 @@ def in_every_place(
     return [n for place in places for n in _counterparts(graph, tensors, first.order, place.order)]
 
 
-def among_neighbours(scene: Scene, nodes: Collection[int], others: Collection[int]) -> Scene | None:
+def among_neighbours(trial: Trial, nodes: Collection[int], others: Collection[int]) -> Trial | None:
     """A cut makes outputs of its ends, which can be the very fault. Here these nodes keep their
     readers, short of `others`."""
-    graph = scene.graph
-    usable = (scene.nodes - graph.derived).difference(others)
+    graph = trial.graph
+    usable = (trial.nodes - graph.derived).difference(others)
     near = spread(nodes, lambda index: usable.intersection(graph.neighbours(index)), _SURROUNDINGS)
-    return scene.cut(near, scene.outputs, untied=True)
+    return trial.cut(near, trial.outputs, untied=True)
 
 
 def _counterparts(

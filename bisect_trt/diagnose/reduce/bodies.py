@@ -10,37 +10,37 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
+from bisect_trt.diagnose.problem import Problem, Session
+from bisect_trt.diagnose.record import Fault
 from bisect_trt.diagnose.reduce.in_branch import failing_in_a_branch
-from bisect_trt.diagnose.problem import Problem, Workshop
-from bisect_trt.diagnose.record import Case
 from bisect_trt.experiment import Experiment
 from bisect_trt.findings import Finding, Findings
 from bisect_trt.graph.index import Graph, captures_of
 from bisect_trt.graph.types import onnx_type
 from bisect_trt.inputs.bind import Sample
 from bisect_trt.numerics.evaluation import Question, Reference
-from bisect_trt.trial.trial import Scene
+from bisect_trt.trial.trial import Trial
 
 _MOST_ITERATIONS = 64
 Values = Mapping[str, np.ndarray]
 
 
 def look_inside(
-    case: Case, workshop: Workshop, diagnose: Callable[[Problem], Findings]
+    fault: Fault, session: Session, diagnose: Callable[[Problem], Findings]
 ) -> Finding | None:
-    scene, graph = case.scene, case.scene.graph
-    if len(case.nodes) != 1 or graph.nodes[min(case.nodes)].op_type not in ("If", "Loop", "Scan"):
+    trial, graph = fault.trial, fault.trial.graph
+    if len(fault.nodes) != 1 or graph.nodes[min(fault.nodes)].op_type not in ("If", "Loop", "Scan"):
         return None
-    (index,) = case.nodes
+    (index,) = fault.nodes
     node = graph.nodes[index]
-    values = _inputs(scene, graph.reads[index])
+    values = _inputs(trial, graph.reads[index])
     if len(values) < len(graph.reads[index]):
         return None
     attributes = {a.name: helper.get_attribute_value(a) for a in node.attribute}
     if node.op_type == "If":
         taken, other = ("then", "else") if values[node.input[0]].all() else ("else", "then")
         # Both branches are built, and only one is run.
-        sides = (taken, other) if case.finding.kind == "unsupported" else (taken,)
+        sides = (taken, other) if fault.finding.kind == "unsupported" else (taken,)
         bodies = [attributes[f"{side}_branch"] for side in sides]
     else:
         bodies = [attributes["body"]]
@@ -48,16 +48,16 @@ def look_inside(
     for body in bodies:
         first = _first_iteration(node, attributes, body, values)
         inner = _standalone(graph, body, values, first)
-        reference = workshop.reference(inner, scene.lab.engine.float32_bits)
+        reference = session.reference(inner, trial.context.engine.float32_bits)
         iterations = _iterations(node, attributes, body, inner, reference, values, first)
         samples = [
             Sample(f"iteration {count}", feeds)
             for count, feeds in enumerate(itertools.islice(iterations, _MOST_ITERATIONS))
         ]
         found = (
-            diagnose(Problem(inner, samples, scene.experiment.config)).findings if samples else ()
+            diagnose(Problem(inner, samples, trial.experiment.config)).findings if samples else ()
         )
-        fails = case.finding.kind == "unsupported"
+        fails = fault.finding.kind == "unsupported"
         for finding in found:
             if finding.proven and finding.nodes and (finding.kind == "unsupported") == fails:
                 nodes = (
@@ -66,14 +66,14 @@ def look_inside(
                 remark = f"The proof is for {node.name}. These nodes are proven in its body alone."
                 return dataclasses.replace(finding, nodes=tuple(nodes), remarks=(remark,))
         if fails and node.op_type == "If" and not found:
-            if inside := failing_in_a_branch(case, inner, samples[0].feeds, workshop):
+            if inside := failing_in_a_branch(fault, inner, samples[0].feeds, session):
                 return inside
     return None
 
 
-def _inputs(scene: Scene, names: tuple[str, ...]) -> dict[str, np.ndarray]:
-    found = scene.truth.ask(names, Question()).tensors
-    return {name: scene.as_fed(name, value) for name, value in found.items()}
+def _inputs(trial: Trial, names: tuple[str, ...]) -> dict[str, np.ndarray]:
+    found = trial.expected.ask(names, Question()).tensors
+    return {name: trial.as_fed(name, value) for name, value in found.items()}
 
 
 def _standalone(graph: Graph, body: onnx.GraphProto, values: Values, first: Values) -> Graph:

@@ -14,7 +14,7 @@ from bisect_trt.diagnose.reduce.shrink import Part, shrink, without_readers
 from bisect_trt.experiment import Outcome, Status
 from bisect_trt.graph.index import Graph
 from bisect_trt.numerics.symptom import buried_reason, error_signature
-from bisect_trt.trial.trial import Scene
+from bisect_trt.trial.trial import Trial
 
 # A build that is merely slow needs many nodes to be slow. A hang needs few.
 MOST_HANGING_NODES = 8
@@ -58,19 +58,19 @@ class Failure:
         return self.reason.startswith(other.reason) or other.reason.startswith(self.reason)
 
 
-def smallest_failing(scene: Scene, failure: Failure) -> Part | None:
+def smallest_failing(trial: Trial, failure: Failure) -> Part | None:
     """None if a timeout turns out to belong to no small part."""
-    graph = scene.graph
-    at_parser = failure.stage == "parse" and scene.experiment.build_only
+    graph = trial.graph
+    at_parser = failure.stage == "parse" and trial.experiment.build_only
 
     def fails(part: Part) -> Collection[str] | None:
-        cut = scene.cut(part.nodes, part.keep, untied=part.untied)
+        cut = trial.cut(part.nodes, part.keep, untied=part.untied)
         if cut is None or not failure.shown_by(graph, cut.attempt(parse_only=at_parser)):
             return None
-        scene.lab.listener.suspects([graph.nodes[index].name for index in sorted(part.nodes)])
+        trial.context.listener.suspects([graph.nodes[index].name for index in sorted(part.nodes)])
         return ()
 
-    part = Part(scene.nodes - graph.literals, scene.outputs)
+    part = Part(trial.nodes - graph.literals, trial.outputs)
     while failure.status is Status.TIMEOUT and len(part.nodes) > MOST_HANGING_NODES:
         # Each timeout costs a whole deadline, so give up as soon as no half has the hang.
         order = sorted(part.nodes)
@@ -83,18 +83,18 @@ def smallest_failing(scene: Scene, failure: Failure) -> Part | None:
         part = smaller
 
     def built(part: Part) -> Collection[int]:
-        cut = scene.cut(part.nodes, part.keep, untied=part.untied)
+        cut = trial.cut(part.nodes, part.keep, untied=part.untied)
         return cut.nodes if cut else ()
 
     part = without_readers(graph, shrink(graph, part, fails), fails, built)
-    return _one_that_fails_alike(scene, part, failure) or part
+    return _one_that_fails_alike(trial, part, failure) or part
 
 
-def _one_that_fails_alike(scene: Scene, part: Part, failure: Failure) -> Part | None:
+def _one_that_fails_alike(trial: Trial, part: Part, failure: Failure) -> Part | None:
     """An error that spells out a node's surroundings reads differently once they are cut away."""
     if part.untied or failure.status not in _WORDED or not 1 < len(part.nodes) <= _MOST_TRIED_ALONE:
         return None
     for index in sorted(part.nodes):
-        if (cut := scene.cut([index])) and failure.resembles(scene.graph, cut.attempt()):
+        if (cut := trial.cut([index])) and failure.resembles(trial.graph, cut.attempt()):
             return Part(frozenset({index}))
     return None

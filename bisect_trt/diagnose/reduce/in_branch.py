@@ -10,49 +10,49 @@ import onnx
 from onnx import helper
 
 from bisect_trt.diagnose.explain.describe import node_infos
-from bisect_trt.diagnose.problem import Workshop
-from bisect_trt.diagnose.record import Case, Casebook
+from bisect_trt.diagnose.problem import Session
+from bisect_trt.diagnose.record import Fault, Record
 from bisect_trt.diagnose.reduce.failures import Failure
 from bisect_trt.experiment import Experiment
 from bisect_trt.findings import Finding
 from bisect_trt.graph.extract import extract
 from bisect_trt.graph.index import Graph, bodies
-from bisect_trt.trial.trial import Scene
+from bisect_trt.trial.trial import Trial
 
 _MOST_OPERATORS = 24  # Each costs a small build.
 _CONDITION = "/condition"
 
 
 def failing_in_a_branch(
-    case: Case, branch: Graph, feeds: Mapping[str, np.ndarray], workshop: Workshop
+    fault: Fault, branch: Graph, feeds: Mapping[str, np.ndarray], session: Session
 ) -> Finding | None:
     """Puts one node of each operator into an If of its own. `branch` is the body as a model."""
-    if case.cut is None or not case.cut.experiment.build_only:
+    if fault.cut is None or not fault.cut.experiment.build_only:
         return None
-    whole, holder = case.scene.graph, case.scene.graph.nodes[min(case.nodes)].name
-    failure = Failure.of(whole, case.cut.attempt())
+    whole, holder = fault.trial.graph, fault.trial.graph.nodes[min(fault.nodes)].name
+    failure = Failure.of(whole, fault.cut.attempt())
     everything = frozenset(range(len(branch.nodes)))
-    scene = Scene(
-        workshop.lab(branch, Casebook(workshop.bench.budget)),
-        Experiment(everything, branch.outputs, feeds, config=case.cut.experiment.config),
+    trial = Trial(
+        session.context(branch, Record(session.engines.budget)),
+        Experiment(everything, branch.outputs, feeds, config=fault.cut.experiment.config),
     )
     plain = [i for i in sorted(everything - branch.derived) if not any(bodies(branch.nodes[i]))]
     by_operator = {branch.nodes[index].op_type: index for index in reversed(plain)}
     for index in sorted(by_operator.values())[:_MOST_OPERATORS]:
-        if (cut := scene.cut([index])) is None:
+        if (cut := trial.cut([index])) is None:
             continue
         graph = Graph(_in_an_if(extract(branch, cut.experiment).model), branch.weights_folder)
         given = {**cut.experiment.feeds, _CONDITION: np.array(True)}
         alone = Experiment(
-            frozenset({0}), graph.outputs, given, config=scene.experiment.config, build_only=True
+            frozenset({0}), graph.outputs, given, config=trial.experiment.config, build_only=True
         )
-        if failure.resembles(graph, workshop.bench.oracle(graph)(alone)):
-            nodes = (dataclasses.replace(n, inside=(holder,)) for n in node_infos(scene, [index]))
+        if failure.resembles(graph, session.engines.oracle(graph)(alone)):
+            nodes = (dataclasses.replace(n, inside=(holder,)) for n in node_infos(trial, [index]))
             remark = (
                 f"The proof is for {holder}. This node alone in an If fails in the same way, "
                 "though the branch builds outside one."
             )
-            return dataclasses.replace(case.finding, nodes=tuple(nodes), remarks=(remark,))
+            return dataclasses.replace(fault.finding, nodes=tuple(nodes), remarks=(remark,))
     return None
 
 

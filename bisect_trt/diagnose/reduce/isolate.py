@@ -17,7 +17,7 @@ from bisect_trt.diagnose.reduce.shrink import Part, shrink, without_readers
 from bisect_trt.experiment import Layer
 from bisect_trt.graph.index import spread
 from bisect_trt.numerics.rounding import largest_finite
-from bisect_trt.trial.trial import Scene, Sighting
+from bisect_trt.trial.trial import Observation, Trial
 
 _RADII = (2, 4, 8, 16)
 _LARGEST_CUT = 160
@@ -27,22 +27,22 @@ _SMALL_MODEL = 24
 @dataclass(frozen=True, eq=False)
 class Cut:
     part: Part
-    scene: Scene
-    sighting: Sighting
+    trial: Trial
+    observation: Observation
     each_right_alone: bool | None = None
     minimal: bool = True  # False if some smaller cut gave no answer, so a node may be a bystander.
 
     @property
     def values(self) -> dict[str, np.ndarray]:
-        return {name: self.sighting.tensors[name] for name in self.sighting.comparisons}
+        return {name: self.observation.tensors[name] for name in self.observation.comparisons}
 
     @property
     def target(self) -> str:
-        return min(self.sighting.symptom.wrong, key=self.scene.graph.producer.__getitem__)
+        return min(self.observation.symptom.wrong, key=self.trial.graph.producer.__getitem__)
 
 
 def isolate(
-    scene: Scene,
+    trial: Trial,
     lead: Lead,
     layers: Sequence[Layer],
     triggers: Sequence[str],
@@ -53,71 +53,73 @@ def isolate(
     unanswered: list[frozenset[int]] = []
 
     def fails(part: Part) -> Collection[str] | None:
-        if (cut := scene.cut(part.nodes, part.keep, untied=part.untied)) is None:
+        if (cut := trial.cut(part.nodes, part.keep, untied=part.untied)) is None:
             return None
-        if _fed_out_of_range(scene, cut):
+        if _fed_out_of_range(trial, cut):
             return None
-        sighting = cut.observe()
-        if not sighting.symptom:
-            if sighting.outcome.failed or not all(c.right for c in sighting.comparisons.values()):
+        observation = cut.observe()
+        if not observation.symptom:
+            if observation.outcome.failed or not all(
+                c.right for c in observation.comparisons.values()
+            ):
                 unanswered.append(part.nodes)
             return None
-        cuts[part] = Cut(part, cut, sighting)
-        return list(sighting.symptom.wrong)
+        cuts[part] = Cut(part, cut, observation)
+        return list(observation.symptom.wrong)
 
-    graph = scene.graph
-    for part in _attempts(scene, lead, layers, triggers, innocent):
-        scene.truth.values([*graph.read_by(part.nodes), *graph.written_by(part.nodes)])
+    graph = trial.graph
+    for part in _attempts(trial, lead, layers, triggers, innocent):
+        trial.expected.values([*graph.read_by(part.nodes), *graph.written_by(part.nodes)])
         if (wrong := fails(part)) is None:
             continue
-        scene.lab.listener.step("shrink")
+        trial.context.listener.step("shrink")
         part = shrink(graph, part, fails, wrong)
-        part = without_readers(graph, part, fails, lambda failing: cuts[failing].scene.nodes)
+        part = without_readers(graph, part, fails, lambda failing: cuts[failing].trial.nodes)
         if part not in cuts and fails(part) is None:
             continue
         if len(part.nodes) == 1:
             return cuts[part]
-        alone = None if part.untied else _wrong_alone(scene, part) if len(part.nodes) > 2 else []
+        alone = None if part.untied else _wrong_alone(trial, part) if len(part.nodes) > 2 else []
         for index in alone or ():
             if fails(single := Part(frozenset({index}))) is not None:
                 return cuts[single]
         minimal = not any(
             len(part.nodes - nodes) == 1 and nodes < part.nodes for nodes in unanswered
         )
-        return Cut(part, cuts[part].scene, cuts[part].sighting, minimal and alone == [], minimal)
+        return Cut(part, cuts[part].trial, cuts[part].observation, minimal and alone == [], minimal)
     return None
 
 
-def _fed_out_of_range(scene: Scene, cut: Scene) -> bool:
+def _fed_out_of_range(trial: Trial, cut: Trial) -> bool:
     """A value that has overflowed already is no right input, and its reader is not to blame."""
-    if not scene.truth.low_precision:
+    if not trial.expected.low_precision:
         return False
-    fed = set(cut.experiment.feeds) - scene.given
+    fed = set(cut.experiment.feeds) - trial.given
     return any(
-        scene.truth.peak(name) > largest_finite(dtype)
-        for index, dtype in cut.truth.formats.items()
-        for name in fed.intersection(scene.graph.reads[index])
-        if scene.graph.producer.get(name) in scene.truth.formats
+        trial.expected.peak(name) > largest_finite(dtype)
+        for index, dtype in cut.expected.formats.items()
+        for name in fed.intersection(trial.graph.reads[index])
+        if trial.graph.producer.get(name) in trial.expected.formats
     )
 
 
-def _wrong_alone(scene: Scene, part: Part) -> list[int] | None:
+def _wrong_alone(trial: Trial, part: Part) -> list[int] | None:
     """One build in which every node has inputs and outputs of its own. None if it does not run."""
-    apart = scene.cut(part.nodes, apart=scene.graph.written_by(part.nodes))
-    if apart is None or (sighting := apart.observe()).outcome.failed:
+    apart = trial.cut(part.nodes, apart=trial.graph.written_by(part.nodes))
+    if apart is None or (observation := apart.observe()).outcome.failed:
         return None
-    return sorted({scene.graph.producer[name] for name in sighting.symptom.wrong})
+    return sorted({trial.graph.producer[name] for name in observation.symptom.wrong})
 
 
 def _attempts(
-    scene: Scene,
+    trial: Trial,
     lead: Lead,
     layers: Sequence[Layer],
     triggers: Sequence[str],
     innocent: Collection[int],
 ) -> Iterator[Part]:
-    graph = scene.graph
-    usable = scene.nodes - graph.literals - set(innocent)
+    graph = trial.graph
+    usable = trial.nodes - graph.literals - set(innocent)
     seed = lead.nodes & usable
     names = {graph.nodes[index].name for index in seed}
     fused = {
@@ -128,7 +130,7 @@ def _attempts(
         if name in graph.index
     }
     triggering = {graph.producer[name] for name in triggers if name in graph.producer}
-    heads = heads_of(scene, triggers)
+    heads = heads_of(trial, triggers)
     triggering |= heads if len(heads) <= _LARGEST_CUT // 8 else set()
 
     data = usable - graph.derived
@@ -143,7 +145,7 @@ def _attempts(
     def with_sizes(nodes: Collection[int]) -> set[int]:
         """Baking sizes and folded weights in would also bake a fault in their arithmetic away."""
         derived = [name for name in graph.read_by(nodes) if graph.is_derived(name)]
-        return set(nodes) | graph.ancestors(derived, scene.given, by_value=True)
+        return set(nodes) | graph.ancestors(derived, trial.given, by_value=True)
 
     layer = (seed | fused | triggering) - graph.derived
     sets: list[Collection[int]] = [seed - graph.derived, layer, with_sizes(layer | seed)]
@@ -160,7 +162,7 @@ def _attempts(
         if not chosen or (position > 2 and len(chosen) > largest):
             continue
         read = set(graph.read_by(chosen))
-        kept = [n for n in (*scene.outputs, lead.target) if n and graph.producer.get(n) in chosen]
+        kept = [n for n in (*trial.outputs, lead.target) if n and graph.producer.get(n) in chosen]
         part = Part(chosen, tuple(dict.fromkeys(name for name in kept if name in read)))
         if part not in tried:
             tried.add(part)

@@ -14,19 +14,19 @@ from bisect_trt.diagnose.explain import describe, wording
 from bisect_trt.diagnose.hunt import Culprit
 from bisect_trt.diagnose.locate.locator import Locator
 from bisect_trt.diagnose.prove import Standing, prove
-from bisect_trt.diagnose.record import Casebook
+from bisect_trt.diagnose.record import Record
 from bisect_trt.diagnose.reduce import alike
 from bisect_trt.diagnose.reduce.alike import Place
 from bisect_trt.diagnose.reduce.isolate import Cut
 from bisect_trt.numerics.symptom import Match, Symptom
-from bisect_trt.trial.trial import Scene, Sighting
+from bisect_trt.trial.trial import Observation, Trial
 
 
 @dataclass(eq=False)
-class Repeats:
+class Places:
     """The places of one pattern, each of which is wrong when it is cut out."""
 
-    scene: Scene
+    trial: Trial
     cuts: dict[Place, Cut]
     untried: list[Place]
     shown: list[Place] = field(default_factory=list)  # Those that are wrong in the model too.
@@ -34,13 +34,13 @@ class Repeats:
     _hiders: tuple[str, ...] = ()  # The first shown place's.
 
     @classmethod
-    def of(cls, scene: Scene, culprit: Culprit, taken: Collection[int]) -> Repeats | None:
+    def of(cls, trial: Trial, culprit: Culprit, taken: Collection[int]) -> Places | None:
         """Takes in ever less similar places, for as long as none of them is right."""
         if culprit.cut is None or culprit.proof.widened:
             return None
-        first = Place.of(culprit.cut.part, culprit.cut.scene)
-        others = alike.lookalikes(scene, first, taken)
-        traits = {place: _traits(scene, place) for place in (first, *others)}
+        first = Place.of(culprit.cut.part, culprit.cut.trial)
+        others = alike.lookalikes(trial, first, taken)
+        traits = {place: _traits(trial, place) for place in (first, *others)}
         cuts = {first: culprit.cut}
         for depth in reversed(range(len(traits[first]) + 1)):
             like = [
@@ -49,54 +49,58 @@ class Repeats:
             if (wrong := _all_wrong(like)) is None:
                 break
             cuts.update(wrong)
-        return cls(scene, cuts, [p for p in others if p in cuts]) if len(cuts) > 1 else None
+        return cls(trial, cuts, [p for p in others if p in cuts]) if len(cuts) > 1 else None
 
     def place_of(self, culprit: Culprit) -> Place | None:
         return next((place for place in self.cuts if place.part.nodes == culprit.nodes), None)
 
-    def next_culprit(self, scene: Scene, sighting: Sighting, symptom: Symptom) -> Culprit | None:
-        """The earliest place in this scene that the proof does not acquit."""
-        for place in [place for place in self.untried if place.part.nodes <= scene.nodes]:
-            scene.lab.listener.step("prove")
+    def next_culprit(
+        self, trial: Trial, observation: Observation, symptom: Symptom
+    ) -> Culprit | None:
+        """The earliest place in this trial that the proof does not acquit."""
+        for place in [place for place in self.untried if place.part.nodes <= trial.nodes]:
+            trial.context.listener.step("prove")
             self.untried.remove(place)
             cut, nodes = self.cuts[place], place.part.nodes
-            proof = prove(scene, symptom, nodes, cut.values, cut.part.keep)
+            proof = prove(trial, symptom, nodes, cut.values, cut.part.keep)
             if proof.standing in (Standing.CAUSE, Standing.MASKED):
-                locator = Locator(scene, symptom)
-                return Culprit(scene, sighting, symptom, nodes, cut, proof, locator, cut.target)
+                locator = Locator(trial, symptom)
+                return Culprit(trial, observation, symptom, nodes, cut, proof, locator, cut.target)
         return None
 
-    def add(self, place: Place, book: Casebook) -> None:
+    def add(self, place: Place, record: Record) -> None:
         """The first place is that of the latest case, and the others join it."""
         if self.number is None:
-            self.number, self._hiders = len(book.cases) - 1, book.cases[-1].finding.hidden_by
+            self.number, self._hiders = len(record.faults) - 1, record.faults[-1].finding.hidden_by
         self.shown.append(place)
         if len(self.shown) > 1:
-            self._amend(book, ())
+            self._amend(record, ())
 
-    def finish(self, symptom: Symptom, book: Casebook) -> None:
+    def finish(self, symptom: Symptom, record: Record) -> None:
         """Counts the places that the others cover or drown, and tries the marks in all at once."""
         if self.number is None:
             return
-        scene, everywhere = self.scene, alike.nodes_of(self.cuts)
+        trial, everywhere = self.trial, alike.nodes_of(self.cuts)
         for place in [place for place in self.cuts if place not in self.shown]:
-            near = alike.among_neighbours(scene, place.order, everywhere)
+            near = alike.among_neighbours(trial, place.order, everywhere)
             if near is not None and near.observe().symptom:
-                self.add(place, book)
-        marks = alike.in_every_place(scene.graph, self._hiders, self.shown[0], self.shown)
+                self.add(place, record)
+        marks = alike.in_every_place(trial.graph, self._hiders, self.shown[0], self.shown)
         if marks and len(self.shown) > 1:
-            match = scene.observe(marks).match(symptom)
-            if match is Match.GONE or (match is Match.CHANGED and len(book.cases) > 1):
-                self._amend(book, tuple(marks))
+            match = trial.observe(marks).match(symptom)
+            if match is Match.GONE or (match is Match.CHANGED and len(record.faults) > 1):
+                self._amend(record, tuple(marks))
 
-    def _amend(self, book: Casebook, hiders: tuple[str, ...]) -> None:
+    def _amend(self, record: Record, hiders: tuple[str, ...]) -> None:
         assert self.number is not None
-        case, nodes = book.cases[self.number], alike.nodes_of(self.shown)
-        infos = describe.node_infos(self.scene, nodes, alike.support_of(self.shown))
-        finding = dataclasses.replace(case.finding, nodes=infos, hidden_by=hiders)
-        book.cases[self.number] = dataclasses.replace(case, finding=finding, nodes=nodes)
-        places = describe.pattern_in_places(self.scene, self.shown)
-        book.amend(self.number, **wording.of_divergence(finding, self.scene.lab.engine, places))
+        fault, nodes = record.faults[self.number], alike.nodes_of(self.shown)
+        infos = describe.node_infos(self.trial, nodes, alike.support_of(self.shown))
+        finding = dataclasses.replace(fault.finding, nodes=infos, hidden_by=hiders)
+        record.faults[self.number] = dataclasses.replace(fault, finding=finding, nodes=nodes)
+        places = describe.pattern_in_places(self.trial, self.shown)
+        record.amend(
+            self.number, **wording.of_divergence(finding, self.trial.context.engine, places)
+        )
 
 
 def _all_wrong(places: list[Place]) -> dict[Place, Cut] | None:
@@ -105,17 +109,19 @@ def _all_wrong(places: list[Place]) -> dict[Place, Cut] | None:
     for place in places:
         if place.cut is None:
             continue
-        sighting = place.cut.observe()
-        if sighting.symptom:
-            cuts[place] = Cut(place.part, place.cut, sighting)
-        elif sighting.comparisons and all(each.right for each in sighting.comparisons.values()):
+        observation = place.cut.observe()
+        if observation.symptom:
+            cuts[place] = Cut(place.part, place.cut, observation)
+        elif observation.comparisons and all(
+            each.right for each in observation.comparisons.values()
+        ):
             return None
     return cuts
 
 
-def _traits(scene: Scene, place: Place) -> list[object]:
+def _traits(trial: Trial, place: Place) -> list[object]:
     """What an engine picks a kernel by, besides the operators. The weightiest comes first."""
-    graph, facts = scene.graph, scene.truth.facts
+    graph, facts = trial.graph, trial.expected.facts
     reads = [name for index in place.order for name in graph.reads[index]]
     sizes = {
         name: tuple(graph.initializers[name].dims) for name in reads if name in graph.initializers

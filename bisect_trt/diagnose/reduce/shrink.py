@@ -40,13 +40,13 @@ def without_readers(
     nodes = part.nodes | graph.quantizers.intersection(built(part))
     readers = {r for index in nodes & graph.dequantizers for r in graph.readers(index)}
     ends = [i for i in sorted(readers & nodes) if nodes.isdisjoint(graph.readers(i))]
-    trials = [nodes - {index} for index in ends]
+    parts = [nodes - {index} for index in ends]
     if not part.untied and graph.ends_in_pair(nodes):  # At an output of the model.
-        trials.append(nodes)
-    for rest in trials:
+        parts.append(nodes)
+    for rest in parts:
         keep = tuple(name for name in part.keep if graph.producer.get(name) in rest)
-        if (wrong := fails(trial := Part(rest, keep, untied=True))) is not None:
-            return without_readers(graph, shrink(graph, trial, fails, wrong), fails, built)
+        if (wrong := fails(smaller := Part(rest, keep, untied=True))) is not None:
+            return without_readers(graph, shrink(graph, smaller, fails, wrong), fails, built)
     return replace(part, nodes=graph.whole_pairs(part.nodes)) if part.untied else part
 
 
@@ -77,14 +77,14 @@ class _Shrinker:
         kept = self.part.keep if keep is None else keep
         read = set(self.graph.read_by(chosen))
         kept = tuple(n for n in kept if n in read and self.graph.producer.get(n) in chosen)
-        trial = Part(chosen, kept, self.part.untied)
-        if not chosen or trial == self.part or trial in self._passed:
+        smaller = Part(chosen, kept, self.part.untied)
+        if not chosen or smaller == self.part or smaller in self._passed:
             return False
-        wrong = self._fails(trial)
+        wrong = self._fails(smaller)
         if wrong is None:
-            self._passed.add(trial)
+            self._passed.add(smaller)
             return False
-        self.part, self.wrong = trial, wrong
+        self.part, self.wrong = smaller, wrong
         return True
 
     def _order(self) -> list[int]:

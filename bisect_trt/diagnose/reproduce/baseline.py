@@ -14,8 +14,8 @@ import onnx
 
 from bisect_trt.diagnose.explain.describe import listing, measurements
 from bisect_trt.diagnose.explain.wording import engine_title
-from bisect_trt.diagnose.locate.unfused import can_glimpse
-from bisect_trt.diagnose.record import Case
+from bisect_trt.diagnose.locate.unfused import can_look_unfused
+from bisect_trt.diagnose.record import Fault
 from bisect_trt.diagnose.reduce.failures import Failure
 from bisect_trt.diagnose.reduce.minimal import minimal_subset
 from bisect_trt.experiment import Form, Status
@@ -25,7 +25,7 @@ from bisect_trt.graph.saved import CONVERTED_OPSET
 from bisect_trt.graph.types import dimensions, numpy_type
 from bisect_trt.inputs.conform import show_shape
 from bisect_trt.numerics.symptom import Match
-from bisect_trt.trial.trial import Scene, Sighting
+from bisect_trt.trial.trial import Observation, Trial
 
 # Each is a whole build. When they run out, the changes still cure, but need not be the fewest.
 _MOST_NARROWING_BUILDS = 12
@@ -36,78 +36,78 @@ _LONGEST_MESSAGE = 1500
 class Baseline:
     """How the symptom of the user's file relates to our working copy."""
 
-    scene: Scene | None  # To search for nodes in. None if the file's own fault is all there is.
-    sighting: Sighting
+    trial: Trial | None  # To search for nodes in. None if the file's own fault is all there is.
+    observation: Observation
     cured_by: tuple[FileChange, ...] = ()
     in_file: bool = False  # The way in which the file is saved is a fault of its own.
 
 
-def compare_with_copy(scene: Scene, seen: Sighting) -> Baseline:
-    """`seen` is the bad sighting of `scene`, which is the model as saved."""
+def compare_with_copy(trial: Trial, seen: Observation) -> Baseline:
+    """`seen` is the bad observation of `trial`, which is the model as saved."""
     unblameable = seen.outcome.status in (Status.OUT_OF_MEMORY, Status.HARNESS_ERROR)
-    if scene.experiment.form is Form.COPY or unblameable:
-        return Baseline(scene, seen)
-    scene.lab.listener.step("check our copy")
-    copy = scene.but(form=Form.COPY)
-    ours = copy.observe(unfused=True) if seen.symptom and can_glimpse(copy) else None
-    if ours is None or not _alike(scene, seen, ours):
+    if trial.experiment.form is Form.COPY or unblameable:
+        return Baseline(trial, seen)
+    trial.context.listener.step("check our copy")
+    copy = trial.but(form=Form.COPY)
+    ours = copy.observe(unfused=True) if seen.symptom and can_look_unfused(copy) else None
+    if ours is None or not _alike(trial, seen, ours):
         ours = copy.observe()
-    if _alike(scene, seen, ours):
-        return Baseline(copy, _with_our_names(scene, seen, ours))
+    if _alike(trial, seen, ours):
+        return Baseline(copy, _with_our_names(trial, seen, ours))
 
     still_bad = _is_bad(ours)
 
     def cures(changes: Sequence[FileChange]) -> bool:
-        changed = scene.observe(changes=tuple(changes))
-        return not _is_bad(changed) or (still_bad and _alike(scene, ours, changed))
+        changed = trial.observe(changes=tuple(changes))
+        return not _is_bad(changed) or (still_bad and _alike(trial, ours, changed))
 
-    cure = _fewest_changes(scene, cures)
+    cure = _fewest_changes(trial, cures)
     kinds = {change.kind for change in cure}
     same_stage = still_bad and ours.outcome.status is seen.outcome.status
     # Inlining changes the names in an error, and a right annotation is no fault of the file.
     if kinds - {"annotations", *["functions"] * same_stage}:
         return Baseline(copy if still_bad else None, ours, cure, in_file=True)
     if same_stage and "annotations" not in kinds:
-        return Baseline(copy, _with_our_names(scene, seen, ours))
-    faithful = scene.but(form=Form.FAITHFUL)
-    if _alike(scene, seen, again := faithful.observe()):
-        return Baseline(faithful, _with_our_names(scene, seen, again), cure)
+        return Baseline(copy, _with_our_names(trial, seen, ours))
+    faithful = trial.but(form=Form.FAITHFUL)
+    if _alike(trial, seen, again := faithful.observe()):
+        return Baseline(faithful, _with_our_names(trial, seen, again), cure)
     return Baseline(None, seen, cure, in_file=True)
 
 
-def stale_in(scene: Scene) -> dict[str, tuple[onnx.TypeProto, onnx.TypeProto]]:
-    shapes = {name: fact.shape for name, fact in scene.truth.facts.items()}
-    return stale_annotations(scene.graph, shapes)
+def stale_in(trial: Trial) -> dict[str, tuple[onnx.TypeProto, onnx.TypeProto]]:
+    shapes = {name: fact.shape for name, fact in trial.expected.facts.items()}
+    return stale_annotations(trial.graph, shapes)
 
 
-def _is_bad(sighting: Sighting) -> bool:
-    return sighting.outcome.failed or bool(sighting.symptom)
+def _is_bad(observation: Observation) -> bool:
+    return observation.outcome.failed or bool(observation.symptom)
 
 
-def _alike(scene: Scene, one: Sighting, other: Sighting) -> bool:
+def _alike(trial: Trial, one: Observation, other: Observation) -> bool:
     if one.outcome.failed:
-        return Failure.of(scene.graph, one.outcome).resembles(scene.graph, other.outcome)
-    if scene.lab.runs_differ or scene.lab.builds_to_pass > 1:
+        return Failure.of(trial.graph, one.outcome).resembles(trial.graph, other.outcome)
+    if trial.context.runs_differ or trial.context.builds_to_pass > 1:
         return not other.symptom.wrong.keys().isdisjoint(one.symptom.wrong)
     return other.match(one.symptom) is Match.SAME
 
 
-def _with_our_names(scene: Scene, theirs: Sighting, ours: Sighting) -> Sighting:
+def _with_our_names(trial: Trial, theirs: Observation, ours: Observation) -> Observation:
     """The user's symptom. Where the engine speaks of nodes, it must use the names that we know."""
     if theirs.outcome.failed:
         return ours
     named = [name for layer in theirs.outcome.layers for name in layer.nodes]
-    if named and all(name in scene.graph.index for name in named):
+    if named and all(name in trial.graph.index for name in named):
         return theirs
     outcome = dataclasses.replace(theirs.outcome, layers=ours.outcome.layers)
     return dataclasses.replace(theirs, outcome=outcome)
 
 
 def _fewest_changes(
-    scene: Scene, cures: Callable[[Sequence[FileChange]], bool]
+    trial: Trial, cures: Callable[[Sequence[FileChange]], bool]
 ) -> tuple[FileChange, ...]:
     """Nothing, if no change cures it, or if merely reading and writing the file does."""
-    graph, stale, builds = scene.graph, stale_in(scene), itertools.count()
+    graph, stale, builds = trial.graph, stale_in(trial), itertools.count()
     assert graph.saved is not None
     right = (value.name for value in annotated(graph.model.graph) if value.name not in stale)
     offered = (
@@ -131,9 +131,9 @@ def _fewest_changes(
     return tuple(changes)
 
 
-def file_fault(scene: Scene, seen: Sighting, cure: tuple[FileChange, ...]) -> Case:
+def file_fault(trial: Trial, seen: Observation, cure: tuple[FileChange, ...]) -> Fault:
     """The finding for a fault that lies in how the file is saved, and in no node."""
-    outcome, title = seen.outcome, engine_title(scene.lab.engine)
+    outcome, title = seen.outcome, engine_title(trial.context.engine)
     effect = f"cannot {outcome.stage} the file" if outcome.failed else "gets the file wrong"
     stale = next((change.names for change in cure if change.kind == "stale annotations"), ())
     summary = f"{title} {effect} as it is saved, though not once we have read and written it."
@@ -144,7 +144,7 @@ def file_fault(scene: Scene, seen: Sighting, cure: tuple[FileChange, ...]) -> Ca
         made = listing(map(remedy_of, cure))
         evidence.append(Evidence("change_cures", True, f"that goes if we only {made}"))
     if stale:
-        all_stale = stale_in(scene)
+        all_stale = stale_in(trial)
         stated, true = map(_show_type, all_stale[stale[0]])
         summary = f"{summary[:-1]}: {stale[0]} is said to be {stated}, and is {true}."
         if others := [name for name in all_stale if name not in stale]:
@@ -164,7 +164,7 @@ def file_fault(scene: Scene, seen: Sighting, cure: tuple[FileChange, ...]) -> Ca
         next_step="`bisect-trt fix` saves the model again without that, and checks it.",
         cured_by=cure or (FileChange("other"),),
     )
-    return Case(finding, scene, sighting=seen)
+    return Fault(finding, trial, observation=seen)
 
 
 def culprit_of(change: FileChange) -> str:

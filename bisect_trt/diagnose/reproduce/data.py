@@ -9,7 +9,7 @@ import numpy as np
 
 from bisect_trt.experiment import Status
 from bisect_trt.numerics.rounding import convert, is_float
-from bisect_trt.trial.trial import Scene
+from bisect_trt.trial.trial import Trial
 
 
 @dataclass(frozen=True)
@@ -20,28 +20,28 @@ class _Traits:
     non_finite: int
 
 
-def on_random_data(scene: Scene) -> tuple[bool, Scene | None]:
-    """Whether random data could be tried, and the scene on it if it is right there."""
+def on_random_data(trial: Trial) -> tuple[bool, Trial | None]:
+    """Whether random data could be tried, and the trial on it if it is right there."""
     rng = np.random.default_rng(0)
-    feeds = dict(scene.experiment.feeds)
-    floats = [name for name in scene.graph.inputs if name in feeds and is_float(feeds[name].dtype)]
+    feeds = dict(trial.experiment.feeds)
+    floats = [name for name in trial.graph.inputs if name in feeds and is_float(feeds[name].dtype)]
     for name in floats:
         feeds[name] = np.asarray(rng.standard_normal(feeds[name].shape)).astype(feeds[name].dtype)
     if not floats:
         return False, None
-    random = scene.but(feeds=feeds)
-    random.truth.lender = scene.truth
-    sighting = random.observe()
-    if sighting.outcome.status is not Status.RAN:
+    random = trial.but(feeds=feeds)
+    random.expected.lender = trial.expected
+    observation = random.observe()
+    if observation.outcome.status is not Status.RAN:
         return False, None
-    right = all(found.right for found in sighting.comparisons.values())
-    return right or bool(sighting.symptom), random if right else None
+    right = all(found.right for found in observation.comparisons.values())
+    return right or bool(observation.symptom), random if right else None
 
 
-def what_is_special(scene: Scene, random: Scene, tensors: Sequence[str]) -> str:
-    names = [name for name in tensors if not scene.graph.is_derived(name)]
-    usual = random.truth.values(names)
-    for name, value in scene.truth.values(names).items():
+def what_is_special(trial: Trial, random: Trial, tensors: Sequence[str]) -> str:
+    names = [name for name in tensors if not trial.graph.is_derived(name)]
+    usual = random.expected.values(names)
+    for name, value in trial.expected.values(names).items():
         if name in usual and value.size and usual[name].size and is_float(value.dtype):
             if contrast := _contrast(_traits(value), _traits(usual[name])):
                 return f"Random data passes. With your input, {name} {contrast}."

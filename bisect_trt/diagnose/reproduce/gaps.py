@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Collection
 
 from bisect_trt.diagnose.explain.describe import listing, node_infos, show_shapes
-from bisect_trt.diagnose.record import Case, Casebook
-from bisect_trt.diagnose.reproduce.whole_model import Feeds, Stage, shapes_of
+from bisect_trt.diagnose.record import Fault, Record
+from bisect_trt.diagnose.reproduce.whole_model import Feeds, WholeModel, shapes_of
 from bisect_trt.errors import InconclusiveError, first_line
 from bisect_trt.experiment import Outcome
 from bisect_trt.findings import Evidence, Finding
 from bisect_trt.inputs.ties import Refusal
-from bisect_trt.trial.trial import Scene
+from bisect_trt.trial.trial import Trial
 
 # Operators whose result's shape hangs on values: those of their operands from this position on.
 _SIZED_BY_VALUES = {
@@ -23,19 +23,19 @@ _SIZED_BY_VALUES = {
 }
 
 
-def model_fault(scene: Scene) -> Case | None:
+def model_fault(trial: Trial) -> Fault | None:
     """A node that neither ONNX Runtime nor ONNX's own evaluator can run on these inputs."""
-    graph = scene.graph
-    live = graph.ancestors(scene.outputs, scene.given)
-    for name, gap in scene.truth.survey.gaps.items():
+    graph = trial.graph
+    live = graph.ancestors(trial.outputs, trial.given)
+    for name, gap in trial.expected.survey.gaps.items():
         index = graph.index[name]
         if not gap.invalid or index not in live:
             continue
-        shapes = show_shapes(shapes_of(scene.experiment.feeds))
+        shapes = show_shapes(shapes_of(trial.experiment.feeds))
         finding = Finding(
             "model",
             proven=True,
-            nodes=node_infos(scene, [index]),
+            nodes=node_infos(trial, [index]),
             summary=f"The model is at fault: {name} cannot run at {shapes} in any engine.",
             message=gap.reason,
             evidence=(
@@ -46,30 +46,30 @@ def model_fault(scene: Scene) -> Case | None:
             next_step="If a size is fixed inside the model, export it again with dynamic axes. "
             "Otherwise check the input's shape and values.",
         )
-        return Case(finding, scene, nodes=frozenset({index}))
+        return Fault(finding, trial, nodes=frozenset({index}))
     return None
 
 
-def convicts(stage: Stage, feeds: Feeds, refusal: Refusal) -> bool:
+def convicts(model: WholeModel, feeds: Feeds, refusal: Refusal) -> bool:
     """Whether an input of our making fails by the user's own shapes, and by nothing of ours."""
-    problem, ties, shapes = stage.problem, stage.ties, shapes_of(feeds)
-    invalid = stage.truth(feeds).survey.gaps[refusal.node].invalid
+    problem, ties, shapes = model.problem, model.ties, shapes_of(feeds)
+    invalid = model.expected(feeds).survey.gaps[refusal.node].invalid
     if (
         problem.covering
         or not invalid
         or ties.applied(shapes) != shapes
-        or _by_values(stage, feeds, refusal)
+        or _by_values(model, feeds, refusal)
     ):
         return False
-    return not may_break_a_tie(stage, feeds, refusal.inputs)
+    return not may_break_a_tie(model, feeds, refusal.inputs)
 
 
-def may_break_a_tie(stage: Stage, feeds: Feeds, inputs: Collection[str]) -> bool:
+def may_break_a_tie(model: WholeModel, feeds: Feeds, inputs: Collection[str]) -> bool:
     """One that we did not find: sizes were ours to choose, or were set apart in several inputs."""
-    problem, origin = stage.problem, stage.origin
-    sizes = [stage.ties.free_sizes(name) for name in inputs]
+    problem, origin = model.problem, model.origin
+    sizes = [model.ties.free_sizes(name) for name in inputs]
     chosen = set().union(*sizes)
-    if origin.random and (feeds is origin.feeds or stage.refusal(origin.feeds)):
+    if origin.random and (feeds is origin.feeds or model.refusal(origin.feeds)):
         given = {*problem.shapes, *(name for profile in problem.profiles for name in profile)}
         if any(given.isdisjoint(dict(group)) for group in chosen):
             return True
@@ -79,10 +79,10 @@ def may_break_a_tie(stage: Stage, feeds: Feeds, inputs: Collection[str]) -> bool
     return bool(chosen) and not any(chosen <= each for each in sizes)
 
 
-def _by_values(stage: Stage, feeds: Feeds, refusal: Refusal) -> bool:
+def _by_values(model: WholeModel, feeds: Feeds, refusal: Refusal) -> bool:
     """Whether values that we made up reach the node as indices, or any node before it as sizes."""
-    graph = stage.lab.graph
-    index, facts = graph.index[refusal.node], stage.truth(feeds).facts
+    graph = model.context.graph
+    index, facts = graph.index[refusal.node], model.expected(feeds).facts
     operands = [
         name
         for name in graph.reads[index][1:]
@@ -93,58 +93,58 @@ def _by_values(stage: Stage, feeds: Feeds, refusal: Refusal) -> bool:
             operands += graph.reads[before][first:]
     operands = [name for name in operands if not graph.is_derived(name)]
     read = graph.read_by(graph.ancestors(operands, stop=set(graph.written_by(graph.derived))))
-    given = {n for profile in stage.problem.profiles for n in profile if profile[n].values}
+    given = {n for profile in model.problem.profiles for n in profile if profile[n].values}
     return any(name in graph.inputs and name not in given for name in (*operands, *read))
 
 
-def without_randomness(scene: Scene, book: Casebook) -> Scene:
+def without_randomness(trial: Trial, record: Record) -> Trial:
     """Both engines get the same recorded draws."""
-    nodes = scene.graph.random & scene.nodes
-    pinned = scene.splice(scene.leaving(nodes)) if nodes else None
+    nodes = trial.graph.random & trial.nodes
+    pinned = trial.splice(trial.leaving(nodes)) if nodes else None
     if pinned is None:
-        return scene
-    names = listing(scene.graph.nodes[index].name for index in sorted(nodes))
-    book.warn(f"Not judged: {names}, being random. Both engines were given the same draws.")
+        return trial
+    names = listing(trial.graph.nodes[index].name for index in sorted(nodes))
+    record.warn(f"Not judged: {names}, being random. Both engines were given the same draws.")
     return pinned
 
 
-def around_unknown_nodes(scene: Scene, book: Casebook) -> Scene:
+def around_unknown_nodes(trial: Trial, record: Record) -> Trial:
     """Compares up to each node that only the candidate has, and goes on from what it gave there."""
-    graph = scene.graph
-    while gaps := scene.truth.survey.gaps:
-        nodes = {graph.index[name] for name in gaps} & graph.ancestors(scene.outputs, scene.given)
+    graph = trial.graph
+    while gaps := trial.expected.survey.gaps:
+        nodes = {graph.index[name] for name in gaps} & graph.ancestors(trial.outputs, trial.given)
         if not nodes:
             break
         names = listing(graph.nodes[index].name for index in sorted(nodes))
-        results = scene.leaving(nodes)
-        outcome = scene.attempt(results)
+        results = trial.leaving(nodes)
+        outcome = trial.attempt(results)
         if any(name not in outcome.tensors for name in results):
             raise InconclusiveError(
                 f"The reference cannot compute {names}, and the candidate does not show the result."
             )
         before = [n for n in graph.read_by(nodes) if n in graph.producer and graph.can_mark(n)]
-        outputs = tuple(dict.fromkeys((*scene.outputs, *before)))
-        feeds = {**scene.experiment.feeds, **{name: outcome.tensors[name] for name in results}}
-        live = frozenset(graph.ancestors(outputs, stop={*scene.given, *results}))
+        outputs = tuple(dict.fromkeys((*trial.outputs, *before)))
+        feeds = {**trial.experiment.feeds, **{name: outcome.tensors[name] for name in results}}
+        live = frozenset(graph.ancestors(outputs, stop={*trial.given, *results}))
         used = {*graph.read_by(live), *outputs}
         feeds = {name: value for name, value in feeds.items() if name in used}
-        scene = scene.but(nodes=live, outputs=outputs, feeds=feeds, profiles=(), profile=0)
-        book.warn(
+        trial = trial.but(nodes=live, outputs=outputs, feeds=feeds, profiles=(), profile=0)
+        record.warn(
             f"Not judged: {names}, which the reference does not implement. "
             "The model was compared up to there and from there on."
         )
-    return scene
+    return trial
 
 
-def comparable(scene: Scene, book: Casebook) -> Scene:
+def comparable(trial: Trial, record: Record) -> Trial:
     """A random node behind an unknown one can only be given its draws once that has values."""
-    scene = without_randomness(around_unknown_nodes(scene, book), book)
-    if left := scene.graph.random & scene.nodes:
+    trial = without_randomness(around_unknown_nodes(trial, record), record)
+    if left := trial.graph.random & trial.nodes:
         raise InconclusiveError(
-            f"{scene.graph.nodes[min(left)].name} is random, and its draws cannot be recorded.",
+            f"{trial.graph.nodes[min(left)].name} is random, and its draws cannot be recorded.",
             "Export the model with the random values as an input.",
         )
-    return scene
+    return trial
 
 
 def broken_by_us(values: str, outcome: Outcome) -> InconclusiveError:

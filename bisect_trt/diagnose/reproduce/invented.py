@@ -8,9 +8,9 @@ import operator
 import numpy as np
 
 from bisect_trt.diagnose.explain.describe import listing, show_shapes
-from bisect_trt.diagnose.record import Casebook
+from bisect_trt.diagnose.record import Record
 from bisect_trt.diagnose.reproduce import gaps
-from bisect_trt.diagnose.reproduce.whole_model import Feeds, Stage, corner, shapes_of
+from bisect_trt.diagnose.reproduce.whole_model import Feeds, WholeModel, corner, shapes_of
 from bisect_trt.errors import InconclusiveError, first_line
 from bisect_trt.experiment import Outcome
 from bisect_trt.inputs.bind import Sample
@@ -19,23 +19,23 @@ from bisect_trt.inputs.ties import Refusal
 _ONE_ENGINE = "The samples differ in shape, so one engine was built for their whole range."
 
 
-def settle(stage: Stage, book: Casebook) -> None:
+def settle(model: WholeModel, record: Record) -> None:
     """Makes the random sample and the covering profile keep the model's ties."""
-    problem, sample = stage.problem, stage.origin
+    problem, sample = model.problem, model.origin
     if problem.covering:
-        profiles = tuple(map(stage.consistent, problem.profiles))
-        stage.amend(dataclasses.replace(problem, profiles=profiles))
-        book.note(_ONE_ENGINE)
-    if not (sample.random and (refusal := stage.refusal(sample.feeds))):
+        profiles = tuple(map(model.consistent, problem.profiles))
+        model.amend(dataclasses.replace(problem, profiles=profiles))
+        record.note(_ONE_ENGINE)
+    if not (sample.random and (refusal := model.refusal(sample.feeds))):
         return
-    feeds = stage.runnable_random()
+    feeds = model.runnable_random()
     if feeds is not None:
-        stage.amend(
+        model.amend(
             dataclasses.replace(problem, samples=[dataclasses.replace(sample, feeds=feeds)])
         )
-        needs = f": it needs {stage.ties}" * bool(stage.ties.tied)
-        book.note(f"The random input was given sizes that the model can take{needs}.")
-    elif not gaps.convicts(stage, sample.feeds, refusal):
+        needs = f": it needs {model.ties}" * bool(model.ties.tied)
+        record.note(f"The random input was given sizes that the model can take{needs}.")
+    elif not gaps.convicts(model, sample.feeds, refusal):
         raise InconclusiveError(
             f"No random input could be made: the reference {why_not(sample.feeds, refusal)}.",
             "Give a real input with --input.",
@@ -43,36 +43,36 @@ def settle(stage: Stage, book: Casebook) -> None:
 
 
 def leave_profile(
-    stage: Stage, sample: Sample, number: int, failure: Outcome, book: Casebook
+    model: WholeModel, sample: Sample, number: int, failure: Outcome, record: Record
 ) -> bool:
     """After a failure: goes on without a profile that may be its cause. True if there was one."""
-    problem, said = stage.problem, first_line(failure.message or failure.status.value)
-    scene = stage.scene(sample.feeds, number)
+    problem, said = model.problem, first_line(failure.message or failure.status.value)
+    trial = model.trial(sample.feeds, number)
     # Behind a node that the reference lacks, nothing says that an input of ours is valid.
     ours = (sample.random or sample not in problem.samples) and failure.stage != "parse"
-    unchecked = ours and bool(stage.truth(sample.feeds).survey.gaps)
+    unchecked = ours and bool(model.expected(sample.feeds).survey.gaps)
     if problem.covering:
-        if not scene.attempt(profiles=()).failed:
-            book.warn(f"The engine fails under our profile for the samples' whole range: {said}.")
+        if not trial.attempt(profiles=()).failed:
+            record.warn(f"The engine fails under our profile for the samples' whole range: {said}.")
         elif sample not in problem.samples and not unchecked:
             return False
-        stage.amend(dataclasses.replace(problem, profiles=(), covering=False))
-        book.set(notes=tuple(note for note in book.findings().notes if note != _ONE_ENGINE))
-        book.note("The samples differ in shape, and an engine was built for each shape.")
+        model.amend(dataclasses.replace(problem, profiles=(), covering=False))
+        record.set(notes=tuple(note for note in record.findings().notes if note != _ONE_ENGINE))
+        record.note("The samples differ in shape, and an engine was built for each shape.")
         return True
 
-    if unchecked and len(stage.ties.groups) > 1:
-        if gaps.may_break_a_tie(stage, sample.feeds, sample.feeds):
+    if unchecked and len(model.ties.groups) > 1:
+        if gaps.may_break_a_tie(model, sample.feeds, sample.feeds):
             raise InconclusiveError(
                 f"The engine fails on {sample.label}, which we made up and the reference cannot "
                 f"check, at {show_shapes(shapes_of(sample.feeds))}: {said}.",
                 "Give a real input of such shapes with --input.",
             )
-    profiles = tuple(map(stage.consistent, problem.profiles))
+    profiles = tuple(map(model.consistent, problem.profiles))
     if profiles == problem.profiles:
         return False
-    broken = f"The model needs {stage.ties}, and a bound of the profile breaks this"
-    if not scene.attempt(profiles=profiles).failed:
+    broken = f"The model needs {model.ties}, and a bound of the profile breaks this"
+    if not trial.attempt(profiles=profiles).failed:
         flags = (
             f"--{name}-shapes {show_shapes(corner(new, bound)).replace(', ', ',')}"
             for new in profiles
@@ -82,10 +82,10 @@ def leave_profile(
             f"{broken}, so the engine refuses it, which is no node's fault: {said}.",
             f"It takes {' '.join(flags)}",
         )
-    book.warn(
+    record.warn(
         f"{broken}. The engine fails without that too, so the search kept to the model's needs."
     )
-    stage.amend(dataclasses.replace(problem, profiles=profiles))
+    model.amend(dataclasses.replace(problem, profiles=profiles))
     return True
 
 
@@ -98,9 +98,9 @@ def dropped(sample: Sample, refusal: Refusal) -> str:
     return f"{sample.label} was dropped, since the reference {why_not(sample.feeds, refusal)}."
 
 
-def how_filled(stage: Stage, feeds: Feeds) -> list[str]:
+def how_filled(model: WholeModel, feeds: Feeds) -> list[str]:
     """A long shape says little if the integers in it stayed small, so their ranges are told."""
-    origin = stage.origin.feeds
+    origin = model.origin.feeds
     grown = [
         name
         for name, value in feeds.items()
@@ -116,7 +116,7 @@ def how_filled(stage: Stage, feeds: Feeds) -> list[str]:
         if value.dtype.kind in "iu" and value.size:
             low, high = int(value.min()), int(value.max())
             reach = f"{low} to {high}" if low < high else str(low)
-            if name in stage.counts and np.array_equal(value, stage.counts[name].at(feeds)):
+            if name in model.counts and np.array_equal(value, model.counts[name].at(feeds)):
                 parts.append(f"{name} counted, {reach}")
             elif name in grown:
                 parts.append(f"{name} only repeated, {reach}")

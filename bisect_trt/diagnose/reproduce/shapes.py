@@ -8,11 +8,17 @@ import numpy as np
 
 from bisect_trt.diagnose.explain.describe import listing, show_shapes, wrong_mask
 from bisect_trt.diagnose.locate.races import races
-from bisect_trt.diagnose.record import Casebook
+from bisect_trt.diagnose.record import Record
 from bisect_trt.diagnose.reproduce import gaps
 from bisect_trt.diagnose.reproduce.boundary import Shapes, boundary
-from bisect_trt.diagnose.reproduce.observe import Observation, Trial, is_race, observe
-from bisect_trt.diagnose.reproduce.whole_model import Feeds, Stage, at_shapes, corner, shapes_of
+from bisect_trt.diagnose.reproduce.observe import Reproduction, Setup, is_race, observe
+from bisect_trt.diagnose.reproduce.whole_model import (
+    Feeds,
+    WholeModel,
+    at_shapes,
+    corner,
+    shapes_of,
+)
 from bisect_trt.experiment import Profile, Span
 from bisect_trt.findings import ShapeResult
 from bisect_trt.graph.index import Graph
@@ -25,46 +31,46 @@ _WIDE_BATCH = 32
 
 
 def smallest_failing_shape(
-    stage: Stage, bad: Observation, book: Casebook
-) -> tuple[Observation, Shapes | None]:
+    model: WholeModel, bad: Reproduction, record: Record
+) -> tuple[Reproduction, Shapes | None]:
     """Also returns the largest shapes below it that are right, if any are."""
-    if not _can_vary(stage, bad):
+    if not _can_vary(model, bad):
         return bad, None
-    book.step("shapes")
-    profile = stage.problem.profiles[bad.trial.profile]
-    origin = bad.trial.origin or bad.trial.sample
-    held = {name: bad.trial.sample.feeds[name] for name in profile if profile[name].values}
+    record.step("shapes")
+    profile = model.problem.profiles[bad.setup.profile]
+    origin = bad.setup.origin or bad.setup.sample
+    held = {name: bad.setup.sample.feeds[name] for name in profile if profile[name].values}
     found = {repr(_within(profile, bad)): bad}
 
-    def trial_at(shapes: Shapes) -> Trial:
-        feeds = stage.near({**origin.feeds, **held}, shapes, profile, bad.trial.distinct)[0]
-        sample = dataclasses.replace(bad.trial.sample, feeds=feeds, expected={})
-        return dataclasses.replace(bad.trial, sample=sample)
+    def setup_at(shapes: Shapes) -> Setup:
+        feeds = model.near({**origin.feeds, **held}, shapes, profile, bad.setup.distinct)[0]
+        sample = dataclasses.replace(bad.setup.sample, feeds=feeds, expected={})
+        return dataclasses.replace(bad.setup, sample=sample)
 
     def taken(shapes: Shapes) -> Shapes:
-        feeds = trial_at(shapes).sample.feeds
+        feeds = setup_at(shapes).sample.feeds
         return {name: feeds[name].shape for name in profile}
 
-    def observed(shapes: Shapes) -> Observation:
+    def observed(shapes: Shapes) -> Reproduction:
         if repr(shapes) not in found:
-            found[repr(shapes)] = observe(stage, trial_at(shapes), book)
+            found[repr(shapes)] = observe(model, setup_at(shapes), record)
         return found[repr(shapes)]
 
     def is_bad(shapes: Shapes) -> bool | None:
         if repr(shapes) in found:
             return found[repr(shapes)].bad
-        feeds = trial_at(shapes).sample.feeds
-        refusal = stage.refusal(feeds)
-        if refusal and not (bad.model_fault and gaps.convicts(stage, feeds, refusal)):
+        feeds = setup_at(shapes).sample.feeds
+        refusal = model.refusal(feeds)
+        if refusal and not (bad.model_fault and gaps.convicts(model, feeds, refusal)):
             return None
         seen = observed(shapes)
-        ours = stage.problem.covering and seen.sighting.outcome.failed
-        return None if ours and not bad.sighting.outcome.failed else seen.bad
+        ours = model.problem.covering and seen.observation.outcome.failed
+        return None if ours and not bad.observation.outcome.failed else seen.bad
 
     def is_wrong(shapes: Shapes) -> bool | None:
         # Runs that differ say so sooner than the reference does.
-        feeds = at_shapes({**origin.feeds, **held}, shapes, bad.trial.distinct)
-        return (is_race(bad) and races(stage.scene(feeds, bad.trial.profile))) or is_bad(shapes)
+        feeds = at_shapes({**origin.feeds, **held}, shapes, bad.setup.distinct)
+        return (is_race(bad) and races(model.trial(feeds, bad.setup.profile))) or is_bad(shapes)
 
     lowest = taken(corner(profile, 0))
     if at_lowest := is_wrong(lowest):
@@ -76,13 +82,13 @@ def smallest_failing_shape(
 
 
 def dependence_on_shape(
-    stage: Stage, bad: Observation, passing: Shapes | None
+    model: WholeModel, bad: Reproduction, passing: Shapes | None
 ) -> ShapeResult | None:
-    if not _can_vary(stage, bad):
+    if not _can_vary(model, bad):
         return None
-    profile = stage.problem.profiles[bad.trial.profile]
+    profile = model.problem.profiles[bad.setup.profile]
     failing = _within(profile, bad)
-    matters = None if bad.model_fault or is_race(bad) else _profile_matters(stage, bad, profile)
+    matters = None if bad.model_fault or is_race(bad) else _profile_matters(model, bad, profile)
     if passing is None and not matters:
         return None
     rows = () if is_race(bad) else _wrong_rows(bad)
@@ -90,21 +96,21 @@ def dependence_on_shape(
     return ShapeResult(summary, dict(failing), dict(passing) if passing else None, matters, rows)
 
 
-def warn_if_rows_mix(stage: Stage, seen: list[Observation], book: Casebook) -> None:
+def warn_if_rows_mix(model: WholeModel, seen: list[Reproduction], record: Record) -> None:
     """The first row is the same with copies and with distinct rows, so its result should be too."""
-    for mixed in (o for o in seen if o.trial.distinct):
-        shapes = shapes_of(mixed.trial.sample.feeds)
+    for mixed in (o for o in seen if o.setup.distinct):
+        shapes = shapes_of(mixed.setup.sample.feeds)
         plain = [
-            o for o in seen if not o.trial.distinct and shapes_of(o.trial.sample.feeds) == shapes
+            o for o in seen if not o.setup.distinct and shapes_of(o.setup.sample.feeds) == shapes
         ]
         batch = next((shape[0] for shape in shapes.values() if len(shape) > 1), 1)
         for name, value in (
-            mixed.scene.truth.values(stage.lab.graph.outputs).items() if plain else ()
+            mixed.trial.expected.values(model.context.graph.outputs).items() if plain else ()
         ):
-            other = plain[0].scene.truth.values([name]).get(name, value)
+            other = plain[0].trial.expected.values([name]).get(name, value)
             rowwise = value.shape == other.shape and value.shape[:1] == (batch,)
             if rowwise and compare(other[:1], value[:1], bits=10).wrong:
-                book.warn(
+                record.warn(
                     f"The rows of a batch influence each other in {name}, in the reference too. "
                     "If they should not, look for a reduction or a reshape across the batch."
                 )
@@ -122,31 +128,31 @@ def other_profile(graph: Graph, profile: Profile, feeds: Feeds) -> Profile:
     return other
 
 
-def _can_vary(stage: Stage, bad: Observation) -> bool:
+def _can_vary(model: WholeModel, bad: Reproduction) -> bool:
     """A fault that comes and goes would put the boundary anywhere, unless runs are compared."""
     seldom = bad.rate and bad.rate.wrong < bad.rate.trials and not is_race(bad)
-    return bool(stage.problem.profiles) and not seldom
+    return bool(model.problem.profiles) and not seldom
 
 
-def _within(profile: Profile, observation: Observation) -> Shapes:
-    return {name: observation.trial.sample.feeds[name].shape for name in profile}
+def _within(profile: Profile, reproduction: Reproduction) -> Shapes:
+    return {name: reproduction.setup.sample.feeds[name].shape for name in profile}
 
 
-def _profile_matters(stage: Stage, bad: Observation, profile: Profile) -> bool | None:
-    other = other_profile(stage.lab.graph, profile, bad.trial.sample.feeds)
+def _profile_matters(model: WholeModel, bad: Reproduction, profile: Profile) -> bool | None:
+    other = other_profile(model.context.graph, profile, bad.setup.sample.feeds)
     if not other and not is_dynamic(profile):
         return None
-    sighting = bad.scene.observe(profiles=(other,), profile=0)
-    if bad.sighting.outcome.failed:
-        return not sighting.outcome.failed
-    match = sighting.match(bad.sighting.symptom)
+    observation = bad.trial.observe(profiles=(other,), profile=0)
+    if bad.observation.outcome.failed:
+        return not observation.outcome.failed
+    match = observation.match(bad.observation.symptom)
     return None if match is Match.BROKEN else match is Match.GONE
 
 
-def _wrong_rows(bad: Observation) -> tuple[int, ...]:
-    batch = next((v.shape[:1] for v in bad.trial.sample.feeds.values() if v.ndim > 1), ())
+def _wrong_rows(bad: Reproduction) -> tuple[int, ...]:
+    batch = next((v.shape[:1] for v in bad.setup.sample.feeds.values() if v.ndim > 1), ())
     rows: set[int] = set()
-    for wrong in bad.sighting.symptom.wrong.values():
+    for wrong in bad.observation.symptom.wrong.values():
         if (
             batch
             and wrong.expected.shape[:1] == batch
@@ -162,7 +168,7 @@ def _summary(
     profile_matters: bool | None,
     dynamic: bool,
     rows: tuple[int, ...],
-    bad: Observation,
+    bad: Reproduction,
 ) -> str:
     sentences = []
     if passing is not None:
@@ -184,11 +190,11 @@ def _summary(
     elif profile_matters is not None:
         sentences.append("The run-time shape decides, not the profile.")
     if rows:
-        batch = next(len(value) for value in bad.trial.sample.feeds.values() if value.ndim > 1)
+        batch = next(len(value) for value in bad.setup.sample.feeds.values() if value.ndim > 1)
         everything = len(rows) == batch
         sentences.append(
             "Every row is wrong." if everything else f"Wrong rows: {listing(map(str, rows), 9)}."
         )
-    if bad.trial.distinct and not (bad.trial.specialized or is_race(bad)):
+    if bad.setup.distinct and not (bad.setup.specialized or is_race(bad)):
         sentences.append("A batch of equal rows hides it.")
     return " ".join(sentences)

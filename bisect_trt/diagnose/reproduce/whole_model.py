@@ -1,4 +1,4 @@
-"""Sets the whole model up as a scene, for one sample at one shape."""
+"""Sets the whole model up as a trial, for one sample at one shape."""
 
 from __future__ import annotations
 
@@ -17,27 +17,27 @@ from bisect_trt.inputs.generate import stretch
 from bisect_trt.inputs.positions import Count, find_counts
 from bisect_trt.inputs.ties import Refusal, Shapes, Ties, learn_ties, size_groups, within
 from bisect_trt.numerics.evaluation import Fact
-from bisect_trt.trial.context import Lab
-from bisect_trt.trial.expected import Truth
+from bisect_trt.trial.context import Context
+from bisect_trt.trial.expected import Expected
 from bisect_trt.trial.spans import Spans
-from bisect_trt.trial.trial import Scene
+from bisect_trt.trial.trial import Trial
 
 Feeds = Mapping[str, np.ndarray]
 
 
-class Stage:
-    def __init__(self, lab: Lab, problem: Problem) -> None:
-        self.lab = lab
+class WholeModel:
+    def __init__(self, context: Context, problem: Problem) -> None:
+        self.context = context
         self.problem = problem
-        self._truths: dict[str, tuple[Feeds, Truth]] = {}  # The latest for each set of shapes.
+        self._expected: dict[str, tuple[Feeds, Expected]] = {}  # The latest for each set of shapes.
 
-    def scene(self, feeds: Feeds, profile: int = 0) -> Scene:
-        return Scene(self.lab, self._experiment(feeds, profile), self._spans)
+    def trial(self, feeds: Feeds, profile: int = 0) -> Trial:
+        return Trial(self.context, self._experiment(feeds, profile), self._spans)
 
     def amend(self, problem: Problem) -> None:
         """Goes on with other profiles, or another random sample."""
         if problem.samples is not self.problem.samples:
-            self._truths.clear()
+            self._expected.clear()
         self.problem = problem
         vars(self).pop("_spans", None)
 
@@ -47,17 +47,17 @@ class Stage:
         samples = self.problem.samples
         return next((s for s in samples if all(v.size for v in s.feeds.values())), samples[0])
 
-    def truth(self, feeds: Feeds) -> Truth:
-        if not self._truths:  # The first lends its envelope to the others.
-            self.share_truth(self.scene(self.problem.samples[0].feeds))
-        self.share_truth(scene := self.scene(feeds))
-        return scene.truth
+    def expected(self, feeds: Feeds) -> Expected:
+        if not self._expected:  # The first lends its envelope to the others.
+            self.share_expected(self.trial(self.problem.samples[0].feeds))
+        self.share_expected(trial := self.trial(feeds))
+        return trial.expected
 
     def refusal(self, feeds: Feeds) -> Refusal | None:
         """Why the reference cannot run an input of our making, if it cannot."""
-        return self._refusal(self.truth(feeds))
+        return self._refusal(self.expected(feeds))
 
-    def stretched(self, sample: Feeds, shapes: Shapes, distinct: bool = False) -> Feeds:
+    def filled(self, sample: Feeds, shapes: Shapes, distinct: bool = False) -> Feeds:
         """Positions go on counting if the reference takes that. Other values are repeated."""
         repeated = at_shapes(sample, shapes, distinct)
         counted = self._counted(repeated)
@@ -67,13 +67,13 @@ class Stage:
         self, sample: Feeds, shapes: Shapes, profile: Profile, distinct: bool = False
     ) -> list[Feeds]:
         """The sample at these shapes or, if they break a tie, at the nearest in the profile."""
-        feeds = self.stretched(sample, shapes, distinct)
+        feeds = self.filled(sample, shapes, distinct)
         if not self.refusal(feeds):
             return [feeds]
         now = shapes_of(feeds)
         low, high = ({**now, **corner(profile, bound)} for bound in (0, 2))
         nearest = self.ties.nearest(now, low, high)
-        return [self.stretched(sample, each, distinct) for each in nearest] or [feeds]
+        return [self.filled(sample, each, distinct) for each in nearest] or [feeds]
 
     def near_bound(self, profile: Profile, bound: int, distinct: bool = False) -> list[Feeds]:
         sample = with_values(self.origin.feeds, profile, bound)
@@ -110,17 +110,17 @@ class Stage:
         samples = [shapes_of(sample.feeds) for sample in problem.samples if not sample.random]
         samples = [s for s in samples if all(len(s[name]) == len(own[name]) for name in own)]
         corners = [corner(profile, bound) for profile in problem.profiles for bound in range(3)]
-        groups = size_groups(interface_of(self.lab.graph).inputs, [own, *samples, *corners])
+        groups = size_groups(interface_of(self.context.graph).inputs, [own, *samples, *corners])
 
         def refusal(shapes: Shapes) -> Refusal | None:
-            return self._refusal(self.scene(self._counted(at_shapes(feeds, shapes))).truth)
+            return self._refusal(self.trial(self._counted(at_shapes(feeds, shapes))).expected)
 
         return learn_ties(groups, own, samples, refusal)
 
     @functools.cached_property
     def counts(self) -> Mapping[str, Count]:
         given = {n for profile in self.problem.profiles for n in profile if profile[n].values}
-        slots = [slot for slot in interface_of(self.lab.graph).inputs if slot.name not in given]
+        slots = [slot for slot in interface_of(self.context.graph).inputs if slot.name not in given]
         return find_counts(slots, [sample.feeds for sample in self.problem.samples])
 
     def profile_holding(self, feeds: Feeds) -> int | None:
@@ -129,24 +129,24 @@ class Stage:
         holding = (i for i, profile in enumerate(self.problem.profiles) if holds(profile, feeds))
         return next(holding, None)
 
-    def share_truth(self, scene: Scene) -> None:
-        """Whole scenes with equal inputs have one truth, so the reference runs only once."""
-        feeds = scene.experiment.feeds
-        known, truth = self._truths.get(_key(feeds), (None, None))
-        if known and truth and all(_same(known[name], feeds[name]) for name in feeds):
-            scene.truth = truth
-        elif self._truths:
-            first_feeds, first = next(iter(self._truths.values()))
+    def share_expected(self, trial: Trial) -> None:
+        """Whole trials with equal inputs have one truth, so the reference runs only once."""
+        feeds = trial.experiment.feeds
+        known, expected = self._expected.get(_key(feeds), (None, None))
+        if known and expected and all(_same(known[name], feeds[name]) for name in feeds):
+            trial.expected = expected
+        elif self._expected:
+            first_feeds, first = next(iter(self._expected.values()))
             if _size(first_feeds) <= _size(feeds):
-                scene.truth.lender = first.lender or first
-        self._truths[_key(feeds)] = (feeds, scene.truth)
+                trial.expected.lender = first.lender or first
+        self._expected[_key(feeds)] = (feeds, trial.expected)
 
     @functools.cached_property
     def _spans(self) -> Spans:
         return Spans(self.problem.profiles, self._facts_at)
 
     def _experiment(self, feeds: Feeds, profile: int) -> Experiment:
-        graph, problem = self.lab.graph, self.problem
+        graph, problem = self.context.graph, self.problem
         return Experiment(
             frozenset(range(len(graph.nodes))),
             graph.outputs,
@@ -158,9 +158,9 @@ class Stage:
             form=Form.FILE if graph.saved else Form.COPY,
         )
 
-    def _refusal(self, truth: Truth) -> Refusal | None:
+    def _refusal(self, expected: Expected) -> Refusal | None:
         """A node that the reference lacks on the user's sample too is no fault of this input."""
-        graph, survey = self.lab.graph, truth.survey
+        graph, survey = self.context.graph, expected.survey
         for name, gap in survey.gaps.items():
             index = graph.index[name]
             if index in graph.ancestors(graph.outputs) and (
@@ -178,23 +178,23 @@ class Stage:
 
     @functools.cached_property
     def _lacking(self) -> set[str]:
-        return set(self.truth(self.origin.feeds).survey.gaps)
+        return set(self.expected(self.origin.feeds).survey.gaps)
 
     def _counted(self, feeds: Feeds) -> Feeds:
         return {**feeds, **{name: count.at(feeds) for name, count in self.counts.items()}}
 
-    def _at_bound(self, profile: Profile, bound: int) -> tuple[Feeds, Truth]:
+    def _at_bound(self, profile: Profile, bound: int) -> tuple[Feeds, Expected]:
         """Only shapes matter here, so any input of those shapes that is known will do."""
         sample = with_values(self.origin.feeds, profile, bound)
-        feeds = self.stretched(sample, corner(profile, bound))
-        return self._truths.get(_key(feeds)) or (feeds, self.truth(feeds))
+        feeds = self.filled(sample, corner(profile, bound))
+        return self._expected.get(_key(feeds)) or (feeds, self.expected(feeds))
 
     def _facts_at(self, profile: Profile, bound: int) -> Mapping[str, Fact]:
-        feeds, truth = self._at_bound(self.consistent(profile), bound)
-        survey = truth.survey
+        feeds, expected = self._at_bound(self.consistent(profile), bound)
+        survey = expected.survey
         facts = dict(survey.facts)
         if survey.gaps:
-            graph = self.lab.graph
+            graph = self.context.graph
             for name, inferred in infer_types(graph.model, graph.nodes, shapes_of(feeds)).items():
                 if (shape := fixed_shape(inferred)) is not None:
                     facts.setdefault(name, Fact(shape, ""))
