@@ -20,7 +20,7 @@ from bisect_trt.findings import Finding
 from bisect_trt.fix.draft import Draft, Drafter
 from bisect_trt.fix.remedy import Plan, Remedy
 from bisect_trt.fix.suggest import barriers, changes_of, names_in
-from bisect_trt.fix.verifier import Exam, Grade, Result
+from bisect_trt.fix.verifier import Grade, Result, Verifier
 from bisect_trt.graph.index import Graph, all_nodes
 
 REFUSED = (Status.PARSE_ERROR, Status.BUILD_ERROR)
@@ -56,14 +56,14 @@ class RefusalSearch:
     def __init__(
         self,
         drafter: Drafter,
-        exam: Exam,
+        verifier: Verifier,
         diagnose: Callable[[Result], Sequence[Finding]],
         give_up: Callable[[Draft, Grade], object],
     ) -> None:
         """`give_up` is told of each draft that leads nowhere."""
         self.beyond: tuple[str, ...] = ()  # The nodes at which the search ended.
         self._drafter = drafter
-        self._exam = exam
+        self._verifier = verifier
         self._diagnose = diagnose
         self._give_up = give_up
 
@@ -78,7 +78,7 @@ class RefusalSearch:
                 if (draft := self._drafter.draft((*top.plan, remedy))) is None:
                     continue
                 tries -= 1
-                result = Result(draft, self._exam.first(draft))
+                result = Result(draft, self._verifier.first(draft))
                 if result.grade.status not in REFUSED:
                     yield result
                 elif top.waiting and not self._newly_named(result, top):
@@ -93,7 +93,7 @@ class RefusalSearch:
                 self._go_back(stack)
 
     def _build_on(self, result: Result, stack: list[_Choice]) -> None:
-        likeness = self._exam.likeness(result.draft)
+        likeness = self._verifier.likeness(result.draft)
         self._drafter.learn_ranks(likeness.ranks)
         if likeness.objection:
             self._give_up(result.draft, Grade(Status.BUILT, likeness.objection))
