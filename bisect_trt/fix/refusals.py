@@ -132,7 +132,7 @@ class RefusalSearch:
             # A node inside a body says more than the node that holds it.
             inner = [node for node in new if node.name not in graph.index]
             # Last, since a type between two refused nodes can only change once both are replaced.
-            return [*waiting, Refusal(_alike(graph, (inner or new)[0], new, before))]
+            return [*waiting, Refusal(_alike(graph, (inner or new)[0], new, self._graph(())))]
         return waiting or [Refusal.of(f, result.grade) for f in self._diagnose(result) if f.nodes]
 
     def _go_back(self, stack: list[_Choice]) -> None:
@@ -163,15 +163,15 @@ def _changed(refusal: Refusal, before: Graph, after: Graph) -> bool:
 
 
 def _alike(
-    graph: Graph, first: onnx.NodeProto, named: Sequence[onnx.NodeProto], before: Graph
+    graph: Graph, first: onnx.NodeProto, named: Sequence[onnx.NodeProto], original: Graph
 ) -> tuple[str, ...]:
-    """A parser may stop at the first of many nodes that one remedy made in the same way."""
+    """A parser may stop at the first of many nodes that remedies made in the same way."""
 
     def form(node: onnx.NodeProto) -> object:
         tensors = [(graph.element_type(name), graph.is_derived(name)) for name in node.input]
         return node.op_type, node.domain, list(node.attribute), tensors
 
-    old = {node.name: node for node in all_nodes(before.nodes)}
+    old = {node.name: node for node in all_nodes(original.nodes)}
     made = [node for node in all_nodes(graph.nodes) if old.get(node.name) != node]
     alike = [node for node in made if node.op_type == first.op_type and form(node) == form(first)]
     same_operator = [node for node in named if node.op_type == first.op_type]

@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 from bisect_trt.diagnose.explain.describe import listing
 from bisect_trt.experiment import Profile
-from bisect_trt.fix.general import GENERAL
+from bisect_trt.fix.general import GENERAL, IN_FLOATS
 from bisect_trt.fix.rewrites import registry
 
 _LONGEST_LIST = 100
@@ -43,6 +43,8 @@ class Remedy:
 
     @property
     def cost(self) -> str:
+        if self.kind == "rewrite":
+            return IN_FLOATS * ("MatMulInteger" in registry()[self.how].OP_TYPES)
         return GENERAL[self.how].cost if self.kind == "general" else ""
 
 

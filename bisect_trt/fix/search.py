@@ -105,6 +105,8 @@ class Search:
             failed = [] if built.grade.passed else [self._attempted(built.draft, built.grade)]
             if not failed and (result := self._verified(built.draft, 0.0, failed)):
                 return result
+            if self._verifier.likeness(built.draft).objection:
+                continue
             if result := self._deeper(failed, findings, baseline, advanced=bool(findings)):
                 return result
         return None

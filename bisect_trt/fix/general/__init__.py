@@ -13,7 +13,10 @@ from bisect_trt.fix.edit import Editor
 from bisect_trt.fix.general import branches, fold, function_body, opset, quantised, retype, unused
 from bisect_trt.graph.index import Graph
 
-_IN_FLOAT = "Those operators no longer run in integers, so they are slower"
+IN_FLOATS = (
+    "Those operators no longer run in integers. They gain no accuracy, lose the speed of INT8, and "
+    "any weights that were folded take the space of floats."
+)
 _CHECKED_ONLY = "That was checked on these inputs only"
 
 
@@ -29,6 +32,7 @@ BEFORE_REWRITES = {
     "unused": General("drop the unused results of {}", unused.drop),
     "taken branch": General("replace {} with the branch that is always taken", branches.taken),
     "fold": General("fold the constants at {}", fold.at_nodes),
+    "wider": General("compute {} in a wider integer type", retype.in_wider_integers),
 }
 AFTER_REWRITES = {
     "both branches": General(
@@ -40,14 +44,13 @@ AFTER_REWRITES = {
     "float weights": General(
         "fold the quantised weights of {} into floats",
         quantised.fold_weights,
-        f"{_IN_FLOAT}, and their weights take the space of floats.",
+        IN_FLOATS,
     ),
     "float arithmetic": General(
         "take {} out of quantisation, with the same rounding in floats",
         quantised.as_arithmetic,
-        f"{_IN_FLOAT}, and no more accurate than before.",
+        IN_FLOATS,
     ),
-    "wider": General("compute {} in a wider integer type", retype.in_wider_integers),
     "narrower": General(
         "compute {} in 32 bits",
         retype.in_32_bits,

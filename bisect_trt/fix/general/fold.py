@@ -47,6 +47,8 @@ class Folder:
         types = infer_types(graph.model, graph.nodes, {})
         for index in sorted(graph.derived.difference(kept)):
             node = graph.nodes[index]
+            if any(n in types and not types[n].HasField("tensor_type") for n in node.output):
+                continue  # No constant holds a sequence.
             if (size := _fixed_size(node, types)) is not None:
                 self._sizes[node.output[0]] = size
             if size is not None or all(

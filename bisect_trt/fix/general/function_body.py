@@ -12,10 +12,12 @@ from onnx import helper
 from bisect_trt.fix.edit import Editor
 from bisect_trt.fix.general._inline import inline
 from bisect_trt.fix.site import NotApplicableError, Site, require
-from bisect_trt.graph.index import Graph
+from bisect_trt.graph.index import Graph, all_nodes
 from bisect_trt.graph.types import opset_of, schema_of
 
-_LOCAL = "local"
+_LOCAL, _AXES = "local", "/axes"
+# These bodies squeeze with no axes, which loses a batch of one and cannot take a dynamic one.
+_SQUEEZED_AXES = {"AffineGrid": [1]}
 
 
 def expand(graph: Graph, editor: Editor, names: Collection[str]) -> list[str]:
@@ -52,7 +54,12 @@ def _expanded(site: Site, model: onnx.ModelProto) -> list[str]:
     )
     body = onnx.inliner.inline_local_functions(alone).graph
     require({name for node in body.node for name in node.output} >= set(call.output) - {""})
-    results = iter(inline(site, body, dict(zip(call.input, site.inputs, strict=True))))
+    inputs = dict(zip(call.input, site.inputs, strict=True))
+    if axes := _SQUEEZED_AXES.get(call.op_type):
+        inputs[_AXES] = site.integers(axes)
+        for node in all_nodes(body.node):
+            node.input.extend([_AXES] * (node.op_type == "Squeeze" and len(node.input) == 1))
+    results = iter(inline(site, body, inputs))
     # The last node takes over the operator's name, which would mislead if it were refused too.
     return [name and site.op("Identity", next(results)) for name in call.output]
 

@@ -9,7 +9,7 @@ import onnx.version_converter
 
 from bisect_trt.fix.edit import Editor
 from bisect_trt.fix.general.function_body import body_opsets
-from bisect_trt.fix.general.quantised import PRODUCTS, QUANTISERS
+from bisect_trt.fix.general.quantised import QUANTISERS
 from bisect_trt.fix.rewrites import registry
 from bisect_trt.graph.index import Graph, all_nodes
 from bisect_trt.graph.types import opset_of
@@ -35,7 +35,7 @@ def _gains(op_type: str, now: int, target: int) -> bool:
     if not onnx.defs.has(op_type, now) or not onnx.defs.has(op_type, target):
         return False
     old, new = (onnx.defs.get_schema(op_type, version) for version in (now, target))
-    rewritten = (*PRODUCTS, *QUANTISERS, *(o for r in registry().values() for o in r.OP_TYPES))
+    rewritten = (*QUANTISERS, *(o for r in registry().values() for o in r.OP_TYPES))
     if now < _FOR_EVERY_REWRITE and op_type in rewritten:
         return True
     if now < min(body_opsets(new), default=0) <= target:

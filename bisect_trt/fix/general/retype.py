@@ -16,14 +16,13 @@ from bisect_trt.graph.types import formal_at, numpy_type, schema_of
 
 _INT32, _INT64, _FLOAT = TensorProto.INT32, TensorProto.INT64, TensorProto.FLOAT
 _DOUBLE, _BOOL = TensorProto.DOUBLE, TensorProto.BOOL
-_BYTES = (TensorProto.INT8, TensorProto.UINT8)
-_SHORT = (*_BYTES, TensorProto.INT16)
+_SHORT = (TensorProto.INT8, TensorProto.UINT8, TensorProto.INT16)
 # TensorRT takes these between no two nodes, or only beside a quantiser.
 _SPREADING = frozenset({*_SHORT, TensorProto.UINT16, TensorProto.UINT32, TensorProto.UINT64})
 
 # These only pick or compare values, so any type that holds the values will do.
 _PICKING = frozenset(
-    """ArgMax ArgMin Cast CenterCropPad Clip Concat DepthToSpace Equal Expand Flatten Gather
+    """ArgMax ArgMin Cast Clip Concat DepthToSpace Equal Expand Flatten Gather
     GatherElements GatherND Greater GreaterOrEqual Identity Less LessOrEqual Max MaxPool Min Pad
     ReduceMax ReduceMin Relu Reshape ReverseSequence Shape Sign Size Slice SpaceToDepth Split
     Squeeze Tile TopK Transpose Trilu Unsqueeze Where""".split()
@@ -57,7 +56,7 @@ def in_32_bits(graph: Graph, editor: Editor, names: Collection[str]) -> list[str
 
 
 def in_floats(graph: Graph, editor: Editor, names: Collection[str]) -> list[str]:
-    return _retyped(graph, editor, names, dict.fromkeys((*_BYTES, _INT32, _INT64), (_FLOAT,)))
+    return _retyped(graph, editor, names, dict.fromkeys((_INT32, _INT64), (_FLOAT,)))
 
 
 def _retyped(graph: Graph, editor: Editor, names: Collection[str], targets: Targets) -> list[str]:
@@ -77,14 +76,15 @@ def _retyped(graph: Graph, editor: Editor, names: Collection[str], targets: Targ
         with site.in_float32():
             return _node(site, graph.model, targets, twins)
 
-    return editor.replace(wanted, rewrite)
+    done = editor.replace(wanted, rewrite)
+    return [] if set(names).isdisjoint(done) else done
 
 
 def _node(
     site: Site, model: onnx.ModelProto, targets: Targets, twins: dict[str, tuple[str, int]]
 ) -> list[str]:
     node, schema = site.node, schema_of(model, site.node)
-    if schema is None or node.op_type in _NEVER or any(bodies(node)):
+    if schema is None or node.domain or node.op_type in _NEVER or any(bodies(node)):
         raise NotApplicableError
 
     def read(name: str, element: int) -> str:
@@ -114,7 +114,6 @@ def _node(
         for formal, name in zip(inputs, site.inputs, strict=True)
     ]
     results = site.op_with(len(node.output), node.op_type, *operands)
-    site.nodes[-1].domain = node.domain
     site.nodes[-1].attribute.extend(node.attribute)
     for position, name in enumerate(node.output):
         if name and (held := chosen.get(formal_at(schema.outputs, position).type_str)):
@@ -127,7 +126,7 @@ def _target(
     op_type: str, element: int, formal: onnx.defs.OpSchema.FormalParameter, targets: Targets
 ) -> int:
     """Zero if this input has to keep its type."""
-    for target in targets.get(element, ()):
+    for target in targets.get(element, ()) if formal.name != "axes" else ():
         exact = _PICKING if element == _BOOL else _PICKING | _COUNTING
         same = element == _DOUBLE or op_type in exact
         same = same or (op_type in _INTEGER_ONLY and target != _FLOAT)

@@ -42,8 +42,14 @@ def test_only_the_refused_quantiser_is_folded_and_metadata_stays():
 
 
 @pytest.mark.parametrize(
-    "source", ["RandomNormal<shape=[2]>()", "ConstantOfShape(huge)", "acme.Table(huge)"]
+    "source",
+    [
+        "RandomNormal<shape=[2]>()",
+        "ConstantOfShape(huge)",
+        "acme.Table(huge)",
+        "ConcatFromSequence<axis=0>(pieces)  pieces = SplitToSequence(huge)",
+    ],
 )
-def test_what_is_random_huge_or_unknown_is_not_folded(source):
+def test_what_is_random_huge_unknown_or_a_sequence_is_not_folded(source):
     text = f"g (float x) => (float[] y) {{ c = {source}  y = Add(x, c) }}"
     assert changed(model_of(text, huge=np.array([17_000_000])), ("fold", "y")) is None

@@ -61,12 +61,13 @@ def test_a_function_within_a_function_is_expanded_in_turn(seed):
     assert_same(model, after, feeds)
 
 
-def test_the_names_in_a_function_s_branches_hide_none_of_the_model_s():
-    feeds = {"theta": floats(np.random.default_rng(0), 2, 2, 3)}
+@pytest.mark.parametrize("batch", [1, 2])
+def test_two_bodies_with_branches_stay_apart_and_keep_a_batch_of_one(batch):
+    feeds = {"theta": floats(np.random.default_rng(0), batch, 2, 3)}
     model = model_of(
-        "g (float[2,2,3] theta) => (float[] z) { y = AffineGrid(theta, size) "
+        "g (float[n,2,3] theta) => (float[] z) { y = AffineGrid(theta, size) "
         "other = AffineGrid<align_corners=1>(theta, size)  z = Sub(y, other) }",
-        size=np.array([2, 1, 4, 5]),
+        size=np.array([batch, 1, 4, 5]),
     )
     after = expanded(model, "y", "other")
     assert "If" in operators(after)
