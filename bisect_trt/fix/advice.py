@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 import numpy as np
 
 from bisect_trt.diagnose.explain.describe import listing
-from bisect_trt.diagnose.explain.wording import engine_title
-from bisect_trt.diagnose.problem import Problem, Session
-from bisect_trt.diagnose.record import Fault, Record
+from bisect_trt.diagnose.fault import Fault
+from bisect_trt.diagnose.problem import Problem
+from bisect_trt.diagnose.record import Record
+from bisect_trt.diagnose.reproduce.whole_model import WholeModel
 from bisect_trt.errors import InconclusiveError
 from bisect_trt.experiment import EngineInfo
 from bisect_trt.findings import Finding, NodeInfo
@@ -22,27 +24,28 @@ from bisect_trt.fix.partition import SIZED_BY_DATA, partition
 from bisect_trt.fix.suggest import changes_of, names_in
 from bisect_trt.graph.index import Graph, all_nodes
 from bisect_trt.numerics.evaluation import Question
-from bisect_trt.trial.trial import Trial
+from bisect_trt.session.start import Session
+from bisect_trt.trial import Trial
 
 _BUNDLE = "`--bundle DIR` writes a bug report."
 _INTEGER_OPERATORS = ("QLinear", "MatMulInteger", "ConvInteger", "DynamicQuantize", "QGemm")
 _INDEXING = ("Gather", "GatherElements", "GatherND", "ScatterElements", "ScatterND")
 
 
-def advise(problem: Problem, session: Session, record: Record) -> None:
+def advise(model: WholeModel, session: Session, record: Record) -> None:
     """Completes the next step of each finding that names nodes."""
-    engine = session.engines.engine.info
-    for number, fault in enumerate(record.faults):
-        finding = fault.finding
+    problem, engine = model.problem, session.engine
+    for fault in record.faults:
+        finding = record.finding(fault)
         if finding.kind == "model" and (said := _index_out_of_range(fault)):
-            record.amend(number, next_step=said)
+            record.keep(replace(fault, advice=said))
         if not finding.nodes or finding.kind in ("model", "export", "precision"):
             continue
-        if any(row.whole in ("right", "builds") for row in finding.versions):
+        if fault.right_on:
             continue  # Another version is the better way out.
         steps = list(at_the_source(finding, problem.graph, engine))
         with contextlib.suppress(InconclusiveError):  # The verdict stands without it.
-            if engine.name == "onnxruntime" and (names := guilty_optimisers(fault, record)):
+            if engine.kind.has_optimizers and (names := guilty_optimisers(fault, finding)):
                 steps.append(
                     f"ONNX Runtime's {listing(names)} does this: give InferenceSession "
                     f"`disabled_optimizers={names!r}` (built and checked)."
@@ -50,7 +53,7 @@ def advise(problem: Problem, session: Session, record: Record) -> None:
         if not steps or finding.hidden_by or finding.triggered_by or finding.shapes:
             steps.append(finding.next_step)
         steps += [_what_fix_can_do(fault, problem, session, record), _BUNDLE]
-        record.amend(number, next_step=" ".join(filter(None, steps)))
+        record.keep(replace(fault, advice=" ".join(filter(None, steps))))
 
 
 def at_the_source(finding: Finding, graph: Graph, engine: EngineInfo) -> Iterator[str]:
@@ -63,8 +66,7 @@ def at_the_source(finding: Finding, graph: Graph, engine: EngineInfo) -> Iterato
 
 
 def _for_node(node: NodeInfo, domain: str, engine: EngineInfo) -> str:
-    title, on_tensorrt = engine_title(engine), engine.name.startswith("tensorrt")
-    if node.supporting or not on_tensorrt:
+    if node.supporting or not engine.kind.trtexec:  # These are TensorRT's limits.
         return ""
     if node.op_type.startswith(_INTEGER_OPERATORS):
         return "Quantise statically, in the QDQ format: TensorRT takes no integer operators."
@@ -76,14 +78,14 @@ def _for_node(node: NodeInfo, domain: str, engine: EngineInfo) -> str:
     if domain == "com.microsoft":
         return f"{node.op_type} is ONNX Runtime's own: export the model without its optimiser."
     if domain not in ("", "ai.onnx", "ai.onnx.ml"):
-        return f"If {node.op_type} is a plugin, {title} lacks it: give its library with --plugins."
+        return f"If {node.op_type} is a plugin, {engine.title} lacks it: give its library with --plugins."
     if node.op_type in SIZED_BY_DATA:
         return f"The size of {node.op_type}'s result depends on the data: do that step afterwards."
     return ""
 
 
 def _what_fix_can_do(fault: Fault, problem: Problem, session: Session, record: Record) -> str:
-    finding, graph = fault.finding, problem.graph
+    finding, graph = record.finding(fault), problem.graph
     trial = _whole(fault, record)
     if trial.expected.survey.gaps or graph.random or problem.unhonoured:
         return ""  # No fix could be verified.

@@ -6,11 +6,11 @@ import dataclasses
 from dataclasses import dataclass
 
 from bisect_trt.diagnose.explain.describe import listing
-from bisect_trt.diagnose.problem import Session
 from bisect_trt.experiment import BuildConfig, Experiment, Outcome, Status
 from bisect_trt.graph.index import Graph
 from bisect_trt.numerics.evaluation import Evaluation, Question
-from bisect_trt.trial.trial import Trial
+from bisect_trt.session.start import Session
+from bisect_trt.trial import Trial
 
 # Equal formulas differ by the order of their FP32 sums, which costs a few of the 23 bits.
 _BITS = 14

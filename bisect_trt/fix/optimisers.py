@@ -5,10 +5,11 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Sequence
 
-from bisect_trt.diagnose.record import Fault, Record
+from bisect_trt.diagnose.fault import Fault
 from bisect_trt.diagnose.reduce.minimal import minimal_subset
 from bisect_trt.experiment import Status
-from bisect_trt.trial.trial import Observation, Trial
+from bisect_trt.findings import Finding
+from bisect_trt.trial import Observation, Trial
 
 # As `disabled_optimizers` spells them in 1.32. ONNX Runtime has no call that lists them, and it
 # ignores a name that it does not know. A rule is named, and not the pass that applies the rules.
@@ -32,12 +33,12 @@ WeightBiasQuantization WhereDummyDq
 """.split()
 
 
-def guilty_optimisers(fault: Fault, record: Record) -> list[str]:
+def guilty_optimisers(fault: Fault, finding: Finding) -> list[str]:
     """Found on the cut, and checked on the model. Nothing if they do not cure both."""
-    cut, failed = fault.cut, fault.finding.kind == "unsupported"
-    if cut is None or fault.finding.rate:
+    cut, failed = fault.cut, fault.kind == "unsupported"
+    if cut is None or fault.rate:
         return []
-    record.step("find the optimiser pass")
+    cut.listener.step("find the optimiser pass")
 
     def cures_cut(names: Sequence[str]) -> bool:
         seen = _without(cut, names)
@@ -47,7 +48,7 @@ def guilty_optimisers(fault: Fault, record: Record) -> list[str]:
         return []
     names = minimal_subset(_PASSES, cures_cut)
     whole = _without(fault.trial, names)
-    affected = fault.finding.affected_outputs or fault.trial.outputs
+    affected = finding.affected_outputs or fault.trial.outputs
     ran = whole.outcome.status in (Status.RAN, Status.BUILT)
     return names if ran and (failed or whole.symptom.wrong.keys().isdisjoint(affected)) else []
 

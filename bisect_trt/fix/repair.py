@@ -6,9 +6,8 @@ import dataclasses
 from pathlib import Path
 
 from bisect_trt.diagnose.explain.describe import measurements
-from bisect_trt.diagnose.explain.wording import engine_title
-from bisect_trt.diagnose.problem import Problem, Session
 from bisect_trt.diagnose.record import Record
+from bisect_trt.diagnose.reproduce.whole_model import WholeModel
 from bisect_trt.errors import InconclusiveError
 from bisect_trt.experiment import EngineInfo, Status
 from bisect_trt.findings import Fix
@@ -21,6 +20,7 @@ from bisect_trt.fix.verifier import Grade, Result
 from bisect_trt.fix.write import staged
 from bisect_trt.graph.load import prepare, read_model
 from bisect_trt.graph.types import PRECISION_TYPES
+from bisect_trt.session.start import Session
 
 _UNFINISHED = Fix("unverified", "The search for a fix did not end, so no model was written.")
 _ON_A_GPU = "Run the same command on a machine with an NVIDIA GPU"
@@ -28,21 +28,21 @@ _ON_A_GPU = "Run the same command on a machine with an NVIDIA GPU"
 
 def repair(
     output: Path,
-    problem: Problem,
+    model: WholeModel,
     session: Session,
     record: Record,
     allow_unverified: bool = False,
     split: bool = False,
 ) -> None:
     record.set(fix=_UNFINISHED)
-    findings, engine = record.findings().findings, session.engines.engine.info
+    findings, engine = record.findings().findings, session.engine
     in_model = (f for f in findings if f.kind in ("model", "export") and not f.cured_by)
     if beyond := next(in_model, None):
         summary = "The fault is in the model itself, so no equivalent model can avoid it."
         record.set(fix=Fix("not fixed", summary, next_step=beyond.next_step))
         return
 
-    solver = Solver(problem, session, record, findings)
+    solver = Solver(model, session, record)
     if solver.is_right and not _needs_converting(solver, engine):
         record.set(fix=_nothing_to_do(solver, engine))
         return
@@ -109,7 +109,7 @@ def _nothing_to_do(solver: Solver, engine: EngineInfo) -> Fix:
         return Fix(
             "not fixed", "The engine computes what the model says, so the model must change."
         )
-    return Fix("not needed", f"{engine_title(engine)} gets the model right. Nothing was written.")
+    return Fix("not needed", f"{engine.title} gets the model right. Nothing was written.")
 
 
 def _no_remedy(fix: Fix, solver: Solver, engine: EngineInfo, split: bool) -> Fix:

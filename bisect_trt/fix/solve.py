@@ -2,31 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
 from bisect_trt.diagnose.classify.overflows import forced_by_range
 from bisect_trt.diagnose.explain.describe import listing
-from bisect_trt.diagnose.problem import Problem, Session
+from bisect_trt.diagnose.problem import Problem
 from bisect_trt.diagnose.record import Record
 from bisect_trt.diagnose.reproduce.whole_model import WholeModel
 from bisect_trt.errors import InconclusiveError
-from bisect_trt.findings import Finding
 from bisect_trt.fix.draft import Drafter
 from bisect_trt.fix.search import Search
 from bisect_trt.fix.verifier import Result, Verifier
+from bisect_trt.session.start import Session
 
 
 class Solver:
     """Making one grades the model as it is."""
 
-    def __init__(
-        self, problem: Problem, session: Session, record: Record, findings: Sequence[Finding]
-    ) -> None:
+    def __init__(self, model: WholeModel, session: Session, record: Record) -> None:
         record.step("check the original")
-        self.problem = problem
-        self.findings = findings
-        model = record.model or WholeModel(session.context(problem.graph, record), problem)
-        self.verifier = verifier = Verifier(model, session, record)
+        self.problem = problem = model.problem
+        self.findings = findings = record.findings().findings
+        self.verifier = verifier = Verifier(model, session)
         expected = verifier.checks[0].trial.expected
         _check_verifiable(problem, list(expected.survey.gaps))
         self.drafter = Drafter(problem, session, expected.facts)

@@ -14,10 +14,10 @@ from pathlib import Path
 
 import numpy as np
 
+from bisect_trt.diagnose import diagnose
 from bisect_trt.diagnose.explain.describe import listing
-from bisect_trt.diagnose.problem import Problem, Session
+from bisect_trt.diagnose.problem import Problem
 from bisect_trt.diagnose.record import Record
-from bisect_trt.diagnose.steps import diagnose
 from bisect_trt.errors import InconclusiveError
 from bisect_trt.experiment import Experiment, Outcome, Profile, Span, Status
 from bisect_trt.fix.draft import Draft
@@ -32,6 +32,7 @@ from bisect_trt.graph.types import fixed_shape, numpy_type
 from bisect_trt.inputs.bind import Sample
 from bisect_trt.numerics.evaluation import Question
 from bisect_trt.numerics.rounding import convert
+from bisect_trt.session.start import Session
 
 _MOST_CUTS = 8  # Each costs a diagnosis.
 _CHAIN = '''"""Runs a model that `bisect-trt fix --split` cut into parts."""
@@ -124,7 +125,7 @@ class Split:
             return Outcome(Status.RAN, {name: values[name] for name in experiment.outputs})
 
         grade = verifier.through(chained)
-        built_only = self.session.engines.engine.info.cannot_run
+        built_only = self.session.engine.cannot_run
         return dataclasses.replace(grade, status=Status.BUILT) if built_only else grade
 
     def write(self, output: Path) -> tuple[Grade, tuple[str, ...]]:
@@ -170,8 +171,10 @@ def find_split(whole: Solver, session: Session, record: Record) -> Split | None:
         left = (node for part in (parts.before, parts.after) if part for node in part.nodes)
         if any(node.name in survey.substituted for node in left):
             return None  # ONNX Runtime has no kernel for it either.
-        problem, aside = _problem_of(parts.middle, whole), record.aside()
-        solver = Solver(problem, session, aside, diagnose(problem, session, aside).findings)
+        problem, aside = _problem_of(parts.middle, whole), Record(record.budget, parent=record)
+        solver = Solver(
+            diagnose(problem, session.context(problem.graph, aside), aside), session, aside
+        )
         if (result := solver.solve()) is not None:
             names = tuple(graph.nodes[index].name for index in sorted(avoided))
             split = Split(whole, session, parts, names, solver, result)

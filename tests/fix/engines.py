@@ -3,13 +3,14 @@
 import dataclasses
 
 from benchmarks.simulation.harness import simulate
+from bisect_trt.engines.table import ENGINES
 from bisect_trt.experiment import Outcome, Status
 from bisect_trt.fix.advice import advise
 from bisect_trt.fix.repair import repair
 from tests.support import TamperedEngine
 
 
-def refusing(*op_types, named=True, gpu=True, name="tampered"):
+def refusing(*op_types, named=True, gpu=True, tensorrt=False):
     """`named` is a parser that says which node. Otherwise the build fails, and names none."""
 
     def edit(node, build):
@@ -22,7 +23,11 @@ def refusing(*op_types, named=True, gpu=True, name="tampered"):
         return Outcome(Status.BUILD_ERROR, stage="build", message=said)
 
     engine = TamperedEngine(edit)
-    engine.info = dataclasses.replace(engine.info, name=name, cannot_run="" if gpu else "no GPU")
+    engine.info = dataclasses.replace(
+        engine.info,
+        kind=ENGINES["tensorrt"] if tensorrt else engine.info.kind,
+        cannot_run="" if gpu else "no GPU",
+    )
     return engine
 
 

@@ -7,10 +7,11 @@ import numpy as np
 import onnx
 from onnx import numpy_helper
 
-from bisect_trt.diagnose.problem import Problem, Session
+from bisect_trt.diagnose.problem import Problem
 from bisect_trt.fix.draft import Drafter
 from bisect_trt.fix.remedy import Remedy
 from bisect_trt.graph.index import Graph, all_nodes
+from bisect_trt.session.start import Session
 from tests.support import TamperedEngine, parse, run_on_ort
 
 SEEDS = range(12)

@@ -17,7 +17,7 @@ def advice(nodes, refused):
         f"g (float[3,3] x) => (float[] y) <int32[1] bias = {{7}}, float s = {{0.5}}> {{{nodes}}}"
     )
     model.opset_import.add(domain="com.microsoft", version=1)
-    return advice_for(model, X, refusing(refused, name="tensorrt"))
+    return advice_for(model, X, refusing(refused, tensorrt=True))
 
 
 @pytest.mark.parametrize(

@@ -2,39 +2,35 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Mapping
 
 import numpy as np
 import onnx
 from onnx import helper
 
-from bisect_trt.diagnose.explain.describe import node_infos
-from bisect_trt.diagnose.problem import Session
-from bisect_trt.diagnose.record import Fault, Record
+from bisect_trt.diagnose.fault import Fault
 from bisect_trt.diagnose.reduce.failures import Failure
 from bisect_trt.experiment import Experiment
-from bisect_trt.findings import Finding
 from bisect_trt.graph.extract import extract
 from bisect_trt.graph.index import Graph, bodies
-from bisect_trt.trial.trial import Trial
+from bisect_trt.trial import Trial
 
 _MOST_OPERATORS = 24  # Each costs a small build.
 _CONDITION = "/condition"
 
 
 def failing_in_a_branch(
-    fault: Fault, branch: Graph, feeds: Mapping[str, np.ndarray], session: Session
-) -> Finding | None:
+    fault: Fault, branch: Graph, feeds: Mapping[str, np.ndarray]
+) -> Fault | None:
     """Puts one node of each operator into an If of its own. `branch` is the body as a model."""
     if fault.cut is None or not fault.cut.experiment.build_only:
         return None
-    whole, holder = fault.trial.graph, fault.trial.graph.nodes[min(fault.nodes)].name
-    failure = Failure.of(whole, fault.cut.attempt())
+    context, config = fault.trial.context, fault.cut.experiment.config
+    failure = Failure.of(context.graph, fault.cut.attempt())
     everything = frozenset(range(len(branch.nodes)))
     trial = Trial(
-        session.context(branch, Record(session.engines.budget)),
-        Experiment(everything, branch.outputs, feeds, config=fault.cut.experiment.config),
+        context.for_graph(branch, context.listener),
+        Experiment(everything, branch.outputs, feeds, config=config),
     )
     plain = [i for i in sorted(everything - branch.derived) if not any(bodies(branch.nodes[i]))]
     by_operator = {branch.nodes[index].op_type: index for index in reversed(plain)}
@@ -43,16 +39,9 @@ def failing_in_a_branch(
             continue
         graph = Graph(_in_an_if(extract(branch, cut.experiment).model), branch.weights_folder)
         given = {**cut.experiment.feeds, _CONDITION: np.array(True)}
-        alone = Experiment(
-            frozenset({0}), graph.outputs, given, config=trial.experiment.config, build_only=True
-        )
-        if failure.resembles(graph, session.engines.oracle(graph)(alone)):
-            nodes = (dataclasses.replace(n, inside=(holder,)) for n in node_infos(trial, [index]))
-            remark = (
-                f"The proof is for {holder}. This node alone in an If fails in the same way, "
-                "though the branch builds outside one."
-            )
-            return dataclasses.replace(fault.finding, nodes=tuple(nodes), remarks=(remark,))
+        alone = Experiment(frozenset({0}), graph.outputs, given, config=config, build_only=True)
+        if failure.resembles(graph, context.for_graph(graph, context.listener).oracle(alone)):
+            return Fault(trial, fault.kind, frozenset({index}))
     return None
 
 
