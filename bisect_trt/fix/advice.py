@@ -78,7 +78,7 @@ def _for_node(node: NodeInfo, domain: str, engine: EngineInfo) -> str:
     if domain == "com.microsoft":
         return f"{node.op_type} is ONNX Runtime's own: export the model without its optimiser."
     if domain not in ("", "ai.onnx", "ai.onnx.ml"):
-        return f"If {node.op_type} is a plugin, {engine.title} lacks it: give its library with --plugins."
+        return f"{engine.title} has no plugin for {node.op_type}: give its library with --plugins."
     if node.op_type in SIZED_BY_DATA:
         return f"The size of {node.op_type}'s result depends on the data: do that step afterwards."
     return ""

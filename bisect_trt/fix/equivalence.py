@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Mapping
 from dataclasses import dataclass
+
+import numpy as np
 
 from bisect_trt.diagnose.explain.describe import listing
 from bisect_trt.experiment import BuildConfig, Experiment, Outcome, Status
@@ -23,6 +26,8 @@ class Likeness:
 
 
 class Equivalence:
+    """Allows far less than an engine's rounding, and remembers its answers."""
+
     def __init__(self, session: Session) -> None:
         self._session = session
         self._strict: dict[Trial, Trial] = {}
@@ -32,13 +37,15 @@ class Equivalence:
         if changed is original.graph:
             return Likeness("", {})
         if (changed, original) not in self._known:
-            found = self.evaluate(changed, original.experiment, Question())
+            found = self.evaluate(changed, original.experiment.feeds, Question())
             ranks = {name: len(fact.shape) for name, fact in found.facts.items()}
             self._known[changed, original] = Likeness(self._objection(found, original), ranks)
         return self._known[changed, original]
 
-    def evaluate(self, graph: Graph, given: Experiment, question: Question) -> Evaluation:
-        feeds = {name: given.feeds[name] for name in graph.inputs}
+    def evaluate(
+        self, graph: Graph, given: Mapping[str, np.ndarray], question: Question
+    ) -> Evaluation:
+        feeds = {name: given[name] for name in graph.inputs}
         whole = Experiment(frozenset(range(len(graph.nodes))), graph.outputs, feeds)
         return self._session.reference(graph, _BITS)(whole, question)
 

@@ -30,6 +30,8 @@ _MOST_TRIES_A_FINDING = 24
 
 @dataclass(frozen=True, eq=False)
 class Refusal:
+    """Nodes that the engine will not take, for one reason."""
+
     nodes: tuple[str, ...]
     hidden_by: tuple[str, ...] = ()
 
@@ -53,6 +55,8 @@ class _Choice:
 
 
 class RefusalSearch:
+    """Gives the drafts that build. What they compute is for the caller to judge."""
+
     def __init__(
         self,
         drafter: Drafter,

@@ -15,7 +15,7 @@ from bisect_trt.session.start import Session
 
 
 class Solver:
-    """Making one grades the model as it is."""
+    """The verifier, drafter and search of one model. Making it grades the model as it is."""
 
     def __init__(self, model: WholeModel, session: Session, record: Record) -> None:
         record.step("check the original")

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -19,8 +19,9 @@ from bisect_trt.diagnose.explain.describe import listing
 from bisect_trt.diagnose.problem import Problem
 from bisect_trt.diagnose.record import Record
 from bisect_trt.errors import InconclusiveError
-from bisect_trt.experiment import Experiment, Outcome, Profile, Span, Status
+from bisect_trt.experiment import Experiment, Oracle, Outcome, Profile, Span, Status
 from bisect_trt.fix.draft import Draft
+from bisect_trt.fix.equivalence import Equivalence
 from bisect_trt.fix.partition import Parts, partition
 from bisect_trt.fix.solve import Solver
 from bisect_trt.fix.suggest import names_in
@@ -73,7 +74,52 @@ def chain(infer, providers=("CPUExecutionProvider",)):
 
 
 @dataclass(frozen=True, eq=False)
+class _Chain:
+    """Answers for the whole model: the reference, then the engine, then the reference."""
+
+    before: Graph | None
+    draft: Draft
+    after: Graph | None
+    engine: Oracle
+    reference: Equivalence
+
+    def __call__(self, experiment: Experiment) -> Outcome:
+        values, graph = dict(experiment.feeds), self.draft.graph
+        self._on_reference(self.before, values)
+        if not values.keys() >= graph.inputs.keys():
+            return Outcome(Status.RUN_ERROR)
+        outcome = self.engine(
+            dataclasses.replace(
+                experiment,
+                nodes=frozenset(range(len(graph.nodes))),
+                outputs=graph.outputs,
+                feeds={name: _as_fed(graph, name, values[name]) for name in graph.inputs},
+                config=self.draft.config,
+                profiles=self.draft.problem.profiles,
+            )
+        )
+        if outcome.failed:
+            return outcome
+        values.update(outcome.tensors)
+        if outcome.status is Status.BUILT:
+            self._on_reference(graph, values)
+        self._on_reference(self.after, values)
+        if not values.keys() >= set(experiment.outputs):
+            return Outcome(Status.RUN_ERROR)
+        return Outcome(Status.RAN, {name: values[name] for name in experiment.outputs})
+
+    def prefetch(self, experiment: Callable[[], Experiment | None]) -> None:
+        """There is one engine, and it is built already."""
+
+    def _on_reference(self, graph: Graph | None, values: dict[str, np.ndarray]) -> None:
+        if graph is not None and values.keys() >= graph.inputs.keys():
+            values.update(self.reference.evaluate(graph, values, Question()).tensors)
+
+
+@dataclass(frozen=True, eq=False)
 class Split:
+    """The parts of a model, and the draft of the middle one that passes."""
+
     whole: Solver
     session: Session
     parts: Parts
@@ -91,40 +137,9 @@ class Split:
 
     def grade(self, before: Graph | None, draft: Draft, after: Graph | None) -> Grade:
         """The three in a row, against the whole original."""
-        verifier, engine = self.whole.verifier, self.session.engines.oracle(draft.graph)
-
-        def on_reference(graph: Graph | None, values: dict[str, np.ndarray]) -> None:
-            if graph is not None:
-                given = Experiment(frozenset(), (), values)
-                values.update(verifier.equivalence.evaluate(graph, given, Question()).tensors)
-
-        def chained(experiment: Experiment) -> Outcome:
-            values = dict(experiment.feeds)
-            on_reference(before, values)
-            if not values.keys() >= draft.graph.inputs.keys():
-                return Outcome(Status.RUN_ERROR)
-            feeds = {name: _as_fed(draft.graph, name, values[name]) for name in draft.graph.inputs}
-            outcome = engine(
-                dataclasses.replace(
-                    experiment,
-                    nodes=frozenset(range(len(draft.graph.nodes))),
-                    outputs=draft.graph.outputs,
-                    feeds=feeds,
-                    config=draft.config,
-                    profiles=draft.problem.profiles,
-                )
-            )
-            if outcome.failed:
-                return outcome
-            values.update(outcome.tensors)
-            if outcome.status is Status.BUILT:
-                on_reference(draft.graph, values)
-            on_reference(after, values)
-            if not values.keys() >= set(experiment.outputs):
-                return Outcome(Status.RUN_ERROR)
-            return Outcome(Status.RAN, {name: values[name] for name in experiment.outputs})
-
-        grade = verifier.through(chained)
+        verifier = self.whole.verifier
+        engine = self.session.engines.oracle(draft.graph)
+        grade = verifier.through(_Chain(before, draft, after, engine, verifier.equivalence))
         built_only = self.session.engine.cannot_run
         return dataclasses.replace(grade, status=Status.BUILT) if built_only else grade
 

@@ -199,7 +199,9 @@ class Verifier:
             return Grade(Status.BUILT)
         if objection := self.equivalence(draft.problem.graph, check.trial).objection:
             return Grade(Status.BUILT, objection)
-        held = self.equivalence.evaluate(draft.graph, check.trial.experiment, Question(narrow=True))
+        held = self.equivalence.evaluate(
+            draft.graph, check.trial.experiment.feeds, Question(narrow=True)
+        )
         if held.gaps:
             return Grade(Status.BUILT, f"the reference cannot run {listing(held.gaps)}")
         grade = self._judge(check, Outcome(Status.RAN, held.tensors))

@@ -22,6 +22,8 @@ _CHECKED_ONLY = "That was checked on these inputs only"
 
 @dataclass(frozen=True)
 class General:
+    """One general remedy, and how the report puts it."""
+
     title: str  # With {} for the nodes.
     apply: Callable[[Graph, Editor, Collection[str]], Collection[str]]
     cost: str = ""  # What the user gives up.

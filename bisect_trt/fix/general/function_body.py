@@ -54,12 +54,12 @@ def _expanded(site: Site, model: onnx.ModelProto) -> list[str]:
     )
     body = onnx.inliner.inline_local_functions(alone).graph
     require({name for node in body.node for name in node.output} >= set(call.output) - {""})
-    inputs = dict(zip(call.input, site.inputs, strict=True))
+    given = dict(zip(call.input, site.inputs, strict=True))
     if axes := _SQUEEZED_AXES.get(call.op_type):
-        inputs[_AXES] = site.integers(axes)
+        given[_AXES] = site.integers(axes)
         for node in all_nodes(body.node):
             node.input.extend([_AXES] * (node.op_type == "Squeeze" and len(node.input) == 1))
-    results = iter(inline(site, body, inputs))
+    results = iter(inline(site, body, given))
     # The last node takes over the operator's name, which would mislead if it were refused too.
     return [name and site.op("Identity", next(results)) for name in call.output]
 
