@@ -20,7 +20,7 @@ LAYERS = [
     ["session"],
     "fix bundle".split(),
     ["api"],
-    "sweep testing".split(),
+    "self_test sweep testing".split(),
     ["cli"],
     "__init__ __main__".split(),
 ]

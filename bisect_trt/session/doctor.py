@@ -12,7 +12,7 @@ from bisect_trt.diagnose.record import Record
 from bisect_trt.diagnose.reproduce.canary import check_engine_works
 from bisect_trt.engines.budget import Budget
 from bisect_trt.engines.discovery import INSTALL_TENSORRT, packages_of, tensorrt_flavours
-from bisect_trt.engines.worker.gpu import describe_gpu
+from bisect_trt.engines.installation import consequences, installation_of
 from bisect_trt.errors import BisectError, InstallError
 from bisect_trt.experiment import Status
 from bisect_trt.options import Request
@@ -32,12 +32,12 @@ class Check:
 
 def checkup(python: str) -> Iterator[Check]:
     theirs, ours = packages_of(python), packages_of(sys.executable)
-    device = describe_gpu()
-    if "gpu" in device:
-        yield Check("GPU", True, f"{device['gpu']}, with a driver for {device['driver']}")
+    found = installation_of(python)
+    if found.gpu:
+        yield Check("GPU", True, found.describe_gpu())
     else:
         advice = "Install the driver, or start the container with `--gpus all`."
-        yield Check("GPU", False, f"{device['cannot_run']}. {advice}")
+        yield Check("GPU", False, f"{found.cannot_run}. {advice}")
 
     runtimes = [
         f"{name} {ours[name]}" for name in ("onnxruntime", "onnxruntime-gpu") if name in ours
@@ -62,6 +62,9 @@ def checkup(python: str) -> Iterator[Check]:
     if not flavours:
         yield Check("TensorRT", False, f"not found under {python}. {INSTALL_TENSORRT}")
     for name in flavours:
+        trouble = found.trouble_with_cuda(name)
+        detail = f"{found.describe_cuda(name)}. {trouble}".strip()
+        yield Check(f"CUDA for {name}", not trouble, detail)
         yield _try(name, name, python)
 
 
@@ -71,7 +74,7 @@ def _try(subject: str, candidate: str, python: str, reference: str = "cpu") -> C
     try:
         with scratch_folder() as scratch, contextlib.ExitStack() as stack:
             (session,) = start_sessions(replace(asked, no_journal=True), record, scratch, stack)
-            status, version = check_engine_works(session.context, record), session.engine.version
+            status, info = check_engine_works(session.context, record), session.engine
     except BisectError as error:
         if optional:
             advice = "Only --reference cuda needs it: `pip install 'onnxruntime-gpu[cuda,cudnn]'`."
@@ -79,5 +82,6 @@ def _try(subject: str, candidate: str, python: str, reference: str = "cpu") -> C
         advice = "" if isinstance(error, InstallError) else error.next_step
         return Check(subject, False, f"{error.problem} {advice or 'Install it again.'}")
     if status is Status.BUILT:
-        return Check(subject, False, f"{version} parses and builds, but running needs a GPU.")
-    return Check(subject, True, f"{version} runs a tiny model correctly", optional)
+        return Check(subject, False, f"{info.version} parses and builds, but running needs a GPU.")
+    follows = f". {consequences(info)}" if info.kind.module else ""
+    return Check(subject, True, f"{info.version} runs a tiny model correctly{follows}", optional)
