@@ -22,12 +22,12 @@ from pathlib import Path
 
 import numpy as np
 import onnx
-from bisect_trt.request import Request
 
 from benchmarks import plain_suite
 from benchmarks.warm import warm_workers
 from bisect_trt.errors import BisectError
 from bisect_trt.fix.repair import repair
+from bisect_trt.options import Request
 
 REPAIRED = "repaired"
 _SECONDS_A_FIX = 60
