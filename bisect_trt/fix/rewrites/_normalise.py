@@ -4,11 +4,20 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from bisect_trt.fix.rewrites._tensor import Tensor, plus
 from bisect_trt.fix.site import Site
 
 
 def standardised(site: Site, x: str, axes: Sequence[int]) -> str:
-    return by_root_mean_square(site, site.op("Sub", x, site.along("ReduceMean", x, axes)), axes)
+    centred, _, variance = moments(site, x, axes)
+    return by_deviation(site, centred, variance)
+
+
+def moments(site: Site, x: str, axes: Sequence[int]) -> tuple[str, str, str]:
+    """The tensor less its mean, that mean, and the variance."""
+    mean = site.along("ReduceMean", x, axes)
+    centred = site.op("Sub", x, mean)
+    return centred, mean, site.along("ReduceMean", site.op("Mul", centred, centred), axes)
 
 
 def by_root_mean_square(site: Site, x: str, axes: Sequence[int]) -> str:
@@ -33,3 +42,11 @@ def scaled_and_shifted(site: Site, x: str, rank: int) -> str:
 def trailing_axes(site: Site) -> range:
     axis = site.attribute("axis", -1)
     return range(axis if axis < 0 else axis - site.rank(site.inputs[0]), 0)
+
+
+def over_last_axis(x: Tensor, scale: Tensor, shift: Tensor | None, centred: bool = True) -> Tensor:
+    """As ONNX Runtime's fused norms do it, with their default epsilon."""
+    if centred:
+        x = x - x.reduce("Mean", -1, keep=True)
+    variance = (x * x).reduce("Mean", -1, keep=True) + x.site.attribute("epsilon", 1e-12)
+    return plus(x / variance.op("Sqrt") * scale.widened(), shift)

@@ -10,6 +10,7 @@ from bisect_trt.fix.site import Site, require
 
 OP_TYPES = ("GridSample",)
 TITLE = "as gathers of the four nearest pixels"
+DOMAINS = ("", "com.microsoft")
 
 
 def rewrite(site: Site) -> str:

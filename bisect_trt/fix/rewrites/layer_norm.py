@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from onnx import TensorProto
+
 from bisect_trt.fix.rewrites import _normalise
 from bisect_trt.fix.site import Site
 
@@ -9,11 +11,15 @@ OP_TYPES = ("LayerNormalization",)
 TITLE = "with primitive operators"
 
 
-def rewrite(site: Site) -> str:
+def rewrite(site: Site) -> list[str]:
     x, scale = site.inputs[:2]
     with site.in_float32():
-        y = _normalise.standardised(site, site.widened(x), _normalise.trailing_axes(site))
-        y = site.op("Mul", y, site.widened(scale))
+        centred, mean, variance = _normalise.moments(
+            site, site.widened(x), _normalise.trailing_axes(site)
+        )
+        inverse = _normalise.by_deviation(site, site.number(1), variance)
+        y = site.op("Mul", _normalise.by_deviation(site, centred, variance), site.widened(scale))
         if bias := site.optional_input(2):
             y = site.op("Add", y, site.widened(bias))
-    return site.narrowed(y, like=x)
+    statistics = [mean, inverse] if site.attribute("stash_type", 1) == TensorProto.FLOAT else []
+    return [site.narrowed(y, like=x), *statistics]

@@ -5,7 +5,8 @@ from __future__ import annotations
 from bisect_trt.fix.rewrites import _normalise
 from bisect_trt.fix.site import Site
 
-OP_TYPES = ("RMSNormalization",)
+# ONNX Runtime has the second, in ONNX's own domain.
+OP_TYPES = ("RMSNormalization", "SimplifiedLayerNormalization")
 TITLE = "with primitive operators"
 
 

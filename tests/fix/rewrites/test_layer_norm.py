@@ -1,7 +1,8 @@
 import numpy as np
 import pytest
 
-from tests.fix.equivalence import assert_equivalent, op_types, rewritten
+from tests.fix.equivalence import assert_equivalent, op_types
+from tests.fix.properties import Node, Weight, assert_holds, assert_passes_suite, floats, pick
 
 
 @pytest.mark.parametrize(
@@ -19,6 +20,13 @@ def test_squares_of_fp16_are_taken_in_fp32():
     assert op_types(assert_equivalent("layer_norm", text, tolerance=2e-3, x=x))[-1] == "Cast"
 
 
-def test_a_node_whose_statistics_are_used_is_left_alone():
-    text = "g (float[2,5] x, float[5] s) => (float[] y) { y, mean = LayerNormalization(x, s) }"
-    assert rewritten("layer_norm", text) is None
+def draw(rng):
+    x, axis = floats(rng, 2, 3, 5), pick(rng, -1, 1)
+    inputs = [x, *(Weight(floats(rng, *x.shape[axis:])) for _ in range(2))]
+    outputs = (True, pick(rng, False, True), True)
+    return Node("LayerNormalization", inputs, {"axis": axis}, outputs, fixed_axes={(0, 1), (0, 2)})
+
+
+def test_the_mean_and_the_inverse_deviation_are_given_too():
+    assert_holds("layer_norm", draw, 4)
+    assert_passes_suite("layer_norm", "layernormalization")

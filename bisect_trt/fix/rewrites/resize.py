@@ -1,0 +1,138 @@
+"""Resizes one axis at a time: each new pixel is a weighted sum of a few gathered ones.
+
+That covers what TensorRT's Resize lacks: antialiasing, `axes`, an aspect ratio policy, and the
+symmetric and cropping coordinate modes.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from bisect_trt.fix.rewrites._tensor import BYTES, FLOAT, INT64, Tensor, count_to, operand, optional
+from bisect_trt.fix.rewrites._windows import inside
+from bisect_trt.fix.site import NotApplicableError, Site, require
+
+OP_TYPES = ("Resize",)
+TITLE = "as weighted gathers along each axis"
+_REACH = {"linear": 1, "cubic": 2}  # Pixels on either side that a filter weighs.
+_NEAR_TIE = 1e-3  # Above FP32's spacing on an axis of some thousand pixels.
+
+
+@dataclass(frozen=True)
+class _Axis:
+    number: int
+    old: Tensor
+    new: Tensor
+    scale: Tensor
+    region: tuple[Tensor, Tensor] | None  # Where to crop, as fractions of the axis.
+
+
+def rewrite(site: Site) -> str:
+    x, mode = operand(site, 0), site.attribute("mode", "nearest")
+    require(mode == "nearest" or (mode in _REACH and x.element not in BYTES))
+    with site.in_float32():
+        y, beyond = x.widened(), []
+        for axis in _axes(site, x):
+            later, places = x.rank - 1 - axis.number, _places(site, axis)
+            if mode == "nearest":
+                y = y.gather(_clamped(_nearest(site, places), axis), axis.number)
+            else:
+                pixels, weights = _filter(site, axis, places)
+                y = y.gather(_clamped(pixels, axis), axis.number) * weights.on_axis(later)
+                y = y.reduce("Sum", axis.number + 1)
+            if axis.region:
+                beyond.append(((places < 0) | (places > axis.old.cast(FLOAT) - 1)).on_axis(later))
+        for outside in beyond:
+            y = y.where(~outside, site.attribute("extrapolation_value", 0.0))
+    return y.cast(x.element).name
+
+
+def _axes(site: Site, x: Tensor) -> Iterator[_Axis]:
+    """Those that may change."""
+    numbers = [axis % x.rank for axis in site.attribute("axes", range(x.rank))]
+    old, sizes = [x.size(number) for number in numbers], optional(site, 3)
+    if sizes is None:
+        require(operand(site, 2).known.shape == (len(numbers),))
+        scales = [operand(site, 2).gather(i) for i in range(len(numbers))]
+        new = [(size.cast(FLOAT) * s).cast(INT64) for size, s in zip(old, scales, strict=True)]
+    else:
+        new = [sizes.gather(i) for i in range(len(numbers))]
+        scales = [a.cast(FLOAT) / b.cast(FLOAT) for a, b in zip(new, old, strict=True)]
+        if (policy := site.attribute("keep_aspect_ratio_policy", "stretch")) != "stretch":
+            scale = scales[0]
+            for other in scales[1:]:
+                scale = scale.at_most(other) if policy == "not_larger" else scale.at_least(other)
+            scales = [scale] * len(numbers)
+            new = [(size.cast(FLOAT) * scale + 0.5).cast(INT64) for size in old]
+    for i, number in enumerate(numbers):
+        region = None
+        if site.attribute("coordinate_transformation_mode") == "tf_crop_and_resize":
+            roi = operand(site, 1).cast(FLOAT)
+            region = roi.gather(i), roi.gather(len(numbers) + i)
+        whole = not region or (region[0].value, region[1].value) == (0, 1)
+        if not (whole and scales[i].value == 1):
+            # ONNX Runtime may skip an axis that keeps its size, and ONNX shifts its pixels.
+            require(not new[i].equals(old[i]).value)
+            yield _Axis(number, old[i], new[i], scales[i], region)
+
+
+def _places(site: Site, axis: _Axis) -> Tensor:
+    """Where each new pixel lies among the old ones."""
+    pixels = count_to(site, axis.new).cast(FLOAT)
+    old, new = axis.old.cast(FLOAT), axis.new.cast(FLOAT)
+    centred, steps, several = (pixels + 0.5) / axis.scale, (new - 1).at_least(1), axis.new > 1
+    if axis.region:
+        start, end = axis.region
+        spread = start * (old - 1) + pixels * (end - start) * (old - 1) / steps
+        return spread.where(several, (start + end) * 0.5 * (old - 1))
+    match site.attribute("coordinate_transformation_mode", "half_pixel"):
+        case "half_pixel":
+            return centred - 0.5
+        case "pytorch_half_pixel":
+            return (centred - 0.5).where(several, 0)
+        case "half_pixel_symmetric":
+            return old / 2 * (1 - new / (axis.scale * old)) + centred - 0.5
+        case "align_corners":
+            return pixels * (old - 1) / steps
+        case "asymmetric":
+            return pixels / axis.scale
+    raise NotApplicableError
+
+
+def _nearest(site: Site, places: Tensor) -> Tensor:
+    # A GPU's division may be off in the last bit, which picks the other pixel at a tie.
+    doubled = places.known * 2
+    if site.attribute("coordinate_transformation_mode") == "half_pixel_symmetric":
+        # Its ties fall to either side, by the order of the arithmetic.
+        require(np.abs(doubled - doubled.round()).min(initial=1) > _NEAR_TIE)
+    rounding = site.attribute("nearest_mode", "round_prefer_floor")
+    shifted = {"round_prefer_floor": places - 0.5, "round_prefer_ceil": places + 0.5}
+    upwards = rounding in ("ceil", "round_prefer_floor")
+    return shifted.get(rounding, places).op("Ceil" if upwards else "Floor").cast(INT64)
+
+
+def _filter(site: Site, axis: _Axis, places: Tensor) -> tuple[Tensor, Tensor]:
+    """[new, taps]: the pixels around each place, and their weights."""
+    mode = site.attribute("mode")
+    squeeze = axis.scale.at_most(1) if site.attribute("antialias", 0) else places.alike(1)
+    reach = (squeeze.alike(_REACH[mode]) / squeeze).op("Ceil").cast(INT64)
+    first = places.op("Floor").cast(INT64) + 1 - reach
+    pixels = first.unsqueeze(1) + count_to(site, reach * 2)
+    away = ((pixels.cast(FLOAT) - places.unsqueeze(1)) * squeeze).op("Abs")
+    if mode == "linear":
+        weights = (1 - away).at_least(0)
+    else:
+        a = site.attribute("cubic_coeff_a", -0.75)
+        near = (away * (a + 2) - (a + 3)) * away * away + 1
+        far = (away - 1) * (away - 2) * (away - 2) * a
+        weights = near.where(away < 1, far.where(away < 2, 0))
+    if site.attribute("exclude_outside", 0):
+        weights = weights.where(inside(pixels, axis.old), 0)
+    return pixels, weights / weights.reduce("Sum", 1, keep=True)
+
+
+def _clamped(pixels: Tensor, axis: _Axis) -> Tensor:
+    return pixels.at_least(0).at_most(axis.old - 1)

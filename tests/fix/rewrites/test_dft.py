@@ -1,0 +1,41 @@
+import numpy as np
+
+from tests.fix.properties import (
+    Node,
+    Weight,
+    assert_holds,
+    assert_passes_suite,
+    declines,
+    floats,
+    maybe,
+    pick,
+    sizes,
+)
+
+
+def draw(rng):
+    shape, opset = sizes(rng, pick(rng, 2, 3), 2, 9), pick(rng, 17, 20)
+    inverse, onesided = pick(rng, 0, 1), pick(rng, 0, 1)
+    parts = 1 + inverse if onesided else pick(rng, 1, 2)
+    axis = pick(rng, -2, int(rng.integers(len(shape))))
+    x = floats(rng, *shape, parts)
+    length = 2 * x.shape[axis] - pick(rng, 1, 2) if inverse and onesided else rng.integers(2, 13)
+    inputs = [x, maybe(rng, Weight(np.array(length)))]
+    attributes = {"inverse": inverse, "onesided": onesided}
+    if opset == 20:
+        inputs.append(Weight(np.array(axis)))
+    else:
+        attributes["axis"] = axis
+    return Node("DFT", inputs, attributes, opset=opset, fixed_axes={(0, -1)})
+
+
+def test_real_and_complex_signals_are_transformed_alike_either_way():
+    assert_holds("dft", draw, 16)
+
+
+def test_the_node_suite_passes():
+    assert_passes_suite("dft", "dft")
+
+
+def test_a_transform_whose_matrix_would_be_huge_is_left_alone():
+    assert declines("dft", Node("DFT", [np.ones((1, 1 << 16, 1), "f")]))
