@@ -2,7 +2,7 @@
 
     python -m benchmarks.zoo FOLDER [NAME ...]
 
-Needs torch, torchvision, timm and transformers.
+Needs torch, torchvision, timm and transformers, and onnxscript for RT-DETR.
 """
 
 import sys
@@ -54,6 +54,28 @@ def _detr(t):
     return t.DetrForObjectDetection(_eager(t.DetrConfig(backbone_config=backbone)))
 
 
+def _rt_detr(t):
+    """Every kind of layer of the published one, at a size that builds in seconds."""
+    sizes = [16, 32, 64, 128]
+    backbone = t.RTDetrResNetConfig(
+        embedding_size=16, hidden_sizes=sizes, depths=[1] * 4, out_indices=[2, 3, 4]
+    )
+    config = t.RTDetrConfig(
+        backbone_config=backbone,
+        encoder_in_channels=sizes[1:],
+        encoder_hidden_dim=64,
+        encoder_ffn_dim=128,
+        d_model=64,
+        decoder_in_channels=[64] * 3,
+        decoder_ffn_dim=128,
+        decoder_layers=2,
+        num_queries=20,
+        num_labels=8,
+        initializer_range=0.1,
+    )
+    return t.RTDetrForObjectDetection(config)
+
+
 TEXT = {"input_ids": TOKENS, "attention_mask": TOKENS}
 ARCHITECTURES = {
     "resnet50": lambda: _torchvision("resnet50"),
@@ -76,12 +98,20 @@ ARCHITECTURES = {
 }
 
 
+# Exported by PyTorch's default exporter, with its own opset and its weights in a second file.
+BY_DEFAULT_EXPORTER = {
+    "rt_detr": lambda: _transformer(
+        _rt_detr, {"pixel_values": (1, 3, 256, 256)}, ("logits", "pred_boxes")
+    ),
+}
+
+
 def export(name, folder):
     """Writes NAME.onnx and NAME.npz, and returns the model's path."""
     import torch
 
     torch.manual_seed(0)
-    module, shapes = ARCHITECTURES[name]()
+    module, shapes = (ARCHITECTURES | BY_DEFAULT_EXPORTER)[name]()
     feeds = {key: _sample(torch, key, shape) for key, shape in shapes.items()}
     _settle(torch, module, feeds)
     path = Path(folder) / f"{name}.onnx"
@@ -93,8 +123,7 @@ def export(name, folder):
             path,
             input_names=list(feeds),
             dynamic_axes={"x": {0: "batch"}} if name == "maxvit" else None,
-            opset_version=18,
-            dynamo=False,
+            **({} if name in BY_DEFAULT_EXPORTER else {"opset_version": 18, "dynamo": False}),
         )
     np.savez(path.with_suffix(".npz"), **{key: value.numpy() for key, value in feeds.items()})
     return path

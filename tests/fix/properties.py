@@ -141,8 +141,11 @@ def assert_holds(key, draw, count=12, tolerance=1e-5):
             assert_close(on_ort(changed, node.feeds), expected, tolerance, about)
 
 
-def assert_passes_suite(key, *modules, declined=(), tolerance=1e-5):
-    """ONNX's node tests, with integer and scalar inputs as weights. Only `declined` may be left."""
+def assert_passes_suite(key, *modules, declined=(), disputed=(), tolerance=1e-5):
+    """ONNX's node tests, with integer and scalar inputs as weights. Only `declined` may be left.
+
+    On the `disputed` ones ONNX Runtime differs from the suite, and a rewrite follows ONNX Runtime.
+    """
     suite = importlib.import_module("onnx.backend.test.case.node")
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
@@ -154,6 +157,8 @@ def assert_passes_suite(key, *modules, declined=(), tolerance=1e-5):
         if others or proto.op_type not in registry()[key].OP_TYPES or "_expanded" in case.name:
             continue
         model, feeds = _frozen(case.model, inputs)
+        if any(word in case.name for word in disputed):
+            expected = on_ort(model, feeds)
         if changed := applied(key, model):
             assert_close(on_ort(changed, feeds), expected, tolerance, case.name)
             passed += 1
@@ -165,7 +170,8 @@ def assert_passes_suite(key, *modules, declined=(), tolerance=1e-5):
 def _frozen(original, inputs):
     model, feeds = onnx.ModelProto.FromString(original.SerializeToString()), {}
     model.ir_version, model.graph.node[0].name = 10, "y"
-    model.opset_import[0].version = min(model.opset_import[0].version, 23)  # For ONNX Runtime.
+    # Between the first opset that rewrites take and the last that ONNX Runtime does.
+    model.opset_import[0].version = min(max(model.opset_import[0].version, 11), 23)
     pairs = zip(list(model.graph.input), map(np.asarray, inputs), strict=True)
     for position, (value, x) in enumerate(pairs):
         if position and (x.dtype.kind in "iu" or not x.ndim or value.name in ("scales", "roi")):

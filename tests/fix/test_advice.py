@@ -24,8 +24,8 @@ def advice(nodes, refused):
     ("nodes", "refused", "said", "unsaid"),
     [
         ("a = Neg(x)  y = Mish(a)", "Mish", "`bisect-trt fix` can try to expand y", "--split"),
-        ("a = Neg(x)  y = Det(a)", "Det", "`bisect-trt fix --split` can", "can try"),
-        ("y = Det(x)", "Det", "Write that part with other operators", "bisect-trt fix"),
+        ("a = Neg(x)  y = Erf(a)", "Erf", "`bisect-trt fix --split` can", "can try"),
+        ("y = Erf(x)", "Erf", "Write that part with other operators", "bisect-trt fix"),
         ("a = Neg(x)  y = acme.Swirl(a)", "Swirl", "--plugins", "bisect-trt fix"),
         ("y = com.microsoft.Inverse(x)", "Inverse", "without its optimiser", "bisect-trt fix"),
         ("y = DequantizeLinear(bias, s)", "DequantizeLinear", "bias left in float", "--split"),

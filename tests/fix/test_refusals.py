@@ -57,8 +57,8 @@ def test_a_dead_end_is_left_for_the_next_remedy(path, monkeypatch):
 
 
 def test_a_node_with_no_remedy_ends_the_search_at_once(path):
-    model = model_of("g (float[3,3] x) => (float y) { a = Mish(x)  b = Selu(a)  y = Det(b) }")
-    engine = refusing("Mish", "Selu", "Det")
+    model = model_of("g (float[3,3] x) => (float[3,3] y) { a = Mish(x)  b = Selu(a)  y = Erf(b) }")
+    engine = refusing("Mish", "Selu", "Erf")
     fix = fixed(path, model, {"x": X["x"][:3]}, engine)
     assert fix.status == "not fixed" and len(fix.attempts) == 1
 

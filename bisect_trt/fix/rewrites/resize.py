@@ -74,9 +74,17 @@ def _axes(site: Site, x: Tensor) -> Iterator[_Axis]:
             region = roi.gather(i), roi.gather(len(numbers) + i)
         whole = not region or (region[0].value, region[1].value) == (0, 1)
         if not (whole and scales[i].value == 1):
+            axis = _Axis(number, old[i], new[i], scales[i], region)
             # ONNX Runtime may skip an axis that keeps its size, and ONNX shifts its pixels.
-            require(not new[i].equals(old[i]).value)
-            yield _Axis(number, old[i], new[i], scales[i], region)
+            require(not new[i].equals(old[i]).value or _keeps_every_pixel(site, axis))
+            yield axis
+
+
+def _keeps_every_pixel(site: Site, axis: _Axis) -> bool:
+    if site.attribute("mode", "nearest") != "nearest" or axis.region:
+        return False
+    picked = _clamped(_nearest(site, _places(site, axis)), axis).known
+    return np.array_equal(picked, np.arange(picked.size))
 
 
 def _places(site: Site, axis: _Axis) -> Tensor:
