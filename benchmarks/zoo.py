@@ -55,7 +55,9 @@ def _detr(t):
 
 
 def _rt_detr(t):
-    """Every kind of layer of the published one, at a size that builds in seconds."""
+    """Small, but for the encoder's width and the image. Below those, the exporter folds the
+    float64 arithmetic of the position embedding away.
+    """
     sizes = [16, 32, 64, 128]
     backbone = t.RTDetrResNetConfig(
         embedding_size=16, hidden_sizes=sizes, depths=[1] * 4, out_indices=[2, 3, 4]
@@ -63,10 +65,11 @@ def _rt_detr(t):
     config = t.RTDetrConfig(
         backbone_config=backbone,
         encoder_in_channels=sizes[1:],
-        encoder_hidden_dim=64,
+        encoder_hidden_dim=256,
+        hidden_expansion=0.125,
         encoder_ffn_dim=128,
         d_model=64,
-        decoder_in_channels=[64] * 3,
+        decoder_in_channels=[256] * 3,
         decoder_ffn_dim=128,
         decoder_layers=2,
         num_queries=20,
@@ -101,7 +104,7 @@ ARCHITECTURES = {
 # Exported by PyTorch's default exporter, with its own opset and its weights in a second file.
 BY_DEFAULT_EXPORTER = {
     "rt_detr": lambda: _transformer(
-        _rt_detr, {"pixel_values": (1, 3, 256, 256)}, ("logits", "pred_boxes")
+        _rt_detr, {"pixel_values": (1, 3, 512, 512)}, ("logits", "pred_boxes")
     ),
 }
 
