@@ -174,12 +174,17 @@ class Graph:
 
     def _is_random(self, node: onnx.NodeProto) -> bool:
         if node.op_type == "Dropout" and len(node.input) > 2 and node.input[2]:
-            training = self.initializers.get(node.input[2])
-            source = self.producer.get(node.input[2])
-            if source in self.literals:
-                training = self.nodes[source].attribute[0].t
-            return training is None or bool(onnx.numpy_helper.to_array(training))
+            return not any(map(self._is_zero, node.input[1:]))  # The ratio, and whether it trains.
         return any(inner.op_type in _RANDOM_OPS for inner in all_nodes([node]))
+
+    def _is_zero(self, scalar: str) -> bool:
+        value = self.initializers.get(scalar)
+        if (source := self.producer.get(scalar)) in self.literals:
+            value = self.nodes[source].attribute[0].t
+        # A Constant in another form than `value` has no tensor, and external data is not read.
+        if value is None or not value.data_type or value.external_data:
+            return False
+        return not onnx.numpy_helper.to_array(value).any()
 
     def _dependency_order(self, nodes: list[onnx.NodeProto]) -> list[int]:
         """Keeps the file's order wherever that is valid."""

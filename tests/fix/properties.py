@@ -1,6 +1,6 @@
 """Holds a rewrite to its operator on seeded random nodes, each with fixed and with free shapes.
 
-A test file draws nodes with a function of a random generator. `REWRITE_DRAWS=50` multiplies how many.
+A test file draws nodes with a function of a generator. `REWRITE_DRAWS=50` multiplies how many.
 """
 
 import dataclasses

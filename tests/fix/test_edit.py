@@ -49,7 +49,8 @@ def test_constants_are_known_in_every_spelling_unless_two_branches_share_the_nam
     text = """g (bool c) => (int64[] y) <int64 w = {1}> {
         a = Constant<value_ints=[2, 3]>()
         y = If<then_branch = t () => (int64[] r) { k = Constant<value_int=4>() r = Add(k, a) },
-               else_branch = e () => (int64[] s) { k = Constant<value_int=5>() s = Add(k, w) }>(c) }"""
+               else_branch = e () => (int64[] s) { k = Constant<value_int=5>() s = Add(k, w) }
+        >(c) }"""
     seen = {}
     replaced(text, lambda site: seen.update({n: site.constant(n) for n in "wakc"}) or "w")
     assert {n: None if v is None else v.tolist() for n, v in seen.items()} == {

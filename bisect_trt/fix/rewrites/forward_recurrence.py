@@ -1,4 +1,4 @@
-"""A backward pass is a forward one over the reversed sequence, and a two-way layer is one of each."""
+"""A backward pass is a forward one over the reversed sequence. A two-way layer is one of each."""
 
 from __future__ import annotations
 

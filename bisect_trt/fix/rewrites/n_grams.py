@@ -30,7 +30,7 @@ def rewrite(site: Site) -> str:
         if site.attribute("mode") == "IDF":
             y = y.at_most(1)
         if site.attribute("mode") != "TF" and (weights := site.attribute("weights")):
-            # Otherwise ONNX weighs by an n-gram's place in the pool, and ONNX Runtime by its column.
+            # Otherwise ONNX weighs by place in the pool, and ONNX Runtime by column.
             require(columns == list(range(len(weights))))
             y = y * weights
     return y.name

@@ -73,7 +73,8 @@ def _axes(site: Site, x: Tensor) -> Iterator[_Axis]:
             roi = operand(site, 1).cast(FLOAT)
             region = roi.gather(i), roi.gather(len(numbers) + i)
         whole = not region or (region[0].value, region[1].value) == (0, 1)
-        if not (whole and scales[i].value == 1):
+        # Any region of a single pixel is that pixel.
+        if not ((whole or old[i].value == 1) and scales[i].value == 1):
             axis = _Axis(number, old[i], new[i], scales[i], region)
             # ONNX Runtime may skip an axis that keeps its size, and ONNX shifts its pixels.
             require(not new[i].equals(old[i]).value or _keeps_every_pixel(site, axis))

@@ -1,7 +1,7 @@
 """A Loop in which each row takes one of its waiting updates, until none is left.
 
-A plain scatter of the updates' numbers picks them: where several name one row, any may win. So there
-are as many rounds as the busiest row has updates, and memory grows only with the tensors.
+A plain scatter of the updates' numbers picks them: where several name one row, any may win. So
+there are as many rounds as the busiest row has updates, and memory grows only with the tensors.
 """
 
 from __future__ import annotations

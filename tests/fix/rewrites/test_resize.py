@@ -55,6 +55,16 @@ def test_the_node_suite_passes():
     assert_passes_suite("resize", "resize")
 
 
+def test_a_region_that_comes_with_the_input_crops_one_plane_alike():
+    def one_plane(rng):
+        roi = np.float32([rng.uniform(-0.2, 0.4, 4), rng.uniform(0.6, 1.2, 4)]).reshape(-1)
+        inputs = [floats(rng, 1, 1, 6, 7), roi, None, Weight(np.int64([1, 1, 4, 9]))]
+        attributes = {"mode": "linear", "coordinate_transformation_mode": "tf_crop_and_resize"}
+        return Node("Resize", inputs, attributes, may_be_free=False)
+
+    assert_holds("resize", one_plane, 6)
+
+
 def test_scales_that_come_with_the_input_are_left_alone():
     assert declines(
         "resize", Node("Resize", [np.ones((4, 4), "f"), None, np.ones(2, "f")], {"mode": "linear"})
