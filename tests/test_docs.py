@@ -12,6 +12,7 @@ import sys
 import pytest
 
 from bisect_trt.cli.main import make_parser
+from bisect_trt.fix.rewrites import registry
 from bisect_trt.sweep.plan import read_plan
 from tests.support import FIXTURES, ROOT, environment
 
@@ -95,3 +96,11 @@ def test_every_link_leads_somewhere(page):
         if anchor:
             titles = re.findall(r"^#+ (.*)", file.read_text(), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", t).lower().replace(" ", "-") for t in titles]
+
+
+def test_the_manual_lists_every_operator_that_has_a_rewrite():
+    listed = (ROOT / "docs/fix.md").read_text().partition("### Rewrites")[2].partition("\n#")[0]
+    in_a_phrase = re.compile(r"(Batch|Group|Instance|Layer|RMS)Normalization")
+    operators = {op_type for rewrite in registry().values() for op_type in rewrite.OP_TYPES}
+    unlisted = operators - set(re.findall(r"\w+", listed))
+    assert [op_type for op_type in unlisted if not in_a_phrase.fullmatch(op_type)] == []
