@@ -15,7 +15,7 @@ from onnx import TensorProto, numpy_helper
 ORDINARY = {getattr(TensorProto, n) for n in "FLOAT FLOAT16 INT8 UINT8 INT32 INT64 BOOL".split()}
 # TensorRT-RTX keeps about 10 bits in a matrix product, so the suite's own 1e-3 is too strict.
 TOLERANCE = 1e-2
-DEADLINE = 40
+DEADLINE = 30
 GOOD = ("right", "builds")
 
 
@@ -94,7 +94,7 @@ def on_onnxruntime(model, test):
 
 def _on_tensorrt(model, test, run):
     import tensorrt_rtx as trt
-    from polygraphy.backend.trt import TrtRunner, get_trt_logger
+    from polygraphy.backend.trt import TrtRunner, engine_from_bytes, get_trt_logger
 
     builder = trt.Builder(get_trt_logger())
     network = builder.create_network(0)
@@ -112,12 +112,8 @@ def _on_tensorrt(model, test, run):
     plan = builder.build_serialized_network(network, config)
     if plan is None or not run:
         return "does not build" if plan is None else "builds"
-    runtime = trt.Runtime(get_trt_logger())
-    context = (engine := runtime.deserialize_cuda_engine(plan)).create_execution_context()
-    if context is None:
-        return "does not start"
-    with TrtRunner(context) as runner:
-        feeds = {name: value for name, value in test.feeds.items() if name in list(engine)}
+    with TrtRunner(engine_from_bytes(plan)) as runner:
+        feeds = {name: test.feeds[name] for name in runner.get_input_metadata()}
         return verdict(runner.infer(feeds, check_inputs=False), test.expected)
 
 

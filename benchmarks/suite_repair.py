@@ -30,7 +30,7 @@ from bisect_trt.fix.repair import repair
 from bisect_trt.options import Request
 
 REPAIRED = "repaired"
-_SECONDS_A_FIX = 60
+_LIMITS = {"build_timeout": 20, "time_limit": 90}  # Seconds, with room to fix a hang.
 
 
 def fix(test, run, plain, on_gpu):
@@ -39,7 +39,7 @@ def fix(test, run, plain, on_gpu):
         model, inputs, fixed = (Path(name, n) for n in ("model.onnx", "inputs.npz", "fixed.onnx"))
         model.write_bytes(test.model)
         np.savez(inputs, **test.feeds)
-        request = Request(model, [str(inputs)] * bool(test.feeds), time_limit=_SECONDS_A_FIX)
+        request = Request(model, [str(inputs)] * bool(test.feeds), **_LIMITS)
         try:
             found = run(request, lambda *given: repair(fixed, *given, allow_unverified=not on_gpu))
         except BisectError as error:
@@ -47,8 +47,10 @@ def fix(test, run, plain, on_gpu):
         except Exception:
             return "TRACEBACK", traceback.format_exc()[-900:]
         if not found.fix.path:
-            tried = "; ".join(f"{a.remedy}: {a.result}" for a in found.fix.attempts[-1:])
-            return "not repaired", f"{found.summary} {found.fix.summary} {tried}"[:400]
+            lines = [f"{found.summary} {found.fix.summary}"]
+            lines += [f"{f.kind}, {f.cause}: {f.message!r:.300}" for f in found.findings]
+            lines += [f"{attempt.result}: {attempt.remedy}" for attempt in found.fix.attempts]
+            return "not repaired", "\n    ".join(lines)
         written, changes = fixed.read_bytes(), "; ".join(found.fix.changes)
     if found.fix.flags:
         return "not repaired", f"only by other build flags: {changes}"

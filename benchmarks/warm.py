@@ -21,7 +21,8 @@ def warm_workers(candidate=None):
         (session,) = start_sessions(asked, Record(Budget(build_timeout=60)), scratch, stack)
 
         def run(request, afterwards=None):
-            record = Record(Budget(build_timeout=60, time_limit=request.time_limit))
+            timeout = request.build_timeout or 60
+            record = Record(Budget(build_timeout=timeout, time_limit=request.time_limit))
             engines = Engines(session.engines.engine, record.budget)
             problem = read_problem(request, scratch, [])
             fresh = dataclasses.replace(session, engines=engines)

@@ -240,6 +240,9 @@ class Verifier:
             raise InconclusiveError("No output of the model is a tensor, so no fix can be checked.")
         if not bad:
             return Grade(outcome.status, outputs=found)
+        if judge is None and all(reasons := [found[name].reason for name in bad]):
+            objection = f"{listing(bad)} cannot be judged: {reasons[0]}"
+            return Grade(outcome.status, objection, outputs=found)
         error = max(found[name].error for name in bad)
         size = f"off by {number(error)}" if error < float("inf") else "NaN, infinite or misshapen"
         return Grade(outcome.status, f"{listing(bad)}: {size}", outputs=found)

@@ -57,8 +57,8 @@ def test_the_engine_gives_the_original_results(key, seed, monkeypatch):
     polygraphy = importlib.import_module("polygraphy.backend.trt")
     node = TESTS[key].draw(np.random.default_rng(seed))
     engine = polygraphy.engine_from_bytes(plan_of(key, node, free=seed % 2 == 0))
-    with polygraphy.TrtRunner(engine.create_execution_context()) as runner:
-        feeds = {name: x for name, x in node.feeds.items() if name in list(engine)}
+    with polygraphy.TrtRunner(engine) as runner:
+        feeds = {name: node.feeds[name] for name in runner.get_input_metadata()}
         found = runner.infer(feeds, check_inputs=False)
         results = [np.array(found[f"out{i}"]) for i, wanted in enumerate(node.outputs) if wanted]
     expected = on_ort(node.model(), node.feeds)
