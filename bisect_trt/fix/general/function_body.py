@@ -52,9 +52,14 @@ def _expanded(site: Site, model: onnx.ModelProto) -> list[str]:
         opset_imports=[*model.opset_import, helper.make_opsetid(_LOCAL, 1)],
         functions=[function],
     )
-    body = onnx.inliner.inline_local_functions(alone).graph
+    inlined = onnx.inliner.inline_local_functions(alone)
+    body = inlined.graph
     require({name for node in body.node for name in node.output} >= set(call.output) - {""})
     given = dict(zip(call.input, site.inputs, strict=True))
+    for value in body.input:
+        with contextlib.suppress(NotApplicableError):
+            value.type.CopyFrom(_type_of(site, given[value.name]))
+    _drop_idle_casts(inlined)
     if axes := _SQUEEZED_AXES.get(call.op_type):
         given[_AXES] = site.integers(axes)
         for node in all_nodes(body.node):
@@ -62,6 +67,17 @@ def _expanded(site: Site, model: onnx.ModelProto) -> list[str]:
     results = iter(inline(site, body, given))
     # The last node takes over the operator's name, which would mislead if it were refused too.
     return [name and site.op("Identity", next(results)) for name in call.output]
+
+
+def _drop_idle_casts(model: onnx.ModelProto) -> None:
+    """ONNX Runtime 1.30 fails to load some models that cast FP16 to FP16."""
+    typed = onnx.shape_inference.infer_shapes(model).graph
+    types = {v.name: v.type.tensor_type.elem_type for v in (*typed.input, *typed.value_info)}
+    for node in model.graph.node:
+        wanted = next((each.i for each in node.attribute if each.name == "to"), None)
+        if node.op_type == "Cast" and wanted == types.get(node.input[0], 0):
+            node.op_type = "Identity"
+            node.ClearField("attribute")
 
 
 def _function(site: Site, schema: onnx.defs.OpSchema, opset: int) -> onnx.FunctionProto:

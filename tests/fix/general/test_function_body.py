@@ -1,4 +1,5 @@
 import numpy as np
+import onnx
 import pytest
 
 from tests.fix.remedies import SEEDS, assert_same, changed, declared, floats, model_of, operators
@@ -76,3 +77,13 @@ def test_two_bodies_with_branches_stay_apart_and_keep_a_batch_of_one(batch):
 
 def test_an_operator_with_no_body_is_left_alone():
     assert expanded(model_of("g (float[2,2] x) => (float y) { y = Det(x) }")) is None
+
+
+def test_no_cast_is_left_that_keeps_the_type():
+    feeds = {"q": floats(np.random.default_rng(0), 1, 2, 3, 4).astype(np.float16)}
+    model = model_of(f"g ({declared(feeds)}) => (float16[] y) {{ y = Attention(q, q, q) }}", 23)
+    after = onnx.shape_inference.infer_shapes(expanded(model)).graph
+    types = {v.name: v.type.tensor_type.elem_type for v in (*after.input, *after.value_info)}
+    casts = [node for node in after.node if node.op_type == "Cast"]
+    assert casts and all(types[node.input[0]] != node.attribute[0].i for node in casts)
+    assert_same(model, expanded(model), feeds, 1e-2)
