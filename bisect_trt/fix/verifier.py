@@ -37,6 +37,7 @@ class Check:
     setup: Setup
     trial: Trial  # Of the original model.
     given: bool  # The user's own sample, which no profile may leave out.
+    perturbed: bool = False
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,6 +48,7 @@ class Grade:
     outputs: Mapping[str, Comparison] = field(default_factory=dict)  # The worst of each.
     covers: tuple[str, ...] = ()
     named: frozenset[str] = frozenset()  # The nodes that the parser refused.
+    unjudged: bool = False  # Its only objection is that rounding could explain any result.
 
     @property
     def passed(self) -> bool:
@@ -103,7 +105,7 @@ class Verifier:
                     self._model.listener.note(dropped(sample, refusal))
                     continue
                 setup = dataclasses.replace(near, sample=sample, origin=near.sample)
-                self.checks.append(Check(setup, self._model.trial_of(setup), given=False))
+                self.checks.append(Check(setup, self._model.trial_of(setup), False, perturbed=True))
         return original, grade
 
     def prefetch(self, draft: Draft) -> None:
@@ -155,6 +157,9 @@ class Verifier:
             self._model.listener.saw("")
             grade = self._sit(draft, check, experiment)
             self._model.listener.saw(grade.objection or "right" * (grade.status is Status.RAN))
+            # Our own input hit a near tie. In low precision it may be an overflow, which counts.
+            if grade.unjudged and check.perturbed and not check.trial.expected.low_precision:
+                continue
             if not grade.passed:
                 self.checks.insert(0, self.checks.pop(self.checks.index(check)))
                 return dataclasses.replace(grade, check=check)
@@ -242,7 +247,7 @@ class Verifier:
             return Grade(outcome.status, outputs=found)
         if judge is None and all(reasons := [found[name].reason for name in bad]):
             objection = f"{listing(bad)} cannot be judged: {reasons[0]}"
-            return Grade(outcome.status, objection, outputs=found)
+            return Grade(outcome.status, objection, outputs=found, unjudged=True)
         error = max(found[name].error for name in bad)
         size = f"off by {number(error)}" if error < float("inf") else "NaN, infinite or misshapen"
         return Grade(outcome.status, f"{listing(bad)}: {size}", outputs=found)
