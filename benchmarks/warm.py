@@ -15,17 +15,20 @@ from bisect_trt.session.start import start_sessions
 
 @contextlib.contextmanager
 def warm_workers(candidate=None):
-    """Yields a function from a request to findings."""
+    """Yields a function from a request to findings, which `afterwards` may add to."""
     asked = Request(None, candidate=candidate, workers=1, no_journal=True)
     with scratch_folder() as scratch, contextlib.ExitStack() as stack:
         (session,) = start_sessions(asked, Record(Budget(build_timeout=60)), scratch, stack)
 
-        def run(request):
-            record = Record(Budget(build_timeout=60, time_limit=request.time_limit))
+        def run(request, afterwards=None):
+            timeout = request.build_timeout or 60
+            record = Record(Budget(build_timeout=timeout, time_limit=request.time_limit))
             engines = Engines(session.engines.engine, record.budget)
             problem = read_problem(request, scratch, [])
             fresh = dataclasses.replace(session, engines=engines)
-            diagnose(problem, fresh.context(problem.graph, record), record)
+            model = diagnose(problem, fresh.context(problem.graph, record), record)
+            if afterwards:
+                afterwards(model, fresh, record)
             return record.findings()
 
         yield run

@@ -17,6 +17,7 @@ from bisect_trt import findings
 from bisect_trt.diagnose.record import Record
 from bisect_trt.engines.custom import Candidate
 from bisect_trt.errors import InputError
+from bisect_trt.fix.advice import advise
 from bisect_trt.graph import weights
 from bisect_trt.inputs.files import Stored
 from bisect_trt.inputs.trtexec import show_shapes
@@ -97,7 +98,7 @@ def run(
         options.update(candidate=None if own else candidate)
         options.update(good=None if good is None else _on_disk(good, Path(folder, "good.onnx")))
         request = _request(_on_disk(model, Path(folder, "model.onnx")), options)
-        found = investigate(request, Record(budget_of(request)), given=given)
+        found = investigate(request, Record(budget_of(request)), given=given, advise=advise)
     if isinstance(model, onnx.ModelProto):
         found = dataclasses.replace(found, model={**found.model, "path": "a ModelProto"})
     if given.samples or given.expected or judge or own or isinstance(good, onnx.ModelProto):

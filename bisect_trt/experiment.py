@@ -42,6 +42,7 @@ class BuildConfig:
     timing_cache: str = ""
     plugins: tuple[str, ...] = ()
     provider_options: tuple[tuple[str, str], ...] = ()
+    disabled_optimizers: tuple[str, ...] = ()  # Passes of ONNX Runtime's own optimiser.
     settings: tuple[tuple[str, Any], ...] = ()  # As the rows of `options.py` name them.
 
     def but(self, **changes: Any) -> BuildConfig:

@@ -13,6 +13,7 @@ from bisect_trt.destinations import is_stream
 from bisect_trt.diagnose.record import Record
 from bisect_trt.errors import BisectError
 from bisect_trt.findings import Findings
+from bisect_trt.fix.advice import advise
 from bisect_trt.options import Request
 from bisect_trt.report.files import check_html_path, write_html
 from bisect_trt.report.progress import show_progress
@@ -41,7 +42,15 @@ def conduct(
         record = Record(budget_of(request), save_so_far, update)
         try:
             pictures = bool(arguments.html)
-            investigate(request, record, destination.log, afterwards, saved, full_pictures=pictures)
+            investigate(
+                request,
+                record,
+                destination.log,
+                afterwards,
+                saved,
+                full_pictures=pictures,
+                advise=advise,
+            )
         except KeyboardInterrupt:
             signal.signal(signal.SIGINT, signal.SIG_IGN)
             record.cut_short("The run was interrupted.")

@@ -66,6 +66,7 @@ class Fault:
     right_on: EngineInfo | None = None  # Another version, which lacks the fault.
     picture: Picture | None = None
     uncovered_by: str = ""  # The remedies after which it showed.
+    advice: str = ""  # The next step, once it is known which remedies apply.
     withdrawn: bool = False  # It turned out to be of our making.
     identity: object = field(default_factory=object)  # Shared by all its changed copies.
 

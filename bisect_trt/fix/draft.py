@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
@@ -13,10 +14,13 @@ from bisect_trt.experiment import BuildConfig, Experiment
 from bisect_trt.findings import Finding
 from bisect_trt.fix.barriers import BARRIERS
 from bisect_trt.fix.edit import Editor
+from bisect_trt.fix.general import GENERAL
+from bisect_trt.fix.general.unused import prune
+from bisect_trt.fix.inner import inner_types, with_inner_names
 from bisect_trt.fix.remedy import Plan, Remedy
 from bisect_trt.fix.rewrites import registry
 from bisect_trt.fix.site import Dimensions
-from bisect_trt.graph import precision
+from bisect_trt.graph import precision, weights
 from bisect_trt.graph.annotations import drop_annotations
 from bisect_trt.graph.index import Graph
 from bisect_trt.graph.types import dimensions, onnx_type_named
@@ -35,11 +39,14 @@ class Draft:
 class Drafter:
     def __init__(self, problem: Problem, session: Session, facts: Mapping[str, Fact]) -> None:
         self._engine = session.engine
-        file = session.weight_file(problem.graph, "fixed.bin")
-        self._convert = precision.weight_converter(problem.graph, file)
+        self._file = session.weight_file(problem.graph, "fixed.bin")
+        self._convert = precision.weight_converter(problem.graph, self._file)
         self._ranks = {name: len(fact.shape) for name, fact in facts.items()}
         self._elements: dict[str, int] = {}
-        self._applied: dict[Plan, Problem | None] = {(): problem}
+        self._narrowed: dict[Remedy, Remedy] = {}
+        self._applied: dict[Plan, Problem | None] = {
+            (): dataclasses.replace(problem, graph=with_inner_names(problem.graph))
+        }
 
     def learn(self, findings: Iterable[Finding]) -> None:
         """Of the tensors inside a body, only a finding knows anything."""
@@ -49,12 +56,20 @@ class Drafter:
                 if tensor.shape is not None:
                     self._ranks[tensor.name] = len(tensor.shape)
 
+    def learn_ranks(self, ranks: Mapping[str, int]) -> None:
+        """Inference loses track of the tensors that a remedy makes."""
+        self._ranks.update(ranks)
+
     def problem(self, plan: Plan) -> Problem | None:
         """None if one of the remedies does not apply."""
         if plan not in self._applied:
             before = self.problem(plan[:-1])
             self._applied[plan] = before and self._apply(before, plan[-1])
         return self._applied[plan]
+
+    def words(self, plan: Plan) -> list[str]:
+        """A general remedy is offered all the nodes of a fault, and may have changed only some."""
+        return [str(self._narrowed.get(remedy, remedy)) for remedy in plan]
 
     def draft(self, plan: Plan) -> Draft | None:
         problem = self.problem(plan)
@@ -90,6 +105,8 @@ class Drafter:
             return dataclasses.replace(problem, graph=editor.graph())
         if remedy.kind == "rewrite":
             done = editor.replace(remedy.names, registry()[remedy.how].rewrite)
+        elif remedy.kind == "general":
+            done = list(GENERAL[remedy.how].apply(graph, editor, remedy.names))
         elif remedy.kind == "barrier":
             done = editor.insert_after(remedy.names, BARRIERS[remedy.how])
         else:
@@ -99,15 +116,31 @@ class Drafter:
                 editor.model.graph.output.add(name=name, type=graph.types[name])
         if not done:
             return None
+        if remedy.kind == "general" and (changed := [n for n in remedy.names if n in done]):
+            self._narrowed[remedy] = dataclasses.replace(remedy, names=tuple(changed))
+        if remedy.kind in ("rewrite", "general"):
+            prune(editor.model.graph)
+            self._move_out_new_weights(editor.model.graph, graph)
         widened = problem.widened.union(editor.float32_nodes if problem.config.precision else ())
         return dataclasses.replace(problem, graph=editor.graph(), widened=widened)
 
+    def _move_out_new_weights(self, part: onnx.GraphProto, before: Graph) -> None:
+        """Folding can make as many as the model had, and every experiment would copy them."""
+        for node in part.node:
+            old = before.nodes[before.index[node.name]] if node.name in before.index else None
+            if self._file and node.op_type == "Constant" and node != old:
+                if node.attribute[0].HasField("t") and not weights.is_external(node.attribute[0].t):
+                    self._file.take(node.attribute[0].t, before.weights_folder)
+
     def _editor(self, graph: Graph) -> Editor:
+        inner = functools.cache(lambda: inner_types(graph))
+
         def describe(name: str) -> tuple[int, Dimensions | None]:
-            dims = dimensions(graph.types[name]) if name in graph.types else None
+            known = graph.types.get(name) or inner().get(name) or onnx.TypeProto()
+            dims = dimensions(known)
             if name in self._ranks and (dims is None or len(dims) != self._ranks[name]):
                 dims = ("?",) * self._ranks[name]
-            return graph.element_type(name) or self._elements.get(name, 0), dims
+            return known.tensor_type.elem_type or self._elements.get(name, 0), dims
 
         return Editor(graph, describe)
 

@@ -17,10 +17,12 @@ from bisect_trt.errors import InconclusiveError, first_line
 from bisect_trt.experiment import Experiment, Oracle, Outcome, Status
 from bisect_trt.findings import Rate
 from bisect_trt.fix.draft import Draft
+from bisect_trt.fix.equivalence import Equivalence, Likeness
 from bisect_trt.fix.perturb import perturbed
 from bisect_trt.inputs.bind import Sample
 from bisect_trt.inputs.interface import interface_of
 from bisect_trt.numerics.compare import Comparison
+from bisect_trt.numerics.evaluation import Question
 from bisect_trt.report.text import number
 from bisect_trt.session.start import Session
 from bisect_trt.thresholds import NOTABLE_ERROR
@@ -35,6 +37,7 @@ class Check:
     setup: Setup
     trial: Trial  # Of the original model.
     given: bool  # The user's own sample, which no profile may leave out.
+    perturbed: bool = False
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,18 +47,30 @@ class Grade:
     check: Check | None = None  # The one that it failed.
     outputs: Mapping[str, Comparison] = field(default_factory=dict)  # The worst of each.
     covers: tuple[str, ...] = ()
+    named: frozenset[str] = frozenset()  # The nodes that the parser refused.
+    unjudged: bool = False  # Its only objection is that rounding could explain any result.
 
     @property
     def passed(self) -> bool:
         return not self.objection
 
 
+@dataclass(frozen=True, eq=False)
+class Result:
+    draft: Draft
+    grade: Grade
+
+
 class Verifier:
-    """Runs drafts on the user's samples, the profiles' bounds and inputs near them."""
+    """Runs drafts on the user's samples, the profiles' bounds and inputs near them.
+
+    Where the engine can only build, the reference stands in for it, and a grade is BUILT.
+    """
 
     def __init__(self, model: WholeModel, session: Session) -> None:
         self._model = keeping_ties(model)
         self._engines = session.engines
+        self.equivalence = Equivalence(session)
         self._oracles: dict[Draft, Oracle] = {}
         self._ruined: set[str] = set()  # Outputs that rounding alone ruins in the original.
         self._repeats = Repeats()
@@ -90,7 +105,7 @@ class Verifier:
                     self._model.listener.note(dropped(sample, refusal))
                     continue
                 setup = dataclasses.replace(near, sample=sample, origin=near.sample)
-                self.checks.append(Check(setup, self._model.trial_of(setup), given=False))
+                self.checks.append(Check(setup, self._model.trial_of(setup), False, perturbed=True))
         return original, grade
 
     def prefetch(self, draft: Draft) -> None:
@@ -101,13 +116,27 @@ class Verifier:
         return self._grade(draft, self.checks[:1])
 
     def full(self, draft: Draft) -> Grade:
-        return self._grade(draft, list(self.checks))
+        grade = self._grade(draft, list(self.checks))
+        if grade.passed and (objection := self.likeness(draft).objection):
+            return Grade(grade.status, objection, self.checks[0])
+        return grade
+
+    def likeness(self, draft: Draft) -> Likeness:
+        """A closer look than an engine's rounding allows, on the first check."""
+        return self.equivalence(draft.problem.graph, self.checks[0].trial)
+
+    def through(self, oracle: Oracle) -> Grade:
+        """Grades anything that answers for the whole original model."""
+        problem = self._model.problem
+        draft = Draft((), problem, problem.graph, problem.config)
+        self._oracles[draft] = oracle
+        return self.full(draft)
 
     def latency(self, draft: Draft, as_deployed: bool = False) -> float | None:
         """`as_deployed` is at the profile's opt, with the kernels that the engine settles on."""
         specialized = [check for check in self.checks if check.setup.specialized and as_deployed]
         experiment = self._experiment(draft, (specialized or self.checks)[0])
-        if experiment is None:
+        if experiment is None or self._engines.engine.info.cannot_run:
             return None
         return self._oracle(draft)(dataclasses.replace(experiment, timed=True)).latency
 
@@ -127,12 +156,15 @@ class Verifier:
                 continue
             self._model.listener.saw("")
             grade = self._sit(draft, check, experiment)
-            self._model.listener.saw(grade.objection or "right" * bool(grade.outputs))
+            self._model.listener.saw(grade.objection or "right" * (grade.status is Status.RAN))
+            # Our own input hit a near tie. In low precision it may be an overflow, which counts.
+            if grade.unjudged and check.perturbed and not check.trial.expected.low_precision:
+                continue
             if not grade.passed:
                 self.checks.insert(0, self.checks.pop(self.checks.index(check)))
                 return dataclasses.replace(grade, check=check)
             if grade.outputs:
-                status = Status.RAN
+                status = grade.status
                 covers.append(check.setup.sample.label)
             for name, found in grade.outputs.items():
                 worst[name] = max(worst.get(name, found), found, key=lambda each: each.error)
@@ -148,9 +180,9 @@ class Verifier:
         if last.status in _NOT_THE_DRAFTS_FAULT:
             raise InconclusiveError(f"The engine gave no answer: {first_line(last.message)}.")
         if last.failed:
-            return Grade(last.status, last.status.value)
+            return Grade(last.status, last.status.value, named=frozenset(last.named_nodes))
         if last.status is Status.BUILT:
-            return Grade(last.status)
+            return self._on_the_reference(draft, check)
 
         if self._engines.engine.info.repeatable_builds:
             for other, name in itertools.product(outcomes[1:], trial.outputs):
@@ -165,6 +197,20 @@ class Verifier:
             if not grade.passed:
                 break
         return grade
+
+    def _on_the_reference(self, draft: Draft, check: Check) -> Grade:
+        """With every node held to its own type, so that an overflow shows."""
+        if draft.graph is check.trial.graph:
+            return Grade(Status.BUILT)
+        if objection := self.equivalence(draft.problem.graph, check.trial).objection:
+            return Grade(Status.BUILT, objection)
+        held = self.equivalence.evaluate(
+            draft.graph, check.trial.experiment.feeds, Question(narrow=True)
+        )
+        if held.gaps:
+            return Grade(Status.BUILT, f"the reference cannot run {listing(held.gaps)}")
+        grade = self._judge(check, Outcome(Status.RAN, held.tensors))
+        return dataclasses.replace(grade, status=Status.BUILT)
 
     def _distinct_outcomes(
         self, draft: Draft, trial: Trial, experiment: Experiment
@@ -199,6 +245,9 @@ class Verifier:
             raise InconclusiveError("No output of the model is a tensor, so no fix can be checked.")
         if not bad:
             return Grade(outcome.status, outputs=found)
+        if judge is None and all(reasons := [found[name].reason for name in bad]):
+            objection = f"{listing(bad)} cannot be judged: {reasons[0]}"
+            return Grade(outcome.status, objection, outputs=found, unjudged=True)
         error = max(found[name].error for name in bad)
         size = f"off by {number(error)}" if error < float("inf") else "NaN, infinite or misshapen"
         return Grade(outcome.status, f"{listing(bad)}: {size}", outputs=found)

@@ -29,6 +29,7 @@ def investigate(
     saved: Findings | None = None,
     given: Given = NOTHING_GIVEN,
     full_pictures: bool = False,
+    advise: Afterwards = lambda model, session, record: None,
 ) -> Findings:
     """`afterwards` runs while the engines are still up. `saved` stands in for the diagnosis."""
     notes: list[str] = []
@@ -46,6 +47,7 @@ def investigate(
         try:
             if saved is None:
                 model, session = diagnose_under_each(problem, sessions, record)
+                advise(model, session, record)
             else:
                 record.adopt(saved)
                 record.set(environment=session.environment())

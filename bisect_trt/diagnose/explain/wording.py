@@ -112,7 +112,6 @@ def _concluded(fault: Fault, finding: Finding, summary: str) -> Finding:
         step = f"Drop the output {listing(fault.triggers)} to avoid it."
     elif fault.shapes:
         step = "Build for the shapes that are right."
-    step += " `bisect-trt fix` tries that for you, and `--bundle DIR` writes a bug report."
     if fault.kind == "precision":
         step = "`bisect-trt fix` keeps that part in FP32. Or scale its values into range."
     when = f", when the model also outputs {listing(fault.triggers)}" * bool(fault.triggers)

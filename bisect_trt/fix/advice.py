@@ -1,0 +1,152 @@
+"""What to do about a finding. `fix` is promised only where one of its remedies applies."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from bisect_trt.diagnose.explain.describe import listing
+from bisect_trt.diagnose.fault import Fault
+from bisect_trt.diagnose.problem import Problem
+from bisect_trt.diagnose.record import Record
+from bisect_trt.diagnose.reproduce.whole_model import WholeModel
+from bisect_trt.errors import InconclusiveError
+from bisect_trt.experiment import EngineInfo
+from bisect_trt.findings import Finding, NodeInfo
+from bisect_trt.fix.draft import Drafter
+from bisect_trt.fix.general.quantised import QUANTISERS
+from bisect_trt.fix.inner import with_inner_names
+from bisect_trt.fix.optimisers import guilty_optimisers
+from bisect_trt.fix.partition import SIZED_BY_DATA, partition
+from bisect_trt.fix.suggest import changes_of, names_in
+from bisect_trt.graph.index import Graph, all_nodes
+from bisect_trt.numerics.evaluation import Question
+from bisect_trt.session.start import Session
+from bisect_trt.trial import Trial
+
+_BUNDLE = "`--bundle DIR` writes a bug report."
+_INTEGER_OPERATORS = ("QLinear", "MatMulInteger", "ConvInteger", "DynamicQuantize", "QGemm")
+_INDEXING = ("Gather", "GatherElements", "GatherND", "ScatterElements", "ScatterND")
+
+
+def advise(model: WholeModel, session: Session, record: Record) -> None:
+    """Completes the next step of each finding that names nodes."""
+    problem, engine = model.problem, session.engine
+    for fault in record.faults:
+        finding = record.finding(fault)
+        if finding.kind == "model" and (said := _index_out_of_range(fault)):
+            record.keep(replace(fault, advice=said))
+        if not finding.nodes or finding.kind in ("model", "export", "precision"):
+            continue
+        if fault.right_on:
+            continue  # Another version is the better way out.
+        steps = list(at_the_source(finding, problem.graph, engine))
+        with contextlib.suppress(InconclusiveError):  # The verdict stands without it.
+            if engine.kind.has_optimizers and (names := guilty_optimisers(fault, finding)):
+                steps.append(
+                    f"ONNX Runtime's {listing(names)} does this: give InferenceSession "
+                    f"`disabled_optimizers={names!r}` (built and checked)."
+                )
+        if not steps or finding.hidden_by or finding.triggered_by or finding.shapes:
+            steps.append(finding.next_step)
+        steps += [_what_fix_can_do(fault, problem, session, record), _BUNDLE]
+        record.keep(replace(fault, advice=" ".join(filter(None, steps))))
+
+
+def at_the_source(finding: Finding, graph: Graph, engine: EngineInfo) -> Iterator[str]:
+    """How to export or quantise the model so that the engine does not refuse it."""
+    if finding.kind != "unsupported":
+        return
+    domains = {node.name: node.domain for node in all_nodes(graph.nodes)}
+    steps = (_for_node(node, domains.get(node.name, ""), engine) for node in finding.nodes)
+    yield from dict.fromkeys(filter(None, steps))
+
+
+def _for_node(node: NodeInfo, domain: str, engine: EngineInfo) -> str:
+    if node.supporting or not engine.kind.trtexec:  # These are TensorRT's limits.
+        return ""
+    if node.op_type.startswith(_INTEGER_OPERATORS):
+        return "Quantise statically, in the QDQ format: TensorRT takes no integer operators."
+    if node.op_type in QUANTISERS:
+        types = {tensor.dtype for tensor in (*node.inputs, *node.outputs)}
+        if "int32" in types:
+            return "Quantise with the bias left in float (`QuantizeBias: False` in ONNX Runtime)."
+        return "Quantise symmetrically, to INT8 and not UINT8." * ("uint8" in types)
+    if domain == "com.microsoft":
+        return f"{node.op_type} is ONNX Runtime's own: export the model without its optimiser."
+    if domain not in ("", "ai.onnx", "ai.onnx.ml"):
+        return f"{engine.title} has no plugin for {node.op_type}: give its library with --plugins."
+    if node.op_type in SIZED_BY_DATA:
+        return f"The size of {node.op_type}'s result depends on the data: do that step afterwards."
+    return ""
+
+
+def _what_fix_can_do(fault: Fault, problem: Problem, session: Session, record: Record) -> str:
+    finding, graph = record.finding(fault), problem.graph
+    trial = _whole(fault, record)
+    if trial.expected.survey.gaps or graph.random or problem.unhonoured:
+        return ""  # No fix could be verified.
+    if finding.hidden_by or finding.cured_by:
+        return "`bisect-trt fix` can try to avoid it with the same inputs and outputs."
+    drafter = Drafter(problem, session, trial.expected.facts)
+    drafter.learn([finding])
+    remedies = changes_of(with_inner_names(graph), names := names_in(finding))
+    if finding.cause == "parse error":  # Out of its branch, the node would be refused as well.
+        remedies = [remedy for remedy in remedies if remedy.names == names]
+    if remedy := next((each for each in remedies if drafter.problem((each,))), None):
+        return f"`bisect-trt fix` can try to {drafter.words((remedy,))[0]}."
+    if finding.cause != "parse error" and not _is_sized_by_data(finding):
+        return "`bisect-trt fix` knows no other form of it, and can only try to stop fusion there."
+    if can_split([finding], trial):
+        return "No equivalent is known, but `bisect-trt fix --split` can leave it to ONNX Runtime."
+    return ""
+
+
+def _whole(fault: Fault, record: Record) -> Trial:
+    """A later finding's trial has the earlier ones cut away."""
+    whole = (c.trial for c in record.faults if len(c.trial.nodes) == len(c.trial.graph.nodes))
+    return next(whole, fault.trial)
+
+
+def _is_sized_by_data(finding: Finding) -> bool:
+    return any(node.op_type in SIZED_BY_DATA for node in finding.nodes)
+
+
+def can_split(findings: Sequence[Finding], trial: Trial) -> bool:
+    """Whether ONNX Runtime runs these nodes, and anything is left for the engine without them."""
+    graph, survey = trial.graph, trial.expected.survey
+    names = {(*node.inside, node.name)[0] for finding in findings for node in finding.nodes}
+    nodes = {graph.index[name] for name in names if name in graph.index}
+    if not nodes or not names.isdisjoint(survey.substituted):
+        return False
+    return partition(graph, nodes, survey.facts) is not None
+
+
+def _index_out_of_range(fault: Fault) -> str:
+    graph, expected = fault.trial.graph, fault.trial.expected
+    node = graph.nodes[min(fault.nodes)] if fault.nodes else None
+    if node is None or node.op_type not in _INDEXING:
+        return ""
+    values = expected.ask(node.input[:2], Question()).tensors
+    if not all(name in values for name in node.input[:2]):
+        return ""
+    shape, indices = values[node.input[0]].shape, values[node.input[1]]
+    stated = {attribute.name: attribute.i for attribute in node.attribute}
+    if node.op_type.endswith("ND"):
+        rows = np.moveaxis(indices, -1, 0) if indices.ndim else ()
+        by_axis = dict(enumerate(rows, stated.get("batch_dims", 0)))
+    else:
+        by_axis = {stated.get("axis", 0): indices}
+    for axis, used in by_axis.items():
+        if -len(shape) <= axis < len(shape):
+            beyond = np.asarray(used)[(used >= shape[axis]) | (used < -shape[axis])]
+            if beyond.size:
+                return (
+                    f"The index {beyond.flat[0]} in {node.input[1]} is out of range: axis {axis} "
+                    f"of {node.input[0]} has {shape[axis]} entries. Check the input that it "
+                    "comes from, and that no sequence is longer than the model allows."
+                )
+    return ""
