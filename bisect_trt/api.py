@@ -20,6 +20,7 @@ from bisect_trt.errors import InputError
 from bisect_trt.fix.advice import advise
 from bisect_trt.graph import weights
 from bisect_trt.inputs.files import Stored
+from bisect_trt.inputs.judge import on_copies
 from bisect_trt.inputs.trtexec import show_shapes
 from bisect_trt.numerics.arrays import as_array
 from bisect_trt.numerics.compare import Judge
@@ -67,7 +68,7 @@ def run(
     expected: Any = None,
     good: Model | None = None,
     candidate: str | Candidate | None = None,
-    judge: Judge | None = None,
+    judge: Judge | str | None = None,
     **options: Any,
 ) -> Result:
     """Diagnoses a model, as `bisect-trt run` does, and writes no file but the journal.
@@ -90,18 +91,18 @@ def run(
     given = Given(
         [] if files else [_stored(s, f"sample {n}") for n, s in enumerate(samples, 1)],
         [] if from_file or expected is None else _stored(expected, "expected"),
-        judge and _on_copies(judge),
+        on_copies(judge) if callable(judge) else None,
         own,
     )
     with scratch_folder() as folder:
         options.update(inputs=files, expected=[os.fspath(expected)] if from_file else [])
-        options.update(candidate=None if own else candidate)
+        options.update(candidate=None if own else candidate, judge=None if given.judge else judge)
         options.update(good=None if good is None else _on_disk(good, Path(folder, "good.onnx")))
         request = _request(_on_disk(model, Path(folder, "model.onnx")), options)
         found = investigate(request, Record(budget_of(request)), given=given, advise=advise)
     if isinstance(model, onnx.ModelProto):
         found = dataclasses.replace(found, model={**found.model, "path": "a ModelProto"})
-    if given.samples or given.expected or judge or own or isinstance(good, onnx.ModelProto):
+    if given.samples or given.expected or given.judge or own or isinstance(good, onnx.ModelProto):
         found = dataclasses.replace(found, flags=None)  # No command line can repeat this run.
     return Result(**vars(found))
 
@@ -120,11 +121,6 @@ def _request(model: Path, options: Mapping[str, Any]) -> Request:
         options = {**options, "provider_option": [f"{k}={v}" for k, v in settings.items()]}
     chosen = {name: written(value) for name, value in options.items() if value is not None}
     return parse_flags(model, Request(model, **chosen).flags(), "The options")
-
-
-def _on_copies(judge: Judge) -> Judge:
-    """A judge that works in place must not change the values that the search goes on with."""
-    return lambda name, expected, actual: bool(judge(name, expected.copy(), actual.copy()))
 
 
 def _stored(sample: Any, label: str) -> list[Stored]:

@@ -104,6 +104,8 @@ class Request:
 
     atol: float | None = _row(None, "ATOL", "judge the outputs by this, not by the noise", _ERROR)
     rtol: float | None = _row(None, "RTOL", "likewise", _ERROR)
+    judge: str = _row("", "MODULE:FUNCTION",
+        "or by your own function(name, expected, actual)", runs_code=True)
     strategy: str = _row("auto", "", "binary uses a few marks a build", str, ("auto", "binary"))
     max_marks: int = _row(256, "N", "in one build (256)", _COUNT)
     rebuilds: int | None = _row(None, "N", "build N more times, for flaky builds", at_least(0))

@@ -26,6 +26,12 @@ def journal(tmp_path_factory, monkeypatch):
     return cache / "bisect-trt" / "journal"
 
 
+@pytest.fixture(autouse=True)
+def short_repeats(monkeypatch):
+    """In this process, a Python candidate is not run for a whole second at every verdict."""
+    monkeypatch.setattr("bisect_trt.thresholds.REPEAT_SECONDS", 0.01)
+
+
 def pytest_runtest_setup(item):
     for marker, reason in _missing().items():
         if reason and item.get_closest_marker(marker):

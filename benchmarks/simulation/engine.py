@@ -10,6 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 from onnx import helper, numpy_helper
 
+from benchmarks.simulation.rounding import RoundingEngine
 from bisect_trt.experiment import EngineInfo, Layer, Outcome, Status
 
 _LARGEST_LAYER = 4
@@ -20,6 +21,8 @@ KERNELS = {
     "Sum": lambda *terms: [sum(terms)],
     "Neg": lambda a: [-a],
     "Abs": lambda a: [np.abs(a)],
+    "Tanh": lambda a: [np.tanh(a)],
+    "Relu": lambda a: [np.maximum(a, 0)],
     "QuantizeLinear": lambda a, scale: [np.rint(a / scale).clip(0, 255)],
     "DequantizeLinear": lambda a, scale: [a * scale],
     "Identity": lambda a: [a],
@@ -43,12 +46,18 @@ class View:
 class SimulatedEngine:
     def __init__(self, rules=(), seed=0, unfused=False, repeatable=True, noise=True):
         self.rules = rules
-        self.info = EngineInfo("simulated", shows_unfused=unfused, repeatable_builds=repeatable)
+        self.info = EngineInfo(
+            "simulated", probed=True, shows_unfused=unfused, repeatable_builds=repeatable
+        )
         self.most_outputs = 0
         self._noise = noise
         self._rng = np.random.default_rng(seed)
 
     def build(self, build):
+        self._other = None
+        if any(node.op_type not in (*KERNELS, "Cast") for node in build.model.graph.node):
+            self._other = RoundingEngine().build(build.model)  # Such as the product's probes.
+            return Outcome(Status.BUILT)
         return self.load(build.model)
 
     def load(self, model):
@@ -78,6 +87,8 @@ class SimulatedEngine:
         return Outcome(Status.BUILT, layers=layers)
 
     def run(self, feeds, experiment=None):
+        if experiment is not None and self._other:
+            return Outcome(Status.RAN, self._other(dict(feeds)))
         values = {**self._weights, **feeds}
         with np.errstate(all="ignore"):
             for node in self._nodes:

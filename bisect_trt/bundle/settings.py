@@ -17,6 +17,7 @@ from bisect_trt.inputs.trtexec import show_config, show_shapes
 from bisect_trt.numerics.compare import State
 from bisect_trt.numerics.rounding import convert, is_float
 from bisect_trt.numerics.symptom import WrongTensor
+from bisect_trt.thresholds import PATIENCE_WITH_A_RACE
 from bisect_trt.trial import Observation, Trial
 
 _BOUNDS = ("min", "opt", "max")
@@ -48,6 +49,7 @@ def script_settings(trial: Trial, seen: Observation, timeout: float) -> dict[str
         "fails": seen.outcome.failed,
         "builds": trial.repeats.builds,
         "runs": trial.repeats.runs,
+        "seconds": PATIENCE_WITH_A_RACE * engine.repeat_seconds * trial.repeats.runs_differ,
         "timeout_seconds": timeout,
         "atol": {name: _tolerance(wrong) for name, wrong in seen.symptom.wrong.items()},
     }

@@ -17,6 +17,7 @@ import re
 import subprocess
 import sys
 import threading
+import time
 import unicodedata
 from pathlib import Path
 from typing import IO, Any, Callable, Iterator
@@ -238,6 +239,17 @@ def differs(expected: np.ndarray, actual: np.ndarray, atol: float) -> str:
     return f"has {np.sum(wrong)} wrong elements, such as {actual[at]} for {expected[at]}"
 
 
+def results(infer: Infer, feeds: dict, settings: dict[str, Any]) -> Iterator[dict]:
+    """Runs back to back, since a pause can hide a race. A repeat of the first result is skipped."""
+    first = infer(feeds)
+    yield first
+    runs, end = 1, time.monotonic() + settings["seconds"]
+    while runs < settings["runs"] or time.monotonic() < end:
+        runs, again = runs + 1, infer(feeds)
+        if any(again[name].tobytes() != first[name].tobytes() for name in settings["atol"]):
+            yield again
+
+
 def copy_plainly(source: IO[bytes], target: IO[bytes]) -> None:
     """Drops escape codes and control characters: an engine may quote any name in the model."""
     for line in source:
@@ -289,8 +301,7 @@ def reproduce() -> int:
             infer = (tensorrt if settings["engine"].startswith("tensorrt") else onnxruntime)(
                 settings
             )
-            for _ in range(settings["runs"]):
-                actual = infer(feeds) if infer else {}
+            for actual in results(infer, feeds, settings) if infer else ():
                 for name, atol in settings["atol"].items():
                     if problem := differs(expected[name], actual[name], atol):
                         print(f"BUG: {name} {problem}")

@@ -26,14 +26,15 @@ class Solver:
         _check_verifiable(problem, list(expected.survey.gaps))
         self.drafter = Drafter(problem, session, expected.facts)
         verifier.expect([finding.rate for finding in findings if finding.rate])
-        self.original = Result(*verifier.begin())
+        named = any(finding.nodes for finding in findings)
+        self.original = Result(*verifier.begin(any(f.nodes and not f.rate for f in findings)))
         forced: set[str] = set()
         if expected.low_precision:
             record.step("ranges")
             nodes = forced_by_range([check.trial for check in verifier.checks])
             forced = {problem.graph.nodes[index].name for index in nodes}
-        named = any(finding.nodes for finding in findings)
-        self.is_right = self.original.grade.passed and not forced and not named
+        vouched = self.original.grade.unjudged and record.findings().verdict == "agree"
+        self.is_right = (self.original.grade.passed or vouched) and not forced and not named
         self.search = Search(self.drafter, verifier, session, record, forced)
 
     def solve(self) -> Result | None:

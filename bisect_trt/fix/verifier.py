@@ -25,8 +25,9 @@ from bisect_trt.numerics.compare import Comparison
 from bisect_trt.numerics.evaluation import Question
 from bisect_trt.report.text import number
 from bisect_trt.session.start import Session
-from bisect_trt.thresholds import NOTABLE_ERROR
+from bisect_trt.thresholds import NOTABLE_ERROR, PATIENCE_WITH_A_RACE, PATIENCE_WITH_NO_RACE
 from bisect_trt.trial import Repeats, Trial, flaky
+from bisect_trt.trial.expected import Strict
 
 _PERTURBATIONS = 2
 _NOT_THE_DRAFTS_FAULT = (Status.OUT_OF_MEMORY, Status.HARNESS_ERROR)
@@ -81,8 +82,12 @@ class Verifier:
         for rate in rates:
             self._repeats = self._repeats.after(rate)
 
-    def begin(self) -> tuple[Draft, Grade]:
-        """Grades the model as it is, and adds inputs near the one that it fails on."""
+    def begin(self, faulty: bool = False) -> tuple[Draft, Grade]:
+        """Grades the model as it is, and adds inputs near the one that it fails on.
+
+        If it is known to be `faulty` and passes, the fault hides in the envelope, and a draft has to
+        pass strictly where the original does not.
+        """
         problem = self._model.problem
         original = Draft((), problem, problem.graph, problem.config)
         self._oracles[original] = self._model.context.oracle
@@ -92,11 +97,20 @@ class Verifier:
             if other := without_profile(self._model, setup, outcome):
                 self._model = other
                 self.checks = self._checks()
-                return self.begin()
+                return self.begin(faulty)
         if self._model.problem.judge is None and self.checks[0].trial.expected.low_precision:
             self._ruined = set(ruined(grade.outputs))
         if self._ruined and grade.passed:
             grade = self.full(original)
+        if faulty and grade.passed and grade.status is Status.RAN:
+            usual = self.checks
+            strictly = (c.trial.held_to(Strict(c.trial.outputs)) for c in usual)
+            self.checks = [
+                dataclasses.replace(c, trial=t) for c, t in zip(usual, strictly, strict=True)
+            ]
+            failed = (grade := self.full(original)).check
+            others = [check for check in usual if not failed or check.setup is not failed.setup]
+            self.checks = [*filter(None, [failed]), *others]
         near, slots = self.checks[0].setup, interface_of(self._model.context.graph).inputs
         for seed in range(_PERTURBATIONS):
             if feeds := perturbed(near.sample.feeds, slots, seed):
@@ -174,29 +188,35 @@ class Verifier:
         if experiment is None:
             return Grade(Status.BUILT, f"its profile leaves out {check.setup.sample.label}")
         trial = check.trial
+        outcomes = self._distinct_outcomes(draft, trial, experiment)
         with trial.expected.meanwhile():
-            outcomes = list(self._distinct_outcomes(draft, trial, experiment))
-        first, last = outcomes[0], outcomes[-1]
-        if last.status in _NOT_THE_DRAFTS_FAULT:
-            raise InconclusiveError(f"The engine gave no answer: {first_line(last.message)}.")
-        if last.failed:
-            return Grade(last.status, last.status.value, named=frozenset(last.named_nodes))
-        if last.status is Status.BUILT:
-            return self._on_the_reference(draft, check)
-
-        if self._engines.engine.info.repeatable_builds:
-            for other, name in itertools.product(outcomes[1:], trial.outputs):
-                apart = trial.expected.between(name, first.tensors[name], other.tensors[name])
-                if apart.wrong:
-                    objection = f"{name} differs from run to run, by {number(apart.error)}"
-                    right = trial.expected.values([name]).get(name, first.tensors[name])
-                    error = trial.expected.between(name, right, other.tensors[name])
-                    return Grade(last.status, objection, outputs={name: error})
-        for outcome in outcomes:
-            grade = self._judge(check, outcome)
-            if not grade.passed:
-                break
+            first = next(outcomes)
+        for outcome in itertools.chain([first], outcomes):
+            if outcome.status in _NOT_THE_DRAFTS_FAULT:
+                raise InconclusiveError(
+                    f"The engine gave no answer: {first_line(outcome.message)}."
+                )
+            if outcome.failed:
+                named = frozenset(outcome.named_nodes)
+                return Grade(outcome.status, outcome.status.value, named=named)
+            if outcome.status is Status.BUILT:
+                return self._on_the_reference(draft, check)
+            if not (grade := self._judge(check, outcome)).passed:
+                return grade
+            if outcome is not first and (unsteady := self._unsteady(trial, first, outcome)):
+                return unsteady
         return grade
+
+    def _unsteady(self, trial: Trial, first: Outcome, other: Outcome) -> Grade | None:
+        """Two runs can differ by more than rounding, and each still lie inside the envelope."""
+        for name in trial.outputs if self._engines.engine.info.repeatable_builds else ():
+            apart = trial.expected.between(name, first.tensors[name], other.tensors[name])
+            if apart.wrong:
+                objection = f"{name} differs from run to run, by {number(apart.error)}"
+                right = trial.expected.values([name]).get(name, first.tensors[name])
+                error = trial.expected.between(name, right, other.tensors[name])
+                return Grade(other.status, objection, outputs={name: error})
+        return None
 
     def _on_the_reference(self, draft: Draft, check: Check) -> Grade:
         """With every node held to its own type, so that an overflow shows."""
@@ -221,21 +241,20 @@ class Verifier:
         if first.status is not Status.RAN:
             return
         runs = max(self._repeats.runs, flaky.runs_to_agree(trial, first))
-        for build, run in itertools.product(range(self._repeats.builds), range(runs)):
-            again = oracle(dataclasses.replace(experiment, build_repeat=build, run_repeat=run))
-            if again.failed or not flaky.same_outcome(first, again):
-                yield again
-            if again.failed:
-                return
+        patience = PATIENCE_WITH_A_RACE if self._repeats.runs_differ else PATIENCE_WITH_NO_RACE
+        bursts = Repeats(runs).bursts(patience * trial.engine.repeat_seconds)
+        for build, burst in itertools.product(range(self._repeats.builds), bursts):
+            again = oracle(dataclasses.replace(experiment, build_repeat=build, **burst))
+            yield from (r for r in again.results if r.failed or not flaky.same_outcome(first, r))
 
     def _judge(self, check: Check, outcome: Outcome) -> Grade:
         trial, judge = check.trial, self._model.problem.judge
-        found = trial.judge(outcome).comparisons
-        expected = trial.expected.values(found)
+        seen = trial.judge(outcome)
+        found, expected = seen.comparisons, trial.expected.values(seen.comparisons)
 
         def good(name: str) -> bool:
             if judge is not None:
-                return judge(name, expected[name], outcome.tensors[name])
+                return judge(name, expected[name], seen.tensors[name])
             return found[name].right and (
                 name not in self._ruined or found[name].error <= NOTABLE_ERROR
             )

@@ -27,6 +27,7 @@ from bisect_trt.inputs.interface import (
     covering_profile,
     interface_of,
 )
+from bisect_trt.inputs.judge import load_judge
 from bisect_trt.inputs.shapes import ShapeFlags, parse_shapes, read_profiles
 from bisect_trt.inputs.trtexec import TrtexecCommand, parse_trtexec, refuse
 from bisect_trt.numerics.compare import Judge, Tolerance
@@ -71,7 +72,7 @@ def read_problem(
     shapes = parse_shapes(",".join(request.shapes), names)[0] if request.shapes else {}
     samples = _samples(request, given, interface, profiles, shapes, notes)
     covering = () if profiles else covering_profile(samples)
-    judge = given.judge
+    judge = given.judge or (load_judge(request.judge) if request.judge else None)
     if judge is None and (request.atol is not None or request.rtol is not None):
         judge = Tolerance(request.atol or 0.0, request.rtol or 0.0)
     engine_file = _existing(request.engine, "engine")

@@ -26,7 +26,7 @@ def repeat_runs(
     for_a_rate = {"runs": min(RUNS_FOR_A_RATE, affordable), "seconds": seconds}
     if first.symptom:
         outcome = trial.attempt(runs=for_a_rate["runs"])
-        again = bool(seconds and (outcome.others or not _same(outcome, first.outcome)))
+        again = bool(seconds and (outcome.others or not same_outcome(outcome, first.outcome)))
     else:
         outcome = trial.attempt(runs=min(RUNS_TO_AGREE, affordable), seconds=seconds)
         again = bool(outcome.others) and outcome.runs < for_a_rate["runs"]
@@ -35,7 +35,9 @@ def repeat_runs(
         return trial.judge(outcomes[-1]), None, 0
     seen = [(first, 1)]
     for outcome in outcomes:
-        judged = [first if _same(r, first.outcome) else trial.judge(r) for r in outcome.results]
+        judged = [
+            first if same_outcome(r, first.outcome) else trial.judge(r) for r in outcome.results
+        ]
         seen += zip(judged, _with_unkept_runs(outcome), strict=True)
     return *_tally(seen, "run"), sum(count for _, count in seen)
 
@@ -107,7 +109,7 @@ def identical(one: np.ndarray, other: np.ndarray) -> bool:
     return one.shape == other.shape and np.asarray(one).tobytes() == other.tobytes()
 
 
-def _same(one: Outcome, other: Outcome) -> bool:
+def same_outcome(one: Outcome, other: Outcome) -> bool:
     return one.tensors.keys() == other.tensors.keys() and all(
         identical(value, other.tensors[name]) for name, value in one.tensors.items()
     )

@@ -50,7 +50,7 @@ def _sections(findings: Findings) -> Iterator[Child]:
     overall = _facts(
         [
             ("Covers", findings.covers),
-            ("Reach", [words.reach(findings.reach)] if findings.reach else ()),
+            ("Reach", [text.reach(findings.reach)] if findings.reach else ()),
             ("Suspects", findings.suspects),
             ("Caller", findings.checklist),
             ("Warning", findings.warnings),
