@@ -10,10 +10,13 @@ import statistics
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 
-from benchmarks.simulation import scenarios
+from benchmarks.simulation import hiding, scenarios
 from benchmarks.simulation.harness import simulate
+from bisect_trt import thresholds
 from bisect_trt.experiment import BuildConfig
 from bisect_trt.trial.context import SearchOptions
+
+KINDS = [*scenarios.KINDS, *hiding.KINDS]
 
 
 @dataclass(frozen=True)
@@ -74,7 +77,28 @@ def _claims_hold(scenario, finding):
     return not triggers or scenario.error(without, rules) < 0.05
 
 
+def hiding_trial(kind, seed):
+    """The same model healthy and faulty, on ONNX Runtime with rounded products."""
+    body, node, factor = hiding.KINDS[kind]
+    model, thresholds.REPEAT_SECONDS = hiding.case(body, seed), 0.01  # None of these has a race.
+    healthy, faulty = hiding.diagnose(model), hiding.diagnose(model, {node: factor})
+    named = [
+        (finding.proven, [each.name for each in finding.nodes if not each.supporting])
+        for finding in faulty.findings
+    ]
+    warned = any(f"Cut out, {node} is wrong" in text for text in faulty.warnings)
+    accused = healthy.findings or any(" wrong" in text for text in healthy.warnings)
+    result = "exact" if named == [(True, [node])] and healthy.verdict == "agree" else "inconclusive"
+    if accused or (faulty.verdict == "agree" and not warned):
+        result = "wrong"
+    if any(proven and names != [node] for proven, names in named):
+        result = "wrong, proven"
+    return Result(kind, seed, result, faulty.cost.builds, len(model[0].graph.node))
+
+
 def trial(kind, seed, largest=None):
+    if kind in hiding.KINDS:
+        return hiding_trial(kind, seed)
     scenario = scenarios.make(kind, seed, largest)
     findings = diagnose(scenario, seed)
     nodes = len(scenario.network.model(scenario.outputs).graph.node)
@@ -87,7 +111,7 @@ def table(results):
         "| Median builds / log2 N |",
         "| --- |" + " ---: |" * 7,
     ]
-    groups = {kind: [r for r in results if r.kind == kind] for kind in scenarios.KINDS}
+    groups = {kind: [r for r in results if r.kind == kind] for kind in KINDS}
     for kind, group in {**groups, "all": results}.items():
         if group:
             grades = [result.grade for result in group]
@@ -103,7 +127,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seeds", type=int, default=26, help="scenarios of each kind")
     parser.add_argument("--first-seed", type=int, default=0)
-    parser.add_argument("--kind", nargs="+", default=list(scenarios.KINDS))
+    parser.add_argument("--kind", nargs="+", default=KINDS)
     parser.add_argument("--jobs", type=int, default=os.cpu_count())
     arguments = parser.parse_args()
     seeds = range(arguments.first_seed, arguments.first_seed + arguments.seeds)

@@ -116,7 +116,7 @@ def export(name, folder):
     torch.manual_seed(0)
     module, shapes = (ARCHITECTURES | BY_DEFAULT_EXPORTER)[name]()
     feeds = {key: _sample(torch, key, shape) for key, shape in shapes.items()}
-    _settle(torch, module, feeds)
+    settle(torch, module, feeds)
     path = Path(folder) / f"{name}.onnx"
     with warnings.catch_warnings(), torch.no_grad():
         warnings.simplefilter("ignore")
@@ -148,7 +148,7 @@ def _sample(torch, name, shape):
     return torch.randn(shape)
 
 
-def _settle(torch, module, feeds):
+def settle(torch, module, feeds):
     """Untrained batch norms and zeroed heads let the signal die or explode; trained ones do not."""
     with torch.no_grad():
         for parameter in module.parameters():

@@ -45,8 +45,9 @@ def random_topology(rng, size, width=3):
 class Network:
     """Node i has the tag `n{i}` and makes the tensor `t{i}`."""
 
-    def __init__(self, rng, parents, dtype=np.float32, gain=1.0):
+    def __init__(self, rng, parents, dtype=np.float32, gain=1.0, nonlinear=False):
         self.rng = rng
+        self.nonlinear = nonlinear
         self.dtype = dtype
         self.parents = []
         self.nodes = []
@@ -125,6 +126,8 @@ class Network:
         draw = rng.random()
         if draw < 0.4 or not 0.5 < size < 2:
             return "MatMul", self._rotation() / size
+        if self.nonlinear and draw > 0.8:
+            return str(rng.choice(["Tanh", "Tanh", "Relu"])), None
         if draw < 0.6:
             return "Mul", rng.choice([-1, 1], WIDTH) * rng.uniform(0.97, 1.03, WIDTH)
         if draw < 0.85:

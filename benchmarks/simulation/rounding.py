@@ -1,4 +1,4 @@
-"""ONNX Runtime made to round as tensor cores do, and a way to plant a fault in any engine's model."""
+"""ONNX Runtime made to round as tensor cores do, and a way to plant a fault in a model."""
 
 import numpy as np
 import onnx
@@ -30,7 +30,10 @@ class RoundingEngine:
 
 
 def plant(model, faults):
-    """A copy in which each node named in `faults` gives its result times a factor, plus a shift."""
+    """A copy in which each node named in `faults` gives its result times a factor, plus a shift.
+
+    Each of the two is a number, an array, or the name of an FP32 input.
+    """
     model = onnx.ModelProto.FromString(model.SerializeToString())
 
     def spoil(node):
@@ -39,7 +42,7 @@ def plant(model, faults):
         result, node.output[0] = node.output[0], f"{node.output[0]}/right"
         nodes, value = [node], node.output[0]
         for op_type, number in zip(("Mul", "Add"), faults[node.name], strict=True):
-            nodes += _number(name := f"{result}/{op_type}", number, like=value)
+            nodes += _number(name := f"{result}/planted{op_type}", number, like=value)
             nodes.append(helper.make_node(op_type, [value, name], [value := f"{name}/done"]))
         nodes[-1].output[0] = result
         return nodes
@@ -51,7 +54,8 @@ def plant(model, faults):
 def _with_short_operands(node):
     """Adding a multiple of a number, and taking it off again, drops the number's last 13 bits."""
     nodes = []
-    for slot in (0, 1) if node.op_type in ("MatMul", "Gemm", "Conv") else ():
+    lowered = any(name.endswith("float16") for name in (*node.input, *node.output))
+    for slot in (0, 1) if node.op_type in ("MatMul", "Gemm", "Conv") and not lowered else ():
         value, name = node.input[slot], f"{node.output[0]}/operand{slot}"
         nodes += [
             helper.make_node("Constant", [], [f"{name}/k"], value_float=8192.0),
@@ -64,6 +68,8 @@ def _with_short_operands(node):
 
 
 def _number(name, value, like):
+    if isinstance(value, str):
+        return [helper.make_node("CastLike", [value, like], [name])]
     constant = numpy_helper.from_array(np.asarray(value, np.float32))
     return [
         helper.make_node("Constant", [], [f"{name}/wide"], value=constant),

@@ -49,7 +49,7 @@ class Rule:
         if self.effect == "offset":
             wrong += 2 * scale * rng.standard_normal(wrong.shape)
         elif self.effect == "faint":
-            wrong += 0.25 * scale * rng.standard_normal(wrong.shape)
+            wrong += 0.03 * scale * rng.standard_normal(wrong.shape)
         elif self.effect == "rows":
             wrong = np.roll(wrong, 1, axis=0)
         elif self.effect == "element":

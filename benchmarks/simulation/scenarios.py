@@ -11,7 +11,6 @@ from benchmarks.simulation.rules import Rule
 from bisect_trt.experiment import Status
 
 EFFECTS = ("offset", "offset", "rows", "element", "nan")
-_VISIBLE = 0.3
 
 
 @dataclass(frozen=True)
@@ -37,6 +36,7 @@ class Scenario:
     unfused: bool = False
     precision: str = ""  # As --fp16 or --bf16 would ask.
     expected: dict = field(default_factory=dict)
+    visible: float = 0.3  # How far each fault must move the output.
 
     def engine(self, seed=0):
         return SimulatedEngine(self.rules, seed, self.unfused, repeatable=self.rebuilds is None)
@@ -57,9 +57,9 @@ class Scenario:
 class Draft:
     """Helpers with which each kind places its faults."""
 
-    def __init__(self, rng, topology, dtype=np.float32, gain=1.0):
+    def __init__(self, rng, topology, **options):
         self.rng = rng
-        self.network = Network(rng, topology, dtype, gain)
+        self.network = Network(rng, topology, **options)
         self.last = len(topology) - 1
         self.live = [int(n.name[1:]) for n in self.network.model([self.last]).graph.node]
         self.scenario = Scenario(self.network, [self.last], unfused=bool(rng.integers(2)))
@@ -116,6 +116,12 @@ def healthy(draft):
 
 def plain(draft):
     draft.plant(draft.node())
+
+
+def faint(draft):
+    """Off by 3%. At the output that is 1% or more, which a deep model's envelope often covers."""
+    draft.plant(draft.node(), effect="faint")
+    draft.scenario.visible = 0.01
 
 
 def hidden(draft):
@@ -286,6 +292,7 @@ def bf16_healthy(draft):
 
 
 HALF = {"dtype": np.float16}
+NONLINEAR = {"nonlinear": True}
 KINDS = {
     **{
         place.__name__: (place, {})
@@ -317,6 +324,11 @@ KINDS = {
     "fp16_clamped_constant": (fp16_clamped_constant, {}),
     "quantiser_saturation": (quantiser_saturation, {}),
     "bf16_healthy": (bf16_healthy, {}),
+    "faint": (faint, {}),
+    "nonlinear_healthy": (healthy, NONLINEAR),
+    "nonlinear_plain": (plain, NONLINEAR),
+    "nonlinear_hidden": (hidden, NONLINEAR),
+    "nonlinear_faint": (faint, NONLINEAR),
 }
 
 
@@ -336,5 +348,5 @@ def make(kind, seed, largest=None):
         faults = scenario.rules[: len(scenario.answers)]
         groups = [answer.nodes for answer in scenario.answers]
         apart = len(frozenset().union(*groups)) == sum(map(len, groups))
-        if apart and all(scenario.error(rules=[rule]) > _VISIBLE for rule in faults):
+        if apart and all(scenario.error(rules=[rule]) > scenario.visible for rule in faults):
             return scenario

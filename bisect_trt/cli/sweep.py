@@ -31,6 +31,7 @@ def register(commands: argparse._SubParsersAction) -> None:
     )
     add("--python", action="append", default=[], metavar="PATH", help="an interpreter; repeatable")
     add("--via", default="", metavar="COMMAND", help=FLAGS["via"].help)
+    add("--judge", default="", metavar="MODULE:FUNCTION", help="judges every row's outputs")
     add("--flags", default="", metavar="FLAGS", help="for every run, as --flags='--no-tf32'")
     add("--jobs", type=at_least(1), metavar="N", help="rows at a time (one for each GPU)")
     add("--ray", nargs="?", const="", metavar="ADDRESS", help="run the rows on a Ray cluster")
@@ -46,6 +47,7 @@ def execute(arguments: argparse.Namespace) -> int:
     from rich.text import Text
 
     from bisect_trt.cli.destination import consoles
+    from bisect_trt.inputs.judge import located
     from bisect_trt.report.text import printable
     from bisect_trt.sweep import record, reports
     from bisect_trt.sweep.cluster import run_on_ray
@@ -54,6 +56,8 @@ def execute(arguments: argparse.Namespace) -> int:
     from bisect_trt.sweep.plan import has_via, read_plan
 
     flags = _split(arguments.flags) + [f"--via={arguments.via}"] * bool(arguments.via)
+    if arguments.judge:  # The rows run in the sweep's folder, so it is found from here first.
+        flags.append(f"--judge={located(arguments.judge)}")
     plan = read_plan(arguments.source, arguments.precision, arguments.python, flags)
     progress, console = consoles({"--json": arguments.json, "--junit": arguments.junit})
     _check_destinations(arguments.json, arguments.junit)

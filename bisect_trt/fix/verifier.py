@@ -85,8 +85,8 @@ class Verifier:
     def begin(self, faulty: bool = False) -> tuple[Draft, Grade]:
         """Grades the model as it is, and adds inputs near the one that it fails on.
 
-        If it is known to be `faulty` and passes, the fault hides in the envelope, and a draft has to
-        pass strictly where the original does not.
+        If it is known to be `faulty` and passes, the fault hides in the envelope, and a draft has
+        to pass strictly where the original does not.
         """
         problem = self._model.problem
         original = Draft((), problem, problem.graph, problem.config)

@@ -21,9 +21,9 @@ def load_judge(name: str) -> Judge:
     where, _, function = name.rpartition(":")
     if not where or not function:
         raise InputError(f"The judge '{name}' names no function.", _HOW)
-    sys.path.insert(0, folder := str(Path.cwd()))
+    is_file = where.endswith(".py")
+    sys.path.insert(0, folder := str(Path(where).absolute().parent if is_file else Path.cwd()))
     try:
-        is_file = where.endswith(".py")
         found = runpy.run_path(where)[function] if is_file else pkgutil.resolve_name(name)
     except (Exception, SystemExit) as error:
         raise InputError(f"Cannot load the judge '{name}': {_said(error)}.", _HOW) from error
@@ -32,6 +32,14 @@ def load_judge(name: str) -> Judge:
     if not callable(found):
         raise InputError(f"The judge '{name}' is not a function.", _HOW)
     return functools.partial(_guarded, name, on_copies(found))
+
+
+def located(name: str) -> str:
+    """The same judge, named so that it is found from any folder."""
+    load_judge(name)
+    where, _, function = name.rpartition(":")
+    file = Path(where if where.endswith(".py") else f"{where.replace('.', '/')}.py")
+    return f"{file.absolute()}:{function}" if file.is_file() else name
 
 
 def on_copies(judge: Judge) -> Judge:

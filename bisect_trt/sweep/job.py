@@ -124,6 +124,8 @@ class Runner:
         row, folder = job.row, job.folder
         try:
             request = parse_flags(folder / row.model, row.arguments(), "The flags")
+            if request.judge:  # Nothing tells when code that it imports has changed.
+                return ""
             here = () if request.via else request.python
             pythons = [sys.executable, *(folder / p if os.sep in p else p for p in here)]
             there = request.python or [""] if request.via else []

@@ -172,7 +172,9 @@ def _check_table(table: Any, source: Path, where: str, required: Sequence[str]) 
         set(table.get("precisions", ())) <= set(PRECISIONS),
         f"has a precision that is not one of {', '.join(PRECISIONS)}",
     )
-    check(not has_via(table.get("flags", ())), "has --via, which is never taken from a file")
+    for flag in ("--via", "--judge"):
+        given = any(each.partition("=")[0] == flag for each in table.get("flags", ()))
+        check(not given, f"has {flag}, which is never taken from a file")
     profiles = table.get("profiles", [])
     check(
         isinstance(profiles, list)

@@ -185,7 +185,7 @@ class Expected:
         return results
 
     def in_order(self, tensors: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
-        """With ranked rows in the reference's order, as far as rounding has been seen to move them."""
+        """With ranked rows in the reference's order, as far as rounding moves them."""
         ordered = dict(tensors)
         for name in tensors.keys() & self._envelopes:
             if ranking := self._envelopes[name][1].ranking:

@@ -76,10 +76,11 @@ class Flaky(TamperedEngine):
     def __init__(self, version, rate):
         super().__init__()
         self.info, self.rate = EngineInfo("flaky", version), rate
+        self.random = random.Random(0)
 
     def run(self, feeds, experiment):
         outcome = super().run(feeds, experiment)
-        wrong = random.Random(experiment.run_repeat).random() < self.rate
+        wrong = self.random.random() < self.rate
         outcome.tensors["y"] *= -1 if wrong else 1
         return outcome
 

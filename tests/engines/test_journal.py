@@ -100,9 +100,9 @@ def test_only_what_the_experiment_alone_decided_is_kept(tmp_path, status, messag
     assert ask(tmp_path)[0].status is (status if kept else Status.RAN)
 
 
-@pytest.mark.parametrize("trial", ["build_repeat", "runs", "timed"])
+@pytest.mark.parametrize("trial", ["build_repeat", "runs", "seconds", "timed"])
 def test_a_repeat_trial_is_always_made_again(tmp_path, trial):
-    repeat = dataclasses.replace(ASKED, **{trial: 1})
+    repeat = dataclasses.replace(ASKED, **{trial: 0.001 if trial == "seconds" else 2})
     assert [ask(tmp_path, repeat)[1] for _ in range(2)] == [True, True]
 
 

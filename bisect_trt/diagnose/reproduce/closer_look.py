@@ -1,4 +1,4 @@
-"""When no output is wrong: how small a fault they rule out, and a check of the stretches if need be."""
+"""When no output is wrong: how small a fault they rule out, and what the stretches show."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ class CloserLook:
     by_rounding: bool = False  # The rounded reference misses the user's criterion too.
 
     def suspect(self) -> tuple[Trial, Observation] | None:
-        """The trial with its outputs held strictly, if there is cause to and that shows a symptom."""
+        """The trial with its outputs held strictly, if there is cause and that shows a symptom."""
         seen, judge = self.seen, self.seen.model.problem.judge
         missed = seen.acceptable is False and not self.by_rounding
         if not (faulty := bool(self.stretches and self.stretches.wrong)) and not missed:
