@@ -2,8 +2,8 @@
 
     python -m benchmarks.sensitivity FOLDER [--engine rounding] [--seeds 2] [--seconds 200]
 
-FOLDER holds the models of `benchmarks.small_models`. Each job picks a few nodes, and gives the engine
-two more inputs at each: a factor and a shift for its result. So one build serves many faults.
+FOLDER holds the models of `benchmarks.small_models`. Each job picks a few nodes, and gives the
+engine two more inputs at each: a factor and a shift for its result. One build serves many faults.
 """
 
 import argparse

@@ -93,7 +93,7 @@ def values_of(model, feeds, names):
 
 
 def with_int8_products(model, feeds):
-    """A quantise pair on both operands of each MatMul with a weight, scaled to the largest value."""
+    """A quantise pair on both operands of each MatMul with a weight, scaled to their peak."""
     graph = model.graph
     weights = {tensor.name: numpy_helper.to_array(tensor) for tensor in graph.initializer}
     products = [n for n in graph.node if n.op_type == "MatMul" and n.input[1] in weights]

@@ -14,10 +14,11 @@ from bisect_trt.graph.index import all_nodes
 HIDDEN = "a = MatMul(x, w32x32a)  h = Relu(a)"
 BOXES = "b = MatMul(h, w32x4)  boxes = Sigmoid(b)"
 SCORES = "s = MatMul(h, w32x1)  scores = Reshape(s, flat)"
-NUMBERS = """<int64[1] flat = {-1}, int64[1] k = {120}, float pixels = {640}, float zero = {0}, float two = {2},
-    float four = {4}, float hundred = {100}, float step = {0.03}, float tenth = {0.1}, float overlap = {0.5},
-    int64[3] one_class = {1, 1, -1}, int64[3] one_image = {1, -1, 4}, int64 last = {2},
-    int64[1] many = {600}, int8 centre = {0}, int64 turns = {3}>"""
+NUMBERS = """<float zero = {0}, float tenth = {0.1}, float two = {2}, float four = {4},
+    float hundred = {100}, float pixels = {640}, float step = {0.03}, float overlap = {0.5},
+    int64[1] flat = {-1}, int64[1] k = {120}, int64[1] many = {600}, int64 last = {2},
+    int64[3] one_class = {1, 1, -1}, int64[3] one_image = {1, -1, 4}, int8 centre = {0},
+    int64 turns = {3}>"""
 
 
 def case(body, seed=0, rows=600, outputs="y", **weights):
@@ -49,7 +50,8 @@ def deep(blocks=20, end="y = Identity(x{0})"):
 
 
 def quantised(layers=5):
-    layer = """q{0} = QuantizeLinear(x{0}, step, centre)  d{0} = DequantizeLinear(q{0}, step, centre)
+    layer = """q{0} = QuantizeLinear(x{0}, step, centre)
+        d{0} = DequantizeLinear(q{0}, step, centre)
         m{0} = MatMul(d{0}, w32x32_{0})  x{1} = Tanh(m{0}) """
     body = "".join(layer.format(n, n + 1) for n in range(layers))
     return f"x0 = Identity(x) {body} y = MatMul(x{layers}, w32x10)"

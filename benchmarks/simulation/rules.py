@@ -48,8 +48,10 @@ class Rule:
         scale = np.sqrt(np.nanmean(wrong**2)) if np.isfinite(wrong).any() else 1.0
         if self.effect == "offset":
             wrong += 2 * scale * rng.standard_normal(wrong.shape)
-        elif self.effect == "faint":
+        elif self.effect == "slight":
             wrong += 0.03 * scale * rng.standard_normal(wrong.shape)
+        elif self.effect == "faint":
+            wrong += 0.25 * scale * rng.standard_normal(wrong.shape)
         elif self.effect == "rows":
             wrong = np.roll(wrong, 1, axis=0)
         elif self.effect == "element":

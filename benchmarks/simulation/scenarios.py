@@ -120,7 +120,7 @@ def plain(draft):
 
 def faint(draft):
     """Off by 3%. At the output that is 1% or more, which a deep model's envelope often covers."""
-    draft.plant(draft.node(), effect="faint")
+    draft.plant(draft.node(), effect="slight")
     draft.scenario.visible = 0.01
 
 
