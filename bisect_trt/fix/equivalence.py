@@ -11,7 +11,7 @@ import numpy as np
 from bisect_trt.diagnose.explain.describe import listing
 from bisect_trt.experiment import BuildConfig, Experiment, Outcome, Status
 from bisect_trt.graph.index import Graph
-from bisect_trt.numerics.evaluation import Evaluation, Question, Rounding
+from bisect_trt.numerics.evaluation import Evaluation, Question
 from bisect_trt.session.start import Session
 from bisect_trt.trial import Trial
 
@@ -57,7 +57,6 @@ class Equivalence:
                 original.context,
                 reference=self._session.reference(original.graph, _BITS),
                 engine=dataclasses.replace(original.context.engine, float32_bits=_BITS),
-                rounding=lambda config: Rounding(),  # Not what the engine's probes show.
             )
             unconverted = dataclasses.replace(original.experiment, config=BuildConfig())
             self._strict[original] = Trial(context, unconverted)

@@ -4,10 +4,8 @@ import numpy as np
 import onnx
 import pytest
 
-from bisect_trt.engines.oracle import Engines
 from bisect_trt.experiment import BuildConfig
 from bisect_trt.fix.general import GENERAL, General
-from bisect_trt.numerics.evaluation import Rounding
 from tests.fix.engines import fixed, refusing
 from tests.fix.remedies import assert_same, floats, model_of, operators
 
@@ -73,7 +71,6 @@ def test_a_change_that_is_slightly_off_on_the_reference_is_never_written(path, m
     monkeypatch.setitem(GENERAL, "fold", General("nearly {}", nearly))
     engine = refusing("Neg", gpu=gpu)
     engine.info = type(engine.info)("tampered", cannot_run=engine.info.cannot_run)  # Ten bits.
-    monkeypatch.setattr(Engines, "rounding", lambda *_: Rounding(10, 10))  # By its probes too.
     model = model_of("g (float[4,3] x) => (float[4,3] y) { y = Neg(x) }")
     fix = fixed(path, model, X, engine, allow_unverified=True)
     assert not fix.path and fix.attempts[0].result == "y: not the original's on the reference"
