@@ -50,6 +50,7 @@ class SimulatedEngine:
             "simulated", probed=True, shows_unfused=unfused, repeatable_builds=repeatable
         )
         self.most_outputs = 0
+        self._active = {}
         self._noise = noise
         self._rng = np.random.default_rng(seed)
 
