@@ -13,7 +13,7 @@ from bisect_trt.diagnose.explain import notes, stops
 from bisect_trt.diagnose.fault import Circumstances, Fault
 from bisect_trt.diagnose.hunt import hunt
 from bisect_trt.diagnose.locate.locator import Lead
-from bisect_trt.diagnose.locate.races import is_large
+from bisect_trt.diagnose.locate.races import has_blocks
 from bisect_trt.diagnose.prove import Standing, prove, without_fault
 from bisect_trt.diagnose.reduce.alike import nodes_of
 from bisect_trt.diagnose.reduce.places import Places
@@ -34,10 +34,14 @@ def find_wrong_values(
     overflows, trial, seen = widen_all(trial, seen, about)
     yield from overflows
     leads: Iterable[Lead] | None = first
-    if seen.symptom and trial.repeats.runs_differ and is_large(trial):
-        leads = yield from follow_race(trial, seen, about)
+    race = None
+    if seen.symptom and trial.repeats.runs_differ and has_blocks(trial):
+        race, leads = yield from follow_race(trial, seen, about)
     if seen.symptom and leads is not None:
-        yield from _Search(trial, about, overflows).run(seen, leads)
+        for fault in _Search(trial, about, overflows).run(seen, leads):
+            yield fault
+            if race and not race.withdrawn:  # This says more.
+                yield (race := replace(race, withdrawn=True))
 
 
 class _Search:

@@ -84,7 +84,14 @@ def prove(
 def _wrong_values_reproduce(proof: Proof, replay: Observation) -> Proof:
     """Given to the reference, the nodes' wrong values must spoil some of the same outputs."""
     symptom = proof.symptom
-    affected = tuple(name for name in symptom.wrong if _contributes(symptom, replay, name))
+
+    def spoils(name: str) -> bool:
+        # The symptom of a race is its worst run, and the cut's run may have been a milder one.
+        found, mild = replay.comparisons.get(name), proof.trial.repeats.runs_differ
+        moved = found is not None and found.error > symptom.wrong[name].comparison.noise
+        return (mild and moved) or _contributes(symptom, replay, name)
+
+    affected = tuple(filter(spoils, symptom.wrong))
     same = bool(_same(symptom, replay))
     standing = Standing.UNTESTED if affected else Standing.INNOCENT
     return replace(proof, standing=standing, affected=affected, same_values=same)

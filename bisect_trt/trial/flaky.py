@@ -26,7 +26,7 @@ def repeat_runs(
     for_a_rate = {"runs": min(RUNS_FOR_A_RATE, affordable), "seconds": seconds}
     if first.symptom:
         outcome = trial.attempt(runs=for_a_rate["runs"])
-        again = bool(seconds and (outcome.others or not same_outcome(outcome, first.outcome)))
+        again = bool(seconds and not _repeats(outcome, first))
     else:
         outcome = trial.attempt(runs=min(RUNS_TO_AGREE, affordable), seconds=seconds)
         again = bool(outcome.others) and outcome.runs < for_a_rate["runs"]
@@ -35,11 +35,13 @@ def repeat_runs(
         return trial.judge(outcomes[-1]), None, 0
     seen = [(first, 1)]
     for outcome in outcomes:
-        judged = [
-            first if same_outcome(r, first.outcome) else trial.judge(r) for r in outcome.results
-        ]
+        judged = [first] if _repeats(outcome, first) else trial.judge_runs(outcome)
         seen += zip(judged, _with_unkept_runs(outcome), strict=True)
     return *_tally(seen, "run"), sum(count for _, count in seen)
+
+
+def _repeats(outcome: Outcome, first: Observation) -> bool:
+    return not outcome.others and same_outcome(outcome, first.outcome)
 
 
 def _with_unkept_runs(outcome: Outcome) -> list[int]:

@@ -25,10 +25,11 @@ class Repeats:
         if self.runs == 1:
             return [{}]
         short = {"runs": min(self.runs, SHORT_BURST), "seconds": seconds / 10}
-        return [
-            short,
-            *[{"runs": self.runs, "seconds": seconds}] * (self.runs > SHORT_BURST or seconds > 0),
-        ]
+        if self.runs <= SHORT_BURST and not seconds:
+            return [short]
+        # A race that shows often needs less time, even where a mark makes it ten times rarer.
+        often = self.runs_differ and self.runs < MOST_REPEATS["run"]
+        return [short, {"runs": self.runs, "seconds": seconds / (3 if often else 1)}]
 
     def after(self, rate: Rate | None) -> Repeats:
         """Enough for a fault at this rate too."""

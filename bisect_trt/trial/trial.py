@@ -16,9 +16,9 @@ from bisect_trt.experiment import Experiment, Outcome, Status
 from bisect_trt.graph.types import fixed_shape, infer_types, numpy_type
 from bisect_trt.numerics.compare import Comparison, State
 from bisect_trt.numerics.evaluation import Question
-from bisect_trt.numerics.rounding import convert
+from bisect_trt.numerics.rounding import convert, is_float
 from bisect_trt.numerics.symptom import Match, Symptom, WrongTensor
-from bisect_trt.thresholds import NOTABLE_ERROR
+from bisect_trt.thresholds import NOTABLE_ERROR, STRAYING_SHARE
 from bisect_trt.trial.context import Context
 from bisect_trt.trial.expected import Expected, Strict
 from bisect_trt.trial.repeats import Repeats
@@ -131,8 +131,7 @@ class Trial:
         for build, burst in itertools.product(range(self.repeats.builds), bursts):
             with self.expected.meanwhile() if self.engine.gpu else contextlib.nullcontext():
                 outcome = self.attempt(marks, **{"build_repeat": build, **burst, **changes})
-            judged = (self.judge(result, outputs) for result in outcome.results)
-            observation = max(judged, key=lambda each: each.severity)
+            observation = max(self.judge_runs(outcome, outputs), key=lambda each: each.severity)
             if observation.symptom or outcome.status is not Status.RAN:
                 break
         self.listener.saw(observation.summary)
@@ -150,6 +149,27 @@ class Trial:
             if found.wrong
         }
         return Observation(outcome, {**outcome.tensors, **actual}, comparisons, Symptom(wrong))
+
+    def judge_runs(
+        self, outcome: Outcome, outputs: Collection[str] | None = None
+    ) -> list[Observation]:
+        """Each different result. One that strays from the best is wrong even inside the envelope."""
+        seen = [self.judge(result, outputs) for result in outcome.results]
+        best = min(seen, key=lambda each: each.severity)
+        return [each if each is best or each.symptom else self._beside(best, each) for each in seen]
+
+    def _beside(self, best: Observation, seen: Observation) -> Observation:
+        comparisons, wrong = dict(seen.comparisons), {}
+        for name, found in seen.comparisons.items():
+            value = seen.tensors[name]
+            if found.right and is_float(value.dtype):
+                apart = self.expected.between(name, best.tensors[name], value)
+                clear = self.repeats.runs_differ or apart.error > STRAYING_SHARE * found.reach
+                if apart.wrong and clear:
+                    found = dataclasses.replace(found, state=State.VALUES, excess=apart.excess)
+                    comparisons[name] = found
+                    wrong[name] = WrongTensor(self.expected.values([name])[name], value, found)
+        return dataclasses.replace(seen, comparisons=comparisons, symptom=Symptom(wrong))
 
     def replay(self, values: Mapping[str, np.ndarray], also: Iterable[str] = ()) -> Observation:
         """What the reference makes of these values, with no engine involved."""

@@ -1,5 +1,6 @@
 """Faults that hide behind rounding, and rounding that looks like a fault."""
 
+import itertools
 import json
 import time
 
@@ -197,3 +198,20 @@ def test_a_rare_race_shows_in_runs_back_to_back(monkeypatch):
     (finding,) = bisect_trt.run(model, feeds, candidate=Racing()).findings
     assert (finding.kind, [node.name for node in finding.nodes]) == ("nondeterministic", ["b"])
     assert finding.rate.low < 0.01 < finding.rate.high
+
+
+class Uneven(RoundingEngine):
+    """A race between `u5` and `t5` that is mostly too mild for the envelope."""
+
+    def build(self, model):
+        reads = {name for node in model.graph.node for name in node.input}
+        fused = "u5" in reads and "u5" in {node.name for node in model.graph.node}
+        fused = fused and "u5" not in {value.name for value in model.graph.output}
+        sizes = [1, 1, 1, 1, 1.1, 1, 1.05] if fused else [1]
+        runs = itertools.cycle([RoundingEngine({"t5": (size, 0)}).build(model) for size in sizes])
+        return lambda feeds: next(runs)(feeds)
+
+
+def test_a_race_whose_size_varies_is_proven():
+    findings = simulate(*case(deep(14), rows=16), CustomEngine(Uneven()))
+    assert proven(findings) == [["u5", "t5"]] and findings.findings[0].hidden_by == ("u5",)

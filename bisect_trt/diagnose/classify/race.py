@@ -1,4 +1,4 @@
-"""A fault that differs from run to run and needs the whole of a large model."""
+"""A fault that differs from run to run, as far as comparing the runs can place it."""
 
 from __future__ import annotations
 
@@ -21,35 +21,41 @@ class Race(Fault):
 
     target: str = ""
     hidden_inside: bool = False  # Marks among its nodes hide it, so some may be bystanders.
+    needs_whole_model: bool = False  # No cut shows it.
 
 
 def follow_race(
     trial: Trial, seen: Observation, about: Circumstances
-) -> Generator[Race, None, list[Lead] | None]:
-    """Returns None once it has yielded the fault, or else leads for the ordinary search."""
+) -> Generator[Race, None, tuple[Race | None, list[Lead] | None]]:
+    """Returns the fault so far, and leads for the ordinary search, or None if that has no more."""
     trial.listener.step("locate")
     search = RaceSearch(trial, victim_of(trial, seen.symptom.wrong))
     if not search.find_block():
-        return []
-    trial.suspect(search.suspects)
+        return None, []
+    race = Race(trial, "nondeterministic", observation=seen, rate=about.rate, shapes=about.shapes)
+
+    def narrowed() -> Race:
+        trial.suspect(nodes := frozenset(search.suspects))
+        found = replace(race, nodes=nodes, seen=dict(search.moved), target=search.target)
+        return replace(found, withdrawn=len(nodes) > _MOST_NAMED)
+
+    if not (race := narrowed()).withdrawn:
+        yield race
     trial.listener.step("cut out")
     search.prefetch_narrowing()
-    lead = Lead(frozenset(search.suspects), search.target, growth=1)
+    lead = Lead(race.nodes, search.target, growth=1)
     if isolate(trial, lead, seen.outcome.layers, (), ()) is not None:
-        return [lead]
+        return race, [lead]
     trial.listener.step("locate")
     search.narrow()
-    trial.suspect(nodes := frozenset(search.suspects))
-    if len(nodes) > _MOST_NAMED:
-        return []
-
-    race = Race(trial, "nondeterministic", nodes, False, seen, None, search.moved, about.rate)
-    race = replace(race, shapes=about.shapes, target=search.target)
-    yield (race := replace(race, hidden_inside=bool(search.hiders) and len(nodes) > 1))
+    if (race := narrowed()).withdrawn:
+        return None, []
+    hidden_inside = bool(search.hiders) and len(race.nodes) > 1
+    yield (race := replace(race, hidden_inside=hidden_inside, needs_whole_model=True))
     trial.listener.step("explain")
     if cure := next((name for name in search.hiders if _cures(trial, name)), None):
         yield replace(race, hiders=(cure,))
-    return None
+    return race, None
 
 
 def _cures(trial: Trial, mark: str) -> bool:

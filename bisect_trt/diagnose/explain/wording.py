@@ -72,7 +72,7 @@ def _race(fault: Race, finding: Finding) -> Finding:
     finding = replace(
         finding, first_bad_tensor=fault.target, remarks=(hidden,) * fault.hidden_inside
     )
-    evidence = (Evidence("runs_part_here", True, same), _NO_CUT)
+    evidence = (Evidence("runs_part_here", True, same), *[_NO_CUT] * fault.needs_whole_model)
     finding = replace(finding, evidence=evidence, fusion=_your_engine(fault, fault.nodes))
     differ = f"the results differ from run to run, first at {_subject(finding)}"
     return _concluded(fault, finding, f"On {fault.trial.engine.title} {differ}")

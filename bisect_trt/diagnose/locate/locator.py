@@ -78,7 +78,7 @@ class Locator:
 
     def leads(self) -> Iterator[Lead]:
         if not self.trial.context.options.binary:
-            if is_faint(self.symptom):
+            if is_faint(self.symptom) and not self.trial.repeats.runs_differ:
                 yield from leads_in(self.trial, check_stretches(self.trial, self.symptom.wrong))
             yield from self._first_look()
         offered: set[Lead] = set()
@@ -235,6 +235,8 @@ class Locator:
         observation = self.trial.observe(marks)
         match = observation.match(self.symptom)
         still_wrong = any(name in observation.symptom.wrong for name in self.symptom.wrong)
+        if still_wrong and self.trial.repeats.runs_differ:  # No two wrong runs need be alike.
+            match = Match.SAME
         if match is Match.GONE:
             self.hiding_sets.append(list(marks))
         if match is not Match.SAME and (self._strict or not still_wrong):

@@ -22,6 +22,7 @@ from bisect_trt.trial.repeats import SHORT_BURST
 
 _LARGE_NODES = 300
 _NODES_BETWEEN_MARKS = (41, 97)
+_NODES_BETWEEN_MARKS_IF_SMALL = (13, 29)
 _NODES_IN_A_BLOCK = 30
 _MOST_ROUNDS = 6
 _ENOUGH_HIDERS = 2
@@ -37,8 +38,13 @@ class RunDifferences:
 
 
 def is_large(trial: Trial) -> bool:
-    """In a smaller model, marking everything and judging each run costs less."""
+    """So large that each build counts."""
     return len(trial.nodes - trial.graph.derived) > _LARGE_NODES
+
+
+def has_blocks(trial: Trial) -> bool:
+    """In a smaller model, marking everything and judging each run costs less."""
+    return len(trial.nodes - trial.graph.derived) > 2 * _NODES_IN_A_BLOCK
 
 
 def compare_runs(trial: Trial, marks: Iterable[str] = ()) -> RunDifferences | None:
@@ -88,7 +94,7 @@ class RaceSearch:
     def find_block(self) -> bool:
         """Marks where the graph is narrowest, which seldom disturbs it. False if that fails."""
         trial, order = self.trial, self.suspects
-        for gap in _NODES_BETWEEN_MARKS:
+        for gap in _NODES_BETWEEN_MARKS if is_large(trial) else _NODES_BETWEEN_MARKS_IF_SMALL:
             marks = choose.narrowest(trial.graph, order, len(order) // gap + 1, self._unseen())
             size = 4 * sum(math.prod(trial.expected.facts[name].shape) for name in marks)
             options = trial.context.options

@@ -24,6 +24,7 @@ class Tally:
         self.results: list[Mapping[str, Any]] = [_copy(first) if runs > 1 or seconds else first]
         self.counts = [1]  # Runs whose result was not kept are in none of these.
         self._farthest = -1.0
+        self._names = sorted(first, key=lambda name: _array(first[name]).size)  # Cheapest first.
 
     @property
     def left(self) -> int:
@@ -35,7 +36,7 @@ class Tally:
     def add(self, result: Mapping[str, Any]) -> None:
         self.runs += 1
         for place, kept in enumerate(self.results):
-            if all(_same(value, result[name]) for name, value in kept.items()):
+            if all(_same(kept[name], result[name]) for name in self._names):
                 self.counts[place] += 1
                 return
         if len(self.results) > self._room:
@@ -83,6 +84,8 @@ def _apart(one: Any, other: Any) -> float:
         return float(np.count_nonzero(first != again)) / max(first.size, 1)
     if np.any(np.isfinite(first) != np.isfinite(again)):
         return float("inf")
-    first, again = (each[np.isfinite(first)].astype(np.float64) for each in (first, again))
-    scale = np.abs(first) + (np.median(np.abs(first)) if first.size else 0) + 1e-30
+    moved = (first != again) & np.isfinite(first)
+    first, again = (each[moved].astype(np.float64) for each in (first, again))
+    usual = np.median(np.abs(first[:: first.size // 999 + 1])) if first.size else 0.0
+    scale = np.abs(first) + usual + 1e-30
     return float((np.abs(again - first) / scale).max(initial=0))
