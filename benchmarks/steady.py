@@ -33,8 +33,8 @@ def main():
         ]
     errors = np.array([np.linalg.norm(run - right) for run in runs]) / np.linalg.norm(right)
     print(
-        f"{arguments.model}: {np.sum(errors > WRONG_FROM)} of {len(runs)} runs are wrong, the worst "
-        f"by {errors.max():.2g}, with {len({run.tobytes() for run in runs})} different results"
+        f"{arguments.model}: {np.sum(errors > WRONG_FROM)} of {len(runs)} runs are wrong, "
+        f"the worst by {errors.max():.2g}, with {len({run.tobytes() for run in runs})} different results"
     )
 
 

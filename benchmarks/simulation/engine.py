@@ -54,7 +54,7 @@ class SimulatedEngine:
         self._rng = np.random.default_rng(seed)
 
     def build(self, build):
-        self._other = None
+        self._other, self._active = None, {}
         if any(node.op_type not in (*KERNELS, "Cast") for node in build.model.graph.node):
             self._other = RoundingEngine().build(build.model)  # Such as the product's probes.
             return Outcome(Status.BUILT)

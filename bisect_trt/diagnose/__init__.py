@@ -27,6 +27,7 @@ from bisect_trt.diagnose.reproduce.samples import check_types, reproduce
 from bisect_trt.diagnose.reproduce.whole_model import WholeModel
 from bisect_trt.errors import InconclusiveError, UnfitError
 from bisect_trt.experiment import Status
+from bisect_trt.thresholds import CLEAR_EXCESS
 from bisect_trt.trial import Context
 
 
@@ -104,8 +105,11 @@ def _beneath_rounding(
                     found = True
                     yield fault
             except NoNodeError:
-                if found or look.seen.acceptable is None:
+                # A healthy output of few numbers can just miss the strict threshold.
+                clear = observation.severity[1] >= CLEAR_EXCESS
+                if found or (clear and look.seen.acceptable is None):
                     raise
+                trial.listener.compared(look.seen.observation.comparisons)
         if found:
             return
         tell_of(look)

@@ -122,10 +122,12 @@ def _exact(
     too_far = farthest > thresholds.INTEGER_MARGIN * envelope.worst and envelope.worst <= (
         thresholds.FEW_STEPS * np.ptp(reference.astype(np.float64)) if farthest > 1 else 0
     )
-    usual = envelope.bulk * reference.size
-    too_many = margin.strict and count > margin.bulk * usual + margin.local * math.sqrt(usual + 1)
-    if int(unexcused.sum()) > envelope.unseen_flips or too_far or too_many:
+    if int(unexcused.sum()) > envelope.unseen_flips or too_far:
         return Comparison(State.VALUES, share, noise, math.inf)
+    usual = envelope.bulk * reference.size
+    excess = count / (margin.bulk * usual + margin.local * math.sqrt(usual + 1))
+    if margin.strict and excess > 1:
+        return Comparison(State.VALUES, share, noise, excess)
     if share > BLIND_ERROR and count > 8:
         return Comparison(State.UNJUDGED, share, noise, reason="most of it hangs on near ties")
     return Comparison(State.RIGHT, share, noise)

@@ -153,7 +153,7 @@ class Trial:
     def judge_runs(
         self, outcome: Outcome, outputs: Collection[str] | None = None
     ) -> list[Observation]:
-        """Each different result. One that strays from the best is wrong even inside the envelope."""
+        """Each different result. One that strays from the best is wrong, envelope or not."""
         seen = [self.judge(result, outputs) for result in outcome.results]
         best = min(seen, key=lambda each: each.severity)
         return [each if each is best or each.symptom else self._beside(best, each) for each in seen]

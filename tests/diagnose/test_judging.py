@@ -92,7 +92,8 @@ BODIES = {
         then_branch = yes () => (float[600,32] t) {{ {CANCELS.format("x", "t")} }},
         else_branch = no () => (float[600,32] e) {{ e = Identity(x) }}>(c)""",
     "Loop": f"""y = Loop<body = turn (int64 i, bool go, float[600,32] s)
-        => (bool on, float[600,32] t) {{ on = Identity(go)  {CANCELS.format("s", "t")} }}>(turns, , x)""",
+        => (bool on, float[600,32] t) {{ on = Identity(go)
+        {CANCELS.format("s", "t")} }}>(turns, , x)""",
     "Scan": f"""y = Scan<num_scan_inputs = 1, body = each (float[32] s) => (float[32] t)
         {{ {CANCELS.format("s", "t")} }}>(x)""",
 }
