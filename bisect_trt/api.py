@@ -64,6 +64,7 @@ def run(
     inputs: Any = None,
     *,
     expected: Any = None,
+    actual: Any = None,
     good: Model | None = None,
     candidate: str | Candidate | None = None,
     judge: Judge | None = None,
@@ -72,7 +73,8 @@ def run(
     """Diagnoses a model, as `bisect-trt run` does, and writes no file but the journal.
 
     `inputs` is a path, one array or tensor, a tuple of them in the model's order, a mapping from
-    name to array, or a list of such samples. `expected` takes one sample in the same forms.
+    name to array, or a list of such samples. `expected`, from your framework, and `actual`, from
+    your application, each take one sample of outputs in the same forms.
     `judge(name, expected, actual)` says whether an output is good enough. `options` are the
     command's flags, such as `fp16=True` or `max_shapes={"x": (32, 3, 224, 224)}`.
 
@@ -85,22 +87,23 @@ def run(
     files = [os.fspath(sample) for sample in samples if isinstance(sample, _PATHS)]
     if files and len(files) < len(samples):
         raise InputError("The inputs mix files and arrays.", "Give one or the other.")
-    from_file = isinstance(expected, _PATHS)
     given = Given(
         [] if files else [_stored(s, f"sample {n}") for n, s in enumerate(samples, 1)],
-        [] if from_file or expected is None else _stored(expected, "expected"),
+        _in_memory(expected, "expected"),
         judge and _on_copies(judge),
         own,
+        _in_memory(actual, "actual"),
     )
     with scratch_folder() as folder:
-        options.update(inputs=files, expected=[os.fspath(expected)] if from_file else [])
+        options.update(inputs=files, expected=_as_files(expected), actual=_as_files(actual))
         options.update(candidate=None if own else candidate)
         options.update(good=None if good is None else _on_disk(good, Path(folder, "good.onnx")))
         request = _request(_on_disk(model, Path(folder, "model.onnx")), options)
         found = investigate(request, Record(budget_of(request)), given=given)
     if isinstance(model, onnx.ModelProto):
         found = dataclasses.replace(found, model={**found.model, "path": "a ModelProto"})
-    if given.samples or given.expected or judge or own or isinstance(good, onnx.ModelProto):
+    arrays = given.samples or given.expected or given.actual
+    if arrays or judge or own or isinstance(good, onnx.ModelProto):
         found = dataclasses.replace(found, flags=None)  # No command line can repeat this run.
     return Result(**vars(found))
 
@@ -124,6 +127,14 @@ def _request(model: Path, options: Mapping[str, Any]) -> Request:
 def _on_copies(judge: Judge) -> Judge:
     """A judge that works in place must not change the values that the search goes on with."""
     return lambda name, expected, actual: bool(judge(name, expected.copy(), actual.copy()))
+
+
+def _as_files(outputs: Any) -> list[str]:
+    return [os.fspath(outputs)] if isinstance(outputs, _PATHS) else []
+
+
+def _in_memory(outputs: Any, label: str) -> list[Stored]:
+    return [] if outputs is None or _as_files(outputs) else _stored(outputs, label)
 
 
 def _stored(sample: Any, label: str) -> list[Stored]:

@@ -21,8 +21,17 @@ from bisect_trt.limits import MAX_JSON_BYTES
 FORMAT_VERSION = 1
 Verdict = Literal["agree", "diverge", "fails", "inconclusive"]
 Kind = Literal[
-    "model", "export", "nondeterministic", "unsupported", "precision", "shape", "operator", "fusion"
+    "model",
+    "export",
+    "caller",
+    "nondeterministic",
+    "unsupported",
+    "precision",
+    "shape",
+    "operator",
+    "fusion",
 ]
+ActualState = Literal["rounding", "fault", "unjudged"]
 _EXIT_STATUS = {"agree": 0, "diverge": 1, "fails": 1, "inconclusive": 3}
 
 
@@ -232,6 +241,16 @@ class Fix:
 
 
 @dataclass(frozen=True)
+class Actual:
+    """The outputs that the user's own application gave."""
+
+    state: ActualState
+    summary: str
+    outputs: tuple[Measurement, ...] = ()
+    same_as_our_build: bool | None = None  # None if ours was not run on that input.
+
+
+@dataclass(frozen=True)
 class Findings:
     verdict: Verdict
     findings: tuple[Finding, ...] = ()
@@ -251,6 +270,7 @@ class Findings:
     format_version: int = FORMAT_VERSION
     flags: tuple[str, ...] | None = None  # Those of the run, less its budgets.
     fix: Fix | None = None
+    actual: Actual | None = None
 
     @property
     def exit_status(self) -> int:

@@ -66,6 +66,7 @@ class Request:
     inputs: Sequence[str] = _row((), "-i [NAME=]FILE",
         "a tensor file or a folder of samples; repeatable (default: seeded random data)")
     expected: Sequence[str] = _row((), "[NAME=]FILE", "the outputs that your framework gave")
+    actual: Sequence[str] = _row((), "[NAME=]FILE", "those that your application or trtexec gave")
     good: Path | None = _row(None, "MODEL", "another export of the network that works", Path)
     seed: int = _row(0, "SEED", "for random data", at_least(0))
 

@@ -44,6 +44,12 @@ TELLING_FACTOR = 3.0
 # A build that is merely slow needs many nodes to be slow. A hang needs few.
 MOST_HANGING_NODES = 8
 
+# A caller's mistake
+# It must leave this many times less error than the right call does, or noise could be what fits.
+MISTAKE_FACTOR = 5.0
+# Some hundred mistakes are tried, so one in thousands of runs would match so many digits by chance.
+MISTAKE_DIGITS = 6.0
+
 # Number formats
 # Ordinary nodes magnify noise by less than ten. A difference of near equals does far more.
 SUDDEN_GAIN = 20.0

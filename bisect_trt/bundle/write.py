@@ -56,12 +56,12 @@ def _taken(path: Path) -> InputError:
 def write_bundles(
     folder: Path, anonymous: bool, model: WholeModel, session: Session, record: Record
 ) -> None:
-    if not record.faults:
-        record.note("No bundle was written, as there is no finding.")
+    if not (faults := [fault for fault in record.faults if fault.kind != "caller"]):
+        about = " about the engine or the model" * bool(record.faults)
+        record.note(f"No bundle was written, as there is no finding{about}.")
         return
     record.step("bundle")
     draft = session.scratch / "bundle"
-    faults = record.faults
     places = [Path(f"finding-{n}" if len(faults) > 1 else "") for n in range(1, len(faults) + 1)]
     results = [
         _write_one(fault, draft / place, anonymous, model, session, record)

@@ -7,9 +7,11 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from bisect_trt.diagnose.classify import agreement, export
+from bisect_trt.diagnose.classify.caller import find_mistake
 from bisect_trt.diagnose.classify.saved_file import compare_with_copy, file_fault
 from bisect_trt.diagnose.divergence import find_wrong_values
 from bisect_trt.diagnose.explain import verdicts
+from bisect_trt.diagnose.explain.actual import describe_actual, unexplained, without_a_run
 from bisect_trt.diagnose.fault import Circumstances, Fault
 from bisect_trt.diagnose.locate.good_model import study_good_model
 from bisect_trt.diagnose.problem import Problem
@@ -17,6 +19,7 @@ from bisect_trt.diagnose.record import Record
 from bisect_trt.diagnose.reduce.bodies import look_inside
 from bisect_trt.diagnose.refusals import find_refusals
 from bisect_trt.diagnose.reproduce import shapes
+from bisect_trt.diagnose.reproduce.actual import ActualOutputs, compare_actual
 from bisect_trt.diagnose.reproduce.data import on_random_data
 from bisect_trt.diagnose.reproduce.engine_file import check_engine_file
 from bisect_trt.diagnose.reproduce.observe import Reproduction
@@ -35,24 +38,61 @@ def diagnose(problem: Problem, context: Context, record: Record) -> WholeModel:
         model, bad = seen[0].model, next((each for each in seen if each.bad), None)
         record.set(covers=verdicts.covers(seen))
         check_types(seen)
+        record.set(actual=describe_actual(actual := compare_actual(model, seen)))
         check_engine_file(bad or seen[0])
         for fault in _search(bad, record) if bad else agreement.faults_despite(seen):
             record.keep(fault)  # 6. Explain.
-        if record.faults:
+        if bad and record.faults:
             record.conclude()
         elif seen[0].observation.outcome.status is Status.BUILT:
-            record.close("inconclusive", *verdicts.only_built(context.engine))
+            _close_without_a_run(model, actual, record, verdicts.only_built(context.engine))
         else:
-            agreement.check(seen)
-            record.set(checklist=verdicts.checklist(seen[0]))
-            record.close("agree", verdicts.agree([context.engine]))
+            _close_after_right_runs(seen, actual, record)
     except (InconclusiveError, UnfitError) as stop:
         record.cut_short(stop.problem, stop.next_step)
     return model
 
 
+def diagnose_without_engine(
+    problem: Problem, context: Context, record: Record, why: UnfitError
+) -> None:
+    """What the reference alone can tell of the outputs that the user gave."""
+    model = WholeModel(context, problem)
+    record.set(actual=describe_actual(actual := compare_actual(model, ())))
+    _close_without_a_run(model, actual, record, (why.problem, why.next_step))
+
+
+def _close_without_a_run(
+    model: WholeModel, actual: ActualOutputs | None, record: Record, why_not: tuple[str, str]
+) -> None:
+    inquiry = find_mistake(actual)
+    for fault in filter(None, (*export.by_reference_alone(model), inquiry.fault)):
+        record.keep(fault)
+    if record.faults:
+        record.warn(why_not[0])
+        record.conclude()
+    else:
+        record.close("inconclusive", *without_a_run(actual, inquiry, why_not))
+
+
+def _close_after_right_runs(
+    seen: list[Reproduction], actual: ActualOutputs | None, record: Record
+) -> None:
+    if (inquiry := find_mistake(actual)).fault:
+        record.keep(inquiry.fault)
+    if record.faults:
+        record.conclude()
+        return
+    agreement.check(seen)
+    record.set(checklist=verdicts.checklist(seen[0]))
+    if actual and not actual.passes:
+        record.close("inconclusive", *unexplained(actual, inquiry))
+    else:
+        record.close("agree", verdicts.agree([seen[0].trial.engine]))
+
+
 def _search(bad: Reproduction, record: Record) -> Iterator[Fault]:
-    if bad.observation.symptom:
+    if bad.observation.symptom or bad.observation.outcome.failed:
         export.compare_expected(bad)
     elif bad.acceptable is False:
         yield agreement.BeyondTolerance(bad.trial, "precision", seen=bad.observation.comparisons)

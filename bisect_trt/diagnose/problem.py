@@ -10,6 +10,7 @@ import numpy as np
 from bisect_trt.experiment import BuildConfig, Profile, Shape
 from bisect_trt.graph.index import Graph
 from bisect_trt.inputs.bind import Sample
+from bisect_trt.inputs.files import Stored
 
 # Given an output's name, its expected value and its actual one: is it good enough?
 Judge = Callable[[str, np.ndarray, np.ndarray], bool]
@@ -30,6 +31,11 @@ class Problem:
     widened: frozenset[str] = frozenset()  # Nodes that a fix keeps in FP32.
     covering: bool = False  # The profile is ours, made to hold samples that differ in shape.
     shapes: Mapping[str, Shape] = field(default_factory=dict)  # As given by --shapes.
+    actual: Mapping[str, Stored] = field(default_factory=dict)  # The user's, for the only sample.
+
+    @property
+    def has_outputs_to_check(self) -> bool:
+        return bool(self.actual) or any(sample.expected for sample in self.samples)
 
     @property
     def widened_nodes(self) -> frozenset[int]:

@@ -34,6 +34,10 @@ def repair(output: Path, model: WholeModel, session: Session, record: Record) ->
         summary = "The fault is in the model itself, so no equivalent model can avoid it."
         record.set(fix=Fix("not fixed", summary, next_step=beyond.next_step))
         return
+    if caller := next((f for f in findings if f.kind == "caller"), None):
+        summary = "A mistake in calling the engine gives your outputs, and no model can avoid that."
+        record.set(fix=Fix("not fixed", summary, next_step=caller.next_step))
+        return
 
     record.step("check the original")
     verifier = Verifier(model, session)

@@ -162,7 +162,7 @@ class Search:
         assert base.grade.check is not None
         samples = [base.grade.check.setup.sample]
         problem = dataclasses.replace(
-            base.draft.problem, samples=samples, good=None, engine_file=""
+            base.draft.problem, samples=samples, good=None, engine_file="", actual={}
         )
         aside = Record(self._record.budget, parent=self._record)
         diagnose(problem, self._session.context(problem.graph, aside), aside)

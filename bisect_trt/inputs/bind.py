@@ -13,7 +13,9 @@ import numpy as np
 from bisect_trt.errors import InputError
 from bisect_trt.experiment import Shape
 from bisect_trt.inputs.conform import Slot, conform, show_shape
+from bisect_trt.inputs.dumps import dump_of, tensor_named
 from bisect_trt.inputs.files import Stored, read_samples
+from bisect_trt.numerics.rounding import is_float
 
 _POSITIONAL = re.compile(r"(arr_\d+)?")
 _IN_PYTHON = (
@@ -68,7 +70,31 @@ def load_expected(
     return _as_expected(paired, interface)
 
 
-def _read(spec: str, names: Sequence[str], role: str) -> list[list[Stored]]:
+def load_actual(
+    specs: Sequence[str], interface: Interface, arrays: Sequence[Stored] = ()
+) -> dict[str, Stored]:
+    """Shapes and raw bytes are left as they are, since a wrong size is itself a symptom."""
+    names, stored = [slot.name for slot in interface.outputs], list(arrays)
+    for spec in specs:
+        first, *others = _read(spec, names, "output", runner="trt")
+        if others:
+            raise InputError(
+                f"--actual {spec} holds {len(others) + 1} samples.",
+                "Give the one for your --input, or each output with --actual NAME=FILE.",
+            )
+        stored += first
+    paired, spare = _pair(stored, interface.outputs, "output", "--actual")
+    if spare:
+        raise _unknown(spare[0], names, "output")
+    actual = {}
+    for slot in (slot for slot in interface.outputs if slot.name in paired):
+        tensor = paired[slot.name]
+        plain = tensor.array.dtype.kind in "biuf" or is_float(tensor.array.dtype)
+        actual[slot.name] = tensor if plain else replace(tensor, array=conform(tensor, slot, []))
+    return actual
+
+
+def _read(spec: str, names: Sequence[str], role: str, runner: str = "") -> list[list[Stored]]:
     name, path = "", spec
     if "=" in spec and not os.path.exists(spec):
         known = [name for name in names if spec.startswith(name + "=")]
@@ -80,7 +106,8 @@ def _read(spec: str, names: Sequence[str], role: str) -> list[list[Stored]]:
             f"Cannot read {path}: there is no such file, and no such home folder.",
             "Check the user's name, or write the path out.",
         )
-    samples = read_samples(Path(expanded), role)
+    samples = read_samples(Path(expanded), role, runner)
+    samples = [[_undumped(t, names, role, len(sample) == 1) for t in sample] for sample in samples]
     if not name:
         return samples
     if name not in names:
@@ -92,6 +119,14 @@ def _read(spec: str, names: Sequence[str], role: str) -> list[list[Stored]]:
             "Give the file without NAME=.",
         )
     return [[replace(sample[0], name=name)] for sample in named]
+
+
+def _undumped(tensor: Stored, names: Sequence[str], role: str, alone: bool) -> Stored:
+    """A lone dump of another model's tensor is as good as any file with no name in it."""
+    if (dump := dump_of(tensor.path)) is None:
+        return tensor
+    unnamed = alone and not (role == "output" and dump.role == "input")
+    return replace(tensor, name=tensor_named(dump.name, names) or ("" if unnamed else dump.name))
 
 
 def _is_whole(stored: Sequence[Stored], names: Sequence[str]) -> bool:
@@ -132,7 +167,7 @@ def bind(
 
 
 def _pair(
-    stored: Sequence[Stored], slots: Sequence[Slot], role: str
+    stored: Sequence[Stored], slots: Sequence[Slot], role: str, flag: str = ""
 ) -> tuple[dict[str, Stored], list[Stored]]:
     """By name where there is one, and otherwise in order."""
     names = [slot.name for slot in slots]
@@ -147,7 +182,7 @@ def _pair(
     spare = [tensor for tensor in rest if tensor not in unnamed]
     free = [name for name in names if name not in paired]
     if unnamed and len(unnamed) != len(free):
-        flag = "--input" if role == "input" else "--expected"
+        flag = flag or ("--input" if role == "input" else "--expected")
         raise InputError(
             f"{unnamed[0].path} does not say which {role} it is for, and the model has "
             f"{len(names)}: {', '.join(names) or 'none'}.",

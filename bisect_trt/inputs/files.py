@@ -20,6 +20,7 @@ import ml_dtypes
 import numpy as np
 
 from bisect_trt.errors import InputError, first_line
+from bisect_trt.inputs.dumps import dump_of
 from bisect_trt.limits import MAX_JSON_BYTES, check_tensor_size
 
 SUFFIXES = (".npy", ".npz", ".pb", ".bin", ".raw", ".dat", ".json", ".safetensors")
@@ -47,16 +48,22 @@ class Stored:
     in_memory: bool = False  # From a caller in Python, to whom advice about flags is no use.
 
 
-def read_samples(path: Path, role: str = "input") -> list[list[Stored]]:
-    """A file holds one sample, except Polygraphy's JSON. A folder holds one a file or subfolder."""
+def read_samples(path: Path, role: str = "input", runner: str = "") -> list[list[Stored]]:
+    """A file holds one sample, except Polygraphy's JSON. A folder holds one a file or subfolder.
+
+    Of several runners in Polygraphy's results, the first whose name starts with `runner` is read.
+    """
     if not os.path.isdir(path):
-        samples = _read_file(path)
+        samples = _read_file(path, runner)
         if not samples or not all(samples):
             raise InputError(
                 f"{path} holds {'a sample with no tensors' if samples else 'no samples'}.",
                 "Save it again, from a run that has at least one iteration and one tensor.",
             )
         return samples
+    dumps = [f for f in sorted(path.glob("*.raw")) if (dump := dump_of(f)) and dump.role == role]
+    if dumps:
+        return [[_read_file(file)[0][0] for file in dumps]]
     numbered = sorted(path.glob(f"{role}_*.pb"), key=_natural)
     if numbered:
         results = sorted(path.glob("output_*.pb"), key=_natural) if role == "input" else []
@@ -72,7 +79,7 @@ def read_samples(path: Path, role: str = "input") -> list[list[Stored]]:
         raise InputError(
             f"The folder {path} holds no samples.", f"Samples end in {', '.join(SUFFIXES)}."
         )
-    return [sample for entry in entries for sample in read_samples(entry, role)]
+    return [sample for entry in entries for sample in read_samples(entry, role, runner)]
 
 
 def files_in(path: Path) -> list[Path]:
@@ -92,9 +99,12 @@ def _natural(path: Path) -> list[tuple[int, str]]:
     return [(int(part), "") if index % 2 else (0, part) for index, part in enumerate(parts)]
 
 
-def _read_file(path: Path) -> list[list[Stored]]:
+def _read_file(path: Path, runner: str = "") -> list[list[Stored]]:
     suffix = path.suffix.lower()
     try:
+        if dump := dump_of(path):
+            check_tensor_size(str(path), path.stat().st_size)
+            return [[Stored(dump.name, dump.read(path), path)]]
         with path.open("rb") as file:
             head = file.read(8)
             file.seek(0)
@@ -112,7 +122,7 @@ def _read_file(path: Path) -> list[list[Stored]]:
         if suffix == ".pb":
             return [[_read_proto(path)]]
         if suffix == ".json":
-            return _read_json(path)
+            return _read_json(path, runner)
         if head[:1] == b"\x80" or suffix in (".pkl", ".pickle", ".pt", ".pth"):
             raise _pickled(path, torch=suffix in (".pt", ".pth"))
         if suffix in (".npy", ".npz"):
@@ -223,7 +233,7 @@ def _read_safetensors(path: Path) -> list[Stored]:
     ]
 
 
-def _read_json(path: Path) -> list[list[Stored]]:
+def _read_json(path: Path, runner: str) -> list[list[Stored]]:
     if path.stat().st_size > MAX_JSON_BYTES:
         raise InputError(f"{path} is over the limit of 1 GiB for JSON.", _SAVE_AGAIN)
     content = path.read_bytes()
@@ -248,7 +258,8 @@ def _read_json(path: Path) -> list[list[Stored]]:
         document = json.loads(spelled, object_pairs_hook=pairs)
 
     if isinstance(document, dict) and document.get("polygraphy_class") == "RunResults":
-        document = [dict(result["outputs"]) for run in document["lst"][:1] for result in run[1]]
+        runs = sorted(document["lst"], key=lambda run: not str(run[0]).startswith(runner))
+        document = [dict(result["outputs"]) for run in runs[:1] for result in run[1]]
     if document == []:
         return []
     records = isinstance(document, list) and all(isinstance(i, dict) for i in document)

@@ -212,6 +212,8 @@ def _overall(findings: Findings, footer: str) -> Iterator[Row]:
     if findings.outputs and not findings.findings:
         worst = sorted(findings.outputs, key=lambda m: (m.state == "right", -(m.error or 0)))
         yield "Outputs", _errors((), worst[:6], roles=False)
+    if actual := findings.actual:
+        yield "Actual", _text(actual.summary)
     if findings.suspects:
         names, count = findings.suspects, len(findings.suspects)
         yield (

@@ -6,16 +6,17 @@ import contextlib
 from collections.abc import Callable
 from pathlib import Path
 
+from bisect_trt.diagnose import diagnose_without_engine
 from bisect_trt.diagnose.explain.pictures import illustrate
 from bisect_trt.diagnose.record import Record
 from bisect_trt.diagnose.reproduce.whole_model import WholeModel
 from bisect_trt.engines.keys import file_digest
-from bisect_trt.errors import BisectError, InconclusiveError
+from bisect_trt.errors import BisectError, InconclusiveError, UnfitError
 from bisect_trt.findings import Findings
 from bisect_trt.options import Request
 from bisect_trt.scratch import scratch_folder
 from bisect_trt.session.load import NOTHING_GIVEN, Given, for_engine, read_problem
-from bisect_trt.session.start import Session, start_sessions
+from bisect_trt.session.start import Session, start_reference_alone, start_sessions
 from bisect_trt.session.versions import diagnose_under_each
 
 Afterwards = Callable[[WholeModel, Session, Record], None]
@@ -33,18 +34,30 @@ def investigate(
     """`afterwards` runs while the engines are still up. `saved` stands in for the diagnosis."""
     notes: list[str] = []
     with scratch_folder() as scratch, contextlib.ExitStack() as stack:
+        failure, unfit = None, None
         try:  # The engines start while the model loads, but an error in the model is told first.
             sessions = start_sessions(request, record, scratch, stack, log, given.candidate)
-        except BisectError:
-            read_problem(request, scratch, notes, given)
-            raise
-        session, problem = sessions[0], read_problem(request, scratch, notes, given)
-        problem = for_engine(problem, session.engine, notes, record)
+        except BisectError as error:
+            failure = error
+        problem = read_problem(request, scratch, notes, given)
+        try:
+            if failure:
+                raise failure
+            problem = for_engine(problem, sessions[0].engine, notes, record)
+        except UnfitError as error:
+            if afterwards or not problem.has_outputs_to_check:
+                raise
+            sessions, unfit = [start_reference_alone(request, record, scratch, stack, error)], error
+        session = sessions[0]
         named = {"path": str(request.model), "sha256": file_digest(request.model)}
         record.set(model={**named, "nodes": str(len(problem.graph.nodes))})
         record.set(flags=request.flags(saved=True), notes=tuple(dict.fromkeys(notes)))
         try:
-            if saved is None:
+            if unfit:
+                record.set(environment=session.environment())
+                context = session.context(problem.graph, record)
+                diagnose_without_engine(problem, context, record, unfit)
+            elif saved is None:
                 model, session = diagnose_under_each(problem, sessions, record)
             else:
                 record.adopt(saved)

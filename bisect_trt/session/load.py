@@ -17,7 +17,7 @@ from bisect_trt.errors import InputError
 from bisect_trt.experiment import BuildConfig, EngineInfo, Profile, Shape
 from bisect_trt.graph.index import Graph
 from bisect_trt.graph.load import prepare, read_model
-from bisect_trt.inputs.bind import Interface, Sample, bind, load_expected, load_samples
+from bisect_trt.inputs.bind import Interface, Sample, bind, load_actual, load_expected, load_samples
 from bisect_trt.inputs.conform import show_shape
 from bisect_trt.inputs.files import Stored
 from bisect_trt.inputs.generate import random_feeds
@@ -41,6 +41,7 @@ class Given:
     expected: Sequence[Stored] = ()
     judge: Judge | None = None
     candidate: Candidate | None = None
+    actual: Sequence[Stored] = ()
 
 
 NOTHING_GIVEN = Given()
@@ -86,6 +87,7 @@ def read_problem(
         tuple(command.unhonoured),
         covering=bool(covering),
         shapes=shapes,
+        actual=load_actual(request.actual, interface, given.actual),
     )
 
 
@@ -182,9 +184,10 @@ def _samples(
         feeds = random_feeds(interface.inputs, shapes, request.seed)
         feeds = dict(with_values(feeds, profiles[0] if profiles else {}, 1))
         samples = [Sample(f"random data, seed {request.seed}", feeds, random=bool(feeds))]
+    for name in ("expected", "actual") if len(samples) > 1 or samples[0].random else ():
+        if getattr(request, name) or getattr(given, name):
+            raise InputError(f"--{name} needs exactly one sample.", "Give it with --input.")
     if request.expected or given.expected:
-        if len(samples) > 1 or samples[0].random:
-            raise InputError("--expected needs exactly one sample.", "Give it with --input.")
         expected = load_expected(request.expected, interface, given.expected)
         samples = [dataclasses.replace(samples[0], expected=expected)]
     return samples

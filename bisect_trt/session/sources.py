@@ -26,7 +26,7 @@ def files_read(request: Request, folder: Path) -> list[Path]:
         path for option in request.provider_option for path in option.partition("=")[2].split(";")
     ]
     files = [file for name in named if name for file in _spellings(name, folder)]
-    for spec in (*request.inputs, *request.expected):
+    for spec in (*request.inputs, *request.expected, *request.actual):
         parts = spec.split("=")  # FILE or NAME=FILE, and either may hold "=".
         for name in filter(None, ("=".join(parts[start:]) for start in range(len(parts)))):
             files += [file for path in _spellings(name, folder) for file in files_in(path)]

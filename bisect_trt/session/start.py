@@ -13,6 +13,7 @@ import onnx
 
 import bisect_trt
 from bisect_trt.diagnose.record import Record
+from bisect_trt.engines.absent import AbsentEngine
 from bisect_trt.engines.budget import DEFAULT_BUILD_TIMEOUT, Budget
 from bisect_trt.engines.candidate import WorkerEngine
 from bisect_trt.engines.capacity import workers_that_fit
@@ -26,6 +27,7 @@ from bisect_trt.engines.reference.remote import RemoteReference
 from bisect_trt.engines.store import Store
 from bisect_trt.engines.table import ENGINES
 from bisect_trt.engines.via.host import reach
+from bisect_trt.errors import UnfitError
 from bisect_trt.experiment import EngineInfo
 from bisect_trt.graph.index import Graph
 from bisect_trt.graph.weights import WeightFile
@@ -110,14 +112,26 @@ def start_sessions(
         stack.callback(started.dismiss_spares)
         return started
 
-    def described() -> str:
-        return f"onnxruntime {reference.describe()['version']} ({request.reference})"
-
+    described = functools.partial(_describe, reference, request)
     binary, pythons = request.strategy == "binary", dict.fromkeys(request.python or [host.python])
     options = SearchOptions(binary, request.max_marks, rebuilds=request.rebuilds)
     return [
         Session(engines(p), reference.bind, scratch, options, p, described, host) for p in pythons
     ]
+
+
+def start_reference_alone(
+    request: Request, record: Record, scratch: Path, stack: contextlib.ExitStack, why: UnfitError
+) -> Session:
+    reference = RemoteReference(request.reference, scratch, scratch / "log", record.budget)
+    stack.callback(reference.close)
+    described = functools.partial(_describe, reference, request)
+    engines = Engines(AbsentEngine(why), record.budget)
+    return Session(engines, reference.bind, scratch, describe_reference=described)
+
+
+def _describe(reference: RemoteReference, request: Request) -> str:
+    return f"onnxruntime {reference.describe()['version']} ({request.reference})"
 
 
 def budget_of(request: Request) -> Budget:

@@ -36,7 +36,7 @@ def diagnose_under_each(
     elif len(sessions) > 1:
         record.step("compare versions")
         contexts = {each.python: each.context(problem.graph, record) for each in sessions}
-        for fault in (fault for fault in record.faults if fault.kind not in ("model", "export")):
+        for fault in (f for f in record.faults if f.kind not in ("model", "export", "caller")):
             rows = tuple(_result(fault, python, context) for python, context in contexts.items())
             fine = [row.python for row in rows if row.whole in ("right", "builds")]
             best = contexts[fine[-1]].engine if fine and session.python not in fine else None

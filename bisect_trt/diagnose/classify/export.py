@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import dataclasses
 
+from bisect_trt.diagnose.classify import saturation
 from bisect_trt.diagnose.explain import notes
 from bisect_trt.diagnose.fault import Fault
 from bisect_trt.diagnose.reproduce.observe import Reproduction
+from bisect_trt.diagnose.reproduce.whole_model import Setup, WholeModel
 from bisect_trt.experiment import Outcome, Status
 from bisect_trt.numerics.compare import Comparison, State
 from bisect_trt.numerics.symptom import Match, Symptom, WrongTensor
@@ -15,6 +17,16 @@ from bisect_trt.thresholds import BLIND_ERROR
 
 class ExportDiffers(Fault):
     """Its observation is of the user's values, as if an engine had given them."""
+
+
+def by_reference_alone(model: WholeModel) -> list[Fault]:
+    """For the first sample whose expected outputs differ, where no engine can run."""
+    for sample in (sample for sample in model.problem.samples if sample.expected):
+        trial = model.trial(sample.feeds)
+        unrun = Reproduction(model, Setup(sample), trial, trial.judge(Outcome(Status.BUILT)))
+        if fault := compare_expected(unrun):
+            return [saturation.behind(fault) or fault]
+    return []
 
 
 def compare_expected(ours: Reproduction) -> ExportDiffers | None:
@@ -41,7 +53,9 @@ def compare_expected(ours: Reproduction) -> ExportDiffers | None:
         proven = any(wrong.comparison.wrong for wrong in differing.values())
         seen = dataclasses.replace(theirs, symptom=Symptom(differing))
         return ExportDiffers(trial, "export", proven=proven, observation=seen)
-    if differing:
+    if differing and ours.observation.outcome.failed:
+        trial.listener.warn(notes.EXPECTED_DIFFERS)
+    elif differing:
         same = theirs.match(ours.observation.symptom) is Match.SAME
         trial.listener.warn(notes.EXPECTED_AS_CANDIDATE if same else notes.EXPECTED_AS_NEITHER)
     elif theirs.doubtful:

@@ -34,12 +34,17 @@ from bisect_trt.trial import Trial
 
 # For each subclass of `Fault`, what adds its own words to the part that all findings share.
 Words = Mapping[type, Callable[[Any, Finding], Finding]]
-ENGINES_AGREE = Evidence("engines_agree", True, "the candidate matches the reference")
 LONGEST_MESSAGE = 1500
 _WORST_ELEMENTS = 5
 _MOST_NEIGHBOURS = 14
 _MOST_PLACES = 2
 _LONGEST_ATTRIBUTE = 120
+
+
+def engines_agree(trial: Trial) -> Evidence:
+    if trial.engine.cannot_run:
+        return Evidence("reference_differs", True, "the reference alone shows it, with no engine")
+    return Evidence("engines_agree", True, "the candidate matches the reference")
 
 
 def listing(names: Iterable[str], most: int = 4) -> str:

@@ -9,8 +9,9 @@ import numpy as np
 
 from bisect_trt.diagnose.explain.describe import listing, show_feeds
 from bisect_trt.errors import first_line
-from bisect_trt.experiment import Outcome
+from bisect_trt.experiment import Outcome, Shape
 from bisect_trt.inputs.bind import Sample
+from bisect_trt.inputs.conform import show_shape
 from bisect_trt.inputs.ties import Refusal, Ties
 from bisect_trt.numerics.compare import Comparison
 from bisect_trt.thresholds import NOTABLE_ERROR
@@ -30,6 +31,9 @@ GOOD_MODEL_WRONG = "The --good model is not right on this input either, so it wa
 EXPORT_SOUND = "The expected outputs match the reference, so the export is sound."
 EXPECTED_AS_NEITHER = (
     "The expected outputs match neither engine, so the export may be wrong as well."
+)
+EXPECTED_DIFFERS = (
+    "The expected outputs differ from the reference, so the export may be wrong as well."
 )
 EXPECTED_AS_CANDIDATE = (
     "The expected outputs match the candidate, not the reference. That is natural if "
@@ -52,6 +56,10 @@ def wrong_samples(wrong: Sequence[Sample], count: int) -> str:
 
 def converted(name: str, given: np.dtype, taken: np.dtype) -> str:
     return f"The engine takes '{name}' as {taken}, not {given}."
+
+
+def actual_transposed(name: str, given: Shape, shape: Shape) -> str:
+    return f"Your {name} is {show_shape(given)}, and was transposed to {show_shape(shape)}."
 
 
 def outside_profile(sample: Sample) -> str:

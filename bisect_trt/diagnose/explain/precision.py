@@ -9,7 +9,7 @@ from bisect_trt.diagnose.classify.lost_digits import LostDigits
 from bisect_trt.diagnose.classify.overflows import Overflows
 from bisect_trt.diagnose.classify.saturation import Saturation
 from bisect_trt.diagnose.explain.causes import message
-from bisect_trt.diagnose.explain.describe import ENGINES_AGREE, Words, listing, measurements
+from bisect_trt.diagnose.explain.describe import Words, engines_agree, listing, measurements
 from bisect_trt.findings import Evidence, Finding
 
 
@@ -51,7 +51,7 @@ def _lost_digits(fault: LostDigits, finding: Finding) -> Finding:
 
 def _saturation(fault: Saturation, finding: Finding) -> Finding:
     cure = "unclipped there, the error falls from {:.2g} to {:.2g}".format(*fault.errors)
-    evidence = (ENGINES_AGREE, Evidence("unclipping_cures", True, cure))
+    evidence = (engines_agree(fault.trial), Evidence("unclipping_cures", True, cure))
     step = "Calibrate again on data like this input, or leave that tensor in float."
     return replace(finding, summary=f"{finding.message}.", evidence=evidence, next_step=step)
 

@@ -10,7 +10,7 @@ from bisect_trt.diagnose.classify.export import ExportDiffers
 from bisect_trt.diagnose.classify.invalid_node import InvalidNode
 from bisect_trt.diagnose.classify.saved_file import FileFault, stale_in
 from bisect_trt.diagnose.explain import describe, notes
-from bisect_trt.diagnose.explain.describe import ENGINES_AGREE, Words, listing
+from bisect_trt.diagnose.explain.describe import Words, engines_agree, listing
 from bisect_trt.findings import Evidence, FileChange, Finding
 from bisect_trt.graph.saved import CONVERTED_OPSET
 from bisect_trt.graph.types import dimensions, numpy_type
@@ -85,9 +85,11 @@ def _export(fault: ExportDiffers, finding: Finding) -> Finding:
     assert fault.observation is not None
     differing = fault.observation.symptom.wrong
     name, wrong = max(differing.items(), key=lambda item: item[1].comparison.wrong)
-    summary = f"Both engines agree, and differ from the expected {listing(differing)}."
+    alone = fault.trial.engine.cannot_run
+    who = "The reference differs" if alone else "Both engines agree, and differ"
+    summary = f"{who} from the expected {listing(differing)}."
     step = "Check the export (eval mode, traced branches) and the input's preprocessing. "
-    step += "If trtexec wrote the expected values, give its command line with --trtexec."
+    step += "If trtexec wrote the expected values, give them with --actual."
     if not fault.proven:
         summary += (
             f" {notes.off_by(name, wrong.comparison)}, which {notes.OWN_NOISE} could explain."
@@ -97,7 +99,7 @@ def _export(fault: ExportDiffers, finding: Finding) -> Finding:
     finding = describe.with_elements(
         finding, name, WrongTensor(wrong.actual, wrong.expected, wrong.comparison)
     )
-    return replace(finding, summary=summary, evidence=(ENGINES_AGREE,), next_step=step)
+    return replace(finding, summary=summary, evidence=(engines_agree(fault.trial),), next_step=step)
 
 
 def _type(value_type: onnx.TypeProto) -> str:

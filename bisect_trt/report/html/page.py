@@ -47,6 +47,9 @@ def _sections(findings: Findings) -> Iterator[Child]:
     for position, finding in enumerate(findings.findings, 1):
         title = f"{position}. {finding.summary}" if len(findings.findings) > 1 else "The fault"
         yield tag("section", tag("h2", title), *_finding(finding, fixed))
+    if actual := findings.actual:
+        said = _facts([("Actual", [actual.summary])])
+        yield tag("section", tag("h2", "Your outputs"), _measurements(actual.outputs), said)
     overall = _facts(
         [
             ("Covers", findings.covers),

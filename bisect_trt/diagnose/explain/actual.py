@@ -1,0 +1,198 @@
+"""What is said of the outputs that the user's application gave, and of a caller's mistake."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from bisect_trt.diagnose.classify.caller import CallerMistake, Inquiry
+from bisect_trt.diagnose.classify.mistakes import Mistake, Mistakes
+from bisect_trt.diagnose.explain import describe, notes
+from bisect_trt.diagnose.explain.describe import Words, listing
+from bisect_trt.diagnose.reproduce.actual import ActualOutputs
+from bisect_trt.findings import Actual, Evidence, Finding
+from bisect_trt.inputs.conform import show_shape
+from bisect_trt.numerics.compare import State
+
+_SET_SHAPE = "Call set_input_shape before every run, and check what it returns."
+_SAME_RUN = (
+    "Check that --input is what your application fed. Then give its engine with --engine, "
+    "or the command that built it with --trtexec."
+)
+
+
+def describe_actual(actual: ActualOutputs | None) -> Actual | None:
+    if actual is None:
+        return None
+    given = actual.observation.comparisons
+    lacking = listing(name for name in actual.trial.outputs if name not in given)
+    parts = (_standing(actual), _beside_ours(actual), f"You gave no {lacking}." * bool(lacking))
+    summary = " ".join(filter(None, parts))
+    return Actual(actual.state, summary, describe.measurements(given), actual.same)
+
+
+def without_a_run(
+    actual: ActualOutputs | None, inquiry: Inquiry, why_not: tuple[str, str]
+) -> tuple[str, str]:
+    """The summary and next step where our own build could not be run, for the reason `why_not`."""
+    if actual is None:
+        return why_not
+    sign, step = _sign(actual, inquiry)
+    summary = " ".join(filter(None, (_headline(actual), sign, why_not[0])))
+    return summary, f"{step} {why_not[1]}".strip()
+
+
+def unexplained(actual: ActualOutputs, inquiry: Inquiry) -> tuple[str, str]:
+    """Likewise where our build is right, and their outputs do not pass."""
+    sign, step = _sign(actual, inquiry)
+    where = "" if actual.ours else " inside the profile, which your input is not"
+    summary = f"{_headline(actual)} Our build is right{where}. {sign}".strip()
+    if actual.state != "fault" and not step:
+        step = "Try another input, or give a tolerance that you can accept."
+    return summary, f"{step} {_SAME_RUN * (actual.state == 'fault')}".strip()
+
+
+def _headline(actual: ActualOutputs) -> str:
+    if actual.state == "fault":
+        passing = ", though they pass your tolerance" * bool(actual.acceptable)
+        return f"Your outputs are wrong by more than rounding{passing}."
+    if actual.state == "rounding":
+        failing = ", but miss your tolerance" * (actual.acceptable is False)
+        return f"Your outputs differ by rounding alone{failing}."
+    if actual.coarser:
+        return f"Your outputs are right only if they were computed in {actual.coarser.upper()}."
+    return "Your outputs cannot be judged."
+
+
+def _standing(actual: ActualOutputs) -> str:
+    seen = actual.observation
+    name, found = max(seen.comparisons.items(), key=lambda item: (item[1].wrong, item[1].error))
+    if found.state is State.SHAPE:
+        shapes = (
+            show_shape(v.shape) for v in (seen.tensors[name], seen.symptom.wrong[name].expected)
+        )
+        return "A fault: {} is {}, and should be {}.".format(name, *shapes)
+    if actual.state == "fault":
+        noise = f", and rounding gives {100 * found.noise:.2g}%" * (found.state is State.VALUES)
+        return f"A fault: {notes.off_by(name, found)}{noise}."
+    if actual.coarser:
+        coarser = f"{actual.coarser.upper()} could explain, but not this build's rounding"
+        return f"{notes.off_by(name, found)}, which {coarser}."
+    if actual.state == "unjudged":
+        name, found = next(item for item in seen.comparisons.items() if not item[1].right)
+        return f"{name} cannot be judged, as {found.reason}."
+    if seen.doubtful:
+        return f"Rounding, but a lot of it: {notes.doubt(seen, False)}."
+    return "Rounding, and no more."
+
+
+def _beside_ours(actual: ActualOutputs) -> str:
+    if actual.ours is None or actual.same is None:
+        return ""
+    if actual.same:
+        how = "the same bits" if actual.same_bits else "the same"
+        return f"Our build gives {how}{', so the findings are about your fault' * actual.ours.bad}."
+    if actual.ours.bad:
+        how = "in another way" if actual.state == "fault" else "where yours is not"
+        return f"Our build is wrong {how}: the findings are about ours."
+    return "Our build gives other values."
+
+
+def _sign(actual: ActualOutputs, inquiry: Inquiry) -> tuple[str, str]:
+    """What the values look like, where no mistake is named, and what to check."""
+    if precision := actual.coarser or inquiry.out_of_range:
+        asked = actual.trial.expected.low_precision
+        sign = f"The reference gives them too when held to the range of {precision.upper()}."
+        step = f"If your build has --{precision}, give that here too."
+        return sign * (
+            not actual.coarser
+        ), "`bisect-trt fix` keeps such nodes in FP32." if asked and not actual.coarser else step
+    if inquiry.all_zero:
+        refused = (
+            "An engine refuses to run without set_input_shape, so check what each call returns."
+        )
+        return "They are all zero, like a buffer that was never written.", refused
+    if inquiry.as_for_zeros:
+        copied = "Check that the inputs reach the GPU before the run."
+        return "They are what the model gives for inputs that are all zero.", copied
+    if rows := inquiry.right_rows:
+        first = f"first {rows} rows are" if rows > 1 else "first row is"
+        either = "which an engine's fault or a stale shape could cause"
+        return f"Only the {first} right, {either}.", _SET_SHAPE
+    return "No usual mistake of a caller is shown to give them." * inquiry.tried, ""
+
+
+def _caller(fault: CallerMistake, finding: Finding) -> Finding:
+    assert fault.observation is not None
+    best, *others = fault.explanations
+    title, wrong = fault.trial.engine.title, fault.observation.symptom.wrong
+    for name in list(wrong)[:1]:
+        finding = describe.with_elements(finding, name, wrong[name])
+    gives = f"made on the reference, that gives your values to within {best.error:.2g}"
+    ours = f"called rightly, our build on {title} is right"
+    if not fault.our_build_right:
+        ours = "no build was shown to be right, and an engine's fault could look the same"
+    elif fault.unhonoured:
+        ours = f"our build is right, but lacks {listing(fault.unhonoured)}"
+    return replace(
+        finding,
+        summary=f"Your outputs are what the model gives when {_what(fault, best.mistakes)}.",
+        cause=", ".join(dict.fromkeys(mistake.kind for mistake in best.mistakes)),
+        evidence=(
+            Evidence("mistake_reproduces", True, gives),
+            Evidence("our_build_right", fault.proven, ours),
+        ),
+        remarks=tuple(f"It gives the same when {_what(fault, o.mistakes)}." for o in others),
+        next_step=" ".join(dict.fromkeys(_words(fault, each)[1] for each in best.mistakes)),
+    )
+
+
+def _what(fault: CallerMistake, mistakes: Mistakes) -> str:
+    return ", and ".join(_words(fault, mistake)[0] for mistake in mistakes)
+
+
+def _words(fault: CallerMistake, mistake: Mistake) -> tuple[str, str]:
+    """What is done wrong, and what to do."""
+    names, verb = listing(mistake.tensors), "read" if mistake.on_output else "fed"
+    subject = f"{names} {'are' if mistake.tensors[1:] else 'is'}"
+    if mistake.shapes:
+        shapes = describe.show_shapes(dict(zip(mistake.tensors, mistake.shapes, strict=True)))
+        only = "only the first row is computed, as " * (mistake.kind == "first row")
+        return f"{only}the engine runs at {shapes}", _SET_SHAPE
+    if mistake.kind == "first row":
+        whole = "Copy every row to and from the GPU, and check the batch size of the engine."
+        return f"only the first row of {names} is {'written' if mistake.on_output else verb}", whole
+    if mistake.kind == "layout":
+        order = _order(mistake.axes)
+        if mistake.on_output:
+            how = f"stored {order}, and not read so" if mistake.stored_so else f"read {order}"
+            return f"{subject} {how}", "Read it in the shape and format that the engine reports."
+        advice = "Transpose it to the model's order and then copy it, as np.ascontiguousarray does."
+        return f"{subject} fed {order}", advice
+    if mistake.kind == "channel order":
+        how = f"with the channels on axis {mistake.axes[0]} reversed"
+        return f"{subject} {verb} {how}", "Convert between BGR and RGB."
+    if mistake.kind == "element type":
+        engine, caller = mistake.types
+        has = f"{'gives' if mistake.on_output else 'takes'} {engine}"
+        return (
+            f"{subject} {verb} as {caller} where the engine {has}",
+            "Use the type that get_tensor_dtype reports.",
+        )
+    by_name = "Bind each tensor by its name, never by its position."
+    if set(mistake.tensors) == set(mistake.sources) and len(mistake.tensors) == 2:
+        return f"{names} are swapped", by_name
+    pairs = zip(mistake.tensors, mistake.sources, strict=True)
+    return listing(f"{name} gets the values of {source}" for name, source in pairs), by_name
+
+
+def _order(axes: tuple[int, ...]) -> str:
+    rank = len(axes)
+    known = {
+        (0, *range(2, rank), 1): "channels-last",
+        (0, rank - 1, *range(1, rank - 1)): "channels-first",
+    }
+    name = known.get(axes) if rank > 3 else None
+    return name or f"with its axes in the order {', '.join(map(str, axes))}"
+
+
+WORDS: Words = {CallerMistake: _caller}
