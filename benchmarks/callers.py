@@ -80,7 +80,11 @@ def run(model, feeds):
     options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.log_severity_level, options.intra_op_num_threads = 4, 1
     session = ort.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
-    return dict(zip((o.name for o in model.graph.output), session.run(None, feeds), strict=True))
+    try:
+        results = session.run(None, feeds)
+    except Exception:  # A mistake may put an index out of range, and then there are no outputs.
+        return None
+    return dict(zip((output.name for output in model.graph.output), results, strict=True))
 
 
 def spoilt(model, feeds, node, fault):
@@ -130,10 +134,12 @@ def main(folders):
             result = "named" if named else "not named"
             if named and group.startswith("mistake") and named != [done]:
                 result = "named otherwise"
+            if "can look the same" in found.summary:
+                result = "told as a likeness"
             if not named and found.actual.state == "rounding":
                 result = "within rounding"
             counts[group][result] += 1
-            if result != "within rounding" and (result == "named") != group.startswith("mistake"):
+            if result in ("named otherwise", "not named" if "mistake" in group else "named"):
                 print(f"{folder.name}, {group}, {done}: {found.summary}", flush=True)
     for group, results in counts.items():
         print(f"{group}: {results.total()} cases, {dict(results)}")

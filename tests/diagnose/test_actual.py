@@ -37,14 +37,14 @@ IMAGES = weighted(
 )
 X = normal(4, 3, 6, 8)
 HEADS = weighted(
-    """g (float[4,8] a, float[4,8] b, int64[4,6] ids)
-          => (float[4,8] p, float[4,8] q, float[4,6,8] rows, int64[4,6] labels) {
+    """g (float[4,8] a, float[4,8] b, int64[4,12] ids)
+          => (float[4,8] p, float[4,8] q, float[4,12,8] rows, int64[4,12] labels) {
         m = MatMul(a, w)  p = Sub(m, b)  q = Sigmoid(p)
         rows = Gather(table, ids)  labels = ArgMax<axis=2, keepdims=0>(rows) }""",
     w=normal(8, 8),
     table=normal(50, 8),
 )
-FEEDS = {"a": normal(4, 8), "b": normal(4, 8), "ids": RANDOM.integers(1, 50, (4, 6))}
+FEEDS = {"a": normal(4, 8), "b": normal(4, 8), "ids": RANDOM.integers(1, 50, (4, 12))}
 
 
 class Builder(TamperedEngine):
@@ -106,10 +106,10 @@ ON_HEADS = {
     "p and q are swapped": OUTPUTS | {"p": OUTPUTS["q"], "q": OUTPUTS["p"]},
     "p gets the values of q": {"p": OUTPUTS["q"]},
     "ids is fed as int64 where the engine takes int32": heads(
-        ids=buffer(FEEDS["ids"], np.empty((4, 6), "i4")).astype("i8")
+        ids=buffer(FEEDS["ids"], np.empty((4, 12), "i4")).astype("i8")
     ),
     "labels is read as int32 where the engine gives int64": {
-        "labels": buffer(OUTPUTS["labels"], np.empty((4, 6), "i4"))
+        "labels": buffer(OUTPUTS["labels"], np.empty((4, 12), "i4"))
     },
     "only the first row of p, q, rows and labels is written": {
         name: buffer(value[:1], value) for name, value in OUTPUTS.items()
@@ -146,6 +146,13 @@ def test_with_no_gpu_a_mistake_is_only_a_lead():
     (finding,) = check(images(X[:, ::-1]), Builder()).findings
     assert (finding.cause, finding.proven) == ("channel order", False)
     assert [item.holds for item in finding.evidence] == [True, False]
+
+
+@pytest.mark.parametrize("values", [buffer(Y[:1], Y), buffer(last(Y), Y)])
+def test_with_no_gpu_what_a_faulty_kernel_would_give_too_blames_nobody(values):
+    findings = check(values, Builder())
+    assert (findings.verdict, findings.findings) == ("inconclusive", ())
+    assert "but an engine's fault can look the same" in findings.summary
 
 
 def with_node_as(name, op_type):

@@ -54,6 +54,7 @@ class Inquiry:
 
     fault: CallerMistake | None = None
     tried: bool = False
+    lookalike: Mistakes = ()  # They give those values, but so could a kernel that is at fault.
     out_of_range: str = ""  # The reference gives those values when held to this precision.
     as_for_zeros: bool = False  # It gives them for inputs that are all zero.
     all_zero: bool = False
@@ -80,11 +81,14 @@ def find_mistake(actual: ActualOutputs | None) -> Inquiry:
         return Inquiry(tried=True, right_rows=_right_rows(actual))
     ours, unhonoured = actual.ours, actual.model.problem.unhonoured
     right = ours is not None and not ours.unjudged
-    fault = CallerMistake(actual.trial, "caller", proven=right and not unhonoured)
+    proven, found = right and not unhonoured, _simplest(found)
+    if not proven and any(all(m.like_a_fault for m in each.mistakes) for each in found):
+        return Inquiry(tried=True, lookalike=found[0].mistakes)
+    fault = CallerMistake(actual.trial, "caller", proven=proven)
     fault = dataclasses.replace(
         fault,
         observation=actual.observation,
-        explanations=_simplest(found),
+        explanations=tuple(found),
         our_build_right=right,
         unhonoured=unhonoured,
     )
@@ -98,7 +102,7 @@ def _suspect(actual: ActualOutputs) -> list[str]:
     return [name for name in seen.comparisons if name in far and seen.tensors[name].dtype != object]
 
 
-def _simplest(found: list[Explanation]) -> tuple[Explanation, ...]:
+def _simplest(found: list[Explanation]) -> list[Explanation]:
     """Those with the fewest mistakes, less any that names more tensors than it needs."""
     fewest = min(len(each.mistakes) for each in found)
     parts = {
@@ -106,7 +110,7 @@ def _simplest(found: list[Explanation]) -> tuple[Explanation, ...]:
         for each in found
         if len(each.mistakes) == fewest
     }
-    return tuple(each for each in parts if not any(p < parts[each] for p in parts.values()))
+    return [each for each in parts if not any(other < parts[each] for other in parts.values())]
 
 
 def _candidates(actual: ActualOutputs) -> Iterator[tuple[Mistakes, Feeds]]:

@@ -6,7 +6,7 @@ import itertools
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import numpy as np
@@ -41,6 +41,13 @@ class Mistake:
     types: tuple[str, ...] = ()  # The engine's, and the caller's.
     sources: tuple[str, ...] = ()  # The tensor whose values each one got.
     shapes: tuple[Shape, ...] = ()  # At which the engine ran.
+
+    @property
+    def like_a_fault(self) -> bool:
+        """A faulty kernel too may skip rows, or write its result in another order."""
+        return self.kind in ("first row", "stale shape") or (
+            self.kind == "layout" and self.on_output
+        )
 
 
 Mistakes = tuple[Mistake, ...]
@@ -100,9 +107,7 @@ def readings(
 
 
 def about(mistakes: Mistakes, *tensors: str, on_output: bool = False) -> Mistakes:
-    return tuple(
-        Mistake(**{**vars(each), "tensors": tensors, "on_output": on_output}) for each in mistakes
-    )
+    return tuple(replace(each, tensors=tensors, on_output=on_output) for each in mistakes)
 
 
 def _rearranged(value: np.ndarray) -> Iterator[_Change]:

@@ -106,6 +106,9 @@ def _sign(actual: ActualOutputs, inquiry: Inquiry) -> tuple[str, str]:
         return sign * (
             not actual.coarser
         ), "`bisect-trt fix` keeps such nodes in FP32." if asked and not actual.coarser else step
+    if mistakes := inquiry.lookalike:
+        either = "but an engine's fault can look the same"
+        return f"They are what the model gives when {_what(mistakes)}, {either}.", _advice(mistakes)
     if inquiry.all_zero:
         refused = (
             "An engine refuses to run without set_input_shape, so check what each call returns."
@@ -135,22 +138,26 @@ def _caller(fault: CallerMistake, finding: Finding) -> Finding:
         ours = f"our build is right, but lacks {listing(fault.unhonoured)}"
     return replace(
         finding,
-        summary=f"Your outputs are what the model gives when {_what(fault, best.mistakes)}.",
+        summary=f"Your outputs are what the model gives when {_what(best.mistakes)}.",
         cause=", ".join(dict.fromkeys(mistake.kind for mistake in best.mistakes)),
         evidence=(
             Evidence("mistake_reproduces", True, gives),
             Evidence("our_build_right", fault.proven, ours),
         ),
-        remarks=tuple(f"It gives the same when {_what(fault, o.mistakes)}." for o in others),
-        next_step=" ".join(dict.fromkeys(_words(fault, each)[1] for each in best.mistakes)),
+        remarks=tuple(f"It gives the same when {_what(o.mistakes)}." for o in others),
+        next_step=_advice(best.mistakes),
     )
 
 
-def _what(fault: CallerMistake, mistakes: Mistakes) -> str:
-    return ", and ".join(_words(fault, mistake)[0] for mistake in mistakes)
+def _what(mistakes: Mistakes) -> str:
+    return ", and ".join(_words(mistake)[0] for mistake in mistakes)
 
 
-def _words(fault: CallerMistake, mistake: Mistake) -> tuple[str, str]:
+def _advice(mistakes: Mistakes) -> str:
+    return " ".join(dict.fromkeys(_words(mistake)[1] for mistake in mistakes))
+
+
+def _words(mistake: Mistake) -> tuple[str, str]:
     """What is done wrong, and what to do."""
     names, verb = listing(mistake.tensors), "read" if mistake.on_output else "fed"
     subject = f"{names} {'are' if mistake.tensors[1:] else 'is'}"
