@@ -14,14 +14,16 @@ import onnx
 from google.protobuf.message import EncodeError
 
 from bisect_trt import findings
-from bisect_trt.diagnose.problem import Judge
 from bisect_trt.diagnose.record import Record
 from bisect_trt.engines.custom import Candidate
 from bisect_trt.errors import InputError
+from bisect_trt.fix.advice import advise
 from bisect_trt.graph import weights
 from bisect_trt.inputs.files import Stored
+from bisect_trt.inputs.judge import on_copies
 from bisect_trt.inputs.trtexec import show_shapes
 from bisect_trt.numerics.arrays import as_array
+from bisect_trt.numerics.compare import Judge
 from bisect_trt.options import FLAGS, Request, parse_flags
 from bisect_trt.report.files import write_html
 from bisect_trt.report.html.page import render
@@ -67,7 +69,7 @@ def run(
     actual: Any = None,
     good: Model | None = None,
     candidate: str | Candidate | None = None,
-    judge: Judge | None = None,
+    judge: Judge | str | None = None,
     **options: Any,
 ) -> Result:
     """Diagnoses a model, as `bisect-trt run` does, and writes no file but the journal.
@@ -90,20 +92,20 @@ def run(
     given = Given(
         [] if files else [_stored(s, f"sample {n}") for n, s in enumerate(samples, 1)],
         _in_memory(expected, "expected"),
-        judge and _on_copies(judge),
+        on_copies(judge) if callable(judge) else None,
         own,
         _in_memory(actual, "actual"),
     )
     with scratch_folder() as folder:
         options.update(inputs=files, expected=_as_files(expected), actual=_as_files(actual))
-        options.update(candidate=None if own else candidate)
+        options.update(candidate=None if own else candidate, judge=None if given.judge else judge)
         options.update(good=None if good is None else _on_disk(good, Path(folder, "good.onnx")))
         request = _request(_on_disk(model, Path(folder, "model.onnx")), options)
-        found = investigate(request, Record(budget_of(request)), given=given)
+        found = investigate(request, Record(budget_of(request)), given=given, advise=advise)
     if isinstance(model, onnx.ModelProto):
         found = dataclasses.replace(found, model={**found.model, "path": "a ModelProto"})
     arrays = given.samples or given.expected or given.actual
-    if arrays or judge or own or isinstance(good, onnx.ModelProto):
+    if arrays or given.judge or own or isinstance(good, onnx.ModelProto):
         found = dataclasses.replace(found, flags=None)  # No command line can repeat this run.
     return Result(**vars(found))
 
@@ -122,11 +124,6 @@ def _request(model: Path, options: Mapping[str, Any]) -> Request:
         options = {**options, "provider_option": [f"{k}={v}" for k, v in settings.items()]}
     chosen = {name: written(value) for name, value in options.items() if value is not None}
     return parse_flags(model, Request(model, **chosen).flags(), "The options")
-
-
-def _on_copies(judge: Judge) -> Judge:
-    """A judge that works in place must not change the values that the search goes on with."""
-    return lambda name, expected, actual: bool(judge(name, expected.copy(), actual.copy()))
 
 
 def _as_files(outputs: Any) -> list[str]:

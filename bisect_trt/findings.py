@@ -238,6 +238,21 @@ class Fix:
     latency_after: float | None = None
     latency_float32: float | None = None  # With every node in FP32.
     attempts: tuple[Attempt, ...] = ()
+    costs: tuple[str, ...] = ()  # What the changes give up.
+    unchecked: tuple[str, ...] = ()  # Of a model that was written with no GPU.
+    parts: tuple[str, ...] = ()  # The files of a split, beside TensorRT's part at `path`.
+
+
+@dataclass(frozen=True)
+class Reach:
+    """What an `agree` rules out. Each error is one node's, relative, and None if any could hide."""
+
+    error: float | None  # The smallest that would have been seen, at a typical node,
+    worst: float | None  # and where rounding hides the most.
+    at_outputs: float | None  # The same by the outputs alone, as for a fault that marks hide.
+    stretches: int  # How many were checked.
+    runs: int
+    by_criterion: bool = False  # The user's tolerance or judge decided, and not these errors.
 
 
 @dataclass(frozen=True)
@@ -270,6 +285,7 @@ class Findings:
     format_version: int = FORMAT_VERSION
     flags: tuple[str, ...] | None = None  # Those of the run, less its budgets.
     fix: Fix | None = None
+    reach: Reach | None = None
     actual: Actual | None = None
 
     @property

@@ -15,6 +15,7 @@ class EngineKind:
     tunable: tuple[str, ...] = ()  # The settings that `fix` may try.
     is_provider: bool = False  # It takes provider options, and one profile.
     builds_side_by_side: bool = False  # On the CPU alone, with kernels that no timing picks.
+    has_optimizers: bool = False  # Passes that `disabled_optimizers` can switch off.
     run_for_real: bool = True  # In our own tests, and not only through a stand-in.
     if_gpu_refused: str = "Install a version that supports it."
 
@@ -32,7 +33,7 @@ ENGINES = {
         builds_side_by_side=True,
         if_gpu_refused="Install an earlier one: pip install 'tensorrt-rtx<1.7'.",
     ),
-    "onnxruntime": EngineKind("ONNX Runtime", "onnxruntime_adapter"),
+    "onnxruntime": EngineKind("ONNX Runtime", "onnxruntime_adapter", has_optimizers=True),
     "onnxruntime-tensorrt": EngineKind(
         *("ONNX Runtime", "onnxruntime_adapter", "", "trtexec"),
         tunable=("level",),

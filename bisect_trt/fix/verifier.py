@@ -17,14 +17,17 @@ from bisect_trt.errors import InconclusiveError, first_line
 from bisect_trt.experiment import Experiment, Oracle, Outcome, Status
 from bisect_trt.findings import Rate
 from bisect_trt.fix.draft import Draft
+from bisect_trt.fix.equivalence import Equivalence, Likeness
 from bisect_trt.fix.perturb import perturbed
 from bisect_trt.inputs.bind import Sample
 from bisect_trt.inputs.interface import interface_of
 from bisect_trt.numerics.compare import Comparison
+from bisect_trt.numerics.evaluation import Question
 from bisect_trt.report.text import number
 from bisect_trt.session.start import Session
-from bisect_trt.thresholds import NOTABLE_ERROR
+from bisect_trt.thresholds import NOTABLE_ERROR, PATIENCE_WITH_A_RACE, PATIENCE_WITH_NO_RACE
 from bisect_trt.trial import Repeats, Trial, flaky
+from bisect_trt.trial.expected import Strict
 
 _PERTURBATIONS = 2
 _NOT_THE_DRAFTS_FAULT = (Status.OUT_OF_MEMORY, Status.HARNESS_ERROR)
@@ -35,6 +38,7 @@ class Check:
     setup: Setup
     trial: Trial  # Of the original model.
     given: bool  # The user's own sample, which no profile may leave out.
+    perturbed: bool = False
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,18 +48,30 @@ class Grade:
     check: Check | None = None  # The one that it failed.
     outputs: Mapping[str, Comparison] = field(default_factory=dict)  # The worst of each.
     covers: tuple[str, ...] = ()
+    named: frozenset[str] = frozenset()  # The nodes that the parser refused.
+    unjudged: bool = False  # Its only objection is that rounding could explain any result.
 
     @property
     def passed(self) -> bool:
         return not self.objection
 
 
+@dataclass(frozen=True, eq=False)
+class Result:
+    draft: Draft
+    grade: Grade
+
+
 class Verifier:
-    """Runs drafts on the user's samples, the profiles' bounds and inputs near them."""
+    """Runs drafts on the user's samples, the profiles' bounds and inputs near them.
+
+    Where the engine can only build, the reference stands in for it, and a grade is BUILT.
+    """
 
     def __init__(self, model: WholeModel, session: Session) -> None:
         self._model = keeping_ties(model)
         self._engines = session.engines
+        self.equivalence = Equivalence(session)
         self._oracles: dict[Draft, Oracle] = {}
         self._ruined: set[str] = set()  # Outputs that rounding alone ruins in the original.
         self._repeats = Repeats()
@@ -66,8 +82,12 @@ class Verifier:
         for rate in rates:
             self._repeats = self._repeats.after(rate)
 
-    def begin(self) -> tuple[Draft, Grade]:
-        """Grades the model as it is, and adds inputs near the one that it fails on."""
+    def begin(self, faulty: bool = False) -> tuple[Draft, Grade]:
+        """Grades the model as it is, and adds inputs near the one that it fails on.
+
+        If it is known to be `faulty` and passes, the fault hides in the envelope, and a draft has
+        to pass strictly where the original does not.
+        """
         problem = self._model.problem
         original = Draft((), problem, problem.graph, problem.config)
         self._oracles[original] = self._model.context.oracle
@@ -77,11 +97,20 @@ class Verifier:
             if other := without_profile(self._model, setup, outcome):
                 self._model = other
                 self.checks = self._checks()
-                return self.begin()
+                return self.begin(faulty)
         if self._model.problem.judge is None and self.checks[0].trial.expected.low_precision:
             self._ruined = set(ruined(grade.outputs))
         if self._ruined and grade.passed:
             grade = self.full(original)
+        if faulty and grade.passed and grade.status is Status.RAN:
+            usual = self.checks
+            strictly = (c.trial.held_to(Strict(c.trial.outputs)) for c in usual)
+            self.checks = [
+                dataclasses.replace(c, trial=t) for c, t in zip(usual, strictly, strict=True)
+            ]
+            failed = (grade := self.full(original)).check
+            others = [check for check in usual if not failed or check.setup is not failed.setup]
+            self.checks = [*filter(None, [failed]), *others]
         near, slots = self.checks[0].setup, interface_of(self._model.context.graph).inputs
         for seed in range(_PERTURBATIONS):
             if feeds := perturbed(near.sample.feeds, slots, seed):
@@ -90,7 +119,7 @@ class Verifier:
                     self._model.listener.note(dropped(sample, refusal))
                     continue
                 setup = dataclasses.replace(near, sample=sample, origin=near.sample)
-                self.checks.append(Check(setup, self._model.trial_of(setup), given=False))
+                self.checks.append(Check(setup, self._model.trial_of(setup), False, perturbed=True))
         return original, grade
 
     def prefetch(self, draft: Draft) -> None:
@@ -101,13 +130,27 @@ class Verifier:
         return self._grade(draft, self.checks[:1])
 
     def full(self, draft: Draft) -> Grade:
-        return self._grade(draft, list(self.checks))
+        grade = self._grade(draft, list(self.checks))
+        if grade.passed and (objection := self.likeness(draft).objection):
+            return Grade(grade.status, objection, self.checks[0])
+        return grade
+
+    def likeness(self, draft: Draft) -> Likeness:
+        """A closer look than an engine's rounding allows, on the first check."""
+        return self.equivalence(draft.problem.graph, self.checks[0].trial)
+
+    def through(self, oracle: Oracle) -> Grade:
+        """Grades anything that answers for the whole original model."""
+        problem = self._model.problem
+        draft = Draft((), problem, problem.graph, problem.config)
+        self._oracles[draft] = oracle
+        return self.full(draft)
 
     def latency(self, draft: Draft, as_deployed: bool = False) -> float | None:
         """`as_deployed` is at the profile's opt, with the kernels that the engine settles on."""
         specialized = [check for check in self.checks if check.setup.specialized and as_deployed]
         experiment = self._experiment(draft, (specialized or self.checks)[0])
-        if experiment is None:
+        if experiment is None or self._engines.engine.info.cannot_run:
             return None
         return self._oracle(draft)(dataclasses.replace(experiment, timed=True)).latency
 
@@ -127,12 +170,15 @@ class Verifier:
                 continue
             self._model.listener.saw("")
             grade = self._sit(draft, check, experiment)
-            self._model.listener.saw(grade.objection or "right" * bool(grade.outputs))
+            self._model.listener.saw(grade.objection or "right" * (grade.status is Status.RAN))
+            # Our own input hit a near tie. In low precision it may be an overflow, which counts.
+            if grade.unjudged and check.perturbed and not check.trial.expected.low_precision:
+                continue
             if not grade.passed:
                 self.checks.insert(0, self.checks.pop(self.checks.index(check)))
                 return dataclasses.replace(grade, check=check)
             if grade.outputs:
-                status = Status.RAN
+                status = grade.status
                 covers.append(check.setup.sample.label)
             for name, found in grade.outputs.items():
                 worst[name] = max(worst.get(name, found), found, key=lambda each: each.error)
@@ -142,29 +188,49 @@ class Verifier:
         if experiment is None:
             return Grade(Status.BUILT, f"its profile leaves out {check.setup.sample.label}")
         trial = check.trial
+        outcomes = self._distinct_outcomes(draft, trial, experiment)
         with trial.expected.meanwhile():
-            outcomes = list(self._distinct_outcomes(draft, trial, experiment))
-        first, last = outcomes[0], outcomes[-1]
-        if last.status in _NOT_THE_DRAFTS_FAULT:
-            raise InconclusiveError(f"The engine gave no answer: {first_line(last.message)}.")
-        if last.failed:
-            return Grade(last.status, last.status.value)
-        if last.status is Status.BUILT:
-            return Grade(last.status)
-
-        if self._engines.engine.info.repeatable_builds:
-            for other, name in itertools.product(outcomes[1:], trial.outputs):
-                apart = trial.expected.between(name, first.tensors[name], other.tensors[name])
-                if apart.wrong:
-                    objection = f"{name} differs from run to run, by {number(apart.error)}"
-                    right = trial.expected.values([name]).get(name, first.tensors[name])
-                    error = trial.expected.between(name, right, other.tensors[name])
-                    return Grade(last.status, objection, outputs={name: error})
-        for outcome in outcomes:
-            grade = self._judge(check, outcome)
-            if not grade.passed:
-                break
+            first = next(outcomes)
+        for outcome in itertools.chain([first], outcomes):
+            if outcome.status in _NOT_THE_DRAFTS_FAULT:
+                raise InconclusiveError(
+                    f"The engine gave no answer: {first_line(outcome.message)}."
+                )
+            if outcome.failed:
+                named = frozenset(outcome.named_nodes)
+                return Grade(outcome.status, outcome.status.value, named=named)
+            if outcome.status is Status.BUILT:
+                return self._on_the_reference(draft, check)
+            if not (grade := self._judge(check, outcome)).passed:
+                return grade
+            if outcome is not first and (unsteady := self._unsteady(trial, first, outcome)):
+                return unsteady
         return grade
+
+    def _unsteady(self, trial: Trial, first: Outcome, other: Outcome) -> Grade | None:
+        """Two runs can differ by more than rounding, and each still lie inside the envelope."""
+        for name in trial.outputs if self._engines.engine.info.repeatable_builds else ():
+            apart = trial.expected.between(name, first.tensors[name], other.tensors[name])
+            if apart.wrong:
+                objection = f"{name} differs from run to run, by {number(apart.error)}"
+                right = trial.expected.values([name]).get(name, first.tensors[name])
+                error = trial.expected.between(name, right, other.tensors[name])
+                return Grade(other.status, objection, outputs={name: error})
+        return None
+
+    def _on_the_reference(self, draft: Draft, check: Check) -> Grade:
+        """With every node held to its own type, so that an overflow shows."""
+        if draft.graph is check.trial.graph:
+            return Grade(Status.BUILT)
+        if objection := self.equivalence(draft.problem.graph, check.trial).objection:
+            return Grade(Status.BUILT, objection)
+        held = self.equivalence.evaluate(
+            draft.graph, check.trial.experiment.feeds, Question(narrow=True)
+        )
+        if held.gaps:
+            return Grade(Status.BUILT, f"the reference cannot run {listing(held.gaps)}")
+        grade = self._judge(check, Outcome(Status.RAN, held.tensors))
+        return dataclasses.replace(grade, status=Status.BUILT)
 
     def _distinct_outcomes(
         self, draft: Draft, trial: Trial, experiment: Experiment
@@ -175,21 +241,20 @@ class Verifier:
         if first.status is not Status.RAN:
             return
         runs = max(self._repeats.runs, flaky.runs_to_agree(trial, first))
-        for build, run in itertools.product(range(self._repeats.builds), range(runs)):
-            again = oracle(dataclasses.replace(experiment, build_repeat=build, run_repeat=run))
-            if again.failed or not flaky.same_outcome(first, again):
-                yield again
-            if again.failed:
-                return
+        patience = PATIENCE_WITH_A_RACE if self._repeats.runs_differ else PATIENCE_WITH_NO_RACE
+        bursts = Repeats(runs).bursts(patience * trial.engine.repeat_seconds)
+        for build, burst in itertools.product(range(self._repeats.builds), bursts):
+            again = oracle(dataclasses.replace(experiment, build_repeat=build, **burst))
+            yield from (r for r in again.results if r.failed or not flaky.same_outcome(first, r))
 
     def _judge(self, check: Check, outcome: Outcome) -> Grade:
         trial, judge = check.trial, self._model.problem.judge
-        found = trial.judge(outcome).comparisons
-        expected = trial.expected.values(found)
+        seen = trial.judge(outcome)
+        found, expected = seen.comparisons, trial.expected.values(seen.comparisons)
 
         def good(name: str) -> bool:
             if judge is not None:
-                return judge(name, expected[name], outcome.tensors[name])
+                return judge(name, expected[name], seen.tensors[name])
             return found[name].right and (
                 name not in self._ruined or found[name].error <= NOTABLE_ERROR
             )
@@ -199,6 +264,9 @@ class Verifier:
             raise InconclusiveError("No output of the model is a tensor, so no fix can be checked.")
         if not bad:
             return Grade(outcome.status, outputs=found)
+        if judge is None and all(reasons := [found[name].reason for name in bad]):
+            objection = f"{listing(bad)} cannot be judged: {reasons[0]}"
+            return Grade(outcome.status, objection, outputs=found, unjudged=True)
         error = max(found[name].error for name in bad)
         size = f"off by {number(error)}" if error < float("inf") else "NaN, infinite or misshapen"
         return Grade(outcome.status, f"{listing(bad)}: {size}", outputs=found)

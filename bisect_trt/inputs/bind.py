@@ -88,6 +88,10 @@ def load_actual(
         raise _unknown(spare[0], names, "output")
     actual = {}
     for slot in (slot for slot in interface.outputs if slot.name in paired):
+        if slot.dtype == object:
+            raise InputError(
+                f"'{slot.name}' holds text, which no TensorRT gives.", "Leave it out of --actual."
+            )
         tensor = paired[slot.name]
         plain = tensor.array.dtype.kind in "biuf" or is_float(tensor.array.dtype)
         actual[slot.name] = tensor if plain else replace(tensor, array=conform(tensor, slot, []))

@@ -41,6 +41,8 @@ def draw(findings: Findings, console: Console, footer: str = "") -> None:
         rows = _finding(finding, several, brief)
         if findings.fix and findings.fix.status == "fixed":
             rows = (row for row in rows if row[0] in ("Kind", "Node", "Nodes", "Shapes"))
+        elif words.is_superseded(findings):
+            rows = (row for row in rows if row[0] != "Next")
         console.print(_grid(rows), width=width)
     if rest := findings.findings[_BRIEF_FINDINGS:]:
         console.print()
@@ -222,6 +224,8 @@ def _overall(findings: Findings, footer: str) -> Iterator[Row]:
         )
     if findings.covers and not findings.findings:
         yield "Covers", _lines(findings.covers, 7)
+    if findings.reach and not findings.findings:
+        yield "Reach", _text(words.reach(findings.reach))
     if findings.checklist and not findings.fix:
         yield "Caller", _lines(findings.checklist, 6)
     if findings.warnings:

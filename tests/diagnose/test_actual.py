@@ -214,7 +214,7 @@ def test_an_engine_fault_that_looks_like_a_mistake_is_found_in_the_engine():
     feeds = {name: FEEDS[name] for name in "ab"}
     findings = check(feeds["b"] - feeds["a"], TamperedEngine(backwards), model, feeds)
     assert [f.kind for f in findings.findings] == ["operator"]
-    assert findings.actual.same_as_our_build and "about your fault" in findings.actual.summary
+    assert findings.actual.same_as_our_build and "about your outputs too" in findings.actual.summary
 
 
 @pytest.mark.parametrize(

@@ -99,7 +99,7 @@ def _suspect(actual: ActualOutputs) -> list[str]:
     """Wrong outputs, and those so far off that only a noisy model's envelope excuses them."""
     seen = actual.observation
     far = {*seen.symptom.wrong, *(n for n, found in seen.doubtful.items() if found.error)}
-    return [name for name in seen.comparisons if name in far and seen.tensors[name].dtype != object]
+    return [name for name in seen.comparisons if name in far]
 
 
 def _simplest(found: list[Explanation]) -> list[Explanation]:
@@ -148,10 +148,9 @@ def _explain_outputs(
     """A caller who feeds in the wrong way may read in that way too, but not in yet another."""
     results, suspect = trial.expected.values(trial.outputs), _suspect(actual)
     kinds = {mistake.kind for mistake in mistakes}
-    strings = {name for name, value in results.items() if value.dtype == object}
     digits, errors, sources = 0.0, [0.0], []
     for name, before in actual.observation.comparisons.items():
-        if name not in suspect and (not before.right or name in strings):
+        if name not in suspect and not before.right:
             continue  # Nothing can be said of it.
         if name not in results:
             return None

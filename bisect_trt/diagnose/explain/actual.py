@@ -90,7 +90,8 @@ def _beside_ours(actual: ActualOutputs) -> str:
         return ""
     if actual.same:
         how = "the same bits" if actual.same_bits else "the same"
-        return f"Our build gives {how}{', so the findings are about your fault' * actual.ours.bad}."
+        shared = actual.ours.bad and actual.state == "fault"
+        return f"Our build gives {how}{', so the findings are about your outputs too' * shared}."
     if actual.ours.bad:
         how = "in another way" if actual.state == "fault" else "where yours is not"
         return f"Our build is wrong {how}: the findings are about ours."
@@ -130,8 +131,9 @@ def _caller(fault: CallerMistake, finding: Finding) -> Finding:
     title, wrong = fault.trial.engine.title, fault.observation.symptom.wrong
     for name in list(wrong)[:1]:
         finding = describe.with_elements(finding, name, wrong[name])
-    gives = f"made on the reference, that gives your values to within {best.error:.2g}"
-    ours = f"called rightly, our build on {title} is right"
+    close = f"to within {100 * best.error:.2g}%" if best.error else "exactly"
+    gives = f"with that mistake, the reference gives your values {close}"
+    ours = f"without it, our build on {title} is right"
     if not fault.our_build_right:
         ours = "no build was shown to be right, and an engine's fault could look the same"
     elif fault.unhonoured:

@@ -32,15 +32,27 @@ def finding_of(fault: Fault) -> Finding:
     )
     if fault.inner:
         outer = trial.graph.nodes[min(fault.nodes)].name
-        nodes = (replace(n, inside=(outer, *n.inside)) for n in finding_of(fault.inner).nodes)
-        remark = f"The proof is for {outer}. These nodes are proven in its body alone."
+        inner = fault.inner
+        found = (
+            finding_of(inner).nodes
+            if inner.proven
+            else describe.node_infos(inner.trial, inner.nodes)
+        )
+        nodes = (replace(n, inside=(outer, *n.inside)) for n in found)
+        remark = f"The proof is for {outer}. " + (
+            "These nodes are proven in its body alone."
+            if inner.proven
+            else "This node alone in an If fails alike, though its branch builds outside one."
+        )
         finding = replace(finding, nodes=tuple(nodes), remarks=(remark,))
     finding = _WORDS[type(fault)](fault, finding)
+    failed = describe.not_right(finding.output_errors, finding.affected_outputs)
+    finding = finding if fault.cut else replace(finding, output_errors=failed)
     first = [f"Seen in the changed model: {fault.uncovered_by}."] * bool(fault.uncovered_by)
     if fault.cured_by and fault.nodes:
         needs = listing(map(saved_file.culprit_of, fault.cured_by))
         first.append(f"It needs {needs}, right as that is.")
-    next_step = _other_version(fault) or finding.next_step
+    next_step = _other_version(fault) or fault.advice or finding.next_step
     return replace(finding, remarks=(*first, *finding.remarks), next_step=next_step)
 
 

@@ -11,6 +11,7 @@ from onnx import helper, numpy_helper
 
 from bisect_trt.diagnose.fault import Fault
 from bisect_trt.diagnose.problem import Problem
+from bisect_trt.diagnose.reduce.in_branch import failing_in_a_branch
 from bisect_trt.experiment import Experiment
 from bisect_trt.graph.index import Graph, captures_of
 from bisect_trt.graph.types import onnx_type
@@ -50,9 +51,13 @@ def look_inside(fault: Fault, diagnose: Callable[[Problem, Context], list[Fault]
             for count, feeds in enumerate(itertools.islice(iterations, _MOST_ITERATIONS))
         ]
         problem = Problem(inner, samples, trial.experiment.config)
-        for found in diagnose(problem, trial.context) if samples else ():
+        faults = diagnose(problem, trial.context) if samples else []
+        for found in faults:
             if found.proven and found.nodes and (found.kind == "unsupported") == fails:
                 return found
+        if fails and node.op_type == "If" and not faults:
+            if needs_the_if := failing_in_a_branch(fault, inner, samples[0].feeds):
+                return needs_the_if
     return None
 
 
