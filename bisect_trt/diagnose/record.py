@@ -52,7 +52,7 @@ class Record:
     def findings(self) -> Findings:
         spent, seconds = self.budget, round(self.budget.seconds, 2)
         found = (*self._findings.findings, *map(self.finding, self.faults))
-        failed = {name for finding in found for name in finding.affected_outputs}
+        failed = {name for f in found if f.kind != "caller" for name in f.affected_outputs}
         return dataclasses.replace(
             self._findings,
             findings=found,
