@@ -52,7 +52,7 @@ class Record:
     def findings(self) -> Findings:
         spent, seconds = self.budget, round(self.budget.seconds, 2)
         found = (*self._findings.findings, *map(self.finding, self.faults))
-        failed = {name for finding in found for name in finding.affected_outputs}
+        failed = {name for f in found if f.kind != "caller" for name in f.affected_outputs}
         return dataclasses.replace(
             self._findings,
             findings=found,
@@ -73,7 +73,7 @@ class Record:
 
     def adopt(self, saved: Findings) -> None:
         kept = ("verdict", "findings", "summary", "next_step", "complete", "outputs", "covers")
-        self.set(**{name: getattr(saved, name) for name in kept})
+        self.set(**{name: getattr(saved, name) for name in (*kept, "actual")})
 
     def step(self, name: str) -> None:
         self._step = name

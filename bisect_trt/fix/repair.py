@@ -41,6 +41,10 @@ def repair(
         summary = "The fault is in the model itself, so no equivalent model can avoid it."
         record.set(fix=Fix("not fixed", summary, next_step=beyond.next_step))
         return
+    if caller := next((f for f in findings if f.kind == "caller"), None):
+        summary = "A mistake in calling the engine gives your outputs, and no model can avoid that."
+        record.set(fix=Fix("not fixed", summary, next_step=caller.next_step))
+        return
 
     solver = Solver(model, session, record)
     if solver.is_right and not _needs_converting(solver, engine):

@@ -124,7 +124,7 @@ class Search:
         assert result.grade.check is not None
         samples = [result.grade.check.setup.sample]
         problem = dataclasses.replace(
-            result.draft.problem, samples=samples, good=None, engine_file=""
+            result.draft.problem, samples=samples, good=None, engine_file="", actual={}
         )
         aside = Record(self._record.budget, parent=self._record)
         diagnose(problem, self._session.context(problem.graph, aside), aside)

@@ -11,7 +11,7 @@ import onnx
 import pytest
 
 from bisect_trt.engines import standalone_script
-from tests.support import FIXTURES, parse
+from tests.support import FIXTURES, parse, run_on_ort
 
 pytestmark = pytest.mark.gpu
 
@@ -238,3 +238,15 @@ def test_a_sweep_gives_each_row_the_gpu(command, tmp_path):
     shutil.copytree(FIXTURES / "group_norm", tmp_path / "zoo")
     result = command("sweep", "zoo")
     assert result.status == 1 and "wrong: GroupNormalization (1 row)" in result.text
+
+
+def test_an_applications_outputs_are_told_apart(run_fixture, tmp_path):
+    """ONNX Runtime plays the application, once with the channels of its input last."""
+    model, x = FIXTURES / "extra_heads/o1.onnx", np.load(FIXTURES / "extra_heads/bug.npy")
+    graph = onnx.load(model)
+    for name, fed in (("right", x), ("last", np.moveaxis(x, 1, -1).reshape(x.shape))):
+        np.save(tmp_path / name, run_on_ort(graph, {graph.graph.input[0].name: fed})[0])
+    right = run_fixture("extra_heads", "--actual", "right.npy", model="o1").json
+    assert (right["verdict"], right["actual"]["same_as_our_build"]) == ("agree", True)
+    mistaken = run_fixture("extra_heads", "--actual", "last.npy", model="o1")
+    assert summary(mistaken) == [("caller", True, [])] and mistaken.finding["cause"] == "layout"
