@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Protocol
@@ -30,6 +31,7 @@ class Span:
 
 
 Profile = Mapping[str, Span]
+_CONSTRAINTS = ("precision_constraints", "layer_precisions", "layer_output_types")
 
 
 @dataclass(frozen=True)
@@ -44,11 +46,28 @@ class BuildConfig:
     provider_options: tuple[tuple[str, str], ...] = ()
     disabled_optimizers: tuple[str, ...] = ()  # Passes of ONNX Runtime's own optimiser.
     settings: tuple[tuple[str, Any], ...] = ()  # As the rows of `options.py` name them.
+    also_bf16: bool = False  # With "fp16", the builder picks either for each layer.
+    pinned: tuple[str, ...] = ()  # The nodes that the layer precisions hold in FP32.
+    dynamic_plugins: int = 0  # So many of the last `plugins` are for the plugin registry.
+    interface_types: tuple[tuple[str, str], ...] = ()  # For the file. Our copy has Casts for them.
 
     def but(self, **changes: Any) -> BuildConfig:
         """Takes fields and settings alike."""
         own = {name: changes.pop(name) for name in vars(self).keys() & changes}
         return replace(self, **own, settings=tuple({**dict(self.settings), **changes}.items()))
+
+    @property
+    def coarsest(self) -> str:
+        return "bf16" if self.also_bf16 else self.precision
+
+    def converted(self, engine: EngineInfo) -> BuildConfig:
+        """For a model that has the types in it. A weakly typed builder would drop its Casts."""
+        typed = engine.precision_flags
+        return self.unconstrained().but(precision="", also_bf16=False, strongly_typed=typed)
+
+    def unconstrained(self) -> BuildConfig:
+        kept = tuple(item for item in self.settings if item[0] not in _CONSTRAINTS)
+        return replace(self, settings=kept, pinned=())
 
     def flat(self) -> dict[str, Any]:
         """For an adapter. A setting that was not given is None."""
@@ -62,6 +81,9 @@ class BuildConfig:
     def flags(self) -> dict[str, Any]:
         """Those that are set, by their fields in the request."""
         values = {**self.flat(), self.precision: True, "no_tf32": not self.tf32}
+        static = len(self.plugins) - self.dynamic_plugins
+        values.update(plugins=self.plugins[:static], dynamic_plugins=self.plugins[static:])
+        values.update({"bf16": True} if self.also_bf16 else {})
         given = {name: values.get(flag.setting or name) for name, flag in FLAGS.items()}
         return {name: value for name, value in given.items() if value or type(value) is int}
 
@@ -101,6 +123,7 @@ class Experiment:
     parse_only: bool = False  # With `build_only`: the engine may stop once it has parsed.
     form: Form = Form.COPY
     changes: tuple[FileChange, ...] | None = None  # Read the file, and write it with just these.
+    keeps_cache: bool = False  # Really build it, and also return the timing cache of that build.
 
 
 class Status(enum.Enum):
@@ -123,6 +146,8 @@ class Layer:
     name: str
     nodes: tuple[str, ...]
     outputs: tuple[str, ...] = ()
+    tactic: str = ""
+    formats: str = ""  # Of its outputs: their types and layouts.
 
 
 @dataclass(frozen=True, eq=False)
@@ -139,6 +164,7 @@ class Outcome:
     elsewhere: tuple[str, ...] = ()  # Nodes that a provider left to another one.
     latency: float | None = None  # Seconds a run, without copies to and from the GPU.
     types: Mapping[str, str] = field(default_factory=dict)  # Of the engine's inputs and outputs.
+    timing_cache: str = ""  # A scratch file with what a fresh build, or one that keeps it, picked.
 
     @property
     def failed(self) -> bool:
@@ -180,10 +206,17 @@ class EngineInfo:
     saves_plans: bool = False  # A built engine can be written to a file and loaded again.
     lacks: Sequence[str] = field(default=(), hash=False)  # Flags, by their fields in the request.
     kind: EngineKind = EngineKind()  # noqa: RUF009
+    device: int = 0  # Which of the visible GPUs it is on.
 
     @property
     def title(self) -> str:
         return f"{self.kind.title or self.name} {self.version}".strip()
+
+    @property
+    def release(self) -> tuple[int, ...]:
+        """Of the classic TensorRT that reads trtexec's flags as this engine does, if any."""
+        own = tuple(map(int, re.findall(r"\d+", self.version)[:2]))
+        return own if self.kind.has_own_release else self.kind.like_release
 
     def lowers_by_flag(self, config: BuildConfig) -> bool:
         """Whether FP16 or BF16 is asked of the builder. If not, the model has to be converted."""

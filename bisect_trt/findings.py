@@ -232,6 +232,7 @@ class Fix:
     costs: tuple[str, ...] = ()  # What the changes give up.
     unchecked: tuple[str, ...] = ()  # Of a model that was written with no GPU.
     parts: tuple[str, ...] = ()  # The files of a split, beside TensorRT's part at `path`.
+    older_flags_verified: bool = False  # The original was built with them, and passed every check.
 
 
 @dataclass(frozen=True)

@@ -54,7 +54,21 @@ def at_least(lowest: float) -> Callable[[str], float]:
     return number
 
 
+def list_of(entry: str, example: str) -> Callable[[str], str]:
+    def entries(text: str) -> str:
+        if not all(re.fullmatch(entry, item) for item in text.split(",")):
+            raise argparse.ArgumentTypeError(f"must be a list like {example}")
+        return text
+
+    return entries
+
+
 _COUNT, _SECONDS, _ERROR = at_least(1), at_least(0.001), at_least(0.0)
+_TYPE = "(?:fp32|fp16|bf16|fp8|int4|int8|uint8|int32|int64|bool)"
+_LAYERS = list_of(rf".+:{_TYPE}", "NAME:fp32,NAME:fp16")
+_LAYER_OUTPUTS = list_of(rf".+:{_TYPE}(?:\+{_TYPE})*", "NAME:fp32,NAME:fp16+fp32")
+_FORMATS = list_of(rf"(?:{_TYPE}:)?[\w+]+", "fp16:chw,fp32:chw")
+_SOURCES = list_of(r"(?i)[+-](cublas(_?lt)?|cudnn|(edge_mask|jit)_convolutions)", "-CUDNN,+CUBLAS")
 
 
 @dataclass(frozen=True)
@@ -73,6 +87,8 @@ class Request:
     reference: str = _row("cpu", "", "ONNX Runtime's provider", str, ("cpu", "cuda"))
     python: Sequence[str] = _row((), "PATH",
         "the interpreter that has the candidate; repeat it to compare versions", runs_code=True)
+    device: int | None = _row(None, "N", "the candidate's GPU, of those that are visible (0)",
+        at_least(0), trtexec="--device={}", spends=True)
 
     trtexec: str = _row("", "LINE", "your trtexec command line, in quotes", runs_code=True)
     fp16: bool = _row(False, "", "build in FP16", trtexec="--fp16", polygraphy="--fp16")
@@ -88,10 +104,29 @@ class Request:
     workspace: str | None = _row(None, "SIZE", "the workspace limit: MiB, or 4G", size=True,
         trtexec="--memPoolSize=workspace:{} --workspace={}", polygraphy="--pool-limit workspace:{}",
         setting="workspace_bytes")
+    tactic_shared_memory: str | None = _row(None, "SIZE", "the limit of a tactic's shared memory",
+        size=True, trtexec="--memPoolSize=tacticSharedMem:{}", setting="tactic_shared_bytes")
+    tactic_sources: str | None = _row(None, "--tacticSources LIST", "as =-CUDNN,+CUBLAS", _SOURCES,
+        trtexec="--tacticSources={}", setting="tactic_sources")
+    max_aux_streams: int | None = _row(None, "--maxAuxStreams N", "auxiliary streams", at_least(0),
+        trtexec="--maxAuxStreams={}", polygraphy="--max-aux-streams {}", setting="max_aux_streams")
+    precision_constraints: str | None = _row(None, "--precisionConstraints",
+        "makes the next two count", str, ("obey", "prefer"), setting="precision_constraints",
+        trtexec="--precisionConstraints={}")
+    layer_precisions: str | None = _row(None, "--layerPrecisions LIST", "NAME:fp32, with one *",
+        _LAYERS, trtexec="--layerPrecisions={}", setting="layer_precisions")
+    layer_output_types: str | None = _row(None, "--layerOutputTypes LIST", "likewise",
+        _LAYER_OUTPUTS, trtexec="--layerOutputTypes={}", setting="layer_output_types")
+    input_formats: str | None = _row(None, "--inputIOFormats LIST",
+        "fp16:chw, for all inputs or for each", _FORMATS, trtexec="--inputIOFormats={}")
+    output_formats: str | None = _row(None, "--outputIOFormats LIST", "likewise", _FORMATS,
+        trtexec="--outputIOFormats={}")
     timing_cache: str | None = _row(None, "--timingCacheFile FILE", "read, and never written",
-        trtexec="--timingCacheFile={}")
+        trtexec="--timingCacheFile={}", polygraphy="--load-timing-cache {}")
     plugins: Sequence[str] = _row((), "--staticPlugins LIBRARY", "a plugin library; repeatable",
         trtexec="--staticPlugins={} --plugins={}", polygraphy="--plugins {}", runs_code=True)
+    dynamic_plugins: Sequence[str] = _row((), "--dynamicPlugins LIBRARY",
+        "one that the plugin registry loads", trtexec="--dynamicPlugins={}", runs_code=True)
     provider_option: Sequence[str] = _row((), "KEY=VALUE", "for ONNX Runtime's TensorRT provider",
         runs_code=True)
     engine: str | None = _row(None, "--loadEngine FILE", "check this engine against our rebuild",
@@ -100,6 +135,8 @@ class Request:
     opt_shapes: Sequence[str] = _shapes("opt")
     max_shapes: Sequence[str] = _shapes("max")
     shapes: Sequence[str] = _row((), "SHAPES", "of random and raw inputs", trtexec="--shapes={}")
+    use_profile: int | None = _row(None, "--useProfile N", "the profile to run a sample under",
+        at_least(0), trtexec="--useProfile={}")
 
     atol: float | None = _row(None, "ATOL", "judge the outputs by this, not by the noise", _ERROR)
     rtol: float | None = _row(None, "RTOL", "likewise", _ERROR)

@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 
+from bisect_trt.bundle.constraints import config_for
 from bisect_trt.diagnose.classify.saved_file import FileFault
 from bisect_trt.diagnose.fault import Fault
 from bisect_trt.diagnose.reduce.failures import Failure
@@ -17,6 +18,7 @@ from bisect_trt.experiment import Experiment, Profile, Status
 from bisect_trt.graph import weights
 from bisect_trt.graph.extract import extract
 from bisect_trt.graph.index import Graph
+from bisect_trt.graph.interface_types import retype_interface
 from bisect_trt.graph.load import prepare
 from bisect_trt.graph.rename import rename_tensors
 from bisect_trt.session.start import Session
@@ -50,6 +52,7 @@ def lift(trial: Trial, fault: Fault, anonymous: bool) -> Reproducer:
         # Nothing takes names out of a function.
         inlined = [c for c in graph.saved.changes if anonymous and c.kind == "functions"]
         model, folder = graph.saved.with_changes(inlined, graph), graph.saved.data_folder
+        retype_interface(model, dict(trial.experiment.config.interface_types))
     else:
         model = extract(graph, trial.experiment).model
     for tensor in filter(weights.is_external, weights.model_tensors(model)):
@@ -77,6 +80,7 @@ class Gate:
         self.can_shrink = (
             fault.cut is not None and self._valid and seen.outcome.status is not Status.TIMEOUT
         )
+        self.can_shrink &= not source.experiment.keeps_cache  # Its entries are for these sizes.
 
     def trial(self, reproducer: Reproducer) -> Trial:
         graph = self._graph(reproducer.copy())
@@ -86,12 +90,13 @@ class Gate:
             frozenset(range(len(graph.nodes))),
             graph.outputs,
             reproducer.feeds,
-            config=like.config,
+            config=config_for(graph, self._source, self._as_file),
             profiles=reproducer.profiles,
             profile=like.profile,
             build_only=like.build_only,
             specialized=like.specialized,
             form=like.form,
+            keeps_cache=like.keeps_cache,
         )
         return Trial(context, experiment, repeats=self._source.repeats)
 

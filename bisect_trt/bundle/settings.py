@@ -11,23 +11,28 @@ from typing import Any
 
 import numpy as np
 
+from bisect_trt.engines.worker.builder_settings import SETTINGS
 from bisect_trt.engines.worker.provider_options import provider_options
 from bisect_trt.graph.types import dimensions
-from bisect_trt.inputs.trtexec import show_config, show_shapes
+from bisect_trt.inputs.commands import polygraphy_flags, trtexec_flags
+from bisect_trt.inputs.trtexec import show_shapes
 from bisect_trt.numerics.compare import State
 from bisect_trt.numerics.rounding import convert, is_float
 from bisect_trt.numerics.symptom import WrongTensor
 from bisect_trt.trial import Observation, Trial
 
+CACHE_FILE = "bad.timing"
 _BOUNDS = ("min", "opt", "max")
 
 
-def script_settings(trial: Trial, seen: Observation, timeout: float) -> dict[str, Any]:
+def script_settings(
+    trial: Trial, seen: Observation, timeout: float, with_cache: bool = False
+) -> dict[str, Any]:
     experiment, engine = trial.experiment, trial.engine
     config, flat = experiment.config, experiment.config.flat()
     builder: dict[str, Any] = {"tf32": config.tf32}
     if config.precision and engine.lowers_by_flag(config):
-        builder[config.precision] = True
+        builder.update({config.precision: True, config.coarsest: True})
     if flat["optimization_level"] is not None:
         builder["builder_optimization_level"] = flat["optimization_level"]
     if flat["sparse_weights"]:
@@ -39,6 +44,9 @@ def script_settings(trial: Trial, seen: Observation, timeout: float) -> dict[str
         "strongly_typed": config.strongly_typed and engine.precision_flags,
         "workspace_bytes": flat["workspace_bytes"],
         "plugins": list(config.plugins),
+        "dynamic_plugins": config.dynamic_plugins,
+        "by_name": {name: flat[name] for name in SETTINGS if flat[name] is not None},
+        "timing_cache": CACHE_FILE * with_cache,
         "provider": provider[1] if provider else "",
         "provider_options": _provider_options(trial, provider[1]) if provider else {},
         "profiles": _profiles(trial),
@@ -58,13 +66,11 @@ def commands(settings: Mapping[str, Any], trial: Trial) -> dict[str, str]:
     if not kind.trtexec:
         return {}
     plugins = tuple(Path(plugin).name for plugin in config.plugins)
-    precision = config.precision * trial.engine.lowers_by_flag(config)
-    config = replace(
-        config, plugins=plugins, precision=precision, strongly_typed=settings["strongly_typed"]
-    )
+    config = replace(config, plugins=plugins, timing_cache=settings["timing_cache"])
     ranges = settings["profiles"][settings["profile"]]
-    trtexec = [kind.trtexec, "--onnx=model.onnx", *show_config(config)]
-    polygraphy = ["run", "model.onnx", "--trt", *show_config(config, polygraphy=True)]
+    trtexec = [kind.trtexec, "--onnx=model.onnx", *trtexec_flags(config, trial.engine, trial.graph)]
+    same_flags = polygraphy_flags(config, trial.engine, trial.graph)
+    polygraphy = ["run", "model.onnx", "--trt", *(same_flags or ())]
     for position, bound in enumerate(_BOUNDS if ranges else ()):
         shapes = {name: bounds[position] for name, bounds in ranges.items()}
         trtexec.append(f"--{bound}Shapes={show_shapes(shapes)}")
@@ -85,10 +91,10 @@ def commands(settings: Mapping[str, Any], trial: Trial) -> dict[str, str]:
     if settings["atol"]:
         atol = f"{max(settings['atol'].values()):.3g}"
         polygraphy += ["--load-outputs", "expected.json", "--rtol", "0", "--atol", atol]
-    return {
-        "trtexec": shlex.join(trtexec),
-        "Polygraphy": f"{kind.polygraphy} {shlex.join(polygraphy)}",
-    }
+    lines = {"trtexec": shlex.join(trtexec)}
+    if same_flags is not None:
+        lines["Polygraphy"] = f"{kind.polygraphy} {shlex.join(polygraphy)}"
+    return lines
 
 
 def _provider_options(trial: Trial, provider: str) -> dict[str, str]:

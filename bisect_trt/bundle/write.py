@@ -141,12 +141,19 @@ def _write_and_run_script(
     trial: Trial, seen: Observation, folder: Path, anonymous: bool, session: Session
 ) -> tuple[bool, dict[str, str]]:
     timeout = session.engines.budget.build_timeout + _STARTUP_SECONDS
-    described = settings.script_settings(trial, seen, timeout)
+    with_cache = bool(trial.experiment.keeps_cache and seen.outcome.timing_cache)
+    described = settings.script_settings(trial, seen, timeout, with_cache)
     script = resources.files("bisect_trt.engines").joinpath("standalone_script.py")
     (folder / "reproduce.py").write_bytes(script.read_bytes())
+    if described["by_name"]:
+        applier = resources.files("bisect_trt.engines.worker").joinpath("builder_settings.py")
+        (folder / applier.name).write_bytes(applier.read_bytes())
+    if with_cache:
+        shutil.copyfile(seen.outcome.timing_cache, folder / settings.CACHE_FILE)
     (folder / "settings.json").write_text(json.dumps(described), encoding="utf-8")
+    device = [str(session.engine.device)] * bool(session.engine.device)
     result = subprocess.run(
-        [session.python or sys.executable, "-B", str(folder / "reproduce.py")],
+        [session.python or sys.executable, "-B", str(folder / "reproduce.py"), *device],
         stdin=subprocess.DEVNULL,
         capture_output=True,
         text=True,

@@ -30,6 +30,7 @@ class Problem:
     widened: frozenset[str] = frozenset()  # Nodes that a fix keeps in FP32.
     covering: bool = False  # The profile is ours, made to hold samples that differ in shape.
     shapes: Mapping[str, Shape] = field(default_factory=dict)  # As given by --shapes.
+    used_profile: int = 0  # A sample runs under this one, if it holds the sample.
 
     @property
     def widened_nodes(self) -> frozenset[int]:

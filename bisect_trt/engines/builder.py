@@ -58,7 +58,10 @@ class Builder:
         ran = not (outcome.failed or experiment.build_only or self.engine.info.cannot_run)
         if ran:
             result = self._run(experiment, outcome.types)
-            outcome = dataclasses.replace(result, layers=outcome.layers, types=outcome.types)
+            of_build = {
+                name: getattr(outcome, name) for name in ("layers", "types", "timing_cache")
+            }
+            outcome = dataclasses.replace(result, **of_build)
         if outcome.failed:
             self.holds, self._loaded = "", None
         return Answer(outcome, built, ran, time.monotonic() - start)
@@ -73,7 +76,8 @@ class Builder:
     def _plan_file(self, job: Job) -> Path | None:
         experiment, info = job.build.experiment, self.engine.info
         never_run = experiment.build_only or info.cannot_run
-        if never_run or experiment.build_repeat or experiment.engine_file or not info.saves_plans:
+        anew = experiment.build_repeat or experiment.keeps_cache
+        if never_run or anew or experiment.engine_file or not info.saves_plans:
             return None
         return self._scratch / f"{uuid.uuid4().hex}.plan"
 

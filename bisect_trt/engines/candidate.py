@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import base64
 import dataclasses
 import functools
 import re
@@ -38,7 +39,10 @@ _UNFUSED_BYTES = 1 << 30
 
 
 class WorkerEngine:
-    def __init__(self, name: str, python: str, scratch: Path, log: Path, budget: Budget) -> None:
+    def __init__(
+        self, name: str, python: str, scratch: Path, log: Path, budget: Budget, device: int = 0
+    ) -> None:
+        self._device = device
         self._name = name
         self._python = python
         self._budget = budget
@@ -47,7 +51,7 @@ class WorkerEngine:
         self._last_build: Build | None = None
         self._builds = 0  # By the process that is running now.
         adapter = f"bisect_trt.engines.worker.{ENGINES[name].adapter}"
-        self._worker = Worker(python, adapter, scratch, log, engine=name)
+        self._worker = Worker(python, adapter, scratch, log, engine=name, device=str(device))
         self._worker.send("describe")  # Starts up while the model loads.
 
     @property
@@ -65,7 +69,7 @@ class WorkerEngine:
                 f"{self._name} does not start under {self._python}: {cause}.",
                 "Run `bisect-trt doctor` to see what to install.",
             )
-        return EngineInfo(self._name, **reply.result, kind=ENGINES[self._name])
+        return EngineInfo(self._name, **reply.result, device=self._device, kind=ENGINES[self._name])
 
     def build(self, build: Build) -> Outcome:
         self._last_build = dataclasses.replace(build, load_plan=None, save_plan=None)
@@ -107,6 +111,7 @@ class WorkerEngine:
             float32_nodes=build.float32_nodes,
             unfused=experiment.unfused,
             fresh=experiment.build_repeat > 0,
+            keeps_cache=experiment.keeps_cache or experiment.build_repeat > 0,
             build_only=experiment.build_only,
             parse_only=experiment.parse_only,
             engine_file=str(build.load_plan or experiment.engine_file),
@@ -117,10 +122,14 @@ class WorkerEngine:
         if reply.result is None:
             return self._failure(reply)
         layers = tuple(
-            Layer(layer["name"], tuple(layer["nodes"]), tuple(layer["outputs"]))
+            Layer(**{**layer, "nodes": tuple(layer["nodes"]), "outputs": tuple(layer["outputs"])})
             for layer in reply.result.get("layers", ())
         )
-        return Outcome(Status.BUILT, layers=layers, types=reply.result.get("types", {}))
+        built = Outcome(Status.BUILT, layers=layers, types=reply.result.get("types", {}))
+        if picks := reply.result.get("timing_cache"):
+            built = dataclasses.replace(built, timing_cache=self._worker.new_file())
+            Path(built.timing_cache).write_bytes(base64.b64decode(picks))
+        return built
 
     def _run(self, feeds: Mapping[str, np.ndarray], experiment: Experiment) -> Outcome:
         reply = self._call(

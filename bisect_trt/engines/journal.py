@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import json
 import os
 import shutil
@@ -41,7 +42,8 @@ def is_settled(outcome: Outcome) -> bool:
 
 def is_repeat(experiment: Experiment) -> bool:
     """Such an experiment is only worth anything if it is really made again."""
-    return bool(experiment.build_repeat or experiment.run_repeat or experiment.timed)
+    again = experiment.build_repeat or experiment.run_repeat
+    return bool(again or experiment.timed or experiment.keeps_cache)
 
 
 class Journal:
@@ -122,6 +124,7 @@ def _encode(outcome: Outcome, archive: zipfile.ZipFile) -> None:
         "message": outcome.message,
         "named_nodes": dict(outcome.named_nodes),
         "layers": [(layer.name, layer.nodes, layer.outputs) for layer in outcome.layers],
+        "tactics": [(layer.tactic, layer.formats) for layer in outcome.layers],
         "elsewhere": outcome.elsewhere,
         "types": dict(outcome.types),
         "tensors": tensors("tensors", outcome.tensors),
@@ -138,13 +141,14 @@ def _decode(archive: zipfile.ZipFile) -> Outcome:
         return data.view(dtype_named(entry["dtype"])).reshape(entry["shape"])
 
     header = json.loads(archive.read("outcome.json"))
+    layers = itertools.zip_longest(header["layers"], header.get("tactics", ()), fillvalue=())
     return Outcome(
         Status(header["status"]),
         {name: tensor(entry) for name, entry in header["tensors"].items()},
         header["stage"],
         header["message"],
         header["named_nodes"],
-        tuple(Layer(name, tuple(nodes), tuple(made)) for name, nodes, made in header["layers"]),
+        tuple(Layer(name, tuple(nodes), tuple(made), *how) for (name, nodes, made), how in layers),
         {name: tensor(entry) for name, entry in header["unfused"].items()},
         tuple(header["elsewhere"]),
         types=header.get("types", {}),

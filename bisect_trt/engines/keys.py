@@ -41,6 +41,7 @@ def engine_key(build: Build, weights: str) -> str:
         experiment.engine_file and file_digest(experiment.engine_file),
         experiment.build_repeat,
         *["parse only"] * experiment.parse_only,
+        *["keeps its cache"] * experiment.keeps_cache,
         *([file_digest(build.file)] if build.file else []),
     )
 

@@ -180,7 +180,9 @@ class GraphOracle:
             tuple(graph.nodes[index].name for index in widened),
             len(experiment.nodes) / max(len(graph.nodes), 1),
         )
-        return self._as_saved(build, converted=bool(wanted or widened)), part.outputs
+        sets_types = by_flag and self._engines.engine.info.kind.takes_settings
+        converted = bool(wanted or widened or (config.interface_types and not sets_types))
+        return self._as_saved(build, converted), part.outputs
 
     def _as_saved(self, build: Build, converted: bool) -> Build:
         """Comes as close to the user's file as the experiment asks and allows."""

@@ -14,6 +14,7 @@ import importlib
 import json
 import os
 import re
+import runpy
 import subprocess
 import sys
 import threading
@@ -109,6 +110,13 @@ def build(trt: Any, logger: Any, settings: dict[str, Any]) -> Any:
         config.builder_optimization_level = asked["builder_optimization_level"]
     if settings["workspace_bytes"]:
         config.set_memory_pool_limit(trt.MemoryPoolType.WORKSPACE, settings["workspace_bytes"])
+    if settings["by_name"]:
+        applier = runpy.run_path(str(HERE / "builder_settings.py"))["apply"]
+        applier(trt, network, config, settings["by_name"])
+    if settings["timing_cache"]:  # It makes the builder pick the tactic that is wrong.
+        cache = config.create_timing_cache((HERE / settings["timing_cache"]).read_bytes())
+        if cache is None or not config.set_timing_cache(cache, ignore_mismatch=False):
+            raise ValueError("the timing cache is for another GPU or version of TensorRT")
     with np.load(HERE / "inputs.npz") as feeds:
         for ranges in settings["profiles"]:
             profile = builder.create_optimization_profile()
@@ -133,6 +141,8 @@ def tensorrt(settings: dict[str, Any]) -> Infer | None:
     trt, logger = tensorrt_with_logger(settings["engine"])
     for plugin in settings["plugins"]:
         ctypes.CDLL(plugin)
+    for plugin in settings["plugins"][::-1][: settings["dynamic_plugins"]]:
+        trt.get_plugin_registry().load_library(plugin)
     trt.init_libnvinfer_plugins(logger, "")
     plan = build(trt, logger, settings)
     return None if settings["build_only"] else Runner(trt, logger, plan, settings["profile"])
@@ -310,6 +320,10 @@ def main() -> int:
         return 0
     with plain_output(sys.stdout), plain_output(sys.stderr):
         try:
+            if sys.argv[1:]:  # The number of a GPU, of those that are visible.
+                visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+                chosen = visible.split(",")[int(sys.argv[1])] if visible else sys.argv[1]
+                os.environ["CUDA_VISIBLE_DEVICES"] = chosen
             return reproduce()
         except (Exception, SystemExit) as error:
             return cannot_tell(f"{type(error).__name__}: {error}")

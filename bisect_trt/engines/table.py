@@ -12,6 +12,9 @@ class EngineKind:
     module: str = ""  # What an interpreter that has it can import, if it is found by itself.
     trtexec: str = ""  # The command that builds it from trtexec's flags.
     polygraphy: str = "polygraphy"
+    has_own_release: bool = False  # Its version is that of its trtexec,
+    like_release: tuple[int, ...] = ()  # or else it reads flags as this one does.
+    takes_settings: bool = False  # Those of `worker/builder_settings.py`, and dynamic plugins.
     tunable: tuple[str, ...] = ()  # The settings that `fix` may try.
     is_provider: bool = False  # It takes provider options, and one profile.
     builds_side_by_side: bool = False  # On the CPU alone, with kernels that no timing picks.
@@ -23,12 +26,16 @@ class EngineKind:
 ENGINES = {
     "tensorrt": EngineKind(
         *("TensorRT", "tensorrt_adapter", "tensorrt", "trtexec"),
+        has_own_release=True,
+        takes_settings=True,
         tunable=("level", "tf32"),
         run_for_real=False,
     ),
     "tensorrt-rtx": EngineKind(
         *("TensorRT-RTX", "tensorrt_adapter", "tensorrt_rtx", "tensorrt_rtx"),
         polygraphy="POLYGRAPHY_USE_TENSORRT_RTX=1 polygraphy",
+        like_release=(11, 0),
+        takes_settings=True,
         tunable=("level",),
         builds_side_by_side=True,
         if_gpu_refused="Install an earlier one: pip install 'tensorrt-rtx<1.7'.",
@@ -36,6 +43,7 @@ ENGINES = {
     "onnxruntime": EngineKind("ONNX Runtime", "onnxruntime_adapter", has_optimizers=True),
     "onnxruntime-tensorrt": EngineKind(
         *("ONNX Runtime", "onnxruntime_adapter", "", "trtexec"),
+        like_release=(10, 16),
         tunable=("level",),
         is_provider=True,
     ),

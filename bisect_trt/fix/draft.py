@@ -14,6 +14,7 @@ from bisect_trt.experiment import BuildConfig, Experiment
 from bisect_trt.findings import Finding
 from bisect_trt.fix.barriers import BARRIERS
 from bisect_trt.fix.edit import Editor
+from bisect_trt.fix.flags import constrained, with_plain_names
 from bisect_trt.fix.general import GENERAL
 from bisect_trt.fix.general.unused import prune
 from bisect_trt.fix.inner import inner_types, with_inner_names
@@ -78,6 +79,9 @@ class Drafter:
         graph, config = problem.graph, problem.config
         nodes = frozenset(range(len(graph.nodes)))
         whole = Experiment(nodes, graph.outputs, {}, config=config, widened=problem.widened_nodes)
+        if problem.widened and "strongly_typed" in self._engine.lacks:
+            graph, names = with_plain_names(graph, sorted(problem.widened))
+            return Draft(plan, problem, graph, constrained(config, graph, names))
         by_flag = self._engine.lowers_by_flag(config) and not problem.widened
         wanted = precision.node_types(graph, whole, lower=not by_flag)
         if wanted or (config.precision and not by_flag):
@@ -85,9 +89,7 @@ class Drafter:
             precision.retype(model, graph, wanted, self._convert)
             _forget_replaced(model.graph)
             graph = Graph(model, graph.weights_folder)
-            # A weakly typed builder would be free to drop the Casts.
-            typed = config.strongly_typed or self._engine.precision_flags
-            config = dataclasses.replace(config, precision="", strongly_typed=typed)
+            config = config.converted(self._engine)
         return Draft(plan, problem, graph, config)
 
     def _apply(self, problem: Problem, remedy: Remedy) -> Problem | None:

@@ -2,14 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import re
+from collections.abc import Collection, Sequence
 
-from bisect_trt.experiment import BuildConfig, Profile
-from bisect_trt.inputs.trtexec import show_config, show_shapes
+import onnx
+
+from bisect_trt.engines.worker.builder_settings import pairs
+from bisect_trt.experiment import BuildConfig, EngineInfo, Profile
+from bisect_trt.graph.index import Graph
+from bisect_trt.graph.precision import can_widen
+from bisect_trt.inputs.commands import trtexec_flags
+from bisect_trt.inputs.trtexec import show_shapes
+from bisect_trt.inputs.trtexec_versions import has_flag
+
+_UNSPEAKABLE = re.compile(r"[,'*]")  # trtexec has no way to escape these in a layer's name.
 
 
-def build_flags(config: BuildConfig, profiles: Sequence[Profile]) -> tuple[str, ...]:
-    flags = show_config(config)
+def build_flags(
+    config: BuildConfig, profiles: Sequence[Profile], engine: EngineInfo, graph: Graph
+) -> tuple[str, ...]:
+    flags = trtexec_flags(config, engine, graph)
+    profiles = profiles if takes_profiles(engine) else profiles[:1]
     for number, profile in enumerate(profiles):
         flags += [f"--profile={number}"] * (len(profiles) > 1)
         for position, bound in enumerate(("min", "opt", "max")):
@@ -18,14 +31,39 @@ def build_flags(config: BuildConfig, profiles: Sequence[Profile]) -> tuple[str, 
     return tuple(flags)
 
 
-def layer_precision_flags(precision: str, nodes: Sequence[str]) -> tuple[str, ...]:
-    """For weakly typed TensorRT, which keeps layers in FP32 without any change to the model."""
-    if not nodes:
-        return ()
-    layers = ",".join(f"{name}:fp32" for name in nodes)
-    return (
-        f"--{precision}",
-        "--precisionConstraints=obey",
-        f"--layerPrecisions={layers}",
-        f"--layerOutputTypes={layers}",
-    )
+def takes_profiles(engine: EngineInfo) -> bool:
+    return not engine.release or has_flag(engine.release, "profile")
+
+
+def constrained(config: BuildConfig, graph: Graph, names: Collection[str]) -> BuildConfig:
+    """Holds these nodes in FP32 too, as a weakly typed builder can with no change to the model."""
+    held = [n.name for i, n in enumerate(graph.nodes) if n.name in names and can_widen(graph, i)]
+    if not held:
+        return config
+    settings = {
+        setting: ",".join(
+            map(":".join, (pairs(config.flat()[setting]) | dict.fromkeys(held, "fp32")).items())
+        )
+        for setting in ("layer_precisions", "layer_output_types")
+    }
+    pinned = tuple(dict.fromkeys((*config.pinned, *held)))
+    return config.but(precision_constraints="obey", pinned=pinned, **settings)
+
+
+def can_name(names: Collection[str]) -> bool:
+    return not any(map(_UNSPEAKABLE.search, names))
+
+
+def with_plain_names(graph: Graph, names: Collection[str]) -> tuple[Graph, list[str]]:
+    """Renames those of these nodes that trtexec could not name."""
+    if can_name(names):
+        return graph, list(names)
+    plain = {
+        name: name if can_name([name]) else f"{_UNSPEAKABLE.sub('_', name)}#{graph.index[name]}"
+        for name in names
+        if name in graph.index
+    }
+    model = onnx.ModelProto.FromString(graph.model.SerializeToString())
+    for node in model.graph.node:
+        node.name = plain.get(node.name, node.name)
+    return Graph(model, graph.weights_folder), list(plain.values())

@@ -12,14 +12,14 @@ from bisect_trt.errors import InconclusiveError
 from bisect_trt.experiment import EngineInfo, Status
 from bisect_trt.findings import Fix
 from bisect_trt.fix import advice
-from bisect_trt.fix.flags import build_flags, layer_precision_flags
+from bisect_trt.fix.flags import build_flags, takes_profiles
+from bisect_trt.fix.older import with_older_flags
 from bisect_trt.fix.remedy import Remedy
 from bisect_trt.fix.solve import Solver
 from bisect_trt.fix.split import Split, find_split
 from bisect_trt.fix.verifier import Grade, Result
 from bisect_trt.fix.write import staged
 from bisect_trt.graph.load import prepare, read_model
-from bisect_trt.graph.types import PRECISION_TYPES
 from bisect_trt.session.start import Session
 
 _UNFINISHED = Fix("unverified", "The search for a fix did not end, so no model was written.")
@@ -56,11 +56,11 @@ def repair(
 
     may_write = allow_unverified or not engine.cannot_run
     if result is not None:
-        fix = _described(fix, result, solver)
+        fix = with_older_flags(_described(fix, result, solver, engine), result, solver, engine)
         if may_write:
             fix = _written(fix, output, solver, result, session, record)
     elif split and (found := find_split(solver, session, record)) is not None:
-        fix = _described_split(fix, found)
+        fix = _described_split(fix, found, engine)
         if may_write:
             record.step("verify the files")
             grade, files = found.write(output)
@@ -151,13 +151,14 @@ def _not_run(fix: Fix, engine: EngineInfo) -> Fix:
     )
 
 
-def _described(fix: Fix, result: Result, solver: Solver) -> Fix:
-    draft, problem, graph = result.draft, solver.problem, solver.problem.graph
+def _described(fix: Fix, result: Result, solver: Solver, engine: EngineInfo) -> Fix:
+    draft, problem = result.draft, solver.problem
     wide = tuple(dict.fromkeys(n for r in draft.plan if r.kind == "float32" for n in r.names))
-    native = (k for k, t in PRECISION_TYPES.items() if t in map(graph.element_type, graph.producer))
-    only_float32 = all(remedy.kind == "float32" for remedy in draft.plan)
-    flags = build_flags(draft.config, draft.problem.profiles)
+    config = dataclasses.replace(draft.config, timing_cache="")  # It holds for one machine only.
+    flags = build_flags(config, draft.problem.profiles, engine, draft.graph)
     steps = ["Build it with the flags above." if flags else "Build it with no special flags."]
+    if draft.problem.profiles[1:] and not takes_profiles(engine):
+        steps.append("This version's trtexec takes one profile, so the flags give the first.")
     changes = solver.drafter.words(draft.plan)
     if problem.config.precision and not draft.config.precision:
         changes.append(
@@ -175,20 +176,16 @@ def _described(fix: Fix, result: Result, solver: Solver) -> Fix:
         costs=tuple(dict.fromkeys(remedy.cost for remedy in draft.plan if remedy.cost)),
         float32_nodes=wide,
         flags=flags,
-        older_flags=layer_precision_flags(
-            problem.config.precision or next(native, "fp16"), wide if only_float32 else ()
-        ),
     )
 
 
-def _described_split(fix: Fix, split: Split) -> Fix:
-    fix = _described(fix, split.result, split.solver)
+def _described_split(fix: Fix, split: Split, engine: EngineInfo) -> Fix:
+    fix = _described(fix, split.result, split.solver, engine)
     return dataclasses.replace(
         fix,
         summary="The model is split, and its parts together agree with the original's reference.",
         changes=(str(split), *fix.changes),
         costs=("Tensors cross to ONNX Runtime and back at every run.", *fix.costs),
-        older_flags=(),
         next_step=f"{fix.next_step} The Python file beside it chains the parts.",
     )
 

@@ -145,6 +145,7 @@ def _settings(problem: Problem, engine: EngineInfo) -> list[Remedy]:
     remedies = [
         Remedy("setting", how=f"at optimisation level {n}", setting=(("optimization_level", n),))
         for n in _OPTIMIZATION_LEVELS
+        if "optimization_level" not in engine.lacks
         if "level" in engine.kind.tunable and n != problem.config.flat()["optimization_level"]
     ]
     if problem.config.tf32 and "tf32" in engine.kind.tunable:

@@ -37,6 +37,8 @@ def staged(graph: Graph, surveys: Sequence[Mapping[str, Fact]], path: Path) -> I
     """
     model = onnx.ModelProto()
     model.CopyFrom(graph.model)
+    model.graph.ClearField("node")
+    model.graph.node.extend(graph.nodes)  # In running order, which ONNX asks for.
     for value in (*model.graph.output, *model.graph.value_info):
         _correct_shape(value, [facts[value.name].shape for facts in surveys if value.name in facts])
     tensors = list(filter(weights.is_external, weights.all_tensors(model.graph)))

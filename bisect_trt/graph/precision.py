@@ -9,7 +9,7 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper, numpy_helper
 
-from bisect_trt.experiment import Experiment
+from bisect_trt.experiment import BuildConfig, Experiment
 from bisect_trt.graph.extract import original_name
 from bisect_trt.graph.index import Graph, bodies, reads_of
 from bisect_trt.graph.types import LOW_FLOATS, PRECISION_TYPES, formal_at, numpy_type, schema_of
@@ -26,13 +26,37 @@ def node_types(graph: Graph, experiment: Experiment, lower: bool = True) -> dict
     wanted: dict[str, int] = {}
     if lower and experiment.config.precision:
         low = PRECISION_TYPES[experiment.config.precision]
-        for index in experiment.nodes - experiment.widened - _size_arithmetic(graph):
+        kept = experiment.widened | pinned_nodes(graph, experiment.config) | _size_arithmetic(graph)
+        for index in experiment.nodes - kept:
             if _can_retype(graph, index, {TensorProto.FLOAT}):
                 wanted[graph.nodes[index].name] = low
     for index in experiment.nodes & experiment.widened:
         if _can_retype(graph, index, LOW_FLOATS):
             wanted[graph.nodes[index].name] = TensorProto.FLOAT
     return wanted
+
+
+def pinned_nodes(graph: Graph, config: BuildConfig) -> frozenset[int]:
+    """Those that the user's layer precisions hold in FP32."""
+    return frozenset(graph.index[name] for name in config.pinned if name in graph.index)
+
+
+def can_widen(graph: Graph, index: int) -> bool:
+    return _can_retype(graph, index, _FLOATS) and all(
+        graph.element_type(name) in _FLOATS for name in graph.writes[index]
+    )
+
+
+def formats_to_assume(graph: Graph, experiment: Experiment, narrow: bool) -> tuple[str, list[int]]:
+    """For the reference: the precision, and the nodes that are spared it.
+
+    Where the builder has a choice, ranges are those of FP16 and rounding is that of BF16. A node
+    that the user pinned has FP32's range, but a builder may still round what goes in and out.
+    """
+    config = experiment.config
+    if narrow:
+        return config.precision, sorted(experiment.widened | pinned_nodes(graph, config))
+    return config.coarsest, sorted(experiment.widened)
 
 
 def clamp(array: np.ndarray, element_type: int) -> np.ndarray:

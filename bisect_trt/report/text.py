@@ -134,6 +134,8 @@ def fix_rows(
     older = shlex.join(fix.older_flags)
     if len(older) > most_characters:
         older = "see `fix.older_flags` in the JSON"
+    where = "on weakly typed TensorRT, build the original (not checked)"
+    where = "build the original (built and checked)" if fix.older_flags_verified else where
     rows = {
         "Model": [fix.path],
         "Beside": [*fix.parts],
@@ -146,7 +148,7 @@ def fix_rows(
         "Unknown": [*fix.unchecked],
         "Tried": tried,
         "Flags": [shlex.join(fix.flags)],
-        "Or": [f"on weakly typed TensorRT, build the original with: {older}"] if older else [],
+        "Or": [f"{where} with: {older}"] if older else [],
         "Next": [fix.next_step],
     }
     return [(label, lines) for label, lines in rows.items() if any(lines)]

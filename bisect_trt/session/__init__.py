@@ -14,6 +14,7 @@ from bisect_trt.errors import BisectError, InconclusiveError
 from bisect_trt.findings import Findings
 from bisect_trt.options import Request
 from bisect_trt.scratch import scratch_folder
+from bisect_trt.session.build_flags import as_this_version_reads
 from bisect_trt.session.load import NOTHING_GIVEN, Given, for_engine, read_problem
 from bisect_trt.session.start import Session, start_sessions
 from bisect_trt.session.versions import diagnose_under_each
@@ -40,6 +41,7 @@ def investigate(
             read_problem(request, scratch, notes, given)
             raise
         session, problem = sessions[0], read_problem(request, scratch, notes, given)
+        problem = as_this_version_reads(problem, request, session.engine, record.warn)
         problem = for_engine(problem, session.engine, notes, record)
         named = {"path": str(request.model), "sha256": file_digest(request.model)}
         record.set(model={**named, "nodes": str(len(problem.graph.nodes))})

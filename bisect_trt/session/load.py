@@ -6,6 +6,8 @@ import dataclasses
 from collections.abc import Sequence
 from pathlib import Path
 
+import onnx
+
 from bisect_trt.diagnose.explain.describe import listing
 from bisect_trt.diagnose.problem import Judge, Problem
 from bisect_trt.diagnose.record import Record
@@ -16,6 +18,7 @@ from bisect_trt.engines.worker.provider_options import as_flags
 from bisect_trt.errors import InputError
 from bisect_trt.experiment import BuildConfig, EngineInfo, Profile, Shape
 from bisect_trt.graph.index import Graph
+from bisect_trt.graph.interface_types import changed_types, retype_interface
 from bisect_trt.graph.load import prepare, read_model
 from bisect_trt.inputs.bind import Interface, Sample, bind, load_expected, load_samples
 from bisect_trt.inputs.conform import show_shape
@@ -54,22 +57,25 @@ def read_problem(
     if request.candidate and ENGINES[request.candidate].is_provider:
         request = dataclasses.replace(request, **as_flags(request.provider_option))
     config = _config(request)
-    graph, profiles = _load(request.model, request, scratch, notes)
+    graph, profiles, types, formats = _load(request.model, request, scratch, notes)
+    config = dataclasses.replace(config, interface_types=tuple(types.items()))
     if command.needs_quantizers and not graph.quantizers:
-        raise refuse("int8")
+        raise refuse(command.needs_quantizers)
     good = None
     if request.good is not None:
         good = _load(request.good, request, scratch, [])[0]
-        types = [[v.type.tensor_type.elem_type for v in g.inputs.values()] for g in (graph, good)]
-        if types[0] != types[1]:
+        taken = [[v.type.tensor_type.elem_type for v in g.inputs.values()] for g in (graph, good)]
+        if taken[0] != taken[1]:
             other = "The --good model does not take the same inputs as the model."
             raise InputError(other, "Give another export of the same network.")
 
     interface = interface_of(graph)
     check_profiles(interface, profiles)
+    if (used := request.use_profile or 0) >= max(len(profiles), 1):
+        raise InputError(f"There is no profile {used} to use.", "Profiles are numbered from 0.")
     names = [slot.name for slot in interface.inputs]
     shapes = parse_shapes(",".join(request.shapes), names)[0] if request.shapes else {}
-    samples = _samples(request, given, interface, profiles, shapes, notes)
+    samples = _samples(request, given, interface, profiles[used:], shapes, notes)
     covering = () if profiles else covering_profile(samples)
     judge = given.judge
     if judge is None and (request.atol is not None or request.rtol is not None):
@@ -83,7 +89,8 @@ def read_problem(
         good,
         judge,
         engine_file,
-        tuple(command.unhonoured),
+        (*command.unhonoured, *formats),
+        used_profile=used,
         covering=bool(covering),
         shapes=shapes,
     )
@@ -110,7 +117,8 @@ def for_engine(problem: Problem, engine: EngineInfo, notes: list[str], record: R
     if config.precision:
         by_flag = engine.lowers_by_flag(config)
         how = "set the builder flag" if by_flag else "converted the model, all but its interface"
-        notes.append(f"--{config.precision} {how}. The reference runs the FP32 original.")
+        flags = f"--{config.precision}{' and --bf16' * config.also_bf16}"
+        notes.append(f"{flags} {how}. The reference runs the FP32 original.")
     return dataclasses.replace(problem, unhonoured=unhonoured)
 
 
@@ -123,8 +131,7 @@ def _with_trtexec(request: Request, command: TrtexecCommand) -> Request:
 
 
 def _config(request: Request) -> BuildConfig:
-    if request.fp16 and request.bf16:
-        raise InputError("--fp16 and --bf16 cannot be checked together.", "Run once with each.")
+    plugins = (*request.plugins, *request.dynamic_plugins)
     options = [text.partition("=") for text in request.provider_option]
     if not all(key and equals for key, equals, _ in options):
         raise InputError("A --provider-option has no value.", "Write it as KEY=VALUE.")
@@ -134,7 +141,9 @@ def _config(request: Request) -> BuildConfig:
         strongly_typed=request.strongly_typed,
         settings=request.settings(),
         timing_cache=_existing(request.timing_cache, "timing cache"),
-        plugins=tuple(_existing(path, "plugin library") for path in request.plugins),
+        plugins=tuple(_existing(path, "plugin library") for path in plugins),
+        dynamic_plugins=len(request.dynamic_plugins),
+        also_bf16=request.fp16 and request.bf16,
         provider_options=tuple((key, value) for key, _, value in options),
     )
 
@@ -147,7 +156,8 @@ def _existing(path: str | None, what: str) -> str:
 
 def _load(
     path: Path, request: Request, scratch: Path, notes: list[str]
-) -> tuple[Graph, tuple[Profile, ...]]:
+) -> tuple[Graph, tuple[Profile, ...], dict[str, str], list[str]]:
+    """Also gives the inputs and outputs that get another type, and the formats that we lack."""
     model = read_model(path)
     weights = {tensor.name for tensor in model.graph.initializer}
     names = [value.name for value in model.graph.input if value.name not in weights]
@@ -155,7 +165,24 @@ def _load(
     declared = [value.SerializeToString() for value in model.graph.input]
     profiles = apply_profiles(model, read_profiles(flags, names), notes)
     freed = declared != [value.SerializeToString() for value in model.graph.input]
-    return prepare(model, path, scratch, request.fp16 or request.bf16, edited=freed), profiles
+    types, lacking = _interface_types(model, request)
+    retype_interface(model, types)
+    notes += [f"The engine has '{name}' as {kind}, as was asked." for name, kind in types.items()]
+    graph = prepare(model, path, scratch, request.fp16 or request.bf16, edited=freed)
+    return graph, profiles, types, lacking
+
+
+def _interface_types(model: onnx.ModelProto, request: Request) -> tuple[dict[str, str], list[str]]:
+    types, lacking = {}, []
+    for end, formats in (("input", request.input_formats), ("output", request.output_formats)):
+        try:
+            changed = changed_types(model, formats, end == "input") if formats else {}
+        except ValueError:
+            problem = f"The number of {end} formats in {formats} is not that of the model's {end}s."
+            raise InputError(problem, "Give one for all, or one for each.") from None
+        types.update(changed or {})
+        lacking += [f"--{end}IOFormats={formats}"] * (changed is None)
+    return types, lacking
 
 
 def _samples(

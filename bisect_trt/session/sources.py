@@ -21,7 +21,7 @@ def files_read(request: Request, folder: Path) -> list[Path]:
     request = dataclasses.replace(
         request, **{**parse_trtexec(request.trtexec).options, **request.changes()}
     )
-    named = [*request.plugins, request.engine, request.timing_cache]
+    named = [*request.plugins, *request.dynamic_plugins, request.engine, request.timing_cache]
     named += [
         path for option in request.provider_option for path in option.partition("=")[2].split(";")
     ]

@@ -29,6 +29,7 @@ from bisect_trt.engines.table import ENGINES
 from bisect_trt.experiment import EngineInfo
 from bisect_trt.graph.index import Graph
 from bisect_trt.graph.weights import WeightFile
+from bisect_trt.inputs.trtexec import parse_trtexec
 from bisect_trt.numerics.evaluation import Reference
 from bisect_trt.options import Request, parse_size
 from bisect_trt.trial.context import Context, Listener, SearchOptions
@@ -86,6 +87,7 @@ def start_sessions(
 ) -> list[Session]:
     """One for each interpreter. They load in the background, and `stack` ends them."""
     log_file, budget = log or scratch / "engine.log", record.budget
+    device = {**parse_trtexec(request.trtexec).options, **request.changes()}.get("device", 0)
     reference = RemoteReference(request.reference, scratch, log_file, budget)
     stack.callback(reference.close)
 
@@ -95,7 +97,7 @@ def start_sessions(
         name = choose_candidate(request.candidate, python)
         main, *spares = (
             stack.enter_context(
-                contextlib.closing(WorkerEngine(name, python, scratch, log_file, budget))
+                contextlib.closing(WorkerEngine(name, python, scratch, log_file, budget, device))
             )
             for _ in range(_workers(request, name))
         )

@@ -200,7 +200,7 @@ class Expected:
         """Of mantissa, that the candidate keeps of this tensor."""
         element = self._context.graph.element_type(tensor)
         own = numpy_type(element).name if element in LOW_FLOATS else ""
-        lowered = {"fp16": "float16", "bf16": "bfloat16"}.get(self._experiment.config.precision, "")
+        lowered = {"fp16": "float16", "bf16": "bfloat16"}.get(self._experiment.config.coarsest, "")
         bits = [MANTISSA_BITS[name] for name in (own, lowered) if name]
         return min(self._context.engine.float32_bits, *bits, 23)
 

@@ -34,7 +34,9 @@ def triggers_of(trial: Trial, victim: str, remaining: Symptom, likely: Sequence[
         others_only = seen.each(remaining).get(victim) is Match.SAME
         return None if seen.outcome.failed else victim in seen.symptom.wrong and not others_only
 
-    return triggering_outputs(trial, victim, shows, likely)
+    found = triggering_outputs(trial, victim, shows, likely)
+    # Beside larger faults it may not show with every output either, and then nothing is learnt.
+    return found if not (found and remaining) or shows(trial.outputs) else []
 
 
 def triggering_outputs(

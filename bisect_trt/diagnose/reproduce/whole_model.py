@@ -164,7 +164,7 @@ class WholeModel:
         if not self.problem.profiles:
             return 0
         holding = (i for i, profile in enumerate(self.problem.profiles) if holds(profile, feeds))
-        return next(holding, None)
+        return min(holding, key=lambda i: i != self.problem.used_profile, default=None)
 
     @functools.cached_property
     def _spans(self) -> Spans:

@@ -15,6 +15,7 @@ from bisect_trt.engines.worker import wire
 from bisect_trt.errors import InconclusiveError, InstallError, first_line
 from bisect_trt.experiment import Experiment
 from bisect_trt.graph.index import Graph
+from bisect_trt.graph.precision import formats_to_assume
 from bisect_trt.numerics.envelope import Envelope
 from bisect_trt.numerics.evaluation import Evaluation, Fact, Gap, Question, Reference
 
@@ -50,6 +51,7 @@ class RemoteReference:
         Path(model).write_bytes(graph.model.SerializeToString())
 
         def evaluate(experiment: Experiment, question: Question) -> Evaluation:
+            precision, widened = formats_to_assume(graph, experiment, question.narrow)
             reply = self._call(
                 "evaluate",
                 model=model,
@@ -60,8 +62,8 @@ class RemoteReference:
                 given=wire.write(
                     self._worker.new_file(), {**experiment.feeds, **experiment.constants}
                 ),
-                precision=experiment.config.precision,
-                widened=sorted(experiment.widened),
+                precision=precision,
+                widened=widened,
                 question=dataclasses.asdict(question),
                 out=self._worker.new_file(),
             )

@@ -3,9 +3,18 @@
 from __future__ import annotations
 
 import ctypes
+import os
 import sys
 
 _CAPABILITY_MAJOR, _CAPABILITY_MINOR = 75, 76
+
+
+def use_gpu(number: int) -> None:
+    """Makes this one of the visible GPUs the only one. It must come before any use of CUDA."""
+    if number:
+        visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+        chosen = [str(number)] if visible is None else visible.split(",")[number : number + 1]
+        os.environ["CUDA_VISIBLE_DEVICES"] = "".join(chosen)
 
 
 def describe_gpu() -> dict[str, str]:

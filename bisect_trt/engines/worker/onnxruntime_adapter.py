@@ -92,7 +92,7 @@ class Adapter:
         if self.provider not in self.session.get_providers():
             raise RuntimeError(f"ONNX Runtime could not load {self.provider}")
         self._keep_timing_cache()
-        return {}
+        return self.timing[0].reply if self.timing else {}
 
     def run(self, request: dict[str, Any]) -> dict[str, Any]:
         self.channel.enter("run")

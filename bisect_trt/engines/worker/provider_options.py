@@ -49,6 +49,8 @@ def provider_options(
         options["trt_builder_optimization_level"] = str(config["optimization_level"])
     if precision_flag:
         options[f"trt_{precision_flag}_enable"] = "True"
+    if precision_flag and config["also_bf16"]:
+        options["trt_bf16_enable"] = "True"
     if config["sparse_weights"]:
         options["trt_sparsity_enable"] = "True"
     if config["plugins"]:

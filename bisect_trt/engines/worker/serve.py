@@ -14,6 +14,8 @@ import sys
 import traceback
 from typing import IO, Any
 
+from .gpu import use_gpu
+
 _PR_SET_PDEATHSIG = 1
 
 
@@ -56,6 +58,7 @@ def serve(adapter_module: str, descriptor: int) -> None:
         request = json.loads(line)
         try:
             if adapter is None:
+                use_gpu(int(request.get("device", 0)))
                 adapter = importlib.import_module(adapter_module).Adapter(channel, request)
             channel.send({"result": getattr(adapter, request["call"])(request)})
         except Exception as error:

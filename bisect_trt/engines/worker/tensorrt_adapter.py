@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from . import wire
+from . import builder_settings, wire
 from .gpu import describe_gpu
 from .kernel_cache import KernelCache
 from .serve import Channel, EngineError
@@ -53,6 +53,7 @@ class Adapter:
         self.runner: Any = None
         self.runner_key: tuple | None = None
         self.unfused = False
+        self.registered: set[str] = set()
 
     def describe(self, request: dict[str, Any]) -> dict[str, Any]:
         trt, network = self.trt, self.trt.INetworkDefinition
@@ -61,6 +62,8 @@ class Adapter:
             or hasattr(trt.NetworkDefinitionCreationFlag, "STRONGLY_TYPED"),
             "bf16": hasattr(trt.DataType, "BF16"),
             "optimization_level": hasattr(trt.IBuilderConfig, "builder_optimization_level"),
+            "max_aux_streams": hasattr(trt.IBuilderConfig, "max_aux_streams"),
+            "tactic_shared_memory": hasattr(trt.MemoryPoolType, "TACTIC_SHARED_MEMORY"),
         }
         return {
             "version": self.trt.__version__,
@@ -79,7 +82,7 @@ class Adapter:
         self.errors.clear()
         self.unfused = request["unfused"]
         self.channel.enter("launch")
-        self.polygraphy.load_plugins(request["config"]["plugins"])
+        self._load_plugins(request["config"]["plugins"], request["config"]["dynamic_plugins"])
         if request["engine_file"]:
             self.channel.enter("start")
             with open(request["engine_file"], "rb") as file:
@@ -91,6 +94,8 @@ class Adapter:
             return {}
         self.channel.enter("build")
         config = self._attempt(self._config(request, network), builder, network)
+        builder_settings.apply(self.trt, network, config, request["config"])
+        self._hold_in_float32(network, set(request["float32_nodes"]))
         files = TimingCache(request, self.trt.__version__)
         cache = None if self.rtx else self._attach_timing_cache(config, files)
         plan = self._attempt(
@@ -103,7 +108,7 @@ class Adapter:
         if request["save_plan"]:
             _save(plan, request["save_plan"])
         self.channel.enter("start")
-        return self._load(plan)
+        return {**self._load(plan), **files.reply}
 
     def run(self, request: dict[str, Any]) -> dict[str, Any]:
         from polygraphy.common import FormattedArray
@@ -143,6 +148,15 @@ class Adapter:
         """The last run's buffers are still bound, so nothing is copied."""
         context, stream = self.runner.context, self.runner.stream
         return seconds_a_run(lambda: context.execute_async_v3(stream.ptr), stream.synchronize)
+
+    def _load_plugins(self, paths: list[str], dynamic: int) -> None:
+        self.polygraphy.load_plugins(paths)
+        for path in paths[len(paths) - dynamic :]:
+            if path not in self.registered and not self.trt.get_plugin_registry().load_library(
+                path
+            ):
+                raise RuntimeError(f"The plugin registry refuses {path}: {' '.join(self.errors)}")
+            self.registered.add(path)
 
     def _install_logger(self) -> Any:
         trt, errors = self.trt, self.errors
@@ -223,9 +237,8 @@ class Adapter:
         if self.weak_typing and not config["strongly_typed"]:
             options.update(dict.fromkeys(_quantised_types(network), True))
         if request["precision_flag"]:
-            options[request["precision_flag"]] = True
+            options.update({"bf16": config["also_bf16"], request["precision_flag"]: True})
         if request["float32_nodes"]:
-            self._hold_in_float32(network, set(request["float32_nodes"]))
             options["precision_constraints"] = "obey"
         return self.polygraphy.CreateConfig(**options)
 
@@ -248,7 +261,7 @@ class Adapter:
         return cache
 
     def _hold_in_float32(self, network: Any, names: set[str]) -> None:
-        for layer in network:
+        for layer in network if names else ():
             if names & {layer.name, *_onnx_nodes(getattr(layer, "metadata", ""))}:
                 outputs = [layer.get_output(index) for index in range(layer.num_outputs)]
                 if all(output.dtype.name in ("FLOAT", "HALF", "BF16") for output in outputs):
@@ -264,15 +277,8 @@ class Adapter:
             described = json.loads(text, strict=False).get("Layers", [])
         except ValueError:
             described = []
-        layers = [
-            {
-                "name": layer.get("Name", ""),
-                "nodes": _onnx_nodes(layer.get("Metadata", "")),
-                "outputs": [output.get("Name", "") for output in layer.get("Outputs", [])],
-            }
-            for layer in described
-            if isinstance(layer, dict)
-        ]
+        # An engine that was not built at detailed verbosity has only the names.
+        layers = [_layer(each if isinstance(each, dict) else {"Name": each}) for each in described]
         names = map(self.engine.get_tensor_name, range(self.engine.num_io_tensors))
         types = {name: _dtype_name(self.engine.get_tensor_dtype(name)) for name in names}
         return {"layers": layers, "types": types}
@@ -367,6 +373,21 @@ def _quantised_types(network: Any) -> set[str]:
         else "int8"
         for layer in network
         if layer.type.name in ("QUANTIZE", "DEQUANTIZE")
+    }
+
+
+def _layer(described: dict[str, Any]) -> dict[str, Any]:
+    outputs = described.get("Outputs", [])
+    name, value = described.get("TacticName", ""), described.get("TacticValue", "")
+    formats = (
+        each.get(key) for each in outputs for key in ("Format/Datatype", "Datatype", "Format")
+    )
+    return {
+        "name": described.get("Name", ""),
+        "nodes": _onnx_nodes(described.get("Metadata", "")),
+        "outputs": [output.get("Name", "") for output in outputs],
+        "tactic": f"{name} ({value})" if name and value else name or value,
+        "formats": ", ".join(filter(None, formats)),
     }
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import base64
 import contextlib
 import hashlib
 import os
@@ -20,6 +21,8 @@ class TimingCache:
         name = hashlib.sha256(f"{version} {self.users!a}".encode()).hexdigest()
         ours = (os.path.join(request["scratch"], f"{name}.timing"), request["timing_cache"])
         self._ours = [] if request["fresh"] else [path for path in ours if path]
+        self._wanted = request["keeps_cache"]
+        self.reply: dict[str, str] = {}  # The cache as the build left it, if that was asked for.
 
     def earlier(self) -> bytes:
         """What earlier builds picked, or nothing."""
@@ -32,6 +35,8 @@ class TimingCache:
         return _read(self.users) if self.users else b""
 
     def keep(self, content: bytes) -> None:
+        if self._wanted:
+            self.reply = {"timing_cache": base64.b64encode(content).decode()}
         for path in self._ours:
             draft = f"{os.path.splitext(path)[0]}.{os.getpid()}.part"
             with contextlib.suppress(OSError):  # Like any entry of the journal, it may be lost.

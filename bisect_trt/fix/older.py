@@ -1,0 +1,35 @@
+"""The flags that hold the same nodes of the original in FP32, on weakly typed TensorRT."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from bisect_trt.experiment import BuildConfig, EngineInfo
+from bisect_trt.findings import Attempt, Fix
+from bisect_trt.fix.draft import Draft
+from bisect_trt.fix.flags import build_flags, can_name, constrained
+from bisect_trt.fix.solve import Solver
+from bisect_trt.fix.verifier import Result
+from bisect_trt.graph.types import PRECISION_TYPES
+from bisect_trt.inputs.commands import format_flags, trtexec_flags
+
+_ANY_WEAKLY_TYPED = EngineInfo("", precision_flags=True)
+
+
+def with_older_flags(fix: Fix, result: Result, solver: Solver, engine: EngineInfo) -> Fix:
+    """Where the engine at hand takes them, they are built and verified, or else left out."""
+    problem, graph, wide = solver.problem, solver.problem.graph, fix.float32_nodes
+    if not wide or any(r.kind != "float32" for r in result.draft.plan) or not can_name(wide):
+        return fix
+    native = (k for k, t in PRECISION_TYPES.items() if t in map(graph.element_type, graph.producer))
+    precision = problem.config.precision or next(native, "fp16")
+    config = constrained(problem.config.but(precision=precision, strongly_typed=False), graph, wide)
+    if not (engine.precision_flags and engine.kind.takes_settings):
+        alone = constrained(BuildConfig(precision), graph, (*problem.config.pinned, *wide))
+        return replace(fix, older_flags=tuple(trtexec_flags(alone, _ANY_WEAKLY_TYPED, graph)))
+    grade = solver.verifier.full(Draft((), problem, graph, config))
+    if not grade.passed:
+        tried = Attempt("hold the same layers of the original by constraints", grade.objection)
+        return replace(fix, attempts=(*fix.attempts, tried))
+    flags = (*build_flags(config, problem.profiles, engine, graph), *format_flags(config, graph))
+    return replace(fix, older_flags=flags, older_flags_verified=True)
