@@ -213,6 +213,11 @@ class EngineInfo:
         return f"{self.kind.title or self.name} {self.version}".strip()
 
     @property
+    def capability(self) -> int:
+        """Its GPU's compute capability, as 86 for 8.6."""
+        return int(found[1]) if (found := re.search(r"\(sm_(\d+)\)", self.gpu)) else 0
+
+    @property
     def release(self) -> tuple[int, ...]:
         """Of the classic TensorRT that reads trtexec's flags as this engine does, if any."""
         own = tuple(map(int, re.findall(r"\d+", self.version)[:2]))

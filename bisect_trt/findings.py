@@ -21,7 +21,15 @@ from bisect_trt.limits import MAX_JSON_BYTES
 FORMAT_VERSION = 1
 Verdict = Literal["agree", "diverge", "fails", "inconclusive"]
 Kind = Literal[
-    "model", "export", "nondeterministic", "unsupported", "precision", "shape", "operator", "fusion"
+    "model",
+    "export",
+    "tactic",
+    "nondeterministic",
+    "unsupported",
+    "precision",
+    "shape",
+    "operator",
+    "fusion",
 ]
 _EXIT_STATUS = {"agree": 0, "diverge": 1, "fails": 1, "inconclusive": 3}
 
@@ -87,6 +95,16 @@ class Rate:
     trials: int
     low: float  # The 95% interval of the true rate.
     high: float
+
+
+@dataclass(frozen=True)
+class Tactic:
+    """What a wrong build picked for one layer, and what right builds picked."""
+
+    layer: str
+    nodes: tuple[str, ...]
+    wrong: str
+    right: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -180,6 +198,7 @@ class Finding:
     versions: tuple[VersionResult, ...] = ()
     picture: Picture | None = None
     cured_by: tuple[FileChange, ...] = ()
+    tactics: tuple[Tactic, ...] = ()
 
     def __repr__(self) -> str:
         proven = "proven" if self.proven else "not proven"
@@ -233,6 +252,7 @@ class Fix:
     unchecked: tuple[str, ...] = ()  # Of a model that was written with no GPU.
     parts: tuple[str, ...] = ()  # The files of a split, beside TensorRT's part at `path`.
     older_flags_verified: bool = False  # The original was built with them, and passed every check.
+    timing_cache: str = ""  # The file beside the model, without which it may build wrongly.
 
 
 @dataclass(frozen=True)

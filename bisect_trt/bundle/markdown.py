@@ -9,6 +9,8 @@ from bisect_trt.findings import Finding
 from bisect_trt.report.text import number, origin, printable, type_of, versions
 from bisect_trt.trial import Observation, Trial
 
+_CACHE = " `bad.timing` is a timing cache that makes the builder pick the wrong tactic on this GPU."
+
 
 def report(
     finding: Finding,
@@ -40,6 +42,9 @@ def report(
         ]
     facts = [f"{key}: {value}" for key, value in environment.items()]
     facts += versions(finding)
+    wrong_tactics = {tactic.wrong for tactic in finding.tactics}
+    layers = (layer for layer in seen.outcome.layers if layer.tactic in wrong_tactics)
+    observed += [f"with the tactic {name}" for name in dict.fromkeys(x.tactic for x in layers)]
     facts += [f"{name}, as the engine has it: {kind}" for name, kind in seen.outcome.types.items()]
     checked = "It did so" if verified else "**It did not fail**"
     kinds = ", ".join(change.kind for change in finding.cured_by)
@@ -54,7 +59,7 @@ def report(
         _block(facts),
         "## Relevant Files",
         "`model.onnx`; its inputs as `inputs.npz`, `inputs.json` and `input_N.bin`; the right "
-        "outputs as `expected.npz` and `expected.json`.",
+        "outputs as `expected.npz` and `expected.json`." + _CACHE * trial.experiment.keeps_cache,
         "## Steps To Reproduce",
         _block(["python reproduce.py"]),
         f"The script exits with 1 while the bug exists. "

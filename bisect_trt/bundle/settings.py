@@ -21,13 +21,10 @@ from bisect_trt.numerics.rounding import convert, is_float
 from bisect_trt.numerics.symptom import WrongTensor
 from bisect_trt.trial import Observation, Trial
 
-CACHE_FILE = "bad.timing"
 _BOUNDS = ("min", "opt", "max")
 
 
-def script_settings(
-    trial: Trial, seen: Observation, timeout: float, with_cache: bool = False
-) -> dict[str, Any]:
+def script_settings(trial: Trial, seen: Observation, timeout: float) -> dict[str, Any]:
     experiment, engine = trial.experiment, trial.engine
     config, flat = experiment.config, experiment.config.flat()
     builder: dict[str, Any] = {"tf32": config.tf32}
@@ -46,7 +43,8 @@ def script_settings(
         "plugins": list(config.plugins),
         "dynamic_plugins": config.dynamic_plugins,
         "by_name": {name: flat[name] for name in SETTINGS if flat[name] is not None},
-        "timing_cache": CACHE_FILE * with_cache,
+        "timing_cache": "bad.timing" * experiment.keeps_cache,
+        "capability": engine.capability,
         "provider": provider[1] if provider else "",
         "provider_options": _provider_options(trial, provider[1]) if provider else {},
         "profiles": _profiles(trial),

@@ -27,6 +27,7 @@ from bisect_trt.session.start import Session
 from bisect_trt.trial import Observation, Trial
 
 _STARTUP_SECONDS = 30.0
+_OF_THE_CACHE = "The timing cache, with entries and kernels for the layers of your whole model."
 
 
 def check_bundle_folder(folder: Path | None, anonymous: bool) -> None:
@@ -98,6 +99,7 @@ def _write_one(
         remains: list[str] = []
         if anonymous:
             reproducer, remains = anonymize(reproducer, gate)
+            remains += [_OF_THE_CACHE] * source.experiment.keeps_cache
         trial = gate.trial(reproducer)
         seen = trial.observe()
         expected = trial.expected.values(trial.outputs)
@@ -141,15 +143,15 @@ def _write_and_run_script(
     trial: Trial, seen: Observation, folder: Path, anonymous: bool, session: Session
 ) -> tuple[bool, dict[str, str]]:
     timeout = session.engines.budget.build_timeout + _STARTUP_SECONDS
-    with_cache = bool(trial.experiment.keeps_cache and seen.outcome.timing_cache)
-    described = settings.script_settings(trial, seen, timeout, with_cache)
+    described = settings.script_settings(trial, seen, timeout)
     script = resources.files("bisect_trt.engines").joinpath("standalone_script.py")
     (folder / "reproduce.py").write_bytes(script.read_bytes())
     if described["by_name"]:
         applier = resources.files("bisect_trt.engines.worker").joinpath("builder_settings.py")
         (folder / applier.name).write_bytes(applier.read_bytes())
-    if with_cache:
-        shutil.copyfile(seen.outcome.timing_cache, folder / settings.CACHE_FILE)
+    if described["timing_cache"]:
+        cache = seen.outcome.timing_cache or trial.experiment.config.timing_cache
+        shutil.copyfile(cache, folder / described["timing_cache"])
     (folder / "settings.json").write_text(json.dumps(described), encoding="utf-8")
     device = [str(session.engine.device)] * bool(session.engine.device)
     result = subprocess.run(

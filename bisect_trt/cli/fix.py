@@ -84,7 +84,7 @@ def _repair(
     record.set(fix=dataclasses.replace(fix, status="unverified", summary=summary, path=""))
     if len(list(folder.iterdir())) > 1:
         raise InconclusiveError(
-            f"The weights need a file of their own, which {output} cannot take.",
+            f"The fix has a second file, for weights or tactics, which {output} cannot take.",
             "Give -o the name of a new file.",
         )
     write_whole(output, Path(fix.path).read_bytes())

@@ -6,7 +6,7 @@ import functools
 from collections.abc import Iterator
 from dataclasses import replace
 
-from bisect_trt.diagnose.classify import agreement, export
+from bisect_trt.diagnose.classify import agreement, export, tactic
 from bisect_trt.diagnose.classify.saved_file import compare_with_copy, file_fault
 from bisect_trt.diagnose.divergence import find_wrong_values
 from bisect_trt.diagnose.explain import verdicts
@@ -58,7 +58,10 @@ def _search(bad: Reproduction, record: Record) -> Iterator[Fault]:
         yield agreement.BeyondTolerance(bad.trial, "precision", seen=bad.observation.comparisons)
         return
 
-    # Still 1: what the symptom depends on. Shapes, data, and how the file is saved.
+    # Still 1: what the symptom depends on. Tactics, shapes, data, and how the file is saved.
+    if builds := tactic.follows_the_cache(bad):
+        yield from tactic.name_tactic(builds)
+        return
     bad, passing = shapes.smallest_failing_shape(bad)
     tried_random, on_random = on_random_data(bad)
     record.depends_on(by_shape := shapes.dependence_on_shape(bad, passing))

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from bisect_trt.diagnose.locate.builds import Pick
 from bisect_trt.diagnose.locate.good_model import GoodModel
 from bisect_trt.experiment import EngineInfo, Shape
 from bisect_trt.findings import FileChange, Kind, Picture, Rate, Verdict, VersionResult
@@ -58,6 +59,7 @@ class Fault:
     rate: Rate | None = None
     shapes: ShapeDependence | None = None
     cause: Cause | None = None
+    tactics: tuple[Pick, ...] = ()
     triggers: tuple[str, ...] = ()
     hiders: tuple[str, ...] = ()
     inner: Fault | None = None  # The same fault, found in the body of its If, Loop or Scan.

@@ -51,7 +51,7 @@ class WorkerEngine:
         self._last_build: Build | None = None
         self._builds = 0  # By the process that is running now.
         adapter = f"bisect_trt.engines.worker.{ENGINES[name].adapter}"
-        self._worker = Worker(python, adapter, scratch, log, engine=name, device=str(device))
+        self._worker = Worker(python, adapter, scratch, log, engine=name, gpu=str(device))
         self._worker.send("describe")  # Starts up while the model loads.
 
     @property

@@ -141,7 +141,7 @@ def _decode(archive: zipfile.ZipFile) -> Outcome:
         return data.view(dtype_named(entry["dtype"])).reshape(entry["shape"])
 
     header = json.loads(archive.read("outcome.json"))
-    layers = itertools.zip_longest(header["layers"], header.get("tactics", ()), fillvalue=())
+    layers = zip(header["layers"], header.get("tactics") or itertools.repeat(()), strict=False)
     return Outcome(
         Status(header["status"]),
         {name: tensor(entry) for name, entry in header["tensors"].items()},

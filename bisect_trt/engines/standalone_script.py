@@ -6,6 +6,7 @@ Needs NumPy, and either TensorRT 8.5 or later or ONNX Runtime: see settings.json
 
 from __future__ import annotations
 
+import atexit
 import contextlib
 import ctypes
 import faulthandler
@@ -15,8 +16,10 @@ import json
 import os
 import re
 import runpy
+import shutil
 import subprocess
 import sys
+import tempfile
 import threading
 import unicodedata
 from pathlib import Path
@@ -209,6 +212,12 @@ def onnxruntime(settings: dict[str, Any]) -> Infer:
     given = dict(settings["provider_options"])
     providers: Any = ["CPUExecutionProvider"]
     if provider == "TensorrtExecutionProvider":
+        if settings["timing_cache"]:  # The provider takes a folder, and a file named for the GPU.
+            folder = tempfile.mkdtemp()
+            atexit.register(shutil.rmtree, folder, True)
+            name = f"{provider}_cache_sm{settings['capability']}.timing"
+            shutil.copyfile(HERE / settings["timing_cache"], os.path.join(folder, name))
+            given.update(trt_timing_cache_enable="True", trt_timing_cache_path=folder)
         if settings["plugins"]:
             given.setdefault("trt_extra_plugin_lib_paths", ";".join(settings["plugins"]))
         providers = [(provider, given), "CUDAExecutionProvider"]

@@ -39,7 +39,7 @@ def advise(model: WholeModel, session: Session, record: Record) -> None:
         finding = record.finding(fault)
         if finding.kind == "model" and (said := _index_out_of_range(fault)):
             record.keep(replace(fault, advice=said))
-        if not finding.nodes or finding.kind in ("model", "export", "precision"):
+        if not finding.nodes or finding.kind in ("model", "export", "precision", "tactic"):
             continue
         if fault.right_on:
             continue  # Another version is the better way out.

@@ -5,20 +5,21 @@ from __future__ import annotations
 import dataclasses
 from pathlib import Path
 
+from bisect_trt.destinations import write_whole
 from bisect_trt.diagnose.explain.describe import measurements
 from bisect_trt.diagnose.record import Record
 from bisect_trt.diagnose.reproduce.whole_model import WholeModel
 from bisect_trt.errors import InconclusiveError
 from bisect_trt.experiment import EngineInfo, Status
 from bisect_trt.findings import Fix
-from bisect_trt.fix import advice
+from bisect_trt.fix import advice, timing_cache
 from bisect_trt.fix.flags import build_flags, takes_profiles
 from bisect_trt.fix.older import with_older_flags
 from bisect_trt.fix.remedy import Remedy
 from bisect_trt.fix.solve import Solver
 from bisect_trt.fix.split import Split, find_split
 from bisect_trt.fix.verifier import Grade, Result
-from bisect_trt.fix.write import staged
+from bisect_trt.fix.write import check_free, staged
 from bisect_trt.graph.load import prepare, read_model
 from bisect_trt.session.start import Session
 
@@ -42,8 +43,15 @@ def repair(
         record.set(fix=Fix("not fixed", summary, next_step=beyond.next_step))
         return
 
+    if cached := timing_cache.needs_cache(findings):
+        check_free(timing_cache.cache_path(output))
+        if (good := timing_cache.with_good_cache(model, session, record)) is None:
+            record.set(fix=timing_cache.NO_GOOD_BUILD)
+            return
+        model, split = good, False  # The parts of a split would need caches of their own.
+
     solver = Solver(model, session, record)
-    if solver.is_right and not _needs_converting(solver, engine):
+    if solver.is_right and not cached and not _needs_converting(solver, engine):
         record.set(fix=_nothing_to_do(solver, engine))
         return
     try:
@@ -56,7 +64,8 @@ def repair(
 
     may_write = allow_unverified or not engine.cannot_run
     if result is not None:
-        fix = with_older_flags(_described(fix, result, solver, engine), result, solver, engine)
+        fix = _described(fix, result, solver, engine)
+        fix = fix if cached else with_older_flags(fix, result, solver, engine)
         if may_write:
             fix = _written(fix, output, solver, result, session, record)
     elif split and (found := find_split(solver, session, record)) is not None:
@@ -81,12 +90,18 @@ def _written(
         result.draft.graph, [c.trial.expected.facts for c in verifier.checks], output
     ) as file:
         as_saved = prepare(read_model(file), file, session.scratch)
-        grade = verifier.full(dataclasses.replace(result.draft, graph=as_saved))
-        if not grade.passed:
+        draft = dataclasses.replace(result.draft, graph=as_saved)
+        if cached := timing_cache.needs_cache(record.findings().findings):
+            draft = timing_cache.with_own_cache(draft, verifier)
+        if not (grade := verifier.full(draft)).passed:
             raise InconclusiveError(
                 f"The changed model works until it is saved as a file: {grade.objection}.",
                 "Report it with `run --bundle DIR`.",
             )
+        if cached:
+            check_free(beside := timing_cache.cache_path(output))
+            write_whole(beside, Path(draft.config.timing_cache).read_bytes())
+            fix = timing_cache.told_of_cache(fix, beside)
     return dataclasses.replace(_checked(fix, grade), path=str(output))
 
 

@@ -20,7 +20,8 @@ class Solver:
     def __init__(self, model: WholeModel, session: Session, record: Record) -> None:
         record.step("check the original")
         self.problem = problem = model.problem
-        self.findings = findings = record.findings().findings
+        # The timing cache in the problem's config has dealt with a bad tactic.
+        self.findings = findings = [f for f in record.findings().findings if f.kind != "tactic"]
         self.verifier = verifier = Verifier(model, session)
         expected = verifier.checks[0].trial.expected
         _check_verifiable(problem, list(expected.survey.gaps))

@@ -138,6 +138,11 @@ class Verifier:
             return None
         return self._oracle(draft)(dataclasses.replace(experiment, timed=True)).latency
 
+    def timing_cache(self, draft: Draft) -> str:
+        experiment = self._experiment(draft, self.checks[0])
+        kept = experiment and dataclasses.replace(experiment, keeps_cache=True)
+        return self._oracle(draft)(kept).timing_cache if kept else ""
+
     def _checks(self) -> list[Check]:
         return [
             Check(setup, self._model.trial_of(setup), setup.origin is None)

@@ -111,7 +111,7 @@ def _the_call(commands: list[list[str]]) -> tuple[dict[str, str], list[str]]:
     start = (starts or flags or [len(words)])[0]
     settings = (re.fullmatch(r"(\w+)=(.*)", word or "") for word in words[:start])
     rest = [*words[start:], None]
-    return dict(s.group(1, 2) for s in settings if s), list(filter(None, rest[: rest.index(None)]))
+    return {s[1]: s[2] for s in settings if s}, list(filter(None, rest[: rest.index(None)]))
 
 
 def _profiles_in_order(flags: list[list[str]]) -> list[list[str]]:
@@ -152,7 +152,7 @@ def _honour(command: TrtexecCommand, name: str, value: str) -> bool:
         options["inputs"] = [f"{key.strip(chr(39))}={path}" for key, path in entries]
     elif name == "memPoolSize":  # The DLA's pools are idle in a build for the GPU.
         pools = (pool for pool in value.split(",") if not pool.startswith("dla"))
-        return all([_take(options, f"--{name}={pool}") for pool in pools])
+        return not [pool for pool in pools if not _take(options, f"--{name}={pool}")]
     else:
         return _take(options, f"--{name}={value}" if value else f"--{name}")
     return True

@@ -25,6 +25,7 @@ _DTYPES = {
     "int64": "i64",
     "int32": "i32",
 }
+_MOST_TACTICS = 3
 
 
 def printable(text: str) -> str:
@@ -82,6 +83,11 @@ def origin(node: NodeInfo) -> str:
 def circumstances(finding: Finding) -> list[tuple[str, list[str]]]:
     """A label and its line, for each thing that the fault needs or that cures it."""
     rows = []
+    for tactic in finding.tactics[:_MOST_TACTICS]:
+        instead = f", where right builds have {' or '.join(tactic.right[:3])}" * bool(tactic.right)
+        rows.append(("Tactic", f"{tactic.layer}: {tactic.wrong}{instead}"))
+    if more := finding.tactics[_MOST_TACTICS:]:
+        rows.append(("", f"and {len(more)} more, in the JSON"))
     if finding.triggered_by:
         rows.append(("Trigger", f"the output {', '.join(finding.triggered_by)}"))
     if finding.hidden_by:
@@ -138,7 +144,7 @@ def fix_rows(
     where = "build the original (built and checked)" if fix.older_flags_verified else where
     rows = {
         "Model": [fix.path],
-        "Beside": [*fix.parts],
+        "Beside": [*fix.parts, *filter(None, [fix.timing_cache])],
         "Changes": [*fix.changes],
         "Cost": [*fix.costs],
         "FP32": [share] if fix.float32_nodes else [],

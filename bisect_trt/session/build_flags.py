@@ -82,8 +82,7 @@ def _line(
         and not {"int8", "fp8", "int4", "best"} & {*command.given}
     ):
         warn("Your line has no --int8 or --fp8 for the model's Q/DQ nodes. Our build has it.")
-    capability = re.search(r"sm_(\d+)", engine.gpu)
-    takes_bf16 = has_flag(release, "bf16") and capability and int(capability[1]) >= _FIRST_WITH_BF16
+    takes_bf16 = has_flag(release, "bf16") and engine.capability >= _FIRST_WITH_BF16
     return replace(config, also_bf16=True) if "best" in command.given and takes_bf16 else config
 
 

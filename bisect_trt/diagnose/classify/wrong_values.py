@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 
 from bisect_trt.diagnose.classify import number_formats
 from bisect_trt.diagnose.fault import Circumstances, Fault
+from bisect_trt.diagnose.locate.builds import compare_builds
 from bisect_trt.diagnose.locate.hiding import hiding_marks
 from bisect_trt.diagnose.locate.triggers import triggers_of, victim_of
 from bisect_trt.diagnose.prove import Proof, Standing
@@ -66,6 +67,10 @@ def classify(fault: WrongValues) -> Iterator[WrongValues]:
     if cut and not about.rate and not trial.engine.repeatable_builds:
         rebuilds = trial.context.options.rebuilds or REBUILDS_OF_A_CUT
         if rate := flaky.repeat_builds(cut.trial, cut.observation, rebuilds)[1]:
+            if builds := compare_builds(cut.trial, cut.observation, rate):
+                fault = replace(fault, kind="tactic", rate=builds.rate, cut=builds.trial)
+                yield replace(fault, tactics=builds.suspects)
+                return  # Another output or a mark would only have its layer timed anew.
             trial = trial.repeating(trial.repeats.after(rate))
             fault = replace(fault, trial=trial, cut=cut.trial.repeating(trial.repeats))
             yield (fault := replace(fault, kind="nondeterministic", rate=rate))

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from bisect_trt.diagnose.explain import causes, describe, precision, saved_file, wording
+from bisect_trt.diagnose.explain import causes, describe, precision, saved_file, tactics, wording
 from bisect_trt.diagnose.explain.describe import listing, show_shapes
 from bisect_trt.diagnose.fault import Fault, ShapeDependence
-from bisect_trt.findings import Finding, ShapeResult
+from bisect_trt.findings import Finding, ShapeResult, Tactic
 
-_WORDS = {**wording.WORDS, **precision.WORDS, **saved_file.WORDS}
+_WORDS = {**wording.WORDS, **precision.WORDS, **saved_file.WORDS, **tactics.WORDS}
 
 
 def finding_of(fault: Fault) -> Finding:
@@ -29,6 +29,9 @@ def finding_of(fault: Fault) -> Finding:
         versions=fault.versions,
         picture=fault.picture,
         cured_by=fault.cured_by,
+        tactics=tuple(
+            Tactic(p.layer.name, p.layer.nodes, p.layer.tactic, p.instead) for p in fault.tactics
+        ),
     )
     if fault.inner:
         outer = trial.graph.nodes[min(fault.nodes)].name

@@ -11,6 +11,7 @@ from bisect_trt.diagnose.classify.wrong_values import WrongValues
 from bisect_trt.diagnose.explain import describe
 from bisect_trt.diagnose.explain.describe import Words, listing, measurements
 from bisect_trt.diagnose.explain.inputs import what_is_special
+from bisect_trt.diagnose.explain.tactics import GOOD_CACHE
 from bisect_trt.diagnose.fault import Fault
 from bisect_trt.diagnose.reduce.alike import Place, support_of
 from bisect_trt.experiment import Status
@@ -112,6 +113,8 @@ def _concluded(fault: Fault, finding: Finding, summary: str) -> Finding:
         step = f"Drop the output {listing(fault.triggers)} to avoid it."
     elif fault.shapes:
         step = "Build for the shapes that are right."
+    if fault.kind == "tactic":
+        step = GOOD_CACHE
     if fault.kind == "precision":
         step = "`bisect-trt fix` keeps that part in FP32. Or scale its values into range."
     when = f", when the model also outputs {listing(fault.triggers)}" * bool(fault.triggers)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from bisect_trt.diagnose.explain import notes, stops
+from bisect_trt.diagnose.explain.engine_file import layer_notes
 from bisect_trt.diagnose.reproduce.observe import Reproduction
 from bisect_trt.experiment import Status
 from bisect_trt.numerics.compare import State
@@ -19,6 +20,8 @@ def check_engine_file(ours: Reproduction) -> None:
         return
     if not theirs.comparisons:
         raise stops.unusable_engine_file(problem.engine_file, theirs.outcome)
+    for note in layer_notes(theirs.outcome.layers, ours.observation.outcome.layers):
+        listener.note(note)
     accepted = ours.model.accepts(ours.trial, theirs)
     wrong = bool(theirs.symptom) if accepted is None else not accepted
     unjudged = accepted is None and State.UNJUDGED in {c.state for c in theirs.comparisons.values()}

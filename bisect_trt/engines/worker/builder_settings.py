@@ -70,7 +70,7 @@ def _constrain(trt: Any, layer: Any, precisions: dict[str, str], outputs: dict[s
     made = [layer.get_output(index) for index in range(layer.num_outputs)]
     floats = [tensor.dtype.name in _FLOATS and not tensor.is_shape_tensor for tensor in made]
     pattern = pattern_for(precisions, layer.name)
-    if pattern == layer.name or (pattern and any(floats)):
+    if pattern and (pattern == layer.name or any(floats)):
         layer.precision = _type(trt, precisions[pattern])
     if pattern := pattern_for(outputs, layer.name):
         # Whatever a pattern asks for, trtexec gives the type of the bare wildcard, or else FP32.

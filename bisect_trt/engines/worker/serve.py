@@ -58,7 +58,7 @@ def serve(adapter_module: str, descriptor: int) -> None:
         request = json.loads(line)
         try:
             if adapter is None:
-                use_gpu(int(request.get("device", 0)))
+                use_gpu(int(request.get("gpu", 0)))
                 adapter = importlib.import_module(adapter_module).Adapter(channel, request)
             channel.send({"result": getattr(adapter, request["call"])(request)})
         except Exception as error:

@@ -12,7 +12,7 @@ from ._enums import (
     TacticSource,
     TensorFormat,
 )
-from ._logger import Refusal, refuse
+from ._logger import REGISTERED, Refusal, refuse
 from ._network import INetworkDefinition
 from ._release import FOLDER, SINCE_10, VERSION, WEAK_TYPING, Bound, settings
 from ._tactics import IHostMemory, ITimingCache, Tuner
@@ -251,6 +251,8 @@ def _plan(network, config, tuner, faults):
         "optimization_level": config.builder_optimization_level,
         "max_aux_streams": config.max_aux_streams,
         "pools": config._pools,
+        "visible_gpus": os.environ.get("CUDA_VISIBLE_DEVICES"),
+        "registered": REGISTERED,
         "detailed": config.profiling_verbosity is ProfilingVerbosity.DETAILED,
         "unfused": network._unfused,
         "profiles": [{"shapes": p._shapes, "values": p._values} for p in config._profiles],

@@ -1,9 +1,10 @@
 """TensorRT tells its errors to a logger, and returns None or False."""
 
+import ctypes
 import enum
 import sys
 
-__all__ = ["ILogger", "Logger", "init_libnvinfer_plugins"]
+__all__ = ["ILogger", "Logger", "get_plugin_registry", "init_libnvinfer_plugins"]
 
 
 class ILogger:
@@ -22,6 +23,22 @@ class Logger(ILogger):
 
 def init_libnvinfer_plugins(logger, namespace):
     return True
+
+
+REGISTERED = []
+
+
+class IPluginRegistry:
+    def load_library(self, plugin_path):
+        """A handle, or None for a library that is loaded already or makes no plugins."""
+        if plugin_path in REGISTERED or not hasattr(ctypes.CDLL(plugin_path), "getCreators"):
+            return None
+        REGISTERED.append(plugin_path)
+        return object()
+
+
+def get_plugin_registry():
+    return IPluginRegistry()
 
 
 class Refusal(Exception):

@@ -1,0 +1,86 @@
+"""A fault that follows the timing cache: some tactic computes a layer wrongly."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from bisect_trt.diagnose.fault import Fault
+from bisect_trt.diagnose.locate import builds
+from bisect_trt.diagnose.locate.builds import Builds, Pick
+from bisect_trt.diagnose.prove import Proof, Standing, prove
+from bisect_trt.diagnose.reproduce.observe import Reproduction
+from bisect_trt.thresholds import CLEAR_EXCESS, REBUILDS_OF_A_MODEL
+from bisect_trt.trial import Observation, Trial, flaky
+
+_MOST_CUTS = 128  # Each is two builds of one layer, from a cache.
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class BadTactic(Fault):
+    builds: Builds
+    alone: Observation | None = None  # Of `cut`, which is the first of its layers.
+    proof: Proof | None = None
+
+
+def follows_the_cache(bad: Reproduction) -> Builds | None:
+    trial, seen, rate = bad.trial, bad.observation, bad.rate
+    if trial.engine.repeatable_builds or bad.invalid or (rate and rate.varies == "run"):
+        return None
+    if seen.outcome.failed:
+        return builds.fails_by_cache(trial, seen)
+    if rate is None:
+        asked = trial.context.options.rebuilds
+        rate = flaky.repeat_builds(trial, seen, REBUILDS_OF_A_MODEL if asked is None else asked)[1]
+    return builds.compare_builds(trial, seen, rate) if rate else None
+
+
+def name_tactic(found: Builds) -> Iterator[BadTactic]:
+    """Yields every suspect at once, and then only those that are wrong when cut out."""
+    trial, seen = found.trial, found.seen
+    fault = BadTactic(trial, "tactic", builds=found, observation=seen, rate=found.rate)
+    yield (fault := _naming(fault, found.suspects))
+    if seen.outcome.failed:
+        return
+
+    trial.listener.step("cut out")
+    guilty = {p: shown for p in found.suspects[:_MOST_CUTS] if (shown := _wrong_alone(found, p))}
+    if not guilty:
+        return
+    trial.listener.step("prove")
+    wrong = {n: w.actual for _, alone in guilty.values() for n, w in alone.symptom.wrong.items()}
+    named = _naming(fault, tuple(guilty))
+    proof = prove(trial, seen.symptom, named.nodes, wrong)
+    if proof.standing is not Standing.INNOCENT:
+        cut, alone = next(iter(guilty.values()))
+        yield replace(
+            named, proven=proof.standing is Standing.CAUSE, cut=cut, alone=alone, proof=proof
+        )
+
+
+def _naming(fault: BadTactic, picks: tuple[Pick, ...]) -> BadTactic:
+    nodes = frozenset(index for pick in picks for index in _nodes(fault.trial, pick))
+    return replace(fault, nodes=nodes, tactics=picks)
+
+
+def _nodes(trial: Trial, pick: Pick) -> set[int]:
+    """Less those that only make its weights, which a layer also lists."""
+    graph = trial.graph
+    return {graph.index[n] for n in pick.layer.nodes if n in graph.index} - graph.derived
+
+
+def _wrong_alone(found: Builds, pick: Pick) -> tuple[Trial, Observation] | None:
+    """The same nodes and inputs, with only the cache changed: wrong with the tactic, else right."""
+
+    def has_it(seen: Observation) -> bool:
+        return any(layer.tactic == pick.layer.tactic for layer in seen.outcome.layers)
+
+    nodes = _nodes(found.trial, pick) & found.trial.nodes
+    if not nodes or (cut := found.trial.cut(nodes, found.trial.leaving(nodes))) is None:
+        return None
+    seen = cut.observe()
+    excess = max((each.comparison.excess for each in seen.symptom.wrong.values()), default=0)
+    if excess < CLEAR_EXCESS or not has_it(seen):
+        return None
+    control = builds.with_cache(cut, found.good_cache).observe()
+    return (cut, seen) if builds.is_right(control) and not has_it(control) else None
