@@ -101,7 +101,7 @@ def _written(
         if cached:
             check_free(beside := timing_cache.cache_path(output))
             write_whole(beside, Path(draft.config.timing_cache).read_bytes())
-            fix = timing_cache.told_of_cache(fix, beside)
+            fix = timing_cache.told_of_cache(fix, beside, record.findings())
     return dataclasses.replace(_checked(fix, grade), path=str(output))
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from bisect_trt.diagnose.record import Record
 from bisect_trt.diagnose.reproduce.whole_model import WholeModel
 from bisect_trt.experiment import Outcome
-from bisect_trt.findings import Finding, Fix
+from bisect_trt.findings import Finding, Findings, Fix
 from bisect_trt.fix.draft import Draft
 from bisect_trt.fix.verifier import Verifier
 from bisect_trt.session.start import Session
@@ -60,11 +60,14 @@ def with_own_cache(draft: Draft, verifier: Verifier) -> Draft:
     return replace(draft, config=draft.config.but(timing_cache=cache))
 
 
-def told_of_cache(fix: Fix, path: Path) -> Fix:
+def told_of_cache(fix: Fix, path: Path, findings: Findings) -> Fix:
+    """What the search took for the original had the good cache already."""
     return replace(
         fix,
         summary="With a good timing cache, the model agrees with the original's reference.",
         timing_cache=str(path),
+        before=findings.outputs,
+        latency_before=None,
         changes=(*fix.changes, "build from a timing cache that avoids the bad tactic"),
         costs=(*fix.costs, "The cache holds for this GPU, version and set of flags only."),
         flags=(*fix.flags, f"--timingCacheFile={path}"),

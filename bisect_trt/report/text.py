@@ -138,6 +138,8 @@ def fix_rows(
     if fix.changes:
         tried = [line.replace(f"{fix.changes[0]}; ", "the first change; ", 1) for line in tried]
     older = shlex.join(fix.older_flags)
+    if older and fix.older_flags == fix.flags:
+        older = "the same flags"
     if len(older) > most_characters:
         older = "see `fix.older_flags` in the JSON"
     where = "on weakly typed TensorRT, build the original (not checked)"

@@ -9,7 +9,6 @@ import numpy as np
 import onnx
 import pytest
 
-from bisect_trt.cli.main import main
 from bisect_trt.engines.budget import Budget
 from bisect_trt.engines.candidate import WorkerEngine
 from bisect_trt.engines.engine import Build
@@ -25,20 +24,6 @@ MODEL = """g (float[4,8] x, int64[4] rows) => (float[4,8] y) {
 FEEDS = {"x": np.linspace(-2, 2, 32, dtype=np.float32).reshape(4, 8), "rows": np.arange(4)[::-1]}
 PRODUCT = parse("g (float[4,4] x) => (float[4,4] y) { y = MatMul(x, x) }")
 ONES = Experiment(frozenset(), (), {"x": np.ones((4, 4), np.float32)})
-
-
-@pytest.fixture
-def cli(tmp_path, monkeypatch, capsys):
-    """The command in this process, which saves a second for each."""
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("OPENBLAS_NUM_THREADS", "1")  # Its idle threads spin.
-    monkeypatch.setattr("signal.signal", lambda *_: None)
-
-    def run(installed, line):
-        status = main([*line.split(), "--python", str(installed.python)])
-        return status, " ".join("".join(capsys.readouterr()).split())
-
-    return run
 
 
 @pytest.fixture(scope="module")

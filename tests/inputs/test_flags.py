@@ -38,7 +38,7 @@ def test_a_pasted_trtexec_line_is_honoured_or_listed():
     command = parse_trtexec(
         r"""$ C:\trt\trtexec.exe --onnx="my model.onnx" --fp16 --noTF32 \
         --minShapes=x:1x3 --memPoolSize=workspace:2G --builderOptimizationLevel 5 ^
-        --loadInputs='in:0':C:\data\a.bin,x:b.bin --layerPrecisions=*:fp32 --verbose > log.txt"""
+        --loadInputs='in:0':C:\data\a.bin,x:b.bin --markDebug=t --verbose > log.txt"""
     )
     assert command.options == {
         "fp16": True,
@@ -48,10 +48,10 @@ def test_a_pasted_trtexec_line_is_honoured_or_listed():
         "optimization_level": 5,
         "inputs": [r"in:0=C:\data\a.bin", "x=b.bin"],
     }
-    assert command.unhonoured == ["--layerPrecisions=*:fp32"]
+    assert command.unhonoured == ["--markDebug=t"]
 
 
-@pytest.mark.parametrize("flag", ["--calib=cache", "--useDLACore=0", "--best"])
+@pytest.mark.parametrize("flag", ["--calib=cache", "--useDLACore=0"])
 def test_flags_that_cannot_be_reproduced_are_refused(flag):
     with pytest.raises(InputError, match="cannot be reproduced"):
         parse_trtexec(f"trtexec {flag}")

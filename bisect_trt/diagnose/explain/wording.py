@@ -57,12 +57,18 @@ def _wrong_values(fault: WrongValues, finding: Finding) -> Finding:
             summary = f"{finding.message}. In all, {pattern} is wrong {where}"
     elif rate := fault.rate:
         summary = f"{wrong} in {rate.wrong} of {rate.trials} {rate.varies}s on {title}"
+    elif fault.kind == "tactic":
+        summary = f"{wrong} on {title} with your timing cache"
     elif fault.kind == "precision":
         summary = finding.message
     elif cut is None:
         summary = f"On {title} the error first shows at {subject}, but only in the whole model"
     else:
         summary = f"{wrong} {'together ' * several}on {title}"
+    if fault.tactics:
+        summary += (
+            f", by the tactic {listing(dict.fromkeys(p.layer.tactic for p in fault.tactics))}"
+        )
     return _concluded(fault, finding, summary)
 
 
@@ -157,7 +163,7 @@ def _evidence(fault: WrongValues) -> Iterator[Evidence]:
     if (survives := proof.survives_right_inputs) is not None:
         before = "just before it cure nothing" if survives else "before it cure too"
         yield Evidence("survives_right_inputs", survives, f"right values {before}")
-    if cut and cut.each_right_alone:
+    if cut and cut.each_right_alone and fault.kind != "tactic":
         yield Evidence("each_right_alone", True, "each node is right alone")
 
 
