@@ -12,6 +12,7 @@ from dataclasses import dataclass, replace
 from bisect_trt.diagnose.locate.layers import counterparts, pick_of, picks_of
 from bisect_trt.experiment import Form, Layer, Outcome, Status
 from bisect_trt.findings import Rate
+from bisect_trt.numerics.compare import State
 from bisect_trt.numerics.symptom import Match
 from bisect_trt.trial import Observation, Repeats, Trial, flaky
 
@@ -115,4 +116,9 @@ def _number_format_explains(trial: Trial, seen: Observation) -> bool:
     if not trial.expected.low_precision:
         return False
     narrow = trial.judge(Outcome(Status.RAN, trial.expected.held_strictly(frozenset())))
-    return not narrow.symptom.wrong.keys().isdisjoint(seen.symptom.wrong)
+    # An engine that also accumulates in 16 bits overflows in more elements than the reference.
+    return Match.SAME in narrow.each(seen.symptom).values() or any(
+        narrow.comparisons[name].state is wrong.comparison.state is State.NON_FINITE
+        for name, wrong in seen.symptom.wrong.items()
+        if name in narrow.comparisons
+    )
