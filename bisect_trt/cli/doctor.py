@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import argparse
-import sys
+
+from bisect_trt.options import FLAGS
 
 
 def register(commands: argparse._SubParsersAction) -> None:
     parser = commands.add_parser("doctor", help="check the driver, the GPU and the engines")
-    parser.add_argument("--python", default=sys.executable, metavar="PATH", help="has TensorRT")
+    parser.add_argument("--python", metavar="PATH", help="has TensorRT")
+    parser.add_argument("--via", default="", metavar="COMMAND", help=FLAGS["via"].help)
     parser.add_argument(
         "--self-test", action="store_true", help="try each behaviour of TensorRT that a run needs"
     )
@@ -24,7 +26,7 @@ def execute(arguments: argparse.Namespace) -> int:
     from bisect_trt.session.doctor import checkup
 
     console, fit = make_console(), True
-    for check in (self_test if arguments.self_test else checkup)(arguments.python):
+    for check in (self_test if arguments.self_test else checkup)(arguments.python, arguments.via):
         fit = fit and (check.passed or check.optional)
         mark = (
             ("ok   ", "green")

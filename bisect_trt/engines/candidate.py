@@ -12,9 +12,11 @@ from typing import Any
 
 import numpy as np
 
+from bisect_trt import thresholds
 from bisect_trt.engines.budget import Budget
 from bisect_trt.engines.complaints import reason_first
 from bisect_trt.engines.engine import Build
+from bisect_trt.engines.host import HERE, Host
 from bisect_trt.engines.process import Reply, Worker, read_tensors
 from bisect_trt.engines.table import ENGINES
 from bisect_trt.engines.worker import wire
@@ -40,18 +42,25 @@ _UNFUSED_BYTES = 1 << 30
 
 class WorkerEngine:
     def __init__(
-        self, name: str, python: str, scratch: Path, log: Path, budget: Budget, device: int = 0
+        self,
+        name: str,
+        python: str,
+        scratch: Path,
+        log: Path,
+        budget: Budget,
+        host: Host = HERE,
+        device: int = 0,
     ) -> None:
         self._device = device
         self._name = name
-        self._python = python
+        self._python = host.title(python)
         self._budget = budget
         self._info: EngineInfo | None = None
         self._share = 1.0
         self._last_build: Build | None = None
         self._builds = 0  # By the process that is running now.
         adapter = f"bisect_trt.engines.worker.{ENGINES[name].adapter}"
-        self._worker = Worker(python, adapter, scratch, log, engine=name, gpu=str(device))
+        self._worker = Worker(python, adapter, scratch, log, host, engine=name, gpu=str(device))
         self._worker.send("describe")  # Starts up while the model loads.
 
     @property
@@ -69,7 +78,10 @@ class WorkerEngine:
                 f"{self._name} does not start under {self._python}: {cause}.",
                 "Run `bisect-trt doctor` to see what to install.",
             )
-        return EngineInfo(self._name, **reply.result, device=self._device, kind=ENGINES[self._name])
+        info = EngineInfo(self._name, **reply.result, device=self._device, kind=ENGINES[self._name])
+        probed = info.float32_bits < thresholds.MOST_TRUSTED_BITS
+        seconds = thresholds.REPEAT_SECONDS * bool(info.gpu)
+        return dataclasses.replace(info, probed=probed, repeat_seconds=seconds)
 
     def build(self, build: Build) -> Outcome:
         self._last_build = dataclasses.replace(build, load_plan=None, save_plan=None)
@@ -139,6 +151,8 @@ class WorkerEngine:
             profile=experiment.profile,
             specialized=experiment.specialized,
             timed=experiment.timed,
+            runs=experiment.runs,
+            seconds=experiment.seconds,
             unfused_bytes=_UNFUSED_BYTES,
         )
         if (result := reply.result) is None:
@@ -149,6 +163,9 @@ class WorkerEngine:
             unfused=read_tensors(result["unfused"]) if "unfused" in result else {},
             elsewhere=tuple(result.get("elsewhere", ())),
             latency=result.get("latency"),
+            runs=result["runs"],
+            others=tuple(read_tensors(result[key]) for key in result if key.startswith("other ")),
+            counts=tuple(result["counts"]),
         )
 
     def _call(self, call: str, **arguments: Any) -> Reply:

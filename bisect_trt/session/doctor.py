@@ -13,6 +13,7 @@ from bisect_trt.diagnose.reproduce.canary import check_engine_works
 from bisect_trt.engines.budget import Budget
 from bisect_trt.engines.discovery import INSTALL_TENSORRT, packages_of, tensorrt_flavours
 from bisect_trt.engines.installation import consequences, installation_of
+from bisect_trt.engines.via.host import reach
 from bisect_trt.errors import BisectError, InstallError
 from bisect_trt.experiment import Status
 from bisect_trt.options import Request
@@ -30,9 +31,11 @@ class Check:
     optional: bool = False
 
 
-def checkup(python: str) -> Iterator[Check]:
-    theirs, ours = packages_of(python), packages_of(sys.executable)
-    found = installation_of(python)
+def checkup(python: str | None, via: str = "") -> Iterator[Check]:
+    with reach(via, [python] if python else []) as host:
+        python = python or host.python
+        theirs, ours = packages_of(python, host), packages_of(sys.executable)
+        found = installation_of(python, host)
     if found.gpu:
         yield Check("GPU", True, found.describe_gpu())
     else:
@@ -60,20 +63,22 @@ def checkup(python: str) -> Iterator[Check]:
 
     flavours = tensorrt_flavours(theirs)
     if not flavours:
-        yield Check("TensorRT", False, f"not found under {python}. {INSTALL_TENSORRT}")
+        yield Check("TensorRT", False, f"not found under {host.title(python)}. {INSTALL_TENSORRT}")
     for name in flavours:
         trouble = found.trouble_with_cuda(name)
         detail = f"{found.describe_cuda(name)}. {trouble}".strip()
         yield Check(f"CUDA for {name}", not trouble, detail)
-        yield _try(name, name, python)
+        yield _try(name, name, python, via=via)
 
 
-def _try(subject: str, candidate: str, python: str, reference: str = "cpu") -> Check:
+def _try(subject: str, candidate: str, python: str, reference: str = "cpu", via: str = "") -> Check:
     record, optional = Record(Budget(build_timeout=_TINY_MODEL_SECONDS)), reference == "cuda"
     asked = Request(Path(), candidate=candidate, reference=reference, python=[python], workers=1)
     try:
         with scratch_folder() as scratch, contextlib.ExitStack() as stack:
-            (session,) = start_sessions(replace(asked, no_journal=True), record, scratch, stack)
+            (session,) = start_sessions(
+                replace(asked, via=via, no_journal=True), record, scratch, stack
+            )
             status, info = check_engine_works(session.context, record), session.engine
     except BisectError as error:
         if optional:
