@@ -288,6 +288,7 @@ class Findings:
     flags: tuple[str, ...] | None = None  # Those of the run, less its budgets.
     fix: Fix | None = None
     reach: Reach | None = None
+    engine_layers: tuple[str, ...] = ()  # How those of the user's engine file differ from ours.
 
     @property
     def exit_status(self) -> int:

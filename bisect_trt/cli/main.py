@@ -35,7 +35,7 @@ def make_parser() -> argparse.ArgumentParser:
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    parsed = make_parser().parse_args(arguments)
+    parsed = make_parser().parse_args(_joined(sys.argv[1:] if arguments is None else arguments))
     for name in ("SIGTERM", "SIGHUP"):
         if hasattr(signal, name) and signal.getsignal(getattr(signal, name)) != signal.SIG_IGN:
             signal.signal(getattr(signal, name), _interrupt)
@@ -58,6 +58,16 @@ def main(arguments: Sequence[str] | None = None) -> int:
         if isinstance(error.__context__, BrokenPipeError):  # Rich makes a SystemExit of it.
             return _INTERRUPTED
         return _report(own_error(error))
+
+
+def _joined(arguments: Sequence[str]) -> list[str]:
+    """A pasted line may begin with a flag that is ours too, which argparse would take for one."""
+    words: list[str] = []
+    for word in arguments:
+        if words[-1:] == ["--trtexec"]:
+            word = f"{words.pop()}={word}"
+        words.append(word)
+    return words
 
 
 def _report(error: BisectError) -> int:

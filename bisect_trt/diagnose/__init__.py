@@ -10,6 +10,7 @@ from bisect_trt.diagnose.classify import agreement, export, tactic
 from bisect_trt.diagnose.classify.saved_file import compare_with_copy, file_fault
 from bisect_trt.diagnose.divergence import find_wrong_values
 from bisect_trt.diagnose.explain import verdicts
+from bisect_trt.diagnose.explain.engine_file import layer_notes
 from bisect_trt.diagnose.explain.stops import NoNodeError
 from bisect_trt.diagnose.fault import Circumstances, Fault
 from bisect_trt.diagnose.locate.good_model import GoodModel, study_good_model
@@ -21,7 +22,7 @@ from bisect_trt.diagnose.refusals import find_refusals
 from bisect_trt.diagnose.reproduce import shapes
 from bisect_trt.diagnose.reproduce.closer_look import CloserLook, look_closer, tell_of
 from bisect_trt.diagnose.reproduce.data import on_random_data
-from bisect_trt.diagnose.reproduce.engine_file import check_engine_file
+from bisect_trt.diagnose.reproduce.engine_file import check_engine_file, layers_of_both
 from bisect_trt.diagnose.reproduce.observe import Reproduction
 from bisect_trt.diagnose.reproduce.samples import check_types, reproduce
 from bisect_trt.diagnose.reproduce.whole_model import WholeModel
@@ -38,6 +39,7 @@ def diagnose(problem: Problem, context: Context, record: Record) -> WholeModel:
         model, bad = seen[0].model, [each for each in seen if each.bad]
         record.set(covers=verdicts.covers(seen))
         check_types(seen)
+        record.set(engine_layers=tuple(layer_notes(*layers_of_both((bad or seen)[0]))))
         check_engine_file((bad or seen)[0])
         wrong = next((each for each in bad if not each.only_misses_criterion), None)
         looks = [] if wrong else look_closer(seen)

@@ -58,7 +58,8 @@ class Engines:
 
     def rounding(self, config: BuildConfig) -> Rounding:
         """Probed once for each set of flags. That build is kept in the journal, and not counted."""
-        info, config = self.engine.info, config.but(timing_cache="", plugins=())
+        info, config = self.engine.info, config.unconstrained()
+        config = config.but(timing_cache="", plugins=(), dynamic_plugins=0, interface_types=())
         if not info.probed or info.cannot_run or config.precision:
             return Rounding()
         if (key := repr(config)) not in self._roundings:

@@ -8,10 +8,11 @@ from typing import Any
 
 import onnx
 
+from bisect_trt.engines.worker.builder_settings import sources_in
 from bisect_trt.experiment import BuildConfig, EngineInfo
 from bisect_trt.graph.index import Graph
 from bisect_trt.graph.interface_types import type_name
-from bisect_trt.inputs.trtexec_versions import has_flag
+from bisect_trt.inputs.trtexec_versions import has_flag, has_tactic_source
 from bisect_trt.options import FLAGS
 
 _POOLS = "--memPoolSize="
@@ -55,6 +56,9 @@ def _flags(config: BuildConfig, engine: EngineInfo) -> Iterator[tuple[str, Any]]
     """A strongly typed build is given a model that is converted already."""
     if not engine.lowers_by_flag(config):
         config = config.converted(engine)
+    if engine.release and (sources := sources_in(config.flat()["tactic_sources"])):
+        kept = (name for name in sources if has_tactic_source(engine.release, name))
+        config = config.but(tactic_sources=",".join("-+"[sources[n]] + n for n in kept) or None)
     for name, value in config.flags().items():
         yield from ((name, item) for item in (value if isinstance(value, tuple) else [value]))
 

@@ -226,6 +226,8 @@ def _overall(findings: Findings, footer: str) -> Iterator[Row]:
         yield "Reach", _text(words.reach(findings.reach))
     if findings.checklist and not findings.fix:
         yield "Caller", _lines(findings.checklist, 6)
+    if findings.engine_layers:
+        yield "Layers", _lines(findings.engine_layers, 8)
     if findings.warnings:
         yield "Warning", _lines([_text(text, "yellow") for text in findings.warnings], 5)
     if findings.notes:

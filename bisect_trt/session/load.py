@@ -168,7 +168,7 @@ def _load(
     freed = declared != [value.SerializeToString() for value in model.graph.input]
     types, lacking = _interface_types(model, request)
     retype_interface(model, types)
-    notes += [f"The engine has '{name}' as {kind}, as was asked." for name, kind in types.items()]
+    notes += [f"The I/O formats give {listing(types)} another type."] * bool(types)
     graph = prepare(model, path, scratch, request.fp16 or request.bf16, edited=freed)
     return graph, profiles, types, lacking
 

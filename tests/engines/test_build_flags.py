@@ -60,7 +60,7 @@ def test_the_constraints_that_fix_prints_are_verified(stand_in, cli, model, rele
     assert fix["flags"] == (fix["older_flags"] if release == "8.6.1" else ["--stronglyTyped"])
     if release == "8.6.1":
         line = shlex.quote(shlex.join(fix["flags"]))
-        status, said = cli(installed, f"fix f.onnx -i x.npy -o g.onnx --trtexec={line}")
+        status, said = cli(installed, f"fix f.onnx -i x.npy -o g.onnx --trtexec {line}")
         assert status == 0 and "NOT NEEDED" in said, said
 
 

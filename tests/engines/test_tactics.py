@@ -89,7 +89,7 @@ def test_a_bad_cache_is_blamed_and_fix_writes_a_good_one(stand_in, cli, model, m
 
 def test_a_bad_tactic_beside_a_steady_fault_is_named_and_both_are_fixed(stand_in, cli, model):
     faults = Fault(node="first", tactic="tiled"), Fault(op="Softmax")
-    installed = stand_in("10.16.0").plant(*faults, fastest=["tiled", "plain"])
+    installed = stand_in("10.16.0").plant(*faults, fastest=["tiled", "tiled", "plain"])
     status, said = cli(installed, f"fix {RUN} -o f.onnx")
     found = [(f["kind"], [n["name"] for n in f["nodes"]]) for f in saved()["findings"]]
     assert found == [("tactic", ["first", "tap"]), ("operator", ["soft"])], said
@@ -108,8 +108,8 @@ def test_a_fault_in_several_places_makes_no_trigger_of_an_output(stand_in, cli):
 def test_an_engine_without_details_is_compared_by_its_layers_names():
     ours = [Layer("a + b", ("a", "b"), tactic="t"), Layer("c", ("c",), tactic="t")]
     assert list(layer_notes([Layer(name, ()) for name in ("a", "b", "c")], ours)) == [
+        "Your engine file tells no tactics: build it with --profilingVerbosity=detailed.",
         "Only your engine file has the layer a.",
         "Only your engine file has the layer b.",
         "Only our rebuild has the layer a + b.",
-        "Your engine file tells no tactics: build it with --profilingVerbosity=detailed.",
     ]

@@ -127,13 +127,19 @@ def test_a_pool_is_as_large_as_that_version_reads_it(read, version, size, read_a
 def test_what_we_print_is_read_back_alike(read, tmp_path):
     (plugin := tmp_path / "p.so").touch()
     line = f"""--fp16 --bf16 --noTF32 --memPoolSize=workspace:2G,tacticSharedMem:48K
-        --tacticSources=-CUDNN,+cublas --maxAuxStreams=0 --dynamicPlugins={plugin}
+        --tacticSources=-CUDNN,+CUBLAS --maxAuxStreams=0 --dynamicPlugins={plugin}
         --precisionConstraints=prefer --layerPrecisions=norm*:fp32 --layerOutputTypes=y:fp16"""
     problem, warned = read(engine := classic("10.16.0"), line)
     assert (problem.unhonoured, warned, problem.config.pinned) == ((), "", ("norm1", "norm2"))
     printed = trtexec_flags(problem.config, engine, problem.graph)
     assert len(printed) == 10 and read(engine, shlex.join(printed))[0].config == problem.config
     assert polygraphy_flags(problem.config, engine, problem.graph) is None
+
+
+def test_a_tactic_source_that_the_version_lacks_is_not_printed(read):
+    problem, _ = read(engine := classic("11.1.0"), "--tacticSources=-cublasLt,-JIT_CONVOLUTIONS")
+    printed = trtexec_flags(problem.config, engine, problem.graph)
+    assert printed == ["--tacticSources=-JIT_CONVOLUTIONS"] and not problem.unhonoured
 
 
 def test_strong_typing_switches_precisions_and_constraints_off(read):

@@ -19,7 +19,7 @@ _MOST_CUTS = 128  # Each is two builds of one layer, from a cache.
 @dataclass(frozen=True, eq=False, kw_only=True)
 class BadTactic(Fault):
     builds: Builds
-    alone: Observation | None = None  # Of `cut`, which is the first of its layers.
+    alone: Observation | None = None  # Of `cut`, which is the most clearly wrong of its layers.
     proof: Proof | None = None
 
 
@@ -52,10 +52,13 @@ def name_tactic(found: Builds) -> Iterator[BadTactic]:
     named = _naming(fault, tuple(guilty))
     proof = prove(trial, seen.symptom, named.nodes, wrong)
     if proof.standing is not Standing.INNOCENT:
-        cut, alone = next(iter(guilty.values()))
-        yield replace(
-            named, proven=proof.standing is Standing.CAUSE, cut=cut, alone=alone, proof=proof
-        )
+        cut, alone = max(guilty.values(), key=lambda pair: _excess(pair[1]))
+        proven = proof.standing is Standing.CAUSE and _excess(alone) >= CLEAR_EXCESS
+        yield replace(named, proven=proven, cut=cut, alone=alone, proof=proof)
+
+
+def _excess(seen: Observation) -> float:
+    return max(wrong.comparison.excess for wrong in seen.symptom.wrong.values())
 
 
 def _naming(fault: BadTactic, picks: tuple[Pick, ...]) -> BadTactic:
@@ -79,8 +82,7 @@ def _wrong_alone(found: Builds, pick: Pick) -> tuple[Trial, Observation] | None:
     if not nodes or (cut := found.trial.cut(nodes, found.trial.leaving(nodes))) is None:
         return None
     seen = cut.observe()
-    excess = max((each.comparison.excess for each in seen.symptom.wrong.values()), default=0)
-    if excess < CLEAR_EXCESS or not has_it(seen):
+    if not seen.symptom or not has_it(seen):
         return None
     control = builds.with_cache(cut, found.good_cache).observe()
     return (cut, seen) if builds.is_right(control) and not has_it(control) else None

@@ -8,8 +8,6 @@ from bisect_trt.diagnose.explain.describe import listing
 from bisect_trt.diagnose.locate.layers import Difference, differences
 from bisect_trt.experiment import Layer
 
-_MOST_SHOWN = 8
-
 
 def layer_notes(theirs: Sequence[Layer], ours: Sequence[Layer]) -> Iterator[str]:
     if not (theirs and ours):
@@ -18,12 +16,9 @@ def layer_notes(theirs: Sequence[Layer], ours: Sequence[Layer]) -> Iterator[str]
     detailed = all(any(layer.tactic for layer in layers) for layers in (theirs, ours))
     if not found:
         yield f"Your engine file has the same layers{' and tactics' * detailed} as our rebuild."
-    for difference in found[:_MOST_SHOWN]:
-        yield _sentence(difference)
-    if found[_MOST_SHOWN:]:
-        yield f"The two engines differ in {len(found) - _MOST_SHOWN} more layers."
     if not any(layer.tactic for layer in theirs):
         yield "Your engine file tells no tactics: build it with --profilingVerbosity=detailed."
+    yield from map(_sentence, found)
 
 
 def _sentence(difference: Difference) -> str:

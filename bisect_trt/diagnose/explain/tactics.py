@@ -8,6 +8,7 @@ from dataclasses import replace
 from bisect_trt.diagnose.classify.tactic import BadTactic
 from bisect_trt.diagnose.explain import describe
 from bisect_trt.diagnose.explain.describe import Words, listing
+from bisect_trt.diagnose.prove import Standing
 from bisect_trt.findings import Evidence, Finding
 
 GOOD_CACHE = (
@@ -43,13 +44,15 @@ def _bad_tactic(fault: BadTactic, finding: Finding) -> Finding:
     layers = list(dict.fromkeys(pick.layer.name for pick in fault.tactics))
     where = f"{len(layers)} layers, the first being {layers[0]}" if layers[1:] else layers[0]
     tactics = f"tactics {listing(names)} are" if names[1:] else f"tactic {names[0]} is"
+    faint = "The error is too close to rounding noise to call proven."
+    is_faint = not fault.proven and fault.proof.standing is Standing.CAUSE
     more = "With these layers put right the outputs are still wrong, so others may have it too."
     return replace(
         describe.with_elements(finding, target, wrong),
         summary=f"The {tactics} wrong for {where}. {title} picks that {when}.",
         affected_outputs=fault.proof.affected,
         output_errors=describe.measurements(fault.alone.comparisons),
-        remarks=(more,) * bool(fault.proof.remaining),
+        remarks=(more,) * bool(fault.proof.remaining) + (faint,) * is_faint,
     )
 
 
@@ -74,7 +77,8 @@ def _evidence(fault: BadTactic) -> Iterator[Evidence]:
     yield Evidence("wrong_values_reproduce", True, back)
     cure = "with right values there, that error leaves the outputs"
     no_cure = "no build with right values there shows a cure"
-    yield Evidence("right_values_cure", fault.proven, cure if fault.proven else no_cure)
+    cured = fault.proof.standing is Standing.CAUSE
+    yield Evidence("right_values_cure", cured, cure if cured else no_cure)
 
 
 WORDS: Words = {BadTactic: _bad_tactic}

@@ -3,11 +3,18 @@
 from __future__ import annotations
 
 from bisect_trt.diagnose.explain import notes, stops
-from bisect_trt.diagnose.explain.engine_file import layer_notes
+from bisect_trt.diagnose.locate.layers import Layers
 from bisect_trt.diagnose.reproduce.observe import Reproduction
 from bisect_trt.experiment import Status
 from bisect_trt.numerics.compare import State
 from bisect_trt.numerics.symptom import Match
+
+
+def layers_of_both(ours: Reproduction) -> tuple[Layers, Layers]:
+    """Theirs first. There are none without an engine file."""
+    if not (file := ours.model.problem.engine_file):
+        return (), ()
+    return ours.trial.attempt(engine_file=file).layers, ours.observation.outcome.layers
 
 
 def check_engine_file(ours: Reproduction) -> None:
@@ -20,8 +27,6 @@ def check_engine_file(ours: Reproduction) -> None:
         return
     if not theirs.comparisons:
         raise stops.unusable_engine_file(problem.engine_file, theirs.outcome)
-    for note in layer_notes(theirs.outcome.layers, ours.observation.outcome.layers):
-        listener.note(note)
     accepted = ours.model.accepts(ours.trial, theirs)
     wrong = bool(theirs.symptom) if accepted is None else not accepted
     unjudged = accepted is None and State.UNJUDGED in {c.state for c in theirs.comparisons.values()}

@@ -53,6 +53,7 @@ def _sections(findings: Findings) -> Iterator[Child]:
             ("Reach", [text.reach(findings.reach)] if findings.reach else ()),
             ("Suspects", findings.suspects),
             ("Caller", findings.checklist),
+            ("Layers", findings.engine_layers),
             ("Warning", findings.warnings),
             ("Note", findings.notes),
             ("Next", [findings.next_step]),
