@@ -98,7 +98,7 @@ def _finding(finding: Finding, several: bool, brief: bool) -> Iterator[Row]:
     yield "Kind", _text(words.standing(finding))
     if finding.nodes:
         yield "Node" + "s" * (len(finding.nodes) > 1), _nodes(finding.nodes)
-    if finding.message and finding.kind in ("unsupported", "model"):
+    if finding.message and finding.kind in ("unsupported", "model", "tactic"):
         yield "Error", _text(finding.message[:320])
     if finding.output_errors and not brief:
         yield (

@@ -56,10 +56,9 @@ def test_a_tactic_of_some_builds_is_named_for_the_guilty_layer_alone(stand_in, c
     assert "--timingCacheFile=bad.timing" in Path("b/README.md").read_text()
 
 
-def test_a_bad_cache_is_blamed_and_fix_writes_a_good_one(stand_in, cli, model, monkeypatch):
-    fault = Fault(tactic="tiled")
-    installed = stand_in("8.6.1").plant(fault, fastest=["tiled"])
-    trt, caches = installed.module(monkeypatch), []
+def build_as_a_user(trt, model):
+    """Leaves e.plan and users.timing, and gives the second's bytes."""
+    caches = []
 
     def configure(network, config):
         caches.append(config.create_timing_cache(b""))
@@ -67,7 +66,23 @@ def test_a_bad_cache_is_blamed_and_fix_writes_a_good_one(stand_in, cli, model, m
         config.profiling_verbosity = trt.ProfilingVerbosity.DETAILED
 
     Path("e.plan").write_bytes(build(trt, model, configure))
-    Path("users.timing").write_bytes(before := bytes(caches[0].serialize()))
+    Path("users.timing").write_bytes(cache := bytes(caches[0].serialize()))
+    return cache
+
+
+def test_a_build_that_fails_only_with_the_users_cache(stand_in, cli, model, monkeypatch):
+    installed = stand_in("10.3.0").plant(fastest=["tiled"])
+    build_as_a_user(installed.module(monkeypatch), model)
+    installed.plant(Fault(node="y", tactic="tiled", refuses="Internal error"))
+    status, said = cli(installed, f"run {RUN} --timing-cache users.timing --bundle b")
+    assert status == 1 and "cannot build y with your timing cache" in said, said
+    assert "tactic, timing cache, proven" in said and "verified by running" in said
+
+
+def test_a_bad_cache_is_blamed_and_fix_writes_a_good_one(stand_in, cli, model, monkeypatch):
+    fault = Fault(tactic="tiled")
+    installed = stand_in("8.6.1").plant(fault, fastest=["tiled"])
+    before = build_as_a_user(trt := installed.module(monkeypatch), model)
 
     status, said = cli(installed.plant(fault), f"fix {RUN} --timing-cache users.timing -o f.onnx")
     (finding,), fix = saved()["findings"], saved()["fix"]

@@ -5,9 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from bisect_trt.diagnose.fault import Fault
+from bisect_trt.diagnose.fault import Circumstances, Fault
 from bisect_trt.diagnose.locate import builds
 from bisect_trt.diagnose.locate.builds import Builds, Pick
+from bisect_trt.diagnose.locate.good_model import GoodModel
+from bisect_trt.diagnose.refusals import find_refusals
 from bisect_trt.diagnose.prove import Proof, Standing, prove
 from bisect_trt.diagnose.reproduce.observe import Reproduction
 from bisect_trt.thresholds import CLEAR_EXCESS, REBUILDS_OF_A_MODEL
@@ -21,6 +23,7 @@ class BadTactic(Fault):
     builds: Builds
     alone: Observation | None = None  # Of `cut`, which is the most clearly wrong of its layers.
     proof: Proof | None = None
+    refused: bool = False  # Its nodes fail alone as the model does.
 
 
 def follows_the_cache(bad: Reproduction) -> Builds | None:
@@ -41,6 +44,10 @@ def name_tactic(found: Builds) -> Iterator[BadTactic]:
     fault = BadTactic(trial, "tactic", builds=found, observation=seen, rate=found.rate)
     yield (fault := _naming(fault, found.suspects))
     if seen.outcome.failed:
+        about = Circumstances(GoodModel(), lambda outer: None)
+        if (first := next(find_refusals(trial, seen, about), None)) and first.cut:
+            cured = builds.is_right(builds.with_cache(first.cut, found.good_cache).observe())
+            yield replace(fault, nodes=first.nodes, cut=first.cut, proven=cured, refused=True)
         return
 
     trial.listener.step("cut out")

@@ -31,6 +31,10 @@ def _bad_tactic(fault: BadTactic, finding: Finding) -> Finding:
     if builds.rate is None:
         leave_out = f"Leave out your timing cache: {_fresh(builds.right)} right without it."
         finding = replace(finding, next_step=f"{leave_out} {GOOD_CACHE}")
+    if fault.refused:
+        nodes = listing(node.name for node in finding.nodes)
+        summary = f"{title} cannot {outcome.stage} {nodes} {when}."
+        return replace(finding, summary=summary, message=outcome.said)
     if fault.alone is None or fault.proof is None:
         effect = f"cannot {outcome.stage} the model" if outcome.failed else "gets the model wrong"
         count = len(fault.tactics)
@@ -66,6 +70,9 @@ def _evidence(fault: BadTactic) -> Iterator[Evidence]:
     if fault.tactics:
         right = f"{_fresh(fault.builds.right)} right, with other tactics there"
         yield Evidence("right_builds_differ", True, right)
+    if fault.refused:
+        control = ", and works with the good cache" * fault.proven
+        yield Evidence("cut_fails", True, f"cut out, it fails with the same error{control}")
     if fault.proof is None:
         if fault.tactics and not fault.builds.seen.outcome.failed:
             yield Evidence("cut_fails", False, "no layer was shown to cause it when cut out")
