@@ -75,7 +75,10 @@ def _finding(finding: Finding, fixed: bool) -> Iterator[Child]:
     yield _facts(
         [
             ("Kind", [text.standing(finding)]),
-            ("Error", [finding.message] if finding.kind in ("unsupported", "model", "tactic") else []),
+            (
+                "Error",
+                [finding.message] if finding.kind in ("unsupported", "model", "tactic") else [],
+            ),
             *text.circumstances(finding),
             ("Proof", proof),
             ("Versions", text.versions(finding)),
