@@ -24,6 +24,7 @@ Kind = Literal[
     "model",
     "export",
     "caller",
+    "tactic",
     "nondeterministic",
     "unsupported",
     "precision",
@@ -96,6 +97,16 @@ class Rate:
     trials: int
     low: float  # The 95% interval of the true rate.
     high: float
+
+
+@dataclass(frozen=True)
+class Tactic:
+    """What a wrong build picked for one layer, and what right builds picked."""
+
+    layer: str
+    nodes: tuple[str, ...]
+    wrong: str
+    right: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -189,6 +200,7 @@ class Finding:
     versions: tuple[VersionResult, ...] = ()
     picture: Picture | None = None
     cured_by: tuple[FileChange, ...] = ()
+    tactics: tuple[Tactic, ...] = ()
 
     def __repr__(self) -> str:
         proven = "proven" if self.proven else "not proven"
@@ -241,6 +253,8 @@ class Fix:
     costs: tuple[str, ...] = ()  # What the changes give up.
     unchecked: tuple[str, ...] = ()  # Of a model that was written with no GPU.
     parts: tuple[str, ...] = ()  # The files of a split, beside TensorRT's part at `path`.
+    older_flags_verified: bool = False  # The original was built with them, and passed every check.
+    timing_cache: str = ""  # The file beside the model, without which it may build wrongly.
 
 
 @dataclass(frozen=True)
@@ -287,6 +301,7 @@ class Findings:
     fix: Fix | None = None
     reach: Reach | None = None
     actual: Actual | None = None
+    engine_layers: tuple[str, ...] = ()  # How those of the user's engine file differ from ours.
 
     @property
     def exit_status(self) -> int:

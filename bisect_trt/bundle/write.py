@@ -26,6 +26,7 @@ from bisect_trt.session.start import Session
 from bisect_trt.trial import Observation, Trial
 
 _STARTUP_SECONDS = 30.0
+_OF_THE_CACHE = "The timing cache, with entries and kernels for the layers of your whole model."
 
 
 def check_bundle_folder(folder: Path | None, anonymous: bool) -> None:
@@ -97,6 +98,7 @@ def _write_one(
         remains: list[str] = []
         if anonymous:
             reproducer, remains = anonymize(reproducer, gate)
+            remains += [_OF_THE_CACHE] * source.experiment.keeps_cache
         trial = gate.trial(reproducer)
         seen = trial.observe()
         expected = trial.expected.values(trial.outputs)
@@ -143,11 +145,17 @@ def _write_and_run_script(
     described = settings.script_settings(trial, seen, timeout)
     script = resources.files("bisect_trt.engines").joinpath("standalone_script.py")
     (folder / "reproduce.py").write_bytes(script.read_bytes())
+    if described["by_name"]:
+        applier = resources.files("bisect_trt.engines.worker").joinpath("builder_settings.py")
+        (folder / applier.name).write_bytes(applier.read_bytes())
+    if described["timing_cache"]:
+        cache = seen.outcome.timing_cache or trial.experiment.config.timing_cache
+        shutil.copyfile(cache, folder / described["timing_cache"])
     host = session.host
     there = {**described, "plugins": [host.lend(Path(path)) for path in described["plugins"]]}
     (folder / "settings.json").write_text(json.dumps(there), encoding="utf-8")
     command = [session.python or host.python, "-B", f"{host.lend(folder)}/reproduce.py"]
-    result = run_to_end(host, command)
+    result = run_to_end(host, command + [str(trial.engine.device)] * bool(trial.engine.device))
     if anonymous:
         described["plugins"] = [f"./{Path(path).name}" for path in described["plugins"]]
     (folder / "settings.json").write_text(json.dumps(described), encoding="utf-8")

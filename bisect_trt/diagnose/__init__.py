@@ -6,12 +6,13 @@ import functools
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
-from bisect_trt.diagnose.classify import agreement, export
+from bisect_trt.diagnose.classify import agreement, export, tactic
 from bisect_trt.diagnose.classify.caller import find_mistake
 from bisect_trt.diagnose.classify.saved_file import compare_with_copy, file_fault
 from bisect_trt.diagnose.divergence import find_wrong_values
 from bisect_trt.diagnose.explain import verdicts
 from bisect_trt.diagnose.explain.actual import describe_actual, unexplained, without_a_run
+from bisect_trt.diagnose.explain.engine_file import layer_notes
 from bisect_trt.diagnose.explain.stops import NoNodeError
 from bisect_trt.diagnose.fault import Circumstances, Fault
 from bisect_trt.diagnose.locate.good_model import GoodModel, study_good_model
@@ -24,7 +25,7 @@ from bisect_trt.diagnose.reproduce import shapes
 from bisect_trt.diagnose.reproduce.actual import ActualOutputs, compare_actual
 from bisect_trt.diagnose.reproduce.closer_look import CloserLook, look_closer, tell_of
 from bisect_trt.diagnose.reproduce.data import on_random_data
-from bisect_trt.diagnose.reproduce.engine_file import check_engine_file
+from bisect_trt.diagnose.reproduce.engine_file import check_engine_file, layers_of_both
 from bisect_trt.diagnose.reproduce.observe import Reproduction
 from bisect_trt.diagnose.reproduce.samples import check_types, reproduce
 from bisect_trt.diagnose.reproduce.whole_model import WholeModel
@@ -43,6 +44,7 @@ def diagnose(problem: Problem, context: Context, record: Record) -> WholeModel:
         record.set(covers=verdicts.covers(seen))
         check_types(seen)
         record.set(actual=describe_actual(actual := compare_actual(model, seen)))
+        record.set(engine_layers=tuple(layer_notes(*layers_of_both((bad or seen)[0]))))
         check_engine_file((bad or seen)[0])
         wrong = next((each for each in bad if not each.only_misses_criterion), None)
         looks = [] if wrong else look_closer(seen)
@@ -102,7 +104,10 @@ def _search(bad: Reproduction, record: Record) -> Iterator[Fault]:
     if bad.observation.symptom or bad.observation.outcome.failed:
         export.compare_expected(bad)
 
-    # Still 1: what the symptom depends on. Shapes, data, and how the file is saved.
+    # Still 1: what the symptom depends on. Tactics, shapes, data, and how the file is saved.
+    if builds := tactic.follows_the_cache(bad):
+        yield from tactic.name_tactic(builds)
+        return
     bad, passing = shapes.smallest_failing_shape(bad)
     tried_random, on_random = on_random_data(bad)
     record.depends_on(by_shape := shapes.dependence_on_shape(bad, passing))

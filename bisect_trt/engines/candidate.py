@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import base64
 import dataclasses
 import functools
 import re
@@ -41,8 +42,16 @@ _UNFUSED_BYTES = 1 << 30
 
 class WorkerEngine:
     def __init__(
-        self, name: str, python: str, scratch: Path, log: Path, budget: Budget, host: Host = HERE
+        self,
+        name: str,
+        python: str,
+        scratch: Path,
+        log: Path,
+        budget: Budget,
+        host: Host = HERE,
+        device: int = 0,
     ) -> None:
+        self._device = device
         self._name = name
         self._python = host.title(python)
         self._budget = budget
@@ -51,7 +60,7 @@ class WorkerEngine:
         self._last_build: Build | None = None
         self._builds = 0  # By the process that is running now.
         adapter = f"bisect_trt.engines.worker.{ENGINES[name].adapter}"
-        self._worker = Worker(python, adapter, scratch, log, host, engine=name)
+        self._worker = Worker(python, adapter, scratch, log, host, engine=name, gpu=str(device))
         self._worker.send("describe")  # Starts up while the model loads.
 
     @property
@@ -69,7 +78,7 @@ class WorkerEngine:
                 f"{self._name} does not start under {self._python}: {cause}.",
                 "Run `bisect-trt doctor` to see what to install.",
             )
-        info = EngineInfo(self._name, **reply.result, kind=ENGINES[self._name])
+        info = EngineInfo(self._name, **reply.result, device=self._device, kind=ENGINES[self._name])
         probed = info.float32_bits < thresholds.MOST_TRUSTED_BITS
         seconds = thresholds.REPEAT_SECONDS * bool(info.gpu)
         return dataclasses.replace(info, probed=probed, repeat_seconds=seconds)
@@ -114,6 +123,7 @@ class WorkerEngine:
             float32_nodes=build.float32_nodes,
             unfused=experiment.unfused,
             fresh=experiment.build_repeat > 0,
+            keeps_cache=experiment.keeps_cache or experiment.build_repeat > 0,
             build_only=experiment.build_only,
             parse_only=experiment.parse_only,
             engine_file=str(build.load_plan or experiment.engine_file),
@@ -124,10 +134,14 @@ class WorkerEngine:
         if reply.result is None:
             return self._failure(reply)
         layers = tuple(
-            Layer(layer["name"], tuple(layer["nodes"]), tuple(layer["outputs"]))
+            Layer(**{**layer, "nodes": tuple(layer["nodes"]), "outputs": tuple(layer["outputs"])})
             for layer in reply.result.get("layers", ())
         )
-        return Outcome(Status.BUILT, layers=layers, types=reply.result.get("types", {}))
+        built = Outcome(Status.BUILT, layers=layers, types=reply.result.get("types", {}))
+        if picks := reply.result.get("timing_cache"):
+            built = dataclasses.replace(built, timing_cache=self._worker.new_file())
+            Path(built.timing_cache).write_bytes(base64.b64decode(picks))
+        return built
 
     def _run(self, feeds: Mapping[str, np.ndarray], experiment: Experiment) -> Outcome:
         reply = self._call(

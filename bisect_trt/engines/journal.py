@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import json
 import os
 import shutil
@@ -42,7 +43,7 @@ def is_settled(outcome: Outcome) -> bool:
 def is_repeat(experiment: Experiment) -> bool:
     """Such an experiment is only worth anything if it is really made again."""
     again = experiment.build_repeat or experiment.runs > 1 or experiment.seconds
-    return bool(again or experiment.timed)
+    return bool(again or experiment.timed or experiment.keeps_cache)
 
 
 class Journal:
@@ -123,6 +124,7 @@ def _encode(outcome: Outcome, archive: zipfile.ZipFile) -> None:
         "message": outcome.message,
         "named_nodes": dict(outcome.named_nodes),
         "layers": [(layer.name, layer.nodes, layer.outputs) for layer in outcome.layers],
+        "tactics": [(layer.tactic, layer.formats) for layer in outcome.layers],
         "elsewhere": outcome.elsewhere,
         "types": dict(outcome.types),
         "tensors": tensors("tensors", outcome.tensors),
@@ -139,13 +141,14 @@ def _decode(archive: zipfile.ZipFile) -> Outcome:
         return data.view(dtype_named(entry["dtype"])).reshape(entry["shape"])
 
     header = json.loads(archive.read("outcome.json"))
+    layers = zip(header["layers"], header.get("tactics") or itertools.repeat(()), strict=False)
     return Outcome(
         Status(header["status"]),
         {name: tensor(entry) for name, entry in header["tensors"].items()},
         header["stage"],
         header["message"],
         header["named_nodes"],
-        tuple(Layer(name, tuple(nodes), tuple(made)) for name, nodes, made in header["layers"]),
+        tuple(Layer(name, tuple(nodes), tuple(made), *how) for (name, nodes, made), how in layers),
         {name: tensor(entry) for name, entry in header["unfused"].items()},
         tuple(header["elsewhere"]),
         types=header.get("types", {}),

@@ -58,7 +58,8 @@ class Engines:
 
     def rounding(self, config: BuildConfig) -> Rounding:
         """Probed once for each set of flags. That build is kept in the journal, and not counted."""
-        info, config = self.engine.info, config.but(timing_cache="", plugins=())
+        info, config = self.engine.info, config.unconstrained()
+        config = config.but(timing_cache="", plugins=(), dynamic_plugins=0, interface_types=())
         if not info.probed or info.cannot_run or config.precision:
             return Rounding()
         if (key := repr(config)) not in self._roundings:
@@ -196,7 +197,9 @@ class GraphOracle:
             tuple(graph.nodes[index].name for index in widened),
             len(experiment.nodes) / max(len(graph.nodes), 1),
         )
-        return self._as_saved(build, converted=bool(wanted or widened)), part.outputs
+        sets_types = by_flag and self._engines.engine.info.kind.takes_settings
+        converted = bool(wanted or widened or (config.interface_types and not sets_types))
+        return self._as_saved(build, converted), part.outputs
 
     def _as_saved(self, build: Build, converted: bool) -> Build:
         """Comes as close to the user's file as the experiment asks and allows."""

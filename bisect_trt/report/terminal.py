@@ -98,7 +98,7 @@ def _finding(finding: Finding, several: bool, brief: bool) -> Iterator[Row]:
     yield "Kind", _text(words.standing(finding))
     if finding.nodes:
         yield "Node" + "s" * (len(finding.nodes) > 1), _nodes(finding.nodes)
-    if finding.message and finding.kind in ("unsupported", "model"):
+    if finding.message and finding.kind in ("unsupported", "model", "tactic"):
         yield "Error", _text(finding.message[:320])
     if finding.output_errors and not brief:
         yield (
@@ -228,6 +228,8 @@ def _overall(findings: Findings, footer: str) -> Iterator[Row]:
         yield "Reach", _text(words.reach(findings.reach))
     if findings.checklist and not findings.fix:
         yield "Caller", _lines(findings.checklist, 6)
+    if findings.engine_layers:
+        yield "Layers", _lines(findings.engine_layers, 8)
     if findings.warnings:
         yield "Warning", _lines([_text(text, "yellow") for text in findings.warnings], 5)
     if findings.notes:

@@ -26,6 +26,7 @@ _DTYPES = {
     "int64": "i64",
     "int32": "i32",
 }
+_MOST_TACTICS = 3
 
 
 def printable(text: str) -> str:
@@ -101,6 +102,11 @@ def origin(node: NodeInfo) -> str:
 def circumstances(finding: Finding) -> list[tuple[str, list[str]]]:
     """A label and its line, for each thing that the fault needs or that cures it."""
     rows = []
+    for tactic in finding.tactics[:_MOST_TACTICS]:
+        instead = f", where right builds have {' or '.join(tactic.right[:3])}" * bool(tactic.right)
+        rows.append(("Tactic", f"{tactic.layer}: {tactic.wrong}{instead}"))
+    if more := finding.tactics[_MOST_TACTICS:]:
+        rows.append(("", f"and {len(more)} more, in the JSON"))
     if finding.triggered_by:
         rows.append(("Trigger", f"the output {', '.join(finding.triggered_by)}"))
     if finding.hidden_by:
@@ -151,11 +157,15 @@ def fix_rows(
     if fix.changes:
         tried = [line.replace(f"{fix.changes[0]}; ", "the first change; ", 1) for line in tried]
     older = shlex.join(fix.older_flags)
+    if older and fix.older_flags == fix.flags:
+        older = "the same flags"
     if len(older) > most_characters:
         older = "see `fix.older_flags` in the JSON"
+    where = "on weakly typed TensorRT, build the original (not checked)"
+    where = "build the original (built and checked)" if fix.older_flags_verified else where
     rows = {
         "Model": [fix.path],
-        "Beside": [*fix.parts],
+        "Beside": [*fix.parts, *filter(None, [fix.timing_cache])],
         "Changes": [*fix.changes],
         "Cost": [*fix.costs],
         "FP32": [share] if fix.float32_nodes else [],
@@ -165,7 +175,7 @@ def fix_rows(
         "Unknown": [*fix.unchecked],
         "Tried": tried,
         "Flags": [shlex.join(fix.flags)],
-        "Or": [f"on weakly typed TensorRT, build the original with: {older}"] if older else [],
+        "Or": [f"{where} with: {older}"] if older else [],
         "Next": [fix.next_step],
     }
     return [(label, lines) for label, lines in rows.items() if any(lines)]

@@ -15,6 +15,7 @@ from bisect_trt.errors import BisectError, InconclusiveError, UnfitError
 from bisect_trt.findings import Findings
 from bisect_trt.options import Request
 from bisect_trt.scratch import scratch_folder
+from bisect_trt.session.build_flags import as_this_version_reads
 from bisect_trt.session.load import NOTHING_GIVEN, Given, for_engine, read_problem
 from bisect_trt.session.start import Session, start_reference_alone, start_sessions
 from bisect_trt.session.versions import diagnose_under_each
@@ -44,6 +45,7 @@ def investigate(
         try:
             if failure:
                 raise failure
+            problem = as_this_version_reads(problem, request, sessions[0].engine, record.warn)
             problem = for_engine(problem, sessions[0].engine, notes, record)
         except UnfitError as error:
             if afterwards or not problem.has_outputs_to_check:

@@ -31,6 +31,7 @@ from bisect_trt.errors import UnfitError
 from bisect_trt.experiment import EngineInfo
 from bisect_trt.graph.index import Graph
 from bisect_trt.graph.weights import WeightFile
+from bisect_trt.inputs.trtexec import parse_trtexec
 from bisect_trt.numerics.evaluation import Reference
 from bisect_trt.options import Request, parse_size
 from bisect_trt.trial.context import Context, Listener, SearchOptions
@@ -89,6 +90,7 @@ def start_sessions(
 ) -> list[Session]:
     """One for each interpreter. They load in the background, and `stack` ends them."""
     log_file, budget = log or scratch / "engine.log", record.budget
+    device = {**parse_trtexec(request.trtexec).options, **request.changes()}.get("device", 0)
     reference = RemoteReference(request.reference, scratch, log_file, budget)
     stack.callback(reference.close)
     host = (
@@ -101,7 +103,9 @@ def start_sessions(
         name = choose_candidate(request.candidate, python, host)
         main, *spares = (
             stack.enter_context(
-                contextlib.closing(WorkerEngine(name, python, scratch, log_file, budget, host))
+                contextlib.closing(
+                    WorkerEngine(name, python, scratch, log_file, budget, host, device)
+                )
             )
             for _ in range(_workers(request, name))
         )

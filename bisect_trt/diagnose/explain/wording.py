@@ -11,6 +11,7 @@ from bisect_trt.diagnose.classify.wrong_values import WrongValues
 from bisect_trt.diagnose.explain import describe
 from bisect_trt.diagnose.explain.describe import Words, listing, measurements
 from bisect_trt.diagnose.explain.inputs import what_is_special
+from bisect_trt.diagnose.explain.tactics import GOOD_CACHE
 from bisect_trt.diagnose.fault import Fault
 from bisect_trt.diagnose.reduce.alike import Place, support_of
 from bisect_trt.experiment import Status
@@ -56,12 +57,18 @@ def _wrong_values(fault: WrongValues, finding: Finding) -> Finding:
             summary = f"{finding.message}. In all, {pattern} is wrong {where}"
     elif rate := fault.rate:
         summary = f"{wrong} in {rate.wrong} of {rate.trials} {rate.varies}s on {title}"
+    elif fault.kind == "tactic":
+        summary = f"{wrong} on {title} with your timing cache"
     elif fault.kind == "precision":
         summary = finding.message
     elif cut is None:
         summary = f"On {title} the error first shows at {subject}, but only in the whole model"
     else:
         summary = f"{wrong} {'together ' * several}on {title}"
+    if fault.tactics:
+        summary += (
+            f", by the tactic {listing(dict.fromkeys(p.layer.tactic for p in fault.tactics))}"
+        )
     return _concluded(fault, finding, summary)
 
 
@@ -112,6 +119,8 @@ def _concluded(fault: Fault, finding: Finding, summary: str) -> Finding:
         step = f"Drop the output {listing(fault.triggers)} to avoid it."
     elif fault.shapes:
         step = "Build for the shapes that are right."
+    if fault.kind == "tactic":
+        step = GOOD_CACHE
     if fault.kind == "precision":
         step = "`bisect-trt fix` keeps that part in FP32. Or scale its values into range."
     when = f", when the model also outputs {listing(fault.triggers)}" * bool(fault.triggers)
@@ -154,7 +163,7 @@ def _evidence(fault: WrongValues) -> Iterator[Evidence]:
     if (survives := proof.survives_right_inputs) is not None:
         before = "just before it cure nothing" if survives else "before it cure too"
         yield Evidence("survives_right_inputs", survives, f"right values {before}")
-    if cut and cut.each_right_alone:
+    if cut and cut.each_right_alone and fault.kind != "tactic":
         yield Evidence("each_right_alone", True, "each node is right alone")
 
 

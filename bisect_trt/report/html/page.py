@@ -56,6 +56,7 @@ def _sections(findings: Findings) -> Iterator[Child]:
             ("Reach", [text.reach(findings.reach)] if findings.reach else ()),
             ("Suspects", findings.suspects),
             ("Caller", findings.checklist),
+            ("Layers", findings.engine_layers),
             ("Warning", findings.warnings),
             ("Note", findings.notes),
             ("Next", [findings.next_step]),
@@ -77,7 +78,10 @@ def _finding(finding: Finding, fixed: bool) -> Iterator[Child]:
     yield _facts(
         [
             ("Kind", [text.standing(finding)]),
-            ("Error", [finding.message] if finding.kind in ("unsupported", "model") else []),
+            (
+                "Error",
+                [finding.message] if finding.kind in ("unsupported", "model", "tactic") else [],
+            ),
             *text.circumstances(finding),
             ("Proof", proof),
             ("Versions", text.versions(finding)),
