@@ -66,6 +66,7 @@ def run(
     *,
     expected: Any = None,
     good: Model | None = None,
+    float_model: Model | None = None,
     candidate: str | Candidate | None = None,
     judge: Judge | None = None,
     **options: Any,
@@ -96,12 +97,14 @@ def run(
     with scratch_folder() as folder:
         options.update(inputs=files, expected=[os.fspath(expected)] if from_file else [])
         options.update(candidate=None if own else candidate)
-        options.update(good=None if good is None else _on_disk(good, Path(folder, "good.onnx")))
+        for name, other in {"good": good, "float_model": float_model}.items():
+            options[name] = None if other is None else _on_disk(other, Path(folder, f"{name}.onnx"))
         request = _request(_on_disk(model, Path(folder, "model.onnx")), options)
         found = investigate(request, Record(budget_of(request)), given=given, advise=advise)
     if isinstance(model, onnx.ModelProto):
         found = dataclasses.replace(found, model={**found.model, "path": "a ModelProto"})
-    if given.samples or given.expected or judge or own or isinstance(good, onnx.ModelProto):
+    in_memory = any(isinstance(other, onnx.ModelProto) for other in (good, float_model))
+    if given.samples or given.expected or judge or own or in_memory:
         found = dataclasses.replace(found, flags=None)  # No command line can repeat this run.
     return Result(**vars(found))
 

@@ -153,6 +153,72 @@ class Picture:
     values: tuple[tuple[float | None, ...], ...] = ()  # Expected and actual.
 
 
+QuantiserCause = Literal[
+    "", "clipping", "coarse steps", "outlier channel", "unlike channels", "mask value"
+]
+
+
+@dataclass(frozen=True)
+class QuantiserInfo:
+    """A runner-up lacks the fields from `cause` on."""
+
+    name: str
+    tensor: str
+    role: Literal["activation", "weight"]
+    dtype: str
+    per: Literal["tensor", "channel", "block"]
+    effect: float  # The error at the outputs when nothing else is quantised.
+    culprit: bool = False
+    scope: str = ""
+    readers: tuple[str, ...] = ()
+    cause: QuantiserCause = ""
+    reason: str = ""  # The cause, in words and numbers.
+    range: tuple[float, ...] = ()  # With several scales, these four are shares of the range's end.
+    values: tuple[float, ...] = ()  # The lowest and the highest.
+    typical: float = 0.0  # The median magnitude, zeros aside.
+    step: float = 0.0
+    clipped: float = 0.0  # A share of the values.
+    local_error: float = 0.0
+    mask: float = 0.0
+    channel: int | None = None  # The one with the largest values.
+    channel_peaks: tuple[float, ...] = ()  # That channel's, and the median channel's.
+    histogram: tuple[float, ...] = ()  # Shares of the values, in equal bins over `values`.
+
+
+@dataclass(frozen=True)
+class Tradeoff:
+    left: int  # Quantisers, once the worst have been removed.
+    error: float | None = None
+
+
+@dataclass(frozen=True)
+class Quantisation:
+    """The Q/DQ model against float, both on the reference. An error of None is not finite."""
+
+    error: float | None
+    samples: int
+    quantisers: int
+    against: Literal["float model", "float activations"] = "float model"
+    summary: str = ""
+    remarks: tuple[str, ...] = ()
+    engine_error: float | None = None  # The engine against the Q/DQ model, if it ran.
+    total_error: float | None = None  # The engine against float.
+    simulated: bool = False  # The pairs were placed from a calibration cache.
+    unscaled: tuple[str, ...] = ()  # Layers for whose inputs that cache has no scale.
+    limit: float | None = None
+    acceptable: bool | None = None  # None with neither a limit nor a judge.
+    rejected: int = 0  # Samples that the judge refused.
+    outputs: tuple[Measurement, ...] = ()
+    uncounted: tuple[str, ...] = ()  # Quantisers of weights whose float values are unknown.
+    floor: float | None = None  # The error with every other quantiser removed.
+    remaining: float | None = None  # The error with the culprits removed.
+    each_needed: bool = False
+    ranking: tuple[QuantiserInfo, ...] = ()
+    curve: tuple[Tradeoff, ...] = ()
+    exclude: tuple[str, ...] = ()  # Nodes of the float model, for quantising it again.
+    runs: int = 0  # Variants of the model that the reference ran.
+
+
 @dataclass(frozen=True)
 class Finding:
     kind: Kind
@@ -213,6 +279,24 @@ class Attempt:
 
 
 @dataclass(frozen=True)
+class Recovery:
+    """What a fix leaves of the quantisation. Errors are against float, on the reference."""
+
+    quantisers: int
+    quantisers_left: int
+    layers: int  # Convolutions and matrix products that had a quantised operand.
+    layers_left: int
+    error: float | None  # Over all samples.
+    chosen_on: int
+    held_out: int  # Samples that had no part in the choice.
+    held_out_error: float | None = None
+    rescaled: tuple[str, ...] = ()
+    per_channel: tuple[str, ...] = ()
+    removed: tuple[str, ...] = ()
+    float_layers: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
 class Fix:
     status: Literal["fixed", "not needed", "not fixed", "unverified"]
     summary: str
@@ -232,6 +316,7 @@ class Fix:
     costs: tuple[str, ...] = ()  # What the changes give up.
     unchecked: tuple[str, ...] = ()  # Of a model that was written with no GPU.
     parts: tuple[str, ...] = ()  # The files of a split, beside TensorRT's part at `path`.
+    recovery: Recovery | None = None
 
 
 @dataclass(frozen=True)
@@ -267,6 +352,7 @@ class Findings:
     flags: tuple[str, ...] | None = None  # Those of the run, less its budgets.
     fix: Fix | None = None
     reach: Reach | None = None
+    quantisation: Quantisation | None = None
 
     @property
     def exit_status(self) -> int:

@@ -16,6 +16,7 @@ from bisect_trt.errors import InputError
 _UNITS = {"b": 1, "k": 1 << 10, "m": 1 << 20, "g": 1 << 30}
 # The help's headings, by the row that each begins with.
 _HEADINGS = {"inputs": "inputs", "candidate": "engines", "atol": "search"}
+_HEADINGS["float_model"] = "quantised models"
 _HEADINGS["trtexec"] = "your build (trtexec's spellings work too)"
 
 
@@ -101,6 +102,12 @@ class Request:
     opt_shapes: Sequence[str] = _shapes("opt")
     max_shapes: Sequence[str] = _shapes("max")
     shapes: Sequence[str] = _row((), "SHAPES", "of random and raw inputs", trtexec="--shapes={}")
+
+    float_model: Path | None = _row(None, "FILE", "the model before quantisation", Path)
+    max_error: float | None = _row(None, "X",
+        "the relative error that quantisation may cost, over all samples", _ERROR)
+    calib: Path | None = _row(None, "FILE", "simulate implicit INT8 from this calibration cache",
+        Path, trtexec="--calib={}")
 
     atol: float | None = _row(None, "ATOL", "judge the outputs by this, not by the noise", _ERROR)
     rtol: float | None = _row(None, "RTOL", "likewise", _ERROR)

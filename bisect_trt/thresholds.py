@@ -79,6 +79,10 @@ CLIPPED_FROM = 1.25
 # allowed. That counts as right where one halving of its input ends a far larger error.
 LONG_SUM, SUDDEN_FALL = 5.0, 30.0
 
+# Quantisation
+# A failure that one input in six meets escapes this many held-out samples one time in twenty.
+FEW_HELD_OUT = 16
+
 # Faults that come and go
 # A passing experiment is repeated until a fault at the measured rate would have shown this surely.
 CONFIDENCE = 0.999

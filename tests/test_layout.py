@@ -15,7 +15,7 @@ LAYERS = [
     ["findings"],
     ["experiment"],
     "graph numerics report".split(),
-    "engines inputs trial".split(),
+    "engines inputs quantisation trial".split(),
     ["diagnose"],
     ["session"],
     "fix bundle".split(),

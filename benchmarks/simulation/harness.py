@@ -1,5 +1,6 @@
 """Runs the product's diagnosis in this process, with a simulated engine as the candidate."""
 
+import functools
 import tempfile
 from pathlib import Path
 
@@ -12,6 +13,7 @@ from bisect_trt.engines.budget import Budget
 from bisect_trt.engines.oracle import Engines
 from bisect_trt.engines.reference.interpreter import Interpreter
 from bisect_trt.engines.reference.kernels import Kernels
+from bisect_trt.engines.reference.whole import WholeRunner
 from bisect_trt.graph.index import Graph
 from bisect_trt.inputs.bind import Sample
 from bisect_trt.session.start import Session
@@ -34,7 +36,8 @@ def simulate(
 
         record = Record(budget)
         engines = Engines(engine, budget, on_build=record.built)
-        session = Session(engines, reference, Path(folder), options or SearchOptions())
+        options, runs = options or SearchOptions(), functools.partial(WholeRunner, kernels=_KERNELS)
+        session = Session(engines, reference, Path(folder), options, whole_reference=runs)
         samples = problem.pop("samples", [Sample("sample", feeds, problem.pop("expected", {}))])
         problem = Problem(graph_of(model), samples, good=good and graph_of(good), **problem)
         whole = diagnose(problem, session.context(problem.graph, record), record)

@@ -15,6 +15,7 @@ from bisect_trt.bundle.anonymize import anonymize
 from bisect_trt.bundle.reduce import reduce
 from bisect_trt.bundle.reproducer import Gate, Reproducer, lift
 from bisect_trt.destinations import behind_links, refusing
+from bisect_trt.diagnose.classify.quantisation import QuantisationLoss
 from bisect_trt.diagnose.fault import Fault
 from bisect_trt.diagnose.record import Record
 from bisect_trt.diagnose.reproduce.whole_model import WholeModel
@@ -56,12 +57,13 @@ def _taken(path: Path) -> InputError:
 def write_bundles(
     folder: Path, anonymous: bool, model: WholeModel, session: Session, record: Record
 ) -> None:
-    if not record.faults:
-        record.note("No bundle was written, as there is no finding.")
+    faults = [fault for fault in record.faults if not isinstance(fault, QuantisationLoss)]
+    if not faults:
+        why = "no engine is at fault" if record.faults else "there is no finding"
+        record.note(f"No bundle was written, as {why}.")
         return
     record.step("bundle")
     draft = session.scratch / "bundle"
-    faults = record.faults
     places = [Path(f"finding-{n}" if len(faults) > 1 else "") for n in range(1, len(faults) + 1)]
     results = [
         _write_one(fault, draft / place, anonymous, model, session, record)

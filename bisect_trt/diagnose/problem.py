@@ -9,6 +9,7 @@ from bisect_trt.experiment import BuildConfig, Profile, Shape
 from bisect_trt.graph.index import Graph
 from bisect_trt.inputs.bind import Sample
 from bisect_trt.numerics.compare import Judge
+from bisect_trt.quantisation.accuracy import Accuracy
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,6 +27,8 @@ class Problem:
     widened: frozenset[str] = frozenset()  # Nodes that a fix keeps in FP32.
     covering: bool = False  # The profile is ours, made to hold samples that differ in shape.
     shapes: Mapping[str, Shape] = field(default_factory=dict)  # As given by --shapes.
+    accuracy: Accuracy | None = None  # What was asked about the cost of quantisation.
+    held_to_float: bool = False  # A fix is also judged against the float model, by its caller.
 
     @property
     def widened_nodes(self) -> frozenset[int]:

@@ -73,7 +73,7 @@ class Record:
 
     def adopt(self, saved: Findings) -> None:
         kept = ("verdict", "findings", "summary", "next_step", "complete", "outputs", "covers")
-        self.set(**{name: getattr(saved, name) for name in kept})
+        self.set(**{name: getattr(saved, name) for name in (*kept, "quantisation")})
 
     def step(self, name: str) -> None:
         self._step = name

@@ -27,9 +27,7 @@ class Remedy:
     needed: frozenset[str] = field(default=frozenset(), compare=False)
 
     def __str__(self) -> str:
-        names = listing(self.names)
-        if len(names) > _LONGEST_LIST and len(self.names) > 1:
-            names = f"{self.names[0]} and {len(self.names) - 1} more"
+        names = short_listing(self.names)
         if self.kind == "rewrite":
             return f"rewrite {names} {registry()[self.how].TITLE}"
         if self.kind == "general":
@@ -49,6 +47,11 @@ class Remedy:
 
 
 Plan = tuple[Remedy, ...]
+
+
+def short_listing(names: Sequence[str]) -> str:
+    fits = len(listing(names)) <= _LONGEST_LIST or len(names) < 2
+    return listing(names) if fits else f"{names[0]} and {len(names) - 1} more"
 
 
 def show_plan(plan: Sequence[Remedy]) -> str:

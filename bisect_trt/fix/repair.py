@@ -11,7 +11,7 @@ from bisect_trt.diagnose.reproduce.whole_model import WholeModel
 from bisect_trt.errors import InconclusiveError
 from bisect_trt.experiment import EngineInfo, Status
 from bisect_trt.findings import Fix
-from bisect_trt.fix import advice
+from bisect_trt.fix import advice, quantised
 from bisect_trt.fix.flags import build_flags, layer_precision_flags
 from bisect_trt.fix.remedy import Remedy
 from bisect_trt.fix.solve import Solver
@@ -36,6 +36,12 @@ def repair(
 ) -> None:
     record.set(fix=_UNFINISHED)
     findings, engine = record.findings().findings, session.engine
+    if quantised.is_needed(model.problem, record):
+        record.set(fix=_recovered(output, model, session, record, allow_unverified))
+        return
+    if met := quantised.already_met(record):
+        record.set(fix=met)
+        return
     in_model = (f for f in findings if f.kind in ("model", "export") and not f.cured_by)
     if beyond := next(in_model, None):
         summary = "The fault is in the model itself, so no equivalent model can avoid it."
@@ -69,6 +75,18 @@ def repair(
         record.set(fix=_no_remedy(fix, solver, engine, split))
         return
     record.set(fix=_not_run(fix, engine) if engine.cannot_run else fix)
+
+
+def _recovered(
+    output: Path, model: WholeModel, session: Session, record: Record, allow_unverified: bool
+) -> Fix:
+    recoverer, engine = quantised.Recoverer(model, session, record), session.engine
+    if (found := recoverer.search()) is None:
+        return recoverer.failure()
+    fix = _described(_UNFINISHED, found.result, found.solver)
+    if allow_unverified or not engine.cannot_run:
+        fix = _written(fix, output, found.solver, found.result, session, record)
+    return recoverer.described(_not_run(fix, engine) if engine.cannot_run else fix, found)
 
 
 def _written(
@@ -109,7 +127,11 @@ def _nothing_to_do(solver: Solver, engine: EngineInfo) -> Fix:
         return Fix(
             "not fixed", "The engine computes what the model says, so the model must change."
         )
-    return Fix("not needed", f"{engine.title} gets the model right. Nothing was written.")
+    summary = f"{engine.title} gets the model right. Nothing was written."
+    unjudged = solver.problem.graph.quantizers and not (
+        solver.problem.accuracy and solver.problem.accuracy.limit
+    )
+    return Fix("not needed", summary, quantised.GIVE_A_LIMIT * bool(unjudged))
 
 
 def _no_remedy(fix: Fix, solver: Solver, engine: EngineInfo, split: bool) -> Fix:

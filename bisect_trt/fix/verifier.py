@@ -22,7 +22,7 @@ from bisect_trt.fix.perturb import perturbed
 from bisect_trt.inputs.bind import Sample
 from bisect_trt.inputs.interface import interface_of
 from bisect_trt.numerics.compare import Comparison
-from bisect_trt.numerics.evaluation import Question
+from bisect_trt.numerics.evaluation import Question, Tensors
 from bisect_trt.report.text import number
 from bisect_trt.session.start import Session
 from bisect_trt.thresholds import NOTABLE_ERROR
@@ -140,6 +140,15 @@ class Verifier:
             return None
         return self._oracle(draft)(dataclasses.replace(experiment, timed=True)).latency
 
+    def outputs(self, draft: Draft) -> dict[int, Tensors]:
+        """Of a draft that has passed, by the position of each of the user's samples."""
+        samples, found = self._model.problem.samples, {}
+        for check in (check for check in self.checks if check.given):
+            position = next(i for i, each in enumerate(samples) if each is check.setup.sample)
+            if experiment := self._experiment(draft, check):
+                found[position] = self._oracle(draft)(experiment).tensors
+        return found
+
     def _checks(self) -> list[Check]:
         return [
             Check(setup, self._model.trial_of(setup), setup.origin is None)
@@ -236,6 +245,8 @@ class Verifier:
         def good(name: str) -> bool:
             if judge is not None:
                 return judge(name, expected[name], outcome.tensors[name])
+            if self._model.problem.held_to_float:  # Flipped codes are noise that no engine avoids.
+                return not found[name].wrong
             return found[name].right and (
                 name not in self._ruined or found[name].error <= NOTABLE_ERROR
             )

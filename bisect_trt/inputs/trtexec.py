@@ -25,8 +25,7 @@ _HARMLESS = frozenset(
 )
 _REFUSED = {
     "int8": "implicit INT8 picks its own scales, so no reference can follow it",
-    "calib": "implicit INT8 picks its own scales, so no reference can follow it",
-    "best": "it includes implicit INT8, whose scales no reference can follow",
+    "best": "it leaves the choice among FP16, BF16 and implicit INT8 to the builder",
     "useDLACore": "building for the DLA is not supported",
 }
 
@@ -70,7 +69,7 @@ def parse_trtexec(line: str) -> TrtexecCommand:
 def refuse(flag: str) -> InputError:
     return InputError(
         f"trtexec's --{flag} cannot be reproduced: {_REFUSED[flag]}.",
-        "Quantise the model with Q/DQ nodes, or leave the flag out to check the rest."
+        "Give --int8 with its calibration cache as --calib, or leave the flag out."
         if flag != "useDLACore"
         else "Leave the flag out to check the model on the GPU.",
     )

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Protocol
 
 import numpy as np
+import onnx
 
 from bisect_trt.experiment import Experiment, Shape
 from bisect_trt.numerics.envelope import Envelope
@@ -64,3 +66,9 @@ class Question:
 class Reference(Protocol):
     def __call__(self, experiment: Experiment, question: Question) -> Evaluation:
         """Computes in FP32 or better. Outputs that lie behind a gap are left out."""
+
+
+Tensors = Mapping[str, np.ndarray]
+Run = Callable[[Tensors], Tensors]
+# Given a model and the folder of its weights, gives what runs all of it on one sample.
+WholeReference = Callable[[onnx.ModelProto, Path], Run]

@@ -12,6 +12,7 @@ from rich.text import Text
 
 from bisect_trt.findings import Finding, Findings, Fusion, Measurement, NodeInfo, has_evidence
 from bisect_trt.report import text as words
+from bisect_trt.report.quantisation import quantisation_rows
 from bisect_trt.report.text import error_of, fix_rows, number, printable, type_of
 
 MOOD_STYLES = {"good": "green", "bad": "red", "unsure": "yellow"}
@@ -48,6 +49,10 @@ def draw(findings: Findings, console: Console, footer: str = "") -> None:
         console.print()
         for position, finding in enumerate(rest, _BRIEF_FINDINGS + 1):
             console.print(_one_line(position, finding), width=width)
+    if findings.quantisation:
+        console.print()
+        shown = quantisation_rows(findings.quantisation, most_characters=600)
+        console.print(_grid((label, _lines(lines, 4)) for label, lines in shown), width=width)
     if fix := findings.fix:
         console.print()
         console.print(_headline(fix.status, fix.summary), width=width)

@@ -15,6 +15,7 @@ from bisect_trt.findings import (
     NodeInfo,
     Point,
     Reach,
+    Recovery,
     TensorInfo,
 )
 
@@ -44,6 +45,14 @@ def number(value: float) -> str:
     if value == 0 or 0.01 <= abs(value) < 1000:
         return f"{value:.2g}" if value < 10 else f"{value:.0f}"
     return f"{value:.1e}".replace("e-0", "e-").replace("e+0", "e").replace("e+", "e")
+
+
+def size_of(error: float | None) -> str:
+    return "NaN/inf" if error is None else number(error)
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'s' * (count != 1)}"
 
 
 def error_of(measurement: Measurement | Point) -> str:
@@ -159,7 +168,8 @@ def fix_rows(
         "Changes": [*fix.changes],
         "Cost": [*fix.costs],
         "FP32": [share] if fix.float32_nodes else [],
-        "Error": errors,
+        "Left": _left(fix.recovery) if fix.recovery else [],
+        "Error": [*errors, *(_held_out(fix.recovery) if fix.recovery else ())],
         "Latency": [latency],
         "Checked": ["; ".join(fix.covers) if len(fix.covers) < 9 else f"{len(fix.covers)} inputs"],
         "Unknown": [*fix.unchecked],
@@ -169,3 +179,16 @@ def fix_rows(
         "Next": [fix.next_step],
     }
     return [(label, lines) for label, lines in rows.items() if any(lines)]
+
+
+def _left(recovery: Recovery) -> list[str]:
+    quantisers = f"{recovery.quantisers_left} of {counted(recovery.quantisers, 'quantiser')}"
+    return [f"{quantisers}, and {recovery.layers_left} of {counted(recovery.layers, 'layer')}"]
+
+
+def _held_out(recovery: Recovery) -> list[str]:
+    chosen = f"chosen on {counted(recovery.chosen_on, 'sample')}"
+    if not recovery.held_out:
+        return [f"{chosen}, with none held out"]
+    unseen = f"{size_of(recovery.held_out_error)} on the {recovery.held_out} held out"
+    return [f"{chosen}; on the reference, {unseen}"]

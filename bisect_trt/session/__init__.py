@@ -14,6 +14,7 @@ from bisect_trt.errors import BisectError, InconclusiveError
 from bisect_trt.findings import Findings
 from bisect_trt.options import Request
 from bisect_trt.scratch import scratch_folder
+from bisect_trt.session.accuracy import assess
 from bisect_trt.session.load import NOTHING_GIVEN, Given, for_engine, read_problem
 from bisect_trt.session.start import Session, start_sessions
 from bisect_trt.session.versions import diagnose_under_each
@@ -47,6 +48,7 @@ def investigate(
         try:
             if saved is None:
                 model, session = diagnose_under_each(problem, sessions, record)
+                assess(model, session, record)
                 advise(model, session, record)
             else:
                 record.adopt(saved)

@@ -31,6 +31,7 @@ from bisect_trt.inputs.shapes import ShapeFlags, parse_shapes, read_profiles
 from bisect_trt.inputs.trtexec import TrtexecCommand, parse_trtexec, refuse
 from bisect_trt.numerics.compare import Judge, Tolerance
 from bisect_trt.options import Request, flag_of
+from bisect_trt.session.accuracy import read_accuracy
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -55,7 +56,7 @@ def read_problem(
         request = dataclasses.replace(request, **as_flags(request.provider_option))
     config = _config(request)
     graph, profiles = _load(request.model, request, scratch, notes)
-    if command.needs_quantizers and not graph.quantizers:
+    if command.needs_quantizers and not graph.quantizers and not request.calib:
         raise refuse("int8")
     good = None
     if request.good is not None:
@@ -75,6 +76,8 @@ def read_problem(
     if judge is None and (request.atol is not None or request.rtol is not None):
         judge = Tolerance(request.atol or 0.0, request.rtol or 0.0)
     engine_file = _existing(request.engine, "engine")
+    original = _load(request.float_model, request, scratch, [])[0] if request.float_model else None
+    accuracy = read_accuracy(request, graph, original, samples, judge)
     return Problem(
         graph,
         samples,
@@ -86,6 +89,7 @@ def read_problem(
         tuple(command.unhonoured),
         covering=bool(covering),
         shapes=shapes,
+        accuracy=accuracy,
     )
 
 

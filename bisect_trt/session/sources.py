@@ -21,7 +21,7 @@ def files_read(request: Request, folder: Path) -> list[Path]:
     request = dataclasses.replace(
         request, **{**parse_trtexec(request.trtexec).options, **request.changes()}
     )
-    named = [*request.plugins, request.engine, request.timing_cache]
+    named = [*request.plugins, request.engine, request.timing_cache, str(request.calib or "")]
     named += [
         path for option in request.provider_option for path in option.partition("=")[2].split(";")
     ]
@@ -30,7 +30,7 @@ def files_read(request: Request, folder: Path) -> list[Path]:
         parts = spec.split("=")  # FILE or NAME=FILE, and either may hold "=".
         for name in filter(None, ("=".join(parts[start:]) for start in range(len(parts)))):
             files += [file for path in _spellings(name, folder) for file in files_in(path)]
-    for model in filter(None, (request.model, request.good)):
+    for model in filter(None, (request.model, request.good, request.float_model)):
         files += [folder / model, *_weight_files(folder / model)]
     return [file for file in dict.fromkeys(files) if os.path.isfile(file)]
 

@@ -6,7 +6,7 @@ import contextlib
 import functools
 import platform
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import onnx
@@ -29,8 +29,9 @@ from bisect_trt.engines.via.host import reach
 from bisect_trt.experiment import EngineInfo
 from bisect_trt.graph.index import Graph
 from bisect_trt.graph.weights import WeightFile
-from bisect_trt.numerics.evaluation import Reference
+from bisect_trt.numerics.evaluation import Reference, WholeReference
 from bisect_trt.options import Request, parse_size
+from bisect_trt.quantisation.study import Study
 from bisect_trt.trial.context import Context, Listener, SearchOptions
 
 CHANGE_RESULTS = ("NVIDIA_TF32_OVERRIDE", "LD_LIBRARY_PATH", "LD_PRELOAD")
@@ -47,6 +48,8 @@ class Session:
     python: str = ""  # The candidate's interpreter.
     describe_reference: Callable[[], str] = str
     host: Host = HERE  # Where the candidate runs.
+    whole_reference: WholeReference | None = None
+    studies: dict[Graph, Study] = field(default_factory=dict)  # `fix` goes on with that of `run`.
 
     @property
     def engine(self) -> EngineInfo:
@@ -116,7 +119,8 @@ def start_sessions(
     binary, pythons = request.strategy == "binary", dict.fromkeys(request.python or [host.python])
     options = SearchOptions(binary, request.max_marks, rebuilds=request.rebuilds)
     return [
-        Session(engines(p), reference.bind, scratch, options, p, described, host) for p in pythons
+        Session(engines(p), reference.bind, scratch, options, p, described, host, reference.whole)
+        for p in pythons
     ]
 
 

@@ -16,7 +16,7 @@ MODEL, SAMPLE = FIXTURES / "sign_flip/model.onnx", FIXTURES / "sign_flip/bug.npy
         ([MODEL, "--input", "small.npy"], "takes 2x6x16, but small.npy holds 3x3"),
         ([MODEL, "--input", f"y={SAMPLE}"], "no input 'y'"),
         ([MODEL, "--min-shapes", "x=1"], "Cannot read the shapes"),
-        ([MODEL, "--trtexec", "--int8 --calib=c"], "cannot be reproduced"),
+        ([MODEL, "--trtexec", "--int8"], "cannot be reproduced"),
         ([MODEL, "--json", "small.npy"], "will not be replaced"),
         ([MODEL, "--bundle", "."], "never overwrites"),
         ([MODEL, "--python", "absent"], "Cannot start absent"),

@@ -51,7 +51,7 @@ def test_a_pasted_trtexec_line_is_honoured_or_listed():
     assert command.unhonoured == ["--layerPrecisions=*:fp32"]
 
 
-@pytest.mark.parametrize("flag", ["--calib=cache", "--useDLACore=0", "--best"])
+@pytest.mark.parametrize("flag", ["--useDLACore=0", "--best"])
 def test_flags_that_cannot_be_reproduced_are_refused(flag):
     with pytest.raises(InputError, match="cannot be reproduced"):
         parse_trtexec(f"trtexec {flag}")

@@ -4,12 +4,19 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from bisect_trt.diagnose.explain import causes, describe, precision, saved_file, wording
+from bisect_trt.diagnose.explain import (
+    causes,
+    describe,
+    precision,
+    quantisation,
+    saved_file,
+    wording,
+)
 from bisect_trt.diagnose.explain.describe import listing, show_shapes
 from bisect_trt.diagnose.fault import Fault, ShapeDependence
 from bisect_trt.findings import Finding, ShapeResult
 
-_WORDS = {**wording.WORDS, **precision.WORDS, **saved_file.WORDS}
+_WORDS = {**wording.WORDS, **precision.WORDS, **quantisation.WORDS, **saved_file.WORDS}
 
 
 def finding_of(fault: Fault) -> Finding:

@@ -16,8 +16,10 @@ import onnxruntime as ort
 from bisect_trt.engines.process import read_tensors
 from bisect_trt.engines.reference.interpreter import Interpreter
 from bisect_trt.engines.reference.kernels import Kernels
+from bisect_trt.engines.reference.whole import WholeRunner
 from bisect_trt.engines.worker import wire
 from bisect_trt.engines.worker.serve import Channel
+from bisect_trt.errors import InconclusiveError
 from bisect_trt.experiment import BuildConfig, Experiment
 from bisect_trt.graph.index import Graph
 from bisect_trt.numerics.evaluation import Question, Rounding
@@ -31,6 +33,7 @@ class Adapter:
         self.channel = channel
         self.kernels = Kernels(request["device"])
         self.interpreters: dict[str, Interpreter] = {}
+        self.whole: dict[str, WholeRunner] = {}
 
     def describe(self, request: dict[str, Any]) -> dict[str, Any]:
         return {"version": ort.__version__, "providers": ort.get_available_providers()}
@@ -67,6 +70,19 @@ class Adapter:
             "substituted": result.substituted,
             "runs": [wire.write(f"{request['out']}.{n}", run) for n, run in enumerate(result.runs)],
         }
+
+    def run_whole(self, request: dict[str, Any]) -> dict[str, Any]:
+        self.channel.enter("reference")
+        path = request["model"]
+        if path not in self.whole:
+            self.whole.clear()  # A session holds all its weights, so only the latest is kept.
+            model = onnx.ModelProto.FromString(Path(path).read_bytes())
+            self.whole[path] = WholeRunner(model, Path(request["weights_folder"]), self.kernels)
+        try:
+            tensors = self.whole[path](read_tensors(request["given"]))
+        except InconclusiveError as stop:
+            return {"problem": stop.problem}
+        return {"tensors": wire.write(request["out"], tensors)}
 
 
 def _plain(value: Any, arrays: dict[str, np.ndarray]) -> Any:

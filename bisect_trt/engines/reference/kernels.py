@@ -40,7 +40,7 @@ class Kernels:
     """Nodes that differ only in names, weights or sizes share one session."""
 
     def __init__(self, device: str = "cpu") -> None:
-        self._providers: list[Any] = ["CPUExecutionProvider"]
+        self.providers: list[Any] = ["CPUExecutionProvider"]
         self._sessions: dict[tuple[Any, ...], Kernel | Exception] = {}
         ort.set_default_logger_severity(4)
         if device == "cuda":
@@ -116,11 +116,11 @@ class Kernels:
         options.intra_op_num_threads = min(cores(), _MOST_THREADS) if large else 1
         options.log_severity_level = 4
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-        return ort.InferenceSession(model, options, self._providers, enable_fallback=False)
+        return ort.InferenceSession(model, options, self.providers, enable_fallback=False)
 
     def _session(self, model: onnx.ModelProto, names: list[str], large: bool) -> Kernel:
         session = self._load(model.SerializeToString(), large)
-        if _CUDA in str(self._providers) and _CUDA not in session.get_providers():
+        if _CUDA in str(self.providers) and _CUDA not in session.get_providers():
             raise RuntimeError("ONNX Runtime fell back to the CPU")
         for value in (*session.get_inputs(), *session.get_outputs()):
             if any(word in value.type for word in ("float8", "float4", "int4", "int2")):
@@ -136,7 +136,7 @@ class Kernels:
             ort.preload_dlls()
         # Each session has an arena of its own, so none may grow ahead of need.
         settings = {"use_tf32": "0", "arena_extend_strategy": "kSameAsRequested"}
-        self._providers.insert(0, (_CUDA, settings))
+        self.providers.insert(0, (_CUDA, settings))
         probe = onnx.parser.parse_model(
             '<ir_version: 8, opset_import: ["": 17]> g (float[1] x) => (float[1] y) {y = Neg(x)}'
         )

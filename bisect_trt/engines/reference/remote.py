@@ -5,8 +5,11 @@ from __future__ import annotations
 import dataclasses
 import sys
 import threading
+import weakref
 from pathlib import Path
 from typing import Any
+
+import onnx
 
 from bisect_trt.engines.budget import Budget
 from bisect_trt.engines.process import Reply, Worker, read_tensors
@@ -16,7 +19,7 @@ from bisect_trt.errors import InconclusiveError, InstallError, first_line
 from bisect_trt.experiment import Experiment
 from bisect_trt.graph.index import Graph
 from bisect_trt.numerics.envelope import Envelope
-from bisect_trt.numerics.evaluation import Evaluation, Fact, Gap, Question, Reference
+from bisect_trt.numerics.evaluation import Evaluation, Fact, Gap, Question, Reference, Run, Tensors
 from bisect_trt.numerics.ranking import Ranking
 
 
@@ -72,6 +75,29 @@ class RemoteReference:
             return _decode(reply.result)
 
         return evaluate
+
+    def whole(self, model: onnx.ModelProto, weights_folder: Path) -> Run:
+        path = Path(self._worker.new_file())
+        path.write_bytes(model.SerializeToString())
+
+        def run(feeds: Tensors) -> Tensors:
+            self._budget.check_time()
+            reply = self._call(
+                "run_whole",
+                model=str(path),
+                weights_folder=str(weights_folder),
+                given=wire.write(self._worker.new_file(), feeds),
+                out=self._worker.new_file(),
+            )
+            if reply.result is None:
+                self._budget.check_time()
+                raise InconclusiveError(f"The reference gave no answer: {_cause(reply)}.")
+            if "problem" in reply.result:
+                raise InconclusiveError(reply.result["problem"])
+            return read_tensors(reply.result["tensors"])
+
+        weakref.finalize(run, path.unlink, missing_ok=True)
+        return run
 
     def close(self) -> None:
         self._worker.close()

@@ -11,7 +11,9 @@ from bisect_trt.report import text
 from bisect_trt.report.html.depth import depth_chart
 from bisect_trt.report.html.graph import graphs
 from bisect_trt.report.html.markup import Child, table, tag
+from bisect_trt.report.html.quantisation import quantisation_charts
 from bisect_trt.report.html.tensor import heat_map, value_plot
+from bisect_trt.report.quantisation import quantisation_rows
 
 GENERATOR = '<meta name="generator" content="bisect-trt">'
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'"
@@ -47,6 +49,9 @@ def _sections(findings: Findings) -> Iterator[Child]:
     for position, finding in enumerate(findings.findings, 1):
         title = f"{position}. {finding.summary}" if len(findings.findings) > 1 else "The fault"
         yield tag("section", tag("h2", title), *_finding(finding, fixed))
+    if cost := findings.quantisation:
+        facts = _facts(quantisation_rows(cost))
+        yield tag("section", tag("h2", "Quantisation"), facts, *quantisation_charts(cost))
     overall = _facts(
         [
             ("Covers", findings.covers),

@@ -1,0 +1,33 @@
+"""The rows on what quantisation costs, for the terminal and the page alike."""
+
+from __future__ import annotations
+
+from bisect_trt.findings import Quantisation, QuantiserInfo
+from bisect_trt.report.text import number, size_of
+
+
+def quantisation_rows(
+    cost: Quantisation, most_characters: int = 1 << 30
+) -> list[tuple[str, list[str]]]:
+    float_side = "the float model" if cost.against == "float model" else "float activations"
+    split = [f"Q/DQ model against {float_side}: {size_of(cost.error)}"]
+    if cost.engine_error is not None:
+        split.append(f"engine against the Q/DQ model: {number(cost.engine_error)}")
+    if cost.total_error is not None:
+        split.append(f"both together: {number(cost.total_error)}")
+    names = ", ".join(cost.exclude)
+    if len(names) > most_characters:
+        names = f"{len(cost.exclude)} nodes: see `quantisation.exclude` in the JSON"
+    named = any(each.culprit for each in cost.ranking)  # Then the finding has the summary.
+    rows = {
+        "Loss": [cost.summary] * (not named) + split * (named or len(split) > 1),
+        "Ranking": [_line(each) for each in cost.ranking if each.cause],
+        "Exclude": [names],
+        "Note": [*cost.remarks],
+    }
+    return [(label, lines) for label, lines in rows.items() if any(lines)]
+
+
+def _line(q: QuantiserInfo) -> str:
+    what = f"{q.dtype} {q.role}" + f" in {q.scope}" * bool(q.scope)
+    return f"{q.name} ({what}) alone gives {number(q.effect)}. {q.cause.capitalize()}: {q.reason}."
