@@ -9,12 +9,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from bisect_trt.numerics.compare import Judge
-from bisect_trt.numerics.distance import misplaced, typical_magnitude
+from bisect_trt.numerics.distance import misplaced, scale_of
 from bisect_trt.numerics.rounding import is_float
-
-# A value this many times the typical one is a mask's, such as -1e9, and says nothing of the scale.
-MASK_FACTOR = 1e3
-LEAST_MASK = 1e4
+from bisect_trt.thresholds import MASK_MAGNITUDE
 
 
 @dataclass(frozen=True)
@@ -94,7 +91,8 @@ def at_worst(losses: Sequence[Loss]) -> Loss:
 
 
 def masks(values: np.ndarray) -> np.ndarray:
-    return np.abs(values) > max(LEAST_MASK, MASK_FACTOR * typical_magnitude(values))
+    """Where a mask has filled in a value such as -1e9, which says nothing of the scale."""
+    return np.abs(values) >= max(MASK_MAGNITUDE / 2, scale_of(values).fill_from)
 
 
 def _sums(expected: np.ndarray, actual: np.ndarray) -> tuple[float, float]:
@@ -108,5 +106,5 @@ def _sums(expected: np.ndarray, actual: np.ndarray) -> tuple[float, float]:
     finite = np.isfinite(expected)
     expected, apart = expected[finite], actual[finite] - expected[finite]
     mask = masks(expected)
-    apart[mask] *= typical_magnitude(expected) / expected[mask]
+    apart[mask] *= scale_of(expected).typical / expected[mask]
     return float(np.square(apart).sum()), float(np.square(expected[~mask]).sum())
