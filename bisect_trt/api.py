@@ -20,6 +20,7 @@ from bisect_trt.errors import InputError
 from bisect_trt.fix.advice import advise
 from bisect_trt.graph import weights
 from bisect_trt.inputs.files import Stored
+from bisect_trt.inputs.judge import on_copies
 from bisect_trt.inputs.trtexec import show_shapes
 from bisect_trt.numerics.arrays import as_array
 from bisect_trt.numerics.compare import Judge
@@ -68,7 +69,7 @@ def run(
     good: Model | None = None,
     float_model: Model | None = None,
     candidate: str | Candidate | None = None,
-    judge: Judge | None = None,
+    judge: Judge | str | None = None,
     **options: Any,
 ) -> Result:
     """Diagnoses a model, as `bisect-trt run` does, and writes no file but the journal.
@@ -91,12 +92,12 @@ def run(
     given = Given(
         [] if files else [_stored(s, f"sample {n}") for n, s in enumerate(samples, 1)],
         [] if from_file or expected is None else _stored(expected, "expected"),
-        judge and _on_copies(judge),
+        on_copies(judge) if callable(judge) else None,
         own,
     )
     with scratch_folder() as folder:
         options.update(inputs=files, expected=[os.fspath(expected)] if from_file else [])
-        options.update(candidate=None if own else candidate)
+        options.update(candidate=None if own else candidate, judge=None if given.judge else judge)
         for name, other in {"good": good, "float_model": float_model}.items():
             options[name] = None if other is None else _on_disk(other, Path(folder, f"{name}.onnx"))
         request = _request(_on_disk(model, Path(folder, "model.onnx")), options)
@@ -104,7 +105,7 @@ def run(
     if isinstance(model, onnx.ModelProto):
         found = dataclasses.replace(found, model={**found.model, "path": "a ModelProto"})
     in_memory = any(isinstance(other, onnx.ModelProto) for other in (good, float_model))
-    if given.samples or given.expected or judge or own or in_memory:
+    if given.samples or given.expected or given.judge or own or in_memory:
         found = dataclasses.replace(found, flags=None)  # No command line can repeat this run.
     return Result(**vars(found))
 
@@ -123,11 +124,6 @@ def _request(model: Path, options: Mapping[str, Any]) -> Request:
         options = {**options, "provider_option": [f"{k}={v}" for k, v in settings.items()]}
     chosen = {name: written(value) for name, value in options.items() if value is not None}
     return parse_flags(model, Request(model, **chosen).flags(), "The options")
-
-
-def _on_copies(judge: Judge) -> Judge:
-    """A judge that works in place must not change the values that the search goes on with."""
-    return lambda name, expected, actual: bool(judge(name, expected.copy(), actual.copy()))
 
 
 def _stored(sample: Any, label: str) -> list[Stored]:
