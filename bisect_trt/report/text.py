@@ -43,7 +43,7 @@ def number(value: float) -> str:
     if not math.isfinite(value):
         return str(value)
     if value == 0 or 0.01 <= abs(value) < 1000:
-        return f"{value:.2g}" if value < 10 else f"{value:.0f}"
+        return f"{value:.2g}" if abs(value) < 10 else f"{value:.0f}"
     return f"{value:.1e}".replace("e-0", "e-").replace("e+0", "e").replace("e+", "e")
 
 
