@@ -133,6 +133,7 @@ def main():
     parser.add_argument("--nncf-seconds", type=float, default=1200, help="then it is stopped")
     arguments = parser.parse_args()
     logging.disable(logging.WARNING)
+    ort.set_default_logger_severity(3)
     original, inputs = (
         arguments.folder / "float.onnx",
         dict(np.load(arguments.folder / "inputs.npz")),

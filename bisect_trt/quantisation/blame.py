@@ -111,8 +111,8 @@ def nodes_to_exclude(study: Study, quantisers: Sequence[Quantiser]) -> tuple[str
         for pair in (p for q in quantisers if not q.is_weight for p in q.pairs):
             nodes.update(graph.consumers.get(pair.result, ()))
             nodes.update([graph.producer[pair.source]] if pair.source in graph.producer else [])
-    computing = sorted(nodes - graph.quantizers - graph.derived)
-    return tuple(dict.fromkeys(study.twin_of(index).name for index in computing))
+    names = (study.twin_of(i).name for i in sorted(nodes - graph.quantizers - graph.derived))
+    return tuple(dict.fromkeys(n for n in names if n in (study.original or graph).index))
 
 
 def measurements(loss: Loss, limit: Limit) -> tuple[Measurement, ...]:

@@ -25,6 +25,7 @@ _SAMPLED = 1024
 # GPTQ and the like round a few weights further than to the next code. An unrelated weight has
 # under a third within that, even in INT4.
 _SHARE_WITHIN_A_STEP = 0.9
+_FITTED = 2.0  # Fitted factors always fit a little better, so they must halve the misfit.
 
 
 @dataclass(frozen=True, eq=False)
@@ -142,10 +143,14 @@ class _Walk:
         original = self.original
         kinds = {kind, "Add"} if codes.quantiser.is_bias else {kind}  # A Gemm takes in its Add.
         anywhere = (i for i in range(len(original.nodes)) if _kind(original, i) in kinds)
-        for nodes, forms in ((near, self._forms), (anywhere, self._forms), (near, self._smoothed)):
+        exact, fitted = [(self._forms, 1.0), (self._divided, 1.0)], [(self._smoothed, _FITTED)]
+        # Steps of four bits are so wide that a weight can pass for its own smoothed form.
+        first = exact + fitted * (codes.quantiser.grid.bits < 8)
+        for nodes, ways in ((near, first), (anywhere, exact), (near, fitted)):
             scored = [
-                (misfit, index in self._taken, order, index, load)
+                (misfit * handicap, index in self._taken, order, index, load)
                 for order, index in enumerate(nodes)
+                for forms, handicap in ways
                 for load in forms(index, codes)
                 if (misfit := codes.misfit(load())) is not None
             ]
@@ -166,8 +171,19 @@ class _Walk:
         for folded in _with_batch_norm(original, index, codes.values.size):
             yield folded.view
 
+    def _divided(self, index: int, codes: _Codes) -> Iterator[Load]:
+        """AWQ and SmoothQuant multiply a layer's input by factors, and divide its weight."""
+        factors = _input_factors(self.graph, codes.quantiser)
+        if factors is None or codes.values.ndim != 2:
+            return
+        for load in map(codes.shaped, self._forms(index, codes)):
+            for axis, size in enumerate(codes.values.shape):
+                if size == factors.size:
+                    along = np.expand_dims(factors, 1 - axis)
+                    yield lambda load=load, along=along: load() / along  # type: ignore[misc]
+
     def _smoothed(self, index: int, codes: _Codes) -> Iterator[Load]:
-        """AWQ and SmoothQuant multiply each channel by a factor, which least squares gets back."""
+        """Where such factors were folded into an earlier node, least squares gets them back."""
         if codes.values.ndim != 2:
             return
         for load in map(codes.shaped, self._forms(index, codes)):
@@ -221,6 +237,17 @@ class _Codes:
             # A larger value would be clipped to the same code, so the values decide between two.
             apart = np.mean(grid.held(theirs) != ours)
             return float(apart + np.abs(theirs - ours).sum() / (np.abs(ours) + slack).sum())
+
+
+def _input_factors(graph: Graph, weight: Quantiser) -> np.ndarray | None:
+    """The constant that the other operand of a weight's layer was last multiplied by."""
+    index = graph.producer.get(graph.nodes[weight.layers[0]].input[0]) if weight.layers else None
+    while index is not None and (index in graph.quantizers or graph.nodes[index].op_type == "Cast"):
+        index = graph.producer.get(graph.nodes[index].input[0])
+    if index is None or graph.nodes[index].op_type != "Mul":
+        return None
+    known = (constant(graph, name) for name in graph.nodes[index].input)
+    return next((v.astype(np.float32).ravel() for v in known if v is not None and v.all()), None)
 
 
 def _kind(graph: Graph, index: int) -> str:
