@@ -9,6 +9,7 @@ import onnx
 import onnxruntime as ort
 
 from bisect_trt.experiment import EngineInfo, Outcome, Status
+from bisect_trt.graph import weights
 from bisect_trt.graph.index import all_nodes
 
 ROOT = Path(__file__).parent.parent
@@ -58,6 +59,8 @@ class TamperedEngine:
     def build(self, build):
         self.builds.append(build)
         model = onnx.ModelProto.FromString(build.model.SerializeToString())
+        for tensor in filter(weights.is_external, weights.all_tensors(model.graph)):
+            weights.embed(tensor, build.weights_folder)
         for node in list(all_nodes(model.graph.node)):
             if refusal := self.edit(node, build):
                 return refusal

@@ -57,6 +57,11 @@ def read_accuracy(
         )
     if original is not None:
         check_same_interface(graph, original)
+        if len(find_quantisers(original)) >= len(quantisers):
+            raise InputError(
+                "The float model is quantised too.",
+                "Give --float-model the file that was quantised.",
+            )
     elif all(each.is_weight for each in quantisers):
         raise InputError(
             "Only weights are quantised, and their loss cannot be counted from this model alone.",
