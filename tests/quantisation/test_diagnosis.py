@@ -11,6 +11,7 @@ from fixtures.builder import Builder
 from fixtures.quantised import quantise
 from tests.fix.engines import refusing
 from tests.quantisation.support import chain, diagnosed, draws, finished, study_of
+from tests.report.test_html import Page
 from tests.support import named, swapping
 
 CLIPS = {"first": 0.1}
@@ -118,7 +119,8 @@ def test_the_page_draws_all_three_pictures_and_names_stay_text():
     next(n for n in model.graph.node if n.name == "second").name = "/body/block.1/MatMul"
     found = diagnosed(model, original, samples, Limit(0.05))
     page, text = render(found), as_text(found)
-    assert page.count("<svg") == 3 and "<script" not in page and "\x1b" not in page + text
+    tags = [name for name, _ in Page(page).tags]
+    assert tags.count("svg") == 3 and "script" not in tags and "\x1b" not in page + text
     assert "in body.block.1" in text
     endless = dataclasses.replace(found.quantisation.curve[0], error=None)
     cost = dataclasses.replace(found.quantisation, error=None, curve=(endless, endless))

@@ -139,7 +139,7 @@ def test_a_layer_in_float_loses_both_its_quantisers_and_no_pair_is_left_idle(tmp
     original, samples = transformer(blocks=1)
     model = quantise(original, samples)
     study = study_of(
-        tmp_path, model, original, samples, error_between(model, original, samples) / 2
+        tmp_path, model, original, samples, 0.8 * error_between(model, original, samples)
     )
     repair = next(repairs(study))
     graph, recovery = deployed(study, repair.plan).graph, recovery_of(study, repair)
