@@ -45,6 +45,14 @@ class Grid:
         layout = () if self.per == "tensor" else (self.axis, self.block)
         return self.dtype.name, self.scale.tobytes(), self.zero.tobytes(), *layout
 
+    def fits(self, shape: Shape) -> bool:
+        """Whether it has the right number of scales for a tensor, as a valid model's do."""
+        if self.per == "tensor" or not -len(shape) <= self.axis < len(shape):
+            return self.per == "tensor"
+        blocks = list(shape)
+        blocks[self.axis] = -(-shape[self.axis] // (self.block or 1))
+        return list(self.scale.shape) == (blocks if self.block else [shape[self.axis]])
+
     def at(self, where: tuple[np.ndarray, ...]) -> Grid:
         """The grid of some elements of a tensor, once they are gathered into one row."""
         if self.per == "block":

@@ -160,9 +160,11 @@ def _pairs(graph: Graph) -> Iterator[tuple[Pair, Grid]]:
             codes = graph.nodes[graph.producer[codes]].input[0]
         maker = graph.producer.get(codes)
         if maker is not None and _is(graph.nodes[maker], "QuantizeLinear"):
-            if _only_restored(graph, maker):
-                yield Pair(maker, index, graph.nodes[maker].input[0], node.output[0]), grid
-        elif constant(graph, codes) is not None:
+            source = graph.nodes[maker].input[0]
+            values = constant(graph, source)
+            if _only_restored(graph, maker) and (values is None or grid.fits(values.shape)):
+                yield Pair(maker, index, source, node.output[0]), grid
+        elif (values := constant(graph, codes)) is not None and grid.fits(values.shape):
             yield Pair(None, index, codes, node.output[0]), grid
 
 

@@ -12,7 +12,7 @@ from fixtures.quantised import quantise
 from tests.fix.engines import refusing
 from tests.quantisation.support import chain, diagnosed, draws, finished, study_of
 from tests.report.test_html import Page
-from tests.support import named, swapping
+from tests.support import named, parse, swapping
 
 CLIPS = {"first": 0.1}
 
@@ -84,6 +84,15 @@ def test_with_no_flag_the_loss_is_told_and_the_verdict_stands():
     cost = found.quantisation
     assert (found.verdict, cost.acceptable, cost.against) == ("agree", None, "float activations")
     assert cost.error > 0.3 and "weights' loss is not counted" in as_text(found)
+
+
+def test_a_weight_with_too_few_scales_is_the_models_fault_and_no_crash():
+    model = parse("""g (float[4,3] x) => (float[4,3] y)
+        <int8[3] w = {1, 2, 3}, float[2] s = {0.5, 0.1}, float t = {0.1}> {
+            d = DequantizeLinear<axis=0>(w, s)
+            q = QuantizeLinear(x, t)  e = DequantizeLinear(q, t)  y = Add(e, d) }""")
+    found = diagnosed(model, None, [{"x": np.ones((4, 3), np.float32)}], None)
+    assert named(found) == [["d"]] and "was not measured" in found.notes[-1]
 
 
 def test_a_judge_stands_in_for_the_limit():
