@@ -25,7 +25,7 @@ from bisect_trt.fix.verifier import Result, Verifier
 from bisect_trt.graph.index import Graph
 from bisect_trt.quantisation.blame import measurements
 from bisect_trt.quantisation.loss import Loss
-from bisect_trt.quantisation.repair import recovery_of, repairs
+from bisect_trt.quantisation.repair import recounted, recovery_of, repairs
 from bisect_trt.quantisation.study import Study
 from bisect_trt.report.text import counted, number, size_of
 from bisect_trt.session.accuracy import study_of
@@ -98,6 +98,8 @@ class Recoverer:
                 loss = study.beside_float(solver.verifier.outputs(result.draft))
             if study.limit.allows(loss):
                 self.attempts += [a for a in solver.search.attempts if a.remedy]
+                if result.draft.plan:
+                    recovery = recounted(recovery, graph, result.draft.problem.graph)
                 return Recovered(recovery, solver, result, loss)
             said = f"on the engine, the error is {number(loss.error)}"
             self.attempts.append(

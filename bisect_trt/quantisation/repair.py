@@ -6,13 +6,15 @@ pairs that no layer needs, and last whole layers. No pair is ever added or moved
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 
 from bisect_trt.findings import Recovery, finite_or_none
+from bisect_trt.graph.index import Graph
 from bisect_trt.quantisation.blame import likeliest_first
 from bisect_trt.quantisation.loss import Limit, Loss
-from bisect_trt.quantisation.quantisers import Quantiser, helps_fusion, operands
+from bisect_trt.quantisation.quantisers import Quantiser, find_quantisers, helps_fusion, operands
 from bisect_trt.quantisation.ranking import fewest
 from bisect_trt.quantisation.scales import better_scale, per_channel
 from bisect_trt.quantisation.study import Study
@@ -72,6 +74,23 @@ def recovery_of(study: Study, repair: Repair) -> Recovery:
         per_channel=tuple(q.name for q, grid in grids.items() if grid.per != q.grid.per),
         removed=removed,
         float_layers=tuple(graph.nodes[index].name for index in layers if index not in left),
+    )
+
+
+def recounted(recovery: Recovery, planned: Graph, final: Graph) -> Recovery:
+    """A remedy for a fault of the engine may have taken more out of quantisation."""
+
+    def survey(graph: Graph) -> tuple[int, dict[str, int]]:
+        own = [q for q in find_quantisers(graph) if not q.is_bias]
+        return len(own), {graph.nodes[i].name: len(each) for i, each in operands(own).items()}
+
+    (before, had), (after, has) = survey(planned), survey(final)
+    lost = [n for n in had if has.get(n, 0) < had[n] and n not in recovery.float_layers]
+    return dataclasses.replace(
+        recovery,
+        quantisers_left=max(recovery.quantisers_left - before + after, 0),
+        layers_left=recovery.layers_left - len(lost),
+        float_layers=(*recovery.float_layers, *lost),
     )
 
 

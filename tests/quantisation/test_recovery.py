@@ -110,3 +110,10 @@ def test_a_model_within_the_limit_needs_no_fix(tmp_path):
         quantise(original, samples), original, samples, Limit(0.1), fix=tmp_path / "f"
     )
     assert (found.verdict, found.fix.status) == ("agree", "not needed")
+
+
+def test_layers_that_a_remedy_takes_out_of_quantisation_are_not_counted_as_left(tmp_path):
+    original, samples = chain(count=2)
+    model, engine = quantise(original, samples, factors={"first": 0.1}), refusing("QuantizeLinear")
+    fix = diagnosed(model, original, samples, Limit(0.05), engine, tmp_path / "fixed.onnx").fix
+    assert (fix.status, fix.recovery.layers_left) == ("fixed", 0)
