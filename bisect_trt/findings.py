@@ -294,6 +294,7 @@ class Recovery:
     per_channel: tuple[str, ...] = ()
     removed: tuple[str, ...] = ()
     float_layers: tuple[str, ...] = ()
+    symmetric: tuple[str, ...] = ()  # Moved to symmetric INT8 first, for the engine's sake.
 
 
 @dataclass(frozen=True)

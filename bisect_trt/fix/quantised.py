@@ -27,6 +27,7 @@ from bisect_trt.quantisation.blame import measurements
 from bisect_trt.quantisation.loss import Loss
 from bisect_trt.quantisation.repair import recounted, recovery_of, repairs
 from bisect_trt.quantisation.study import Study
+from bisect_trt.quantisation.symmetric import asymmetric, made_symmetric
 from bisect_trt.report.text import counted, number, size_of
 from bisect_trt.session.accuracy import study_of
 from bisect_trt.session.start import Session
@@ -45,7 +46,7 @@ class Recovered:
     loss: Loss  # Against float: the engine's, or with no GPU the reference's.
 
 
-def is_needed(problem: Problem, record: Record) -> bool:
+def is_needed(problem: Problem, session: Session, record: Record) -> bool:
     asked, cost = problem.accuracy, record.findings().quantisation
     if asked is None or not (asked.limit or asked.simulated):
         return False
@@ -55,6 +56,8 @@ def is_needed(problem: Problem, record: Record) -> bool:
         )
     if cost is None or not cost.acceptable or asked.simulated:
         return True
+    if _refuses_zero_points(study_of(problem, session), record):
+        return True  # An equivalent model could only do those layers in floats.
     own_fault = bool(record.findings().findings)  # Its error goes with an equivalent model.
     return cost.limit is not None and (cost.total_error or 0) > cost.limit and not own_fault
 
@@ -79,10 +82,12 @@ class Recoverer:
         self._stuck = False
 
     def search(self) -> Recovered | None:
-        study = self._study
         self._record.step("choose scales")
+        study, moved = self._study, []
+        if _refuses_zero_points(study, self._record):
+            study, moved = made_symmetric(study), [q.name for q in asymmetric(study)]
         for repair in repairs(study):
-            recovery = recovery_of(study, repair)
+            recovery = dataclasses.replace(recovery_of(study, repair), symmetric=tuple(moved))
             tried = (
                 f"{recovery.quantisers_left} of {counted(recovery.quantisers, 'quantiser')} left"
             )
@@ -176,6 +181,8 @@ class Recoverer:
         asked = self._model.problem.accuracy
         if asked and asked.simulated:
             yield "place Q/DQ pairs with the cache's scales"
+        if recovery.symmetric:
+            yield f"make {short_listing(recovery.symmetric)} symmetric INT8"
         if recovery.rescaled:
             yield f"give {short_listing(recovery.rescaled)} a scale that fits the samples"
         if recovery.per_channel:
@@ -198,6 +205,11 @@ class Recoverer:
     def _latency(self, model: WholeModel) -> float | None:
         as_it_is = Draft((), model.problem, model.problem.graph, model.problem.config)
         return Verifier(model, self._session).latency(as_it_is, as_deployed=True)
+
+
+def _refuses_zero_points(study: Study, record: Record) -> bool:
+    refused = (f for f in record.findings().findings if f.cause == "parse error")
+    return bool({n.name for f in refused for n in f.nodes} & {q.name for q in asymmetric(study)})
 
 
 def _against(study: Study) -> str:

@@ -36,7 +36,7 @@ def repair(
 ) -> None:
     record.set(fix=_UNFINISHED)
     findings, engine = record.findings().findings, session.engine
-    if quantised.is_needed(model.problem, record):
+    if quantised.is_needed(model.problem, session, record):
         record.set(fix=_recovered(output, model, session, record, allow_unverified))
         return
     if met := quantised.already_met(record):

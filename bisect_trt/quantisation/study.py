@@ -56,6 +56,11 @@ class Study:
         # Those whose loss is counted, and which can so be blamed.
         self.counted = [q for q in self.quantisers if not q.is_bias and self.variants.has_float(q)]
 
+    def of(self, graph: Graph, original: Graph) -> Study:
+        """Of another model, with the same samples and limit."""
+        scratch = self.variants.folder.parent
+        return Study(graph, original, self.samples, self.limit, self._reference, scratch)
+
     def loss(self, plan: Plan, samples: Sequence[int]) -> Loss:
         """Against the float model."""
         return pooled(self._measured(plan, samples, against_float=True))

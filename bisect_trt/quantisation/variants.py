@@ -116,20 +116,22 @@ class _Edit:
         self.replaced: dict[int, list[onnx.NodeProto]] = {}
         self.added: dict[str, onnx.TensorProto] = {}
         self.aliases: dict[str, str] = {}
+        self.retyped: set[str] = set()  # Codes whose annotations no longer hold.
         changed = {reader for quantiser in plan for reader in quantiser.readers}
         for quantiser in variants.quantisers:
             # A bias's scale must follow those of its layer. In float it suits any, and TensorRT.
             follows = quantiser.is_bias and changed.intersection(quantiser.readers)
             grid = None if follows else plan.get(quantiser, quantiser.grid)
             for pair in quantiser.pairs:
+                bounds = variants.folded(quantiser) if pair.source == quantiser.source else None
                 if quantiser.is_weight and (simulated or grid is None):
                     self._fold(quantiser, pair, grid)
                 elif grid is None:
-                    self._bypass(pair, variants.folded(quantiser))
+                    self._bypass(pair, bounds)
                 elif simulated and self.graph.nodes[pair.dequantise].op_type.startswith("TRT_FP8"):
                     self._spell_out_fp8(pair, grid)
                 elif grid is not quantiser.grid:
-                    self._rescale(quantiser, pair, grid)
+                    self._rescale(quantiser, pair, grid, bounds)
 
     def model(self, outputs: Sequence[str]) -> onnx.ModelProto:
         graph = self.graph
@@ -163,6 +165,7 @@ class _Edit:
         if self.simulated:
             part.output.extend(onnx.ValueInfoProto(name=name) for name in outputs)
         else:
+            needed -= self.retyped
             part.value_info.extend(v for v in graph.model.graph.value_info if v.name in needed)
         return model
 
@@ -192,39 +195,44 @@ class _Edit:
             nodes.append(helper.make_node("Cast", [pair.source], [source], source, to=to))
         if bounds is None:
             self.aliases[pair.result] = source
-            node = helper.make_node("Identity", [source], [pair.result], name)
-        elif bounds == (0, np.inf):
-            node = helper.make_node("Relu", [source], [pair.result], name)
-        elif opset_of(self.graph.model) < _CLIP_TAKES_INPUTS_FROM_OPSET:
-            ends = {"min": bounds[0], "max": bounds[1]}
-            node = helper.make_node("Clip", [source], [pair.result], name, **ends)  # type: ignore[arg-type]
-        else:
-            read = [self._constant(f"{pair.result}/{b}", np.array(b, dtype)) for b in bounds]
-            node = helper.make_node("Clip", [source, *read], [pair.result], name)
-        self.replaced[pair.dequantise] = [*nodes, node]
+        self.replaced[pair.dequantise] = [*nodes, self._bounded(source, pair.result, name, bounds)]
 
-    def _rescale(self, quantiser: Quantiser, pair: Pair, grid: Grid) -> None:
+    def _bounded(self, source: str, result: str, name: str, ends: Bounds | None) -> onnx.NodeProto:
+        if ends is None or ends == (0, np.inf):
+            return helper.make_node("Relu" if ends else "Identity", [source], [result], name)
+        if opset_of(self.graph.model) < _CLIP_TAKES_INPUTS_FROM_OPSET:
+            return helper.make_node("Clip", [source], [result], name, min=ends[0], max=ends[1])
+        dtype = self._float_type(result if result in self.graph.producer else source)
+        read = [self._constant(f"{result}/{end}", np.array(end, dtype)) for end in ends]
+        return helper.make_node("Clip", [source, *read], [result], name)
+
+    def _rescale(self, quantiser: Quantiser, pair: Pair, grid: Grid, bounds: Bounds | None) -> None:
         """Scales are often shared between quantisers, so it gets tensors of its own."""
+        retyped = grid.dtype != quantiser.grid.dtype
         for index in (pair.quantise, pair.dequantise):
             if index is None:
                 continue
-            node = onnx.NodeProto()
+            node, before = onnx.NodeProto(), []
             node.CopyFrom(self.graph.nodes[index])
             scale = grid.scale.astype(self._float_type(node.input[1]))
             node.input[1] = self._constant(f"{quantiser.name}/scale_{scale.dtype}", scale)
-            if any(node.input[2:]):
-                node.input[2] = self._constant(
-                    f"{quantiser.name}/zero", grid.zero.astype(grid.dtype)
-                )
+            if retyped or any(node.input[2:]):
+                zero = grid.zero.astype(grid.dtype)
+                node.input[2:] = [self._constant(f"{quantiser.name}/zero", zero)]
             if pair.quantise is None:
                 codes = grid.codes(self.variants.float_values(quantiser))
-                stored = codes.astype(numpy_type(self.graph.element_type(node.input[0])))
-                node.input[0] = self._constant(f"{quantiser.name}/codes", stored)
+                stored = numpy_type(self.graph.element_type(node.input[0]))
+                codes = codes if retyped else codes.astype(stored)
+                node.input[0] = self._constant(f"{quantiser.name}/codes", codes)
+            if index == pair.quantise and retyped:
+                self.retyped.update(node.output)
+                _set_attribute(node, "output_dtype", None)
+            if index == pair.quantise and bounds and not grid.starts_at_zero:
+                node.input[0] = name = self.variants.new_name(f"{node.output[0]}/bounded")
+                before = [self._bounded(pair.source, name, name, bounds)]
             if grid.per == "channel":
-                others = [each for each in node.attribute if each.name != "axis"]
-                node.ClearField("attribute")
-                node.attribute.extend([*others, helper.make_attribute("axis", grid.axis)])
-            self.replaced[index] = [node]
+                _set_attribute(node, "axis", grid.axis)
+            self.replaced[index] = [*before, node]
 
     def _spell_out_fp8(self, pair: Pair, grid: Grid) -> None:
         """The reference lacks ModelOpt's own FP8 pair, and older opsets lack the type."""
@@ -248,3 +256,11 @@ class _Edit:
         op("Mul", op("Mul", op("Round", op("Div", scaled, step)), step), scale)
         nodes[-1].output[0] = pair.result
         self.replaced[pair.dequantise] = nodes
+
+
+def _set_attribute(node: onnx.NodeProto, name: str, value: int | None) -> None:
+    others = [each for each in node.attribute if each.name != name]
+    node.ClearField("attribute")
+    node.attribute.extend(
+        others if value is None else [*others, helper.make_attribute(name, value)]
+    )

@@ -10,6 +10,7 @@ from onnxruntime.quantization import QuantType
 from bisect_trt.graph.weights import all_tensors, embed, is_external
 from bisect_trt.quantisation.blame import blame, measure
 from bisect_trt.quantisation.repair import recovery_of, repairs
+from bisect_trt.quantisation.symmetric import asymmetric, made_symmetric
 from fixtures.builder import Builder
 from fixtures.quantised import quantise, transformer
 from tests.quantisation.support import (
@@ -109,6 +110,16 @@ def test_the_loss_is_measured_undone_and_halved_whatever_the_names(tmp_path, nam
     repair = next(repairs(study))
     after = error_between(deployed(study, repair.plan), original, samples)
     assert after == pytest.approx(repair.loss.error, rel=0.05, abs=1e-5) and after <= error / 2
+
+
+@pytest.mark.parametrize("name", list(FORMATS)[:3])
+@pytest.mark.parametrize("known", [True, False], ids=["float model", "no float model"])
+def test_symmetric_scales_bring_back_the_relu_that_a_zero_point_stood_for(tmp_path, name, known):
+    model, original, samples = FORMATS[name](tmp_path)
+    study = made_symmetric(study_of(tmp_path, model, original if known else None, samples))
+    assert not asymmetric(study) and {q.grid.dtype.name for q in study.quantisers} == {"int8"}
+    before, after = (error_between(m, original, samples) for m in (model, deployed(study, {})))
+    assert after < 2.5 * before and study.loss({}, study.everything).error < 2.5 * before
 
 
 def test_model_optimizers_own_fp8_operators_count_as_the_standard_ones(tmp_path):

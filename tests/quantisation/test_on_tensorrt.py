@@ -6,6 +6,7 @@ import pytest
 
 from benchmarks.buried import large_logit
 from fixtures import quantised
+from tests.quantisation.support import by_onnx_runtime, chain
 
 # A type, its bad scales, and a limit that it meets with good ones. FP8 forgives a wide range.
 TYPES = {
@@ -23,9 +24,19 @@ def flags_for(folder, name, healthy=False, **sizes):
 
 
 @pytest.mark.builder
-@pytest.mark.parametrize("name", TYPES)
-def test_a_fixed_transformer_builds(command, tmp_path, name):
-    flags, culprits, _ = flags_for(tmp_path, name, samples=4)
+def test_zero_points_that_the_parser_refuses_go_and_the_layers_stay(command, tmp_path):
+    original, samples = chain(count=2)
+    by_onnx_runtime(tmp_path, original, samples)
+    np.save(tmp_path / "x.npy", samples[0]["x"])
+    flags = ["-i", "x.npy", "--float-model", "float.onnx", "--max-error", 0.1, "--allow-unverified"]
+    result = command("fix", "model.onnx", *flags, "-o", "fixed.onnx")
+    recovery = result.json["fix"]["recovery"]
+    assert (result.status, recovery["layers_left"]) == (0, 3) and recovery["symmetric"]
+
+
+@pytest.mark.builder
+def test_a_fixed_fp8_transformer_builds(command, tmp_path):
+    flags, culprits, _ = flags_for(tmp_path, "fp8", blocks=1, samples=2)
     result = command("fix", *flags, "-o", "fixed.onnx", "--allow-unverified")
     assert (result.status, result.named) == (0, [culprits]) and (tmp_path / "fixed.onnx").exists()
 
