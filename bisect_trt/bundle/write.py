@@ -15,6 +15,7 @@ from bisect_trt.bundle.anonymize import anonymize
 from bisect_trt.bundle.reduce import reduce
 from bisect_trt.bundle.reproducer import Gate, Reproducer, lift
 from bisect_trt.destinations import behind_links, refusing
+from bisect_trt.diagnose.classify.quantisation import QuantisationLoss
 from bisect_trt.diagnose.fault import Fault
 from bisect_trt.diagnose.record import Record
 from bisect_trt.diagnose.reproduce.whole_model import WholeModel
@@ -57,9 +58,10 @@ def _taken(path: Path) -> InputError:
 def write_bundles(
     folder: Path, anonymous: bool, model: WholeModel, session: Session, record: Record
 ) -> None:
-    if not (faults := [fault for fault in record.faults if fault.kind != "caller"]):
-        about = " about the engine or the model" * bool(record.faults)
-        record.note(f"No bundle was written, as there is no finding{about}.")
+    faults = [fault for fault in record.faults if fault.kind != "caller"]
+    if not (faults := [fault for fault in faults if not isinstance(fault, QuantisationLoss)]):
+        why = "no engine is at fault" if record.faults else "there is no finding"
+        record.note(f"No bundle was written, as {why}.")
         return
     record.step("bundle")
     draft = session.scratch / "bundle"

@@ -10,6 +10,7 @@ from bisect_trt.graph.index import Graph
 from bisect_trt.inputs.bind import Sample
 from bisect_trt.inputs.files import Stored
 from bisect_trt.numerics.compare import Judge
+from bisect_trt.quantisation.accuracy import Accuracy
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,6 +28,8 @@ class Problem:
     widened: frozenset[str] = frozenset()  # Nodes that a fix keeps in FP32.
     covering: bool = False  # The profile is ours, made to hold samples that differ in shape.
     shapes: Mapping[str, Shape] = field(default_factory=dict)  # As given by --shapes.
+    accuracy: Accuracy | None = None  # What was asked about the cost of quantisation.
+    held_to_float: bool = False  # A fix is also judged against the float model, by its caller.
     used_profile: int = 0  # A sample runs under this one, if it holds the sample.
     actual: Mapping[str, Stored] = field(default_factory=dict)  # The user's, for the only sample.
 

@@ -73,7 +73,12 @@ class Record:
 
     def adopt(self, saved: Findings) -> None:
         kept = ("verdict", "findings", "summary", "next_step", "complete", "outputs", "covers")
-        self.set(**{name: getattr(saved, name) for name in (*kept, "actual")})
+        self.set(
+            **{
+                name: getattr(saved, name)
+                for name in (*kept, "actual", "quantisation", "engine_layers")
+            }
+        )
 
     def step(self, name: str) -> None:
         self._step = name

@@ -52,7 +52,8 @@ def _result(fault: Fault, python: str, context: Context) -> VersionResult:
         again = Trial(context, trial.experiment, trial.spans, trial.repeats)
         seen = again.observe()
         if seen.outcome.status is Status.RAN and not seen.symptom:
-            seen = flaky.repeat_runs(again, seen)[0]  # It may only have become rarer.
+            # It may only have become rarer.
+            seen = flaky.repeat_runs(again, seen, context.engine.repeat_seconds)[0]
         if (status := seen.outcome.status) in (Status.OUT_OF_MEMORY, Status.HARNESS_ERROR):
             return "unknown"
         if status is not Status.RAN:

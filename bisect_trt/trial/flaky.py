@@ -23,14 +23,16 @@ def repeat_runs(
 ) -> tuple[Observation, Rate | None, int]:
     """Runs the one engine back to back. Gives a wrong observation if any is, and the runs made."""
     affordable = _affordable_runs(trial, first.outcome)
-    for_a_rate = {"runs": min(RUNS_FOR_A_RATE, affordable), "seconds": seconds}
+    for_a_rate = min(RUNS_FOR_A_RATE, affordable)
     if first.symptom:
-        outcome = trial.attempt(runs=for_a_rate["runs"])
+        outcome = trial.attempt(runs=for_a_rate)
         again = bool(seconds and not _repeats(outcome, first))
     else:
         outcome = trial.attempt(runs=min(RUNS_TO_AGREE, affordable), seconds=seconds)
-        again = bool(outcome.others) and outcome.runs < for_a_rate["runs"]
-    outcomes = [outcome, trial.attempt(**for_a_rate)] if again and not outcome.failed else [outcome]
+        again = bool(outcome.others) and outcome.runs < for_a_rate
+    outcomes = [outcome]
+    if again and not outcome.failed:
+        outcomes.append(trial.attempt(runs=for_a_rate, seconds=seconds))
     if outcomes[-1].failed:
         return trial.judge(outcomes[-1]), None, 0
     seen = [(first, 1)]

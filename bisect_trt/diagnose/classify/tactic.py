@@ -9,8 +9,8 @@ from bisect_trt.diagnose.fault import Circumstances, Fault
 from bisect_trt.diagnose.locate import builds
 from bisect_trt.diagnose.locate.builds import Builds, Pick
 from bisect_trt.diagnose.locate.good_model import GoodModel
-from bisect_trt.diagnose.refusals import find_refusals
 from bisect_trt.diagnose.prove import Proof, Standing, prove
+from bisect_trt.diagnose.refusals import find_refusals
 from bisect_trt.diagnose.reproduce.observe import Reproduction
 from bisect_trt.thresholds import CLEAR_EXCESS, REBUILDS_OF_A_MODEL
 from bisect_trt.trial import Observation, Trial, flaky

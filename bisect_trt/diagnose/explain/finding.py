@@ -4,12 +4,28 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from bisect_trt.diagnose.explain import actual, causes, describe, precision, saved_file, tactics, wording
+from bisect_trt.diagnose.explain import (
+    actual,
+    causes,
+    describe,
+    precision,
+    quantisation,
+    saved_file,
+    tactics,
+    wording,
+)
 from bisect_trt.diagnose.explain.describe import listing, show_shapes
 from bisect_trt.diagnose.fault import Fault, ShapeDependence
 from bisect_trt.findings import Finding, ShapeResult, Tactic
 
-_WORDS = {**wording.WORDS, **precision.WORDS, **saved_file.WORDS, **actual.WORDS, **tactics.WORDS}
+_WORDS = {
+    **wording.WORDS,
+    **precision.WORDS,
+    **saved_file.WORDS,
+    **actual.WORDS,
+    **tactics.WORDS,
+    **quantisation.WORDS,
+}
 
 
 def finding_of(fault: Fault) -> Finding:

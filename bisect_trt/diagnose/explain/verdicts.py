@@ -65,7 +65,9 @@ def reach(seen: Sequence[Reproduction], looks: Sequence[CloserLook]) -> Reach:
     worst = min(outputs, each[-1] if each else math.inf)
     runs = sum(one.runs for one in seen)
     return Reach(
-        *map(finite_or_none, (error, worst, outputs)),
+        finite_or_none(error),
+        finite_or_none(worst),
+        finite_or_none(outputs),
         len(ends),
         runs,
         seen[0].acceptable is not None,
