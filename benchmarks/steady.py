@@ -32,9 +32,10 @@ def main():
             runner.infer(feeds, check_inputs=False)[output].copy() for _ in range(arguments.runs)
         ]
     errors = np.array([np.linalg.norm(run - right) for run in runs]) / np.linalg.norm(right)
+    results = {run.tobytes() for run in runs}
     print(
         f"{arguments.model}: {np.sum(errors > WRONG_FROM)} of {len(runs)} runs are wrong, "
-        f"the worst by {errors.max():.2g}, with {len({run.tobytes() for run in runs})} different results"
+        f"the worst by {errors.max():.2g}, with {len(results)} different results"
     )
 
 

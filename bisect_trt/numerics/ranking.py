@@ -74,7 +74,7 @@ def _along(axis: int, reference: np.ndarray, runs: Sequence[np.ndarray]) -> Rank
             movable[batch] |= (partners != places) | (strange > 0)
             farthest = int(np.abs(partners - places)[strange == 0].max(initial=0))
             window = max(window, abs(surplus), farthest)
-            replaced = max(replaced, np.count_nonzero(strange) + max(surplus, 0))
+            replaced = max(replaced, int(np.count_nonzero(strange)) + max(surplus, 0))
     # With no row that has only moved, nothing shows that this axis is ranked.
     return Ranking(axis, movable, 2 * int(window) + 1, int(replaced)) if window else None
 
