@@ -27,10 +27,13 @@ def test_a_real_optimiser_fault_is_named_proven_and_drawn_again_by_show(run_fixt
     assert (shown.status, shown.text.split("Saved")[0]) == (1, result.text.split("Saved")[0])
 
 
-@pytest.mark.parametrize("name", ["healthy_half", "healthy_mask", "group_norm"])
-def test_a_healthy_model_agrees_in_one_build(run_fixture, name):
+@pytest.mark.parametrize(
+    ("name", "builds"), [("healthy_half", 2), ("healthy_mask", 1), ("group_norm", 1)]
+)
+def test_a_healthy_model_takes_one_build_and_one_more_for_its_stretches(run_fixture, name, builds):
     result = run_fixture(name, *ON_ORT)
-    assert (result.status, result.json["verdict"], result.json["cost"]["builds"]) == (0, "agree", 1)
+    assert (result.status, result.json["verdict"]) == (0, "agree")
+    assert result.json["cost"]["builds"] == builds == 1 + bool(result.json["reach"]["stretches"])
     assert "Feed 'x'" in result.text and "bug.npy (x:2x" in result.text
 
 

@@ -183,7 +183,7 @@ def browser():
 
 
 @pytest.mark.parametrize(("scheme", "width"), [("light", 1100), ("dark", 1100), ("light", 420)])
-@pytest.mark.parametrize("case", ["triggered", "hostile"])
+@pytest.mark.parametrize("fault", ["triggered", "hostile"])
 def test_a_browser_shows_it_offline_legibly_and_within_the_window(
     browser, request, tmp_path, fault, scheme, width
 ):
