@@ -79,7 +79,10 @@ def run(title, model, flags, answer, limit):
         named = [(f["proven"], [node["name"] for node in f["nodes"]]) for f in found["findings"]]
         said = "exact and proven" if named == [(True, answer)] else f"NOT EXACT: {named} {said}"
         said += "".join(f". {note}" for note in found["notes"] if note.startswith("Bundle"))
-    cells = (title, found["model"].get("nodes"), found["verdict"], error, found["cost"]["builds"])
+    said += "".join(f" Warning: {warning[:200]}" for warning in found["warnings"])
+    reach = (found["reach"] or {}).get("error")
+    cells = (title, found["model"].get("nodes"), found["verdict"], error)
+    cells += (f"{reach:.1%}" if reach else "", found["cost"]["builds"])
     print(
         "| " + " | ".join(map(str, (*cells, round(found["cost"]["seconds"]), said))) + " |",
         flush=True,
@@ -95,7 +98,7 @@ def main():
     arguments = parser.parse_args()
     arguments.folder.mkdir(exist_ok=True)
     names = [name for name in zoo.ARCHITECTURES if re.search(arguments.only, name)]
-    print("| Model | Nodes | Verdict | Error | Builds | Seconds | Finding |")
+    print("| Model | Nodes | Verdict | Error | Reach | Builds | Seconds | Finding |")
     with ThreadPoolExecutor(arguments.jobs) as pool:
 
         def start(name):

@@ -1,6 +1,6 @@
 """Time to the verdict, beside Polygraphy's `debug reduce`, on real faults in real architectures.
 
-    python -m benchmarks.speed FOLDER [--limit SECONDS] [--together]
+    python -m benchmarks.speed FOLDER [--limit SECONDS] [--together] [--only-ours]
 
 Needs a GPU, TensorRT-RTX 1.6, psutil, onnx-graphsurgeon, and what `benchmarks.zoo` needs.
 """
@@ -103,11 +103,11 @@ def row(name, tool, answer, builds, usage):
     )
 
 
-def compare(folder, case, limit, together):
+def compare(folder, case, limit, together, only_ours):
     name, op_type, fault, culprits = case
     prepare(folder, name, op_type, fault)
     with ThreadPoolExecutor(1) as pool:
-        polygraphy = pool.submit(theirs, folder, name, limit)
+        polygraphy = pool.submit((lambda *_: None) if only_ours else theirs, folder, name, limit)
         if not together:
             polygraphy.result()
         found, faulty = ours(folder, name, "buried", limit)
@@ -121,10 +121,12 @@ def compare(folder, case, limit, together):
             f"{title}: floor {plain.seconds:.1f} s; fault {faulty.seconds / plain.seconds:.2f} "
             f"times that, own time {faulty.own_seconds / faulty.seconds:.0%}, "
             f"{found['cost']['unused_builds']} builds unused; healthy ({clean['verdict']}) "
-            f"{healthy.seconds / plain.seconds:.2f} times",
+            f"{healthy.seconds / plain.seconds:.2f} times, in {clean['cost']['builds']} builds",
             flush=True,
         )
-        left, builds, usage = polygraphy.result()
+    if only_ours:
+        return None
+    left, builds, usage = polygraphy.result()
     answer = (
         "none"
         if left is None
@@ -139,14 +141,16 @@ def main():
     parser.add_argument("folder", type=Path)
     parser.add_argument("--limit", type=float, default=3600, help="seconds for each tool and model")
     parser.add_argument("--together", action="store_true", help="all at once, on a busier machine")
+    parser.add_argument("--only-ours", action="store_true", help="and the floor")
     arguments = parser.parse_args()
     folder = arguments.folder.absolute()
     folder.mkdir(exist_ok=True)
     print("| Model, nodes | Tool | Answer | Seconds | Builds | Host GB | GPU GB |")
     with ThreadPoolExecutor(len(CASES) if arguments.together else 1) as pool:
-        results = list(
-            pool.map(lambda c: compare(folder, c, arguments.limit, arguments.together), CASES)
-        )
+        how = arguments.limit, arguments.together, arguments.only_ours
+        results = list(pool.map(lambda case: compare(folder, case, *how), CASES))
+    if arguments.only_ours:
+        return
     ratios, stopped = zip(*results, strict=True)
     mean = np.exp(np.mean(np.log(ratios)))
     print(f"Faster by {np.round(ratios, 1)}: geometric mean {'over ' * any(stopped)}{mean:.1f}")

@@ -8,6 +8,7 @@ import sys
 
 import numpy as np
 import onnx
+import onnxruntime
 import pytest
 
 from bisect_trt.engines import standalone_script
@@ -180,6 +181,10 @@ def test_that_provider_gets_a_profile_in_the_run_and_in_its_bundle(run_fixture, 
     assert "nv_profile_max_shapes" in settings["provider_options"]
 
 
+@pytest.mark.skipif(
+    "CUDAExecutionProvider" not in onnxruntime.get_available_providers(),
+    reason="this ONNX Runtime is built without CUDA",
+)
 def test_the_reference_on_cuda_finds_the_same_fault(run_fixture):
     result = run_fixture("group_norm", "--reference", "cuda")
     assert summary(result) == [("operator", True, ["norm"])]
@@ -199,7 +204,8 @@ def test_a_bundles_script_feeds_and_reads_unusual_tensors_without_polygraphy(tmp
     np.savez(tmp_path / "expected.npz", y=2 * x.reshape(9, 4), none=x[:0])
     profiles = [{"x": [[n, 6]] * 3, "size": [[n * 6 // 4, 4]] * 3} for n in (2, 6)]
     settings = {"engine": "tensorrt-rtx", "builder": {"tf32": True}, "strongly_typed": False}
-    settings |= {"workspace_bytes": None, "plugins": [], "profiles": profiles, "profile": 1}
+    settings |= {"workspace_bytes": None, "plugins": [], "dynamic_plugins": 0}
+    settings |= {"profiles": profiles, "profile": 1}
     settings |= {"build_only": False, "fails": False, "builds": 2, "runs": 2}
     settings |= {"timeout_seconds": 120, "atol": {"y": 0, "none": 0}}
     (tmp_path / "settings.json").write_text(json.dumps(settings))

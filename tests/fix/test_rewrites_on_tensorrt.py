@@ -6,13 +6,15 @@ import sys
 
 import numpy as np
 import pytest
+from onnxruntime.capi.onnxruntime_pybind11_state import Fail
 
 from bisect_trt.fix.rewrites import registry
 from bisect_trt.graph.types import onnx_type
-from tests.fix.properties import MORE, applied, assert_close, draws, on_ort
+from tests.fix.properties import MORE, Node, applied, assert_close, draws, on_ort
 
 TESTS = {key: importlib.import_module(f"tests.fix.rewrites.test_{key}") for key in registry()}
 DRAWN = [key for key, tests in TESTS.items() if hasattr(tests, "draw")]
+ONE = np.ones(1, np.float32)
 TF32 = 3e-3  # Of the largest value. A matrix product keeps 11 bits of each factor.
 
 
@@ -21,6 +23,13 @@ def tensorrt():
     trt = importlib.import_module("tensorrt_rtx")
     logger = trt.Logger(trt.Logger.ERROR)
     return trt, logger, trt.Builder(logger)
+
+
+def loads_opset(opset):
+    try:
+        return bool(on_ort(Node("Neg", [ONE], opset=opset).model(), {"in0": ONE}))
+    except Fail:
+        return False
 
 
 def plan_of(key, node, free):
@@ -56,6 +65,8 @@ def test_the_engine_gives_the_original_results(key, seed, monkeypatch):
     monkeypatch.setitem(sys.modules, "torch", None)  # Polygraphy would spend seconds to import it.
     polygraphy = importlib.import_module("polygraphy.backend.trt")
     node = TESTS[key].draw(np.random.default_rng(seed))
+    if not loads_opset(node.opset):
+        pytest.skip(f"this ONNX Runtime lacks opset {node.opset}")
     engine = polygraphy.engine_from_bytes(plan_of(key, node, free=seed % 2 == 0))
     with polygraphy.TrtRunner(engine) as runner:
         feeds = {name: node.feeds[name] for name in runner.get_input_metadata()}
