@@ -14,11 +14,11 @@ import numpy as np
 from bisect_trt.engines.worker.builder_settings import SETTINGS
 from bisect_trt.engines.worker.provider_options import provider_options
 from bisect_trt.graph.types import dimensions
-from bisect_trt.inputs.commands import polygraphy_flags, trtexec_flags
 from bisect_trt.inputs.trtexec import show_shapes
 from bisect_trt.numerics.compare import State
 from bisect_trt.numerics.rounding import convert, is_float
 from bisect_trt.numerics.symptom import WrongTensor
+from bisect_trt.session.commands import polygraphy_flags, trtexec_flags
 from bisect_trt.thresholds import PATIENCE_WITH_A_RACE
 from bisect_trt.trial import Observation, Trial
 

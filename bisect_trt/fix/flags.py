@@ -11,9 +11,9 @@ from bisect_trt.engines.worker.builder_settings import pairs
 from bisect_trt.experiment import BuildConfig, EngineInfo, Profile
 from bisect_trt.graph.index import Graph
 from bisect_trt.graph.precision import can_widen
-from bisect_trt.inputs.commands import trtexec_flags
 from bisect_trt.inputs.trtexec import show_shapes
 from bisect_trt.inputs.trtexec_versions import has_flag
+from bisect_trt.session.commands import trtexec_flags
 
 _UNSPEAKABLE = re.compile(r"[,'*]")  # trtexec has no way to escape these in a layer's name.
 

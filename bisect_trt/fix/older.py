@@ -11,7 +11,7 @@ from bisect_trt.fix.flags import build_flags, can_name, constrained
 from bisect_trt.fix.solve import Solver
 from bisect_trt.fix.verifier import Result
 from bisect_trt.graph.types import PRECISION_TYPES
-from bisect_trt.inputs.commands import format_flags, trtexec_flags
+from bisect_trt.session.commands import format_flags, trtexec_flags
 
 _ANY_WEAKLY_TYPED = EngineInfo("", precision_flags=True)
 

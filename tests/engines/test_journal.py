@@ -37,7 +37,7 @@ def test_a_killed_run_resumes_without_repeating_a_build(run_fixture, tmp_path):
     count_and_kill = f"""
         import hashlib
         built = open({str(log)!r}).read().split() if os.path.exists({str(log)!r}) else []
-        open({str(log)!r}, "a").write(hashlib.md5(model).hexdigest() + " ")
+        open({str(log)!r}, "a").write(hashlib.md5(model + repr(named).encode()).hexdigest() + " ")
         if len(built) == 12:
             os.kill(os.getppid(), signal.SIGKILL)
             time.sleep(60)

@@ -93,7 +93,7 @@ def _repeated(
 ) -> tuple[Observation, Rate | None, int]:
     """Runs again, and builds again, for a fault that comes and goes."""
     rate, runs, rebuilds = None, 1, trial.context.options.rebuilds
-    if first or seen.symptom or seconds:
+    if first or seen.symptom or seconds or trial.repeats.runs_differ:
         seen, rate, runs = flaky.repeat_runs(trial, seen, seconds)
     trial.listener.saw(seen.summary)
     if rebuilds is None and seen.symptom and not trial.engine.repeatable_builds:
