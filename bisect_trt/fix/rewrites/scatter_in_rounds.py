@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from bisect_trt.fix.rewrites import _scatter
 from bisect_trt.fix.rewrites._tensor import BOOL, INT32, INT64, Tensor, constant, count_to, filled
-from bisect_trt.fix.site import Site
+from bisect_trt.fix.site import Site, require
 
 OP_TYPES = _scatter.OP_TYPES
 TITLE = "as a Loop of plain scatters"
@@ -17,6 +17,7 @@ TITLE = "as a Loop of plain scatters"
 def rewrite(site: Site) -> str:
     with site.in_float32():
         scatter = _scatter.flattened(site)
+        require(int(scatter.width))  # TensorRT-RTX 1.6 gets the Loop wrong on a dynamic width.
         element = scatter.table.element
         numbers = count_to(site, scatter.count).cast(INT32)
         nobody = filled(numbers, -1, scatter.rows + 1)

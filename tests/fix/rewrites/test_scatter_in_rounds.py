@@ -15,9 +15,12 @@ from tests.fix.rewrites import test_scatter_by_mask
 
 def draw(rng):
     node = test_scatter_by_mask.draw(rng)
-    return dataclasses.replace(
-        node, may_be_free=True, fixed_axes={(1, -1)} if node.op_type == "ScatterND" else ()
-    )
+    fixed = set()
+    if node.op_type == "ScatterND":
+        data, indices, _ = node.inputs
+        row = range(indices.shape[-1] - data.ndim, 0)
+        fixed = {(1, -1)} | {(position, axis) for position in (0, 2) for axis in row}
+    return dataclasses.replace(node, may_be_free=True, fixed_axes=fixed)
 
 
 def test_repeated_and_negative_indices_are_reduced_alike():
