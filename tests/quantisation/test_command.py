@@ -12,7 +12,7 @@ from bisect_trt.session.load import read_problem
 from bisect_trt.session.sources import files_read
 from fixtures.quantised import BAD_SCALES, peaks_of
 from tests.quantisation.support import error_between, graph_of, residual_network
-from tests.support import FIXTURES, ON_ORT, ROOT
+from tests.support import FIXTURES, ROOT
 
 FOLDER = FIXTURES / "bad_scales"
 MODEL, FLOAT, INPUTS = FOLDER / "model.onnx", FOLDER / "float.onnx", FOLDER / "inputs"
@@ -21,38 +21,45 @@ SCHEMA = json.loads((ROOT / "bisect_trt" / "findings.schema.json").read_text())
 HEADER = "TRT-8601-EntropyCalibration2\n"
 
 
+@pytest.fixture
+def healthy(stand_in):
+    """Not ONNX Runtime, whose fused INT8 products overflow on an x86 CPU without VNNI."""
+    return "--python", stand_in("10.16.0").python
+
+
 def cache_of(peaks):
     bits = {name: np.float32(peak / 127).view(np.uint32) for name, peak in peaks.items()}
     return HEADER + "".join(f"{name}: {value:x}\n" for name, value in bits.items())
 
 
-def test_saved_findings_lead_to_a_fix_that_keeps_every_quantiser(command, tmp_path):
-    flags = ["-i", INPUTS, "--float-model", FLOAT, "--max-error", "0.05", *ON_ORT]
+def test_saved_findings_lead_to_a_fix_that_keeps_every_quantiser(command, healthy, tmp_path):
+    flags = ["-i", INPUTS, "--float-model", FLOAT, "--max-error", "0.05", *healthy]
     found = command("run", MODEL, *flags, "--bundle", "b")
     assert (found.status, found.named) == (1, [[f"{name}_q" for name in BAD_SCALES]])
     assert found.json["quantisation"]["exclude"] == ["down0", "up1"]
     assert "no engine is at fault" in found.text and len(found.out.splitlines()) <= 40
-    fixed = command("fix", "model.findings.json", "-o", "fixed.onnx")
+    fixed = command("fix", "model.findings.json", *healthy, "-o", "fixed.onnx")
     jsonschema.validate(fixed.json, SCHEMA)
     assert fixed.status == 0 and "20 of 20 quantisers" in fixed.text
     assert fixed.json["fix"]["latency_after"] and fixed.json["fix"]["latency_float32"]
     assert error_between(onnx.load(tmp_path / "fixed.onnx"), onnx.load(FLOAT), SAMPLES) < 0.05
 
 
-def test_a_calibration_cache_is_simulated_and_fixed_as_an_explicit_model(command, tmp_path):
+def test_a_calibration_cache_is_simulated_and_fixed_with_pairs(command, healthy, tmp_path):
     peaks = peaks_of(onnx.load(FLOAT), SAMPLES)
     (tmp_path / "int8.cache").write_text(cache_of({**peaks, "gelu1_out": peaks["gelu1_out"] / 10}))
     flags = ["-i", INPUTS, "--trtexec", "--int8 --calib=int8.cache", "--max-error", "0.05"]
-    result = command("fix", FLOAT, *flags, *ON_ORT, "-o", "fixed.onnx")
+    result = command("fix", FLOAT, *flags, *healthy, "-o", "fixed.onnx")
     assert (result.status, result.named, result.finding["proven"]) == (0, [["down1"]], False)
     assert "This simulates your INT8 engine" in result.text
     assert result.json["fix"]["recovery"]["layers_left"] == 16
     assert error_between(onnx.load(tmp_path / "fixed.onnx"), onnx.load(FLOAT), SAMPLES) < 0.05
 
 
-def test_a_simulation_within_the_limit_is_no_agreement(command, tmp_path):
+def test_a_simulation_within_the_limit_is_no_agreement(command, healthy, tmp_path):
     (tmp_path / "int8.cache").write_text(cache_of(peaks_of(onnx.load(FLOAT), SAMPLES)))
-    result = command("run", FLOAT, "-i", INPUTS, "--calib", "int8.cache", "--max-error", 1, *ON_ORT)
+    flags = ["-i", INPUTS, "--calib", "int8.cache", "--max-error", 1, *healthy]
+    result = command("run", FLOAT, *flags)
     assert result.status == 3 and result.json["quantisation"]["acceptable"]
 
 
