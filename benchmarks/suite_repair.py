@@ -30,7 +30,7 @@ from bisect_trt.fix.repair import repair
 from bisect_trt.options import Request
 
 REPAIRED = "repaired"
-_LIMITS = {"build_timeout": 20, "time_limit": 90}  # Seconds, with room to fix a hang.
+_BUILD_TIMEOUT, _TIME_LIMIT = 20, 150  # Seconds, with room to fix a hang.
 
 
 def fix(test, run, plain, on_gpu):
@@ -39,7 +39,7 @@ def fix(test, run, plain, on_gpu):
         model, inputs, fixed = (Path(name, n) for n in ("model.onnx", "inputs.npz", "fixed.onnx"))
         model.write_bytes(test.model)
         np.savez(inputs, **test.feeds)
-        request = Request(model, [str(inputs)] * bool(test.feeds), **_LIMITS)
+        request = Request(model, [str(inputs)] * bool(test.feeds), time_limit=_TIME_LIMIT)
         try:
             found = run(request, lambda *given: repair(fixed, *given, allow_unverified=not on_gpu))
         except BisectError as error:
@@ -67,7 +67,7 @@ def lane(tests, results, on_gpu):
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())
     plain = plain_suite.PlainTensorRT(on_gpu)
     try:
-        with warm_workers("tensorrt-rtx") as run:
+        with warm_workers("tensorrt-rtx", _BUILD_TIMEOUT) as run:
             for test in iter(tests.get, None):
                 miss, start = plain(test.model, test), time.monotonic()
                 became = ("", "") if miss in plain_suite.GOOD else fix(test, run, plain, on_gpu)

@@ -14,15 +14,15 @@ from bisect_trt.session.start import start_sessions
 
 
 @contextlib.contextmanager
-def warm_workers(candidate=None):
+def warm_workers(candidate=None, build_timeout=60):
     """Yields a function from a request to findings, which `afterwards` may add to."""
     asked = Request(None, candidate=candidate, workers=1, no_journal=True)
     with scratch_folder() as scratch, contextlib.ExitStack() as stack:
-        (session,) = start_sessions(asked, Record(Budget(build_timeout=60)), scratch, stack)
+        budget = Budget(build_timeout=build_timeout)
+        (session,) = start_sessions(asked, Record(budget), scratch, stack)
 
         def run(request, afterwards=None):
-            timeout = request.build_timeout or 60
-            record = Record(Budget(build_timeout=timeout, time_limit=request.time_limit))
+            record = Record(Budget(build_timeout=build_timeout, time_limit=request.time_limit))
             engines = Engines(session.engines.engine, record.budget)
             problem = read_problem(request, scratch, [])
             fresh = dataclasses.replace(session, engines=engines)
