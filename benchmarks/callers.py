@@ -146,6 +146,7 @@ def main(folders):
 
 
 if __name__ == "__main__":
-    fixtures = sorted(file.parent for file in Path("fixtures").glob("*/model.onnx"))
+    models = Path("fixtures").glob("*/model.onnx")
+    fixtures = sorted(file.parent for file in models if any(file.parent.glob("bug.np?")))
     with np.errstate(all="ignore"):
         main(list(map(Path, sys.argv[1:])) or fixtures)
