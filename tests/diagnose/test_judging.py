@@ -132,11 +132,22 @@ def test_a_fault_that_only_the_stretches_show_is_not_called_fixed(tmp_path):
     assert proven(findings) == [["v3"]] and findings.fix.status == "not fixed"
 
 
-def test_a_large_error_of_rounding_is_traced_to_where_it_grows():
+def magnifying():
     weight = np.random.default_rng(1).standard_normal((32, 32)) / 6
     body = f"{HIDDEN} {CANCELS.format('h', 'g')}  b = Tanh(g)  y = MatMul(b, w32x10)"
     body = body.replace("pixels", "hundred")
-    findings = diagnose(case(body, w32x32=(weight - weight.mean(0)).astype(np.float32)))
+    return case(body, w32x32=(weight - weight.mean(0)).astype(np.float32))
+
+
+def test_a_wrong_stretch_beside_an_output_that_is_far_off_is_no_agreement():
+    findings = diagnose(magnifying(), {"y": 1.02})
+    assert findings.verdict == "inconclusive" and "the wrong stretch" in findings.summary
+    (warning,) = findings.warnings
+    assert warning.startswith("Cut out, y is wrong")
+
+
+def test_a_large_error_of_rounding_is_traced_to_where_it_grows():
+    findings = diagnose(magnifying())
     assert findings.verdict == "agree"
     assert any("so this is rounding. It grows most at b," in note for note in findings.notes)
 

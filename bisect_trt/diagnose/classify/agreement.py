@@ -70,6 +70,11 @@ def check(seen: list[Reproduction], looks: list[CloserLook]) -> None:
             raise stops.unjudged(name, each.observation.comparisons[name])
         if each.observation.symptom:
             listener.warn(notes.PASSES_BEYOND_ROUNDING)
+    for look in looks:
+        if look.stretches and look.stretches.wrong and look.seen.acceptable is None:
+            for name, found in look.seen.observation.doubtful.items():
+                listener.compared(look.seen.observation.comparisons)
+                raise stops.fault_or_rounding(name, found, look.stretches.wrong[0])
     errors = [found.error for each in seen for found in each.observation.comparisons.values()]
     if not errors:
         raise stops.no_tensor_output()

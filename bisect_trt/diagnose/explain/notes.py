@@ -139,7 +139,7 @@ def wrong_stretch(nodes: Sequence[str], end: str, found: Comparison, alone: bool
     when = "Cut out" if alone else "With its ends marked"
     subject = listing(nodes) if len(nodes) <= 4 else f"the stretch from {nodes[0]} to {nodes[-1]}"
     wrong = f"{when}, {subject} {'are' if 1 < len(nodes) <= 4 else 'is'} wrong: {end} {size}."
-    return f"{wrong} On this input your outputs move no more than rounding moves them."
+    return f"{wrong} On this input that cannot be told from rounding at your outputs."
 
 
 def more_wrong_stretches(ends: Sequence[str]) -> str:

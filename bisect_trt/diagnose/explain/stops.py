@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from bisect_trt.diagnose.explain.describe import listing, show_feeds
-from bisect_trt.diagnose.explain.notes import BOUNDS, why_not
+from bisect_trt.diagnose.explain.notes import BOUNDS, off_by, why_not
 from bisect_trt.engines.complaints import refuses_gpu
 from bisect_trt.errors import InconclusiveError as Stop
 from bisect_trt.errors import InputError, InstallError, UnfitError, first_line
@@ -88,6 +88,12 @@ def engine_file_differs(doubt: str | None) -> Stop:
 def unjudged(output: str, found: Comparison) -> Stop:
     hint = "Try another input, or judge by --atol and --rtol."
     return Stop(f"The output {output} cannot be judged: {found.reason}.", hint)
+
+
+def fault_or_rounding(output: str, found: Comparison, end: str) -> Stop:
+    either = f"Rounding could do that, and so could the wrong stretch that ends in {end}."
+    hint = "The warning names its nodes. Try another input, or judge by --atol and --rtol."
+    return Stop(f"{off_by(output, found)}. {either}", hint)
 
 
 def no_tensor_output() -> Stop:
