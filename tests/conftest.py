@@ -1,3 +1,4 @@
+import compileall
 import functools
 import importlib.util
 import json
@@ -9,7 +10,12 @@ import pytest
 
 from bisect_trt.engines.worker.gpu import describe_gpu
 from tests.standin.interpreter import StandIn, compile_cuda
-from tests.support import FIXTURES, environment
+from tests.support import FIXTURES, ROOT, environment
+
+
+def pytest_sessionstart():
+    """Under PYTHONDONTWRITEBYTECODE, each of hundreds of processes would compile the package."""
+    compileall.compile_dir(ROOT / "bisect_trt", quiet=2)
 
 
 @functools.cache
