@@ -39,15 +39,16 @@ class HalfInputEngine(TamperedEngine):
     ],
 )
 def test_decisions_that_rounding_turns_are_excused(decision, seed):
+    rows = 1000 if "TopK" in decision else 3000  # Enough for rounding to turn a few.
     model = parse(
-        "g (float[1000,32] x, float[32,32] w) => (y) "
+        f"g (float[{rows},32] x, float[32,32] w) => (y) "
         "<int64[1] five = {5}, float zero = {0}, float step = {0.1}>"
         f"{{ p = MatMul(x, w)  {decision} }}"
     )
     rng = np.random.default_rng(seed)
     feeds = {
         n: rng.standard_normal(s).astype(np.float32)
-        for n, s in (("x", (1000, 32)), ("w", (32, 32)))
+        for n, s in (("x", (rows, 32)), ("w", (32, 32)))
     }
     assert simulate(model, feeds, HalfInputEngine()).verdict == "agree"
 
