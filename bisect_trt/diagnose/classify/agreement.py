@@ -71,10 +71,11 @@ def check(seen: list[Reproduction], looks: list[CloserLook]) -> None:
         if each.observation.symptom:
             listener.warn(notes.PASSES_BEYOND_ROUNDING)
     for look in looks:
-        if look.stretches and look.stretches.wrong and look.seen.acceptable is None:
-            for name, found in look.seen.observation.doubtful.items():
-                listener.compared(look.seen.observation.comparisons)
-                raise stops.fault_or_rounding(name, found, look.stretches.wrong[0])
+        observation = look.seen.observation
+        if look.wrong_ends and observation.doubtful and look.seen.acceptable is None:
+            listener.compared(observation.comparisons)
+            name, found = next(iter(observation.doubtful.items()))
+            raise stops.fault_or_rounding(name, found, look.wrong_ends[0])
     errors = [found.error for each in seen for found in each.observation.comparisons.values()]
     if not errors:
         raise stops.no_tensor_output()

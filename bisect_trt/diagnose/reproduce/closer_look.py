@@ -30,11 +30,16 @@ class CloserLook:
     stretches: Stretches | None
     by_rounding: bool = False  # The rounded reference misses the user's criterion too.
 
+    @property
+    def wrong_ends(self) -> list[str]:
+        """Of the stretches that are wrong, the most wrong first."""
+        return self.stretches.wrong if self.stretches else []
+
     def suspect(self) -> tuple[Trial, Observation] | None:
         """The trial with its outputs held strictly, if there is cause and that shows a symptom."""
         seen, judge = self.seen, self.seen.model.problem.judge
         missed = seen.acceptable is False and not self.by_rounding
-        if not (faulty := bool(self.stretches and self.stretches.wrong)) and not missed:
+        if not (faulty := bool(self.wrong_ends)) and not missed:
             return None
         strict = Strict(seen.trial.outputs, judge if missed and faulty else None)
         trial = seen.trial.but(form=Form.COPY).held_to(strict)
