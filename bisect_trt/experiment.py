@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import enum
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -195,8 +195,11 @@ class Oracle(Protocol):
     def __call__(self, experiment: Experiment) -> Outcome:
         """Raises InconclusiveError once the budget is spent."""
 
-    def prefetch(self, experiment: Callable[[], Experiment | None]) -> None:
-        """A hint of what may be asked next. It is made only if a worker is idle."""
+    def begin(self, experiment: Experiment) -> None:
+        """This will be asked next. The caller has other work until then."""
+
+    def prefetch(self, experiments: Iterable[Experiment]) -> None:
+        """What may be asked next, in place of any earlier hint. Read only if there are spares."""
 
 
 @dataclass(frozen=True)

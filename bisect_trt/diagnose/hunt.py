@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 from bisect_trt.diagnose.classify.wrong_values import WrongValues
 from bisect_trt.diagnose.explain import notes
 from bisect_trt.diagnose.fault import Circumstances
-from bisect_trt.diagnose.locate.hiding import prefetch_hiding
+from bisect_trt.diagnose.locate.hiding import likely_hiders
 from bisect_trt.diagnose.locate.locator import Lead, Locator
 from bisect_trt.diagnose.locate.triggers import triggers_of, victim_of
 from bisect_trt.diagnose.prove import Standing, prove
@@ -17,7 +17,7 @@ from bisect_trt.diagnose.reduce.isolate import isolate
 from bisect_trt.numerics.symptom import Symptom
 from bisect_trt.trial import Observation, Trial
 
-_MOST_LEADS = 12
+_MOST_LEADS = 16
 
 
 def hunt(
@@ -25,11 +25,20 @@ def hunt(
 ) -> WrongValues | None:
     listener, good = trial.listener, about.good
     listener.step("locate")  # 2. Locate.
-    triggers = triggers_of(trial, victim_of(trial, symptom.wrong), Symptom({}), good.extra_outputs)
     locator = Locator(trial, symptom)
     innocent: set[int] = set()
-    leads = itertools.chain(first, good.leads(trial, triggers), locator.leads())
-    for lead in itertools.islice(leads, _MOST_LEADS):
+    triggers: list[str] = []
+
+    def leads() -> Iterator[Lead]:
+        yield from first
+        if not good.extra_outputs and not good.own_nodes:
+            yield from locator.leads_in_pieces()
+        victim = victim_of(trial, symptom.wrong)  # To build it alone is a whole build.
+        triggers.extend(triggers_of(trial, victim, Symptom({}), good.extra_outputs))
+        yield from good.leads(trial, triggers)
+        yield from locator.leads()
+
+    for lead in itertools.islice(leads(), _MOST_LEADS):
         listener.step("cut out")  # 3. Reduce.
         if cut := isolate(trial, lead, seen.outcome.layers, triggers, innocent):
             nodes, keep, wrong, target = cut.part.nodes, cut.part.keep, cut.values, cut.target
@@ -41,9 +50,8 @@ def hunt(
             continue
 
         listener.step("prove")  # 4. Prove.
-        if not locator.hiding_sets:
-            prefetch_hiding(trial, nodes)
-        proof = prove(trial, symptom, nodes, wrong, keep)
+        hiders = () if locator.hiding_sets else likely_hiders(trial, nodes)
+        proof = prove(trial, symptom, nodes, wrong, keep, lead.cleared, hiders)
         if cut is None and proof.survives_right_inputs is False:
             # Any splice cures a fault that needs the whole model, so that refutes nothing.
             proof = dataclasses.replace(proof, standing=Standing.UNTESTED)

@@ -11,12 +11,13 @@ from __future__ import annotations
 import enum
 import itertools
 import math
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from bisect_trt.diagnose.locate.stretches import is_faint
+from bisect_trt.experiment import Experiment
 from bisect_trt.graph import precision
 from bisect_trt.graph.index import spread
 from bisect_trt.graph.types import numpy_type
@@ -59,12 +60,52 @@ def prove(
     nodes: Collection[int],
     wrong: Mapping[str, np.ndarray],
     keep: Collection[str] = (),
+    cleared: Collection[int] = (),
+    afterwards: Iterable[Experiment | None] = (),
 ) -> Proof:
-    """`wrong` is what `nodes` gave, and `keep` the inner outputs that they need for it."""
-    if not all(recorded.distinctive for recorded in symptom.wrong.values()) or is_faint(symptom):
-        trial.prefetch_other(lambda: _right_inputs(trial, nodes))
-    trial.prefetch_other(lambda: without_fault(trial, nodes)[0])
+    """`wrong` is what `nodes` gave, and `keep` the inner outputs that they need for it.
+
+    `cleared` nodes were right in their pieces. If the wrong values are all of the symptom, those
+    are not built again. `afterwards` is what the caller is likely to ask next.
+    """
+    rest = _without(trial, set(cleared) - trial.graph.descendants(nodes))
+    trial.prefetch(itertools.chain(_likely_builds(rest or trial, symptom, nodes), afterwards))
     wrong, replay = _best_replay(trial, symptom, nodes, wrong, keep)
+    if rest and is_all_of(symptom, replay):
+        proof = _prove_in(rest, symptom, nodes, wrong, replay)
+        if proof.standing is Standing.CAUSE and not (proof.remaining or proof.more_upstream):
+            return replace(proof, trial=trial)
+    return _prove_in(trial, symptom, nodes, wrong, replay)
+
+
+def is_all_of(symptom: Symptom, replay: Observation) -> bool:
+    """Whether every wrong output has come back, to within rounding."""
+    offsets = (_offset(symptom, replay, name) for name in symptom.wrong)
+    return replay.match(symptom) is Match.SAME and max(offsets) <= 1
+
+
+def _without(trial: Trial, nodes: Collection[int]) -> Trial | None:
+    graph = trial.graph
+    return trial.splice(filter(graph.can_mark, trial.leaving(nodes))) if nodes else None
+
+
+def _likely_builds(
+    trial: Trial, symptom: Symptom, nodes: Collection[int]
+) -> Iterator[Experiment | None]:
+    if cured := without_fault(trial, nodes)[0]:
+        yield cured.asked()
+    unsure = not all(each.distinctive for each in symptom.wrong.values()) or is_faint(symptom)
+    if unsure and (fed := _right_inputs(trial, nodes)):
+        yield fed.asked()
+
+
+def _prove_in(
+    trial: Trial,
+    symptom: Symptom,
+    nodes: Collection[int],
+    wrong: Mapping[str, np.ndarray],
+    replay: Observation,
+) -> Proof:
     proof = _wrong_values_reproduce(Proof(trial, symptom, frozenset(nodes), wrong), replay)
     if proof.standing is Standing.INNOCENT or (attempt := _cure(trial, nodes)) is None:
         return proof

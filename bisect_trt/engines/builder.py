@@ -44,6 +44,23 @@ class Builder:
         self._journal = journal if scratch else None
         self._scratch = scratch or Path()
         self._loaded: Outcome | None = None
+        # One thread for good: Linux ends a worker with the thread that started it.
+        self._thread = ThreadPoolExecutor(1)
+        self._latest: Future[Answer] | None = None
+        self.began = 0.0
+
+    @property
+    def idle(self) -> bool:
+        return self._latest is None or self._latest.done()
+
+    def begin(self, job: Job) -> Future[Answer]:
+        """Answers in the background."""
+        self._latest, self.began = self._thread.submit(self.answer, job), time.monotonic()
+        return self._latest
+
+    def close(self) -> None:
+        self.engine.close()
+        self._thread.shutdown()
 
     def answer(self, job: Job, before_build: Callable[[], None] = lambda: None) -> Answer:
         start, experiment = time.monotonic(), job.build.experiment
@@ -115,25 +132,3 @@ class Builder:
         if plan is not None and plan.exists():
             self._journal.keep_plan(job.engine_key, plan)
         return outcome
-
-
-class Spare(Builder):
-    """A builder with a thread of its own, for experiments that may be wanted next."""
-
-    def __init__(self, engine: Engine, journal: Journal | None, scratch: Path | None) -> None:
-        super().__init__(engine, journal, scratch)
-        # One thread for good: Linux ends a worker with the thread that started it.
-        self._thread = ThreadPoolExecutor(1)
-        self._latest: Future[Answer] | None = None
-
-    @property
-    def idle(self) -> bool:
-        return self._latest is None or self._latest.done()
-
-    def begin(self, job: Job) -> Future[Answer]:
-        self._latest = self._thread.submit(self.answer, job)
-        return self._latest
-
-    def close(self) -> None:
-        self.engine.close()
-        self._thread.shutdown()

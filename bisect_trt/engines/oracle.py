@@ -4,17 +4,17 @@ from __future__ import annotations
 
 import copy
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import Future
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from concurrent.futures import Future, wait
 from pathlib import Path
 
 from bisect_trt.engines import keys
 from bisect_trt.engines.budget import Budget
-from bisect_trt.engines.builder import Answer, Builder, Job, Spare
+from bisect_trt.engines.builder import Answer, Builder, Job
 from bisect_trt.engines.engine import Build, Engine
-from bisect_trt.engines.journal import Journal, is_repeat, is_settled
+from bisect_trt.engines.journal import Journal, is_repeat
 from bisect_trt.engines.probes import probe_rounding
-from bisect_trt.errors import BisectError
+from bisect_trt.engines.spares import Spares
 from bisect_trt.experiment import BuildConfig, Experiment, Form, Outcome, Status
 from bisect_trt.graph import precision
 from bisect_trt.graph.annotations import drop_annotations
@@ -27,11 +27,7 @@ _REMEMBERED_BYTES = 1 << 29
 
 
 class Engines:
-    """One engine and one budget, shared by the oracles of any number of graphs.
-
-    `spares` are more of the same engine. They only ever save time: an answer of theirs that the
-    state of the machine could have decided is thrown away.
-    """
+    """One engine and one budget, shared by the oracles of any number of graphs."""
 
     def __init__(
         self,
@@ -47,8 +43,8 @@ class Engines:
         self.journal = journal
         self._on_build = on_build
         self._main = Builder(engine, journal, scratch)
-        self._spares = [Spare(spare, journal, scratch) for spare in spares]
-        self._prefetched: dict[str, Future[Answer]] = {}
+        self._spares = Spares([Builder(spare, journal, scratch) for spare in spares])
+        self._begun: dict[str, Future[Answer]] = {}  # By the main worker.
         self._outcomes: dict[str, Outcome] = {}
         self._roundings: dict[str, Rounding] = {}
 
@@ -70,8 +66,8 @@ class Engines:
         return self._roundings[key]
 
     @property
-    def has_idle_spare(self) -> bool:
-        return any(spare.idle for spare in self._spares) and self.engine.info.repeatable_builds
+    def has_spares(self) -> bool:
+        return bool(self._spares) and self.engine.info.repeatable_builds
 
     def answer(self, job: Job) -> Outcome:
         known = self._outcomes.get(job.engine_key) or self._outcomes.get(job.key)
@@ -84,10 +80,10 @@ class Engines:
             self._remember(job.key, known)
             return known
 
-        answer = self._from_spare(job) or self._main.answer(job, self.budget.spend_build)
+        answer = self._spares.answer(job, self.budget) or self._from_main(job)
         if answer.outcome.status is Status.OUT_OF_MEMORY and self._spares:
-            self.dismiss_spares()
-            answer = self._main.answer(job, self.budget.spend_build)
+            self._spares.dismiss()
+            answer = self._from_main(job)
         self.budget.runs += answer.ran * answer.outcome.runs
         key = job.key if answer.ran else job.engine_key
         if answer.outcome.status is not Status.OUT_OF_MEMORY and not experiment.timed:
@@ -98,39 +94,33 @@ class Engines:
             self._on_build(experiment, answer.outcome, answer.seconds)
         return answer.outcome
 
-    def prefetch(self, job: Job) -> None:
-        """Starts on the job now, if a spare is idle and nothing else would answer it."""
-        for key in (job.engine_key, job.key):
-            if key in self._outcomes or key in self._prefetched:
-                return
-            if self.journal and self.journal.has(key):
-                return
-        spare = next((spare for spare in self._spares if spare.idle), None)
-        if spare is not None and self._main.holds != job.engine_key:
-            self._prefetched[job.key] = spare.begin(job)
-            self.budget.unused_builds += 1
+    def begin(self, job: Job) -> None:
+        """Has the main worker start on the job, unless the answer is known."""
+        if self._main.idle and not self._is_known(job):
+            self._begun[job.key] = self._main.begin(job)
 
-    def dismiss_spares(self) -> None:
-        spares, self._spares = self._spares, []
-        self._prefetched.clear()
-        for spare in spares:
-            spare.close()
+    def prefetch(self, jobs: Iterable[Job]) -> None:
+        """In this order, as spares come free, and in place of those that still wait."""
+        self._spares.forget()
+        for job in jobs if self.has_spares else ():
+            if not self._is_known(job):
+                self._spares.offer(job, self.budget)
 
-    def _from_spare(self, job: Job) -> Answer | None:
-        prefetched = self._prefetched.pop(job.key, None)
-        future = prefetched or next(
-            (s.begin(job) for s in self._spares if s.idle and s.holds == job.engine_key), None
+    def close(self) -> None:
+        self._spares.dismiss()
+        self._main.close()
+
+    def _is_known(self, job: Job) -> bool:
+        return self._main.holds == job.engine_key or any(
+            key in self._outcomes or (self.journal and self.journal.has(key))
+            for key in (job.engine_key, job.key)
         )
-        if future is None:
-            return None
-        try:
-            answer = future.result()
-        except BisectError:
-            return None
-        if not is_settled(answer.outcome):
-            return None
-        self.budget.unused_builds -= prefetched is not None
-        if answer.built:
+
+    def _from_main(self, job: Job) -> Answer:
+        wait(self._begun.values())
+        if job.key not in self._begun:
+            return self._main.answer(job, self.budget.spend_build)
+        if (answer := self._begun.pop(job.key).result()).built:
             self.budget.spend_build()
         return answer
 
@@ -161,9 +151,15 @@ class GraphOracle:
         tensors = {names.get(name, name): value for name, value in outcome.tensors.items()}
         return dataclasses.replace(outcome, tensors=tensors)
 
-    def prefetch(self, experiment: Callable[[], Experiment | None]) -> None:
-        if self._engines.has_idle_spare and (wanted := experiment()) is not None:
-            self._engines.prefetch(self._job(wanted)[0])
+    def begin(self, experiment: Experiment) -> None:
+        if self._engines.has_spares:
+            self._engines.begin(self.job(experiment))
+
+    def prefetch(self, experiments: Iterable[Experiment]) -> None:
+        self._engines.prefetch(map(self.job, experiments))
+
+    def job(self, experiment: Experiment) -> Job:
+        return self._job(experiment)[0]
 
     def _job(self, experiment: Experiment) -> tuple[Job, Mapping[str, str]]:
         # Repeated runs would otherwise each pay for a copy of the whole graph.

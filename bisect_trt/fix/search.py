@@ -160,8 +160,7 @@ class Search:
     def _best_of(self, drafts: list[Draft], baseline: float, failed: list[Result]) -> Result | None:
         promising: list[tuple[float, Draft]] = []
         for position, draft in enumerate(drafts):
-            for later in drafts[position + 1 :]:
-                self._verifier.prefetch(later)
+            self._verifier.prefetch(drafts[position + 1 :])
             grade = self._verifier.first(draft)
             if not grade.passed:
                 failed.append(self._attempted(draft, grade))

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -108,8 +108,11 @@ class _Chain:
             return Outcome(Status.RUN_ERROR)
         return Outcome(Status.RAN, {name: values[name] for name in experiment.outputs})
 
-    def prefetch(self, experiment: Callable[[], Experiment | None]) -> None:
+    def begin(self, experiment: Experiment) -> None:
         """There is one engine, and it is built already."""
+
+    def prefetch(self, experiments: Iterable[Experiment]) -> None:
+        """Likewise."""
 
     def _on_reference(self, graph: Graph | None, values: dict[str, np.ndarray]) -> None:
         if graph is not None and values.keys() >= graph.inputs.keys():

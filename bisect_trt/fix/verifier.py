@@ -122,8 +122,9 @@ class Verifier:
                 self.checks.append(Check(setup, self._model.trial_of(setup), False, perturbed=True))
         return original, grade
 
-    def prefetch(self, draft: Draft) -> None:
-        self._oracle(draft).prefetch(lambda: self._experiment(draft, self.checks[0]))
+    def prefetch(self, drafts: Sequence[Draft]) -> None:
+        asked = ((draft, self._experiment(draft, self.checks[0])) for draft in drafts)
+        self._engines.prefetch(self._engines.oracle(d.graph).job(each) for d, each in asked if each)
 
     def first(self, draft: Draft) -> Grade:
         """Only the check that failed last, which is the likeliest to fail again."""

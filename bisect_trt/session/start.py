@@ -116,7 +116,7 @@ def start_sessions(
         if journal:
             stack.callback(journal.close)
         started = Engines(main, budget, journal, scratch, spares, record.built)
-        stack.callback(started.dismiss_spares)
+        stack.callback(started.close)
         return started
 
     described = functools.partial(_describe, reference, request)

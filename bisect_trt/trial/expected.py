@@ -90,7 +90,7 @@ class Expected:
                 if envelope and not over.is_set():
                     self._measure(outputs, self._runs[0])
 
-        if self._survey is None:
+        if self._survey is None or envelope:
             threading.Thread(target=work, daemon=True).start()
         try:
             yield

@@ -6,7 +6,7 @@ import contextlib
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -112,15 +112,18 @@ class Trial:
         first, *others = ({**each, **spliced} for each in (outcome.tensors, *outcome.others))
         return dataclasses.replace(outcome, tensors=first, others=tuple(others))
 
-    def prefetch(self, marks: Iterable[str] = (), **changes: Any) -> None:
-        """Says that this attempt may come next, so that an idle worker can begin it."""
-        self.context.oracle.prefetch(lambda: self._asking(marks, changes)[0])
+    def begin(self) -> None:
+        """Says that the plain attempt comes next, so that it can be made meanwhile."""
+        if experiment := self.asked():
+            self.context.oracle.begin(experiment)
 
-    def prefetch_other(self, make: Callable[[], Trial | None]) -> None:
-        """The same for a cut or a splice, which is only made if a worker is idle."""
-        self.context.oracle.prefetch(
-            lambda: other._asking((), {})[0] if (other := make()) else None
-        )
+    def asked(self, marks: Iterable[str] = (), **changes: Any) -> Experiment | None:
+        """What `attempt` would put to the oracle."""
+        return self._asking(marks, changes)[0]
+
+    def prefetch(self, likely: Iterable[Experiment | None]) -> None:
+        """What may come next, for spare workers. A generator is run only if there are any."""
+        self.context.oracle.prefetch(filter(None, likely))
 
     def observe(self, marks: Iterable[str] = (), **changes: Any) -> Observation:
         """On a flaky engine, tries until it is wrong or has been right often enough."""

@@ -13,7 +13,9 @@ from dataclasses import dataclass
 import onnx
 
 from bisect_trt.diagnose.fault import Fault
+from bisect_trt.diagnose.locate.pieces import wrong_pieces
 from bisect_trt.diagnose.locate.unfused import can_look_unfused
+from bisect_trt.diagnose.prove import is_all_of
 from bisect_trt.diagnose.reduce.failures import Failure
 from bisect_trt.diagnose.reduce.minimal import minimal_subset
 from bisect_trt.experiment import Form, Status
@@ -51,8 +53,10 @@ def compare_with_copy(trial: Trial, seen: Observation) -> Baseline:
     unblameable = seen.outcome.status in (Status.OUT_OF_MEMORY, Status.HARNESS_ERROR)
     if trial.experiment.form is Form.COPY or unblameable:
         return Baseline(trial, seen)
-    trial.listener.step("check our copy")
     copy = trial.but(form=Form.COPY)
+    if seen.symptom and _a_piece_explains(copy, seen):
+        return Baseline(copy, _with_our_names(trial, seen, None))
+    trial.listener.step("check our copy")
     ours = copy.observe(unfused=True) if seen.symptom and can_look_unfused(copy) else None
     if ours is None or not _alike(trial, seen, ours):
         ours = copy.observe()
@@ -84,6 +88,13 @@ def stale_in(trial: Trial) -> dict[str, tuple[onnx.TypeProto, onnx.TypeProto]]:
     return stale_annotations(trial.graph, shapes)
 
 
+def _a_piece_explains(copy: Trial, seen: Observation) -> bool:
+    """Then the copy has the file's own fault, and need not be built whole."""
+    copy.listener.step("locate")
+    piece = next(wrong_pieces(copy, seen.symptom.wrong), None)
+    return piece is not None and is_all_of(seen.symptom, copy.replay(piece.values))
+
+
 def _is_bad(observation: Observation) -> bool:
     return observation.outcome.failed or bool(observation.symptom)
 
@@ -96,14 +107,14 @@ def _alike(trial: Trial, one: Observation, other: Observation) -> bool:
     return other.match(one.symptom) is Match.SAME
 
 
-def _with_our_names(trial: Trial, theirs: Observation, ours: Observation) -> Observation:
+def _with_our_names(trial: Trial, theirs: Observation, ours: Observation | None) -> Observation:
     """The user's symptom. Where the engine speaks of nodes, it must use the names that we know."""
-    if theirs.outcome.failed:
+    if ours and theirs.outcome.failed:
         return ours
     named = [name for layer in theirs.outcome.layers for name in layer.nodes]
     if named and all(name in trial.graph.index for name in named):
         return theirs
-    outcome = dataclasses.replace(theirs.outcome, layers=ours.outcome.layers)
+    outcome = dataclasses.replace(theirs.outcome, layers=ours.outcome.layers if ours else ())
     return dataclasses.replace(theirs, outcome=outcome)
 
 

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 
 from bisect_trt.diagnose.reduce.minimal import minimal_subset
+from bisect_trt.experiment import Experiment
 from bisect_trt.trial import Trial
 
 _SINGLE_TRIES = 3
@@ -27,9 +28,8 @@ def hiding_marks(
     return [] if found is None else minimal_subset(found, cures)
 
 
-def prefetch_hiding(trial: Trial, nodes: Collection[int]) -> None:
-    if inner := _own_marks(trial, nodes)[0]:
-        trial.prefetch(inner[:1])
+def likely_hiders(trial: Trial, nodes: Collection[int]) -> Iterator[Experiment | None]:
+    yield from (trial.asked([name]) for name in _own_marks(trial, nodes)[0][:_SINGLE_TRIES])
 
 
 def _own_marks(trial: Trial, nodes: Collection[int]) -> tuple[list[str], list[str]]:

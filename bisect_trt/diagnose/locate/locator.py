@@ -8,14 +8,16 @@ build are found and never used again. All that comes out is a lead: the proof de
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from bisect_trt.diagnose.explain import notes
 from bisect_trt.diagnose.locate import marks as choose
+from bisect_trt.diagnose.locate.pieces import wrong_pieces
 from bisect_trt.diagnose.locate.stretches import Stretches, check_stretches, is_faint
 from bisect_trt.diagnose.locate.unfused import look_unfused
 from bisect_trt.numerics.compare import Comparison
@@ -29,6 +31,7 @@ _MOST_BANNED = 12
 _MOST_MENTIONED = 3
 _REDRAWS = 3
 _MOST_STRETCHES_TRIED = 4
+_MOST_PIECES_TRIED = 2
 
 
 @dataclass(frozen=True)
@@ -39,22 +42,23 @@ class Lead:
     target: str | None = None
     growth: int = 2  # How many times the cut may double in radius before the lead is given up.
     final: bool = False  # Its inputs were seen right, and no mark can narrow it further.
+    cleared: frozenset[int] = frozenset()  # Other nodes, which were right in their pieces.
 
 
 def leads_in(trial: Trial, stretches: Stretches | None) -> Iterator[Lead]:
     if stretches is not None:
         for end in stretches.wrong[:_MOST_STRETCHES_TRIED]:
-            yield from stretch_leads(trial, stretches, end)
+            yield from leads_among(trial, Lead(stretches.nodes(end), end, growth=1))
 
 
-def stretch_leads(trial: Trial, stretches: Stretches, end: str) -> Iterator[Lead]:
+def leads_among(trial: Trial, lead: Lead) -> Iterator[Lead]:
     """First the nodes that are wrong each by itself, where no other dilutes the error."""
-    graph, nodes = trial.graph, stretches.nodes(end)
-    computing = nodes - graph.derived
-    apart = trial.cut(computing, [end], graph.written_by(computing)) if len(computing) > 1 else None
+    graph, ends = trial.graph, [lead.target] if lead.target else []
+    computing = lead.nodes - graph.derived
+    apart = trial.cut(computing, ends, graph.written_by(computing)) if len(computing) > 1 else None
     for name in list(apart.observe().symptom.wrong)[:1] if apart else ():
-        yield Lead(frozenset({graph.producer[name]}), name, growth=0)
-    yield Lead(nodes, end, growth=1)
+        yield replace(lead, nodes=frozenset({graph.producer[name]}), target=name, growth=0)
+    yield lead
 
 
 class Locator:
@@ -75,6 +79,12 @@ class Locator:
         # is accepted until a lead that rests on one has been refuted.
         self._strict = False
         self._doubted: set[str] = set()
+
+    def leads_in_pieces(self) -> Iterator[Lead]:
+        pieces = wrong_pieces(self.trial, self.symptom.wrong)
+        for piece in itertools.islice(pieces, _MOST_PIECES_TRIED):
+            lead = Lead(piece.nodes, piece.end, growth=0, cleared=piece.cleared)
+            yield from leads_among(self.trial, lead)
 
     def leads(self) -> Iterator[Lead]:
         if not self.trial.context.options.binary:

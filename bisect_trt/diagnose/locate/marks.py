@@ -22,7 +22,7 @@ def crossing(
         return []
     splits = {useful[(len(useful) + 1) * k // (cuts + 1) - 1] for k in range(1, cuts + 1)}
     marks: list[str] = []
-    for position, live in enumerate(_live_tensors(graph, order, allowed)):
+    for position, live in enumerate(live_tensors(graph, order, allowed)):
         if position in splits:
             marks += list(live)[-width:]
     return list(dict.fromkeys(marks))
@@ -34,7 +34,7 @@ def narrowest(graph: Graph, order: Sequence[int], windows: int, allowed: set[str
     The end of a residual block is such a place, and an engine rarely fuses across it.
     """
     best: dict[int, list[str]] = {}
-    for position, live in enumerate(_live_tensors(graph, order, allowed)):
+    for position, live in enumerate(live_tensors(graph, order, allowed)):
         window = position * windows // len(order)
         if window not in best or len(live) <= len(best[window]):
             best[window] = list(live)
@@ -44,7 +44,7 @@ def narrowest(graph: Graph, order: Sequence[int], windows: int, allowed: set[str
     )
 
 
-def _live_tensors(
+def live_tensors(
     graph: Graph, order: Sequence[int], allowed: set[str]
 ) -> Iterator[Collection[str]]:
     """After each node, the tensors that later ones still read, oldest first."""

@@ -104,8 +104,8 @@ class RaceSearch:
         return False
 
     def prefetch_narrowing(self) -> None:
-        for name in self._next_marks() if self._unseen() else ():
-            self.trial.prefetch([self.target, name])
+        marks = self._next_marks() if self._unseen() else ()
+        self.trial.prefetch(self.trial.asked([self.target, name]) for name in marks)
 
     def narrow(self) -> None:
         """One new mark a build, since any may hide the fault. Each that does is a workaround."""
@@ -113,14 +113,14 @@ class RaceSearch:
             if not self._unseen() or len(self.hiders) >= _ENOUGH_HIDERS:
                 return
             marks, keep = self._next_marks(), self.target
-            for name in marks[1:]:
-                self.trial.prefetch([keep, name])
+            self.trial.prefetch(self.trial.asked([keep, name]) for name in marks[1:])
             for name in marks:
                 if name in self._unseen():
                     self._tried.add(name)
                     if self._look(keep, [name]) is False:
                         self.hiders.append(name)
-                        self.trial.prefetch([name])  # It has yet to be tried without the witness.
+                        # It has yet to be tried without the witness.
+                        self.trial.prefetch([self.trial.asked([name])])
 
     def _unseen(self) -> set[str]:
         trial, graph = self.trial, self.trial.graph

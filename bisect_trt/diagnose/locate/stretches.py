@@ -10,14 +10,12 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 
 from bisect_trt.diagnose.locate.handovers import handovers, that_fit
-from bisect_trt.experiment import Form, Outcome, Status
+from bisect_trt.experiment import Experiment, Form, Outcome, Status
 from bisect_trt.numerics.compare import Comparison
 from bisect_trt.numerics.symptom import Symptom
 from bisect_trt.thresholds import FAINT_EXCESS
 from bisect_trt.trial import Trial
 from bisect_trt.trial.expected import Expected
-
-_SMALL_INPUT = 1 << 20
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,12 +45,11 @@ def is_faint(symptom: Symptom) -> bool:
     return all(wrong.comparison.excess < FAINT_EXCESS for wrong in symptom.wrong.values())
 
 
-def prefetch_stretches(trial: Trial) -> None:
-    """The marks' sizes are not known yet. For a small input they are likely to fit."""
+def likely_stretches(trial: Trial) -> Experiment | None:
+    """The marked build, if all marks fit. Their sizes are not known yet."""
     marks = _handovers(trial, trial.outputs)
-    small = sum(value.size for value in trial.experiment.feeds.values()) <= _SMALL_INPUT
-    if small and not trial.engine.cannot_run and 0 < len(marks) <= trial.context.options.max_marks:
-        trial.prefetch(sorted(marks), form=Form.COPY)
+    fit = 0 < len(marks) <= trial.context.options.max_marks
+    return trial.asked(sorted(marks), form=Form.COPY) if fit else None
 
 
 def check_stretches(trial: Trial, outputs: Iterable[str]) -> Stretches | None:

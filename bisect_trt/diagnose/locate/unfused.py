@@ -9,7 +9,6 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
-from bisect_trt.experiment import Form
 from bisect_trt.numerics.compare import Comparison
 from bisect_trt.numerics.distance import distance
 from bisect_trt.numerics.rounding import is_float
@@ -24,13 +23,6 @@ _CANDIDATES_A_TENSOR = 3
 class Unfused:
     right: dict[str, Comparison]
     doubtful: list[frozenset[int]]  # Layers with a result that matches nothing, in engine order.
-
-
-def prefetch_unfused(trial: Trial) -> None:
-    """Whatever the symptom will be, this is the first look at it."""
-    engine = trial.engine
-    if engine.shows_unfused and not engine.cannot_run and not trial.context.options.binary:
-        trial.prefetch(unfused=True, form=Form.COPY)
 
 
 def can_look_unfused(trial: Trial) -> bool:

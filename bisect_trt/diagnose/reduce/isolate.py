@@ -6,7 +6,7 @@ own nodes pass, the cut grows in every direction until it fails, and only then s
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -69,13 +69,17 @@ def isolate(
         cuts[part] = Cut(part, cut, observation)
         return list(observation.symptom.wrong)
 
+    def prefetch(parts: Iterable[Part]) -> None:
+        likely = (trial.cut(part.nodes, part.keep, untied=part.untied) for part in parts)
+        trial.prefetch(cut.asked() for cut in likely if cut)
+
     graph = trial.graph
     for part in _attempts(trial, lead, layers, triggers, innocent):
         trial.expected.values([*graph.read_by(part.nodes), *graph.written_by(part.nodes)])
         if (wrong := fails(part)) is None:
             continue
         trial.listener.step("shrink")
-        part = shrink(graph, part, fails, wrong)
+        part = shrink(graph, part, fails, wrong, prefetch)
         part = without_readers(graph, part, fails, lambda failing: cuts[failing].trial.nodes)
         if part not in cuts and fails(part) is None:
             continue

@@ -6,7 +6,7 @@ accepts them, so a failure that is not monotone can cost minimality but never tr
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from bisect_trt.graph.index import Graph
@@ -26,10 +26,17 @@ class Part:
 
 # The part's outputs that are wrong, which may be none if it fails outright. None if it passes.
 Fails = Callable[[Part], Collection[str] | None]
+Prefetch = Callable[[Iterable[Part]], None]  # Hears of the parts that may be tried next.
 
 
-def shrink(graph: Graph, part: Part, fails: Fails, wrong: Collection[str] = ()) -> Part:
-    return _Shrinker(graph, part, fails, wrong).run()
+def shrink(
+    graph: Graph,
+    part: Part,
+    fails: Fails,
+    wrong: Collection[str] = (),
+    prefetch: Prefetch = lambda parts: None,
+) -> Part:
+    return _Shrinker(graph, part, fails, wrong, prefetch).run()
 
 
 def without_readers(
@@ -53,7 +60,10 @@ def without_readers(
 
 
 class _Shrinker:
-    def __init__(self, graph: Graph, part: Part, fails: Fails, wrong: Collection[str]) -> None:
+    def __init__(
+        self, graph: Graph, part: Part, fails: Fails, wrong: Collection[str], prefetch: Prefetch
+    ) -> None:
+        self._prefetch = prefetch
         self.graph = graph
         self.part = part
         self.wrong = wrong
@@ -74,13 +84,20 @@ class _Shrinker:
             pass
         return self.part
 
-    def _accept(self, nodes: Iterable[int], keep: tuple[str, ...] | None = None) -> bool:
+    def _smaller(self, nodes: Iterable[int], keep: tuple[str, ...] | None = None) -> Part | None:
+        """None if there is nothing new to try."""
         chosen = frozenset(nodes)
         kept = self.part.keep if keep is None else keep
         read = set(self.graph.read_by(chosen))
         kept = tuple(n for n in kept if n in read and self.graph.producer.get(n) in chosen)
         smaller = Part(chosen, kept, self.part.untied)
-        if not chosen or smaller == self.part or smaller in self._passed:
+        return None if not chosen or smaller == self.part or smaller in self._passed else smaller
+
+    def _expect(self, sets: Iterable[Iterable[int]]) -> None:
+        self._prefetch(filter(None, map(self._smaller, sets)))
+
+    def _accept(self, nodes: Iterable[int], keep: tuple[str, ...] | None = None) -> bool:
+        if (smaller := self._smaller(nodes, keep)) is None:
             return False
         wrong = self._fails(smaller)
         if wrong is None:
@@ -115,9 +132,10 @@ class _Shrinker:
             near.update(dict.fromkeys(edge))
         return [index for index in order if index not in near] + list(near)[::-1]
 
-    def _trim(self, order: list[int], first_sizes: Iterable[int] = ()) -> None:
+    def _trim(self, order: list[int], first_sizes: Sequence[int] = ()) -> None:
         """Binary search for the most nodes that can go from the front of `order`."""
         can, cannot = 0, len(order)
+        self._expect(order[-size:] for size in first_sizes[1:])
         for size in first_sizes:
             if size < len(order) and not can:
                 if self._accept(order[-size:]):
@@ -126,6 +144,8 @@ class _Shrinker:
                     cannot = len(order) - size
         while cannot - can > 1:
             middle = (can + cannot) // 2
+            next_ones = {(can + middle) // 2, (middle + cannot) // 2} - {can, middle}
+            self._expect(order[start:] for start in next_ones)
             if self._accept(order[middle:]):
                 can = middle
             else:
@@ -134,7 +154,9 @@ class _Shrinker:
     def _drop_singly(self) -> bool:
         """Tries each node, and then each inner output. True if any could go."""
         before = self.part
-        for index in sorted(before.nodes):
+        order = sorted(before.nodes)
+        for place, index in enumerate(order):
+            self._expect(self.part.nodes - {later} for later in order[place + 1 :][:_ONE_BY_ONE])
             self._accept(self.part.nodes - {index})
         for name in self.part.keep:
             self._accept(self.part.nodes, tuple(n for n in self.part.keep if n != name))

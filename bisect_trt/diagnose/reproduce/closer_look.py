@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from bisect_trt import thresholds
 from bisect_trt.diagnose.explain import notes
-from bisect_trt.diagnose.locate.locator import stretch_leads
+from bisect_trt.diagnose.locate.locator import Lead, leads_among
 from bisect_trt.diagnose.locate.stretches import Stretches, check_stretches
 from bisect_trt.diagnose.reduce.isolate import isolate
 from bisect_trt.diagnose.reproduce.observe import Reproduction
@@ -102,7 +102,7 @@ def tell_of(look: CloserLook) -> None:
     trial, seen = stretches.trial.but(form=Form.COPY), look.seen.observation
     for end in stretches.wrong[:_MOST_WARNINGS]:
         nodes, found = stretches.nodes(end) - trial.graph.derived, stretches.ends[end]
-        leads = stretch_leads(trial, stretches, end)
+        leads = leads_among(trial, Lead(stretches.nodes(end), end, growth=1))
         try:
             cut = next(filter(None, (isolate(trial, lead, (), (), ()) for lead in leads)), None)
         except InconclusiveError:

@@ -2,20 +2,23 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from bisect_trt.diagnose.classify.invalid_node import InvalidNode, invalid_node
 from bisect_trt.diagnose.explain import notes, stops
+from bisect_trt.diagnose.locate.pieces import likely_pieces
 from bisect_trt.diagnose.locate.races import is_large, races
-from bisect_trt.diagnose.locate.stretches import prefetch_stretches
-from bisect_trt.diagnose.locate.unfused import prefetch_unfused
+from bisect_trt.diagnose.locate.stretches import likely_stretches
 from bisect_trt.diagnose.reproduce import gaps
 from bisect_trt.diagnose.reproduce.whole_model import Setup, WholeModel, shapes_of
-from bisect_trt.experiment import Outcome, Status
+from bisect_trt.experiment import Experiment, Outcome, Status
 from bisect_trt.findings import Rate
 from bisect_trt.numerics.compare import State
 from bisect_trt.thresholds import ENVELOPE_FACTOR, REBUILDS_OF_A_MODEL, WANTED_REACH
 from bisect_trt.trial import Observation, Repeats, Trial, flaky
+
+_SMALL_INPUT = 1 << 20  # Of a larger one, the reference has enough to do while the engine builds.
 
 
 @dataclass(frozen=True, eq=False)
@@ -76,9 +79,8 @@ def _build_and_run(as_given: Trial, first: bool) -> tuple[Trial, Outcome]:
         return as_given, outcome
     trial = gaps.without_randomness(as_given)
     if first:
-        prefetch_unfused(trial)
-        if ENVELOPE_FACTOR * trial.expected.summed_rounding > WANTED_REACH:
-            prefetch_stretches(trial)
+        trial.begin()
+        trial.prefetch(_likely_next(trial))
     with trial.expected.meanwhile(envelope=first and bool(trial.engine.gpu)):
         outcome = trial.attempt()
     if not outcome.failed or trial is as_given or invalid_node(trial):
@@ -86,6 +88,16 @@ def _build_and_run(as_given: Trial, first: bool) -> tuple[Trial, Outcome]:
     if not (own := as_given.attempt()).failed:
         raise stops.broken_by_our_values(outcome, draws=True)
     return as_given, own
+
+
+def _likely_next(trial: Trial) -> Iterator[Experiment | None]:
+    """The stretches follow if the outputs are right, and the pieces if they are wrong."""
+    size = sum(value.size for value in trial.experiment.feeds.values())
+    if trial.engine.cannot_run or size > _SMALL_INPUT:
+        return
+    if ENVELOPE_FACTOR * trial.expected.summed_rounding > WANTED_REACH:
+        yield likely_stretches(trial)
+    yield from likely_pieces(trial)
 
 
 def _repeated(

@@ -1,0 +1,151 @@
+"""Builds a large model in pieces, each on right inputs, to find one that is wrong by itself.
+
+No tensor inside a piece is marked, so its fusions stay. All pieces together cost one whole build,
+and those after the first wrong one are never built.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from bisect_trt.diagnose.locate.marks import live_tensors
+from bisect_trt.experiment import Experiment, Form
+from bisect_trt.trial import Repeats, Trial
+
+_FEWEST_NODES = 60  # In a smaller model, marking every tensor takes fewer builds.
+_PIECE_NODES = 20  # Several times as many as most fusions, so that few are cut through.
+_BUILDS = 4  # More would waste less of the last, but each has a fixed cost.
+
+
+@dataclass(frozen=True, eq=False)
+class Piece:
+    """One that is wrong by itself."""
+
+    nodes: frozenset[int]
+    end: str  # Its first wrong result.
+    values: Mapping[str, np.ndarray]  # All its wrong results.
+    cleared: frozenset[int]  # The nodes of the pieces that were right.
+
+
+def wrong_pieces(trial: Trial, outputs: Collection[str]) -> Iterator[Piece]:
+    """Those that reach these outputs. If none is wrong, the model is cut again in other places."""
+    graph = trial.graph
+    suspects = graph.ancestors(outputs, trial.given, by_value=True)
+    for pieces in _divisions(trial):
+        builds = [each for each in _in_builds(pieces) if any(suspects & piece for piece in each)]
+        cleared: set[int] = set()
+        found = False
+        for number, together in enumerate(builds):
+            trial.prefetch(_experiments(trial, builds[number + 1 :]))
+            if (apart := _apart(trial, together)) is None:
+                continue
+            seen = apart.observe()
+            for piece in together:
+                ends = [name for name in graph.written_by(piece) if name in seen.comparisons]
+                if ends and all(seen.comparisons[name].right for name in ends):
+                    cleared |= piece
+            for piece in together:
+                wrong = [n for n in graph.written_by(piece & suspects) if n in seen.symptom.wrong]
+                if wrong:
+                    found, values = True, {name: seen.tensors[name] for name in wrong}
+                    nodes = piece.intersection(graph.ancestors(wrong[:1], trial.given))
+                    trial.suspect(nodes)
+                    yield Piece(nodes, wrong[0], values, frozenset(cleared))
+            trial.suspect(suspects - cleared - graph.derived)
+        if found:
+            return
+
+
+def likely_pieces(trial: Trial) -> Iterator[Experiment | None]:
+    """The builds with which any search of this trial begins."""
+    for pieces in itertools.islice(_divisions(trial), 1):
+        yield from _experiments(trial, _in_builds(pieces))
+
+
+def _experiments(
+    trial: Trial, builds: Sequence[Sequence[frozenset[int]]]
+) -> Iterator[Experiment | None]:
+    trial.expected.values(name for together in builds for name in _handed(trial, together))
+    cuts = (_apart(trial, together) for together in builds)
+    yield from (apart.asked() for apart in cuts if apart)
+
+
+def _divisions(trial: Trial) -> Iterator[list[frozenset[int]]]:
+    """Two ways to cut the model. What one cuts through, the other leaves whole."""
+    graph, options = trial.graph, trial.context.options
+    order = graph.post_order(trial.outputs, trial.given, by_value=True)
+    order = [index for index in order if index not in graph.derived]
+    if len(order) <= _FEWEST_NODES or options.binary or trial.repeats != Repeats():
+        return
+    facts = trial.expected.facts
+    allowed = {name for name in graph.written_by(order) if graph.can_mark(name) and name in facts}
+    costs = [
+        # A tensor that several nodes read is most often written out anyway.
+        len(live) - 0.5 * (len(graph.readers(index)) > 1)
+        if allowed.issuperset(graph.writes[index])
+        else math.inf
+        for index, live in zip(order, live_tensors(graph, order, allowed), strict=True)
+    ]
+
+    def cut_at(ends: list[int]) -> list[frozenset[int]]:
+        bounds = itertools.pairwise([0, *(end + 1 for end in ends), len(order)])
+        return [frozenset(order[start:stop]) for start, stop in bounds if start < stop]
+
+    def fits(together: Sequence[frozenset[int]]) -> bool:
+        names = [name for name in _between(trial, together) if name in facts]
+        size = 4 * sum(math.prod(facts[name].shape) for name in names)
+        return len(names) <= options.max_marks and 2 * size <= options.max_marked_bytes
+
+    length = _PIECE_NODES
+    while not all(map(fits, _in_builds(cut_at(ends := _cheapest_ends(costs, length))))):
+        if (length := 2 * length) > len(order) // 2:
+            return
+    for chosen in (ends, _between_ends(costs, ends)):
+        if all(map(fits, _in_builds(pieces := cut_at(chosen)))):
+            yield pieces
+
+
+def _cheapest_ends(costs: Sequence[float], length: int) -> list[int]:
+    """Each piece has from half to one and a half times `length` nodes."""
+    ends = [-1]
+    while ends[-1] + length + length // 2 < len(costs) - 1:
+        ends.append(_cheapest(costs, ends[-1] + length, length // 2))
+    return ends[1:]
+
+
+def _between_ends(costs: Sequence[float], ends: Sequence[int]) -> list[int]:
+    bounds = itertools.pairwise([0, *ends, len(costs) - 1])
+    return [_cheapest(costs, (start + stop) // 2, (stop - start) // 6) for start, stop in bounds]
+
+
+def _cheapest(costs: Sequence[float], middle: int, leeway: int) -> int:
+    places = range(middle - leeway, middle + leeway + 1)
+    return min(places, key=lambda place: (costs[place], abs(place - middle)))
+
+
+def _in_builds(pieces: Sequence[frozenset[int]]) -> list[Sequence[frozenset[int]]]:
+    bounds = (len(pieces) * number // _BUILDS for number in range(_BUILDS + 1))
+    return [pieces[start:stop] for start, stop in itertools.pairwise(bounds) if start < stop]
+
+
+def _between(trial: Trial, pieces: Sequence[frozenset[int]]) -> list[str]:
+    return [name for piece in pieces for name in trial.leaving(piece)]
+
+
+def _handed(trial: Trial, pieces: Sequence[frozenset[int]]) -> set[str]:
+    graph = trial.graph
+    reads = ((name, piece) for piece in pieces for name in graph.read_by(piece))
+    outside = {name for name, piece in reads if graph.producer.get(name) not in piece}
+    return {n for n in outside & graph.producer.keys() if graph.producer[n] not in graph.literals}
+
+
+def _apart(trial: Trial, pieces: Sequence[frozenset[int]]) -> Trial | None:
+    """One build, in which each piece has inputs and outputs of its own."""
+    ends = filter(trial.graph.can_mark, _between(trial, pieces))
+    cut = trial.cut(frozenset().union(*pieces), ends, _handed(trial, pieces))
+    return cut and cut.but(form=Form.COPY)
