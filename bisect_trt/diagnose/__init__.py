@@ -16,7 +16,7 @@ from bisect_trt.diagnose.explain.engine_file import layer_notes
 from bisect_trt.diagnose.explain.stops import NoNodeError
 from bisect_trt.diagnose.fault import Circumstances, Fault
 from bisect_trt.diagnose.locate.good_model import GoodModel, study_good_model
-from bisect_trt.diagnose.locate.locator import leads_in
+from bisect_trt.diagnose.locate.locator import leads_in, leads_in_piece
 from bisect_trt.diagnose.problem import Problem
 from bisect_trt.diagnose.record import Record
 from bisect_trt.diagnose.reduce.bodies import look_inside
@@ -128,7 +128,8 @@ def _search(bad: Reproduction, record: Record) -> Iterator[Fault]:
         rate = None if unsteady else bad.rate
         about = Circumstances(about.good, inside, rate, by_shape, on_random, tried_random, unsteady)
     needs = () if base.in_file else in_file.cured_by
-    find = find_refusals if base.observation.outcome.failed else find_wrong_values
+    find_wrong = functools.partial(find_wrong_values, first=leads_in_piece(base.trial, base.piece))
+    find = find_refusals if base.observation.outcome.failed else find_wrong
     try:  # 2. Locate, 3. reduce, 4. prove and 5. classify, for one fault after another.
         yield from (replace(f, cured_by=needs) for f in find(base.trial, base.observation, about))
     except (InconclusiveError, UnfitError):

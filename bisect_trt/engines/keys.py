@@ -5,6 +5,7 @@ Journals on users' disks are found by these keys, so what goes into one must not
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import hashlib
 import json
@@ -25,6 +26,13 @@ def digest_of(*parts: object) -> str:
 def file_digest(path: Path | str) -> str:
     status = Path(path).stat()
     return _read_digest(str(path), status.st_ino, status.st_size, status.st_ctime_ns)
+
+
+def hash_ahead(path: Path) -> None:
+    """So that `file_digest` answers at once. An error is left for that to raise."""
+    with contextlib.suppress(OSError, ValueError):
+        if path.is_file():
+            file_digest(path)
 
 
 def engine_key(build: Build, weights: str) -> str:

@@ -80,6 +80,8 @@ class Engines:
             self._remember(job.key, known)
             return known
 
+        if not self._main.idle and job.key not in self._begun:
+            self._spares.offer(job, self.budget)
         answer = self._spares.answer(job, self.budget) or self._from_main(job)
         if answer.outcome.status is Status.OUT_OF_MEMORY and self._spares:
             self._spares.dismiss()

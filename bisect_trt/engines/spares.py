@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Sequence
-from concurrent.futures import Future
+from concurrent.futures import Future, ThreadPoolExecutor
 
 from bisect_trt.engines.budget import Budget
 from bisect_trt.engines.builder import Answer, Builder, Job
@@ -58,8 +58,8 @@ class Spares:
         with self._lock:
             builders, self._builders = self._builders, []
             self._begun.clear()
-        for builder in builders:
-            builder.close()
+        with ThreadPoolExecutor() as threads:  # Each takes a while to leave the GPU.
+            list(threads.map(Builder.close, builders))
 
     def _start(self, _: object = None) -> None:
         with self._lock:

@@ -18,7 +18,7 @@ from bisect_trt.fix.general import AFTER_REWRITES, BEFORE_REWRITES
 from bisect_trt.fix.remedy import Remedy
 from bisect_trt.fix.rewrites import registry
 from bisect_trt.graph.annotations import annotated
-from bisect_trt.graph.index import Graph, all_nodes
+from bisect_trt.graph.index import Graph, all_nodes, clusters
 from bisect_trt.trial import Trial
 
 Tiers = list[list[Remedy]]
@@ -133,12 +133,15 @@ def barriers(tensors: Sequence[str]) -> list[Remedy]:
 
 
 def _inner_tensors(graph: Graph, finding: Finding) -> list[str]:
-    """Between the nodes, or else on both sides of the one, and at any triggering output."""
-    nodes = {graph.index[node.name] for node in finding.nodes if node.name in graph.index}
-    made, read = graph.written_by(nodes), graph.read_by(nodes)
-    inner = [name for name in made if name in read] or [*read, *made]
-    places = [name for name in inner if name in graph.producer and graph.can_mark(name)]
-    return list(dict.fromkeys([*places[-_MOST_BARRIER_PLACES:], *finding.triggered_by]))
+    """In each place: between the nodes, or else on both sides of the one. And at any trigger."""
+    named = {graph.index[node.name] for node in finding.nodes if node.name in graph.index}
+    tensors = []
+    for nodes in clusters(named, graph.neighbours):
+        made, read = graph.written_by(nodes), graph.read_by(nodes)
+        inner = [name for name in made if name in read] or [*read, *made]
+        places = [name for name in inner if name in graph.producer and graph.can_mark(name)]
+        tensors += places[-_MOST_BARRIER_PLACES:]
+    return list(dict.fromkeys([*tensors, *finding.triggered_by]))
 
 
 def _settings(problem: Problem, engine: EngineInfo) -> list[Remedy]:

@@ -10,7 +10,8 @@ from bisect_trt.diagnose import diagnose_without_engine
 from bisect_trt.diagnose.explain.pictures import illustrate
 from bisect_trt.diagnose.record import Record
 from bisect_trt.diagnose.reproduce.whole_model import WholeModel
-from bisect_trt.engines.keys import file_digest
+from bisect_trt.engines.keys import file_digest, hash_ahead
+from bisect_trt.engines.worker.child import in_background
 from bisect_trt.errors import BisectError, InconclusiveError, UnfitError
 from bisect_trt.findings import Findings
 from bisect_trt.options import Request
@@ -42,6 +43,7 @@ def investigate(
             sessions = start_sessions(request, record, scratch, stack, log, given.candidate)
         except BisectError as error:
             failure = error
+        in_background(hash_ahead, request.model)
         problem = read_problem(request, scratch, notes, given)
         try:
             if failure:

@@ -22,7 +22,7 @@ from bisect_trt.graph.weights import read_tensor
 from bisect_trt.numerics import noise
 from bisect_trt.numerics.compare import ONE_ROUNDING, Comparison, Judge, Margin, State, compare
 from bisect_trt.numerics.envelope import Envelope
-from bisect_trt.numerics.evaluation import Evaluation, Fact, Question
+from bisect_trt.numerics.evaluation import Evaluation, Fact, Question, Rounding
 from bisect_trt.numerics.rounding import MANTISSA_BITS, convert, is_float, largest_magnitude
 from bisect_trt.trial.context import Context
 
@@ -58,7 +58,6 @@ class Expected:
         """`handed_over`: each output ends a stretch, and the feeds hold the engine's own values."""
         self.strict = strict
         self._handed_over = handed_over
-        self._rounding = context.rounding(experiment.config)
         self._context = context
         self._experiment = experiment
         self._values: dict[str, np.ndarray] = {}
@@ -68,6 +67,10 @@ class Expected:
         self.lender = lender  # The same model on another input.
         self._survey: Evaluation | None = None
         self._surveying, self._measuring = threading.Lock(), threading.Lock()
+
+    @functools.cached_property
+    def _rounding(self) -> Rounding:
+        return self._context.rounding(self._experiment.config)
 
     @property
     def survey(self) -> Evaluation:

@@ -44,8 +44,8 @@ def follow_race(
     trial.listener.step("cut out")
     search.prefetch_narrowing()
     lead = Lead(race.nodes, search.target, growth=1)
-    if isolate(trial, lead, seen.outcome.layers, (), ()) is not None:
-        return race, [lead]
+    if cut := isolate(trial, lead, seen.outcome.layers, (), ()):
+        return race, [Lead(cut.part.nodes, cut.target, growth=0), lead]
     trial.listener.step("locate")
     search.narrow()
     if (race := narrowed()).withdrawn:

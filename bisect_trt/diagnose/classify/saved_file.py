@@ -13,7 +13,7 @@ from dataclasses import dataclass
 import onnx
 
 from bisect_trt.diagnose.fault import Fault
-from bisect_trt.diagnose.locate.pieces import wrong_pieces
+from bisect_trt.diagnose.locate.pieces import Piece, wrong_pieces
 from bisect_trt.diagnose.locate.unfused import can_look_unfused
 from bisect_trt.diagnose.prove import is_all_of
 from bisect_trt.diagnose.reduce.failures import Failure
@@ -40,6 +40,7 @@ class Baseline:
     observation: Observation
     cured_by: tuple[FileChange, ...] = ()
     in_file: bool = False  # The way in which the file is saved is a fault of its own.
+    piece: Piece | None = None  # Of the copy, if one gives the file's own wrong values.
 
 
 def file_fault(trial: Trial, seen: Observation, cure: tuple[FileChange, ...]) -> FileFault:
@@ -54,8 +55,8 @@ def compare_with_copy(trial: Trial, seen: Observation) -> Baseline:
     if trial.experiment.form is Form.COPY or unblameable:
         return Baseline(trial, seen)
     copy = trial.but(form=Form.COPY)
-    if seen.symptom and _a_piece_explains(copy, seen):
-        return Baseline(copy, _with_our_names(trial, seen, None))
+    if seen.symptom and (piece := _piece_that_explains(copy, seen)):
+        return Baseline(copy, _with_our_names(trial, seen, None), piece=piece)
     trial.listener.step("check our copy")
     ours = copy.observe(unfused=True) if seen.symptom and can_look_unfused(copy) else None
     if ours is None or not _alike(trial, seen, ours):
@@ -88,11 +89,11 @@ def stale_in(trial: Trial) -> dict[str, tuple[onnx.TypeProto, onnx.TypeProto]]:
     return stale_annotations(trial.graph, shapes)
 
 
-def _a_piece_explains(copy: Trial, seen: Observation) -> bool:
+def _piece_that_explains(copy: Trial, seen: Observation) -> Piece | None:
     """Then the copy has the file's own fault, and need not be built whole."""
     copy.listener.step("locate")
     piece = next(wrong_pieces(copy, seen.symptom.wrong), None)
-    return piece is not None and is_all_of(seen.symptom, copy.replay(piece.values))
+    return piece if piece and is_all_of(seen.symptom, copy.replay(piece.values)) else None
 
 
 def _is_bad(observation: Observation) -> bool:

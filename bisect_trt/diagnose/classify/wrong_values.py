@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -9,19 +10,21 @@ from dataclasses import dataclass, field, replace
 from bisect_trt.diagnose.classify import number_formats
 from bisect_trt.diagnose.fault import Circumstances, Fault
 from bisect_trt.diagnose.locate.builds import compare_builds
-from bisect_trt.diagnose.locate.hiding import hiding_marks
+from bisect_trt.diagnose.locate.hiding import hiders_of_a_race, hiding_marks
 from bisect_trt.diagnose.locate.triggers import triggers_of, victim_of
 from bisect_trt.diagnose.prove import Proof, Standing
 from bisect_trt.diagnose.reduce.alike import Place
 from bisect_trt.diagnose.reduce.isolate import Cut
 from bisect_trt.experiment import Layer
 from bisect_trt.findings import Kind
+from bisect_trt.graph.index import spread
 from bisect_trt.numerics.compare import Comparison
 from bisect_trt.numerics.symptom import Match
 from bisect_trt.thresholds import CLEAR_EXCESS, REBUILDS_OF_A_CUT
 from bisect_trt.trial import Observation, Trial, flaky
 
 _PATH_STEPS = 6
+_NEAR = 3  # Nodes between a fault and an output that could change how it is fused.
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -31,6 +34,7 @@ class WrongValues(Fault):
     proof: Proof
     target: str  # The first wrong tensor.
     hiding_sets: Sequence[Sequence[str]] = ()  # Marks that lost the symptom on the way.
+    hiders_of_cut: tuple[str, ...] = ()  # For a race: each of these marks cures its cut.
     through_mark: bool = False  # Another fault covers it, so only a mark of ours showed it.
     path: Mapping[str, Comparison] = field(default_factory=dict)
     victim: str = ""  # The output that the triggers spoil.
@@ -77,8 +81,9 @@ def classify(fault: WrongValues) -> Iterator[WrongValues]:
     if proof.standing is Standing.CAUSE:
         cured = fault.proof.symptom.wrong.keys() - proof.remaining.wrong.keys()
         victim = victim_of(trial, {*proof.affected, *cured})
-        triggers = triggers_of(trial, victim, proof.remaining, about.good.extra_outputs)
-        yield (fault := replace(fault, victim=victim, triggers=tuple(triggers)))
+        yield (fault := replace(fault, victim=victim, triggers=_triggers(fault, victim)))
+        if cut and trial.repeats.runs_differ:
+            fault = replace(fault, hiders_of_cut=hiders_of_a_race(cut.trial))
         yield (fault := replace(fault, hiders=_hiders(fault) if fault.kind != "precision" else ()))
         yield (fault := replace(fault, right_layers=_right_layers(fault)))
     if inner := about.look_inside(fault):
@@ -120,6 +125,19 @@ def _steps_to(trial: Trial, start: list[str], output: str) -> list[str]:
     return list(dict.fromkeys(path[place] for place in places))
 
 
+def _triggers(fault: WrongValues, victim: str) -> tuple[str, ...]:
+    """It takes a whole build to ask. One node that is wrong alone, far from them, has none."""
+    trial, graph = fault.trial, fault.trial.graph
+    if fault.isolated and len(fault.nodes) == 1:
+        data = trial.nodes - graph.derived
+        near = spread(fault.nodes, lambda i: data.intersection(graph.neighbours(i)), _NEAR)
+        others = set(trial.outputs) - {victim}
+        touched = (*graph.read_by(near), *graph.written_by(near))
+        if others.isdisjoint(touched) and near <= graph.ancestors([victim], trial.given):
+            return ()
+    return tuple(triggers_of(trial, victim, fault.proof.remaining, fault.about.good.extra_outputs))
+
+
 def _hiders(fault: WrongValues) -> tuple[str, ...]:
     trial, remaining = fault.trial, fault.proof.remaining
 
@@ -127,6 +145,9 @@ def _hiders(fault: WrongValues) -> tuple[str, ...]:
         match = trial.observe(marks).match(remaining)
         return match is Match.GONE or (match is Match.SAME and bool(remaining))
 
+    if trial.repeats.runs_differ and fault.isolated:  # Beside another race, no cure can be seen.
+        cure = (name for name in fault.hiders_of_cut if not remaining and cures([name]))
+        return tuple(itertools.islice(cure, 1))
     known = [*fault.hiding_sets, fault.about.good.taps]
     return tuple(hiding_marks(trial, fault.nodes, cures, known))
 

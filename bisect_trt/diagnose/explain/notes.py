@@ -142,6 +142,11 @@ def wrong_stretch(nodes: Sequence[str], end: str, found: Comparison, alone: bool
     return f"{wrong} On this input that cannot be told from rounding at your outputs."
 
 
+def made_by_marks(ends: Sequence[str]) -> str:
+    marked = f"With inner tensors marked as outputs, the engine gets {listing(ends)} wrong."
+    return f"{marked} Your build does not, or its outputs would be far further off."
+
+
 def more_wrong_stretches(ends: Sequence[str]) -> str:
     return f"{len(ends)} more stretches are wrong when marked. They end in {listing(ends)}."
 

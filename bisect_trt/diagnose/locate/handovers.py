@@ -26,6 +26,8 @@ def handovers(graph: Graph, nodes: Collection[int]) -> dict[str, bool]:
     """
     order = sorted(set(nodes) - graph.derived)
     products = {index for index in order if _is_product(graph, index)}
+    pads = (index for index in order if graph.nodes[index].op_type == "Pad")
+    products |= {index for index in pads if products.issuperset(graph.readers(index))}  # Fused.
     deciding = {index for index in order if _decides(graph, index)}
     last = set(order) - graph.ancestors(graph.read_by(products))
     hiding = {index for index in last if graph.nodes[index].op_type in _HIDING}

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Collection, Iterator, Sequence
 
+from bisect_trt.diagnose.locate.builds import is_right
 from bisect_trt.diagnose.reduce.minimal import minimal_subset
 from bisect_trt.experiment import Experiment
 from bisect_trt.trial import Trial
@@ -28,8 +30,16 @@ def hiding_marks(
     return [] if found is None else minimal_subset(found, cures)
 
 
+def hiders_of_a_race(cut: Trial) -> tuple[str, ...]:
+    """Single marks that cure a cut. Many marks slow an engine down, which only makes it rarer."""
+    inner = _own_marks(cut, cut.nodes)[0][::-1]
+    cures = (name for name in inner if is_right(cut.observe([name])))
+    return tuple(itertools.islice(cures, _SINGLE_TRIES))
+
+
 def likely_hiders(trial: Trial, nodes: Collection[int]) -> Iterator[Experiment | None]:
-    yield from (trial.asked([name]) for name in _own_marks(trial, nodes)[0][:_SINGLE_TRIES])
+    for name in () if trial.repeats.runs_differ else _own_marks(trial, nodes)[0][:_SINGLE_TRIES]:
+        yield trial.asked([name])
 
 
 def _own_marks(trial: Trial, nodes: Collection[int]) -> tuple[list[str], list[str]]:

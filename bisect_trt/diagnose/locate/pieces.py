@@ -8,13 +8,15 @@ from __future__ import annotations
 
 import itertools
 import math
+from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from bisect_trt.diagnose.locate.marks import live_tensors
-from bisect_trt.experiment import Experiment, Form
+from bisect_trt.experiment import Experiment, Layer
+from bisect_trt.graph.index import clusters
 from bisect_trt.trial import Repeats, Trial
 
 _FEWEST_NODES = 60  # In a smaller model, marking every tensor takes fewer builds.
@@ -30,6 +32,7 @@ class Piece:
     end: str  # Its first wrong result.
     values: Mapping[str, np.ndarray]  # All its wrong results.
     cleared: frozenset[int]  # The nodes of the pieces that were right.
+    layers: Sequence[frozenset[int]]  # Its nodes, as the engine fused them.
 
 
 def wrong_pieces(trial: Trial, outputs: Collection[str]) -> Iterator[Piece]:
@@ -42,9 +45,9 @@ def wrong_pieces(trial: Trial, outputs: Collection[str]) -> Iterator[Piece]:
         found = False
         for number, together in enumerate(builds):
             trial.prefetch(_experiments(trial, builds[number + 1 :]))
-            if (apart := _apart(trial, together)) is None:
+            if (cut := apart(trial, together)) is None:
                 continue
-            seen = apart.observe()
+            seen = cut.observe()
             for piece in together:
                 ends = [name for name in graph.written_by(piece) if name in seen.comparisons]
                 if ends and all(seen.comparisons[name].right for name in ends):
@@ -55,7 +58,8 @@ def wrong_pieces(trial: Trial, outputs: Collection[str]) -> Iterator[Piece]:
                     found, values = True, {name: seen.tensors[name] for name in wrong}
                     nodes = piece.intersection(graph.ancestors(wrong[:1], trial.given))
                     trial.suspect(nodes)
-                    yield Piece(nodes, wrong[0], values, frozenset(cleared))
+                    layers = _by_layer(trial, nodes, seen.outcome.layers)
+                    yield Piece(nodes, wrong[0], values, frozenset(cleared), layers)
             trial.suspect(suspects - cleared - graph.derived)
         if found:
             return
@@ -71,8 +75,8 @@ def _experiments(
     trial: Trial, builds: Sequence[Sequence[frozenset[int]]]
 ) -> Iterator[Experiment | None]:
     trial.expected.values(name for together in builds for name in _handed(trial, together))
-    cuts = (_apart(trial, together) for together in builds)
-    yield from (apart.asked() for apart in cuts if apart)
+    cuts = (apart(trial, together) for together in builds)
+    yield from (cut.asked() for cut in cuts if cut)
 
 
 def _divisions(trial: Trial) -> Iterator[list[frozenset[int]]]:
@@ -144,8 +148,18 @@ def _handed(trial: Trial, pieces: Sequence[frozenset[int]]) -> set[str]:
     return {n for n in outside & graph.producer.keys() if graph.producer[n] not in graph.literals}
 
 
-def _apart(trial: Trial, pieces: Sequence[frozenset[int]]) -> Trial | None:
+def apart(trial: Trial, pieces: Sequence[frozenset[int]]) -> Trial | None:
     """One build, in which each piece has inputs and outputs of its own."""
     ends = filter(trial.graph.can_mark, _between(trial, pieces))
-    cut = trial.cut(frozenset().union(*pieces), ends, _handed(trial, pieces))
-    return cut and cut.but(form=Form.COPY)
+    return trial.cut(frozenset().union(*pieces), ends, _handed(trial, pieces))
+
+
+def _by_layer(trial: Trial, nodes: frozenset[int], layers: Sequence[Layer]) -> list[frozenset[int]]:
+    """Layers that share a node count as one, and a node that is in none stands alone."""
+    index = trial.graph.index
+    fused: dict[int, set[int]] = defaultdict(set)
+    for layer in layers:
+        members = nodes.intersection(index[name] for name in layer.nodes if name in index)
+        for member in members:
+            fused[member] |= members
+    return list(map(frozenset, clusters(nodes, fused.__getitem__)))

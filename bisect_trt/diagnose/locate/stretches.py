@@ -6,15 +6,18 @@ own values at its start. None inherits any rounding, and no tie above it excuses
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
+
+import numpy as np
 
 from bisect_trt.diagnose.locate.handovers import handovers, that_fit
 from bisect_trt.experiment import Experiment, Form, Outcome, Status
 from bisect_trt.numerics.compare import Comparison
+from bisect_trt.numerics.rounding import is_float
 from bisect_trt.numerics.symptom import Symptom
 from bisect_trt.thresholds import FAINT_EXCESS
-from bisect_trt.trial import Trial
+from bisect_trt.trial import Observation, Trial
 from bisect_trt.trial.expected import Expected
 
 
@@ -25,6 +28,7 @@ class Stretches:
     trial: Trial
     outcome: Outcome  # Of the marked build.
     ends: Mapping[str, Comparison]  # Empty if that build gave no values.
+    expected: Expected | None = None  # On the engine's own values at the start of each.
 
     @property
     def wrong(self) -> list[str]:
@@ -40,6 +44,16 @@ class Stretches:
         graph, stops = self.trial.graph, {*self.ends, *self.trial.given} - {end}
         return frozenset(graph.ancestors([end], stops, by_value=True) - graph.literals)
 
+    def replay(self, end: str) -> Observation:
+        """What the reference makes of this stretch's error, less any that it inherits."""
+        own, right = self.outcome.tensors[end], self.trial.expected.values([end]).get(end)
+        local = self.expected.values([end]).get(end) if self.expected else None
+        if right is not None and local is not None and is_float(right.dtype):
+            if right.shape == local.shape == own.shape:
+                with np.errstate(all="ignore"):
+                    own = np.where(own == local, right, right + (own.astype(right.dtype) - local))
+        return self.trial.replay({end: own})
+
 
 def is_faint(symptom: Symptom) -> bool:
     return all(wrong.comparison.excess < FAINT_EXCESS for wrong in symptom.wrong.values())
@@ -52,10 +66,13 @@ def likely_stretches(trial: Trial) -> Experiment | None:
     return trial.asked(sorted(marks), form=Form.COPY) if fit else None
 
 
-def check_stretches(trial: Trial, outputs: Iterable[str]) -> Stretches | None:
-    """None if the trial is one stretch."""
+def check_stretches(
+    trial: Trial, outputs: Iterable[str], avoid: Collection[str] = ()
+) -> Stretches | None:
+    """None if the trial is one stretch. The tensors in `avoid` are not marked."""
     graph, options = trial.graph, trial.context.options
     chosen, most_bytes = _handovers(trial, outputs), options.max_marked_bytes // 2
+    chosen = {name: chosen[name] for name in chosen if name not in avoid}
     if not (marks := that_fit(chosen, trial.expected.facts, options.max_marks, most_bytes)):
         return None
     trial.listener.saw("")
@@ -67,9 +84,8 @@ def check_stretches(trial: Trial, outputs: Iterable[str]) -> Stretches | None:
     handed = {name: trial.as_fed(name, own[name]) for name in own if graph.consumers.get(name)}
     feeds = {**trial.experiment.feeds, **handed}
     experiment = replace(trial.experiment, outputs=tuple(own), feeds=feeds)
-    return Stretches(
-        trial, outcome, Expected(trial.context, experiment, handed_over=True).judge(own)
-    )
+    expected = Expected(trial.context, experiment, handed_over=True)
+    return Stretches(trial, outcome, expected.judge(own), expected)
 
 
 def _handovers(trial: Trial, outputs: Iterable[str]) -> dict[str, bool]:

@@ -1,7 +1,8 @@
 """One fault of the engine's that makes many places wrong, as in every layer of a model.
 
 Two wrong nodes with one operator may still have two causes. They count as one only if the model
-holds no place like them that is right.
+holds no place like them that is right. A race is the exception: it hangs on timing, so a place
+that does not show it says nothing of the others.
 """
 
 from __future__ import annotations
@@ -12,6 +13,7 @@ from dataclasses import dataclass, field
 
 from bisect_trt.diagnose.classify.wrong_values import WrongValues
 from bisect_trt.diagnose.fault import Circumstances, Fault
+from bisect_trt.diagnose.locate.builds import is_right
 from bisect_trt.diagnose.prove import Standing, prove
 from bisect_trt.diagnose.reduce import alike
 from bisect_trt.diagnose.reduce.alike import Place
@@ -39,11 +41,12 @@ class Places:
         others = alike.lookalikes(trial, first, taken)
         traits = {place: _traits(trial, place) for place in (first, *others)}
         cuts = {first: fault.isolated}
-        for depth in reversed(range(len(traits[first]) + 1)):
+        race = trial.repeats.runs_differ
+        for depth in [0] if race else reversed(range(len(traits[first]) + 1)):
             like = [
                 p for p in others if p not in cuts and traits[p][:depth] == traits[first][:depth]
             ]
-            if (wrong := _all_wrong(like)) is None:
+            if (wrong := _all_wrong(like, race)) is None:
                 break
             cuts.update(wrong)
         return cls(trial, cuts, [p for p in others if p in cuts]) if len(cuts) > 1 else None
@@ -81,11 +84,14 @@ class Places:
             near = alike.among_neighbours(trial, place.order, everywhere)
             if near is not None and near.observe().symptom:
                 yield from self.add(place)
-        marks = alike.in_every_place(trial.graph, self.fault.hiders, self.shown[0], self.shown)
-        if marks and len(self.shown) > 1:
+        race, known = trial.repeats.runs_differ, self.fault.hiders
+        tries = [known] if known else [[name] for name in self.fault.hiders_of_cut]
+        for hiders in tries if len(self.shown) > 1 else ():
+            marks = alike.in_every_place(trial.graph, hiders, self.shown[0], self.shown)
             match = trial.observe(marks).match(symptom)
-            if match is Match.GONE or (match is Match.CHANGED and other_faults):
+            if match is Match.GONE or (match is Match.CHANGED and other_faults and not race):
                 yield self._everywhere(tuple(marks))
+                return
 
     def _everywhere(self, hiders: tuple[str, ...]) -> WrongValues:
         assert self.fault is not None
@@ -93,7 +99,7 @@ class Places:
         return dataclasses.replace(fault, places=tuple(self.shown), whole=self.trial)
 
 
-def _all_wrong(places: list[Place]) -> dict[Place, Cut] | None:
+def _all_wrong(places: list[Place], race: bool) -> dict[Place, Cut] | None:
     """None at the first place that is right. One that gives no answer is left out."""
     cuts = {}
     for place in places:
@@ -102,9 +108,7 @@ def _all_wrong(places: list[Place]) -> dict[Place, Cut] | None:
         observation = place.cut.observe()
         if observation.symptom:
             cuts[place] = Cut(place.part, place.cut, observation)
-        elif observation.comparisons and all(
-            each.right for each in observation.comparisons.values()
-        ):
+        elif not race and observation.comparisons and is_right(observation):
             return None
     return cuts
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from bisect_trt import thresholds
 from bisect_trt.diagnose.explain import notes
@@ -14,12 +14,14 @@ from bisect_trt.diagnose.reduce.isolate import isolate
 from bisect_trt.diagnose.reproduce.observe import Reproduction
 from bisect_trt.errors import InconclusiveError
 from bisect_trt.experiment import Form
-from bisect_trt.numerics.compare import Comparison
+from bisect_trt.numerics.compare import Comparison, State
 from bisect_trt.numerics.rounding import is_float
 from bisect_trt.trial import Observation, Trial
 from bisect_trt.trial.expected import Strict
 
 _MOST_WARNINGS = 3
+_MOST_REPLAYED = 8
+_BY_MARKS = Comparison(State.UNJUDGED, reason="a mark makes it wrong")
 
 
 @dataclass(frozen=True, eq=False)
@@ -82,7 +84,7 @@ def _look(seen: Reproduction) -> CloserLook:
     trial, judge = seen.trial, seen.model.problem.judge
     trial.listener.step("stretches")
     try:
-        stretches = check_stretches(trial, trial.outputs)
+        stretches = _stretches(seen)
     except InconclusiveError as stop:  # The outputs have been compared, and that stands.
         trial.listener.warn(notes.stretches_unchecked(stop.problem))
         stretches = None
@@ -93,6 +95,37 @@ def _look(seen: Reproduction) -> CloserLook:
     if judge is None or seen.acceptable:
         return CloserLook(seen, stretches)
     return CloserLook(seen, stretches, trial.expected.rounding_misses(judge))
+
+
+def _stretches(seen: Reproduction) -> Stretches | None:
+    """A mark can make a stretch wrong. Then the model is checked once more, without its marks."""
+    trial = seen.trial
+    if not (first := check_stretches(trial, trial.outputs)) or not (
+        ours := _not_in_users_build(seen.observation, first)
+    ):
+        return first
+    trial.listener.saw(notes.stretches_seen(first.ends))
+    trial.listener.note(notes.made_by_marks(ours))
+    avoid = {name for end in ours for name in (end, *trial.graph.read_by(first.nodes(end)))}
+    again = check_stretches(trial, trial.outputs, avoid)
+    stretches = again if again and again.ends else first
+    unjudged = dict.fromkeys(_not_in_users_build(seen.observation, stretches), _BY_MARKS)
+    return replace(stretches, ends={**stretches.ends, **unjudged})
+
+
+def _not_in_users_build(plain: Observation, stretches: Stretches) -> list[str]:
+    """The wrong stretches that would put an output far further off than it is."""
+
+    def too_far(name: str, found: Comparison) -> bool:
+        own = plain.comparisons[name]
+        clear = found.wrong and not found.local and found.excess >= thresholds.CLEAR_EXCESS
+        return clear and own.right and found.error > thresholds.TELLING_FACTOR * own.error
+
+    return [
+        end
+        for end in stretches.wrong[:_MOST_REPLAYED]
+        if any(too_far(*pair) for pair in stretches.replay(end).comparisons.items())
+    ]
 
 
 def tell_of(look: CloserLook) -> None:

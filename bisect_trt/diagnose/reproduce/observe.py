@@ -12,7 +12,7 @@ from bisect_trt.diagnose.locate.races import is_large, races
 from bisect_trt.diagnose.locate.stretches import likely_stretches
 from bisect_trt.diagnose.reproduce import gaps
 from bisect_trt.diagnose.reproduce.whole_model import Setup, WholeModel, shapes_of
-from bisect_trt.experiment import Experiment, Outcome, Status
+from bisect_trt.experiment import Experiment, Form, Outcome, Status
 from bisect_trt.findings import Rate
 from bisect_trt.numerics.compare import State
 from bisect_trt.thresholds import ENVELOPE_FACTOR, REBUILDS_OF_A_MODEL, WANTED_REACH
@@ -80,6 +80,8 @@ def _build_and_run(as_given: Trial, first: bool) -> tuple[Trial, Outcome]:
     trial = gaps.without_randomness(as_given)
     if first:
         trial.begin()
+    trial.context.rounding(trial.experiment.config)  # Later, the probes would unload the engine.
+    if first:
         trial.prefetch(_likely_next(trial))
     with trial.expected.meanwhile(envelope=first and bool(trial.engine.gpu)):
         outcome = trial.attempt()
@@ -97,7 +99,7 @@ def _likely_next(trial: Trial) -> Iterator[Experiment | None]:
         return
     if ENVELOPE_FACTOR * trial.expected.summed_rounding > WANTED_REACH:
         yield likely_stretches(trial)
-    yield from likely_pieces(trial)
+    yield from likely_pieces(trial.but(form=Form.COPY))
 
 
 def _repeated(

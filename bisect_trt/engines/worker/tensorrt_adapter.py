@@ -49,7 +49,7 @@ class Adapter:
                 f"and {self.device['cannot_run']}"
             )
         self.weak_typing = hasattr(self.trt.BuilderFlag, "FP16")
-        self.kernels = KernelCache(os.path.join(request["scratch"], f"{self.trt.__version__}.jit"))
+        self.kernels = KernelCache(os.path.join(request["scratch"], self.trt.__version__))
         self.engine: Any = None
         self.runner: Any = None
         self.runner_key: tuple | None = None
@@ -291,13 +291,10 @@ class Adapter:
         if self.runner_key == (profile, specialized):
             return
         self._release_runner()
+        self.channel.enter("start")
         if self.rtx:
-            self.channel.enter("launch")
-            with self.kernels.wait_for_first():
-                self.channel.enter("start")
-                context = self.kernels.create_context(self.engine, self._pinned(specialized))
+            context = self.kernels.create_context(self.engine, self._pinned(specialized))
         else:
-            self.channel.enter("start")
             context = self.engine.create_execution_context()
         if context is None:
             raise EngineError("\n".join(self.errors) or "No execution context could be created.")
