@@ -1,4 +1,4 @@
-"""How the product's own time grows with the model, and how soon `--help` answers.
+"""Whole builds and the product's own time as the model grows, and how soon `--help` answers.
 
     python -m benchmarks.scale [NODES ...]
 
@@ -6,6 +6,7 @@ The engine is simulated. Own time is all but the candidate's and the reference's
 """
 
 import contextlib
+import itertools
 import statistics
 import subprocess
 import sys
@@ -23,12 +24,18 @@ from bisect_trt.engines.reference.interpreter import Interpreter
 from bisect_trt.trial.expected import Expected
 
 
-def measure(size):
+def whole_builds(findings):
+    """The nodes of all builds, over those of the first."""
+    return sum(build.nodes for build in findings.experiments) / findings.experiments[0].nodes
+
+
+def measure(size, hidden=False, place=2 / 3):
     # Only every fiftieth node rounds, so that the noise stays below the fault at any depth.
     network = Network(np.random.default_rng(0), [[-1]])
     for index in range(1, size):
         network.add([index - 1], None if index % 50 == 0 else "Neg")
-    model, culprit = network.model([size - 1]), f"n{size * 2 // 3}"
+    model, last = network.model([size - 1]), int(size * place)
+    culprits = tuple(f"n{index}" for index in range(last - 2 * hidden, last + 1))
     in_engines = []
 
     def timed(method):
@@ -55,13 +62,15 @@ def measure(size):
         found = simulate(
             model,
             {"x": network.input},
-            SimulatedEngine([Rule(culprit)]),
+            SimulatedEngine([Rule(culprits[-1], fused=culprits)]),
             afterwards=lambda _, __, record: illustrate(record, thorough=False),
         )
         own = time.perf_counter() - start - sum(in_engines)
-    exact = [[node.name for node in each.nodes] for each in found.findings] == [[culprit]]
-    answer = "exact" if exact else "NOT EXACT"
-    print(f"| {size:,} | {answer} | {found.cost.builds} | {own:.2f} | {1e3 * own / size:.2f} |")
+    named = [(each.proven, tuple(node.name for node in each.nodes)) for each in found.findings]
+    answer = "exact" if named == [(True, culprits)] else "NOT EXACT"
+    fault = f"{'hidden' if hidden else 'plain'}, at {place:.0%}"
+    cost = f"{found.cost.builds} | {whole_builds(found):.2f} | {own:.2f}"
+    print(f"| {size:,} | {fault} | {answer} | {cost} |", flush=True)
 
 
 def help_seconds():
@@ -76,7 +85,10 @@ def help_seconds():
 
 
 if __name__ == "__main__":
-    print("| Nodes | Answer | Builds | Own seconds | Own ms a node |")
-    for nodes in map(int, sys.argv[1:] or (5000, 50000)):
+    print("| Nodes | Fault | Answer | Builds | Whole builds | Own seconds |")
+    smallest, *larger = map(int, sys.argv[1:] or (5000, 50000))
+    for hides, where in itertools.product((False, True), (0.01, 0.26, 0.5, 2 / 3, 0.99)):
+        measure(smallest, hides, where)
+    for nodes in larger:
         measure(nodes)
     print(f"--help: {help_seconds():.3f} s")

@@ -64,6 +64,9 @@ class Switchable:
 
 
 class Rtx:
+    def __init__(self):
+        self.kernels, self.configs = None, []  # Compiling them would take most of the time.
+
     def build(self, model):
         os.environ["POLYGRAPHY_USE_TENSORRT_RTX"] = "1"
         sys.modules.setdefault("torch", None)
@@ -72,7 +75,14 @@ class Rtx:
 
         G_LOGGER.module_severity = G_LOGGER.CRITICAL
         network = trt.network_from_onnx_bytes(model.SerializeToString())
-        runner = trt.TrtRunner(trt.engine_from_network(network, trt.CreateConfig(tf32=True)))
+        engine = trt.engine_from_network(network, trt.CreateConfig(tf32=True))
+        self.configs.append(config := engine.create_runtime_config())
+        self.kernels = self.kernels or config.create_runtime_cache()
+        config.set_runtime_cache(self.kernels)
+        if (context := engine.create_execution_context(config)) is None:
+            self.kernels = None
+            raise RuntimeError("No execution context could be created.")
+        runner = trt.TrtRunner(context)
         runner.activate()
         return lambda feeds: runner.infer(feeds, check_inputs=False)
 
@@ -97,11 +107,11 @@ def relative(actual, expected):
 
 
 def passes_polygraphy(actual, expected):
-    from polygraphy.comparator import CompareFunc, IterationResult
+    from polygraphy.comparator import IterationResult, SimpleCompareFunc
     from polygraphy.logger import G_LOGGER
 
-    with G_LOGGER.verbosity(G_LOGGER.CRITICAL):
-        results = CompareFunc.simple()(IterationResult(actual), IterationResult(expected))
+    with G_LOGGER.verbosity(G_LOGGER.CRITICAL), np.errstate(all="ignore"):
+        results = SimpleCompareFunc()(IterationResult(actual), IterationResult(expected))
     return all(map(bool, results.values()))
 
 

@@ -1,12 +1,12 @@
 """Time to the verdict, beside Polygraphy's `debug reduce`, on real faults in real architectures.
 
-    python -m benchmarks.speed FOLDER [--limit SECONDS] [--together] [--only-ours]
+    python -m benchmarks.speed FOLDER [--limit SECONDS] [--only-ours]
 
+Ours and the floor run one at a time. Polygraphy then runs on the three models side by side.
 Needs a GPU, TensorRT-RTX 1.6, psutil, onnx-graphsurgeon, and what `benchmarks.zoo` needs.
 """
 
 import argparse
-import json
 import os
 import re
 import subprocess
@@ -20,6 +20,8 @@ import onnx
 
 from benchmarks import buried, zoo
 from benchmarks.meter import measure
+from benchmarks.scale import whole_builds
+from bisect_trt import findings
 
 # The architecture, the operator after which the fault goes, the fault, and its nodes.
 CASES = (
@@ -62,7 +64,7 @@ def ours(folder, name, variant, limit):
     flags = ["--input", folder / f"{name}.npz", "--json", "found.json"]
     command = [sys.executable, "-m", "bisect_trt", "run", folder / f"{name}_{variant}.onnx", *flags]
     work, usage = cold(folder, f"{name}-{variant}", [command], limit)
-    return json.loads((work / "found.json").read_text()), usage
+    return findings.load(work / "found.json"), usage
 
 
 def floor(folder, name, limit):
@@ -103,57 +105,53 @@ def row(name, tool, answer, builds, usage):
     )
 
 
-def compare(folder, case, limit, together, only_ours):
-    name, op_type, fault, culprits = case
-    prepare(folder, name, op_type, fault)
-    with ThreadPoolExecutor(1) as pool:
-        polygraphy = pool.submit((lambda *_: None) if only_ours else theirs, folder, name, limit)
-        if not together:
-            polygraphy.result()
-        found, faulty = ours(folder, name, "buried", limit)
-        named = [(f["proven"], [node["name"] for node in f["nodes"]]) for f in found["findings"]]
-        answer = "exact, proven" if named == [(True, culprits)] else f"NOT EXACT: {named}"
-        title = f"{name}, {found['model']['nodes']}"
-        row(title, "bisect-trt", answer, found["cost"]["builds"], faulty)
-        plain = floor(folder, name, limit)
-        clean, healthy = ours(folder, name, "healthy", limit)
-        print(
-            f"{title}: floor {plain.seconds:.1f} s; fault {faulty.seconds / plain.seconds:.2f} "
-            f"times that, own time {faulty.own_seconds / faulty.seconds:.0%}, "
-            f"{found['cost']['unused_builds']} builds unused; healthy ({clean['verdict']}) "
-            f"{healthy.seconds / plain.seconds:.2f} times, in {clean['cost']['builds']} builds",
-            flush=True,
-        )
-    if only_ours:
-        return None
-    left, builds, usage = polygraphy.result()
-    answer = (
-        "none"
-        if left is None
-        else f"{len(left)} nodes, {len(set(culprits) & set(left))} of the fault's"
+def beside_the_floor(folder, case, limit):
+    name, _, _, culprits = case
+    found, faulty = ours(folder, name, "buried", limit)
+    named = [(each.proven, [node.name for node in each.nodes]) for each in found.findings]
+    answer = "exact, proven" if named == [(True, culprits)] else f"NOT EXACT: {named}"
+    row(name, "bisect-trt", answer, found.cost.builds, faulty)
+    plain = floor(folder, name, limit)
+    clean, healthy = ours(folder, name, "healthy", limit)
+    print(
+        f"{name}, {found.model['nodes']} nodes: floor {plain.seconds:.1f} s; fault "
+        f"{faulty.seconds:.1f} s, {faulty.seconds / plain.seconds:.2f} times that, "
+        f"{whole_builds(found):.2f} whole builds, {found.cost.unused_builds} builds unused, own "
+        f"time {faulty.own_seconds / faulty.seconds:.0%}; healthy ({clean.verdict}) "
+        f"{healthy.seconds:.1f} s, {healthy.seconds / plain.seconds:.2f} times, "
+        f"{whole_builds(clean):.2f} whole builds",
+        flush=True,
     )
-    row(title, "Polygraphy", answer, builds, usage)
-    return usage.seconds / faulty.seconds, usage.stopped
+    return faulty.seconds
+
+
+def with_polygraphy(folder, case, limit):
+    name, _, _, culprits = case
+    left, builds, usage = theirs(folder, name, limit)
+    held = len(set(culprits).intersection(left or ()))
+    answer = "none" if left is None else f"{len(left)} nodes, {held} of the fault's"
+    row(name, "Polygraphy", answer, builds, usage)
+    return usage
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--limit", type=float, default=3600, help="seconds for each tool and model")
-    parser.add_argument("--together", action="store_true", help="all at once, on a busier machine")
     parser.add_argument("--only-ours", action="store_true", help="and the floor")
     arguments = parser.parse_args()
-    folder = arguments.folder.absolute()
+    folder, limit = arguments.folder.absolute(), arguments.limit
     folder.mkdir(exist_ok=True)
-    print("| Model, nodes | Tool | Answer | Seconds | Builds | Host GB | GPU GB |")
-    with ThreadPoolExecutor(len(CASES) if arguments.together else 1) as pool:
-        how = arguments.limit, arguments.together, arguments.only_ours
-        results = list(pool.map(lambda case: compare(folder, case, *how), CASES))
-    if arguments.only_ours:
-        return
-    ratios, stopped = zip(*results, strict=True)
-    mean = np.exp(np.mean(np.log(ratios)))
-    print(f"Faster by {np.round(ratios, 1)}: geometric mean {'over ' * any(stopped)}{mean:.1f}")
+    with ThreadPoolExecutor(len(CASES)) as pool:
+        list(pool.map(lambda case: prepare(folder, *case[:3]), CASES))
+        print("| Model | Tool | Answer | Seconds | Builds | Host GB | GPU GB |")
+        seconds = [beside_the_floor(folder, case, limit) for case in CASES]
+        if arguments.only_ours:
+            return
+        usages = list(pool.map(lambda case: with_polygraphy(folder, case, limit), CASES))
+    ratios = np.array([usage.seconds for usage in usages]) / seconds
+    mean, stopped = np.exp(np.mean(np.log(ratios))), any(usage.stopped for usage in usages)
+    print(f"Faster by {np.round(ratios, 1)}: geometric mean {'over ' * stopped}{mean:.1f}")
 
 
 if __name__ == "__main__":
