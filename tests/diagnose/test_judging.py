@@ -227,3 +227,16 @@ class Uneven(RoundingEngine):
 def test_a_race_whose_size_varies_is_proven():
     findings = simulate(*case(deep(14), rows=16), CustomEngine(Uneven()))
     assert proven(findings) == [["u5", "t5"]] and findings.findings[0].hidden_by == ("u5",)
+
+
+def test_a_faint_fault_that_needs_the_whole_model_is_not_laid_on_the_last_node():
+    model, feeds = case(deep(), rows=64)
+
+    class OnlyWhole(RoundingEngine):
+        def build(self, built):
+            whole = len(built.graph.node) == len(model.graph.node)
+            return RoundingEngine({"v9": (1.015, 0)} if whole else {}).build(built)
+
+    findings = simulate(model, feeds, CustomEngine(OnlyWhole()))
+    assert not findings.findings
+    assert findings.verdict == "inconclusive" or "x10 is off" in " ".join(findings.warnings)

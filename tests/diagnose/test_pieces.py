@@ -55,6 +55,14 @@ def test_a_hidden_fault_takes_at_most_five_whole_builds_wherever_a_piece_ends(fi
     assert findings.findings[0].hidden_by
 
 
+@pytest.mark.parametrize("rate", [1.0, 0.5])
+def test_a_builder_that_times_rebuilds_the_model_only_if_the_piece_is_sometimes_right(rate):
+    engine = SimulatedEngine([Rule("n212", build_rate=rate)], seed=2, repeatable=False)
+    findings = run([], engine=engine)
+    assert proven(findings) == [["n212"]]
+    assert (findings.findings[0].rate is None) == (whole_builds(findings) < 3) == (rate == 1)
+
+
 def test_an_engine_that_compiles_kernels_gets_its_own_layers_before_single_nodes():
     engine = SimulatedEngine([Rule("n212")])
     engine.info = dataclasses.replace(engine.info, specializes=True)

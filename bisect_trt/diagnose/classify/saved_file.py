@@ -13,9 +13,8 @@ from dataclasses import dataclass
 import onnx
 
 from bisect_trt.diagnose.fault import Fault
-from bisect_trt.diagnose.locate.pieces import Piece, wrong_pieces
+from bisect_trt.diagnose.locate.pieces import Piece, explaining_piece
 from bisect_trt.diagnose.locate.unfused import can_look_unfused
-from bisect_trt.diagnose.prove import is_all_of
 from bisect_trt.diagnose.reduce.failures import Failure
 from bisect_trt.diagnose.reduce.minimal import minimal_subset
 from bisect_trt.experiment import Form, Status
@@ -55,7 +54,8 @@ def compare_with_copy(trial: Trial, seen: Observation) -> Baseline:
     if trial.experiment.form is Form.COPY or unblameable:
         return Baseline(trial, seen)
     copy = trial.but(form=Form.COPY)
-    if seen.symptom and (piece := _piece_that_explains(copy, seen)):
+    # Then the copy has the file's own fault, and need not be built whole.
+    if seen.symptom and (piece := explaining_piece(copy, seen.symptom)):
         return Baseline(copy, _with_our_names(trial, seen, None), piece=piece)
     trial.listener.step("check our copy")
     ours = copy.observe(unfused=True) if seen.symptom and can_look_unfused(copy) else None
@@ -87,13 +87,6 @@ def compare_with_copy(trial: Trial, seen: Observation) -> Baseline:
 def stale_in(trial: Trial) -> dict[str, tuple[onnx.TypeProto, onnx.TypeProto]]:
     shapes = {name: fact.shape for name, fact in trial.expected.facts.items()}
     return stale_annotations(trial.graph, shapes)
-
-
-def _piece_that_explains(copy: Trial, seen: Observation) -> Piece | None:
-    """Then the copy has the file's own fault, and need not be built whole."""
-    copy.listener.step("locate")
-    piece = next(wrong_pieces(copy, seen.symptom.wrong), None)
-    return piece if piece and is_all_of(seen.symptom, copy.replay(piece.values)) else None
 
 
 def _is_bad(observation: Observation) -> bool:

@@ -12,7 +12,7 @@ from bisect_trt.diagnose.locate.good_model import GoodModel
 from bisect_trt.diagnose.prove import Proof, Standing, prove
 from bisect_trt.diagnose.refusals import find_refusals
 from bisect_trt.diagnose.reproduce.observe import Reproduction
-from bisect_trt.thresholds import CLEAR_EXCESS, REBUILDS_OF_A_MODEL
+from bisect_trt.thresholds import CLEAR_EXCESS
 from bisect_trt.trial import Observation, Trial, flaky
 
 _MOST_CUTS = 128  # Each is two builds of one layer, from a cache.
@@ -33,8 +33,7 @@ def follows_the_cache(bad: Reproduction) -> Builds | None:
     if seen.outcome.failed:
         return builds.fails_by_cache(trial, seen)
     if rate is None:
-        asked = trial.context.options.rebuilds
-        rate = flaky.repeat_builds(trial, seen, REBUILDS_OF_A_MODEL if asked is None else asked)[1]
+        rate = flaky.repeat_builds(trial, seen, builds.rebuilds_wanted(trial, seen))[1]
     return builds.compare_builds(trial, seen, rate) if rate else None
 
 

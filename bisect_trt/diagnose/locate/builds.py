@@ -10,10 +10,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from bisect_trt.diagnose.locate.layers import counterparts, pick_of, picks_of
+from bisect_trt.diagnose.locate.pieces import explaining_piece
 from bisect_trt.experiment import Form, Layer, Outcome, Status
 from bisect_trt.findings import Rate
 from bisect_trt.numerics.compare import State
 from bisect_trt.numerics.symptom import Match
+from bisect_trt.thresholds import REBUILDS_OF_A_CUT, REBUILDS_OF_A_MODEL
 from bisect_trt.trial import Observation, Repeats, Trial, flaky
 
 
@@ -47,6 +49,21 @@ def with_cache(trial: Trial, cache: str) -> Trial:
 
 def is_right(seen: Observation) -> bool:
     return not seen.outcome.failed and all(found.right for found in seen.comparisons.values())
+
+
+def rebuilds_wanted(trial: Trial, seen: Observation) -> int:
+    """A wrong model may owe that to timing. A piece that is the whole fault tells it cheaply."""
+    if (asked := trial.context.options.rebuilds) is not None:
+        return asked
+    if trial.engine.repeatable_builds or not seen.symptom:
+        return 0
+    copy = trial.but(form=Form.COPY)
+    piece = explaining_piece(copy, seen.symptom)
+    if piece and (cut := copy.cut(piece.nodes)) and (alone := cut.observe()).symptom:
+        fresh = (cut.attempt(build_repeat=number + 1) for number in range(REBUILDS_OF_A_CUT))
+        if all(cut.judge(each).match(alone.symptom) is Match.SAME for each in fresh):
+            return 0
+    return REBUILDS_OF_A_MODEL
 
 
 def compare_builds(trial: Trial, seen: Observation, rate: Rate) -> Builds | None:

@@ -15,8 +15,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from bisect_trt.diagnose.locate.marks import live_tensors
+from bisect_trt.diagnose.prove import is_all_of
 from bisect_trt.experiment import Experiment, Layer
 from bisect_trt.graph.index import clusters
+from bisect_trt.numerics.symptom import Symptom
 from bisect_trt.trial import Repeats, Trial
 
 _FEWEST_NODES = 60  # In a smaller model, marking every tensor takes fewer builds.
@@ -40,6 +42,7 @@ def wrong_pieces(trial: Trial, outputs: Collection[str]) -> Iterator[Piece]:
     graph = trial.graph
     suspects = graph.ancestors(outputs, trial.given, by_value=True)
     for pieces in _divisions(trial):
+        trial.listener.step("locate")
         builds = [each for each in _in_builds(pieces) if any(suspects & piece for piece in each)]
         cleared: set[int] = set()
         found = False
@@ -63,6 +66,12 @@ def wrong_pieces(trial: Trial, outputs: Collection[str]) -> Iterator[Piece]:
             trial.suspect(suspects - cleared - graph.derived)
         if found:
             return
+
+
+def explaining_piece(trial: Trial, symptom: Symptom) -> Piece | None:
+    """The first wrong one, if its wrong values are all of the symptom."""
+    piece = next(wrong_pieces(trial, symptom.wrong), None)
+    return piece if piece and is_all_of(symptom, trial.replay(piece.values)) else None
 
 
 def likely_pieces(trial: Trial) -> Iterator[Experiment | None]:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from bisect_trt.diagnose.classify.invalid_node import InvalidNode, invalid_node
 from bisect_trt.diagnose.explain import notes, stops
+from bisect_trt.diagnose.locate.builds import rebuilds_wanted
 from bisect_trt.diagnose.locate.pieces import likely_pieces
 from bisect_trt.diagnose.locate.races import is_large, races
 from bisect_trt.diagnose.locate.stretches import likely_stretches
@@ -15,7 +16,7 @@ from bisect_trt.diagnose.reproduce.whole_model import Setup, WholeModel, shapes_
 from bisect_trt.experiment import Experiment, Form, Outcome, Status
 from bisect_trt.findings import Rate
 from bisect_trt.numerics.compare import State
-from bisect_trt.thresholds import ENVELOPE_FACTOR, REBUILDS_OF_A_MODEL, WANTED_REACH
+from bisect_trt.thresholds import ENVELOPE_FACTOR, WANTED_REACH
 from bisect_trt.trial import Observation, Repeats, Trial, flaky
 
 _SMALL_INPUT = 1 << 20  # Of a larger one, the reference has enough to do while the engine builds.
@@ -106,13 +107,11 @@ def _repeated(
     trial: Trial, seen: Observation, first: bool, seconds: float
 ) -> tuple[Observation, Rate | None, int]:
     """Runs again, and builds again, for a fault that comes and goes."""
-    rate, runs, rebuilds = None, 1, trial.context.options.rebuilds
+    rate, runs = None, 1
     if first or seen.symptom or seconds or trial.repeats.runs_differ:
         seen, rate, runs = flaky.repeat_runs(trial, seen, seconds)
     trial.listener.saw(seen.summary)
-    if rebuilds is None and seen.symptom and not trial.engine.repeatable_builds:
-        rebuilds = REBUILDS_OF_A_MODEL
-    if rebuilds and first and not rate and not seen.outcome.failed:
+    if first and not (rate or seen.outcome.failed) and (rebuilds := rebuilds_wanted(trial, seen)):
         seen, rate = flaky.repeat_builds(trial, seen, rebuilds)
     return seen, rate, runs
 
