@@ -38,8 +38,8 @@ def conduct(
         if not is_stream(destination.json):  # A stream takes one document, at the end.
             findings.save(dataclasses.replace(record.findings(), complete=False), destination.json)
 
-    with show_progress(progress) as update:
-        record = Record(budget_of(request), save_so_far, update)
+    with show_progress(progress, budget := budget_of(request)) as update:
+        record = Record(budget, save_so_far, update)
         try:
             pictures = bool(arguments.html)
             investigate(
