@@ -356,6 +356,15 @@ class Reach:
 
 
 @dataclass(frozen=True)
+class Covered:
+    """One input that was compared."""
+
+    label: str
+    sizes: str  # By the model's own dimension names, where it has any.
+    filled: tuple[str, ...] = ()  # How a sample was stretched to these sizes.
+
+
+@dataclass(frozen=True)
 class Actual:
     """The outputs that the user's own application gave."""
 
@@ -389,6 +398,9 @@ class Findings:
     actual: Actual | None = None
     engine_layers: tuple[str, ...] = ()  # How those of the user's engine file differ from ours.
     quantisation: Quantisation | None = None
+    covered: tuple[Covered, ...] = ()  # One for each of `covers`.
+    checklist_in_brief: str = ""
+    unlisted_suspects: int = 0  # Those beyond the end of `suspects`.
 
     @property
     def exit_status(self) -> int:

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 
 from bisect_trt.diagnose.explain.describe import node_infos, worst_elements
 from bisect_trt.findings import Finding
-from bisect_trt.report.text import number, origin, printable, type_of, versions
+from bisect_trt.report.text import counted, number, origin, printable, type_of, versions
 from bisect_trt.trial import Observation, Trial
 
 _CACHE = " `bad.timing` is a timing cache that makes the builder pick the wrong tactic on this GPU."
@@ -33,8 +33,9 @@ def report(
     for name, wrong in seen.symptom.wrong.items():
         count, elements = worst_elements(wrong)
         found = wrong.comparison
+        elements_wrong = "another shape" if count is None else counted(count, "wrong element")
         observed.append(
-            f"{name}: {count} wrong elements, error {number(found.error)} "
+            f"{name}: {elements_wrong}, error {number(found.error)} "
             f"(rounding: {number(found.noise)})"
         )
         observed += [

@@ -10,7 +10,7 @@ from bisect_trt.diagnose.classify import agreement, export, tactic
 from bisect_trt.diagnose.classify.caller import find_mistake
 from bisect_trt.diagnose.classify.saved_file import compare_with_copy, file_fault
 from bisect_trt.diagnose.divergence import find_wrong_values
-from bisect_trt.diagnose.explain import verdicts
+from bisect_trt.diagnose.explain import calling, verdicts
 from bisect_trt.diagnose.explain.actual import describe_actual, unexplained, without_a_run
 from bisect_trt.diagnose.explain.engine_file import layer_notes
 from bisect_trt.diagnose.explain.stops import NoNodeError
@@ -41,7 +41,7 @@ def diagnose(problem: Problem, context: Context, record: Record) -> WholeModel:
     try:
         seen = reproduce(model)  # 1. Reproduce.
         model, bad = seen[0].model, [each for each in seen if each.bad]
-        record.set(covers=verdicts.covers(seen))
+        record.set(covers=verdicts.covers(seen), covered=verdicts.covered(seen))
         check_types(seen)
         record.set(actual=describe_actual(actual := compare_actual(model, seen)))
         record.set(engine_layers=tuple(layer_notes(*layers_of_both((bad or seen)[0]))))
@@ -92,7 +92,7 @@ def _close_after_right_runs(
         record.conclude()
         return
     agreement.check(seen, looks)
-    record.set(checklist=verdicts.checklist(seen[0]))
+    record.set(checklist=calling.checklist(seen[0]), checklist_in_brief=calling.in_brief(seen[0]))
     if actual and not actual.passes:
         record.close("inconclusive", *unexplained(actual, inquiry))
     else:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
 import numpy as np
+import onnx
 
 from bisect_trt.diagnose.locate.builds import Pick
 from bisect_trt.diagnose.locate.good_model import GoodModel
@@ -26,6 +27,7 @@ class ShapeDependence:
     wrong_rows: tuple[int, ...]
     batch: int
     needs_distinct_rows: bool
+    declared: Mapping[str, onnx.ValueInfoProto]  # The model's inputs, to name their sizes.
 
 
 @dataclass(frozen=True)

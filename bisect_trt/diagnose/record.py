@@ -58,6 +58,8 @@ class Record:
             findings=found,
             outputs=not_right(self._findings.outputs, failed),
             suspects=tuple((self._suspects or ())[:_LISTED_SUSPECTS]),
+            unlisted_suspects=max(len(self._suspects or ()) - _LISTED_SUSPECTS, 0),
+            checklist_in_brief=self._findings.checklist_in_brief * bool(self._findings.checklist),
             cost=Cost(spent.builds, seconds, spent.runs, spent.recalled, spent.unused_builds),
         )
 
@@ -76,7 +78,7 @@ class Record:
         self.set(
             **{
                 name: getattr(saved, name)
-                for name in (*kept, "actual", "quantisation", "engine_layers")
+                for name in (*kept, "covered", "actual", "quantisation", "engine_layers")
             }
         )
 

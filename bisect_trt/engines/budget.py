@@ -45,6 +45,7 @@ class Budget:
     def spend_build(self) -> None:
         if self.max_builds is not None and self.builds >= self.max_builds:
             raise InconclusiveError(
-                f"The budget of {self.max_builds} builds ran out.", "Raise --max-builds."
+                f"The budget of {self.max_builds} build{'s' * (self.max_builds != 1)} ran out.",
+                "Raise --max-builds.",
             )
         self.builds += 1

@@ -146,9 +146,10 @@ class Recoverer:
             fix = dataclasses.replace(fix, latency_before=own, latency_float32=self._in_float())
         steps = [fix.next_step, "It holds its own scales, so leave out --calib." * asked.simulated]
         if recovery.held_out < FEW_HELD_OUT:
+            few = f"only {recovery.held_out}" if recovery.held_out else "no"
             steps.append(
-                f"{counted(recovery.held_out, 'held-out sample').capitalize()} cannot show that it "
-                f"holds on other data: give at least {2 * FEW_HELD_OUT} samples in all."
+                f"With {few} sample{'s' * (recovery.held_out > 1)} held out, it is not shown to "
+                f"hold on other data: give at least {2 * FEW_HELD_OUT} samples in all."
             )
         return dataclasses.replace(
             fix,

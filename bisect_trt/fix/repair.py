@@ -25,6 +25,11 @@ from bisect_trt.session.start import Session
 
 _UNFINISHED = Fix("unverified", "The search for a fix did not end, so no model was written.")
 _ON_A_GPU = "Run the same command on a machine with an NVIDIA GPU"
+_NONE_WORKS = {
+    0: "No remedy is known for this fault",
+    1: "The only remedy that was tried does not work",
+    2: "Neither remedy that was tried works",
+}
 
 
 def repair(
@@ -155,7 +160,7 @@ def _nothing_to_do(solver: Solver, engine: EngineInfo) -> Fix:
 
 def _no_remedy(fix: Fix, solver: Solver, engine: EngineInfo, split: bool) -> Fix:
     tried, graph = len(fix.attempts), solver.problem.graph
-    tries = f"None of {tried} tries works" if tried else "No remedy is known for this fault"
+    tries = _NONE_WORKS.get(tried, f"None of the {tried} remedies that were tried works")
     stuck = set(solver.search.beyond)
     findings = [f for f in solver.findings if stuck & {n.name for n in f.nodes}] or solver.findings
     steps = [step for finding in findings for step in advice.at_the_source(finding, graph, engine)]
@@ -165,7 +170,7 @@ def _no_remedy(fix: Fix, solver: Solver, engine: EngineInfo, split: bool) -> Fix
     return dataclasses.replace(
         fix,
         status="not fixed",
-        summary=f"{tries}{', and no split does' * split}, so no model was written.",
+        summary=f"{tries}{', and no split was found' * split}, so no model was written.",
         next_step=" ".join(dict.fromkeys(steps)),
     )
 

@@ -6,8 +6,9 @@ import dataclasses
 from collections.abc import Iterable, Sequence
 
 from bisect_trt.diagnose.classify.saved_file import stale_in
-from bisect_trt.diagnose.explain.describe import listing, show_shapes
+from bisect_trt.diagnose.explain.describe import listing
 from bisect_trt.diagnose.explain.saved_file import remedy_of
+from bisect_trt.diagnose.explain.sizes import show_sizes
 from bisect_trt.diagnose.problem import Problem
 from bisect_trt.diagnose.reproduce.shapes import other_profile
 from bisect_trt.experiment import EngineInfo, Span
@@ -171,4 +172,5 @@ def _smaller_profile(finding: Finding, problem: Problem) -> list[Remedy]:
         return dataclasses.replace(span, shapes=(low, best, high))
 
     profile = {name: capped(span, passing[name]) for name, span in problem.profiles[0].items()}
-    return [Remedy("profile", how=f"for at most {show_shapes(passing)}", profiles=(profile,))]
+    how = f"for at most {show_sizes(problem.graph.inputs, passing)}"
+    return [Remedy("profile", how=how, profiles=(profile,))]

@@ -10,6 +10,8 @@ import itertools
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
+import onnx
+
 from bisect_trt.experiment import Shape
 from bisect_trt.inputs.conform import Slot
 
@@ -30,6 +32,7 @@ class Refusal:
     inputs: Collection[str]  # The model's inputs that reach it.
     operands: Sequence[Shape]  # The shapes that it reads or is asked for.
     progress: int  # How many tensors could be computed.
+    declared: Mapping[str, onnx.ValueInfoProto]  # All the model's inputs, to name their sizes.
 
 
 @dataclass(frozen=True)

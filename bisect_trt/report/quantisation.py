@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from bisect_trt.findings import Quantisation, QuantiserInfo
-from bisect_trt.report.text import number, size_of
+from bisect_trt.report.text import more, number, size_of, where
 
 
 def quantisation_rows(
@@ -17,11 +17,14 @@ def quantisation_rows(
         split.append(f"both together: {number(cost.total_error)}")
     names = ", ".join(cost.exclude)
     if len(names) > most_characters:
-        names = f"{len(cost.exclude)} nodes: see `quantisation.exclude` in the JSON"
+        names = f"{len(cost.exclude)} nodes, {where('quantisation.exclude')}"
     named = any(each.culprit for each in cost.ranking)  # Then the finding has the summary.
+    ranking = [_line(each) for each in cost.ranking if each.cause]
+    if ranking and (rest := len(cost.ranking) - len(ranking)):
+        ranking.append(more(rest, "quantisation.ranking"))
     rows = {
         "Loss": [cost.summary] * (not named) + split * (named or len(split) > 1),
-        "Ranking": [_line(each) for each in cost.ranking if each.cause],
+        "Ranking": ranking,
         "Exclude": [names],
         "Note": [*cost.remarks],
     }

@@ -5,9 +5,12 @@ from __future__ import annotations
 import math
 import shlex
 import unicodedata
+from collections import Counter
+from collections.abc import Collection, Iterable
 
 from bisect_trt.findings import (
     Cost,
+    Evidence,
     Finding,
     Findings,
     Fix,
@@ -28,6 +31,7 @@ _DTYPES = {
     "int32": "i32",
 }
 _MOST_TACTICS = 3
+_UNTOLD = Evidence("untold", False, "these findings do not say which check is missing")
 
 
 def printable(text: str) -> str:
@@ -52,8 +56,48 @@ def size_of(error: float | None) -> str:
     return "NaN/inf" if error is None else number(error)
 
 
-def counted(count: int, noun: str) -> str:
-    return f"{count} {noun}{'s' * (count != 1)}"
+def counted(count: int, noun: str, plural: str = "") -> str:
+    return f"{count:,} {noun if count == 1 else plural or noun + 's'}"
+
+
+def each_of(count: int, noun: str, plural: str = "") -> str:
+    return f"the only {noun}" if count == 1 else f"each of {counted(count, noun, plural)}"
+
+
+def listing(names: Iterable[str], most: int = 4) -> str:
+    items = list(names)
+    if len(items) > most:
+        items = [*items[: most - 1], f"{len(items) - most + 1} more"]
+    return " and ".join(filter(None, (", ".join(items[:-1]), *items[-1:])))
+
+
+def named(noun: str, names: Collection[str]) -> str:
+    """As in `outputs a and b`."""
+    return f"{noun}{'s' * (len(names) > 1)} {listing(names)}"
+
+
+def where(key: str) -> str:
+    return f"under `{key}` in the JSON"
+
+
+def more(count: int, key: str, about: str = "") -> str:
+    """For every row that a report leaves out."""
+    return ", ".join(filter(None, (f"and {count:,} more", about, where(key))))
+
+
+def worst_first(measurements: Iterable[Measurement]) -> list[Measurement]:
+    def rank(found: Measurement) -> tuple[int, float]:
+        state = ("wrong", "unjudged", "right").index(state_of(found))
+        return state, -math.inf if found.error is None else -found.error
+
+    return sorted(measurements, key=rank)
+
+
+def states_of(measurements: Collection[Measurement]) -> str:
+    counts = Counter(map(state_of, measurements))
+    if len(counts) == 1:
+        return f"{'both' if len(measurements) == 2 else 'all'} {min(counts)}"
+    return listing(f"{count:,} {state}" for state, count in counts.items())
 
 
 def error_of(measurement: Measurement | Point) -> str:
@@ -64,9 +108,11 @@ def error_of(measurement: Measurement | Point) -> str:
 
 def reach(found: Reach) -> str:
     def size(error: float | None) -> str:
-        return "any size" if error is None else f"{number(100 * error)}%"
+        if error is None:
+            return "any size"
+        return f"{100 * error:.2g}%" if error < 0.01 else f"{number(100 * error)}%"
 
-    runs = f"Compared in {found.runs:,} run{'s' * (found.runs != 1)}."
+    runs = f"Compared in {counted(found.runs, 'run')}."
     if found.by_criterion:
         return f"Any fault that misses your tolerance would have shown. {runs}"
     if found.error is None:
@@ -77,6 +123,7 @@ def reach(found: Reach) -> str:
     hidden = "only if it changes an output"
     hidden = hidden if found.at_outputs is None else f"from {size(found.at_outputs)}"
     least = f"{shown} in most of {found.stretches} stretches ({size(found.worst)} in the worst)"
+    least = least if found.stretches > 1 else f"{shown} in the only stretch"
     return f"{least}. A fault that marks hide shows {hidden}. {runs}"
 
 
@@ -100,6 +147,14 @@ def standing(finding: Finding) -> str:
     return ", ".join(filter(None, (finding.kind, finding.cause, proven)))
 
 
+def proof(finding: Finding) -> list[Evidence]:
+    """If it is not proven, what is missing comes first."""
+    if finding.proven:
+        return list(finding.evidence)
+    missing = [item for item in finding.evidence if not item.holds] or [_UNTOLD]
+    return [*missing, *(item for item in finding.evidence if item.holds)]
+
+
 def operator(node: NodeInfo) -> str:
     return " ".join([node.op_type, *(f"{key}={value}" for key, value in node.attributes.items())])
 
@@ -112,12 +167,15 @@ def circumstances(finding: Finding) -> list[tuple[str, list[str]]]:
     """A label and its line, for each thing that the fault needs or that cures it."""
     rows = []
     for tactic in finding.tactics[:_MOST_TACTICS]:
-        instead = f", where right builds have {' or '.join(tactic.right[:3])}" * bool(tactic.right)
+        right = " or ".join(tactic.right[:_MOST_TACTICS])
+        if others := len(tactic.right[_MOST_TACTICS:]):
+            right += f" or {counted(others, 'other')}"
+        instead = f", where right builds have {right}" * bool(right)
         rows.append(("Tactic", f"{tactic.layer}: {tactic.wrong}{instead}"))
-    if more := finding.tactics[_MOST_TACTICS:]:
-        rows.append(("", f"and {len(more)} more, in the JSON"))
-    if finding.triggered_by:
-        rows.append(("Trigger", f"the output {', '.join(finding.triggered_by)}"))
+    if rest := finding.tactics[_MOST_TACTICS:]:
+        rows.append(("", more(len(rest), "tactics")))
+    if names := finding.triggered_by:
+        rows.append(("Trigger", f"the output{'s' * (len(names) > 1)} {', '.join(names)}"))
     if finding.hidden_by:
         rows.append(
             ("Cure", f"marking {', '.join(finding.hidden_by)} hides it (built and checked)")
@@ -125,7 +183,7 @@ def circumstances(finding: Finding) -> list[tuple[str, list[str]]]:
     if finding.shapes:
         rows.append(("Shapes", finding.shapes.summary))
     if rate := finding.rate:
-        counts = f"wrong in {rate.wrong} of {rate.trials} {rate.varies}s"
+        counts = f"wrong in {rate.wrong} of {counted(rate.trials, rate.varies)}"
         rows.append(("Rate", f"{counts} ({rate.low:.0%} to {rate.high:.0%}, at 95% confidence)"))
     return [(label, [line]) for label, line in rows]
 
@@ -138,7 +196,7 @@ def versions(finding: Finding) -> list[str]:
 
 def spent(cost: Cost) -> str:
     recalled = f" ({cost.recalled} from the journal)" * bool(cost.recalled)
-    return f"{cost.builds} build{'s' * (cost.builds != 1)} in {cost.seconds:.1f} s{recalled}"
+    return f"{counted(cost.builds, 'build')} in {cost.seconds:.1f} s{recalled}"
 
 
 def is_superseded(findings: Findings) -> bool:
@@ -153,7 +211,7 @@ def fix_rows(
     before = {found.tensor: error_of(found) for found in fix.before}
     errors = [
         f"{found.tensor}: {before.get(found.tensor, 'no result')} before, {error_of(found)} after"
-        for found in fix.after
+        for found in worst_first(fix.after)
     ]
     timings = {
         "before": fix.latency_before,
@@ -161,7 +219,11 @@ def fix_rows(
         "all in FP32": fix.latency_float32,
     }
     latency = ", ".join(f"{1e3 * s:.3g} ms {when}" for when, s in timings.items() if s)
-    share = f"{len(fix.float32_nodes)} of {findings.model.get('nodes', '?')} nodes"
+    total = findings.model.get("nodes", "?")
+    share = f"{len(fix.float32_nodes)} of {total} node{'s' * (total != '1')}"
+    checked = "; ".join(fix.covers)
+    if len(checked) > most_characters:
+        checked = f"{counted(len(fix.covers), 'input')}, {where('fix.covers')}"
     tried = [f"{a.remedy}: {a.result}" for a in fix.attempts if a.result not in ("works", "builds")]
     if fix.changes:
         tried = [line.replace(f"{fix.changes[0]}; ", "the first change; ", 1) for line in tried]
@@ -169,9 +231,9 @@ def fix_rows(
     if older and fix.older_flags == fix.flags:
         older = "the same flags"
     if len(older) > most_characters:
-        older = "see `fix.older_flags` in the JSON"
-    where = "on weakly typed TensorRT, build the original (not checked)"
-    where = "build the original (built and checked)" if fix.older_flags_verified else where
+        older = f"the flags {where('fix.older_flags')}"
+    how = "on weakly typed TensorRT, build the original (not checked)"
+    how = "build the original (built and checked)" if fix.older_flags_verified else how
     rows = {
         "Model": [fix.path],
         "Beside": [*fix.parts, *filter(None, [fix.timing_cache])],
@@ -181,11 +243,11 @@ def fix_rows(
         "Left": _left(fix.recovery) if fix.recovery else [],
         "Error": [*errors, *(_held_out(fix.recovery) if fix.recovery else ())],
         "Latency": [latency],
-        "Checked": ["; ".join(fix.covers) if len(fix.covers) < 9 else f"{len(fix.covers)} inputs"],
+        "Checked": [checked],
         "Unknown": [*fix.unchecked],
         "Tried": tried,
         "Flags": [shlex.join(fix.flags)],
-        "Or": [f"{where} with: {older}"] if older else [],
+        "Or": [f"{how} with: {older}"] if older else [],
         "Next": [fix.next_step],
     }
     return [(label, lines) for label, lines in rows.items() if any(lines)]

@@ -21,7 +21,7 @@ def test_a_real_optimiser_fault_is_named_proven_and_drawn_again_by_show(run_fixt
     )
     lines = result.out.splitlines()
     assert len(lines) <= 40 and max(map(len, lines)) <= 80
-    assert "\x1b" not in result.out + result.err and "shrink: builds done: " in result.err
+    assert "\x1b" not in result.out + result.err and " suspects left; still to prove" in result.err
 
     shown = command("show", "model.findings.json")
     assert (shown.status, shown.text.split("Saved")[0]) == (1, result.text.split("Saved")[0])
@@ -91,7 +91,7 @@ def test_a_folder_of_samples_is_run_on_one_engine(command, tmp_path):
     model.graph.output.append(onnx.helper.make_tensor_value_info("square_out", 10, None))
     onnx.save(model, tmp_path / "m.onnx")
     result = command("run", "m.onnx", "--input", "samples", *ON_ORT, "--python", python)
-    assert "1 of 4 samples are wrong: 2.npy." in result.json["notes"]
+    assert "1 of 4 samples is wrong: 2.npy." in result.json["notes"]
     assert [e["step"] for e in result.json["experiments"]].count("reproduce") == 1
     assert (result.finding["kind"], result.named) == ("precision", [["square"]])
 

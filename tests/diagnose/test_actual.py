@@ -93,13 +93,13 @@ ON_IMAGES = {
     "y is read channels-last": Y.reshape(last(Y).shape),
     "y is stored channels-last, and not read so": buffer(last(Y), Y),
     "axis 1 reversed, and y is read with the channels": images(X[:, ::-1])[:, ::-1],
-    "only the first row is computed, as the engine runs at x:1x3x6x8": buffer(Y[:1], Y),
+    "only the first row is computed, as the engine runs at n=1, h=6, w=8": buffer(Y[:1], Y),
     "only the first row is computed": Y[:1],
     "only the first row of x is fed": images(buffer(X[:1], X)),
-    "the engine runs at x:3x3x6x8": buffer(Y[:3], Y),
-    "the engine runs at x:4x3x3x4": buffer(images(buffer(X, X[..., :3, :4])), Y),
-    "the engine runs at x:4x3x5x6": images(buffer(X, X[..., :5, :6])),
-    "the engine runs at x:4x3x8x6": buffer(images(X.reshape(4, 3, 8, 6)), Y),
+    "the engine runs at n=3, h=6, w=8": buffer(Y[:3], Y),
+    "the engine runs at n=4, h=3, w=4": buffer(images(buffer(X, X[..., :3, :4])), Y),
+    "the engine runs at n=4, h=5, w=6": images(buffer(X, X[..., :5, :6])),
+    "the engine runs at n=4, h=8, w=6": buffer(images(X.reshape(4, 3, 8, 6)), Y),
 }
 ON_HEADS = {
     "a and b are swapped": heads(a=FEEDS["b"], b=FEEDS["a"]),
@@ -139,7 +139,7 @@ def test_a_stale_shape_of_the_profile_is_named_whatever_lies_behind_it():
     stale, memory = images(buffer(X, X[..., :4, :6])), normal(Y.size)
     memory[: stale.size] = stale.ravel()
     (finding,) = check(memory, profiles=(profile,)).findings
-    assert finding.cause == "stale shape" and "x:4x3x4x6" in finding.summary
+    assert finding.cause == "stale shape" and "runs at n=4" in finding.summary
 
 
 def test_with_no_gpu_a_mistake_is_only_a_lead():

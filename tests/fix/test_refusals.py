@@ -61,6 +61,7 @@ def test_a_node_with_no_remedy_ends_the_search_at_once(path):
     engine = refusing("Mish", "Selu", "Erf")
     fix = fixed(path, model, {"x": X["x"][:3]}, engine)
     assert fix.status == "not fixed" and len(fix.attempts) == 1
+    assert fix.summary.startswith("The only remedy that was tried does not work")
 
 
 @pytest.mark.parametrize("gpu", [True, False])

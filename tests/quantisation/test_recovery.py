@@ -38,7 +38,7 @@ def test_the_cheapest_remedy_that_meets_the_limit_is_written(tmp_path, change, o
     assert (kept.rescaled, bool(kept.per_channel), kept.float_layers) == expected
     assert fix.status == "fixed" and fix.before[0].error > 0.04 >= fix.after[0].error
     assert error_between(onnx.load(path), original, samples[4:]) < 0.04
-    assert "2 held-out samples cannot show" in fix.next_step
+    assert "With only 2 samples held out" in fix.next_step
 
 
 def test_samples_that_judge_a_plan_had_no_part_in_it(tmp_path):

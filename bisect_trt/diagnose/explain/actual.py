@@ -8,6 +8,7 @@ from bisect_trt.diagnose.classify.caller import CallerMistake, Inquiry
 from bisect_trt.diagnose.classify.mistakes import Mistake, Mistakes
 from bisect_trt.diagnose.explain import describe, notes
 from bisect_trt.diagnose.explain.describe import Words, listing
+from bisect_trt.diagnose.explain.sizes import Inputs, show_sizes
 from bisect_trt.diagnose.reproduce.actual import ActualOutputs
 from bisect_trt.findings import Actual, Evidence, Finding
 from bisect_trt.inputs.conform import show_shape
@@ -109,7 +110,8 @@ def _sign(actual: ActualOutputs, inquiry: Inquiry) -> tuple[str, str]:
         ), "`bisect-trt fix` keeps such nodes in FP32." if asked and not actual.coarser else step
     if mistakes := inquiry.lookalike:
         either = "but an engine's fault can look the same"
-        return f"They are what the model gives when {_what(mistakes)}, {either}.", _advice(mistakes)
+        what, advice = _told(mistakes, actual.trial.graph.inputs)
+        return f"They are what the model gives when {what}, {either}.", advice
     if inquiry.all_zero:
         refused = (
             "An engine refuses to run without set_input_shape, so check what each call returns."
@@ -127,7 +129,10 @@ def _sign(actual: ActualOutputs, inquiry: Inquiry) -> tuple[str, str]:
 
 def _caller(fault: CallerMistake, finding: Finding) -> Finding:
     assert fault.observation is not None
-    best, *others = fault.explanations
+    best = fault.explanations[0]
+    (what, advice), *others = (
+        _told(each.mistakes, fault.trial.graph.inputs) for each in fault.explanations
+    )
     title, wrong = fault.trial.engine.title, fault.observation.symptom.wrong
     for name in list(wrong)[:1]:
         finding = describe.with_elements(finding, name, wrong[name])
@@ -135,36 +140,33 @@ def _caller(fault: CallerMistake, finding: Finding) -> Finding:
     gives = f"with that mistake, the reference gives your values {close}"
     ours = f"without it, our build on {title} is right"
     if not fault.our_build_right:
-        ours = "no build was shown to be right, and an engine's fault could look the same"
+        ours = "an engine's fault could look the same, as no build was shown to be right"
     elif fault.unhonoured:
         ours = f"our build is right, but lacks {listing(fault.unhonoured)}"
     return replace(
         finding,
-        summary=f"Your outputs are what the model gives when {_what(best.mistakes)}.",
+        summary=f"Your outputs are what the model gives when {what}.",
         cause=", ".join(dict.fromkeys(mistake.kind for mistake in best.mistakes)),
         evidence=(
             Evidence("mistake_reproduces", True, gives),
             Evidence("our_build_right", fault.proven, ours),
         ),
-        remarks=tuple(f"It gives the same when {_what(o.mistakes)}." for o in others),
-        next_step=_advice(best.mistakes),
+        remarks=tuple(f"It gives the same when {other}." for other, _ in others),
+        next_step=advice,
     )
 
 
-def _what(mistakes: Mistakes) -> str:
-    return ", and ".join(_words(mistake)[0] for mistake in mistakes)
-
-
-def _advice(mistakes: Mistakes) -> str:
-    return " ".join(dict.fromkeys(_words(mistake)[1] for mistake in mistakes))
-
-
-def _words(mistake: Mistake) -> tuple[str, str]:
+def _told(mistakes: Mistakes, inputs: Inputs) -> tuple[str, str]:
     """What is done wrong, and what to do."""
+    said = [_words(mistake, inputs) for mistake in mistakes]
+    return ", and ".join(what for what, _ in said), " ".join(dict.fromkeys(do for _, do in said))
+
+
+def _words(mistake: Mistake, inputs: Inputs) -> tuple[str, str]:
     names, verb = listing(mistake.tensors), "read" if mistake.on_output else "fed"
     subject = f"{names} {'are' if mistake.tensors[1:] else 'is'}"
     if mistake.shapes:
-        shapes = describe.show_shapes(dict(zip(mistake.tensors, mistake.shapes, strict=True)))
+        shapes = show_sizes(inputs, dict(zip(mistake.tensors, mistake.shapes, strict=True)))
         only = "only the first row is computed, as " * (mistake.kind == "first row")
         return f"{only}the engine runs at {shapes}", _SET_SHAPE
     if mistake.kind == "first row":

@@ -20,8 +20,11 @@ def message(trial: Trial, cause: Cause) -> str:
     if cause.name == "saturation":
         clips = f"its range ends at {cause.limit:.3g}, so it clips {cause.share:.1%}"
         return f"{node} reads values up to {value:.3g}; {clips}"
-    if cause.name in ("cancellation", "amplification"):
-        return f"{node} magnifies rounding {value:.0f} times, by {cause.name}"
+    larger = f"rounding errors {value:,.0f} times larger"
+    if cause.name == "cancellation":
+        return f"{node} sums values that nearly cancel, which makes their {larger}"
+    if cause.name == "amplification":
+        return f"{node} makes its inputs' {larger}"
     if cause.dtype is None:
         return f"{node} needs more digits than its type has"
     title, end = _TITLES[cause.dtype.name], f"{largest_finite(cause.dtype):.5g}"

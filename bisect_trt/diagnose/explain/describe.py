@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import re
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -11,7 +12,7 @@ from typing import Any
 import numpy as np
 import onnx
 
-from bisect_trt.experiment import Layer, Shape
+from bisect_trt.experiment import Layer
 from bisect_trt.findings import (
     Element,
     Evidence,
@@ -30,15 +31,27 @@ from bisect_trt.numerics.compare import Comparison, State
 from bisect_trt.numerics.distance import element_errors
 from bisect_trt.numerics.rounding import is_float
 from bisect_trt.numerics.symptom import WrongTensor
+from bisect_trt.report.text import counted
+from bisect_trt.report.text import listing as listing
 from bisect_trt.trial import Trial
 
 # For each subclass of `Fault`, what adds its own words to the part that all findings share.
 Words = Mapping[type, Callable[[Any, Finding], Finding]]
 LONGEST_MESSAGE = 1500
+_FAMILY = 3  # Fewer names than this are shorter to read than a pattern.
 _WORST_ELEMENTS = 5
 _MOST_NEIGHBOURS = 14
 _MOST_PLACES = 2
 _LONGEST_ATTRIBUTE = 120
+
+
+def lacking(check: str, detail: str, when: object = True) -> tuple[Evidence, ...]:
+    """A check that stands between a finding and its proof. Each unproven one must have some."""
+    return (Evidence(check, False, detail),) if when else ()
+
+
+def near_noise(when: object) -> tuple[Evidence, ...]:
+    return lacking("clear_of_noise", "the error is not clearly larger than rounding noise", when)
 
 
 def engines_agree(trial: Trial) -> Evidence:
@@ -47,19 +60,40 @@ def engines_agree(trial: Trial) -> Evidence:
     return Evidence("engines_agree", True, "the candidate matches the reference")
 
 
-def listing(names: Iterable[str], most: int = 4) -> str:
-    items = list(names)
-    if len(items) > most:
-        items = [*items[: most - 1], f"{len(items) - most + 1} more"]
-    return " and ".join(filter(None, (", ".join(items[:-1]), *items[-1:])))
+def family(names: Sequence[str], among: Collection[str]) -> list[str]:
+    """A pattern such as `past.*.key` stands for many names, if it fits none of the others."""
+    found, others = [], set(among) - set(names)
+    for group in _grouped(names, _stem):
+        if _stands_for(whole := f"{_stem(group[0])}*", group, others):
+            found.append(whole)
+            continue
+        for kind in _grouped(group, _numberless):
+            found += (
+                [pattern] if _stands_for(pattern := _numberless(kind[0]), kind, others) else kind
+            )
+    return found
 
 
-def show_shapes(shapes: Mapping[str, Shape]) -> str:
-    return ", ".join(f"{name}:{show_shape(shape)}" for name, shape in shapes.items())
+def _grouped(names: Iterable[str], key: Callable[[str], str]) -> list[list[str]]:
+    groups: dict[str, list[str]] = {}
+    for name in names:
+        groups.setdefault(key(name), []).append(name)
+    return list(groups.values())
 
 
-def show_feeds(feeds: Mapping[str, np.ndarray]) -> str:
-    return show_shapes({name: value.shape for name, value in feeds.items()})
+def _stem(name: str) -> str:
+    return re.split(r"\d", name)[0]
+
+
+def _numberless(name: str) -> str:
+    return re.sub(r"\d+", "*", name)
+
+
+def _stands_for(pattern: str, names: Sequence[str], others: Iterable[str]) -> bool:
+    """Others are held to its two ends alone, which errs towards spelling names out."""
+    start, end = pattern.partition("*")[0], pattern.rpartition("*")[2]
+    taken = any(name.startswith(start) and name.endswith(end) for name in others)
+    return len(names) >= _FAMILY and bool(start) and not taken
 
 
 def node_infos(
@@ -167,7 +201,7 @@ def _tensor(trial: Trial, name: str) -> TensorInfo:
 
 def _attribute(attribute: onnx.AttributeProto) -> str:
     if attribute.HasField("g"):
-        return f"({len(attribute.g.node)} nodes)"
+        return f"({counted(len(attribute.g.node), 'node')})"
     if attribute.HasField("t"):
         return f"(tensor {show_shape(tuple(attribute.t.dims))})"
     if attribute.type == onnx.AttributeProto.UNDEFINED or attribute.ref_attr_name:

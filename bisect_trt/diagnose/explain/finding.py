@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import replace
 
 from bisect_trt.diagnose.explain import (
@@ -14,8 +15,10 @@ from bisect_trt.diagnose.explain import (
     tactics,
     wording,
 )
-from bisect_trt.diagnose.explain.describe import listing, show_shapes
+from bisect_trt.diagnose.explain.describe import listing
+from bisect_trt.diagnose.explain.sizes import name_of, show_sizes, sizes
 from bisect_trt.diagnose.fault import Fault, ShapeDependence
+from bisect_trt.experiment import Shape
 from bisect_trt.findings import Finding, ShapeResult, Tactic
 
 _WORDS = {
@@ -77,25 +80,41 @@ def finding_of(fault: Fault) -> Finding:
 
 def shape_result(shapes: ShapeDependence) -> ShapeResult:
     passing, failing, rows = shapes.passing, shapes.failing, shapes.wrong_rows
-    sentences = []
-    if passing is not None:
-        pairs = (enumerate(zip(passing[name], failing[name], strict=True)) for name in failing)
-        moved = {(axis, low, high) for pair in pairs for axis, (low, high) in pair if low != high}
-        ends = show_shapes(passing), show_shapes(failing)
-        if len(moved) == 1 and min(moved)[0] == 0:
-            ends = f"batch {min(moved)[1]}", str(min(moved)[2])
-        sentences.append("Right up to {}, wrong from {}.".format(*ends))
+    sentences = [] if passing is None else [_boundary(shapes, passing)]
     if shapes.profile_matters:
         other = "fixed at that shape" if shapes.dynamic else "with a range of batch sizes"
-        sentences.append(f"The profile decides: built {other}, {show_shapes(failing)} is right.")
+        at = show_sizes(shapes.declared, failing)
+        sentences.append(f"The profile decides: built {other}, it is right at {at}.")
     elif shapes.profile_matters is not None:
         sentences.append("The run-time shape decides, not the profile.")
     if rows:
-        some = f"Wrong rows: {listing(map(str, rows), 9)}."
-        sentences.append("Every row is wrong." if len(rows) == shapes.batch else some)
+        some = f"Wrong row{'s' * (len(rows) > 1)}: {listing(map(str, rows), 9)}."
+        every = ["Every row is wrong."] * (shapes.batch > 1)
+        sentences += every if len(rows) == shapes.batch else [some]
     sentences += ["A batch of equal rows hides it."] * shapes.needs_distinct_rows
     right = dict(passing) if passing else None
     return ShapeResult(" ".join(sentences), dict(failing), right, shapes.profile_matters, rows)
+
+
+def _boundary(shapes: ShapeDependence, passing: Mapping[str, Shape]) -> str:
+    failing, inputs = shapes.failing, shapes.declared
+    moved = {
+        (name, axis): ends
+        for name in failing
+        for axis, ends in enumerate(zip(passing[name], failing[name], strict=True))
+        if ends[0] != ends[1]
+    }
+    # A first axis is the batch, unless the model has a word of its own for it.
+    words = {(axis, name_of(inputs, name, axis).lower()) for name, axis in moved}
+    if len(set(moved.values())) == 1 and all(
+        axis == 0 and (len(word) < 2 or "batch" in word) for axis, word in words
+    ):
+        return "Right up to batch {}, wrong from {}.".format(*min(moved.values()))
+    right, wrong = sizes(inputs, passing), sizes(inputs, failing)
+    same = [size for size in right if size in wrong]
+    ends = (", ".join(size for size in end if size not in same) for end in (right, wrong))
+    start = f"At {', '.join(same)}, it is right" if same else "Right"
+    return "{} up to {} and wrong from {}.".format(start, *ends)
 
 
 def _other_version(fault: Fault) -> str:

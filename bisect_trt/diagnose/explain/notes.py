@@ -7,13 +7,15 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from bisect_trt.diagnose.explain.describe import listing, show_feeds
+from bisect_trt.diagnose.explain.describe import listing
+from bisect_trt.diagnose.explain.sizes import show_feeds
 from bisect_trt.errors import first_line
 from bisect_trt.experiment import Outcome, Shape
 from bisect_trt.inputs.bind import Sample
 from bisect_trt.inputs.conform import show_shape
 from bisect_trt.inputs.ties import Refusal, Ties
 from bisect_trt.numerics.compare import Comparison, State
+from bisect_trt.report.text import counted, each_of
 from bisect_trt.thresholds import NOTABLE_ERROR
 from bisect_trt.trial import Observation
 
@@ -51,7 +53,8 @@ def specialised(origin: Sample) -> str:
 
 
 def wrong_samples(wrong: Sequence[Sample], count: int) -> str:
-    return f"{len(wrong)} of {count} samples are wrong: {listing((s.label for s in wrong), 12)}."
+    share = f"{len(wrong)} of {counted(count, 'sample')} {'are' if wrong[1:] else 'is'} wrong"
+    return f"{share}: {listing((sample.label for sample in wrong), 12)}."
 
 
 def converted(name: str, given: np.dtype, taken: np.dtype) -> str:
@@ -67,7 +70,8 @@ def outside_profile(sample: Sample) -> str:
 
 
 def why_not(sample: Sample, refusal: Refusal) -> str:
-    shapes = show_feeds({name: v for name, v in sample.feeds.items() if name in refusal.inputs})
+    feeds = {name: value for name, value in sample.feeds.items() if name in refusal.inputs}
+    shapes = show_feeds(refusal.declared, feeds)
     return f"the reference cannot run {refusal.node} at {shapes}: {first_line(refusal.reason)}"
 
 
@@ -130,7 +134,7 @@ def marks_fail(outcome: Outcome) -> str:
 
 def stretches_seen(ends: Mapping[str, Comparison]) -> str:
     wrong = sum(found.wrong for found in ends.values())
-    return f"{wrong or 'none'} of {len(ends)} stretches wrong"
+    return f"{wrong} of {counted(len(ends), 'stretch', 'stretches')} wrong"
 
 
 def wrong_stretch(nodes: Sequence[str], end: str, found: Comparison, alone: bool) -> str:
@@ -143,7 +147,8 @@ def wrong_stretch(nodes: Sequence[str], end: str, found: Comparison, alone: bool
 
 
 def more_wrong_stretches(ends: Sequence[str]) -> str:
-    return f"{len(ends)} more stretches are wrong when marked. They end in {listing(ends)}."
+    more = counted(len(ends), "more stretch is", "more stretches are")
+    return f"{more} wrong when marked, ending in {listing(ends)}."
 
 
 def better_when_marked(name: str, found: Comparison) -> str:
@@ -152,7 +157,8 @@ def better_when_marked(name: str, found: Comparison) -> str:
 
 
 def rounding_grows(count: int, end: str, before: float, found: Comparison) -> str:
-    right = f"Each of {count} stretches is right on the engine's own values, so this is rounding."
+    each = each_of(count, "stretch", "stretches").capitalize()
+    right = f"{each} is right on the engine's own values, so this is rounding."
     there = "is off by over 100%" if found.error > 1 else off_by("", found).strip()
     return f"{right} It grows most at {end}, which {there}, from {100 * before:.2g}% just before."
 

@@ -9,14 +9,23 @@ from bisect_trt.diagnose.classify.lost_digits import LostDigits
 from bisect_trt.diagnose.classify.overflows import Overflows
 from bisect_trt.diagnose.classify.saturation import Saturation
 from bisect_trt.diagnose.explain.causes import message
-from bisect_trt.diagnose.explain.describe import Words, engines_agree, listing, measurements
+from bisect_trt.diagnose.explain.describe import (
+    Words,
+    engines_agree,
+    lacking,
+    listing,
+    measurements,
+)
 from bisect_trt.findings import Evidence, Finding
+from bisect_trt.report.text import each_of
 
 
 def _overflows(fault: Overflows, finding: Finding) -> Finding:
     said = f"{finding.message}. In all, {len(fault.causes)} nodes overflow"
     rest = "that error leaves the outputs" if fault.more_is_wrong else "the outputs agree"
-    alike = "held to that type, the reference errs alike"
+    how = "errs alike" if fault.reference_shows_it else "does not err as the engine does"
+    alike = f"held to that type, the reference {how}"
+    more = "the outputs are still wrong then, so these nodes are not the whole cause"
     return replace(
         finding,
         first_bad_tensor=fault.trial.graph.writes[fault.causes[0].node][0],
@@ -25,6 +34,7 @@ def _overflows(fault: Overflows, finding: Finding) -> Finding:
         evidence=(
             Evidence("reference_shows_it", fault.reference_shows_it, alike),
             Evidence("float32_cures", True, f"with these and their readers in FP32, {rest}"),
+            *lacking("outputs_agree", more, fault.more_is_wrong),
         ),
         remarks=tuple(f"{message(fault.trial, cause)}." for cause in fault.causes[1:]),
         next_step="`bisect-trt fix` keeps these nodes in FP32.",
@@ -34,6 +44,8 @@ def _overflows(fault: Overflows, finding: Finding) -> Finding:
 def _lost_digits(fault: LostDigits, finding: Finding) -> Finding:
     drift = f"Rounding adds up through the model until it ruins {listing(fault.outputs)}"
     said, alike = finding.message if fault.nodes else drift, "moves as far when it rounds likewise"
+    alone = "only the reference points at this node: it was not built in FP32 by itself"
+    alone = alone if fault.nodes else "the error grows too evenly for one node to be blamed"
     return replace(
         finding,
         first_bad_tensor=next((fault.trial.graph.writes[i][0] for i in fault.nodes), None),
@@ -44,6 +56,7 @@ def _lost_digits(fault: LostDigits, finding: Finding) -> Finding:
         evidence=(
             Evidence("reference_shows_it", True, f"the reference {alike}"),
             Evidence("float32_cures", True, "with the whole model in FP32, the outputs agree"),
+            *lacking("node_cures", alone),
         ),
         next_step="`bisect-trt fix` finds which nodes to keep in FP32.",
     )
@@ -69,7 +82,9 @@ def _beyond_tolerance(fault: BeyondTolerance, finding: Finding) -> Finding:
         Evidence("rounding_misses", fault.by_rounding, fails if fault.by_rounding else meets)
     ]
     if count := fault.right_stretches:
-        evidence.append(Evidence("stretches_right", True, f"each of {count} stretches is right"))
+        right = f"{each_of(count, 'stretch', 'stretches')} is right"
+        evidence.append(Evidence("stretches_right", True, right))
+    evidence += lacking("cut_fails", "there is nothing to cut out, as no node is shown to be wrong")
     return replace(
         finding,
         cause="rounding" if fault.by_rounding else "tolerance",

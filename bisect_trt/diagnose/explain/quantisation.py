@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from bisect_trt.diagnose.classify.quantisation import QuantisationLoss
-from bisect_trt.diagnose.explain.describe import Words, listing
+from bisect_trt.diagnose.explain.describe import Words, lacking, listing
 from bisect_trt.findings import Evidence, Finding, Quantisation, QuantiserInfo
 from bisect_trt.report.text import counted, number, size_of
 
@@ -82,7 +82,8 @@ def _quantisation_loss(fault: QuantisationLoss, finding: Finding) -> Finding:
     cost = fault.cost
     culprits = [each for each in cost.ranking if each.culprit]
     scopes = {each.name: each.scope for each in culprits}
-    few = counted(len(culprits), "quantiser")
+    few = f"{len(culprits)} of its {cost.quantisers} quantisers"
+    few = few if cost.quantisers > 1 else "its only quantiser"
     cure = (
         f"without {'it' if len(culprits) == 1 else 'them'}, the error is {size_of(cost.remaining)}"
     )
@@ -92,12 +93,13 @@ def _quantisation_loss(fault: QuantisationLoss, finding: Finding) -> Finding:
     ]
     if cost.each_needed and len(culprits) > 1:
         evidence.append(Evidence("each_needed", True, "with any one put back, the limit fails"))
+    simulated = "your INT8 engine was only simulated, and may quantise other layers"
+    evidence += lacking("engine_shows_it", simulated, cost.simulated)
     return replace(
         finding,
         nodes=tuple(replace(n, scope=scopes.get(n.name) or n.scope) for n in finding.nodes),
         cause="quantisation",
-        summary=f"{'Simulated INT8: ' * cost.simulated}{cost.summary} "
-        f"Removing {few} of {cost.quantisers} cures that.",
+        summary=f"{'Simulated INT8: ' * cost.simulated}{cost.summary} Removing {few} cures that.",
         affected_outputs=tuple(m.tensor for m in cost.outputs if m.state == "wrong"),
         evidence=tuple(evidence),
         next_step="`bisect-trt fix` tries better scales first, and float last. "

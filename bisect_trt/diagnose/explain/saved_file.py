@@ -10,7 +10,8 @@ from bisect_trt.diagnose.classify.export import ExportDiffers
 from bisect_trt.diagnose.classify.invalid_node import InvalidNode
 from bisect_trt.diagnose.classify.saved_file import FileFault, stale_in
 from bisect_trt.diagnose.explain import describe, notes
-from bisect_trt.diagnose.explain.describe import Words, engines_agree, listing
+from bisect_trt.diagnose.explain.describe import Words, engines_agree, lacking, listing
+from bisect_trt.diagnose.explain.sizes import show_feeds
 from bisect_trt.findings import Evidence, FileChange, Finding
 from bisect_trt.graph.saved import CONVERTED_OPSET
 from bisect_trt.graph.types import dimensions, numpy_type
@@ -51,6 +52,8 @@ def _file(fault: FileFault, finding: Finding) -> Finding:
     effect = f"cannot {outcome.stage} the file" if outcome.failed else "gets the file wrong"
     summary = f"{title} {effect} as it is saved, though not once we have read and written it"
     evidence = [Evidence("file_shows_it", True, "the file was built exactly as it is saved")]
+    unknown = "what in the file matters is unknown: none of our changes alone cures it"
+    evidence += lacking("change_cures", unknown, not cure)
     finding = replace(finding, cause=outcome.status.value * outcome.failed)
     if cure:
         summary = f"{title} {effect} because of {listing(map(culprit_of, cure))}"
@@ -73,7 +76,8 @@ def _file(fault: FileFault, finding: Finding) -> Finding:
 
 
 def _invalid_node(fault: InvalidNode, finding: Finding) -> Finding:
-    name, shapes = finding.nodes[0].name, describe.show_feeds(fault.trial.experiment.feeds)
+    name, trial = finding.nodes[0].name, fault.trial
+    shapes = show_feeds(trial.graph.inputs, trial.experiment.feeds)
     both = Evidence("reference_fails", True, "ONNX Runtime and ONNX's evaluator both refuse it")
     summary = f"The model is at fault: {name} cannot run at {shapes} in any engine."
     step = "If a size is fixed inside the model, export it again with dynamic axes. "
@@ -99,7 +103,8 @@ def _export(fault: ExportDiffers, finding: Finding) -> Finding:
     finding = describe.with_elements(
         finding, name, WrongTensor(wrong.actual, wrong.expected, wrong.comparison)
     )
-    return replace(finding, summary=summary, evidence=(engines_agree(fault.trial),), next_step=step)
+    evidence = (engines_agree(fault.trial), *describe.near_noise(not fault.proven))
+    return replace(finding, summary=summary, evidence=evidence, next_step=step)
 
 
 def _type(value_type: onnx.TypeProto) -> str:

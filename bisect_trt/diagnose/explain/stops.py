@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from bisect_trt.diagnose.explain.describe import listing, show_feeds
+from bisect_trt.diagnose.explain.describe import listing
 from bisect_trt.diagnose.explain.notes import BOUNDS, off_by, why_not
+from bisect_trt.diagnose.explain.sizes import Inputs, show_feeds
 from bisect_trt.engines.complaints import refuses_gpu
 from bisect_trt.errors import InconclusiveError as Stop
 from bisect_trt.errors import InputError, InstallError, UnfitError, first_line
@@ -31,9 +32,9 @@ def no_input_in_profile(sample: Sample, refusal: Refusal) -> Stop:
     return Stop(problem, "Give a real input that lies inside it with --input.")
 
 
-def fails_on_our_input(sample: Sample, failure: Outcome) -> Stop:
+def fails_on_our_input(sample: Sample, inputs: Inputs, failure: Outcome) -> Stop:
     ours = f"{sample.label}, which we made up and the reference cannot check"
-    problem = f"The engine fails on {ours}, at {show_feeds(sample.feeds)}: {failure.said}."
+    problem = f"The engine fails on {ours}, at {show_feeds(inputs, sample.feeds)}: {failure.said}."
     return Stop(problem, "Give a real input of such shapes with --input.")
 
 

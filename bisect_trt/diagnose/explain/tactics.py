@@ -7,9 +7,10 @@ from dataclasses import replace
 
 from bisect_trt.diagnose.classify.tactic import BadTactic
 from bisect_trt.diagnose.explain import describe
-from bisect_trt.diagnose.explain.describe import Words, listing
+from bisect_trt.diagnose.explain.describe import Words, lacking, listing
 from bisect_trt.diagnose.prove import Standing
 from bisect_trt.findings import Evidence, Finding
+from bisect_trt.report.text import counted
 
 GOOD_CACHE = (
     "`bisect-trt fix` writes a timing cache that builds a right engine. "
@@ -21,7 +22,7 @@ def _bad_tactic(fault: BadTactic, finding: Finding) -> Finding:
     builds, title, outcome = fault.builds, fault.trial.engine.title, fault.builds.seen.outcome
     when = "with your timing cache" if builds.users_cache else "in some builds"
     if not builds.users_cache and (rate := builds.rate):
-        when = f"in {rate.wrong} of {rate.trials} builds"
+        when = f"in {rate.wrong} of {counted(rate.trials, 'build')}"
     finding = replace(
         finding,
         cause="timing cache" * builds.users_cache,
@@ -48,15 +49,13 @@ def _bad_tactic(fault: BadTactic, finding: Finding) -> Finding:
     layers = list(dict.fromkeys(pick.layer.name for pick in fault.tactics))
     where = f"{len(layers)} layers, the first being {layers[0]}" if layers[1:] else layers[0]
     tactics = f"tactics {listing(names)} are" if names[1:] else f"tactic {names[0]} is"
-    faint = "The error is too close to rounding noise to call proven."
-    is_faint = not fault.proven and fault.proof.standing is Standing.CAUSE
     more = "With these layers put right the outputs are still wrong, so others may have it too."
     return replace(
         describe.with_elements(finding, target, wrong),
         summary=f"The {tactics} wrong for {where}. {title} picks that {when}.",
         affected_outputs=fault.proof.affected,
         output_errors=describe.measurements(fault.alone.comparisons),
-        remarks=(more,) * bool(fault.proof.remaining) + (faint,) * is_faint,
+        remarks=(more,) * bool(fault.proof.remaining),
     )
 
 
@@ -73,9 +72,11 @@ def _evidence(fault: BadTactic) -> Iterator[Evidence]:
     if fault.refused:
         control = ", and works with the good cache" * fault.proven
         yield Evidence("cut_fails", True, f"cut out, it fails with the same error{control}")
+        uncured = "cut out and built from the good cache, it is not right either"
+        yield from lacking("good_cache_cures", uncured, not fault.proven)
+        return
     if fault.proof is None:
-        if fault.tactics and not fault.builds.seen.outcome.failed:
-            yield Evidence("cut_fails", False, "no layer was shown to cause it when cut out")
+        yield Evidence("cut_fails", False, "cut out, no layer was shown to cause it")
         return
     yield Evidence(
         "cut_fails", True, "cut out, it is wrong with that tactic and right with another"
@@ -83,9 +84,10 @@ def _evidence(fault: BadTactic) -> Iterator[Evidence]:
     back = "its wrong values, given to the reference, make the same outputs wrong"
     yield Evidence("wrong_values_reproduce", True, back)
     cure = "with right values there, that error leaves the outputs"
-    no_cure = "no build with right values there shows a cure"
+    no_cure = "with right values there, no build shows a cure"
     cured = fault.proof.standing is Standing.CAUSE
     yield Evidence("right_values_cure", cured, cure if cured else no_cure)
+    yield from describe.near_noise(cured and not fault.proven)
 
 
 WORDS: Words = {BadTactic: _bad_tactic}

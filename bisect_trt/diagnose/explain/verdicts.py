@@ -1,4 +1,4 @@
-"""What is said of a whole run: its summary, what it covers, and what a caller must do."""
+"""What is said of a whole run: its summary, what it covers, and its reach."""
 
 from __future__ import annotations
 
@@ -8,15 +8,16 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from bisect_trt.diagnose.explain.describe import listing, show_feeds
+from bisect_trt.diagnose.explain.describe import family, listing
 from bisect_trt.diagnose.explain.finding import shape_result
+from bisect_trt.diagnose.explain.sizes import show_feeds
 from bisect_trt.diagnose.fault import ShapeDependence
 from bisect_trt.diagnose.reproduce.closer_look import CloserLook, reach_of_outputs
 from bisect_trt.diagnose.reproduce.observe import Reproduction
 from bisect_trt.experiment import EngineInfo, Status
-from bisect_trt.findings import Finding, Measurement, Reach, finite_or_none
-from bisect_trt.inputs.conform import Slot, show_shape
-from bisect_trt.inputs.interface import interface_of
+from bisect_trt.findings import Covered, Finding, Measurement, Reach, finite_or_none
+from bisect_trt.inputs.conform import show_shape
+from bisect_trt.report.text import named
 
 NOT_ENDED = "The run has not ended."
 
@@ -33,7 +34,8 @@ def only_built(engine: EngineInfo) -> tuple[str, str]:
 
 def of_findings(found: Sequence[Finding]) -> str:
     proven = sum(finding.proven for finding in found)
-    count = "all" if proven == len(found) else f"{proven} of them"
+    every = "both" if proven == 2 else "all"
+    count = every if proven == len(found) else f"{proven or 'none'} of them"
     return f"Found {len(found)} separate faults, {count} proven." if found[1:] else found[0].summary
 
 
@@ -43,16 +45,38 @@ def more_to_find(reason: str, next_step: str) -> str:
 
 def no_node(outputs: Sequence[Measurement], reason: str, shapes: ShapeDependence | None) -> str:
     wrong = [m.tensor for m in outputs if m.state not in ("right", "unjudged")]
-    lead = f"The output {wrong[0]} is wrong, but no node is named. " if wrong else ""
+    lead = f"The {_are(wrong)} wrong, but no node is named. " if wrong else ""
     return f"{lead}{reason} {shape_result(shapes).summary if shapes else ''}".strip()
 
 
+def _are(outputs: Sequence[str]) -> str:
+    return f"{named('output', outputs)} {'are' if outputs[1:] else 'is'}"
+
+
 def covers(seen: Sequence[Reproduction]) -> tuple[str, ...]:
+    """With the shape of every input."""
+
+    def line(each: Reproduction) -> str:
+        sample = each.setup.sample
+        shapes = ", ".join(f"{name}:{show_shape(v.shape)}" for name, v in sample.feeds.items())
+        return "; ".join((f"{sample.label} ({shapes})", *_how_filled(each)))
+
+    return tuple(map(line, _that_ran(seen)))
+
+
+def covered(seen: Sequence[Reproduction]) -> tuple[Covered, ...]:
     return tuple(
-        "; ".join((f"{s.label} ({show_feeds(s.feeds)})", *_how_filled(each)))
-        for each, s in ((each, each.setup.sample) for each in seen)
-        if each.observation.outcome.status is Status.RAN
+        Covered(
+            each.setup.sample.label,
+            show_feeds(each.trial.graph.inputs, each.setup.sample.feeds),
+            tuple(_how_filled(each)),
+        )
+        for each in _that_ran(seen)
     )
+
+
+def _that_ran(seen: Sequence[Reproduction]) -> list[Reproduction]:
+    return [each for each in seen if each.observation.outcome.status is Status.RAN]
 
 
 def reach(seen: Sequence[Reproduction], looks: Sequence[CloserLook]) -> Reach:
@@ -74,25 +98,6 @@ def reach(seen: Sequence[Reproduction], looks: Sequence[CloserLook]) -> Reach:
     )
 
 
-def checklist(seen: Reproduction) -> tuple[str, ...]:
-    """With the engine's own types, which a caller has to follow."""
-    interface, types = interface_of(seen.trial.graph), seen.observation.outcome.types
-
-    def dtype(slot: Slot) -> str:
-        taken = types.get(slot.name, slot.dtype.name)
-        return taken if taken == slot.dtype.name else f"{taken} (not the model's {slot.dtype})"
-
-    items = []
-    for slot in interface.inputs:
-        dynamic = slot.dims is None or any(isinstance(size, str) for size in slot.dims)
-        shape = show_shape(slot.dims) + ", and call set_input_shape before every run" * dynamic
-        items.append(f"Feed '{slot.name}' as contiguous {dtype(slot)}, {shape}.")
-    items += [f"Read '{slot.name}' as {dtype(slot)}, by name." for slot in interface.outputs]
-    if len(seen.model.problem.profiles) > 1:
-        items.append("Select the profile that holds your shape before you set the shape.")
-    return tuple(items)
-
-
 def _how_filled(seen: Reproduction) -> list[str]:
     """A long shape says little if the integers in it stayed small, so their ranges are told."""
     if seen.setup.origin is None:
@@ -101,7 +106,7 @@ def _how_filled(seen: Reproduction) -> list[str]:
     grown = [n for n in feeds if any(map(operator.gt, feeds[n].shape, origin[n].shape))]
     plain = [name for name in grown if feeds[name].dtype.kind not in "iu"]
     parts = [
-        f"{listing(names, 3)} {how}"
+        f"{listing(family(names, feeds), 3)} {how}"
         for how, empty in (("repeated", False), ("filled by us", True))
         if (names := [name for name in plain if empty == (not origin[name].size)])
     ]

@@ -9,16 +9,18 @@ from bisect_trt.diagnose.classify.race import Race
 from bisect_trt.diagnose.classify.unsupported import Unsupported
 from bisect_trt.diagnose.classify.wrong_values import WrongValues
 from bisect_trt.diagnose.explain import describe
-from bisect_trt.diagnose.explain.describe import Words, listing, measurements
+from bisect_trt.diagnose.explain.describe import Words, lacking, listing, measurements
 from bisect_trt.diagnose.explain.inputs import what_is_special
 from bisect_trt.diagnose.explain.tactics import GOOD_CACHE
 from bisect_trt.diagnose.fault import Fault
+from bisect_trt.diagnose.prove import Standing
 from bisect_trt.diagnose.reduce.alike import Place, support_of
 from bisect_trt.experiment import Status
 from bisect_trt.findings import Evidence, Finding, Fusion
 from bisect_trt.numerics.symptom import buried_reason
+from bisect_trt.report.text import counted, named
 
-_NO_CUT = Evidence("cut_fails", False, "no cut shows it: it needs the whole model")
+_NO_CUT = Evidence("cut_fails", False, "it needs the whole model: no cut shows it")
 _IN_MODEL = {
     "parser_names_it": "the parser names it inside the model too",
     "right_values_cure": "without it, the rest of the model loses that error",
@@ -56,7 +58,7 @@ def _wrong_values(fault: WrongValues, finding: Finding) -> Finding:
         if fault.kind == "precision":
             summary = f"{finding.message}. In all, {pattern} is wrong {where}"
     elif rate := fault.rate:
-        summary = f"{wrong} in {rate.wrong} of {rate.trials} {rate.varies}s on {title}"
+        summary = f"{wrong} in {rate.wrong} of {counted(rate.trials, rate.varies)} on {title}"
     elif fault.kind == "tactic":
         summary = f"{wrong} on {title} with your timing cache"
     elif fault.kind == "precision":
@@ -66,9 +68,8 @@ def _wrong_values(fault: WrongValues, finding: Finding) -> Finding:
     else:
         summary = f"{wrong} {'together ' * several}on {title}"
     if fault.tactics:
-        summary += (
-            f", by the tactic {listing(dict.fromkeys(p.layer.tactic for p in fault.tactics))}"
-        )
+        tactics = dict.fromkeys(pick.layer.tactic for pick in fault.tactics)
+        summary += f", by the {named('tactic', tactics)}"
     return _concluded(fault, finding, summary)
 
 
@@ -79,7 +80,11 @@ def _race(fault: Race, finding: Finding) -> Finding:
     finding = replace(
         finding, first_bad_tensor=fault.target, remarks=(hidden,) * fault.hidden_inside
     )
-    evidence = (Evidence("runs_part_here", True, same), *[_NO_CUT] * fault.needs_whole_model)
+    uncut = Evidence("cut_fails", False, "the search ended before any cut was shown to cause it")
+    evidence = (
+        Evidence("runs_part_here", True, same),
+        _NO_CUT if fault.needs_whole_model else uncut,
+    )
     finding = replace(finding, evidence=evidence, fusion=_your_engine(fault, fault.nodes))
     differ = f"the results differ from run to run, first at {_subject(finding)}"
     return _concluded(fault, finding, f"On {fault.trial.engine.title} {differ}")
@@ -95,6 +100,10 @@ def _unsupported(fault: Unsupported, finding: Finding) -> Finding:
     opening = said.strip().partition("\n")[0].strip()
     evidence = [Evidence("cut_fails", True, "cut out, it fails with the same error")]
     evidence += [Evidence(how, True, _IN_MODEL[how]) for how in filter(None, [fault.in_model])]
+    unshown = "the rest of the model was not seen to lose that error without it"
+    evidence += lacking("right_values_cure", unshown, not fault.in_model)
+    ours = "it failed only on values that we fed in place of other nodes, which may be the cause"
+    evidence += lacking("fails_on_own_inputs", ours, fault.in_model and not fault.proven)
     finding = replace(
         finding,
         nodes=finding.nodes if fault.inner else nodes,
@@ -116,7 +125,7 @@ def _concluded(fault: Fault, finding: Finding, summary: str) -> Finding:
     if fault.hiders:
         step = f"Add {listing(fault.hiders)} to the model's outputs to avoid it."
     elif fault.triggers:
-        step = f"Drop the output {listing(fault.triggers)} to avoid it."
+        step = f"Drop the {named('output', fault.triggers)} to avoid it."
     elif fault.shapes:
         step = "Build for the shapes that are right."
     if fault.kind == "tactic":
@@ -142,7 +151,7 @@ def _pattern(fault: Fault, places: Sequence[Place]) -> tuple[str, str]:
         operators[1:-1] = ["..."]
     names = [nodes[index].name for index in sorted(min(place.order) for place in places)]
     where = f"at {listing(names)}" if len(names) <= 4 else f"from {names[0]} to {names[-1]}"
-    return " + ".join(operators), f"in {len(places)} places, {where}"
+    return " + ".join(operators), f"in {counted(len(places), 'place')}, {where}"
 
 
 def _evidence(fault: WrongValues) -> Iterator[Evidence]:
@@ -154,17 +163,27 @@ def _evidence(fault: WrongValues) -> Iterator[Evidence]:
     )
     how = "held in FP32" if proof.widened else "with right values there"
     result = "that error leaves the outputs" if proof.remaining else "the outputs agree"
-    cure = f"{how}, {result}" if proof.cured else "no build with right values there runs"
+    cure = f"{how}, {result}" if proof.cured else "with right values there, no build runs"
     yield Evidence("right_values_cure", proof.cured is not None, cure)
     back = "bring the same error back" if proof.same_values else "make the same outputs wrong"
     yield Evidence(
         "wrong_values_reproduce", True, f"its wrong values, given to the reference, {back}"
     )
     if (survives := proof.survives_right_inputs) is not None:
-        before = "just before it cure nothing" if survives else "before it cure too"
-        yield Evidence("survives_right_inputs", survives, f"right values {before}")
+        before = "nothing" if survives else "the outputs too, so the cause may lie earlier"
+        yield Evidence(
+            "survives_right_inputs", survives, f"right values just before it cure {before}"
+        )
+    elif proof.cured and proof.standing is not Standing.CAUSE:
+        unrun = "with right values just before it, no build runs, so the cause may lie earlier"
+        yield Evidence("survives_right_inputs", False, unrun)
     if cut and cut.each_right_alone and fault.kind != "tactic":
         yield Evidence("each_right_alone", True, "each node is right alone")
+    yield from describe.near_noise(fault.near_noise)
+    bystanders = "a smaller cut gave no answer, so some of these nodes may be bystanders"
+    yield from lacking("cut_is_minimal", bystanders, cut and not cut.minimal)
+    covered = "another fault covers this one, so it was seen only through a mark of ours"
+    yield from lacking("shows_unmarked", covered, fault.through_mark)
 
 
 def _good_remark(fault: WrongValues | Unsupported) -> Iterator[str]:
@@ -186,12 +205,6 @@ def _remarks(fault: WrongValues, inputs: list[str]) -> Iterator[str]:
             writers.setdefault(output, []).append(layer.nodes[0])
     for nodes in (nodes for nodes in writers.values() if len(set(nodes)) > 1):
         yield f"The layers of {listing(nodes)} write into one buffer."
-    if fault.near_noise:
-        yield "The error is too close to rounding noise to call proven."
-    if fault.isolated and not fault.isolated.minimal:
-        yield "A smaller cut gave no answer, so some of these nodes may be bystanders."
-    if fault.through_mark:
-        yield "Another fault covers this one, so it was seen only through a mark of ours."
 
 
 def _your_engine(fault: Fault, nodes: frozenset[int]) -> tuple[Fusion, ...]:

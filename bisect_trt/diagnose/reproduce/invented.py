@@ -42,7 +42,7 @@ def without_profile(model: WholeModel, setup: Setup, failure: Outcome) -> WholeM
 
     if unchecked and len(model.ties.groups) > 1:
         if gaps.may_break_a_tie(model, sample.feeds, sample.feeds):
-            raise stops.fails_on_our_input(sample, failure)
+            raise stops.fails_on_our_input(sample, trial.graph.inputs, failure)
     profiles = tuple(map(model.consistent, problem.profiles))
     if profiles == problem.profiles:
         return None

@@ -87,7 +87,8 @@ def dependence_on_shape(bad: Reproduction, passing: Shapes | None) -> ShapeDepen
     batch = next((len(value) for value in setup.sample.feeds.values() if value.ndim > 1), 0)
     rows, failing = () if bad.is_race else _wrong_rows(bad, batch), _within(profile, bad)
     distinct = setup.distinct and not (setup.specialized or bad.is_race)
-    return ShapeDependence(failing, passing, matters, is_dynamic(profile), rows, batch, distinct)
+    dynamic, inputs = is_dynamic(profile), bad.trial.graph.inputs
+    return ShapeDependence(failing, passing, matters, dynamic, rows, batch, distinct, inputs)
 
 
 def warn_if_rows_mix(seen: list[Reproduction]) -> None:

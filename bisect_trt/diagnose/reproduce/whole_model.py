@@ -201,6 +201,7 @@ class WholeModel:
                     graph.inputs.keys() & graph.read_by(graph.ancestors(graph.writes[index])),
                     [fact.values or fact.shape for fact in facts],
                     len(survey.facts),
+                    graph.inputs,
                 )
         return None
 

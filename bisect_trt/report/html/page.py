@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence, Sized
 from importlib import resources
 from xml.etree.ElementTree import Element, tostring
 
@@ -51,16 +51,20 @@ def _sections(findings: Findings) -> Iterator[Child]:
         yield tag("section", tag("h2", title), *_finding(finding, fixed))
     if actual := findings.actual:
         said = _facts([("Actual", [actual.summary])])
-        yield tag("section", tag("h2", "Your outputs"), _measurements(actual.outputs), said)
+        outputs = _measurements(text.worst_first(actual.outputs), "actual.outputs")
+        yield tag("section", tag("h2", "Your outputs"), outputs, said)
     if cost := findings.quantisation:
         facts = _facts(quantisation_rows(cost))
         yield tag("section", tag("h2", "Quantisation"), facts, *quantisation_charts(cost))
+    covered = ["; ".join((f"{c.label} ({c.sizes})", *c.filled)) for c in findings.covered]
+    unlisted = [f"and {findings.unlisted_suspects:,} more"] * bool(findings.unlisted_suspects)
     overall = _facts(
         [
-            ("Covers", findings.covers),
+            ("Covers", covered or findings.covers),
             ("Reach", [text.reach(findings.reach)] if findings.reach else ()),
-            ("Suspects", findings.suspects),
-            ("Caller", findings.checklist),
+            ("Suspects", [", ".join((*findings.suspects, *unlisted))]),
+            ("Caller", [findings.checklist_in_brief]),
+            ("Tensors" if findings.checklist_in_brief else "Caller", findings.checklist),
             ("Layers", findings.engine_layers),
             ("Warning", findings.warnings),
             ("Note", findings.notes),
@@ -68,7 +72,8 @@ def _sections(findings: Findings) -> Iterator[Child]:
         ]
     )
     if findings.outputs or len(overall):
-        yield tag("section", tag("h2", "The whole model"), _measurements(findings.outputs), overall)
+        outputs = _measurements(text.worst_first(findings.outputs), "outputs")
+        yield tag("section", tag("h2", "The whole model"), outputs, overall, _shapes(findings))
     yield tag("section", tag("h2", "Experiments"), _experiments(findings))
     about = {**findings.model, "flags": " ".join(findings.flags or ()), **findings.environment}
     yield tag("section", tag("h2", "The run"), _facts((k, [v]) for k, v in about.items()))
@@ -79,7 +84,7 @@ def _headline(level: str, verdict: str, summary: str) -> Element:
 
 
 def _finding(finding: Finding, fixed: bool) -> Iterator[Child]:
-    proof = [f"{'✓' if item.holds else '✗'} {item.detail}" for item in finding.evidence]
+    proof = [f"{'✓' if item.holds else '✗'} {item.detail}" for item in text.proof(finding)]
     yield _facts(
         [
             ("Kind", [text.standing(finding)]),
@@ -98,7 +103,8 @@ def _finding(finding: Finding, fixed: bool) -> Iterator[Child]:
         yield _nodes(finding.nodes)
     picture = finding.picture
     if picture is None:
-        yield _measurements((*finding.input_errors, *finding.output_errors, *finding.path))
+        errors = (*finding.input_errors, *finding.output_errors, *finding.path)
+        yield _measurements(errors, "findings")
         return
     yield depth_chart(finding, picture.points)
     yield tag("div", *graphs(finding, picture), _inside(finding, picture), class_="beside graphs")
@@ -128,10 +134,11 @@ def _nodes(nodes: Sequence[NodeInfo]) -> Element:
         return name, text.operator(node), " → ".join(shapes)
 
     header = ("Node", "Operator", "Types")
-    return _folded(f"{len(nodes)} nodes", len(nodes), table(header, map(row, nodes[:_MOST_ROWS])))
+    shown = tag("div", table(header, map(row, nodes[:_MOST_ROWS])), _more(nodes, "nodes"))
+    return _folded(f"{len(nodes)} nodes", len(nodes), shown)
 
 
-def _measurements(measurements: Sequence[Measurement]) -> Element | None:
+def _measurements(measurements: Sequence[Measurement], key: str) -> Element | None:
     rows = [
         (
             tag("code", found.tensor),
@@ -141,7 +148,26 @@ def _measurements(measurements: Sequence[Measurement]) -> Element | None:
         )
         for found in measurements[:_MOST_ROWS]
     ]
-    return table(("Tensor", "Error", "Noise", "Verdict"), rows) if rows else None
+    header, rest = ("Tensor", "Error", "Noise", "Verdict"), measurements[_OPEN_ROWS:]
+    if len(rest) < _OPEN_ROWS:
+        return table(header, rows) if rows else None
+    summary = tag("summary", f"{len(rest):,} more, {text.states_of(rest)}")
+    folded = tag("details", summary, table(header, rows[_OPEN_ROWS:]), _more(measurements, key))
+    return tag("div", table(header, rows[:_OPEN_ROWS]), folded)
+
+
+def _more(items: Sized, key: str) -> Element | None:
+    rest = len(items) - _MOST_ROWS
+    return tag("p", text.more(rest, key), class_="quiet") if rest > 0 else None
+
+
+def _shapes(findings: Findings) -> Element | None:
+    """Covers names the sizes, and this spells them out."""
+    if not findings.covered:
+        return None
+    lines = [tag("p", line, class_="quiet") for line in findings.covers[:_MOST_ROWS]]
+    summary = tag("summary", "The shape of every input")
+    return tag("details", summary, *lines, _more(findings.covers, "covers"))
 
 
 def _experiments(findings: Findings) -> Element:

@@ -8,7 +8,7 @@ from xml.etree.ElementTree import Element
 
 from bisect_trt.findings import Quantisation, QuantiserInfo
 from bisect_trt.report.html.markup import figure, shortened, svg, tag
-from bisect_trt.report.text import number, size_of
+from bisect_trt.report.text import more, number, size_of
 
 _WIDTH, _HEIGHT = 460, 190
 _LEFT, _RIGHT, _TOP, _BOTTOM = 56, 440, 22, 150
@@ -23,6 +23,8 @@ def quantisation_charts(cost: Quantisation) -> Iterator[Element]:
         yield tag("div", _ranking(cost), _tradeoff(cost), class_="beside")
         drawn = [q for q in cost.ranking if q.histogram and len(q.range) == len(q.values) == 2]
         yield tag("div", *map(_histogram, drawn[:_MOST_HISTOGRAMS]), class_="beside")
+        if rest := drawn[_MOST_HISTOGRAMS:]:
+            yield tag("p", more(len(rest), "quantisation.ranking"), class_="quiet")
 
 
 def _ranking(cost: Quantisation) -> Element:
@@ -38,6 +40,8 @@ def _ranking(cost: Quantisation) -> Element:
         ]
     title = "Effect on the outputs"
     caption = "The error with only that one quantised, on the worst samples. Culprits are coloured."
+    if rest := len(cost.ranking) - len(shown):
+        caption += f" These are the worst {len(shown)}, {more(rest, 'quantisation.ranking')}."
     return figure(title, svg(_WIDTH, 12 + len(shown) * _ROW, title, *parts), caption)
 
 

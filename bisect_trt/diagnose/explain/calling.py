@@ -1,0 +1,56 @@
+"""What a caller must do to get the results that were checked, with the engine's own types."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from bisect_trt.diagnose.explain.describe import family, listing
+from bisect_trt.diagnose.reproduce.observe import Reproduction
+from bisect_trt.inputs.conform import Slot, show_shape
+from bisect_trt.inputs.interface import interface_of
+
+_SET_SHAPE = "set_input_shape before every run"
+
+
+def checklist(seen: Reproduction) -> tuple[str, ...]:
+    """A line for each tensor."""
+    interface, items = interface_of(seen.trial.graph), []
+    for slot in interface.inputs:
+        shape = show_shape(slot.dims) + f", and call {_SET_SHAPE}" * _is_dynamic(slot)
+        items.append(f"Feed '{slot.name}' as contiguous {_type(slot, seen)}, {shape}.")
+    items += [f"Read '{slot.name}' as {_type(slot, seen)}, by name." for slot in interface.outputs]
+    return (*items, *_profile(seen))
+
+
+def in_brief(seen: Reproduction) -> str:
+    """Tensors of one type go together."""
+    interface = interface_of(seen.trial.graph)
+    parts = [f"Feed {_by_type(interface.inputs, seen, 'contiguous ')}."] * bool(interface.inputs)
+    parts += [f"Call {_SET_SHAPE}."] * any(map(_is_dynamic, interface.inputs))
+    parts.append(f"Read {_by_type(interface.outputs, seen)}, by name.")
+    return " ".join((*parts, *_profile(seen)))
+
+
+def _by_type(slots: Sequence[Slot], seen: Reproduction, how: str = "") -> str:
+    groups: dict[str, list[str]] = {}
+    for slot in slots:
+        groups.setdefault(_type(slot, seen), []).append(slot.name)
+    every = [slot.name for slot in slots]
+    return ", and ".join(
+        f"{listing(map(repr, family(names, every)))} as {how}{dtype}"
+        for dtype, names in groups.items()
+    )
+
+
+def _type(slot: Slot, seen: Reproduction) -> str:
+    taken = seen.observation.outcome.types.get(slot.name, slot.dtype.name)
+    return taken if taken == slot.dtype.name else f"{taken} (not the model's {slot.dtype})"
+
+
+def _is_dynamic(slot: Slot) -> bool:
+    return slot.dims is None or any(isinstance(size, str) for size in slot.dims)
+
+
+def _profile(seen: Reproduction) -> list[str]:
+    several = len(seen.model.problem.profiles) > 1
+    return ["Select the profile that holds your shape before you set the shape."] * several

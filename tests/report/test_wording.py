@@ -1,0 +1,104 @@
+from dataclasses import replace
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+from benchmarks.simulation.harness import simulate
+from bisect_trt.diagnose.classify.agreement import BeyondTolerance
+from bisect_trt.diagnose.classify.export import ExportDiffers
+from bisect_trt.diagnose.classify.lost_digits import LostDigits
+from bisect_trt.diagnose.classify.overflows import Overflows
+from bisect_trt.diagnose.classify.quantisation import QuantisationLoss
+from bisect_trt.diagnose.classify.race import Race
+from bisect_trt.diagnose.classify.saved_file import FileFault
+from bisect_trt.diagnose.classify.tactic import BadTactic
+from bisect_trt.diagnose.classify.unsupported import Unsupported
+from bisect_trt.diagnose.explain import causes, notes, verdicts
+from bisect_trt.diagnose.explain.finding import finding_of
+from bisect_trt.diagnose.fault import Cause
+from bisect_trt.diagnose.prove import Standing
+from bisect_trt.experiment import Outcome, Status
+from bisect_trt.findings import Findings, Quantisation, Reach
+from bisect_trt.inputs.bind import Sample
+from bisect_trt.report import text
+from bisect_trt.report.terminal import as_text
+from tests.support import parse, swapping
+
+
+@pytest.fixture(scope="module")
+def fault():
+    """A proven one, from which the others are made."""
+    model, found = parse("g (float[8] x) => (float[8] y) { a = Sin(x)  y = Neg(a) }"), []
+    feeds = {"x": np.arange(8, dtype=np.float32)}
+    simulate(
+        model, feeds, swapping("a", "Cos"), afterwards=lambda *run: found.extend(run[2].faults)
+    )
+    return found[0]
+
+
+def unproven(fault):
+    """Each way, with words from what it must say is missing."""
+    trial, seen, cut, proof = fault.trial, fault.observation, fault.isolated, fault.proof
+    lead, untested = replace(fault, proven=False), replace(proof, standing=Standing.UNTESTED)
+    found = cut.observation.comparisons
+    faint = {n: SimpleNamespace(**vars(c) | {"excess": 1.0}) for n, c in found.items()}
+    yield replace(lead, isolated=None, cut=None), "needs the whole model"
+    yield replace(lead, isolated=replace(cut, minimal=False)), "bystanders"
+    near = replace(cut, observation=replace(cut.observation, comparisons=faint))
+    yield replace(lead, isolated=near), "rounding noise"
+    yield replace(lead, through_mark=True), "a mark of ours"
+    yield replace(lead, proof=replace(untested, cured=None)), "there, no build runs"
+    for survives in (None, False):
+        yield replace(lead, proof=replace(untested, survives_right_inputs=survives)), "lie earlier"
+
+    own = {"nodes": fault.nodes, "observation": seen}
+    yield Race(trial, **own), "before any cut"
+    yield Race(trial, **own, needs_whole_model=True), "needs the whole model"
+    refusal = Outcome(Status.BUILD_ERROR, stage="build", message="No.")
+    refused = Unsupported(trial, **own, outcome=refusal, places=(), about=fault.about)
+    yield refused, "rest of the model"
+    yield replace(refused, in_model="right_values_cure"), "values that we fed"
+
+    cause = Cause("overflow", 0, 1e5, np.dtype(np.float16))
+    overflows = Overflows(trial, **own, cause=cause, causes=(cause, cause))
+    yield overflows, "does not err as the engine"
+    yield replace(overflows, reference_shows_it=True, more_is_wrong=True), "still wrong"
+    yield LostDigits(trial, **own, cause=Cause("cancellation", 0, 40)), "in FP32 by itself"
+    yield LostDigits(trial, cause=Cause("drift", 0)), "too evenly"
+    yield BeyondTolerance(trial, by_rounding=True), "nothing to cut out"
+    yield FileFault(trial, observation=seen), "what in the file"
+    yield ExportDiffers(trial, observation=seen), "rounding noise"
+    yield QuantisationLoss(trial, cost=Quantisation(0.3, 1, 1, simulated=True)), "only simulated"
+
+    builds = SimpleNamespace(seen=seen, users_cache=True, rate=None, right=1)
+    tactic = BadTactic(trial, **own, builds=builds)
+    yield tactic, "no layer was shown"
+    yield replace(tactic, refused=True), "good cache"
+    yield replace(tactic, proof=untested), "shows a cure"
+    yield replace(tactic, proof=proof), "rounding noise"
+
+
+def test_every_unproven_finding_first_says_what_is_missing(fault):
+    assert all(item.holds for item in finding_of(fault).evidence)
+    for each, words in unproven(fault):
+        shown = as_text(Findings("diverge", (finding_of(each),))).splitlines()
+        (first,) = (line for line in shown if line.startswith("Proof"))
+        assert first.startswith("Proof    no  ") and words in first, first
+
+
+def test_a_lead_in_one_line_or_from_an_earlier_release_owns_up_too(fault):
+    lead = finding_of(replace(fault, proven=False, through_mark=True))
+    assert "not proven: another fault covers" in as_text(Findings("diverge", (lead,) * 5))
+    old = replace(finding_of(fault), proven=False)
+    assert "no  these findings do not say" in as_text(Findings("diverge", (old,)))
+
+
+def test_one_of_a_thing_is_singular(fault):
+    lead = replace(finding_of(fault), proven=False)
+    assert verdicts.of_findings([lead, lead]) == "Found 2 separate faults, none of them proven."
+    assert notes.wrong_samples([Sample("a", {})], 2) == "1 of 2 samples is wrong: a."
+    assert notes.more_wrong_stretches(["t"]) == "1 more stretch is wrong when marked, ending in t."
+    assert "0.0078% would have shown in the only stretch." in text.reach(Reach(7.8e-5, 1, 1, 1, 1))
+    said = causes.message(fault.trial, Cause("amplification", 0, 40))
+    assert said == "a makes its inputs' rounding errors 40 times larger"
