@@ -9,6 +9,7 @@ from bisect_trt.findings import Finding
 from bisect_trt.report.text import counted, number, origin, printable, type_of, versions
 from bisect_trt.trial import Observation, Trial
 
+_MOST_NODES = 40
 _CACHE = " `bad.timing` is a timing cache that makes the builder pick the wrong tactic on this GPU."
 
 
@@ -27,8 +28,10 @@ def report(
         f"{', '.join(map(type_of, node.outputs))} = {node.op_type}"
         f"({', '.join(map(type_of, node.inputs))}) "
         + " ".join(f"{key}={value}" for key, value in node.attributes.items())
-        for node in node_infos(trial, trial.nodes - trial.graph.literals)[:40]
+        for node in node_infos(trial, trial.nodes - trial.graph.literals)
     ]
+    if rest := nodes[_MOST_NODES:]:
+        nodes[_MOST_NODES:] = [f"and {len(rest)} more, in model.onnx"]
     observed = [f"{seen.outcome.status.value}: {seen.outcome.message}"[:2000]] * seen.outcome.failed
     for name, wrong in seen.symptom.wrong.items():
         count, elements = worst_elements(wrong)
