@@ -6,9 +6,10 @@ from collections.abc import Mapping, Sequence
 
 from bisect_trt.diagnose.explain.describe import node_infos, worst_elements
 from bisect_trt.findings import Finding
-from bisect_trt.report.text import number, origin, printable, type_of, versions
+from bisect_trt.report.text import counted, number, origin, printable, type_of, versions
 from bisect_trt.trial import Observation, Trial
 
+_MOST_NODES = 40
 _CACHE = " `bad.timing` is a timing cache that makes the builder pick the wrong tactic on this GPU."
 
 
@@ -27,14 +28,17 @@ def report(
         f"{', '.join(map(type_of, node.outputs))} = {node.op_type}"
         f"({', '.join(map(type_of, node.inputs))}) "
         + " ".join(f"{key}={value}" for key, value in node.attributes.items())
-        for node in node_infos(trial, trial.nodes - trial.graph.literals)[:40]
+        for node in node_infos(trial, trial.nodes - trial.graph.literals)
     ]
+    if rest := nodes[_MOST_NODES:]:
+        nodes[_MOST_NODES:] = [f"and {len(rest)} more, in model.onnx"]
     observed = [f"{seen.outcome.status.value}: {seen.outcome.message}"[:2000]] * seen.outcome.failed
     for name, wrong in seen.symptom.wrong.items():
         count, elements = worst_elements(wrong)
         found = wrong.comparison
+        elements_wrong = "another shape" if count is None else counted(count, "wrong element")
         observed.append(
-            f"{name}: {count} wrong elements, error {number(found.error)} "
+            f"{name}: {elements_wrong}, error {number(found.error)} "
             f"(rounding: {number(found.noise)})"
         )
         observed += [
