@@ -54,7 +54,7 @@ class Result(findings.Findings):
         return as_text(self)
 
     def __repr__(self) -> str:
-        return f"<Result {self.verdict}: {self.summary!r}>"
+        return f"<Result {self.label}: {self.summary!r}>"
 
     def _repr_html_(self) -> str:
         size = f"width: 100%; height: {_NOTEBOOK_HEIGHT[bool(self.findings)]}px; border: 0"
@@ -79,7 +79,8 @@ def run(
     name to array, or a list of such samples. `expected`, from your framework, and `actual`, from
     your application, each take one sample of outputs in the same forms.
     `judge(name, expected, actual)` says whether an output is good enough. `options` are the
-    command's flags, such as `fp16=True` or `max_shapes={"x": (32, 3, 224, 224)}`.
+    command's flags, such as `fp16=True` or `max_shapes={"x": (32, 3, 224, 224)}`. With
+    `build_only=True` nothing is run, and `only_built` says whether the model builds.
 
     Raises `BisectError` for bad input, or if the engine is not installed.
     """

@@ -34,6 +34,7 @@ class Flag:
     size: bool = False  # The adapters and Polygraphy get bytes, and trtexec MiB.
     spends: bool = False  # It says how much to spend and where, which is no part of what was asked.
     runs_code: bool = False  # So it is never taken from a saved file, which may come from anyone.
+    compares: bool = False  # It is about values, so --build-only could not honour it.
 
 
 def _row(default: Any, *flag: Any, **more: Any) -> Any:
@@ -80,8 +81,10 @@ class Request:
     model: Path
     inputs: Sequence[str] = _row((), "-i [NAME=]FILE",
         "a tensor file or a folder of samples; repeatable (default: seeded random data)")
-    expected: Sequence[str] = _row((), "[NAME=]FILE", "the outputs that your framework gave")
-    actual: Sequence[str] = _row((), "[NAME=]FILE", "those that your application or trtexec gave")
+    expected: Sequence[str] = _row((), "[NAME=]FILE", "the outputs that your framework gave",
+        compares=True)
+    actual: Sequence[str] = _row((), "[NAME=]FILE", "those that your application or trtexec gave",
+        compares=True)
     good: Path | None = _row(None, "MODEL", "another export of the network that works", Path)
     seed: int = _row(0, "SEED", "for random data", at_least(0))
 
@@ -133,7 +136,7 @@ class Request:
     provider_option: Sequence[str] = _row((), "KEY=VALUE", "for ONNX Runtime's TensorRT provider",
         runs_code=True)
     engine: str | None = _row(None, "--loadEngine FILE", "check this engine against our rebuild",
-        trtexec="--loadEngine={}", runs_code=True)
+        trtexec="--loadEngine={}", runs_code=True, compares=True)
     min_shapes: Sequence[str] = _shapes("min")
     opt_shapes: Sequence[str] = _shapes("opt")
     max_shapes: Sequence[str] = _shapes("max")
@@ -141,20 +144,23 @@ class Request:
     use_profile: int | None = _row(None, "--useProfile N", "the profile to run a sample under",
         at_least(0), trtexec="--useProfile={}")
 
-    float_model: Path | None = _row(None, "FILE", "the model before quantisation", Path)
+    float_model: Path | None = _row(None, "FILE", "the model before quantisation", Path,
+        compares=True)
     max_error: float | None = _row(None, "X",
-        "the relative error that quantisation may cost, over all samples", _ERROR)
+        "the relative error that quantisation may cost, over all samples", _ERROR, compares=True)
     calib: Path | None = _row(None, "FILE", "simulate implicit INT8 from this calibration cache",
-        Path, trtexec="--calib={}")
+        Path, trtexec="--calib={}", compares=True)
 
-    atol: float | None = _row(None, "ATOL", "judge the outputs by this, not by the noise", _ERROR)
-    rtol: float | None = _row(None, "RTOL", "likewise", _ERROR)
+    atol: float | None = _row(None, "ATOL", "judge the outputs by this, not by the noise", _ERROR,
+        compares=True)
+    rtol: float | None = _row(None, "RTOL", "likewise", _ERROR, compares=True)
     judge: str = _row("", "MODULE:FUNCTION",
-        "or by your own function(name, expected, actual)", runs_code=True)
+        "or by your own function(name, expected, actual)", runs_code=True, compares=True)
     build_only: bool = _row(False, "", "run nothing, and pass if the model builds")
     strategy: str = _row("auto", "", "binary uses a few marks a build", str, ("auto", "binary"))
     max_marks: int = _row(256, "N", "in one build (256)", _COUNT)
-    rebuilds: int | None = _row(None, "N", "build N more times, for flaky builds", at_least(0))
+    rebuilds: int | None = _row(None, "N", "build N more times, for flaky builds", at_least(0),
+        compares=True)
     max_builds: int | None = _row(None, "N", "then report the suspects left", _COUNT, spends=True)
     time_limit: float | None = _row(None, "SECONDS", "likewise", _SECONDS, spends=True)
     build_timeout: float | None = _row(None, "SECONDS", "a stage (1800)", _SECONDS, spends=True)
@@ -178,6 +184,10 @@ class Request:
             for item in (value if isinstance(value, list | tuple) else [value])
         )
 
+    def about_values(self) -> list[str]:
+        """The fields that are set, and that only a run can honour."""
+        return [name for name in self.changes() if FLAGS[name].compares]
+
     def settings(self) -> tuple[tuple[str, Any], ...]:
         given = ((FLAGS[name], value) for name, value in self.changes().items() if value != "")
         return tuple((f.setting, parse_size(v) if f.size else v) for f, v in given if f.setting)
@@ -189,6 +199,15 @@ DEFAULTS = {row.name: row.default for row in fields(Request)[1:]}
 
 def flag_of(name: str) -> str:
     return "--input" if name == "inputs" else "--" + name.replace("_", "-")
+
+
+def check_build_only(request: Request, also_given: Sequence[str] = ()) -> None:
+    """A check that was asked for is never dropped in silence."""
+    for name in (*request.about_values(), *also_given) if request.build_only else ():
+        raise InputError(
+            f"{flag_of(name)} is about the model's results, and --build-only runs nothing.",
+            "Leave out one of the two.",
+        )
 
 
 def add_problem_flags(parser: argparse.ArgumentParser, model: str = "the ONNX file") -> None:

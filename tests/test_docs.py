@@ -18,7 +18,7 @@ from tests.support import FIXTURES, ROOT, environment
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 ON_A_GPU = "needs a GPU"
-STATUS_OF_VERDICT = {"AGREE": 0, "FIXED": 0, "DIVERGE": 1, "FAILS": 1}
+STATUS_OF_VERDICT = {"AGREE": 0, "BUILDS": 0, "FIXED": 0, "DIVERGE": 1, "FAILS": 1}
 
 
 def blocks(page, language):

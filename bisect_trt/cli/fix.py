@@ -52,6 +52,11 @@ def execute(arguments: argparse.Namespace) -> int:
     from bisect_trt.fix.write import check_free, split_paths
 
     request, saved = request_from(arguments), None
+    if request.build_only:
+        raise InputError(
+            "--build-only is not for `fix`, which runs a model to verify it.",
+            "With no GPU, give --allow-unverified.",
+        )
     if request.model.suffix == ".json":
         request, saved = resume(request)
     check_free(arguments.output)

@@ -24,8 +24,8 @@ def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="bisect-trt",
         description=bisect_trt.__doc__,
-        epilog="Exit status: 0 the engines agree, 1 a fault was found, 2 bad usage or input, "
-        "3 inconclusive or the environment is not fit.",
+        epilog="Exit status: 0 the engines agree, or with --build-only the model builds, "
+        "1 a fault was found, 2 bad usage or input, 3 inconclusive or the environment is not fit.",
     )
     parser.add_argument("--version", action="version", version=bisect_trt.__version__)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")

@@ -28,6 +28,7 @@ def resume(given: Request) -> tuple[Request, Findings | None]:
         raise InputError(f"{path} does not hold the flags of its run.", "Give them again.")
 
     earlier = parse_flags(model, saved.flags or (), f"The flags in {path}")
+    earlier = dataclasses.replace(earlier, build_only=False)  # A fix is verified by running it.
     now = given.changes()
     for name, flag in FLAGS.items():
         if flag.runs_code and getattr(earlier, name) and name not in now:

@@ -32,6 +32,7 @@ class Problem:
     held_to_float: bool = False  # A fix is also judged against the float model, by its caller.
     used_profile: int = 0  # A sample runs under this one, if it holds the sample.
     actual: Mapping[str, Stored] = field(default_factory=dict)  # The user's, for the only sample.
+    build_only: bool = False  # The candidate is never run.
 
     @property
     def has_outputs_to_check(self) -> bool:

@@ -17,6 +17,7 @@ from bisect_trt.options import Request
 from bisect_trt.scratch import scratch_folder
 from bisect_trt.session.accuracy import assess
 from bisect_trt.session.build_flags import as_this_version_reads
+from bisect_trt.session.build_only import BuildingSession, build_under_each
 from bisect_trt.session.load import NOTHING_GIVEN, Given, for_engine, read_problem
 from bisect_trt.session.start import Session, start_reference_alone, start_sessions
 from bisect_trt.session.versions import diagnose_under_each
@@ -52,6 +53,8 @@ def investigate(
             if afterwards or not problem.has_outputs_to_check:
                 raise
             sessions, unfit = [start_reference_alone(request, record, scratch, stack, error)], error
+        if problem.build_only:
+            sessions = [BuildingSession(**vars(each)) for each in sessions]
         session = sessions[0]
         named = {"path": str(request.model), "sha256": file_digest(request.model)}
         record.set(model={**named, "nodes": str(len(problem.graph.nodes))})
@@ -61,6 +64,9 @@ def investigate(
                 record.set(environment=session.environment())
                 context = session.context(problem.graph, record)
                 diagnose_without_engine(problem, context, record, unfit)
+            elif problem.build_only:
+                model, session = build_under_each(problem, sessions, record)
+                advise(model, session, record)
             elif saved is None:
                 model, session = diagnose_under_each(problem, sessions, record)
                 assess(model, session, record)

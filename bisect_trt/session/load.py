@@ -8,6 +8,7 @@ from pathlib import Path
 
 import onnx
 
+from bisect_trt.diagnose.explain.build_only import EXPECTED_UNUSED
 from bisect_trt.diagnose.explain.describe import listing
 from bisect_trt.diagnose.problem import Problem
 from bisect_trt.diagnose.record import Record
@@ -34,7 +35,7 @@ from bisect_trt.inputs.judge import load_judge
 from bisect_trt.inputs.shapes import ShapeFlags, parse_shapes, read_profiles
 from bisect_trt.inputs.trtexec import TrtexecCommand, parse_trtexec, refuse
 from bisect_trt.numerics.compare import Judge, Tolerance
-from bisect_trt.options import Request, flag_of
+from bisect_trt.options import Request, check_build_only, flag_of
 from bisect_trt.session.accuracy import read_accuracy
 
 
@@ -57,6 +58,7 @@ def read_problem(
 ) -> Problem:
     command = parse_trtexec(request.trtexec)
     request = _with_trtexec(request, command)
+    check_build_only(request, [n for n in ("expected", "actual", "judge") if getattr(given, n)])
     if request.candidate and ENGINES[request.candidate].is_provider:
         request = dataclasses.replace(request, **as_flags(request.provider_option))
     config = _config(request)
@@ -79,6 +81,9 @@ def read_problem(
     names = [slot.name for slot in interface.inputs]
     shapes = parse_shapes(",".join(request.shapes), names)[0] if request.shapes else {}
     samples = _samples(request, given, interface, profiles[used:], shapes, notes)
+    if request.build_only and any(sample.expected for sample in samples):
+        samples = [dataclasses.replace(sample, expected={}) for sample in samples]
+        notes.append(EXPECTED_UNUSED)
     covering = () if profiles else covering_profile(samples)
     judge = given.judge or (load_judge(request.judge) if request.judge else None)
     if judge is None and (request.atol is not None or request.rtol is not None):
@@ -100,6 +105,7 @@ def read_problem(
         shapes=shapes,
         actual=load_actual(request.actual, interface, given.actual),
         accuracy=accuracy,
+        build_only=request.build_only,
     )
 
 
@@ -112,6 +118,12 @@ def for_engine(problem: Problem, engine: EngineInfo, notes: list[str], record: R
         )
     if config.provider_options and not kind.is_provider:
         raise InputError("--provider-option needs --candidate onnxruntime-tensorrt.", "Add that.")
+    if problem.build_only and kind.is_provider:
+        raise InputError(
+            "--build-only cannot check ONNX Runtime's TensorRT provider, which may build only at "
+            "the first run, and leaves what it cannot take to another provider.",
+            "Make TensorRT itself the candidate, or leave out --build-only.",
+        )
     lacking = [flag_of(name) for name in config.flags() if name in engine.lacks]
     if lacking and not kind.is_provider:
         hint = "Leave that flag out, or name a later version with --python."
@@ -125,7 +137,8 @@ def for_engine(problem: Problem, engine: EngineInfo, notes: list[str], record: R
         by_flag = engine.lowers_by_flag(config)
         how = "set the builder flag" if by_flag else "converted the model, all but its interface"
         flags = f"--{config.precision}{' and --bf16' * config.also_bf16}"
-        notes.append(f"{flags} {how}. The reference runs the FP32 original.")
+        against = " The reference runs the FP32 original." * (not problem.build_only)
+        notes.append(f"{flags} {how}.{against}")
     return dataclasses.replace(problem, unhonoured=unhonoured)
 
 

@@ -30,6 +30,7 @@ def diagnose_under_each(
             break
     if len(sessions) > 1 and not record.faults:
         record.close("agree", verdicts.agree([each.engine for each in sessions]))
+        results.sort(key=lambda result: result.complete)  # One that was cut short is told first.
         if unsure := next((result for result in results if result.verdict != "agree"), None):
             record.close(unsure.verdict, unsure.summary, unsure.next_step)
             record.set(environment=unsure.environment, complete=unsure.complete, checklist=())

@@ -182,6 +182,7 @@ class WholeModel:
             config=problem.config,
             profiles=problem.profiles,
             widened=problem.widened_nodes,
+            build_only=problem.build_only,
             profile=profile,
             form=Form.FILE if graph.saved else Form.COPY,
         )

@@ -1,0 +1,37 @@
+"""What is said of a run with `--build-only`."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from bisect_trt.diagnose.explain.describe import listing, show_shapes
+from bisect_trt.errors import InconclusiveError as Stop
+from bisect_trt.experiment import EngineInfo, Shape
+
+NOT_RUN = "--build-only was given"
+EXPECTED_UNUSED = "The expected outputs beside the inputs were not checked."
+
+
+def builds(engines: Sequence[EngineInfo]) -> tuple[str, str]:
+    titles, s = listing(engine.title for engine in engines), "s" * (len(engines) == 1)
+    summary = f"{titles} build{s} the model. It was not run, so no values were compared."
+    where = " on a machine with a GPU" * any(engine.kind.trtexec for engine in engines)
+    return summary, f"To check its results, run it{where} without --build-only."
+
+
+def at_one_shape(shapes: dict[str, Shape]) -> str:
+    built = listing((show_shapes({name: shape}) for name, shape in shapes.items()), 3)
+    hint = "Give the profile that you deploy with --min-shapes and --max-shapes."
+    return f"The model has free dimensions, and was built only for {built}. {hint}"
+
+
+def unlike_yours(flags: Sequence[str]) -> Stop:
+    problem = f"The model builds, but our build lacks {listing(flags, 8)}, so yours may not."
+    return Stop(
+        f"{problem} No values were compared.", "To check the build without a flag, leave it out."
+    )
+
+
+def unexplained() -> Stop:
+    problem = "The model does not build, and no node could be blamed."
+    return Stop(problem, "See the engine's log, and give a real input with --input.")
