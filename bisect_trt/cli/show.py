@@ -1,10 +1,13 @@
-"""`bisect-trt show`: draw saved findings again."""
+"""`bisect-trt show`: draw saved findings, or a saved sweep, again."""
 
 from __future__ import annotations
 
 import argparse
+import json
 from collections.abc import Callable
 from pathlib import Path
+
+from bisect_trt.limits import MAX_JSON_BYTES
 
 _HTML = "a report with pictures, and a model for Netron"
 
@@ -18,8 +21,8 @@ def add_result_flags(parser: argparse.ArgumentParser) -> Callable[..., object]:
 
 
 def register(commands: argparse._SubParsersAction) -> None:
-    parser = commands.add_parser("show", help="draw saved findings, with no GPU and no model")
-    parser.add_argument("findings", type=Path, help="a JSON file that `run` wrote")
+    parser = commands.add_parser("show", help="draw saved findings or a sweep, with no GPU")
+    parser.add_argument("findings", type=Path, help="a JSON file that `run` or `sweep` wrote")
     parser.add_argument("--html", type=Path, metavar="FILE", help=_HTML)
     parser.set_defaults(execute=execute)
 
@@ -29,7 +32,10 @@ def execute(arguments: argparse.Namespace) -> int:
     from bisect_trt.cli.destination import consoles
     from bisect_trt.report.terminal import draw
 
-    saved = findings.load(arguments.findings)
+    content = _read(arguments.findings)
+    if content and _is_sweep(content):
+        return _show_sweep(arguments.findings, content, arguments.html)
+    saved = findings.load(arguments.findings, content)
     files = [arguments.findings]
     console = consoles({"--html": arguments.html})[1]
     if arguments.html:
@@ -38,3 +44,37 @@ def execute(arguments: argparse.Namespace) -> int:
         files += write_html(saved, arguments.html)
     draw(saved, console, ", ".join(map(str, files)))
     return saved.exit_status
+
+
+def _show_sweep(path: Path, content: bytes, html: Path | None) -> int:
+    from rich.text import Text
+
+    from bisect_trt.cli.destination import consoles
+    from bisect_trt.report.text import printable
+    from bisect_trt.sweep import gate, page, record, reports
+
+    sweep = record.load(path, content)
+    console = consoles({"--html": html})[1]
+    if html:
+        page.write(sweep, html)
+    reports.draw(sweep, console)
+    ending = "It did not run to its end. " * (not sweep.complete)
+    also = f". The page is {html}" * bool(html)
+    console.print(Text(printable(f"{ending}Saved {path}{also}"), "dim"))
+    return gate.exit_status(sweep)
+
+
+def _read(path: Path) -> bytes | None:
+    """Once, since it may be a pipe. If that fails, loading it as findings says why."""
+    try:
+        return path.read_bytes() if path.stat().st_size <= MAX_JSON_BYTES else None
+    except OSError:
+        return None
+
+
+def _is_sweep(content: bytes) -> bool:
+    try:
+        document = json.loads(content)
+    except (ValueError, RecursionError):
+        return content.startswith(b'{"sweep_version"')  # One that is damaged.
+    return isinstance(document, dict) and "sweep_version" in document

@@ -6,29 +6,77 @@ import dataclasses
 from collections import defaultdict
 from collections.abc import Sequence
 
-from bisect_trt.sweep.record import Change, Entry
+from bisect_trt.experiment import Status
+from bisect_trt.sweep.plan import BUILD_ONLY, Row
+from bisect_trt.sweep.record import Change, Entry, pattern_of
+
+_OF_A_BUILD = (Status.PARSE_ERROR.value, Status.BUILD_ERROR.value)
 
 
 def compared(entries: Sequence[Entry], earlier: Sequence[Entry]) -> list[Entry]:
     """A new TensorRT often has an interpreter of its own, so that only breaks ties."""
     before: dict[tuple[str, str], list[Entry]] = defaultdict(list)
     for entry in earlier:
-        before[entry.row.model, entry.row.setting()].append(entry)
+        before[_key(entry.row)].append(entry)
 
     def change_of(entry: Entry) -> Change:
-        row, alike = entry.row, before[entry.row.model, entry.row.setting()]
+        row, alike = entry.row, before[_key(entry.row)]
         if not alike:
             return "added"
-        old = max(
-            reversed(alike), key=lambda e: (e.row.flags == row.flags, e.row.python == row.python)
-        )
-        if not (entry.faulty or entry.verdict == "agree"):
-            return "unknown"
-        if entry.faulty != old.faulty:
-            return "new" if entry.faulty else "fixed"
-        if set(entry.patterns) - set(old.patterns):
-            return "new"
-        same = (entry.verdict, set(entry.patterns)) == (old.verdict, set(old.patterns))
-        return "unchanged" if same else "changed"
+        return _change(max(reversed(alike), key=lambda old: _likeness(old.row, row)), entry)
 
     return [dataclasses.replace(entry, change=change_of(entry)) for entry in entries]
+
+
+def missing(rows: Sequence[Row], earlier: Sequence[Entry]) -> tuple[Row, ...]:
+    planned = set(map(_key, rows))
+    return tuple({_key(e.row): e.row for e in earlier if _key(e.row) not in planned}.values())
+
+
+def _key(row: Row) -> tuple[str, str]:
+    return row.model, row.setting()
+
+
+def _likeness(old: Row, row: Row) -> tuple[bool, ...]:
+    flags = [[flag for flag in each.flags if flag != BUILD_ONLY] for each in (old, row)]
+    return flags[0] == flags[1], old.build_only == row.build_only, old.python == row.python
+
+
+def _change(old: Entry, now: Entry) -> Change:
+    if now.faulty:
+        if not old.faulty or set(now.patterns) - set(old.patterns) or _has_spread(old, now):
+            return "new"
+    elif not now.passed:
+        return "unknown"
+    elif now.row.build_only and not (old.row.build_only or _did_not_build(old)):
+        return "unknown"  # A build says nothing of what the earlier run saw.
+    elif old.faulty:
+        return "fixed"
+    same = [(each.label, set(each.patterns), _nodes(each)) for each in (old, now)]
+    return "unchanged" if same[0] == same[1] else "changed"
+
+
+def _has_spread(old: Entry, now: Entry) -> bool:
+    """To other nodes. Another export may number them anew, so there only their count tells."""
+    if old.findings is None or now.findings is None:
+        return False
+    same_file = old.findings.model.get("sha256") == now.findings.model.get("sha256")
+    before = _nodes(old)
+    return any(
+        not names <= before[pattern] if same_file else len(names) > len(before[pattern])
+        for pattern, names in _nodes(now).items()
+    )
+
+
+def _nodes(entry: Entry) -> dict[str, set[tuple[str, ...]]]:
+    """Those that are blamed, by pattern."""
+    nodes: dict[str, set[tuple[str, ...]]] = defaultdict(set)
+    for finding in entry.findings.findings if entry.findings else ():
+        blamed = (node for node in finding.nodes if not node.supporting)
+        nodes[pattern_of(finding)].update((*node.inside, node.name) for node in blamed)
+    return nodes
+
+
+def _did_not_build(entry: Entry) -> bool:
+    found = entry.findings.findings if entry.findings else ()
+    return bool(found) and all(finding.cause in _OF_A_BUILD for finding in found)

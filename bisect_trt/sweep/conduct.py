@@ -15,28 +15,35 @@ from bisect_trt import findings
 from bisect_trt.destinations import holds_something, is_stream
 from bisect_trt.findings import Findings
 from bisect_trt.sweep import record
-from bisect_trt.sweep.compare import compared
+from bisect_trt.sweep.compare import compared, missing
 from bisect_trt.sweep.job import Done, Job
 from bisect_trt.sweep.plan import Plan, Row
-from bisect_trt.sweep.record import Entry, Sweep
+from bisect_trt.sweep.record import Entry, FailOn, Sweep
 
 Executor = Callable[[Sequence[Job]], Generator[tuple[Job, Done], None, None]]
 _RUNNING_PER_SAVING = 20  # A large file is saved less often, so that saving stays a small share.
 
 
 def conduct(
-    plan: Plan, execute: Executor, path: Path, earlier: Sweep | None, tell: Callable[[Entry], None]
+    plan: Plan,
+    execute: Executor,
+    path: Path,
+    earlier: Sweep | None,
+    tell: Callable[[Entry], None],
+    fail_on: FailOn = "any",
 ) -> Sweep:
     stored = record.load(path) if holds_something(path) else None
     kept = {entry.row: entry for entry in stored.entries} if stored else {}
     finished: dict[Row, Entry] = {}
+    gone = missing(plan.rows, earlier.entries) if earlier else ()
 
     def so_far(standing: dict[Row, Entry]) -> Sweep:
         entries = [
             dataclasses.replace(standing[row], change="") for row in plan.rows if row in standing
         ]
         entries = compared(entries, earlier.entries) if earlier else entries
-        return record.assemble(entries, len(finished) == len(plan.rows))
+        sweep = record.assemble(entries, len(finished) == len(plan.rows))
+        return dataclasses.replace(sweep, fail_on=fail_on, missing=gone)
 
     def save() -> float:
         """Returns when the next save is due."""

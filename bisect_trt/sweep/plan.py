@@ -14,7 +14,7 @@ from typing import Any
 
 from bisect_trt.errors import InputError, first_line
 from bisect_trt.inputs.files import SUFFIXES
-from bisect_trt.options import parse_flags
+from bisect_trt.options import DEFAULTS, check_build_only, flag_of, parse_flags
 
 if sys.version_info >= (3, 11):
     import tomllib
@@ -27,6 +27,7 @@ _BOUNDS = ("min", "opt", "max")
 _MOST_TOML_BYTES = 1 << 24
 _MOST_ROWS = 100_000
 _SEE = "See docs/sweep.md."
+BUILD_ONLY = "--build-only"
 
 
 @dataclass(frozen=True)
@@ -54,11 +55,20 @@ class Row:
         parts = (self.input, self.precision * (self.precision != "as-is"), *self.profile)
         return " ".join(filter(None, parts))
 
+    @property
+    def build_only(self) -> bool:
+        return BUILD_ONLY in self.flags
+
+    def title(self) -> str:
+        """The setting as a report gives it, so that a build is never taken for a full check."""
+        return " ".join(filter(None, (self.setting(), "(build only)" * self.build_only)))
+
 
 @dataclass(frozen=True)
 class Plan:
     folder: Path
     rows: tuple[Row, ...]
+    left_out: tuple[str, ...] = ()  # The file's flags that --build-only has no use for.
 
 
 def read_plan(
@@ -77,20 +87,33 @@ def read_plan(
     overrides = {"precisions": list(precisions), "pythons": interpreters}
 
     rows: dict[Row, None] = {}
+    left_out: dict[str, None] = {}
     for position, entry in enumerate(models, 1):
         _check_table(entry, source, f"model {position}", ("path",))
         merged = {**settings, **entry, **{key: value for key, value in overrides.items() if value}}
-        merged["flags"] = [*settings.get("flags", ()), *entry.get("flags", ()), *flags]
+        own = [*settings.get("flags", ()), *entry.get("flags", ())]
+        if BUILD_ONLY in (*flags, *entry.get("flags", ())):
+            own, dropped = _for_a_build(own)
+            left_out.update(dict.fromkeys(dropped))
+        merged["flags"] = [*own, *flags]
         rows.update(dict.fromkeys(itertools.islice(_rows(folder, merged), _MOST_ROWS + 1)))
         if len(rows) > _MOST_ROWS:
             raise InputError(f"{source} makes over {_MOST_ROWS:,} rows.", "Split it.")
     for row in {dataclasses.replace(row, model="", input="") for row in rows}:
-        parse_flags(Path(), row.arguments(), "The sweep's flags")
-    return Plan(folder.absolute(), tuple(rows))
+        check_build_only(parse_flags(Path(), row.arguments(), "The sweep's flags"))
+    return Plan(folder.absolute(), tuple(rows), tuple(left_out))
 
 
 def has_via(flags: Sequence[str]) -> bool:
     return any(flag.partition("=")[0] == "--via" for flag in flags)
+
+
+def _for_a_build(flags: list[str]) -> tuple[list[str], list[str]]:
+    """Those to keep, and those about values: one file serves runners with and without a GPU."""
+    request = parse_flags(Path(), flags, "The sweep's flags")
+    unset: dict[str, Any] = {name: DEFAULTS[name] for name in request.about_values()}
+    kept = list(dataclasses.replace(request, **unset).flags()) if unset else flags
+    return kept, list(map(flag_of, unset))
 
 
 def _rows(folder: Path, entry: Mapping[str, Any]) -> Iterator[Row]:

@@ -19,6 +19,7 @@ from bisect_trt.sweep.plan import Row
 
 SWEEP_VERSION = 1
 Change = Literal["", "new", "fixed", "unchanged", "changed", "unknown", "added"]
+FailOn = Literal["any", "new"]
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,15 @@ class Entry:
     def faulty(self) -> bool:
         return self.verdict in ("diverge", "fails")
 
+    @property
+    def label(self) -> str:
+        """The verdict as a report gives it."""
+        return self.findings.label if self.findings else self.verdict
+
+    @property
+    def passed(self) -> bool:
+        return self.label in ("agree", "builds")
+
 
 @dataclass(frozen=True)
 class Group:
@@ -48,6 +58,8 @@ class Sweep:
     complete: bool
     entries: tuple[Entry, ...]
     groups: tuple[Group, ...] = ()
+    fail_on: FailOn = "any"
+    missing: tuple[Row, ...] = ()  # Those of the earlier sweep that this one does not have.
 
 
 def entry_of(row: Row, found: Findings, stamp: str) -> Entry:
@@ -78,15 +90,19 @@ def save(sweep: Sweep, path: Path) -> None:
     write_whole(path, json.dumps(dataclasses.asdict(sweep), allow_nan=False).encode())
 
 
-def load(path: Path) -> Sweep:
+def load(path: Path, content: bytes | None = None) -> Sweep:
+    """`content` is the file's, if it has been read already."""
     try:
         if path.stat().st_size > MAX_JSON_BYTES:
             raise ValueError("it is over 1 GiB")
-        document = json.loads(path.read_bytes())
+        document = json.loads(path.read_bytes() if content is None else content)
         version = document.get("sweep_version") if isinstance(document, dict) else None
         if isinstance(version, int) and version > SWEEP_VERSION:
             raise InputError(f"{path} was written by a newer release.", "Upgrade bisect-trt.")
-        return findings.decode(Sweep, document, "the file")
+        sweep: Sweep = findings.decode(Sweep, document, "the file")
+        if any(not 0 <= row < len(sweep.entries) for group in sweep.groups for row in group.rows):
+            raise ValueError("a group has a row that is not there")
+        return sweep
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.", "Check the path.") from error
     except (ValueError, RecursionError) as error:

@@ -12,69 +12,101 @@ from rich.text import Text
 
 from bisect_trt.diagnose.explain.describe import listing
 from bisect_trt.report.terminal import MOOD_STYLES, as_text
-from bisect_trt.report.text import mood, printable
+from bisect_trt.report.text import counted, mood, printable
+from bisect_trt.sweep import gate
 from bisect_trt.sweep.record import Entry, Sweep
 
 JUNIT_MARK = '<testsuites name="bisect-trt"'
 _NOT_IN_XML = dict.fromkeys((0xFFFE, 0xFFFF))
+_JUNIT_TAGS = {"fails": "failure", "unchecked": "error", "known": "skipped"}
+
+
+def columns(entries: Sequence[Entry]) -> dict[str, Sequence[str]]:
+    """Those that have anything in them."""
+    every = {
+        "Model": [entry.row.model for entry in entries],
+        "With": [entry.row.title() for entry in entries],
+        "Engine": list(map(_engine, entries)),
+        "Verdict": [entry.label for entry in entries],
+        "Change": [str(entry.change) for entry in entries],
+        "Why": list(map(_why, entries)),
+    }
+    return {title: cells for title, cells in every.items() if any(cells)}
+
+
+def tallies(sweep: Sweep) -> list[str]:
+    counts: tuple[Counter[str], ...] = (
+        Counter(entry.label for entry in sweep.entries),
+        Counter(entry.change for entry in sweep.entries if entry.change),
+    )
+    return [", ".join(f"{n} {word}" for word, n in each.most_common()) for each in counts if each]
 
 
 def draw(sweep: Sweep, console: Console) -> None:
-    entries = sweep.entries
-    columns: dict[str, Sequence[str]] = {
-        "Model": [entry.row.model for entry in entries],
-        "With": [entry.row.setting() for entry in entries],
-        "Engine": list(map(_engine, entries)),
-        "Verdict": [entry.verdict for entry in entries],
-        "Change": [entry.change for entry in entries],
-        "Why": ["; ".join(e.patterns) or e.summary * (e.verdict != "agree") for e in entries],
-    }
-    columns = {title: cells for title, cells in columns.items() if any(cells)}
+    entries, shown = sweep.entries, columns(sweep.entries)
     table = Table(box=None, header_style="bold cyan", pad_edge=False)
-    for title in columns:
+    for title in shown:
         table.add_column(title, overflow="fold", no_wrap=title in ("Verdict", "Change"))
     for place, entry in enumerate(entries):
-        style = {"Verdict": MOOD_STYLES[mood(entry.verdict)]}
-        table.add_row(*(Text(printable(c[place]), style.get(t, "")) for t, c in columns.items()))
+        style = {"Verdict": MOOD_STYLES[mood(entry.label)]}
+        table.add_row(*(Text(printable(c[place]), style.get(t, "")) for t, c in shown.items()))
     console.print(table)
 
     if sweep.groups:
         console.print(Text("\nFaults by pattern", "bold cyan"))
     for group in sweep.groups:
         models = listing(dict.fromkeys(entries[place].row.model for place in group.rows), 6)
-        count = f"{len(group.rows)} row{'s' * (len(group.rows) != 1)}"
+        count = counted(len(group.rows), "row")
         console.print(Text(printable(f"{group.pattern} ({count}): {models}")))
-    tallies: tuple[Counter[str], ...] = (
-        Counter(e.verdict for e in entries),
-        Counter(e.change for e in entries if e.change),
-    )
+    if sweep.missing:
+        rows = listing((f"{row.model} {row.setting()}".strip() for row in sweep.missing), 6)
+        console.print()
+        console.print(Text(printable(f"In the earlier sweep, and not in this one: {rows}")))
     console.print()
-    for tally in filter(None, tallies):
-        console.print(Text(", ".join(f"{n} {word}" for word, n in tally.most_common()), "bold"))
+    for line in (*tallies(sweep), gate.summary(sweep)):
+        console.print(Text(line, "bold"))
 
 
 def junit(sweep: Sweep) -> bytes:
-    """A fault is a failure. A row with no verdict is an error, and so never counts as passed."""
-    entries = sweep.entries
-    failures = sum(entry.faulty for entry in entries)
-    errors = sum(entry.verdict != "agree" for entry in entries) - failures + (not sweep.complete)
-    counts = {"tests": len(entries) + (not sweep.complete), "failures": failures, "errors": errors}
+    """It has a failure just when the exit status is 1, and otherwise an error just when it is 3."""
+    standings = [gate.standing(entry, sweep) for entry in sweep.entries]
+    counts = {
+        "tests": len(standings) + (not sweep.complete),
+        "failures": standings.count("fails"),
+        "errors": standings.count("unchecked") + (not sweep.complete),
+    }
     attributes = {"name": "bisect-trt", **{key: str(count) for key, count in counts.items()}}
     root = Element("testsuites", attributes)
-    suite = SubElement(root, "testsuite", attributes)
-    for entry in entries:
-        row, found = entry.row, entry.findings
-        name = " ".join(filter(None, (row.setting(), row.python))) or "as given"
-        fault = SubElement(suite, "testcase", classname=_safe(row.model), name=_safe(name))
-        fault.set("time", str(found.cost.seconds if found else 0))
-        if entry.verdict != "agree":
-            kind = "failure" if entry.faulty else "error"
-            problem = SubElement(fault, kind, type=entry.verdict, message=_safe(entry.summary))
-            problem.text = as_text(found).translate(_NOT_IN_XML) if found else None
+    suite = SubElement(root, "testsuite", attributes, skipped=str(standings.count("known")))
+    suite.extend(map(_case, sweep.entries, standings))
     if not sweep.complete:
         fault = SubElement(suite, "testcase", classname="sweep", name="ran to its end")
         SubElement(fault, "error", message="The sweep was interrupted.")
     return tostring(root, "utf-8", xml_declaration=True)
+
+
+def _case(entry: Entry, standing: gate.Standing) -> Element:
+    row, found = entry.row, entry.findings
+    name = " ".join(filter(None, (row.title(), row.python))) or "as given"
+    case = Element("testcase", classname=_safe(row.model), name=_safe(name))
+    case.set("time", str(found.cost.seconds if found else 0))
+    if standing != "passes":
+        known = entry.faulty and standing != "fails"
+        lead = f"A known fault{', and the search was cut short' * (standing != 'known')}: " * known
+        kind = {} if standing == "known" else {"type": str(entry.verdict)}
+        said = SubElement(case, _JUNIT_TAGS[standing], kind, message=_safe(lead + entry.summary))
+    elif row.build_only:
+        said = SubElement(case, "system-out")
+    else:
+        return case
+    said.text = as_text(found).translate(_NOT_IN_XML) if found else None
+    return case
+
+
+def _why(entry: Entry) -> str:
+    cut_short = entry.faulty and entry.findings is not None and not entry.findings.complete
+    patterns = "; ".join((*entry.patterns, *["the search was cut short"] * cut_short))
+    return patterns or entry.summary * (not entry.passed)
 
 
 def _engine(entry: Entry) -> str:
