@@ -33,7 +33,7 @@ Kind = Literal[
     "fusion",
 ]
 ActualState = Literal["rounding", "fault", "unjudged"]
-_EXIT_STATUS = {"agree": 0, "diverge": 1, "fails": 1, "inconclusive": 3}
+_EXIT_STATUS = {"agree": 0, "builds": 0, "diverge": 1, "fails": 1, "inconclusive": 3}
 
 
 @dataclass(frozen=True)
@@ -401,10 +401,17 @@ class Findings:
     covered: tuple[Covered, ...] = ()  # One for each of `covers`.
     checklist_in_brief: str = ""
     unlisted_suspects: int = 0  # Those beyond the end of `suspects`.
+    only_built: bool = False  # It passed --build-only, which says nothing of its values.
+
+    @property
+    def label(self) -> str:
+        """The verdict as a report gives it."""
+        passed = self.only_built and self.complete and self.verdict == "inconclusive"
+        return "builds" if passed else self.verdict
 
     @property
     def exit_status(self) -> int:
-        return _EXIT_STATUS[self.verdict]
+        return _EXIT_STATUS[self.label]
 
 
 def has_evidence(finding: Finding, check: str) -> bool:
@@ -436,12 +443,12 @@ def check_replaceable(path: Path) -> None:
         ) from None
 
 
-def load(path: Path) -> Findings:
+def load(path: Path, content: bytes | None = None) -> Findings:
     hint = "Give a JSON file that `bisect-trt run` wrote."
     try:
         if path.stat().st_size > MAX_JSON_BYTES:
             raise ValueError("it is over 1 GiB")
-        document = json.loads(path.read_bytes())
+        document = json.loads(path.read_bytes() if content is None else content)
         version = document["format_version"] if isinstance(document, dict) else None
         if isinstance(version, int) and version > FORMAT_VERSION:
             raise InputError(

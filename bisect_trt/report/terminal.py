@@ -33,7 +33,7 @@ def make_console(stderr: bool = False) -> Console:
 
 def draw(findings: Findings, console: Console, footer: str = "") -> None:
     width = min(console.width, _WIDEST)
-    parts = [_headline(findings.verdict, findings.summary), *_findings(findings, width)]
+    parts = [_headline(findings.label, findings.summary), *_findings(findings, width)]
     if findings.quantisation:
         rows = quantisation_rows(findings.quantisation, most_characters=600)
         parts += [Text(), grid((k, first_lines(v, 4, "quantisation")) for k, v in rows)]

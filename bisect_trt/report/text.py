@@ -135,7 +135,7 @@ def type_of(tensor: TensorInfo) -> str:
 def mood(verdict: str) -> str:
     if verdict in ("inconclusive", "unverified", "error"):
         return "unsure"
-    return "good" if verdict in ("agree", "fixed", "not needed") else "bad"
+    return "good" if verdict in ("agree", "builds", "fixed", "not needed") else "bad"
 
 
 def state_of(measurement: Measurement) -> str:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from bisect_trt.diagnose.explain import build_only as words
@@ -40,8 +40,11 @@ class _Building:
     def __call__(self, experiment: Experiment) -> Outcome:
         return self.oracle(replace(experiment, build_only=True))
 
-    def prefetch(self, experiment: Callable[[], Experiment | None]) -> None:
-        self.oracle.prefetch(lambda: (e := experiment()) and replace(e, build_only=True))
+    def begin(self, experiment: Experiment) -> None:
+        self.oracle.begin(replace(experiment, build_only=True))
+
+    def prefetch(self, experiments: Iterable[Experiment]) -> None:
+        self.oracle.prefetch(replace(each, build_only=True) for each in experiments)
 
 
 def build_under_each(
@@ -85,4 +88,4 @@ def _warn_of_free_shapes(problem: Problem, engine: EngineInfo, record: Record) -
         if slot.name not in ranged and slot.dims != fed[slot.name]
     }
     if free and engine.kind.trtexec:  # Other engines are built for no shape in particular.
-        record.warn(words.at_one_shape(free))
+        record.warn(words.at_one_shape(problem.graph.inputs, free))

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from bisect_trt.diagnose.explain.describe import listing, show_shapes
+from bisect_trt.diagnose.explain.describe import listing
+from bisect_trt.diagnose.explain.sizes import Inputs, show_sizes
 from bisect_trt.errors import InconclusiveError as Stop
 from bisect_trt.experiment import EngineInfo, Shape
 
@@ -19,8 +20,8 @@ def builds(engines: Sequence[EngineInfo]) -> tuple[str, str]:
     return summary, f"To check its results, run it{where} without --build-only."
 
 
-def at_one_shape(shapes: dict[str, Shape]) -> str:
-    built = listing((show_shapes({name: shape}) for name, shape in shapes.items()), 3)
+def at_one_shape(inputs: Inputs, shapes: dict[str, Shape]) -> str:
+    built = show_sizes(inputs, shapes)
     hint = "Give the profile that you deploy with --min-shapes and --max-shapes."
     return f"The model has free dimensions, and was built only for {built}. {hint}"
 

@@ -31,7 +31,7 @@ def render(findings: Findings) -> str:
         tag("meta", name="generator", content="bisect-trt"),
         tag("meta", http_equiv="Content-Security-Policy", content=_POLICY),
         tag("meta", name="viewport", content="width=device-width, initial-scale=1"),
-        tag("title", f"bisect-trt: {findings.verdict}, {findings.model.get('path', 'a model')}"),
+        tag("title", f"bisect-trt: {findings.label}, {findings.model.get('path', 'a model')}"),
         style,
     )
     body = tag("body", tag("main", *_sections(findings)))
@@ -39,7 +39,7 @@ def render(findings: Findings) -> str:
 
 
 def _sections(findings: Findings) -> Iterator[Child]:
-    yield _headline("h1", findings.verdict, findings.summary)
+    yield _headline("h1", findings.label, findings.summary)
     where = (findings.model.get("path"), findings.environment.get("gpu"), text.spent(findings.cost))
     yield tag("p", " · ".join(filter(None, where)), class_="quiet")
     if fix := findings.fix:
