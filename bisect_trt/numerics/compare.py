@@ -11,8 +11,9 @@ import numpy as np
 
 from bisect_trt import thresholds
 from bisect_trt.numerics.distance import Distance, Scale, distance, misplaced, scale_of
-from bisect_trt.numerics.envelope import Envelope, gaps_between
+from bisect_trt.numerics.envelope import Envelope, largest_gap
 from bisect_trt.numerics.parts import Part, Parts
+from bisect_trt.numerics.pieces import pieces
 from bisect_trt.numerics.rounding import MANTISSA_BITS, convert, is_float
 from bisect_trt.thresholds import BLIND_ERROR, ENVELOPE_FACTOR, PUSHED_MARGIN
 
@@ -38,8 +39,8 @@ class Tolerance:
     def __call__(self, name: str, expected: np.ndarray, actual: np.ndarray) -> bool:
         if expected.shape != actual.shape or not is_float(expected.dtype):
             return np.array_equal(expected, actual)
-        wide = convert(actual, np.float64), convert(expected, np.float64)
-        return bool(np.isclose(*wide, self.rtol, self.atol, equal_nan=True).all())
+        wide = ([convert(each, np.float64) for each in pair] for pair in pieces(actual, expected))
+        return all(np.isclose(a, b, self.rtol, self.atol, equal_nan=True).all() for a, b in wide)
 
 
 @dataclass(frozen=True)
@@ -117,10 +118,12 @@ def _exact(
     share, count = float(differing.mean()), int(differing.sum())
     noise = 0.0 if envelope.flips is None else float(envelope.flips.mean())
     unexcused = differing if envelope.flips is None else differing & ~envelope.flips
-    farthest = gaps_between(reference[differing], actual[differing]).max()
+    farthest = largest_gap(reference, actual)
     # A label's number says nothing of how near it is, and rounding moves those by any amount.
     too_far = farthest > thresholds.INTEGER_MARGIN * envelope.worst and envelope.worst <= (
-        thresholds.FEW_STEPS * np.ptp(reference.astype(np.float64)) if farthest > 1 else 0
+        thresholds.FEW_STEPS * (float(reference.max()) - float(reference.min()))
+        if farthest > 1
+        else 0
     )
     if int(unexcused.sum()) > envelope.unseen_flips or too_far:
         return Comparison(State.VALUES, share, noise, math.inf)

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 import numpy as np
 
+from bisect_trt.numerics.pieces import pieces
 from bisect_trt.thresholds import FILL_GAP, FILL_SPREAD, MASK_MAGNITUDE
 
-_CHUNK = 1 << 18
+_SAMPLE = 1 << 18
 _TINY = 1e-30
+_Sizes = Callable[[float], Iterable[np.ndarray]]  # The magnitudes below a limit, in pieces.
 
 
 @dataclass(frozen=True)
@@ -31,32 +33,38 @@ class Scale:
 
 def scale_of(reference: np.ndarray) -> Scale:
     flat = reference.reshape(-1)
-    sizes = _finite_sizes(flat[:: flat.size // _CHUNK | 1])
-    if sizes.size < flat.size and np.count_nonzero(sizes[sizes < _fill_from(sizes, True)]) < 64:
-        sizes = _finite_sizes(flat)  # A sample can miss the few values that are no fill or zero.
-    fill_from = _fill_from(sizes)
-    ordinary = sizes[sizes < fill_from]
+    sample = np.abs(flat[:: flat.size // _SAMPLE | 1].astype(np.float64))
+
+    def sampled(limit: float) -> Iterable[np.ndarray]:
+        return [sample[sample < limit]]
+
+    def every(limit: float) -> Iterable[np.ndarray]:
+        sizes = (np.abs(piece.astype(np.float64)) for (piece,) in pieces(flat))
+        return (each[each < limit] for each in sizes)
+
+    below = sampled
+    if sample.size < flat.size and sum(map(np.count_nonzero, below(_fill_from(below, True)))) < 64:
+        below = every  # A sample can miss the few values that are no fill or zero.
+    fill_from, squares, count = _fill_from(below), 0.0, 0
     with np.errstate(over="ignore"):
-        typical = float(np.sqrt(np.mean(ordinary**2))) if ordinary.size else 0.0
-    return Scale(max(typical, _TINY), fill_from)
+        for ordinary in below(fill_from):
+            squares, count = squares + float(np.square(ordinary).sum()), count + ordinary.size
+    return Scale(max(math.sqrt(squares / max(count, 1)), _TINY), fill_from)
 
 
-def _finite_sizes(values: np.ndarray) -> np.ndarray:
-    sizes = np.abs(values.astype(np.float64))
-    return sizes[np.isfinite(sizes)]
-
-
-def _fill_from(sizes: np.ndarray, alone: bool = False) -> float:
+def _fill_from(below: _Sizes, alone: bool = False) -> float:
     """Fills are huge or nearly equal, and far above all else. `alone`: there may be no other."""
     found = math.inf
     for share, least in ((0.0, MASK_MAGNITUDE), (1.0, 0.0)):
-        sizes = sizes[sizes < found]
-        limit = (1 - FILL_SPREAD) * max(share * sizes.max(initial=0), least)
-        rest = sizes[sizes < limit].max(initial=0)
-        filled = sizes[sizes >= limit]
-        enough = filled.size > share and (rest or alone)
-        if enough and filled.min() > FILL_GAP * max(rest, 1.0):
-            found = float(filled.min()) / 2
+        peak = max((sizes.max(initial=0) for sizes in below(found)), default=0)
+        limit = (1 - FILL_SPREAD) * max(share * peak, least)
+        rest, lowest, filled = 0.0, math.inf, 0
+        for sizes in below(found) if peak >= limit else ():
+            fills = sizes[sizes >= limit]
+            rest = max(rest, sizes[sizes < limit].max(initial=0))
+            lowest, filled = min(lowest, fills.min(initial=math.inf)), filled + fills.size
+        if filled > share and (rest or alone) and lowest > FILL_GAP * max(rest, 1.0):
+            found = float(lowest) / 2
     return found
 
 
@@ -69,40 +77,38 @@ def element_errors(reference: np.ndarray, actual: np.ndarray) -> np.ndarray:
     """Flat and signed, on the scale of `Distance.worst`. A misplaced non-finite is infinity."""
     typical = scale_of(reference).typical
     errors = np.empty(reference.size, np.float32)
-    with np.errstate(all="ignore"):
-        for start, expected, got in _chunks(reference, actual):
-            part = np.nan_to_num((got - expected) / (np.abs(expected) + typical), nan=0.0)
-            part = part.clip(-1e30, 1e30)
-            part[misplaced(expected, got)] = np.inf
-            errors[start : start + part.size] = part
+    for out, expected, got in pieces(errors, reference, actual):
+        out[:] = errors_of_piece(expected, got, typical)
     return errors
 
 
+@np.errstate(all="ignore")
+def errors_of_piece(reference: np.ndarray, actual: np.ndarray, typical: float) -> np.ndarray:
+    expected, got = reference.astype(np.float64), actual.astype(np.float64)
+    errors = (got - expected) / (np.abs(expected) + typical)
+    if not np.abs(errors).max() <= 1e30:
+        errors = np.nan_to_num(errors, nan=0.0).clip(-1e30, 1e30)
+        errors[misplaced(expected, got)] = np.inf
+    return errors.astype(np.float32)
+
+
+@np.errstate(all="ignore")
 def distance(reference: np.ndarray, actual: np.ndarray, scale: Scale | None = None) -> Distance:
     scale = scale or scale_of(reference)
     error = signal = worst = 0.0
     wrong = 0
-    with np.errstate(all="ignore"):
-        for _, expected, got in _chunks(reference, actual):
-            difference = np.abs(got - expected)
-            finite = np.isfinite(difference)
-            if not finite.all():
-                wrong += int(misplaced(expected, got).sum())
-                expected, difference = expected[finite], difference[finite]
-            sizes = np.abs(expected)
+    for expected, got in pieces(reference, actual):
+        sizes, difference = expected.astype(np.float64), got.astype(np.float64)
+        difference -= sizes
+        np.abs(difference, out=difference)
+        np.abs(sizes, out=sizes)
+        if not math.isfinite(peak := difference.max()):
+            wrong += int(misplaced(expected.astype(np.float64), got.astype(np.float64)).sum())
+            sizes, difference = (each[np.isfinite(difference)] for each in (sizes, difference))
+        if not peak / scale.typical <= worst:  # Or else no element here can be the worst.
             worst = max(worst, float((difference / (sizes + scale.typical)).max(initial=0)))
-            if scale.fill_from < math.inf:
-                sizes, difference = (each[sizes < scale.fill_from] for each in (sizes, difference))
-            error += float(np.square(difference).sum())
-            signal += float(np.square(sizes).sum())
+        if scale.fill_from < math.inf:
+            sizes, difference = (each[sizes < scale.fill_from] for each in (sizes, difference))
+        error += float(np.einsum("i,i", difference, difference))
+        signal += float(np.einsum("i,i", sizes, sizes))
     return Distance((error / max(signal, _TINY**2)) ** 0.5, worst, wrong)
-
-
-def _chunks(
-    reference: np.ndarray, actual: np.ndarray
-) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
-    """Float64 a piece at a time, so that a large tensor is never copied whole."""
-    expected, got = reference.reshape(-1), actual.reshape(-1)
-    for start in range(0, expected.size, _CHUNK):
-        piece = slice(start, start + _CHUNK)
-        yield start, expected[piece].astype(np.float64), got[piece].astype(np.float64)

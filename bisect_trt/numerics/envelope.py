@@ -10,6 +10,7 @@ import numpy as np
 
 from bisect_trt.numerics.distance import Distance, distance, misplaced, scale_of
 from bisect_trt.numerics.parts import Parts
+from bisect_trt.numerics.pieces import pieces
 from bisect_trt.numerics.ranking import Ranking, learn_ranking
 from bisect_trt.numerics.rounding import is_float
 
@@ -63,12 +64,15 @@ def summarise(
     return replace(found, unstable=unstable, ranking=ranking)
 
 
-def gaps_between(reference: np.ndarray, actual: np.ndarray) -> np.ndarray:
+def largest_gap(reference: np.ndarray, actual: np.ndarray) -> float:
     """For integers. Values that are no numbers differ by one."""
-    differing = np.asarray(reference != actual)
-    if reference.dtype.kind in "OUSc":
-        return differing.astype(np.float64)
-    return np.maximum(np.abs(reference.astype(np.float64) - actual.astype(np.float64)), differing)
+    gap = 0.0
+    for expected, got in pieces(reference, actual):
+        if (expected != got).any():
+            if reference.dtype.kind in "OUSc":
+                return 1.0
+            gap = max(gap, 1.0, np.abs(expected.astype(np.float64) - got.astype(np.float64)).max())
+    return float(gap)
 
 
 def _integers(
@@ -80,7 +84,7 @@ def _integers(
         certain |= run != reference
     # Good-Turing: flips seen in just one run tell how many a new run would add.
     once, runs = int(((counts == 1) & ~certain).sum()), max(len(trials), 1)
-    gaps = (gaps_between(reference, run).max(initial=0) for run in (*trials, *pushes))
+    gaps = (largest_gap(reference, run) for run in (*trials, *pushes))
     return Envelope(
         bulk=float(counts.sum()) / runs / max(reference.size, 1),
         worst=float(max(gaps, default=0)),

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 import onnx
 
+from bisect_trt.numerics.pieces import pieces
 from bisect_trt.numerics.rounding import is_float
 from bisect_trt.thresholds import PUSH_DISTANCE
 
@@ -69,11 +70,13 @@ def push(
     """
     if not rounded or not is_float(exact.dtype):
         return 0.0
+    shift = np.empty(exact.shape, exact.dtype if exact.itemsize > 4 else np.float32)
     with np.errstate(invalid="ignore"):
-        moved = np.nan_to_num(np.max([np.abs(run - exact) for run in rounded], axis=0), posinf=0)
-    if not moved.any():
+        for out, right, *runs in pieces(shift, exact, *rounded):
+            moved = np.max([np.abs(run - right) for run in runs], axis=0)
+            out[:] = PUSH_DISTANCE * np.nan_to_num(moved, posinf=0)
+    if not shift.any():
         return 0.0
-    shift = PUSH_DISTANCE * moved
     if node.op_type not in _RANKING_INPUT:
         return -shift if position else shift
     if position != _RANKING_INPUT[node.op_type] or not exact.ndim:
@@ -81,5 +84,6 @@ def push(
     # Neighbours in rank go opposite ways, so each close pair swaps in one of the two directions.
     default = 0 if node.op_type.startswith("Arg") else -1
     axis = next((a.i for a in node.attribute if a.name == "axis"), default)
-    rank = exact.argsort(axis).argsort(axis)
-    return np.where(rank % 2, shift, -shift)
+    odd = np.zeros(exact.shape, bool)
+    np.put_along_axis(odd.swapaxes(axis, 0), exact.argsort(axis).swapaxes(axis, 0)[1::2], True, 0)
+    return np.negative(shift, out=shift, where=~odd)

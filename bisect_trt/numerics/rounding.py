@@ -99,10 +99,15 @@ def round_mantissa(
 
 def jitter(array: np.ndarray, bits: int, seed: int) -> np.ndarray:
     """Moves every value by up to half a unit, even one that fits."""
-    draws = np.resize(np.roll(_dither(16), seed * 40503), array.shape).astype(np.float32)
-    with np.errstate(over="ignore", invalid="ignore"):
-        moved = array * (1 + (draws * 2.0**-16 - 0.5) * 2.0**-bits)
-    return np.where(np.isfinite(moved), moved, array).astype(array.dtype, copy=False)
+    source = array.reshape(-1)
+    draws = np.roll(_dither(16), seed * 40503)[: source.size].astype(np.float32)
+    factors, jittered = 1 + (draws * 2.0**-16 - 0.5) * 2.0**-bits, np.empty_like(source)
+    for start in range(0, source.size, 2 * _CHUNK):
+        chunk = source[start : start + 2 * _CHUNK]
+        with np.errstate(over="ignore", invalid="ignore"):
+            moved = chunk * factors[: chunk.size]
+        jittered[start : start + chunk.size] = np.where(np.isfinite(moved), moved, chunk)
+    return jittered.reshape(array.shape)
 
 
 def _in_parallel(work: Callable[[int], None], size: int) -> None:

@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import enum
+import functools
+import math
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
 import numpy as np
 
 from bisect_trt.numerics.compare import Comparison, State
-from bisect_trt.numerics.distance import distance, element_errors
+from bisect_trt.numerics.distance import distance, errors_of_piece, scale_of
+from bisect_trt.numerics.pieces import identical, pieces
 from bisect_trt.numerics.rounding import is_float
 from bisect_trt.thresholds import SAME_WITHIN
 
@@ -38,8 +41,8 @@ class WrongTensor:
         """The elements that are wrong."""
         if not is_float(self.expected.dtype):
             return np.asarray(self.expected != self.actual)
-        errors = np.abs(self._errors(self.actual))
-        wrong = errors > min(3 * self._threshold, errors.max() / 2)
+        least = min(3 * self._threshold, self._worst / 2)
+        wrong = np.concatenate([np.abs(errors) > least for errors in self._errors(self.actual)])
         if (part := self.comparison.part) is None:
             return wrong.reshape(self.expected.shape)
         mask = np.zeros(self.expected.shape, bool)
@@ -55,24 +58,30 @@ class WrongTensor:
             return Match.GONE
         if actual.shape != self.actual.shape:
             return Match.CHANGED
-        if self.comparison.state is State.SHAPE:
+        if self.comparison.state is State.SHAPE or identical(actual, self.actual):
             return Match.SAME
         if not is_float(self.expected.dtype):
             moved = np.count_nonzero(actual != self.actual)
             same = moved <= SAME_WITHIN * np.count_nonzero(self.actual != self.expected)
             return Match.SAME if same else Match.CHANGED
 
-        before, after = self._errors(self.actual), self._errors(actual)
-        was, now = np.isinf(before), np.isinf(after)
-        if np.count_nonzero(was != now) > SAME_WITHIN * np.count_nonzero(was):
-            return Match.CHANGED
-        if was.any():
-            return Match.SAME
+        both = zip(self._errors(self.actual), self._errors(actual), strict=True)
+        moved = size = 0.0
+        if math.isinf(self._worst):
+            for before, after in both:
+                moved += int(np.count_nonzero(np.isinf(before) != np.isinf(after)))
+                size += int(np.count_nonzero(np.isinf(before)))
+            return Match.SAME if moved <= SAME_WITHIN * size else Match.CHANGED
         # Only where the fault shows: elsewhere a million roundings could outweigh one element.
-        shows = np.maximum(np.abs(before), np.abs(after)) > 0.1 * np.abs(before).max()
-        old, new = before[shows].astype(np.float64), after[shows].astype(np.float64)
-        same = np.linalg.norm(new - old) <= SAME_WITHIN * np.linalg.norm(old)
-        return Match.SAME if same else Match.CHANGED
+        for before, after in both:
+            shows = np.maximum(np.abs(before), np.abs(after)) > 0.1 * self._worst
+            old, new = before[shows].astype(np.float64), after[shows].astype(np.float64)
+            moved, size = moved + np.square(new - old).sum(), size + np.square(old).sum()
+        return Match.SAME if moved <= SAME_WITHIN**2 * size else Match.CHANGED
+
+    @functools.cached_property
+    def _worst(self) -> np.float32:
+        return max(np.abs(errors).max() for errors in self._errors(self.actual))
 
     @property
     def _threshold(self) -> float:
@@ -81,8 +90,11 @@ class WrongTensor:
     def _shown(self, tensor: np.ndarray) -> np.ndarray:
         return self.comparison.part.of(tensor) if self.comparison.part else tensor
 
-    def _errors(self, actual: np.ndarray) -> np.ndarray:
-        return element_errors(self._shown(self.expected), self._shown(actual))
+    def _errors(self, actual: np.ndarray) -> Iterator[np.ndarray]:
+        expected = self._shown(self.expected)
+        typical = scale_of(expected).typical
+        for right, got in pieces(expected, self._shown(actual)):
+            yield errors_of_piece(right, got, typical)
 
 
 @dataclass(frozen=True, eq=False)

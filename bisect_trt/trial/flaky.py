@@ -5,10 +5,9 @@ from __future__ import annotations
 import math
 from typing import Literal
 
-import numpy as np
-
 from bisect_trt.experiment import Outcome
 from bisect_trt.findings import Rate
+from bisect_trt.numerics.pieces import identical
 from bisect_trt.numerics.symptom import Match
 from bisect_trt.thresholds import BUILDS_FOR_A_RATE, RUNS_FOR_A_RATE, RUNS_TO_AGREE
 from bisect_trt.trial.trial import Observation, Trial
@@ -107,10 +106,6 @@ def wilson_interval(hits: int, trials: int, z: float = 1.96) -> tuple[float, flo
     centre = (hits + z * z / 2) / (trials + z * z)
     margin = z * math.sqrt(hits * (trials - hits) / trials + z * z / 4) / (trials + z * z)
     return max(centre - margin, 0.0), min(centre + margin, 1.0)
-
-
-def identical(one: np.ndarray, other: np.ndarray) -> bool:
-    return one.shape == other.shape and np.asarray(one).tobytes() == other.tobytes()
 
 
 def same_outcome(one: Outcome, other: Outcome) -> bool:

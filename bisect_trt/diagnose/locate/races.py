@@ -16,8 +16,8 @@ import numpy as np
 from bisect_trt.diagnose.locate import marks as choose
 from bisect_trt.experiment import Status
 from bisect_trt.numerics.compare import Comparison
+from bisect_trt.numerics.pieces import identical
 from bisect_trt.trial import Trial
-from bisect_trt.trial.flaky import identical
 from bisect_trt.trial.repeats import SHORT_BURST
 
 _LARGE_NODES = 300
