@@ -12,6 +12,7 @@ from bisect_trt.numerics.rounding import is_float
 from bisect_trt.thresholds import BLIND_ERROR, STRANGER_DISTANCE
 
 _MOST_PAIRS = 1 << 26
+_AT_ONCE = 1 << 18  # Differences between rows. For a batch with more, a call of its own is cheap.
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,8 +38,12 @@ class Ranking:
             return actual
         with np.errstate(all="ignore"):
             ordered = expected.astype(actual.dtype)
-        for batch, movable in enumerate(self.movable):
-            free = movable | bool(surplus)
+        settled = np.zeros(len(expected), bool)
+        if not surplus:
+            settled = ~self.movable.any(1) | _in_place(expected, got)
+            ordered[settled] = got[settled]
+        for batch in np.flatnonzero(~settled):
+            free = self.movable[batch] | bool(surplus)
             partners, strange = _pair(expected[batch], got[batch], free, self.window + abs(surplus))
             if np.count_nonzero(partners < 0) > allowed:
                 return actual
@@ -69,7 +74,10 @@ def _along(axis: int, reference: np.ndarray, runs: Sequence[np.ndarray]) -> Rank
     window = replaced = 0
     for got in (_rows(run, axis) for run in runs):
         surplus = got.shape[1] - len(places)
-        for batch in range(len(expected)):
+        settled = np.zeros(len(expected), bool)
+        if not surplus:
+            settled = (expected == got).all((1, 2)) | _in_place(expected, got)
+        for batch in np.flatnonzero(~settled):
             partners, strange = _pair(expected[batch], got[batch], places >= 0, math.inf)
             movable[batch] |= (partners != places) | (strange > 0)
             farthest = int(np.abs(partners - places)[strange == 0].max(initial=0))
@@ -79,13 +87,32 @@ def _along(axis: int, reference: np.ndarray, runs: Sequence[np.ndarray]) -> Rank
     return Ranking(axis, movable, 2 * int(window) + 1, int(replaced)) if window else None
 
 
+def _in_place(expected: np.ndarray, got: np.ndarray) -> np.ndarray:
+    """The batches in which `_pair` would surely move no row, and find no stranger."""
+    batches, rows, width = expected.shape
+    found, step = np.zeros(batches, bool), _AT_ONCE // (rows * rows * width)
+    for start in range(0, batches, step) if step else ():
+        one, other = (_bounded(each[start : start + step]) for each in (expected, got))
+        apart = np.linalg.norm(one - other, axis=2)
+        usual = np.median(apart, 1, keepdims=True) if is_float(expected.dtype) else 0.0
+        # The margin is far above the rounding of the costs that `_pair` works out.
+        centred = np.concatenate([one, other], 1) - one.mean(1, keepdims=True)
+        own = apart**2 + 1e-10 * (centred**2).sum(2).max(1, keepdims=True)
+        costs = ((one[:, :, None] - other[:, None]) ** 2).sum(3) + np.diag([np.inf] * rows)
+        nearest = own < np.minimum(costs.min(1), costs.min(2))
+        found[start : start + step] = (nearest & (apart <= STRANGER_DISTANCE * usual)).all(1)
+    return found
+
+
+def _bounded(rows: np.ndarray) -> np.ndarray:
+    return np.nan_to_num(rows.astype(np.float64)).clip(-1e9, 1e9)
+
+
 def _pair(
     expected: np.ndarray, got: np.ndarray, free: np.ndarray, window: float
 ) -> tuple[np.ndarray, np.ndarray]:
     """Each expected row's partner or -1, closest pairs first, and its distance if a stranger's."""
-    one, other = (
-        np.nan_to_num(rows.astype(np.float64)).clip(-1e9, 1e9) for rows in (expected, got)
-    )
+    one, other = _bounded(expected), _bounded(got)
     partners = np.where(free, -1, np.arange(len(one)))
     left, right = np.flatnonzero(free), np.setdiff1d(np.arange(len(other)), partners)
     centre = one.mean(0)
