@@ -30,6 +30,11 @@ class Scale:
     typical: float  # The RMS of the others.
     fill_from: float = math.inf
 
+    @property
+    def suits_float32(self) -> bool:
+        """Whether FP32, which is twice as quick, has the range to square any error that counts."""
+        return 1e-6 < self.typical < 1e12
+
 
 def scale_of(reference: np.ndarray) -> Scale:
     flat = reference.reshape(-1)
@@ -95,20 +100,24 @@ def errors_of_piece(reference: np.ndarray, actual: np.ndarray, typical: float) -
 @np.errstate(all="ignore")
 def distance(reference: np.ndarray, actual: np.ndarray, scale: Scale | None = None) -> Distance:
     scale = scale or scale_of(reference)
+    narrow = scale.suits_float32 and reference.dtype == actual.dtype == np.float32
     error = signal = worst = 0.0
     wrong = 0
     for expected, got in pieces(reference, actual):
-        sizes, difference = expected.astype(np.float64), got.astype(np.float64)
-        difference -= sizes
-        np.abs(difference, out=difference)
-        np.abs(sizes, out=sizes)
-        if not math.isfinite(peak := difference.max()):
-            wrong += int(misplaced(expected.astype(np.float64), got.astype(np.float64)).sum())
-            sizes, difference = (each[np.isfinite(difference)] for each in (sizes, difference))
-        if not peak / scale.typical <= worst:  # Or else no element here can be the worst.
-            worst = max(worst, float((difference / (sizes + scale.typical)).max(initial=0)))
-        if scale.fill_from < math.inf:
-            sizes, difference = (each[sizes < scale.fill_from] for each in (sizes, difference))
-        error += float(np.einsum("i,i", difference, difference))
-        signal += float(np.einsum("i,i", sizes, sizes))
+        if not (narrow and math.isfinite(sum(found := _measure(expected, got, scale)))):
+            expected, got = expected.astype(np.float64), got.astype(np.float64)
+            if not (finite := np.isfinite(got - expected)).all():
+                wrong += int(misplaced(expected, got).sum())
+                expected, got = expected[finite], got[finite]
+            found = _measure(expected, got, scale)
+        error, signal, worst = error + found[0], signal + found[1], max(worst, found[2])
     return Distance((error / max(signal, _TINY**2)) ** 0.5, worst, wrong)
+
+
+def _measure(expected: np.ndarray, got: np.ndarray, scale: Scale) -> tuple[float, float, float]:
+    """The summed squares of the errors and of the values, and the worst error."""
+    sizes, difference = np.abs(expected), np.abs(got - expected)
+    worst = float((difference / (sizes + scale.typical)).max(initial=0))
+    if scale.fill_from < math.inf:
+        sizes, difference = (each[sizes < scale.fill_from] for each in (sizes, difference))
+    return float(np.square(difference).sum()), float(np.square(sizes).sum()), worst

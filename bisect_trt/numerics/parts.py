@@ -41,7 +41,9 @@ class Parts:
             for axis, size in enumerate(reference.shape)
             if size > 1 and (size <= _LONGEST_RECORD or reference.size >= _FEWEST_ELEMENTS * size)
         ]
-        self._counts = np.maximum(self._sums(lambda at: self._counted(at).astype(np.float32)), 1)
+        self._blocks = list(blocks(reference.shape)) if self._axes else []
+        self._whole: set[int] = set()  # The blocks in which every element counts.
+        self._counts = np.maximum(self._count(), 1)
         self.sizes = self._rms(reference.__getitem__)
 
     def errors(self, actual: np.ndarray) -> np.ndarray:
@@ -72,25 +74,37 @@ class Parts:
         counted = ordinary & (sizes > 0)
         return counted if self._among is None else counted & self._among[at]
 
+    def _count(self) -> np.ndarray:
+        size, left_out = self._reference.size, self._zeros()
+        for number, at in enumerate(self._blocks):
+            if (counted := self._counted(at)).all():
+                self._whole.add(number)
+            else:
+                _add(left_out, at, (~counted).astype(np.float32))
+        return np.concatenate([*(size // len(each) - each for each in left_out.values()), []])
+
     @np.errstate(all="ignore")
     def _rms(self, values: Callable[[_Block], np.ndarray]) -> np.ndarray:
-        def squares(at: _Block) -> np.ndarray:
-            scaled = np.asarray(values(at) / np.float64(self._scale.typical), np.float32)
-            found, counted = np.square(scaled, out=scaled), self._counted(at)
-            if not found.max() <= _LARGEST_SQUARE:
-                found = np.where(found > 0, np.minimum(found, _LARGEST_SQUARE), 0)
-            return found if counted.all() else found * counted
+        sums, scale = self._zeros(), self._scale
+        unit = np.float32(scale.typical) if scale.suits_float32 else np.float64(scale.typical)
+        for number, at in enumerate(self._blocks):
+            squares = np.square(np.asarray(values(at) / unit, np.float32))
+            if not squares.max() <= _LARGEST_SQUARE:
+                squares = np.where(squares > 0, np.minimum(squares, _LARGEST_SQUARE), 0)
+            _add(sums, at, squares if number in self._whole else squares * self._counted(at))
+        return np.sqrt(np.concatenate([*sums.values(), []]) / self._counts)
 
-        return np.sqrt(self._sums(squares) / self._counts)
+    def _zeros(self) -> dict[int, np.ndarray]:
+        return {axis: np.zeros(self._reference.shape[axis]) for axis in self._axes}
 
-    def _sums(self, values: Callable[[_Block], np.ndarray]) -> np.ndarray:
-        shape = self._reference.shape
-        sums = {axis: np.zeros(shape[axis]) for axis in self._axes}
-        for at in blocks(shape) if sums else ():
-            rest = values(at)
-            for axis in range(len(shape)):  # Each is summed away in turn, so later ones cost less.
-                rows = rest.reshape(len(rest), -1)
-                if axis in sums:
-                    sums[axis][at[axis]] += rows.sum(1)
-                rest = rest.sum(0) if len(rest) > 1 else rest[0]
-        return np.concatenate([*sums.values(), []])
+
+def _add(sums: dict[int, np.ndarray], at: _Block, values: np.ndarray) -> None:
+    """Adds one block to each axis's sums. Each axis is summed away in turn, so most cost little."""
+    shape = values.shape
+    for axis in (axis for axis, size in enumerate(shape) if size > 1):
+        rows = values.reshape(shape[axis], -1)
+        if axis in sums:
+            sums[axis][at[axis]] += rows.sum(1)
+        values = rows.sum(0)
+    for axis in (axis for axis in sums if shape[axis] == 1):
+        sums[axis][at[axis]] += values.item()

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-_ELEMENTS = 1 << 15  # A few pieces in float64 stay in a core's own cache.
+_ELEMENTS = 1 << 16  # A few pieces stay in a core's own cache.
 
 
 def pieces(*arrays: np.ndarray) -> Iterator[list[np.ndarray]]:

@@ -61,8 +61,8 @@ class WrongTensor:
         if self.comparison.state is State.SHAPE or identical(actual, self.actual):
             return Match.SAME
         if not is_float(self.expected.dtype):
-            moved = np.count_nonzero(actual != self.actual)
-            same = moved <= SAME_WITHIN * np.count_nonzero(self.actual != self.expected)
+            turned = np.count_nonzero(actual != self.actual)
+            same = turned <= SAME_WITHIN * np.count_nonzero(self.actual != self.expected)
             return Match.SAME if same else Match.CHANGED
 
         both = zip(self._errors(self.actual), self._errors(actual), strict=True)
@@ -76,7 +76,8 @@ class WrongTensor:
         for before, after in both:
             shows = np.maximum(np.abs(before), np.abs(after)) > 0.1 * self._worst
             old, new = before[shows].astype(np.float64), after[shows].astype(np.float64)
-            moved, size = moved + np.square(new - old).sum(), size + np.square(old).sum()
+            moved += float(np.square(new - old).sum())
+            size += float(np.square(old).sum())
         return Match.SAME if moved <= SAME_WITHIN**2 * size else Match.CHANGED
 
     @functools.cached_property
