@@ -7,6 +7,7 @@ import time
 from dataclasses import dataclass, field
 
 from bisect_trt.errors import InconclusiveError
+from bisect_trt.memory import Memory
 
 DEFAULT_BUILD_TIMEOUT = 1800.0
 _LAUNCH_SECONDS = 180.0
@@ -24,6 +25,7 @@ class Budget:
     started: float = field(default_factory=time.monotonic)
     recalled: int = 0  # Answers from the journal.
     unused_builds: int = 0  # Begun ahead of need, and never asked for.
+    memory: Memory = field(default_factory=Memory)
 
     @property
     def seconds(self) -> float:

@@ -37,7 +37,6 @@ _OUT_OF_MEMORY = re.compile(
     re.IGNORECASE,
 )
 _DISK_FULL = re.compile(r"No space left|Disk quota exceeded|not enough space on the disk")
-_UNFUSED_BYTES = 1 << 30
 
 
 class WorkerEngine:
@@ -153,7 +152,9 @@ class WorkerEngine:
             timed=experiment.timed,
             runs=experiment.runs,
             seconds=experiment.seconds,
-            unfused_bytes=_UNFUSED_BYTES,
+            unfused_bytes=self._budget.memory.room,
+            held=self._budget.memory.held,
+            idle=self._budget.memory.idle,
         )
         if (result := reply.result) is None:
             return self._failure(reply)

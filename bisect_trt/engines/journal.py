@@ -18,12 +18,15 @@ from bisect_trt.engines.complaints import reason_first
 from bisect_trt.engines.keys import digest_of, file_digest
 from bisect_trt.engines.process import dtype_named
 from bisect_trt.engines.store import Store
+from bisect_trt.engines.worker import wire
+from bisect_trt.engines.worker.spill import Room
 from bisect_trt.experiment import Experiment, Layer, Outcome, Status
 
 FORMAT_VERSION = 1
 DEFAULT_BYTES = 4 << 30
 
 _WRITTEN_AT_ONCE_BYTES = 1 << 24
+_BLOCK_BYTES = 1 << 22
 _OWN_SIGNALS = ("SIGSEGV", "SIGABRT", "SIGFPE", "SIGILL")
 
 
@@ -68,7 +71,7 @@ class Journal:
     def fetch_plan(self, key: str, target: Path) -> bool:
         def extract(archive: zipfile.ZipFile) -> bool:
             with archive.open("plan") as source, target.open("wb") as file:
-                shutil.copyfileobj(source, file, 1 << 22)
+                shutil.copyfileobj(source, file, _BLOCK_BYTES)
             return True
 
         return bool(self.store.read(self._entry("plan", key), extract))
@@ -78,7 +81,7 @@ class Journal:
 
         def insert(archive: zipfile.ZipFile) -> None:
             with plan.open("rb") as source, archive.open("plan", "w", force_zip64=True) as file:
-                shutil.copyfileobj(source, file, 1 << 22)
+                shutil.copyfileobj(source, file, _BLOCK_BYTES)
 
         self._write("plan", key, plan.stat().st_size, insert)
         self._writer.submit(plan.unlink)
@@ -134,10 +137,18 @@ def _encode(outcome: Outcome, archive: zipfile.ZipFile) -> None:
 
 
 def _decode(archive: zipfile.ZipFile) -> Outcome:
+    room = Room(wire.MAP_FROM_BYTES)  # As an outcome comes from a worker.
+
     def tensor(entry: dict[str, Any]) -> np.ndarray:
         if "strings" in entry:
             return np.array(entry["strings"], object).reshape(entry["shape"])
-        data = np.frombuffer(archive.read(entry["member"]), np.uint8)
+        with archive.open(entry["member"]) as file:
+            data = np.empty(archive.getinfo(entry["member"]).file_size, np.uint8)
+            for start in range(0, data.size, _BLOCK_BYTES):
+                block = np.frombuffer(file.read(_BLOCK_BYTES), np.uint8)
+                data[start : start + _BLOCK_BYTES] = block
+        data = room.hold(data)
+        data.flags.writeable = False
         return data.view(dtype_named(entry["dtype"])).reshape(entry["shape"])
 
     header = json.loads(archive.read("outcome.json"))

@@ -23,8 +23,6 @@ from bisect_trt.graph.index import Graph
 from bisect_trt.graph.weights import WeightFile, all_tensors, embed, external_files, location_of
 from bisect_trt.numerics.evaluation import Rounding
 
-_REMEMBERED_BYTES = 1 << 29
-
 
 class Engines:
     """One engine and one budget, shared by the oracles of any number of graphs.
@@ -137,7 +135,7 @@ class Engines:
     def _remember(self, key: str, outcome: Outcome) -> None:
         self._outcomes[key] = outcome
         sizes = {key: kept.size for key, kept in self._outcomes.items()}
-        while sum(sizes.values()) > _REMEMBERED_BYTES and len(sizes) > 1:
+        while sum(sizes.values()) > self.budget.memory.held and len(sizes) > 1:
             largest = max((other for other in sizes if other != key), key=sizes.__getitem__)
             if not sizes[largest]:
                 break

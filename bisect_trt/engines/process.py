@@ -20,7 +20,7 @@ import numpy as np
 
 from bisect_trt.engines.host import HERE, Host, Process, Request, Result
 from bisect_trt.engines.standalone_script import copy_plainly
-from bisect_trt.engines.worker import wire
+from bisect_trt.engines.worker import spill, wire
 from bisect_trt.errors import InconclusiveError, InputError
 
 _POLL_SECONDS = 0.2
@@ -158,7 +158,7 @@ class _Inbox:
 
 
 def read_tensors(manifest: Mapping[str, Any]) -> dict[str, np.ndarray]:
-    return wire.read(manifest, dtype_named)
+    return wire.read(manifest, dtype_named, spill.map_file)
 
 
 def dtype_named(name: str) -> np.dtype:

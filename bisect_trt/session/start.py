@@ -16,7 +16,7 @@ from bisect_trt.diagnose.record import Record
 from bisect_trt.engines.absent import AbsentEngine
 from bisect_trt.engines.budget import DEFAULT_BUILD_TIMEOUT, Budget
 from bisect_trt.engines.candidate import WorkerEngine
-from bisect_trt.engines.capacity import workers_that_fit
+from bisect_trt.engines.capacity import free_memory, in_memory, workers_that_fit
 from bisect_trt.engines.custom import Candidate, CustomEngine
 from bisect_trt.engines.discovery import choose_candidate
 from bisect_trt.engines.host import HERE, Host
@@ -32,6 +32,7 @@ from bisect_trt.experiment import EngineInfo
 from bisect_trt.graph.index import Graph
 from bisect_trt.graph.weights import WeightFile
 from bisect_trt.inputs.trtexec import parse_trtexec
+from bisect_trt.memory import Memory
 from bisect_trt.numerics.evaluation import Reference, WholeReference
 from bisect_trt.options import Request, parse_size
 from bisect_trt.quantisation.study import Study
@@ -93,6 +94,11 @@ def start_sessions(
 ) -> list[Session]:
     """One for each interpreter. They load in the background, and `stack` ends them."""
     log_file, budget = log or scratch / "engine.log", record.budget
+    if budget.memory.given and in_memory(scratch):
+        record.warn(
+            "TMPDIR is in memory, so scratch files take memory beyond --max-memory. "
+            "Point TMPDIR at a disk."
+        )
     device = {**parse_trtexec(request.trtexec).options, **request.changes()}.get("device", 0)
     reference = RemoteReference(request.reference, scratch, log_file, budget)
     stack.callback(reference.close)
@@ -110,7 +116,7 @@ def start_sessions(
                     WorkerEngine(name, python, scratch, log_file, budget, host, device)
                 )
             )
-            for _ in range(_workers(request, name))
+            for _ in range(_workers(request, name, budget.memory))
         )
         journal = None if request.no_journal else _journal(request, main, python, host, reference)
         if journal:
@@ -121,7 +127,7 @@ def start_sessions(
 
     described = functools.partial(_describe, reference, request)
     binary, pythons = request.strategy == "binary", dict.fromkeys(request.python or [host.python])
-    options = SearchOptions(binary, request.max_marks, rebuilds=request.rebuilds)
+    options = SearchOptions(binary, request.max_marks, request.rebuilds, budget.memory)
     return [
         Session(engines(p), reference.bind, scratch, options, p, described, host, reference.whole)
         for p in pythons
@@ -135,7 +141,8 @@ def start_reference_alone(
     stack.callback(reference.close)
     described = functools.partial(_describe, reference, request)
     engines = Engines(AbsentEngine(why), record.budget)
-    return Session(engines, reference.bind, scratch, describe_reference=described)
+    options = SearchOptions(memory=record.budget.memory)
+    return Session(engines, reference.bind, scratch, options, describe_reference=described)
 
 
 def _describe(reference: RemoteReference, request: Request) -> str:
@@ -144,7 +151,9 @@ def _describe(reference: RemoteReference, request: Request) -> str:
 
 def budget_of(request: Request) -> Budget:
     timeout = request.build_timeout or DEFAULT_BUILD_TIMEOUT
-    return Budget(request.max_builds, request.time_limit, timeout)
+    given = request.max_memory is not None
+    limit = free_memory() if request.max_memory is None else parse_size(request.max_memory)
+    return Budget(request.max_builds, request.time_limit, timeout, memory=Memory(limit, given))
 
 
 def _journal(
@@ -167,7 +176,10 @@ def _journal(
     return Journal(Store(request.journal or default_folder(), size), functools.cache(scope))
 
 
-def _workers(request: Request, engine: str) -> int:
-    alone = request.max_builds or request.python[1:] or request.via  # We know only our own memory.
-    several = ENGINES[engine].builds_side_by_side and not alone
-    return request.workers or (workers_that_fit(request.model) if several else 1)
+def _workers(request: Request, engine: str, memory: Memory) -> int:
+    if request.via:  # We know only our own memory.
+        return request.workers or 1
+    if request.workers and not memory.given:
+        return request.workers
+    alone = request.max_builds or request.python[1:] or not ENGINES[engine].builds_side_by_side
+    return workers_that_fit(request.model, memory.limit, request.workers or (1 if alone else 0))

@@ -8,6 +8,7 @@ from typing import Protocol
 
 from bisect_trt.experiment import BuildConfig, EngineInfo, Oracle
 from bisect_trt.graph.index import Graph
+from bisect_trt.memory import Memory
 from bisect_trt.numerics.compare import Comparison
 from bisect_trt.numerics.evaluation import Reference, Rounding
 
@@ -34,8 +35,12 @@ class Listener(Protocol):
 class SearchOptions:
     binary: bool = False
     max_marks: int = 256
-    max_marked_bytes: int = 1 << 30
     rebuilds: int | None = None  # Extra builds of the plain model, to catch a flaky builder.
+    memory: Memory = Memory()  # noqa: RUF009
+
+    @property
+    def max_marked_bytes(self) -> int:
+        return self.memory.room
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,7 @@ from bisect_trt.errors import BisectError
 from bisect_trt.experiment import Experiment
 from bisect_trt.graph import precision
 from bisect_trt.graph.types import LOW_FLOATS, numpy_type
-from bisect_trt.graph.weights import read_tensor
+from bisect_trt.graph.weights import byte_size, read_tensor
 from bisect_trt.numerics import noise
 from bisect_trt.numerics.compare import ONE_ROUNDING, Comparison, Judge, Margin, State, compare
 from bisect_trt.numerics.envelope import Envelope
@@ -29,7 +29,6 @@ from bisect_trt.trial.context import Context
 _SMALL_ELEMENTS = 1 << 24
 _FEW_ELEMENTS = 256
 _FEW_NODES = 1500
-_KEPT_BYTES = 1 << 31
 _BORROWED_FROM_TIMES_SMALLER = 4
 _ROUNDED_TYPES = LOW_FLOATS | {TensorProto.FLOAT, TensorProto.DOUBLE}
 _OF_A_STRETCH = Margin(thresholds.STRETCH_FACTOR, thresholds.STRETCH_FACTOR)
@@ -59,7 +58,7 @@ class Expected:
         self.strict = strict
         self._handed_over = handed_over
         self._rounding = context.rounding(experiment.config)
-        self._context = context
+        self._context, self._memory = context, context.options.memory
         self._experiment = experiment
         self._values: dict[str, np.ndarray] = {}
         self._envelopes: dict[str, tuple[int, Envelope]] = {}
@@ -75,8 +74,11 @@ class Expected:
         with self._surveying:
             if self._survey is None:
                 ranges = self.low_precision or bool(self._context.graph.quantizers)
-                self._survey = self._context.reference(self._experiment, Question(ranges=ranges))
-                self._values.update(self._survey.tensors)
+                survey = self._context.reference(self._experiment, Question(ranges=ranges))
+                if self._memory.given:
+                    self._check_memory(survey.facts)
+                self._values.update(survey.tensors)
+                self._survey = survey
             return self._survey
 
     @contextlib.contextmanager
@@ -146,7 +148,7 @@ class Expected:
             if self.elements <= _SMALL_ELEMENTS:
                 missing = [name for name in self.facts if name not in self._values]
             found = self.ask(missing, Question(), start_from=self._values).tensors
-            if sum(value.nbytes for value in self._values.values()) > _KEPT_BYTES:
+            if sum(value.nbytes for value in self._values.values()) > self._memory.mapped:
                 self._values = {n: self._values[n] for n in wanted if n in self._values}
             self._values.update(found)
         return {name: self._values[name] for name in wanted}
@@ -259,6 +261,18 @@ class Expected:
         lowered = {"fp16": "float16", "bf16": "bfloat16"}.get(self._experiment.config.coarsest, "")
         bits = [MANTISSA_BITS[name] for name in (own, lowered) if name]
         return min(max(self._context.engine.float32_bits, probed), *bits, 23)
+
+    def _check_memory(self, facts: Mapping[str, Fact]) -> None:
+        graph = self._context.graph
+        # The reference holds every float in FP32 or better.
+        sizes = [
+            math.prod(fact.shape) * (8 if fact.dtype.endswith("64") else 4)
+            for name, fact in facts.items()
+            if name not in graph.initializers
+        ]
+        read = graph.initializers.keys() & graph.read_by(self._experiment.nodes)
+        weights = sum(byte_size(graph.initializers[name]) for name in read)
+        self._memory.check(max(sizes, default=0), sum(sizes), weights)
 
     def _compare(
         self, name: str, right: np.ndarray, actual: np.ndarray, envelope: Envelope

@@ -13,7 +13,7 @@ from bisect_trt.diagnose.locate.handovers import handovers, that_fit
 from bisect_trt.experiment import Form, Outcome, Status
 from bisect_trt.numerics.compare import Comparison
 from bisect_trt.numerics.symptom import Symptom
-from bisect_trt.thresholds import FAINT_EXCESS
+from bisect_trt.thresholds import FAINT_EXCESS, STRETCH_BYTES
 from bisect_trt.trial import Trial
 from bisect_trt.trial.expected import Expected
 
@@ -58,8 +58,8 @@ def prefetch_stretches(trial: Trial) -> None:
 def check_stretches(trial: Trial, outputs: Iterable[str]) -> Stretches | None:
     """None if the trial is one stretch."""
     graph, options = trial.graph, trial.context.options
-    chosen, most_bytes = _handovers(trial, outputs), options.max_marked_bytes // 2
-    if not (marks := that_fit(chosen, trial.expected.facts, options.max_marks, most_bytes)):
+    chosen = _handovers(trial, outputs)
+    if not (marks := that_fit(chosen, trial.expected.facts, options.max_marks, STRETCH_BYTES)):
         return None
     trial.listener.saw("")
     outcome = trial.attempt(sorted(marks), form=Form.COPY)

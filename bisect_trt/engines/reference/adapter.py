@@ -2,10 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
-import ctypes
 import dataclasses
-import sys
 from pathlib import Path
 from typing import Any
 
@@ -18,18 +15,21 @@ from bisect_trt.engines.reference.interpreter import Interpreter
 from bisect_trt.engines.reference.kernels import Kernels
 from bisect_trt.engines.reference.whole import WholeRunner
 from bisect_trt.engines.worker import wire
+from bisect_trt.engines.worker.heap import Heap
 from bisect_trt.engines.worker.serve import Channel
+from bisect_trt.engines.worker.spill import Room
 from bisect_trt.errors import InconclusiveError
 from bisect_trt.experiment import BuildConfig, Experiment
 from bisect_trt.graph.index import Graph
 from bisect_trt.numerics.evaluation import Question, Rounding
 
-_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+_LEAVES_A_GAP = 1 << 20  # Bytes. After a smaller tensor, a look at the heap is not worth its time.
+_IN_FLIGHT = 2  # A result, and its rounded copy.
 
 
 class Adapter:
     def __init__(self, channel: Channel, request: dict[str, Any]) -> None:
-        _keep_freed_memory()
+        self.heap = Heap()
         self.channel = channel
         self.kernels = Kernels(request["device"])
         self.interpreters: dict[str, Interpreter] = {}
@@ -43,6 +43,11 @@ class Adapter:
         return {"types": self.kernels.result_types(bytes.fromhex(request["model"]))}
 
     def evaluate(self, request: dict[str, Any]) -> dict[str, Any]:
+        reply = self._evaluate(request)
+        self.heap.rest(request["idle"])
+        return reply
+
+    def _evaluate(self, request: dict[str, Any]) -> dict[str, Any]:
         self.channel.enter("reference")
         path = request["model"]
         if path not in self.interpreters:
@@ -58,11 +63,20 @@ class Adapter:
         )
         asked = request["question"]
         question = Question(**{**asked, "rounding": Rounding(**asked["rounding"])})
-        result = self.interpreters[path](experiment, question)
+        room, spare = Room(request["held"]), request["held"] + request["idle"]
+
+        def hold(array: np.ndarray) -> np.ndarray:
+            # Small blocks split the gaps that tensors leave, so the heap outgrows what is live.
+            if array.nbytes >= _LEAVES_A_GAP:
+                self.heap.give_back(spare + _IN_FLIGHT * array.nbytes)
+            return room.hold(array)
+
+        with wire.Writer(request["out"]) as out:
+            result = self.interpreters[path](experiment, question, hold, out.add)
         arrays: dict[str, np.ndarray] = {}
         envelopes = {name: _plain(each, arrays) for name, each in result.envelopes.items()}
         return {
-            "tensors": wire.write(request["out"], result.tensors),
+            "tensors": out.manifest,
             "envelopes": envelopes,
             "arrays": wire.write(request["out"] + ".arrays", arrays),
             "facts": {name: list(vars(fact).values()) for name, fact in result.facts.items()},
@@ -93,11 +107,3 @@ def _plain(value: Any, arrays: dict[str, np.ndarray]) -> Any:
     if dataclasses.is_dataclass(value):
         return {name: _plain(field, arrays) for name, field in vars(value).items()}
     return value
-
-
-def _keep_freed_memory() -> None:
-    """glibc maps every large tensor afresh, and the page faults cost more than most nodes do."""
-    if sys.platform == "linux":
-        with contextlib.suppress(AttributeError):  # Other C libraries lack the call.
-            ctypes.CDLL(None).mallopt(_M_MMAP_MAX, 0)
-            ctypes.CDLL(None).mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)

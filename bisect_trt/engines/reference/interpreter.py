@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -31,6 +32,8 @@ from bisect_trt.numerics.evaluation import Evaluation, Fact, Gap, Question
 from bisect_trt.numerics.rounding import is_float, largest_finite, largest_magnitude, through
 
 _MOST_VALUES_IN_A_SHAPE = 16
+Spill = Callable[[np.ndarray], np.ndarray]
+Deliver = Callable[[str, np.ndarray], None]
 
 
 class Interpreter:
@@ -44,8 +47,15 @@ class Interpreter:
         self._promoted: dict[int, onnx.NodeProto] = {}
         self._draws: dict[tuple[int, str], list[Any]] = {}
 
-    def __call__(self, experiment: Experiment, question: Question) -> Evaluation:
-        return _Pass(self, experiment, question).run()
+    def __call__(
+        self,
+        experiment: Experiment,
+        question: Question,
+        spill: Spill = lambda array: array,
+        deliver: Deliver | None = None,
+    ) -> Evaluation:
+        """`spill` may move a live tensor to a file. `deliver` takes the outputs, if given."""
+        return _Pass(self, experiment, question, spill, deliver).run()
 
     def first_draw(self, index: int, values: Sequence[Any], results: list[Any]) -> list[Any]:
         """A random node gives the same in every pass, so that sizes which hang on it stay put."""
@@ -72,8 +82,14 @@ class _Pass:
     """
 
     def __init__(
-        self, interpreter: Interpreter, experiment: Experiment, question: Question
+        self,
+        interpreter: Interpreter,
+        experiment: Experiment,
+        question: Question,
+        spill: Spill,
+        deliver: Deliver | None,
     ) -> None:
+        self.spill = spill
         self.interpreter = interpreter
         self.graph = graph = interpreter.graph
         self.experiment = experiment
@@ -82,6 +98,7 @@ class _Pass:
         self.live: dict[str, list[Any]] = {}
         self.wanted = set(experiment.outputs)
         self.tensors: dict[str, np.ndarray] = {}
+        self.deliver = deliver or self.tensors.__setitem__
         self.envelopes: dict[str, Envelope] = {}
         self.facts: dict[str, Fact] = {}
         self.gaps: dict[str, Gap] = {}
@@ -98,16 +115,11 @@ class _Pass:
     def run(self) -> Evaluation:
         graph, nodes = self.graph, sorted(self.experiment.nodes)
         readers = Counter(name for index in nodes for name in graph.reads[index])
-        for name in (*self.given, *self.wanted):
-            if graph.producer.get(name) not in self.experiment.nodes and (lanes := self._get(name)):
-                self._record(name, lanes)
+        for name in dict.fromkeys((*self.given, *self.wanted)):
+            if graph.producer.get(name) not in self.experiment.nodes:
+                self._record(name, self._get(name))
         for index in nodes:
-            inputs = [self._get(name) for name in graph.reads[index]]
-            if all(inputs):
-                for name, lanes in self._compute(index, inputs).items():
-                    self._record(name, lanes)
-                    if readers[name] and name not in self.given:
-                        self.live[name] = lanes
+            self._step(index, readers)
             for name in graph.reads[index]:
                 readers[name] -= 1
                 if not readers[name]:
@@ -116,11 +128,21 @@ class _Pass:
             self.tensors, self.envelopes, self.facts, self.gaps, tuple(self.substituted), self.runs
         )
 
+    def _step(self, index: int, readers: Mapping[str, int]) -> None:
+        inputs = [self._get(name) for name in self.graph.reads[index]]
+        for name, lanes in self._compute(index, inputs).items() if all(inputs) else ():
+            self._record(name, lanes)
+            if readers[name] and name not in self.given:
+                self.live[name] = lanes
+
+    def _keep(self, value: Any) -> Any:
+        return self.spill(value) if isinstance(value, np.ndarray) else value
+
     def _get(self, name: str) -> list[Any]:
         if name in self.given:
             value = widen(self.given[name])
             own = self.question.handed_over and name in self.graph.producer
-            return handed_over(self.formats, name, value) if own else [value]
+            return handed_over(self.formats, name, value, self._keep) if own else [value]
         if name in self.graph.initializers:
             tensor = self.graph.initializers[name]
             return [widen(weights.read_tensor(tensor, self.graph.weights_folder))]
@@ -155,12 +177,12 @@ class _Pass:
             formats = [self.formats.type_of(index, name) for name in writes]
             results = [_hold(*pair) for pair in zip(results, formats, strict=True)]
 
-        runs = [results]
+        runs = [results := [self._keep(result) for result in results]]
         if self.question.rounded_runs:
             if any(bodies(node)):
                 runs += self._runs_of_bodies(index, inputs)
             else:
-                runs += perturbed_runs(self.formats, index, kernel, inputs, results)
+                runs += perturbed_runs(self.formats, index, kernel, inputs, results, self._keep)
             self._follow_ties(index, inputs, runs)
         return {name: [run[i] for run in runs] for i, name in enumerate(writes)}
 
@@ -168,11 +190,12 @@ class _Pass:
         graph, kernels = self.graph, self.interpreter.kernels
 
         def run(node: onnx.NodeProto, given: Mapping[str, Any]) -> list[Any]:
-            return attempt(
+            results = attempt(
                 lambda values: kernels.run(node, values, graph.model, graph.types)[0],
                 [given[name] for name in reads_of(node)],
                 len(graph.writes[index]),
             )
+            return [self._keep(result) for result in results]
 
         return runs_of_bodies(self.formats, index, self.interpreter.promoted(index), run, inputs)
 
@@ -202,7 +225,7 @@ class _Pass:
         return _hold(value, element)
 
     def _record(self, name: str, lanes: list[Any]) -> None:
-        exact = lanes[0]
+        exact = lanes[0] if lanes else None
         if not isinstance(exact, np.ndarray):
             return
         trials, ranges = self.question.rounded_runs, self.question.ranges
@@ -217,8 +240,9 @@ class _Pass:
                 name in self.cascaded,
             )
         if name in self.wanted:
-            self.tensors[name] = exact
-            self.envelopes[name] = envelope
+            self.deliver(name, exact)
+            masks = {"calm": self._keep(envelope.calm), "flips": self._keep(envelope.flips)}
+            self.envelopes[name] = dataclasses.replace(envelope, **masks)
             for run, value in zip(self.runs, lanes[1:], strict=False):
                 run.update({name: value} if isinstance(value, np.ndarray) else {})
         few = exact.dtype.kind in "iu" and exact.ndim < 2 and exact.size <= _MOST_VALUES_IN_A_SHAPE

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,7 @@ from bisect_trt.graph.index import Graph, all_nodes, bodies
 from bisect_trt.graph.types import LOW_FLOATS, PRECISION_TYPES, numpy_type
 from bisect_trt.numerics import noise
 from bisect_trt.numerics.evaluation import Question
+from bisect_trt.numerics.pieces import pieces
 from bisect_trt.numerics.rounding import MANTISSA_BITS, jitter, round_mantissa
 
 LOST = object()  # A perturbed run could not compute this.
@@ -23,6 +25,7 @@ _LARGE_WEIGHT = 1 << 20
 _ROUNDINGS_OF_A_LARGE_WEIGHT = 3  # The runs share them, since each costs a pass over the weight.
 _PUSHED_BITS = 3  # Ties in a body cannot be pushed one by one, so it rounds eight times as hard.
 Lanes = list[Any]
+Keep = Callable[[Any], Any]  # Gives the value back, spilled if there is no room for it.
 
 
 @dataclass(frozen=True)
@@ -68,17 +71,18 @@ class Formats:
         return self.bits(index, name, self.question.rounding.results * plain)
 
 
-def handed_over(formats: Formats, name: str, value: Any) -> Lanes:
+def handed_over(formats: Formats, name: str, value: Any, keep: Keep) -> Lanes:
     """A fused reader may have had more digits than the engine gave out."""
     if not is_wide_float(value) or is_integral(value):
         return [value]
     index, question = formats.graph.producer[name], formats.question
     bits = formats.bits(index, name, question.rounding.results)
-    return [value, *(jitter(value, bits, index + run) for run in range(question.rounded_runs))]
+    runs = range(question.rounded_runs)
+    return [value, *(keep(jitter(value, bits, index + run)) for run in runs)]
 
 
 def perturbed_runs(
-    formats: Formats, index: int, kernel: Kernel, inputs: list[Lanes], exact: list[Any]
+    formats: Formats, index: int, kernel: Kernel, inputs: list[Lanes], exact: list[Any], keep: Keep
 ) -> list[list[Any]]:
     """The node's results in each rounded run, and then in two pushed runs if there are any."""
     graph, trials = formats.graph, formats.question.rounded_runs
@@ -105,26 +109,35 @@ def perturbed_runs(
             return rounded(value, input_bits[slot], run, slot, cut)
         run = min(run, _ROUNDINGS_OF_A_LARGE_WEIGHT)
         if slot not in shared or shared[slot][0] != run:
-            shared[slot] = run, rounded(value, input_bits[slot], run, slot, cut)
+            shared[slot] = run, keep(rounded(value, input_bits[slot], run, slot, cut))
         return shared[slot][1]
 
     deciding = varied and noise.decides(node, exact[0])
-    runs, read = [], []
-    for run in range(1, trials + 1):
+    read: list[list[Any]] = []
+
+    def rounded_run(run: int) -> list[Any]:
         values = [operand(slot, value, run) for slot, value in enumerate(lane(inputs, run))]
-        read += [values] * deciding
+        if deciding:
+            read.append(values := [keep(value) for value in values])
         results = attempt(kernel, values, len(exact)) if varied else exact
+        del values
         pairs = enumerate(zip(results, output_bits, strict=True), 8)
-        runs.append([rounded(value, bits, run, slot) for slot, (value, bits) in pairs])
+        return [keep(rounded(value, bits, run, slot)) for slot, (value, bits) in pairs]
+
+    def pushed(slot: int, value: Any, sign: int) -> Any:
+        if not deciding or not _like(value, inputs[slot][0]):
+            return value
+        others = [run[slot] for run in read if _like(run[slot], value)]
+        shift = noise.push(node, slot, inputs[slot][0], others)
+        return np.asarray(value + sign * shift, value.dtype) if np.any(shift) else value
+
+    def pushed_run(run: int, sign: int) -> list[Any]:
+        values = [pushed(slot, value, sign) for slot, value in enumerate(lane(inputs, run))]
+        return [keep(result) for result in attempt(kernel, values, len(exact))]
+
+    runs = [rounded_run(run) for run in range(1, trials + 1)]
     if deciding or any(len(lanes) > trials + 1 for lanes in inputs):
-        for number, sign in ((trials + 1, 1), (trials + 2, -1)):
-            values = lane(inputs, number)
-            for slot, value in enumerate(values if deciding else ()):
-                if _like(value, inputs[slot][0]):
-                    others = [run[slot] for run in read if _like(run[slot], value)]
-                    if np.any(shift := noise.push(node, slot, inputs[slot][0], others)):
-                        values[slot] = np.asarray(value + sign * shift, value.dtype)
-            runs.append(attempt(kernel, values, len(exact)))
+        runs += [pushed_run(trials + 1, 1), pushed_run(trials + 2, -1)]
     return runs
 
 
@@ -179,7 +192,8 @@ def is_wide_float(value: Any) -> bool:
 
 
 def is_integral(array: np.ndarray) -> bool:
-    return all((part == np.rint(part)).all() for part in (array.reshape(-1)[:8], array))
+    first = [array.reshape(-1)[:8]]  # These nearly always tell.
+    return all((part == np.rint(part)).all() for (part,) in chain([first], pieces(array)))
 
 
 def _like(value: Any, other: Any) -> bool:

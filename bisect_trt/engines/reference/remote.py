@@ -69,6 +69,8 @@ class RemoteReference:
                 precision=precision,
                 widened=widened,
                 question=dataclasses.asdict(question),
+                held=self._budget.memory.held,
+                idle=self._budget.memory.idle,
                 out=self._worker.new_file(),
             )
             if reply.result is None:

@@ -16,6 +16,7 @@ import onnxruntime as ort
 
 from . import wire
 from .gpu import describe_gpu
+from .heap import Heap
 from .provider_options import CLASSIC, RTX_LACKS, provider_options
 from .serve import Channel, EngineError
 from .stopwatch import seconds_a_run
@@ -36,6 +37,7 @@ class Adapter:
         self.tensorrt = request["engine"] == "onnxruntime-tensorrt"
         self.profiling = False
         self.timing: tuple[TimingCache, str] | None = None  # With the provider's own copy of it.
+        self.heap = None if self.tensorrt else Heap()
         if self.tensorrt:
             self.device = describe_gpu()
             self._find_provider()
@@ -56,6 +58,8 @@ class Adapter:
         self.session = None
         self.channel.enter("build")
         options = ort.SessionOptions()
+        # An arena never gives memory back, and a pattern takes it a second time in the second run.
+        options.enable_cpu_mem_arena = options.enable_mem_pattern = self.heap is None
         model = request["model"]
         if not request["as_saved"]:
             with open(model, "rb") as file:
@@ -96,6 +100,12 @@ class Adapter:
         return self.timing[0].reply if self.timing else {}
 
     def run(self, request: dict[str, Any]) -> dict[str, Any]:
+        reply = self._run(request)
+        if self.heap is not None:
+            self.heap.rest(request["idle"])
+        return reply
+
+    def _run(self, request: dict[str, Any]) -> dict[str, Any]:
         self.channel.enter("run")
         wanted = {described.name for described in self.session.get_inputs()}
         feeds = {
@@ -109,7 +119,8 @@ class Adapter:
         if self.profiling:
             reply["elsewhere"] = self._nodes_run_elsewhere()
             self._keep_timing_cache()  # For a part with dynamic shapes, the first run builds.
-        tally = Tally(request["runs"], request["seconds"], first)
+        tally = Tally(request["runs"], request["seconds"], first, request["held"])
+        del first  # The tally has a copy, if there are more runs.
         while tally.left:
             tally.add(self._infer(names, feeds))
         reply.update(tally.reply(request["out"]))

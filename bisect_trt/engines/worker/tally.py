@@ -3,25 +3,35 @@
 from __future__ import annotations
 
 import time
-from typing import Any, Mapping
+from typing import Any, Iterator, Mapping
 
 import numpy as np
 
 from . import wire
+from .spill import Room
 
 _MOST_KEPT = 6
-_KEPT_BYTES = 1 << 28
+_KEPT_BYTES = 1 << 28  # Each result is judged, which takes time. Memory does not decide this.
+_PIECE = 1 << 20  # Elements, so that no comparison copies a whole tensor.
 
 
 class Tally:
-    """Keeps the first result, the next few that differ, and the one farthest from the first."""
+    """Keeps the first result, the next few that differ, and the one farthest from the first.
 
-    def __init__(self, runs: int, seconds: float, first: Mapping[str, Any]) -> None:
+    Past `held` bytes, it keeps them in files.
+    """
+
+    def __init__(
+        self, runs: int, seconds: float, first: Mapping[str, Any], held: int = _KEPT_BYTES
+    ) -> None:
+        self._hold = Room(held).hold
         self.runs = 1
         self._least, self._began, self._seconds = runs, time.perf_counter(), seconds
         size = sum(_array(value).nbytes for value in first.values())
         self._room = min(_KEPT_BYTES // max(size, 1), _MOST_KEPT)
-        self.results: list[Mapping[str, Any]] = [_copy(first) if runs > 1 or seconds else first]
+        self.results: list[Mapping[str, Any]] = [
+            self._copy(first) if runs > 1 or seconds else first
+        ]
         self.counts = [1]  # Runs whose result was not kept are in none of these.
         self._farthest = -1.0
         self._names = sorted(first, key=lambda name: _array(first[name]).size)  # Cheapest first.
@@ -45,13 +55,21 @@ class Tally:
                 return
             self._farthest = apart
             del self.results[self._room + 1 :], self.counts[self._room + 1 :]
-        self.results.append(_copy(result))
+        self.results.append(self._copy(result))
         self.counts.append(1)
 
     def reply(self, path: str) -> dict[str, Any]:
         names = ["tensors", *(f"other {number}" for number in range(1, len(self.results)))]
         written = {n: wire.write(f"{path}.{n}", each) for n, each in zip(names, self.results)}
         return {**written, "counts": self.counts, "runs": self.runs}
+
+    def _copy(self, result: Mapping[str, Any]) -> dict[str, Any]:
+        return {
+            name: value._replace(data=self._hold(value.data.copy()))
+            if isinstance(value, wire.Raw)
+            else self._hold(value.copy())
+            for name, value in result.items()
+        }
 
 
 def _array(value: Any) -> np.ndarray:
@@ -60,19 +78,16 @@ def _array(value: Any) -> np.ndarray:
     return value.data.view(wire.numpy_dtype(value.dtype) or np.uint8)
 
 
-def _copy(result: Mapping[str, Any]) -> dict[str, Any]:
-    return {
-        name: value._replace(data=value.data.copy())
-        if isinstance(value, wire.Raw)
-        else value.copy()
-        for name, value in result.items()
-    }
+def _pieces(one: Any, other: Any) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    first, again = _array(one).reshape(-1), _array(other).reshape(-1)
+    for start in range(0, first.size, _PIECE):
+        yield first[start : start + _PIECE], again[start : start + _PIECE]
 
 
 def _same(one: Any, other: Any) -> bool:
     if one.shape != other.shape or _array(one).dtype.kind in "OU":
         return np.array_equal(one.shape, other.shape) and np.array_equal(one, other)
-    return _array(one).tobytes() == _array(other).tobytes()
+    return all(first.tobytes() == again.tobytes() for first, again in _pieces(one, other))
 
 
 def _apart(one: Any, other: Any) -> float:
@@ -84,8 +99,11 @@ def _apart(one: Any, other: Any) -> float:
         return float(np.count_nonzero(first != again)) / max(first.size, 1)
     if np.any(np.isfinite(first) != np.isfinite(again)):
         return float("inf")
-    moved = (first != again) & np.isfinite(first)
-    first, again = (each[moved].astype(np.float64) for each in (first, again))
-    usual = np.median(np.abs(first[:: first.size // 999 + 1])) if first.size else 0.0
-    scale = np.abs(first) + usual + 1e-30
-    return float((np.abs(again - first) / scale).max(initial=0))
+    sample = first[(first != again) & np.isfinite(first)]
+    sample = sample[:: sample.size // 999 + 1].astype(np.float64)
+    usual, apart = np.median(np.abs(sample)) if sample.size else 0.0, 0.0
+    for pair in _pieces(one, other):
+        moved = (pair[0] != pair[1]) & np.isfinite(pair[0])
+        was, now = (each[moved].astype(np.float64) for each in pair)
+        apart = max(apart, (np.abs(now - was) / (np.abs(was) + usual + 1e-30)).max(initial=0))
+    return float(apart)

@@ -142,7 +142,7 @@ class Adapter:
         with wire.Writer(request["out"] + ".unfused") as unfused:
             if self.unfused:
                 self.listener = self._listen(unfused, request["unfused_bytes"])
-            tally = Tally(request["runs"], request["seconds"], infer())
+            tally = Tally(request["runs"], request["seconds"], infer(), request["held"])
             if tally.left:
                 self._attempt(back_to_back.repeat, self.runner, infer, tally)
         reply = {**tally.reply(request["out"]), "unfused": unfused.manifest}

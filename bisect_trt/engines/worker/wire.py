@@ -5,12 +5,12 @@ from __future__ import annotations
 import contextlib
 import mmap
 import os
-from typing import Any, Callable, Mapping, NamedTuple
+from typing import IO, Any, Callable, Mapping, NamedTuple
 
 import numpy as np
 
 _ALIGNMENT = 64
-_MAP_FROM_BYTES = 1 << 20
+MAP_FROM_BYTES = 1 << 20
 
 
 class Raw(NamedTuple):
@@ -61,14 +61,20 @@ def write(path: str, tensors: Mapping[str, Any]) -> dict[str, Any]:
     return writer.manifest
 
 
+def map_plainly(file: IO[bytes]) -> mmap.mmap:
+    return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+
+
 def read(
-    manifest: Mapping[str, Any], resolve: Callable[[str], np.dtype | None] = numpy_dtype
+    manifest: Mapping[str, Any],
+    resolve: Callable[[str], np.dtype | None] = numpy_dtype,
+    map_file: Callable[[IO[bytes]], mmap.mmap] = map_plainly,
 ) -> dict[str, Any]:
     """Reads the tensors and removes their file, whose space lasts as long as the arrays."""
     path = manifest["path"]
     with open(path, "rb") as file:
-        large = os.fstat(file.fileno()).st_size >= _MAP_FROM_BYTES
-        content = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if large else file.read()
+        large = os.fstat(file.fileno()).st_size >= MAP_FROM_BYTES
+        content = map_file(file) if large else file.read()
     with contextlib.suppress(OSError):  # Windows keeps a mapped file until the folder goes.
         os.remove(path)
 

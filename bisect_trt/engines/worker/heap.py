@@ -1,0 +1,54 @@
+"""What this process has in memory, and when what it has freed goes back to the system."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import mmap
+import sys
+from typing import NamedTuple
+
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+
+
+class Resident(NamedTuple):
+    """In bytes. Both are zero where the system does not tell."""
+
+    own: int = 0
+    mapped: int = 0
+
+
+def resident() -> Resident:
+    with contextlib.suppress(OSError), open("/proc/self/statm", "rb", buffering=0) as file:
+        total, mapped = (int(word) * mmap.PAGESIZE for word in file.read().split()[1:3])
+        return Resident(total - mapped, mapped)
+    return Resident()
+
+
+class Heap:
+    """glibc maps every large tensor afresh, and the page faults cost more than most nodes do.
+
+    So it is told to keep what is freed, until `give_back`.
+    """
+
+    def __init__(self) -> None:
+        self._rest = resident().own  # What it holds between requests.
+        _call("mallopt", _M_MMAP_MAX, 0)
+        _call("mallopt", _M_TRIM_THRESHOLD, 2**31 - 1)
+
+    def give_back(self, above: int) -> bool:
+        """If the process has grown by more than that."""
+        if grown := resident().own > self._rest + above:
+            _call("malloc_trim", 0)
+        return grown
+
+    def rest(self, idle: int) -> None:
+        """After a request. It may keep `idle` bytes for the next."""
+        if self.give_back(idle):
+            self._rest = resident().own
+
+
+def _call(name: str, *arguments: int) -> None:
+    if sys.platform == "linux":
+        with contextlib.suppress(AttributeError):  # Other C libraries lack the call.
+            getattr(ctypes.CDLL(None), name)(*arguments)

@@ -1,0 +1,61 @@
+"""How a run's host memory is shared out.
+
+A run needs its processes, the weights, and the few tensors of one step. Whatever else it keeps only
+saves time, and takes a share of one **room**. What does not fit there is spilled or recomputed.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+from bisect_trt.errors import InconclusiveError
+from bisect_trt.thresholds import STRETCH_BYTES
+
+_MOST_ROOM = 1 << 30  # 256 marks of 4 MiB. More saves few builds.
+_LIMIT_OVER_ROOM = 4  # The reference and the candidate may both fill theirs at one time.
+_PROCESSES = 320 << 20  # Ours and two workers, with their libraries and no model.
+_WORKING_TENSORS = 7  # Our copy of the input, and what one node reads, makes and rounds.
+
+
+@dataclass(frozen=True)
+class Memory:
+    limit: float = math.inf
+    given: bool = False  # By the user. One that the machine sets stops no run.
+
+    @property
+    def room(self) -> int:
+        """For the marked tensors of one build."""
+        return int(min(self.limit / _LIMIT_OVER_ROOM, _MOST_ROOM))
+
+    @property
+    def held(self) -> int:
+        """For what a process keeps for later: live tensors, or outcomes. Two do so at one time."""
+        return self.room // 2
+
+    @property
+    def idle(self) -> int:
+        """For what a worker has freed, and would rather not ask the system for again."""
+        return self.room // 8
+
+    @property
+    def mapped(self) -> int:
+        """For right values. They lie in scratch files, so this is mostly disk."""
+        return self.room * 2
+
+    def check(self, largest: int, tensors: int, weights: int) -> None:
+        """Of the bytes of the largest tensor, of all tensors, and of the weights."""
+        step = _PROCESSES + weights + _WORKING_TENSORS * largest
+        # The stretches decide a verdict, so their marks do not shrink with the room.
+        need = step + min(tensors, STRETCH_BYTES)
+        need = max(need, step + min(step // (_LIMIT_OVER_ROOM - 1), _MOST_ROOM))
+        if self.limit < need:
+            raise InconclusiveError(
+                f"The memory limit of {_shown(self.limit)} is too small for this model: its "
+                f"largest tensor takes {_shown(largest)} and its weights {_shown(weights)}.",
+                f"Give --max-memory {math.ceil(need / 2**26) * 64}M or more, or a smaller input.",
+            )
+
+
+def _shown(size: float) -> str:
+    return f"{size / 2**20:,.0f} MiB"
