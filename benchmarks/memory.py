@@ -1,6 +1,6 @@
 """Measures memory and scratch disk on models whose tensors are large. Linux only.
 
-python -m benchmarks.memory [MODEL ...] [--batch 32] [-- FLAGS FOR bisect-trt]
+python -m benchmarks.memory [MODEL ...] [--batch N] [-- FLAGS FOR bisect-trt]
 
 Memory is the sum of the resident pages of the command and its workers, sampled every 10 ms. Pages
 of mapped files count, once in each process that has them. Scratch is every file under TMPDIR,
@@ -27,7 +27,7 @@ from fixtures.builder import Builder
 CHANNELS, SIDE = 3, 512
 
 
-def chain(b, x, fault=faults.reversed_norm):
+def chain(b, x, fault):
     """25 nodes in a row, most of them elementwise."""
 
     def layers(x):
@@ -39,12 +39,23 @@ def chain(b, x, fault=faults.reversed_norm):
     return layers(fault(b, layers(x), SIDE))
 
 
-def residual(b, x, fault=faults.reversed_norm):
+def residual(b, x, fault):
     """26 nodes: residual blocks of convolutions, and two skips across the fault."""
     early = b.conv_blocks(x, CHANNELS, 1)
     late = b.conv_blocks(early, CHANNELS, 2)
     deep = b.conv_blocks(fault(b, late, SIDE), CHANNELS, 2)
     return b.op("Add", b.op("Add", deep, late), early)
+
+
+def deep(b, x, fault):
+    """609 nodes. Its tensors are small, so it shows what the usual model pays for a limit."""
+
+    def blocks(x, count):
+        for _ in range(count):
+            x = b.op("Add", x, b.op("Mul", b.op("Tanh", x), b.random(SIDE, scale=0.03)))
+        return x
+
+    return blocks(fault(b, blocks(x, 130), SIDE), 70)
 
 
 def sound_norm(b, x, width):
@@ -53,18 +64,20 @@ def sound_norm(b, x, width):
     return y
 
 
+# Each with its batch. One of 32 makes a tensor 100 MB.
 MODELS = {
-    "chain": (chain, faults.reversed_norm),
-    "healthy-chain": (chain, sound_norm),
-    "residual": (residual, faults.reversed_norm),
-    "healthy-residual": (residual, sound_norm),
+    "chain": (chain, faults.reversed_norm, 32),
+    "healthy-chain": (chain, sound_norm, 32),
+    "residual": (residual, faults.reversed_norm, 32),
+    "healthy-residual": (residual, sound_norm, 32),
+    "deep": (deep, faults.reversed_norm, 1),
 }
 
 
 def write_model(name, batch, folder):
     """Gives the bytes of its largest tensor."""
-    (shape, fault), b = MODELS[name], Builder()
-    x = b.rng.standard_normal((batch, CHANNELS, SIDE, SIDE), np.float32)
+    (shape, fault, usual), b = MODELS[name], Builder()
+    x = b.rng.standard_normal((batch or usual, CHANNELS, SIDE, SIDE), np.float32)
     onnx.save(b.model(shape(b, b.input("x", x.shape), fault)), folder / "model.onnx")
     np.save(folder / "x.npy", x)
     return x.nbytes
@@ -154,7 +167,7 @@ def measure(name, batch, flags):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="*", metavar="MODEL", help=" or ".join(MODELS))
-    parser.add_argument("--batch", type=int, default=32, help="32 makes a tensor 100 MB")
+    parser.add_argument("--batch", type=int, help="in place of each model's own")
     words = sys.argv[1:]
     split = words.index("--") if "--" in words else len(words)
     arguments = parser.parse_args(words[:split])

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import json
+import math
 import os
 import shutil
 import zipfile
@@ -142,14 +143,16 @@ def _decode(archive: zipfile.ZipFile) -> Outcome:
     def tensor(entry: dict[str, Any]) -> np.ndarray:
         if "strings" in entry:
             return np.array(entry["strings"], object).reshape(entry["shape"])
+        dtype = dtype_named(entry["dtype"])
+        data = np.empty(math.prod(entry["shape"]) * dtype.itemsize, np.uint8)
         with archive.open(entry["member"]) as file:
-            data = np.empty(archive.getinfo(entry["member"]).file_size, np.uint8)
             for start in range(0, data.size, _BLOCK_BYTES):
-                block = np.frombuffer(file.read(_BLOCK_BYTES), np.uint8)
-                data[start : start + _BLOCK_BYTES] = block
+                data[start : start + _BLOCK_BYTES] = np.frombuffer(file.read(_BLOCK_BYTES), "u1")
+            if file.read(1):  # Its checksum is only compared at its end.
+                raise ValueError("the tensor is longer than its shape")
         data = room.hold(data)
         data.flags.writeable = False
-        return data.view(dtype_named(entry["dtype"])).reshape(entry["shape"])
+        return data.view(dtype).reshape(entry["shape"])
 
     header = json.loads(archive.read("outcome.json"))
     layers = zip(header["layers"], header.get("tactics") or itertools.repeat(()), strict=False)

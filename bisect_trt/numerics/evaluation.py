@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol
 
+import ml_dtypes
 import numpy as np
 import onnx
 
@@ -23,6 +25,11 @@ class Fact:
     values: Shape | None = None  # If it is a few integers, as a shape is.
     peak: float = 0.0  # The largest finite magnitude, when ranges were asked for.
     noise: float = 0.0  # Its envelope's bulk, when ranges and rounded runs were.
+
+    @property
+    def size(self) -> int:
+        """In bytes, as the reference holds it."""
+        return math.prod(self.shape) * np.dtype(getattr(ml_dtypes, self.dtype, self.dtype)).itemsize
 
 
 @dataclass(frozen=True)

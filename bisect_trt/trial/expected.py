@@ -264,12 +264,7 @@ class Expected:
 
     def _check_memory(self, facts: Mapping[str, Fact]) -> None:
         graph = self._context.graph
-        # The reference holds every float in FP32 or better.
-        sizes = [
-            math.prod(fact.shape) * (8 if fact.dtype.endswith("64") else 4)
-            for name, fact in facts.items()
-            if name not in graph.initializers
-        ]
+        sizes = [fact.size for name, fact in facts.items() if name not in graph.initializers]
         read = graph.initializers.keys() & graph.read_by(self._experiment.nodes)
         weights = sum(byte_size(graph.initializers[name]) for name in read)
         self._memory.check(max(sizes, default=0), sum(sizes), weights)
