@@ -13,8 +13,8 @@ from bisect_trt.errors import InconclusiveError
 from bisect_trt.thresholds import STRETCH_BYTES
 
 _MOST_ROOM = 1 << 30  # 256 marks of 4 MiB. More saves few builds.
-_LIMIT_OVER_ROOM = 4  # The reference and the candidate may both fill theirs at one time.
-_PROCESSES = 320 << 20  # Ours and two workers, with their libraries and no model.
+_LIMIT_OVER_ROOM = 4  # The rest is for the processes, and for the tensors of one step.
+_PROCESS = 104 << 20  # With its libraries and no model. There are three: ours, and two workers.
 _WORKING_TENSORS = 7  # Our copy of the input, and what one node reads, makes and rounds.
 
 
@@ -43,9 +43,22 @@ class Memory:
         """For right values. They lie in scratch files, so this is mostly disk."""
         return self.room * 2
 
+    def holds_two_steps(self, tensor: int) -> bool:
+        """Whether the reference may work during a build. `tensor`: bytes that both would hold."""
+        return self.room == _MOST_ROOM and _WORKING_TENSORS * tensor <= self.held
+
+    def exceeded_by(self, engine: int) -> str:
+        """A warning, if an engine's process took too much. What it allocates is its own choice."""
+        if not self.given or engine + 2 * _PROCESS <= self.limit:
+            return ""
+        return (
+            f"The engine's own process took {_shown(engine)}, so the run did not keep to its limit "
+            f"of {_shown(self.limit)}. Raise --max-memory, or give a smaller input."
+        )
+
     def check(self, largest: int, tensors: int, weights: int) -> None:
         """Of the bytes of the largest tensor, of all tensors, and of the weights."""
-        step = _PROCESSES + weights + _WORKING_TENSORS * largest
+        step = 3 * _PROCESS + weights + _WORKING_TENSORS * largest
         # The stretches decide a verdict, so their marks do not shrink with the room.
         need = step + min(tensors, STRETCH_BYTES)
         need = max(need, step + min(step // (_LIMIT_OVER_ROOM - 1), _MOST_ROOM))

@@ -32,3 +32,9 @@ def test_a_limit_that_is_too_small_is_inconclusive_and_says_what_would_do(run_fi
     assert result.status == 3 and not result.json["findings"]
     assert "memory limit of 64 MiB is too small" in result.text
     assert "--max-memory 448M or more" in result.text
+
+
+def test_an_engine_that_takes_more_than_the_limit_is_a_warning():
+    assert "took 900 MiB" in Memory(1024 * MIB, given=True).exceeded_by(900 * MIB)
+    assert not Memory(1024 * MIB, given=True).exceeded_by(700 * MIB)
+    assert not Memory(1024 * MIB).exceeded_by(900 * MIB)

@@ -56,6 +56,7 @@ class WorkerEngine:
         self._budget = budget
         self._info: EngineInfo | None = None
         self._share = 1.0
+        self.peak = 0  # Bytes that its process has had at most.
         self._last_build: Build | None = None
         self._builds = 0  # By the process that is running now.
         adapter = f"bisect_trt.engines.worker.{ENGINES[name].adapter}"
@@ -172,7 +173,9 @@ class WorkerEngine:
     def _call(self, call: str, **arguments: Any) -> Reply:
         assert self.info  # The answer to the greeting comes first.
         deadline = functools.partial(self._budget.deadline, share=self._share)
-        return self._worker.call(call, deadline, **arguments)
+        reply = self._worker.call(call, deadline, **arguments)
+        self.peak = max(self.peak, reply.peak)
+        return reply
 
     def _failure(self, reply: Reply) -> Outcome:
         stage, message = reply.stage, reply.error

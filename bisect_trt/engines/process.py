@@ -39,6 +39,7 @@ class Reply:
     died: str = ""
     killed: bool = False
     timed_out: bool = False
+    peak: int = 0  # The most memory that the process has had, with a result.
 
 
 class Worker:

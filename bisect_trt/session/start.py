@@ -123,6 +123,8 @@ def start_sessions(
             stack.callback(journal.close)
         started = Engines(main, budget, journal, scratch, spares, record.built)
         stack.callback(started.dismiss_spares)
+        if not request.via:
+            stack.callback(_warn_if_over, main, record)
         return started
 
     described = functools.partial(_describe, reference, request)
@@ -143,6 +145,11 @@ def start_reference_alone(
     engines = Engines(AbsentEngine(why), record.budget)
     options = SearchOptions(memory=record.budget.memory)
     return Session(engines, reference.bind, scratch, options, describe_reference=described)
+
+
+def _warn_if_over(engine: WorkerEngine, record: Record) -> None:
+    if excess := record.budget.memory.exceeded_by(engine.peak):
+        record.warn(excess)
 
 
 def _describe(reference: RemoteReference, request: Request) -> str:

@@ -83,7 +83,7 @@ class Expected:
 
     @contextlib.contextmanager
     def meanwhile(self, envelope: bool = False) -> Iterator[None]:
-        """Has the reference work while the caller waits for a build, in another process."""
+        """Has the reference work while the caller waits for a build, if memory allows."""
         over = threading.Event()
 
         def work() -> None:
@@ -93,7 +93,10 @@ class Expected:
                     self._measure(outputs, self._runs[0])
 
         if self._survey is None:
-            threading.Thread(target=work, daemon=True).start()
+            sizes = [value.nbytes for value in self._experiment.feeds.values()]
+            on_host = 0 if self._context.engine.gpu else max(sizes, default=0)
+            if self._memory.holds_two_steps(on_host):
+                threading.Thread(target=work, daemon=True).start()
         try:
             yield
         finally:

@@ -8,7 +8,10 @@ import mmap
 import sys
 from typing import NamedTuple
 
-_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+# The most that glibc takes. It seldom fits a tensor into the gap of another, so larger ones would
+# double the heap.
+_MAPPED_AFRESH_FROM = 1 << 25
 
 
 class Resident(NamedTuple):
@@ -25,15 +28,22 @@ def resident() -> Resident:
     return Resident()
 
 
-class Heap:
-    """glibc maps every large tensor afresh, and the page faults cost more than most nodes do.
+def peak() -> int:
+    """The most that has been resident, or zero."""
+    with contextlib.suppress(OSError), open("/proc/self/status", "rb") as file:
+        return sum(int(line.split()[1]) << 10 for line in file if line.startswith(b"VmHWM:"))
+    return 0
 
-    So it is told to keep what is freed, until `give_back`.
+
+class Heap:
+    """glibc maps every tensor afresh, and the page faults cost more than most nodes do.
+
+    So it is told to keep what small ones free, until `give_back`.
     """
 
     def __init__(self) -> None:
         self._rest = resident().own  # What it holds between requests.
-        _call("mallopt", _M_MMAP_MAX, 0)
+        _call("mallopt", _M_MMAP_THRESHOLD, _MAPPED_AFRESH_FROM)
         _call("mallopt", _M_TRIM_THRESHOLD, 2**31 - 1)
 
     def give_back(self, above: int) -> bool:

@@ -123,6 +123,8 @@ class Adapter:
         del first  # The tally has a copy, if there are more runs.
         while tally.left:
             tally.add(self._infer(names, feeds))
+            if self.heap is not None:
+                self.heap.give_back(2 * request["held"])
         reply.update(tally.reply(request["out"]))
         if request["timed"]:
             reply["latency"] = seconds_a_run(lambda: self.session.run(names, feeds))

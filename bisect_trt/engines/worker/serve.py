@@ -15,6 +15,7 @@ import traceback
 from typing import IO, Any
 
 from .gpu import use_gpu
+from .heap import peak
 
 _PR_SET_PDEATHSIG = 1
 
@@ -60,7 +61,7 @@ def serve(adapter_module: str, descriptor: int) -> None:
             if adapter is None:
                 use_gpu(int(request.get("gpu", 0)))
                 adapter = importlib.import_module(adapter_module).Adapter(channel, request)
-            channel.send({"result": getattr(adapter, request["call"])(request)})
+            channel.send({"result": getattr(adapter, request["call"])(request), "peak": peak()})
         except Exception as error:
             refused = isinstance(error, EngineError)
             if not refused:
