@@ -25,7 +25,7 @@ class Memory:
 
     @property
     def room(self) -> int:
-        """For the marked tensors of one build."""
+        """Each share below is a part of this."""
         return int(min(self.limit / _LIMIT_OVER_ROOM, _MOST_ROOM))
 
     @property
@@ -42,6 +42,10 @@ class Memory:
     def mapped(self) -> int:
         """For right values. They lie in scratch files, so this is mostly disk."""
         return self.room * 2
+
+    def for_marks(self, largest: int) -> int:
+        """In one build. The engine holds them beside the tensors that it is working on."""
+        return max(min(self.room + self.idle - _WORKING_TENSORS * largest, self.room), 0)
 
     def holds_two_steps(self, tensor: int) -> bool:
         """Whether the reference may work during a build. `tensor`: bytes that both would hold."""

@@ -7,15 +7,15 @@ import pytest
 from bisect_trt.errors import InconclusiveError
 from bisect_trt.memory import Memory
 from bisect_trt.options import parse_size
-from bisect_trt.trial import SearchOptions
 from tests.support import ON_ORT
 
 MIB = 1 << 20
 
 
-def test_a_roomy_machine_marks_256_tensors_of_4_mib_and_a_limit_marks_fewer():
-    assert SearchOptions(memory=Memory(8192 * MIB)).max_marked_bytes == 256 * 4 * MIB
-    assert SearchOptions(memory=Memory(1024 * MIB)).max_marked_bytes == 256 * MIB
+def test_256_small_tensors_can_be_marked_unless_the_limit_or_a_large_tensor_takes_the_room():
+    assert Memory(8192 * MIB).for_marks(4 * MIB) == 256 * 4 * MIB
+    assert Memory(8192 * MIB).for_marks(96 * MIB) == 5 * 96 * MIB
+    assert Memory(1024 * MIB).for_marks(4 * MIB) == 64 * 4 * MIB
 
 
 @pytest.mark.parametrize("sizes", [(1, 3, 0), (100, 2500, 0), (4, 20000, 3000), (2000, 9000, 10)])

@@ -38,10 +38,6 @@ class SearchOptions:
     rebuilds: int | None = None  # Extra builds of the plain model, to catch a flaky builder.
     memory: Memory = Memory()  # noqa: RUF009
 
-    @property
-    def max_marked_bytes(self) -> int:
-        return self.memory.room
-
 
 @dataclass(frozen=True)
 class Context:

@@ -119,6 +119,11 @@ class Expected:
         return sum(math.prod(fact.shape) for fact in self.facts.values())
 
     @functools.cached_property
+    def markable_bytes(self) -> int:
+        """How much one build may mark."""
+        return self._memory.for_marks(max(self._sizes(self.facts), default=0))
+
+    @functools.cached_property
     def formats(self) -> dict[int, np.dtype]:
         """The nodes that compute in a 16-bit type, in order."""
         graph = self._context.graph
@@ -265,9 +270,12 @@ class Expected:
         bits = [MANTISSA_BITS[name] for name in (own, lowered) if name]
         return min(max(self._context.engine.float32_bits, probed), *bits, 23)
 
+    def _sizes(self, facts: Mapping[str, Fact]) -> list[int]:
+        weights = self._context.graph.initializers
+        return [fact.size for name, fact in facts.items() if name not in weights]
+
     def _check_memory(self, facts: Mapping[str, Fact]) -> None:
-        graph = self._context.graph
-        sizes = [fact.size for name, fact in facts.items() if name not in graph.initializers]
+        graph, sizes = self._context.graph, self._sizes(facts)
         read = graph.initializers.keys() & graph.read_by(self._experiment.nodes)
         weights = sum(byte_size(graph.initializers[name]) for name in read)
         self._memory.check(max(sizes, default=0), sum(sizes), weights)

@@ -195,7 +195,7 @@ class Locator:
                 order,
                 unseen,
                 options.max_marks,
-                options.max_marked_bytes,
+                self.trial.expected.markable_bytes,
                 lambda name: 4 * math.prod(facts[name].shape),
             )
             or sorted(unseen)[:1]

@@ -98,7 +98,7 @@ class RaceSearch:
             marks = choose.narrowest(trial.graph, order, len(order) // gap + 1, self._unseen())
             size = 4 * sum(math.prod(trial.expected.facts[name].shape) for name in marks)
             options = trial.context.options
-            fits = size <= options.max_marked_bytes and len(marks) <= options.max_marks
+            fits = size <= trial.expected.markable_bytes and len(marks) <= options.max_marks
             if marks and fits and self._look(self.target, marks):
                 return True
         return False

@@ -37,7 +37,7 @@ def can_look_unfused(trial: Trial) -> bool:
     context = trial.context
     # The engine waits for each tensor to be read, which hides a race.
     wanted = context.engine.shows_unfused and not context.options.binary and trial.repeats.runs == 1
-    return wanted and trial.expected.elements <= context.options.max_marked_bytes
+    return wanted and trial.expected.elements <= context.options.memory.room
 
 
 def look_unfused(trial: Trial, symptom: Symptom) -> Unfused | None:
