@@ -25,12 +25,12 @@ class Memory:
 
     @property
     def room(self) -> int:
-        """Each share below is a part of this."""
+        """Each share below follows from this."""
         return int(min(self.limit / _LIMIT_OVER_ROOM, _MOST_ROOM))
 
     @property
     def held(self) -> int:
-        """For what a process keeps for later: live tensors, or outcomes. Two do so at one time."""
+        """For what a process keeps for later: live tensors, or outcomes."""
         return self.room // 2
 
     @property

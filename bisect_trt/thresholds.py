@@ -43,8 +43,9 @@ MOST_TRUSTED_BITS = 14
 WANTED_REACH = 0.01
 # A stretch holds about one matrix product, whose noise is known closely.
 STRETCH_FACTOR = 5.0
-# Of marks for the stretches, in one build. Fixed, so that no verdict hangs on the memory at hand.
-STRETCH_BYTES = 1 << 29
+# Of the marks in one build, for the stretches and for placing a race. These can decide a finding,
+# so they do not hang on the memory at hand.
+STRETCH_BYTES, RACE_BYTES = 1 << 29, 1 << 30
 # Once a stretch is known to be wrong, the outputs are held to this: in bulk, and in places.
 STRICT_FACTORS = (2.0, 4.0)
 

@@ -17,6 +17,7 @@ from bisect_trt.diagnose.locate import marks as choose
 from bisect_trt.experiment import Status
 from bisect_trt.numerics.compare import Comparison
 from bisect_trt.numerics.pieces import identical
+from bisect_trt.thresholds import RACE_BYTES
 from bisect_trt.trial import Trial
 from bisect_trt.trial.repeats import SHORT_BURST
 
@@ -98,7 +99,7 @@ class RaceSearch:
             marks = choose.narrowest(trial.graph, order, len(order) // gap + 1, self._unseen())
             size = 4 * sum(math.prod(trial.expected.facts[name].shape) for name in marks)
             options = trial.context.options
-            fits = size <= trial.expected.markable_bytes and len(marks) <= options.max_marks
+            fits = size <= RACE_BYTES and len(marks) <= options.max_marks
             if marks and fits and self._look(self.target, marks):
                 return True
         return False
