@@ -9,13 +9,12 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
-from bisect_trt.errors import InconclusiveError
-from bisect_trt.thresholds import STRETCH_BYTES
+from bisect_trt.errors import UnfitError
 
 _MOST_ROOM = 1 << 30  # 256 marks of 4 MiB. More saves few builds.
 _LIMIT_OVER_ROOM = 4  # The rest is for the processes, and for the tensors of one step.
 _PROCESS = 104 << 20  # With its libraries and no model. There are three: ours, and two workers.
-_WORKING_TENSORS = 7  # Our copy of the input, and what one node reads, makes and rounds.
+_WORKING_TENSORS = 7  # What a step reads, makes and rounds, with a skip connection or two.
 
 
 @dataclass(frozen=True)
@@ -60,16 +59,16 @@ class Memory:
             f"of {_shown(self.limit)}. Raise --max-memory, or give a smaller input."
         )
 
-    def check(self, largest: int, tensors: int, weights: int) -> None:
-        """Of the bytes of the largest tensor, of all tensors, and of the weights."""
-        step = 3 * _PROCESS + weights + _WORKING_TENSORS * largest
-        # The stretches decide a verdict, so their marks do not shrink with the room.
-        need = step + min(tensors, STRETCH_BYTES)
-        need = max(need, step + min(step // (_LIMIT_OVER_ROOM - 1), _MOST_ROOM))
+    def check(self, largest: int, weights: int, marked: int = 0) -> None:
+        """In bytes. `marked`: of marks that can decide a verdict, so none is left out to fit."""
+        fixed = 3 * _PROCESS + weights
+        step = (_WORKING_TENSORS + 1) * largest + marked  # With our own copy of the input.
+        need = fixed + max(step, min(fixed // 2, _MOST_ROOM))  # The room is a share of any limit.
         if self.limit < need:
-            raise InconclusiveError(
+            marks = f", the tensors that it must mark {_shown(marked)}" if marked else ""
+            raise UnfitError(
                 f"The memory limit of {_shown(self.limit)} is too small for this model: its "
-                f"largest tensor takes {_shown(largest)} and its weights {_shown(weights)}.",
+                f"largest tensor takes {_shown(largest)}{marks} and its weights {_shown(weights)}.",
                 f"Give --max-memory {math.ceil(need / 2**26) * 64}M or more, or a smaller input.",
             )
 

@@ -75,8 +75,7 @@ class Expected:
             if self._survey is None:
                 ranges = self.low_precision or bool(self._context.graph.quantizers)
                 survey = self._context.reference(self._experiment, Question(ranges=ranges))
-                if self._memory.given:
-                    self._check_memory(survey.facts)
+                self._check_memory(survey.facts)
                 self._values.update(survey.tensors)
                 self._survey = survey
             return self._survey
@@ -121,7 +120,7 @@ class Expected:
     @functools.cached_property
     def markable_bytes(self) -> int:
         """How much one build may mark."""
-        return self._memory.for_marks(max(self._sizes(self.facts), default=0))
+        return self._memory.for_marks(self._largest(self.facts))
 
     @functools.cached_property
     def formats(self) -> dict[int, np.dtype]:
@@ -135,6 +134,10 @@ class Expected:
             if graph.writes[index]
         }
         return {i: numpy_type(element) for i, element in elements.items() if element in LOW_FLOATS}
+
+    def must_mark(self, names: Iterable[str]) -> None:
+        """Stops the run if the user's limit has no room for these, since fewer would see less."""
+        self._check_memory(self.facts, names)
 
     def peak(self, name: str) -> float:
         """The largest finite magnitude, in a model of low precision."""
@@ -270,15 +273,17 @@ class Expected:
         bits = [MANTISSA_BITS[name] for name in (own, lowered) if name]
         return min(max(self._context.engine.float32_bits, probed), *bits, 23)
 
-    def _sizes(self, facts: Mapping[str, Fact]) -> list[int]:
+    def _largest(self, facts: Mapping[str, Fact]) -> int:
         weights = self._context.graph.initializers
-        return [fact.size for name, fact in facts.items() if name not in weights]
+        return max((fact.size for name, fact in facts.items() if name not in weights), default=0)
 
-    def _check_memory(self, facts: Mapping[str, Fact]) -> None:
-        graph, sizes = self._context.graph, self._sizes(facts)
-        read = graph.initializers.keys() & graph.read_by(self._experiment.nodes)
-        weights = sum(byte_size(graph.initializers[name]) for name in read)
-        self._memory.check(max(sizes, default=0), sum(sizes), weights)
+    def _check_memory(self, facts: Mapping[str, Fact], marks: Iterable[str] = ()) -> None:
+        if self._memory.given:
+            graph = self._context.graph
+            read = graph.initializers.keys() & graph.read_by(self._experiment.nodes)
+            weights = sum(byte_size(graph.initializers[name]) for name in read)
+            marked = sum(facts[name].size for name in marks)
+            self._memory.check(self._largest(facts), weights, marked)
 
     def _compare(
         self, name: str, right: np.ndarray, actual: np.ndarray, envelope: Envelope

@@ -100,6 +100,7 @@ class RaceSearch:
             size = 4 * sum(math.prod(trial.expected.facts[name].shape) for name in marks)
             options = trial.context.options
             fits = size <= RACE_BYTES and len(marks) <= options.max_marks
+            trial.expected.must_mark(marks if fits else ())
             if marks and fits and self._look(self.target, marks):
                 return True
         return False

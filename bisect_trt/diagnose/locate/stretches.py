@@ -61,6 +61,7 @@ def check_stretches(trial: Trial, outputs: Iterable[str]) -> Stretches | None:
     chosen = _handovers(trial, outputs)
     if not (marks := that_fit(chosen, trial.expected.facts, options.max_marks, STRETCH_BYTES)):
         return None
+    trial.expected.must_mark(marks)
     trial.listener.saw("")
     outcome = trial.attempt(sorted(marks), form=Form.COPY)
     if outcome.status is not Status.RAN:
