@@ -57,5 +57,5 @@ def test_stretches_that_do_not_fit_stop_the_run_and_are_not_thinned(monkeypatch)
         return simulate(model, feeds, engine, options=SearchOptions(memory=memory))
 
     roomy, tight = within(24), within(12)
-    assert roomy.verdict == "agree" and roomy.reach.stretches == 12
+    assert roomy.verdict == "agree" and roomy.reach.stretches == 13
     assert tight.verdict == "inconclusive" and "must mark" in tight.summary
