@@ -37,7 +37,6 @@ _OUT_OF_MEMORY = re.compile(
     re.IGNORECASE,
 )
 _DISK_FULL = re.compile(r"No space left|Disk quota exceeded|not enough space on the disk")
-_UNFUSED_BYTES = 1 << 30
 
 
 class WorkerEngine:
@@ -57,6 +56,7 @@ class WorkerEngine:
         self._budget = budget
         self._info: EngineInfo | None = None
         self._share = 1.0
+        self.peak = 0  # Bytes that its process has had at most.
         self._last_build: Build | None = None
         self._builds = 0  # By the process that is running now.
         adapter = f"bisect_trt.engines.worker.{ENGINES[name].adapter}"
@@ -153,7 +153,9 @@ class WorkerEngine:
             timed=experiment.timed,
             runs=experiment.runs,
             seconds=experiment.seconds,
-            unfused_bytes=_UNFUSED_BYTES,
+            unfused_bytes=self._budget.memory.room,
+            held=self._budget.memory.held,
+            idle=self._budget.memory.idle,
         )
         if (result := reply.result) is None:
             return self._failure(reply)
@@ -171,7 +173,9 @@ class WorkerEngine:
     def _call(self, call: str, **arguments: Any) -> Reply:
         assert self.info  # The answer to the greeting comes first.
         deadline = functools.partial(self._budget.deadline, share=self._share)
-        return self._worker.call(call, deadline, **arguments)
+        reply = self._worker.call(call, deadline, **arguments)
+        self.peak = max(self.peak, reply.peak)
+        return reply
 
     def _failure(self, reply: Reply) -> Outcome:
         stage, message = reply.stage, reply.error

@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 
 from bisect_trt.numerics.distance import Scale
+from bisect_trt.numerics.pieces import blocks
 from bisect_trt.thresholds import SMALL_PART_MARGIN
 
 _FEWEST_ELEMENTS = 4  # In a part, unless the axis is as short as a record of fields.
 _LONGEST_RECORD = 128
+_LARGEST_SQUARE = 1e30  # So that the sum of a block is finite in FP32.
+_Block = tuple[slice, ...]
 
 
 @dataclass(frozen=True)
@@ -31,23 +35,21 @@ class Parts:
     """
 
     def __init__(self, reference: np.ndarray, scale: Scale, among: np.ndarray | None) -> None:
-        self._reference, self._unit = reference, np.float64(scale.typical)
-        sizes = np.abs(reference)
-        self._counted = (sizes < np.float64(scale.fill_from)) & (sizes > 0)
-        if among is not None:
-            self._counted &= among
+        self._reference, self._scale, self._among = reference, scale, among
         self._axes = [
             axis
             for axis, size in enumerate(reference.shape)
             if size > 1 and (size <= _LONGEST_RECORD or reference.size >= _FEWEST_ELEMENTS * size)
         ]
-        self._counts = np.maximum(self._sums(self._counted), 1)
-        self.sizes = self._rms(sizes)
+        self._blocks = list(blocks(reference.shape)) if self._axes else []
+        self._whole: set[int] = set()  # The blocks in which every element counts.
+        self._counts = np.maximum(self._count(), 1)
+        self.sizes = self._rms(reference.__getitem__)
 
     def errors(self, actual: np.ndarray) -> np.ndarray:
         """The RMS of each part, in units of the tensor's typical value, as `sizes` is."""
-        with np.errstate(all="ignore"):
-            return self._rms(actual.astype(self._reference.dtype, copy=False) - self._reference)
+        right = self._reference
+        return self._rms(lambda at: actual[at].astype(right.dtype, copy=False) - right[at])
 
     def noise(self, measured: np.ndarray) -> np.ndarray:
         """A few runs can underrate one part, so it counts as quieter than most only by a margin."""
@@ -66,14 +68,43 @@ class Parts:
         places = np.flatnonzero(excess[numbers] > 1)
         return Part(axis, tuple(places.tolist())), numbers[places]
 
-    def _rms(self, values: np.ndarray) -> np.ndarray:
-        with np.errstate(all="ignore"):
-            squares = np.square(np.asarray(values / self._unit, np.float32).clip(-1e15, 1e15))
-        return np.sqrt(
-            self._sums(np.where(self._counted & (squares > 0), squares, 0)) / self._counts
-        )
+    def _counted(self, at: _Block) -> np.ndarray:
+        sizes, fill_from = np.abs(self._reference[at]), self._scale.fill_from
+        ordinary = sizes < np.float64(fill_from) if fill_from < np.inf else np.isfinite(sizes)
+        counted = ordinary & (sizes > 0)
+        return counted if self._among is None else counted & self._among[at]
 
-    def _sums(self, values: np.ndarray) -> np.ndarray:
-        every = set(range(values.ndim))
-        sums = [values.sum(tuple(every - {axis}), dtype=np.float32) for axis in self._axes]
-        return np.concatenate([*sums, []])
+    def _count(self) -> np.ndarray:
+        size, left_out = self._reference.size, self._zeros()
+        for number, at in enumerate(self._blocks):
+            if (counted := self._counted(at)).all():
+                self._whole.add(number)
+            else:
+                _add(left_out, at, (~counted).astype(np.float32))
+        return np.concatenate([*(size // len(each) - each for each in left_out.values()), []])
+
+    @np.errstate(all="ignore")
+    def _rms(self, values: Callable[[_Block], np.ndarray]) -> np.ndarray:
+        sums, scale = self._zeros(), self._scale
+        unit = np.float32(scale.typical) if scale.suits_float32 else np.float64(scale.typical)
+        for number, at in enumerate(self._blocks):
+            squares = np.square(np.asarray(values(at) / unit, np.float32))
+            if not squares.max() <= _LARGEST_SQUARE:
+                squares = np.where(squares > 0, np.minimum(squares, _LARGEST_SQUARE), 0)
+            _add(sums, at, squares if number in self._whole else squares * self._counted(at))
+        return np.sqrt(np.concatenate([*sums.values(), []]) / self._counts)
+
+    def _zeros(self) -> dict[int, np.ndarray]:
+        return {axis: np.zeros(self._reference.shape[axis]) for axis in self._axes}
+
+
+def _add(sums: dict[int, np.ndarray], at: _Block, values: np.ndarray) -> None:
+    """Adds one block to each axis's sums. Each axis is summed away in turn, so most cost little."""
+    shape = values.shape
+    for axis in (axis for axis, size in enumerate(shape) if size > 1):
+        rows = values.reshape(shape[axis], -1)
+        if axis in sums:
+            sums[axis][at[axis]] += rows.sum(1)
+        values = rows.sum(0)
+    for axis in (axis for axis in sums if shape[axis] == 1):
+        sums[axis][at[axis]] += values.item()

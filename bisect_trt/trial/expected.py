@@ -18,7 +18,7 @@ from bisect_trt.errors import BisectError
 from bisect_trt.experiment import Experiment
 from bisect_trt.graph import precision
 from bisect_trt.graph.types import LOW_FLOATS, numpy_type
-from bisect_trt.graph.weights import read_tensor
+from bisect_trt.graph.weights import byte_size, read_tensor
 from bisect_trt.numerics import noise
 from bisect_trt.numerics.compare import ONE_ROUNDING, Comparison, Judge, Margin, State, compare
 from bisect_trt.numerics.envelope import Envelope
@@ -29,7 +29,6 @@ from bisect_trt.trial.context import Context
 _SMALL_ELEMENTS = 1 << 24
 _FEW_ELEMENTS = 256
 _FEW_NODES = 1500
-_KEPT_BYTES = 1 << 31
 _BORROWED_FROM_TIMES_SMALLER = 4
 _ROUNDED_TYPES = LOW_FLOATS | {TensorProto.FLOAT, TensorProto.DOUBLE}
 _OF_A_STRETCH = Margin(thresholds.STRETCH_FACTOR, thresholds.STRETCH_FACTOR)
@@ -58,7 +57,7 @@ class Expected:
         """`handed_over`: each output ends a stretch, and the feeds hold the engine's own values."""
         self.strict = strict
         self._handed_over = handed_over
-        self._context = context
+        self._context, self._memory = context, context.options.memory
         self._experiment = experiment
         self._values: dict[str, np.ndarray] = {}
         self._envelopes: dict[str, tuple[int, Envelope]] = {}
@@ -78,13 +77,15 @@ class Expected:
         with self._surveying:
             if self._survey is None:
                 ranges = self.low_precision or bool(self._context.graph.quantizers)
-                self._survey = self._context.reference(self._experiment, Question(ranges=ranges))
-                self._values.update(self._survey.tensors)
+                survey = self._context.reference(self._experiment, Question(ranges=ranges))
+                self._check_memory(survey.facts)
+                self._values.update(survey.tensors)
+                self._survey = survey
             return self._survey
 
     @contextlib.contextmanager
     def meanwhile(self, envelope: bool = False) -> Iterator[None]:
-        """Has the reference work while the caller waits for a build, in another process."""
+        """Has the reference work while the caller waits for a build, if memory allows."""
         over = threading.Event()
 
         def work() -> None:
@@ -94,7 +95,10 @@ class Expected:
                     self._measure(outputs, self._runs[0])
 
         if self._survey is None or envelope:
-            threading.Thread(target=work, daemon=True).start()
+            sizes = [value.nbytes for value in self._experiment.feeds.values()]
+            on_host = 0 if self._context.engine.gpu else max(sizes, default=0)
+            if self._memory.holds_two_steps(on_host):
+                threading.Thread(target=work, daemon=True).start()
         try:
             yield
         finally:
@@ -117,6 +121,11 @@ class Expected:
         return sum(math.prod(fact.shape) for fact in self.facts.values())
 
     @functools.cached_property
+    def markable_bytes(self) -> int:
+        """How much one build may mark."""
+        return self._memory.for_marks(self._largest(self.facts))
+
+    @functools.cached_property
     def formats(self) -> dict[int, np.dtype]:
         """The nodes that compute in a 16-bit type, in order."""
         graph = self._context.graph
@@ -128,6 +137,10 @@ class Expected:
             if graph.writes[index]
         }
         return {i: numpy_type(element) for i, element in elements.items() if element in LOW_FLOATS}
+
+    def must_mark(self, names: Iterable[str]) -> None:
+        """Stops the run if the user's limit has no room for these, since fewer would see less."""
+        self._check_memory(self.facts, names)
 
     def peak(self, name: str) -> float:
         """The largest finite magnitude, in a model of low precision."""
@@ -149,7 +162,7 @@ class Expected:
             if self.elements <= _SMALL_ELEMENTS:
                 missing = [name for name in self.facts if name not in self._values]
             found = self.ask(missing, Question(), start_from=self._values).tensors
-            if sum(value.nbytes for value in self._values.values()) > _KEPT_BYTES:
+            if sum(value.nbytes for value in self._values.values()) > self._memory.mapped:
                 self._values = {n: self._values[n] for n in wanted if n in self._values}
             self._values.update(found)
         return {name: self._values[name] for name in wanted}
@@ -262,6 +275,18 @@ class Expected:
         lowered = {"fp16": "float16", "bf16": "bfloat16"}.get(self._experiment.config.coarsest, "")
         bits = [MANTISSA_BITS[name] for name in (own, lowered) if name]
         return min(max(self._context.engine.float32_bits, probed), *bits, 23)
+
+    def _largest(self, facts: Mapping[str, Fact]) -> int:
+        weights = self._context.graph.initializers
+        return max((fact.size for name, fact in facts.items() if name not in weights), default=0)
+
+    def _check_memory(self, facts: Mapping[str, Fact], marks: Iterable[str] = ()) -> None:
+        if self._memory.given:
+            graph = self._context.graph
+            read = graph.initializers.keys() & graph.read_by(self._experiment.nodes)
+            weights = sum(byte_size(graph.initializers[name]) for name in read)
+            marked = sum(facts[name].size for name in marks)
+            self._memory.check(self._largest(facts), weights, marked)
 
     def _compare(
         self, name: str, right: np.ndarray, actual: np.ndarray, envelope: Envelope

@@ -112,7 +112,8 @@ def _divisions(trial: Trial) -> Iterator[list[frozenset[int]]]:
     def fits(together: Sequence[frozenset[int]]) -> bool:
         names = [name for name in _between(trial, together) if name in facts]
         size = 4 * sum(math.prod(facts[name].shape) for name in names)
-        return len(names) <= options.max_marks and 2 * size <= options.max_marked_bytes
+        small = len(together) == 1 or 2 * size <= trial.expected.markable_bytes  # In, and out.
+        return small and len(names) <= options.max_marks
 
     length = _PIECE_NODES
     while not all(map(fits, _in_builds(cut_at(ends := _cheapest_ends(costs, length))))):

@@ -16,7 +16,7 @@ from bisect_trt.experiment import Experiment, Form, Outcome, Status
 from bisect_trt.numerics.compare import Comparison
 from bisect_trt.numerics.rounding import is_float
 from bisect_trt.numerics.symptom import Symptom
-from bisect_trt.thresholds import FAINT_EXCESS
+from bisect_trt.thresholds import FAINT_EXCESS, STRETCH_BYTES
 from bisect_trt.trial import Observation, Trial
 from bisect_trt.trial.expected import Expected
 
@@ -71,10 +71,10 @@ def check_stretches(
 ) -> Stretches | None:
     """None if the trial is one stretch. The tensors in `avoid` are not marked."""
     graph, options = trial.graph, trial.context.options
-    chosen, most_bytes = _handovers(trial, outputs), options.max_marked_bytes // 2
-    chosen = {name: chosen[name] for name in chosen if name not in avoid}
-    if not (marks := that_fit(chosen, trial.expected.facts, options.max_marks, most_bytes)):
+    chosen = {name: why for name, why in _handovers(trial, outputs).items() if name not in avoid}
+    if not (marks := that_fit(chosen, trial.expected.facts, options.max_marks, STRETCH_BYTES)):
         return None
+    trial.expected.must_mark(marks)
     trial.listener.saw("")
     outcome = trial.attempt(sorted(marks), form=Form.COPY)
     if outcome.status is not Status.RAN:
