@@ -195,8 +195,8 @@ class Oracle(Protocol):
     def __call__(self, experiment: Experiment) -> Outcome:
         """Raises InconclusiveError once the budget is spent."""
 
-    def begin(self, experiment: Experiment) -> None:
-        """This will be asked next. The caller has other work until then."""
+    def begin(self, experiment: Experiment) -> bool:
+        """This will be asked next. True if it is now being made in the background."""
 
     def prefetch(self, experiments: Iterable[Experiment]) -> None:
         """What may be asked next, in place of any earlier hint. Read only if there are spares."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import threading
 import time
 import uuid
 from collections.abc import Callable, Mapping
@@ -37,8 +38,14 @@ class Builder:
     """Private to the oracle, like the rest of this file."""
 
     def __init__(
-        self, engine: Engine, journal: Journal | None = None, scratch: Path | None = None
+        self,
+        engine: Engine,
+        journal: Journal | None = None,
+        scratch: Path | None = None,
+        gives_way_to: Builder | None = None,
     ) -> None:
+        self._gives_way_to = gives_way_to
+        self._running = threading.Lock()
         self.engine = engine
         self.holds = ""  # The key of the engine that is loaded, or being built.
         self._journal = journal if scratch else None
@@ -75,7 +82,11 @@ class Builder:
         outcome = self._loaded
         ran = not (outcome.failed or experiment.build_only or self.engine.info.cannot_run)
         if ran:
-            result = self._run(experiment, outcome.types)
+            if (other := self._gives_way_to) and not other.idle:
+                with other._running:  # It may be compiling the very kernels that this one needs.
+                    pass
+            with self._running:
+                result = self._run(experiment, outcome.types)
             of_build = {
                 name: getattr(outcome, name) for name in ("layers", "types", "timing_cache")
             }

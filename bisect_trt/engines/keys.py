@@ -9,6 +9,7 @@ import contextlib
 import functools
 import hashlib
 import json
+import threading
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -18,6 +19,8 @@ from bisect_trt.engines.engine import Build
 from bisect_trt.experiment import BuildConfig, Experiment
 from bisect_trt.graph.shape_inputs import shape_inputs
 
+_reading: dict[str, threading.Lock] = {}
+
 
 def digest_of(*parts: object) -> str:
     return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
@@ -25,7 +28,8 @@ def digest_of(*parts: object) -> str:
 
 def file_digest(path: Path | str) -> str:
     status = Path(path).stat()
-    return _read_digest(str(path), status.st_ino, status.st_size, status.st_ctime_ns)
+    with _reading.setdefault(str(path), threading.Lock()):  # Another thread may be at it.
+        return _read_digest(str(path), status.st_ino, status.st_size, status.st_ctime_ns)
 
 
 def hash_ahead(path: Path) -> None:

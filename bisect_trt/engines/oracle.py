@@ -41,7 +41,7 @@ class Engines:
         self.journal = journal
         self._on_build = on_build
         self._main = Builder(engine, journal, scratch)
-        self._spares = Spares([Builder(spare, journal, scratch) for spare in spares])
+        self._spares = Spares([Builder(each, journal, scratch, self._main) for each in spares])
         self._begun: dict[str, Future[Answer]] = {}  # By the main worker.
         self._outcomes: dict[str, Outcome] = {}
         self._roundings: dict[str, Rounding] = {}
@@ -94,10 +94,12 @@ class Engines:
             self._on_build(experiment, answer.outcome, answer.seconds)
         return answer.outcome
 
-    def begin(self, job: Job) -> None:
+    def begin(self, job: Job) -> bool:
         """Has the main worker start on the job, unless the answer is known."""
-        if self._main.idle and not self._is_known(job):
-            self._begun[job.key] = self._main.begin(job)
+        if not self._main.idle or self._is_known(job):
+            return False
+        self._begun[job.key] = self._main.begin(job)
+        return True
 
     def prefetch(self, jobs: Iterable[Job]) -> None:
         """In this order, as spares come free, and in place of those that still wait."""
@@ -151,9 +153,8 @@ class GraphOracle:
         tensors = {names.get(name, name): value for name, value in outcome.tensors.items()}
         return dataclasses.replace(outcome, tensors=tensors)
 
-    def begin(self, experiment: Experiment) -> None:
-        if self._engines.has_spares:
-            self._engines.begin(self.job(experiment))
+    def begin(self, experiment: Experiment) -> bool:
+        return self._engines.has_spares and self._engines.begin(self.job(experiment))
 
     def prefetch(self, experiments: Iterable[Experiment]) -> None:
         self._engines.prefetch(map(self.job, experiments))

@@ -108,11 +108,11 @@ class _Chain:
             return Outcome(Status.RUN_ERROR)
         return Outcome(Status.RAN, {name: values[name] for name in experiment.outputs})
 
-    def begin(self, experiment: Experiment) -> None:
-        """There is one engine, and it is built already."""
+    def begin(self, experiment: Experiment) -> bool:
+        return False
 
     def prefetch(self, experiments: Iterable[Experiment]) -> None:
-        """Likewise."""
+        """There is one engine, and it is built already."""
 
     def _on_reference(self, graph: Graph | None, values: dict[str, np.ndarray]) -> None:
         if graph is not None and values.keys() >= graph.inputs.keys():

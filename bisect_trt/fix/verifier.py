@@ -206,6 +206,11 @@ class Verifier:
         outcomes = self._distinct_outcomes(draft, trial, experiment)
         with trial.expected.meanwhile():
             first = next(outcomes)
+        if not trial.expected.cheap:  # Runs that differ spare the reference a large envelope.
+            outcomes, early = itertools.tee(outcomes)
+            ran = (other for other in early if other.status is Status.RAN)
+            if unsteady := next(filter(None, (self._unsteady(trial, first, o) for o in ran)), None):
+                return unsteady
         for outcome in itertools.chain([first], outcomes):
             if outcome.status in _NOT_THE_DRAFTS_FAULT:
                 raise InconclusiveError(

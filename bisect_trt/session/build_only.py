@@ -40,8 +40,8 @@ class _Building:
     def __call__(self, experiment: Experiment) -> Outcome:
         return self.oracle(replace(experiment, build_only=True))
 
-    def begin(self, experiment: Experiment) -> None:
-        self.oracle.begin(replace(experiment, build_only=True))
+    def begin(self, experiment: Experiment) -> bool:
+        return self.oracle.begin(replace(experiment, build_only=True))
 
     def prefetch(self, experiments: Iterable[Experiment]) -> None:
         self.oracle.prefetch(replace(each, build_only=True) for each in experiments)

@@ -20,6 +20,11 @@ class Repeats:
     builds: int = 1
     runs_differ: bool = False  # The fault is not the same in every run.
 
+    @property
+    def comes_and_goes(self) -> bool:
+        """Some runs of one engine are right, as in a race."""
+        return self.runs > 1
+
     def bursts(self, seconds: float) -> list[dict[str, Any]]:
         """The runs of one engine, as changes to an experiment. A short burst often suffices."""
         if self.runs == 1:

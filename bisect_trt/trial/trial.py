@@ -112,10 +112,9 @@ class Trial:
         first, *others = ({**each, **spliced} for each in (outcome.tensors, *outcome.others))
         return dataclasses.replace(outcome, tensors=first, others=tuple(others))
 
-    def begin(self) -> None:
-        """Says that the plain attempt comes next, so that it can be made meanwhile."""
-        if experiment := self.asked():
-            self.context.oracle.begin(experiment)
+    def begin(self) -> bool:
+        """Says that the plain attempt comes next. True if it is now made in the background."""
+        return (experiment := self.asked()) is not None and self.context.oracle.begin(experiment)
 
     def asked(self, marks: Iterable[str] = (), **changes: Any) -> Experiment | None:
         """What `attempt` would put to the oracle."""

@@ -158,6 +158,13 @@ def test_a_candidate_that_states_its_bits_may_round_every_result_to_them():
     assert (findings.verdict, findings.warnings) == ("agree", ())
 
 
+def test_a_candidate_may_state_that_it_keeps_every_bit():
+    engine = RoundingEngine({"h": (2, 0)})
+    engine.float32_bits = 23
+    model, feeds = case("h = Tanh(x)  y = Exp(h)")
+    assert proven(simulate(model, feeds, CustomEngine(engine))) == [["h"]]
+
+
 def test_a_missed_tolerance_names_the_node():
     findings = diagnose(case(BESIDE), {"scores": 0.9}, judge=Tolerance(1e-4, 0.01))
     assert proven(findings) == [["scores"]]

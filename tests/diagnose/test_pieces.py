@@ -1,6 +1,5 @@
 """Large models are searched in pieces. A whole build is as many nodes as the model has."""
 
-import dataclasses
 import functools
 
 import numpy as np
@@ -63,14 +62,6 @@ def test_a_builder_that_times_rebuilds_the_model_only_if_the_piece_is_sometimes_
     assert (findings.findings[0].rate is None) == (whole_builds(findings) < 3) == (rate == 1)
 
 
-def test_an_engine_that_compiles_kernels_gets_its_own_layers_before_single_nodes():
-    engine = SimulatedEngine([Rule("n212")])
-    engine.info = dataclasses.replace(engine.info, specializes=True)
-    findings = run([], engine=engine)
-    assert proven(findings) == [["n212"]]
-    assert not any(build.outputs == build.nodes > 4 for build in findings.experiments)
-
-
 def test_a_fault_that_no_piece_shows_is_not_lost_behind_one_that_a_piece_does():
     findings = run([Rule("n52", min_nodes=150), Rule("n302")])
     assert sorted(named(findings)) == [["n302"], ["n52"]]
@@ -80,6 +71,31 @@ def test_a_fault_that_no_piece_shows_is_not_lost_behind_one_that_a_piece_does():
 def test_a_piece_that_is_wrong_only_for_its_own_outputs_is_not_blamed():
     ends = [Rule(f"n{i}", marked=(f"n{i}",)) for i in range(15, 30, 5)]
     assert proven(run([*ends, Rule("n302")])) == [["n302"]]
+
+
+def test_a_nan_that_only_a_piece_gives_is_not_taken_for_the_users():
+    class NanWhenFed(SimulatedEngine):
+        def load(self, model):
+            fed = any(value.name == "t301" for value in model.graph.input)
+            self.rules = [real, *[Rule("n302", "nan")] * (fed or len(model.graph.node) < 200)]
+            return super().load(model)
+
+    real = Rule("n52", "nan", min_nodes=200)
+    assert named(run([], engine=NanWhenFed())) == [["n52"]]
+
+
+def test_a_nan_does_not_cover_a_fault_above_it_that_no_piece_shows():
+    findings = run([Rule("n52", min_nodes=150), Rule("n302", "nan")])
+    assert named(findings) == [["n302"]] and "t52 can be wrong" in findings.warnings[0]
+
+
+def test_a_fault_that_needs_an_unused_node_has_no_trigger():
+    network = Network(np.random.default_rng(0), [[i - 1] for i in range(12)] + [[5]])
+    model = network.model([11, 2, 12])
+    model.graph.output.pop()
+    engine = SimulatedEngine([Rule("n6", linked=("n5", "n12"))])
+    (finding,) = simulate(model, {"x": network.input}, engine).findings
+    assert "n6" in [node.name for node in finding.nodes] and finding.triggered_by == ()
 
 
 def test_the_working_copy_is_not_built_whole_once_a_piece_gives_the_files_wrong_values(tmp_path):

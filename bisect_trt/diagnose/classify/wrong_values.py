@@ -82,7 +82,7 @@ def classify(fault: WrongValues) -> Iterator[WrongValues]:
         cured = fault.proof.symptom.wrong.keys() - proof.remaining.wrong.keys()
         victim = victim_of(trial, {*proof.affected, *cured})
         yield (fault := replace(fault, victim=victim, triggers=_triggers(fault, victim)))
-        if cut and trial.repeats.runs_differ:
+        if cut and trial.repeats.comes_and_goes:
             fault = replace(fault, hiders_of_cut=hiders_of_a_race(cut.trial))
         yield (fault := replace(fault, hiders=_hiders(fault) if fault.kind != "precision" else ()))
         yield (fault := replace(fault, right_layers=_right_layers(fault)))
@@ -145,7 +145,7 @@ def _hiders(fault: WrongValues) -> tuple[str, ...]:
         match = trial.observe(marks).match(remaining)
         return match is Match.GONE or (match is Match.SAME and bool(remaining))
 
-    if trial.repeats.runs_differ and fault.isolated:  # Beside another race, no cure can be seen.
+    if trial.repeats.comes_and_goes and fault.isolated:  # Beside another race, no cure can be seen.
         cure = (name for name in fault.hiders_of_cut if not remaining and cures([name]))
         return tuple(itertools.islice(cure, 1))
     known = [*fault.hiding_sets, fault.about.good.taps]

@@ -38,7 +38,7 @@ def hiders_of_a_race(cut: Trial) -> tuple[str, ...]:
 
 
 def likely_hiders(trial: Trial, nodes: Collection[int]) -> Iterator[Experiment | None]:
-    for name in () if trial.repeats.runs_differ else _own_marks(trial, nodes)[0][:_SINGLE_TRIES]:
+    for name in () if trial.repeats.comes_and_goes else _own_marks(trial, nodes)[0][:_SINGLE_TRIES]:
         yield trial.asked([name])
 
 

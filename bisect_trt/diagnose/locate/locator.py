@@ -17,7 +17,7 @@ import numpy as np
 
 from bisect_trt.diagnose.explain import notes
 from bisect_trt.diagnose.locate import marks as choose
-from bisect_trt.diagnose.locate.pieces import Piece, apart, wrong_pieces
+from bisect_trt.diagnose.locate.pieces import Piece, wrong_pieces
 from bisect_trt.diagnose.locate.stretches import Stretches, check_stretches, is_faint
 from bisect_trt.diagnose.locate.unfused import look_unfused
 from bisect_trt.numerics.compare import Comparison
@@ -48,37 +48,28 @@ class Lead:
 def leads_in(trial: Trial, stretches: Stretches | None) -> Iterator[Lead]:
     if stretches is not None:
         for end in stretches.wrong[:_MOST_STRETCHES_TRIED]:
-            yield from leads_among(trial, Lead(stretches.nodes(end), end, growth=1))
+            yield from leads_in_stretch(trial, stretches, end)
+
+
+def leads_in_stretch(trial: Trial, stretches: Stretches, end: str) -> Iterator[Lead]:
+    return _leads_among(trial, Lead(stretches.nodes(end) - stretches.excused, end, growth=1))
 
 
 def leads_in_piece(trial: Trial, piece: Piece | None) -> Iterator[Lead]:
-    if piece is None:
-        return
-    lead = Lead(piece.nodes, piece.end, growth=0, cleared=piece.cleared)
-    # With each node apart, such an engine would have to compile a new kernel for each.
-    if not trial.engine.specializes or len(piece.layers) < 2:
-        yield from leads_among(trial, lead)
-        return
-    if layer := _wrong_apart(trial, lead, piece.layers):
-        yield from leads_among(trial, layer)
-    yield lead
+    if piece is not None:
+        yield from _leads_among(trial, Lead(piece.nodes, piece.end, 0, cleared=piece.cleared))
 
 
-def leads_among(trial: Trial, lead: Lead) -> Iterator[Lead]:
+def _leads_among(trial: Trial, lead: Lead) -> Iterator[Lead]:
     """First a node that is wrong by itself, where no other dilutes the error."""
-    singles = [frozenset({index}) for index in lead.nodes - trial.graph.derived]
-    if len(singles) > 1 and (node := _wrong_apart(trial, lead, singles)):
-        yield node
+    graph = trial.graph
+    computing = lead.nodes - graph.derived
+    made = graph.written_by(computing)
+    ends = [name for name in made if name == lead.target]
+    if len(computing) > 1 and (apart := trial.cut(computing, ends, made)):
+        for name in list(apart.observe().symptom.wrong)[:1]:
+            yield replace(lead, nodes=frozenset({graph.producer[name]}), target=name, growth=0)
     yield lead
-
-
-def _wrong_apart(trial: Trial, lead: Lead, groups: Sequence[frozenset[int]]) -> Lead | None:
-    """The first of these groups that is wrong with inputs and outputs of its own."""
-    cut = apart(trial, groups)
-    for name in cut.observe().symptom.wrong if cut else ():
-        nodes = next(group for group in groups if trial.graph.producer[name] in group)
-        return replace(lead, nodes=nodes, target=name, growth=0)
-    return None
 
 
 class Locator:
@@ -101,7 +92,7 @@ class Locator:
         self._doubted: set[str] = set()
 
     def leads_in_pieces(self) -> Iterator[Lead]:
-        pieces = wrong_pieces(self.trial, self.symptom.wrong)
+        pieces = wrong_pieces(self.trial, self.symptom)
         for piece in itertools.islice(pieces, _MOST_PIECES_TRIED):
             yield from leads_in_piece(self.trial, piece)
 

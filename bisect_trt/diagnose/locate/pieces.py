@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -16,9 +15,8 @@ import numpy as np
 
 from bisect_trt.diagnose.locate.marks import live_tensors
 from bisect_trt.diagnose.prove import is_all_of
-from bisect_trt.experiment import Experiment, Layer
-from bisect_trt.graph.index import clusters
-from bisect_trt.numerics.symptom import Symptom
+from bisect_trt.experiment import Experiment
+from bisect_trt.numerics.symptom import Match, Symptom
 from bisect_trt.trial import Repeats, Trial
 
 _FEWEST_NODES = 60  # In a smaller model, marking every tensor takes fewer builds.
@@ -34,10 +32,29 @@ class Piece:
     end: str  # Its first wrong result.
     values: Mapping[str, np.ndarray]  # All its wrong results.
     cleared: frozenset[int]  # The nodes of the pieces that were right.
-    layers: Sequence[frozenset[int]]  # Its nodes, as the engine fused them.
 
 
-def wrong_pieces(trial: Trial, outputs: Collection[str]) -> Iterator[Piece]:
+def wrong_pieces(trial: Trial, symptom: Symptom) -> Iterator[Piece]:
+    """Wrong floats tie a piece to the symptom. Any NaN looks like another, and so needs more."""
+    pieces = _wrong_alone(trial, symptom.wrong)
+    if all(wrong.distinctive for wrong in symptom.wrong.values()):
+        return pieces
+    return itertools.takewhile(lambda piece: _wrong_in_place(trial, symptom, piece), pieces)
+
+
+def _wrong_in_place(trial: Trial, symptom: Symptom, piece: Piece) -> bool:
+    """In the whole model, with its ends marked: right values go in, and wrong ones come out."""
+    graph = trial.graph
+    before = sorted(filter(graph.can_mark, _handed(trial, [piece.nodes]) - trial.given))
+    seen = trial.observe([*before, piece.end])
+    if seen.match(symptom) is not Match.SAME:
+        return False
+    marked = {name: seen.tensors[name] for name in (*before, piece.end)}
+    found = trial.expected.judge(marked, thorough=False)
+    return found[piece.end].wrong and all(found[name].right for name in before)
+
+
+def _wrong_alone(trial: Trial, outputs: Collection[str]) -> Iterator[Piece]:
     """Those that reach these outputs. If none is wrong, the model is cut again in other places."""
     graph = trial.graph
     suspects = graph.ancestors(outputs, trial.given, by_value=True)
@@ -48,7 +65,7 @@ def wrong_pieces(trial: Trial, outputs: Collection[str]) -> Iterator[Piece]:
         found = False
         for number, together in enumerate(builds):
             trial.prefetch(_experiments(trial, builds[number + 1 :]))
-            if (cut := apart(trial, together)) is None:
+            if (cut := _apart(trial, together)) is None:
                 continue
             seen = cut.observe()
             for piece in together:
@@ -61,8 +78,7 @@ def wrong_pieces(trial: Trial, outputs: Collection[str]) -> Iterator[Piece]:
                     found, values = True, {name: seen.tensors[name] for name in wrong}
                     nodes = piece.intersection(graph.ancestors(wrong[:1], trial.given))
                     trial.suspect(nodes)
-                    layers = _by_layer(trial, nodes, seen.outcome.layers)
-                    yield Piece(nodes, wrong[0], values, frozenset(cleared), layers)
+                    yield Piece(nodes, wrong[0], values, frozenset(cleared))
             trial.suspect(suspects - cleared - graph.derived)
         if found:
             return
@@ -70,7 +86,7 @@ def wrong_pieces(trial: Trial, outputs: Collection[str]) -> Iterator[Piece]:
 
 def explaining_piece(trial: Trial, symptom: Symptom) -> Piece | None:
     """The first wrong one, if its wrong values are all of the symptom."""
-    piece = next(wrong_pieces(trial, symptom.wrong), None)
+    piece = next(wrong_pieces(trial, symptom), None)
     return piece if piece and is_all_of(symptom, trial.replay(piece.values)) else None
 
 
@@ -84,7 +100,7 @@ def _experiments(
     trial: Trial, builds: Sequence[Sequence[frozenset[int]]]
 ) -> Iterator[Experiment | None]:
     trial.expected.values(name for together in builds for name in _handed(trial, together))
-    cuts = (apart(trial, together) for together in builds)
+    cuts = (_apart(trial, together) for together in builds)
     yield from (cut.asked() for cut in cuts if cut)
 
 
@@ -158,18 +174,7 @@ def _handed(trial: Trial, pieces: Sequence[frozenset[int]]) -> set[str]:
     return {n for n in outside & graph.producer.keys() if graph.producer[n] not in graph.literals}
 
 
-def apart(trial: Trial, pieces: Sequence[frozenset[int]]) -> Trial | None:
+def _apart(trial: Trial, pieces: Sequence[frozenset[int]]) -> Trial | None:
     """One build, in which each piece has inputs and outputs of its own."""
     ends = filter(trial.graph.can_mark, _between(trial, pieces))
     return trial.cut(frozenset().union(*pieces), ends, _handed(trial, pieces))
-
-
-def _by_layer(trial: Trial, nodes: frozenset[int], layers: Sequence[Layer]) -> list[frozenset[int]]:
-    """Layers that share a node count as one, and a node that is in none stands alone."""
-    index = trial.graph.index
-    fused: dict[int, set[int]] = defaultdict(set)
-    for layer in layers:
-        members = nodes.intersection(index[name] for name in layer.nodes if name in index)
-        for member in members:
-            fused[member] |= members
-    return list(map(frozenset, clusters(nodes, fused.__getitem__)))

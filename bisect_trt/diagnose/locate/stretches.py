@@ -29,6 +29,7 @@ class Stretches:
     outcome: Outcome  # Of the marked build.
     ends: Mapping[str, Comparison]  # Empty if that build gave no values.
     expected: Expected | None = None  # On the engine's own values at the start of each.
+    excused: frozenset[int] = frozenset()  # Nodes that are wrong only because they are marked.
 
     @property
     def wrong(self) -> list[str]:

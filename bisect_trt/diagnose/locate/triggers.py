@@ -34,6 +34,10 @@ def triggers_of(trial: Trial, victim: str, remaining: Symptom, likely: Sequence[
         others_only = seen.each(remaining).get(victim) is Match.SAME
         return None if seen.outcome.failed else victim in seen.symptom.wrong and not others_only
 
+    # A choice of outputs also drops the nodes that none needs, and the fault may need those.
+    unused = len(trial.graph.ancestors(trial.outputs, trial.given)) < len(trial.nodes)
+    if unused and trial.outputs[1:] and not shows(trial.outputs):
+        return []
     found = triggering_outputs(trial, victim, shows, likely)
     # Beside larger faults it may not show with every output either, and then nothing is learnt.
     return found if not (found and remaining) or shows(trial.outputs) else []

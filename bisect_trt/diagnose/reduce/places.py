@@ -41,7 +41,7 @@ class Places:
         others = alike.lookalikes(trial, first, taken)
         traits = {place: _traits(trial, place) for place in (first, *others)}
         cuts = {first: fault.isolated}
-        race = trial.repeats.runs_differ
+        race = trial.repeats.comes_and_goes
         for depth in [0] if race else reversed(range(len(traits[first]) + 1)):
             like = [
                 p for p in others if p not in cuts and traits[p][:depth] == traits[first][:depth]
@@ -84,7 +84,7 @@ class Places:
             near = alike.among_neighbours(trial, place.order, everywhere)
             if near is not None and near.observe().symptom:
                 yield from self.add(place)
-        race, known = trial.repeats.runs_differ, self.fault.hiders
+        race, known = trial.repeats.comes_and_goes, self.fault.hiders
         tries = [known] if known else [[name] for name in self.fault.hiders_of_cut]
         for hiders in tries if len(self.shown) > 1 else ():
             marks = alike.in_every_place(trial.graph, hiders, self.shown[0], self.shown)

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 
 from bisect_trt import thresholds
 from bisect_trt.diagnose.explain import notes
-from bisect_trt.diagnose.locate.locator import Lead, leads_among
+from bisect_trt.diagnose.locate.locator import leads_in_stretch
 from bisect_trt.diagnose.locate.stretches import Stretches, check_stretches
 from bisect_trt.diagnose.reduce.isolate import isolate
 from bisect_trt.diagnose.reproduce.observe import Reproduction
@@ -110,7 +110,8 @@ def _stretches(seen: Reproduction) -> Stretches | None:
     again = check_stretches(trial, trial.outputs, avoid)
     stretches = again if again and again.ends else first
     unjudged = dict.fromkeys(_not_in_users_build(seen.observation, stretches), _BY_MARKS)
-    return replace(stretches, ends={**stretches.ends, **unjudged})
+    excused = frozenset(trial.graph.producer[end] for end in ours)
+    return replace(stretches, ends={**stretches.ends, **unjudged}, excused=excused)
 
 
 def _not_in_users_build(plain: Observation, stretches: Stretches) -> list[str]:
@@ -135,7 +136,7 @@ def tell_of(look: CloserLook) -> None:
     trial, seen = stretches.trial.but(form=Form.COPY), look.seen.observation
     for end in stretches.wrong[:_MOST_WARNINGS]:
         nodes, found = stretches.nodes(end) - trial.graph.derived, stretches.ends[end]
-        leads = leads_among(trial, Lead(stretches.nodes(end), end, growth=1))
+        leads = leads_in_stretch(trial, stretches, end)
         try:
             cut = next(filter(None, (isolate(trial, lead, (), (), ()) for lead in leads)), None)
         except InconclusiveError:

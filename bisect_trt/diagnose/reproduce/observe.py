@@ -79,10 +79,9 @@ def _build_and_run(as_given: Trial, first: bool) -> tuple[Trial, Outcome]:
     if as_given.graph.random and (outcome := as_given.attempt(build_only=True)).failed:
         return as_given, outcome
     trial = gaps.without_randomness(as_given)
-    if first:
-        trial.begin()
+    begun = first and trial.begin()
     trial.context.rounding(trial.experiment.config)  # Later, the probes would unload the engine.
-    if first:
+    if begun:
         trial.prefetch(_likely_next(trial))
     with trial.expected.meanwhile(envelope=first and bool(trial.engine.gpu)):
         outcome = trial.attempt()

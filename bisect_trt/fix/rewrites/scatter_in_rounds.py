@@ -17,7 +17,8 @@ TITLE = "as a Loop of plain scatters"
 def rewrite(site: Site) -> str:
     with site.in_float32():
         scatter = _scatter.flattened(site)
-        require(int(scatter.width))  # TensorRT-RTX 1.6 gets the Loop wrong on a dynamic width.
+        # TensorRT-RTX 1.6 gets this Loop wrong, or cannot run it, if any size is dynamic.
+        require(int(scatter.rows) * int(scatter.width) and int(scatter.count) >= 0)
         element = scatter.table.element
         numbers = count_to(site, scatter.count).cast(INT32)
         nobody = filled(numbers, -1, scatter.rows + 1)

@@ -1,5 +1,3 @@
-import dataclasses
-
 import numpy as np
 import pytest
 
@@ -8,19 +6,13 @@ from tests.fix.properties import (
     applied,
     assert_holds,
     assert_passes_suite,
+    declines,
+    draws,
     on_ort,
 )
 from tests.fix.rewrites import test_scatter_by_mask
 
-
-def draw(rng):
-    node = test_scatter_by_mask.draw(rng)
-    fixed = set()
-    if node.op_type == "ScatterND":
-        data, indices, _ = node.inputs
-        row = range(indices.shape[-1] - data.ndim, 0)
-        fixed = {(1, -1)} | {(position, axis) for position in (0, 2) for axis in row}
-    return dataclasses.replace(node, may_be_free=True, fixed_axes=fixed)
+draw = test_scatter_by_mask.draw
 
 
 def test_repeated_and_negative_indices_are_reduced_alike():
@@ -36,5 +28,9 @@ def test_the_node_suite_passes():
 def test_there_may_be_no_update_or_all_for_one_place(count):
     inputs = [np.ones(3, "f"), np.ones(count, int), np.ones(count, "f")]
     node = Node("ScatterElements", inputs, {"reduction": "add"})
-    (y,) = on_ort(applied("scatter_in_rounds", node.model(free=True)), node.feeds)
+    (y,) = on_ort(applied("scatter_in_rounds", node.model()), node.feeds)
     assert y.tolist() == [1, 1 + count, 1]
+
+
+def test_one_of_free_size_is_left_alone():
+    assert declines("scatter_in_rounds", *draws(draw, 1), free=True)
