@@ -35,5 +35,6 @@ def execute(arguments: argparse.Namespace) -> int:
             if check.optional
             else ("FAIL ", "red")
         )
-        console.print(Text.assemble(mark, (f"{check.subject}: ", "bold"), printable(check.detail)))
+        line = Text.assemble(mark, (f"{check.subject}: ", "bold"), printable(check.detail))
+        console.print(line, soft_wrap=True)  # Its commands are pasted, so no break goes in.
     return 0 if fit else 3

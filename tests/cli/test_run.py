@@ -131,6 +131,7 @@ def test_doctor_runs_a_tiny_model_and_says_what_is_missing(command):
     result = command("doctor")
     assert "ONNX Runtime on the CPU" in result.text and "runs a tiny model correctly" in result.text
     assert result.status == (3 if "FAIL" in result.out else 0)
+    assert all(line.startswith(("ok ", "note ", "FAIL ")) for line in result.out.splitlines())
 
 
 def test_doctor_finds_the_two_onnxruntime_packages_clashing(command, tmp_path):
