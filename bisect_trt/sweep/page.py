@@ -111,6 +111,9 @@ def _sections(sweep: Sweep, links: Mapping[Row, str]) -> Iterator[Child]:
         members = (sweep.entries[place] for place in group.rows)
         yield tag("h3", f"{group.pattern} ({counted(len(group.rows), 'row')})")
         yield tag("ul", *(tag("li", model(e), f" {e.row.title()}") for e in members))
+    if warned := reports.warnings(sweep):
+        yield tag("h2", reports.WARNINGS_TITLE)
+        yield tag("ul", *(tag("li", line) for line in warned))
     if sweep.missing:
         yield tag("h2", "In the earlier sweep, and not in this one")
         yield tag("ul", *(tag("li", f"{row.model} {row.title()}") for row in sweep.missing))

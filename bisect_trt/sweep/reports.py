@@ -11,12 +11,15 @@ from rich.table import Table
 from rich.text import Text
 
 from bisect_trt.diagnose.explain.describe import listing
+from bisect_trt.report.cells import first_lines
 from bisect_trt.report.terminal import MOOD_STYLES, as_text
 from bisect_trt.report.text import counted, mood, printable
 from bisect_trt.sweep import gate
 from bisect_trt.sweep.record import Entry, Sweep
 
 JUNIT_MARK = '<testsuites name="bisect-trt"'
+WARNINGS_TITLE = "Warnings of rows that pass"
+_MOST_WARNINGS = 6  # The page has them all.
 _NOT_IN_XML = dict.fromkeys((0xFFFE, 0xFFFF))
 _JUNIT_TAGS = {"fails": "failure", "unchecked": "error", "known": "skipped"}
 
@@ -42,6 +45,16 @@ def tallies(sweep: Sweep) -> list[str]:
     return [", ".join(f"{n} {word}" for word, n in each.most_common()) for each in counts if each]
 
 
+def warnings(sweep: Sweep) -> list[str]:
+    """Those of the rows that pass, whose reports nobody opens. The commonest come first."""
+    rows: dict[str, list[str]] = {}
+    for entry in sweep.entries:
+        for warning in entry.findings.warnings if entry.passed and entry.findings else ():
+            rows.setdefault(warning, []).append(entry.row.model)
+    ranked = sorted(rows, key=lambda warning: -len(rows[warning]))
+    return [f"{listing(dict.fromkeys(rows[warning]))}: {warning}" for warning in ranked]
+
+
 def draw(sweep: Sweep, console: Console) -> None:
     entries, shown = sweep.entries, columns(sweep.entries)
     table = Table(box=None, header_style="bold cyan", pad_edge=False)
@@ -58,6 +71,9 @@ def draw(sweep: Sweep, console: Console) -> None:
         models = listing(dict.fromkeys(entries[place].row.model for place in group.rows), 6)
         count = counted(len(group.rows), "row")
         console.print(Text(printable(f"{group.pattern} ({count}): {models}")))
+    if warned := warnings(sweep):
+        console.print(Text(f"\n{WARNINGS_TITLE}", "bold cyan"))
+        console.print(first_lines(warned, _MOST_WARNINGS, "entries"))
     if sweep.missing:
         rows = listing((f"{row.model} {row.setting()}".strip() for row in sweep.missing), 6)
         console.print()

@@ -4,6 +4,7 @@ import json
 import os
 import re
 import threading
+from dataclasses import replace
 from urllib.parse import unquote
 
 import pytest
@@ -31,6 +32,18 @@ def test_show_opens_a_stored_sweep_and_links_each_report(tmp_path, capsys):
     assert "1 agree, 1 diverge" in capsys.readouterr().out
     worst, best = (file.read_text() for file in linked(tmp_path / "a: #1?.html"))
     assert ">DIVERGE<" in worst and ">AGREE<" in best
+
+
+def test_the_warnings_of_rows_that_pass_are_told_once(tmp_path, capsys):
+    def warned(verdict, model):
+        row = entry(verdict, model=model)
+        return replace(row, findings=replace(row.findings, warnings=("It was random.",)))
+
+    sweep = sweep_of(warned("agree", "a"), warned("agree", "b"), warned("diverge", "c"))
+    record.save(sweep, tmp_path / "s.json")
+    execute("show", tmp_path / "s.json", "--html", tmp_path / "s.html")
+    for shown in (capsys.readouterr().out, (tmp_path / "s.html").read_text()):
+        assert "a and b: It was random." in shown and shown.count("It was random.") == 1
 
 
 def test_no_name_becomes_markup_or_a_path(tmp_path):
