@@ -42,6 +42,12 @@ def shown(path):
     return arguments.execute(arguments)
 
 
+def test_no_sample_is_blamed_for_a_model_that_never_builds():
+    engine = Counting(refuses="Tanh")
+    result = bisect_trt.run(parse(CHAIN), [X, -X], candidate=engine, build_only=True)
+    assert named(result) == [["b"]] and not any("wrong" in note for note in result.notes)
+
+
 def test_a_model_that_builds_passes_with_no_run_and_no_word_of_agreement(tmp_path, capsys):
     result = assert_agrees(parse(CHAIN), X, candidate=(engine := Counting()), build_only=True)
     assert not engine.runs and result.cost.builds == 1

@@ -2,8 +2,10 @@ import dataclasses
 
 import numpy as np
 import onnx
+import pytest
 
 from benchmarks.simulation.harness import simulate
+from bisect_trt.engines.table import ENGINES
 from bisect_trt.experiment import Span
 from tests.support import ON_ORT, TamperedEngine, named, parse
 
@@ -74,7 +76,21 @@ def test_rows_that_influence_each_other_earn_only_a_warning():
     model = parse("g (float[n,8] x) => (float[n,8] y) { y = Softmax<axis=0>(x) }")
     findings = simulate(model, X, TamperedEngine(), profiles=PROFILE)
     assert findings.verdict == "agree" and "influence each other" in findings.warnings[0]
-    assert "set_input_shape" in findings.checklist[0]
+
+
+@pytest.mark.parametrize("name", ["tensorrt", "onnxruntime"])
+def test_only_a_caller_of_tensorrt_is_told_to_set_the_shape(name):
+    engine = TamperedEngine()
+    engine.info = dataclasses.replace(engine.info, kind=ENGINES[name])
+    findings = simulate(parse(MODEL), X, engine, profiles=PROFILE)
+    for said in (findings.checklist[0], findings.checklist_in_brief):
+        assert ("set_input_shape" in said) == (name == "tensorrt")
+
+
+def test_an_agreement_shows_the_worst_error_of_all_inputs():
+    engine = RowEngine(lambda rows, _: rows * np.float32(1 + 1e-5 * (len(rows) == 1)))
+    findings = simulate(parse(MODEL), X, engine, profiles=PROFILE)
+    assert findings.verdict == "agree" and findings.outputs[0].error > 5e-6
 
 
 def test_a_fixed_reshape_under_a_freed_batch_is_the_models_fault(command, tmp_path):

@@ -16,7 +16,7 @@ def checklist(seen: Reproduction) -> tuple[str, ...]:
     """A line for each tensor."""
     interface, items = interface_of(seen.trial.graph), []
     for slot in interface.inputs:
-        shape = show_shape(slot.dims) + f", and call {_SET_SHAPE}" * _is_dynamic(slot)
+        shape = show_shape(slot.dims) + f", and call {_SET_SHAPE}" * _needs_shape(slot, seen)
         items.append(f"Feed '{slot.name}' as contiguous {_type(slot, seen)}, {shape}.")
     items += [f"Read '{slot.name}' as {_type(slot, seen)}, by name." for slot in interface.outputs]
     return (*items, *_profile(seen))
@@ -26,7 +26,7 @@ def in_brief(seen: Reproduction) -> str:
     """Tensors of one type go together."""
     interface = interface_of(seen.trial.graph)
     parts = [f"Feed {_by_type(interface.inputs, seen, 'contiguous ')}."] * bool(interface.inputs)
-    parts += [f"Call {_SET_SHAPE}."] * any(map(_is_dynamic, interface.inputs))
+    parts += [f"Call {_SET_SHAPE}."] * any(_needs_shape(slot, seen) for slot in interface.inputs)
     parts.append(f"Read {_by_type(interface.outputs, seen)}, by name.")
     return " ".join((*parts, *_profile(seen)))
 
@@ -47,8 +47,10 @@ def _type(slot: Slot, seen: Reproduction) -> str:
     return taken if taken == slot.dtype.name else f"{taken} (not the model's {slot.dtype})"
 
 
-def _is_dynamic(slot: Slot) -> bool:
-    return slot.dims is None or any(isinstance(size, str) for size in slot.dims)
+def _needs_shape(slot: Slot, seen: Reproduction) -> bool:
+    """Only TensorRT's own API is told a shape apart from the data."""
+    dynamic = slot.dims is None or any(isinstance(size, str) for size in slot.dims)
+    return dynamic and bool(seen.trial.engine.kind.trtexec)
 
 
 def _profile(seen: Reproduction) -> list[str]:

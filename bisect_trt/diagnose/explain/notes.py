@@ -52,9 +52,10 @@ def specialised(origin: Sample) -> str:
     return f"{origin.label} at opt, with shape-specialised kernels"
 
 
-def wrong_samples(wrong: Sequence[Sample], count: int) -> str:
+def wrong_samples(wrong: Sequence[Sample], count: int, untried: int = 0) -> str:
     share = f"{len(wrong)} of {counted(count, 'sample')} {'are' if wrong[1:] else 'is'} wrong"
-    return f"{share}: {listing((sample.label for sample in wrong), 12)}."
+    rest = f" {counted(untried, 'more was', 'more were')} not run." * bool(untried)
+    return f"{share}: {listing((sample.label for sample in wrong), 12)}.{rest}"
 
 
 def converted(name: str, given: np.dtype, taken: np.dtype) -> str:

@@ -12,6 +12,7 @@ from bisect_trt.diagnose.reproduce.whole_model import Feeds, Setup, WholeModel, 
 from bisect_trt.engines.feeds import in_engine_types
 from bisect_trt.experiment import Status
 from bisect_trt.inputs.bind import Sample
+from bisect_trt.numerics.compare import Comparison
 from bisect_trt.trial import Repeats
 from bisect_trt.trial.spans import is_dynamic
 
@@ -28,17 +29,35 @@ def reproduce(model: WholeModel) -> list[Reproduction]:
         outcome, repeats = last.observation.outcome, last.trial.repeats
         if outcome.failed and (other := invented.without_profile(model, setup, outcome)):
             return reproduce(other)
-        shown = next((each for each in seen if each.bad), last)
-        listener.compared(shown.observation.comparisons)
+        bad = next((each for each in seen if each.bad), None)
+        listener.compared(bad.observation.comparisons if bad else worst_outputs(seen))
         if outcome.failed or (outcome.status is Status.BUILT and not problem.profiles):
             break
-        if shown.bad and (setup.origin or setup.sample is problem.samples[-1]):
+        if bad and (setup.origin or setup.sample is problem.samples[-1]):
             break  # Before the reference is asked about the next shape.
     if problem.covering:
         listener.note(notes.ONE_ENGINE)
-    if (wrong := [each.setup.sample for each in seen if each.bad]) and len(problem.samples) > 1:
-        listener.note(notes.wrong_samples(wrong, len(seen)))
+    _note_wrong_samples(model, seen)
     return [dataclasses.replace(each, trial=each.trial.repeating(repeats)) for each in seen]
+
+
+def worst_outputs(seen: list[Reproduction]) -> dict[str, Comparison]:
+    """Each output on the input where it fared worst."""
+    found: dict[str, list[Comparison]] = {}
+    for each in seen:
+        for name, comparison in each.observation.comparisons.items():
+            found.setdefault(name, []).append(comparison)
+    return {n: max(found[n], key=lambda c: (c.wrong, not c.right, c.error)) for n in found}
+
+
+def _note_wrong_samples(model: WholeModel, seen: list[Reproduction]) -> None:
+    """Of the user's own. No sample is to blame if the very first engine is never made."""
+    own, count = [each for each in seen if each.setup.origin is None], len(model.problem.samples)
+    first = seen[0].observation.outcome
+    if count == 1 or (first.failed and first.stage in ("parse", "build")):
+        return
+    if wrong := [each.setup.sample for each in own if each.bad]:
+        model.listener.note(notes.wrong_samples(wrong, len(own), count - len(own)))
 
 
 def check_types(seen: list[Reproduction]) -> None:
