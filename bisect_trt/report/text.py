@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import shlex
 import unicodedata
@@ -224,9 +225,7 @@ def fix_rows(
     checked = "; ".join(fix.covers)
     if len(checked) > most_characters:
         checked = f"{counted(len(fix.covers), 'input')}, {where('fix.covers')}"
-    tried = [f"{a.remedy}: {a.result}" for a in fix.attempts if a.result not in ("works", "builds")]
-    if fix.changes:
-        tried = [line.replace(f"{fix.changes[0]}; ", "the first change; ", 1) for line in tried]
+    changes, tried = _changes_and_attempts(fix)
     older = shlex.join(fix.older_flags)
     if older and fix.older_flags == fix.flags:
         older = "the same flags"
@@ -237,7 +236,7 @@ def fix_rows(
     rows = {
         "Model": [fix.path],
         "Beside": [*fix.parts, *filter(None, [fix.timing_cache])],
-        "Changes": [*fix.changes],
+        "Changes": changes,
         "Cost": [*fix.costs],
         "FP32": [share] if fix.float32_nodes else [],
         "Left": _left(fix.recovery) if fix.recovery else [],
@@ -251,6 +250,26 @@ def fix_rows(
         "Next": [fix.next_step],
     }
     return [(label, lines) for label, lines in rows.items() if any(lines)]
+
+
+def _changes_and_attempts(fix: Fix) -> tuple[list[str], list[str]]:
+    """Attempts share most of their steps. One that recurs is spelt once, and then by its number."""
+    failed = [each for each in fix.attempts if each.result not in ("works", "builds")]
+    plans = [each.remedy.split("; ") for each in failed]
+    uses = Counter(itertools.chain(fix.changes, *plans))
+    numbers: dict[str, int] = {}
+
+    def told(step: str) -> str:
+        if step in numbers:
+            return f"({numbers[step]})"
+        if uses[step] == 1:
+            return step
+        numbers[step] = len(numbers) + 1
+        return f"({numbers[step]}) {step}"
+
+    changes = [told(step) for step in fix.changes]
+    said = ["; ".join(map(told, plan)) for plan in plans]
+    return changes, [f"{plan}: {each.result}" for plan, each in zip(said, failed, strict=True)]
 
 
 def _left(recovery: Recovery) -> list[str]:

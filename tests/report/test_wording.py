@@ -14,12 +14,12 @@ from bisect_trt.diagnose.classify.race import Race
 from bisect_trt.diagnose.classify.saved_file import FileFault
 from bisect_trt.diagnose.classify.tactic import BadTactic
 from bisect_trt.diagnose.classify.unsupported import Unsupported
-from bisect_trt.diagnose.explain import causes, notes, verdicts
+from bisect_trt.diagnose.explain import build_only, causes, notes, verdicts
 from bisect_trt.diagnose.explain.finding import finding_of
 from bisect_trt.diagnose.fault import Cause
 from bisect_trt.diagnose.prove import Standing
-from bisect_trt.experiment import Outcome, Status
-from bisect_trt.findings import Findings, Quantisation, Reach
+from bisect_trt.experiment import EngineInfo, Outcome, Status
+from bisect_trt.findings import Attempt, Findings, Fix, Quantisation, Reach
 from bisect_trt.inputs.bind import Sample
 from bisect_trt.report import text
 from bisect_trt.report.terminal import as_text
@@ -102,3 +102,26 @@ def test_one_of_a_thing_is_singular(fault):
     assert "0.0078% would have shown in the only stretch." in text.reach(Reach(7.8e-5, 1, 1, 1, 1))
     said = causes.message(fault.trial, Cause("amplification", 0, 40))
     assert said == "a makes its inputs' rounding errors 40 times larger"
+
+
+def test_a_step_that_attempts_share_is_spelt_once():
+    tried = (Attempt("cast a; pad b; split c", "parse error"), Attempt("cast a; pad b", "wrong"))
+    fix = Fix("fixed", "", changes=("cast a", "fold d"), attempts=tried)
+    rows = dict(text.fix_rows(fix, Findings("diverge")))
+    assert rows["Changes"] == ["(1) cast a", "fold d"]
+    assert rows["Tried"] == ["(1); (2) pad b; split c: parse error", "(1); (2): wrong"]
+
+
+def test_a_build_that_cannot_run_points_to_build_only():
+    assert "--build-only" in verdicts.only_built(EngineInfo("rtx", cannot_run="no GPU"))[1]
+
+
+def test_a_clamped_constant_is_not_given_a_sign(fault):
+    cause = Cause("clamped constant", 0, 3.4e38, dtype=np.dtype(np.float16))
+    assert "a constant of magnitude 3.4e+38" in causes.message(fault.trial, cause)
+
+
+def test_a_build_at_one_shape_names_the_inputs_that_lack_a_profile():
+    inputs = parse("g (float[n] x, float[m] k) => (float[] y) { y = Add(x, k) }").graph.input
+    said = build_only.at_one_shape({each.name: each for each in inputs}, {"k": (3,)})
+    assert "free dimensions of k, so the model was built only for m=3." in said

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from bisect_trt.diagnose.explain.describe import listing
+from bisect_trt.diagnose.explain.describe import family, listing
 from bisect_trt.diagnose.explain.sizes import Inputs, show_sizes
 from bisect_trt.errors import InconclusiveError as Stop
 from bisect_trt.experiment import EngineInfo, Shape
@@ -23,7 +23,8 @@ def builds(engines: Sequence[EngineInfo]) -> tuple[str, str]:
 def at_one_shape(inputs: Inputs, shapes: dict[str, Shape]) -> str:
     built = show_sizes(inputs, shapes)
     hint = "Give the profile that you deploy with --min-shapes and --max-shapes."
-    return f"The model has free dimensions, and was built only for {built}. {hint}"
+    free = f"No profile covers the free dimensions of {listing(family(list(shapes), inputs))}"
+    return f"{free}, so the model was built only for {built}. {hint}"
 
 
 def unlike_yours(flags: Sequence[str]) -> Stop:

@@ -36,7 +36,7 @@ def message(trial: Trial, cause: Cause) -> str:
         subject = f"The input {cause.tensor}" if cause.tensor in graph.inputs else node
         return f"{subject} reaches {value:.3g}; {title} ends at {end}"
     if cause.name == "clamped constant":
-        return f"{node} reads a constant of {value:.3g}, which {title} clamps to {end}"
+        return f"{node} reads a constant of magnitude {value:.3g}, which {title} clamps to {end}"
     verb = "falls to" if cause.tensor in graph.writes[cause.node] else "reads values of"
     smallest = float(ml_dtypes.finfo(cause.dtype).smallest_normal)
     return f"{node} {verb} {value:.2g}; {title} loses digits below {smallest:.2g}"

@@ -29,7 +29,8 @@ def agree(engines: Sequence[EngineInfo]) -> str:
 
 def only_built(engine: EngineInfo) -> tuple[str, str]:
     built = f"{engine.title} parses and builds the model, but cannot compare results"
-    return f"{built}: {engine.cannot_run}.", "Run the same command on a machine with an NVIDIA GPU."
+    step = "Run the same command on a machine with an NVIDIA GPU."
+    return f"{built}: {engine.cannot_run}.", f"{step} To pass on a build alone, add --build-only."
 
 
 def of_findings(found: Sequence[Finding]) -> str:
