@@ -7,7 +7,7 @@ from bisect_trt.report.text import more, number, size_of, where
 
 
 def quantisation_rows(
-    cost: Quantisation, most_characters: int = 1 << 30
+    cost: Quantisation, most_characters: int = 1 << 30, most_ranked: int | None = None
 ) -> list[tuple[str, list[str]]]:
     float_side = "the float model" if cost.against == "float model" else "float activations"
     split = [f"Q/DQ model against {float_side}: {size_of(cost.error)}"]
@@ -19,7 +19,7 @@ def quantisation_rows(
     if len(names) > most_characters:
         names = f"{len(cost.exclude)} nodes, {where('quantisation.exclude')}"
     named = any(each.culprit for each in cost.ranking)  # Then the finding has the summary.
-    ranking = [_line(each) for each in cost.ranking if each.cause]
+    ranking = [_line(each) for each in cost.ranking if each.cause][:most_ranked]
     if ranking and (rest := len(cost.ranking) - len(ranking)):
         ranking.append(more(rest, "quantisation.ranking"))
     rows = {

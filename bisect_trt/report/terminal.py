@@ -35,7 +35,7 @@ def draw(findings: Findings, console: Console, footer: str = "") -> None:
     width = min(console.width, _WIDEST)
     parts = [_headline(findings.label, findings.summary), *_findings(findings, width)]
     if findings.quantisation:
-        rows = quantisation_rows(findings.quantisation, most_characters=600)
+        rows = quantisation_rows(findings.quantisation, most_characters=600, most_ranked=3)
         parts += [Text(), grid((k, first_lines(v, 4, "quantisation")) for k, v in rows)]
     if fix := findings.fix:
         fixed = grid((k, first_lines(v, 10, "fix")) for k, v in words.fix_rows(fix, findings))

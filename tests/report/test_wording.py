@@ -19,7 +19,7 @@ from bisect_trt.diagnose.explain.finding import finding_of
 from bisect_trt.diagnose.fault import Cause
 from bisect_trt.diagnose.prove import Standing
 from bisect_trt.experiment import EngineInfo, Outcome, Status
-from bisect_trt.findings import Attempt, Findings, Fix, Quantisation, Reach
+from bisect_trt.findings import Attempt, Findings, Fix, Quantisation, QuantiserInfo, Reach
 from bisect_trt.inputs.bind import Sample
 from bisect_trt.report import text
 from bisect_trt.report.terminal import as_text
@@ -125,3 +125,10 @@ def test_a_build_at_one_shape_names_the_inputs_that_lack_a_profile():
     inputs = parse("g (float[n] x, float[m] k) => (float[] y) { y = Add(x, k) }").graph.input
     said = build_only.at_one_shape({each.name: each for each in inputs}, {"k": (3,)})
     assert "free dimensions of k, so the model was built only for m=3." in said
+
+
+def test_the_quantisers_left_out_of_a_ranking_are_counted_once():
+    culprit = QuantiserInfo("q", "t", "weight", "int8", "tensor", 0.1, True, cause="clipping")
+    ranking = (culprit,) * 6 + (replace(culprit, culprit=False, cause=""),) * 4
+    found = Findings("diverge", quantisation=Quantisation(0.5, 1, 10, ranking=ranking))
+    assert "and 7 more, under `quantisation.ranking`" in as_text(found)

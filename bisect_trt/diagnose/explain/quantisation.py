@@ -103,7 +103,7 @@ def _quantisation_loss(fault: QuantisationLoss, finding: Finding) -> Finding:
         affected_outputs=tuple(m.tensor for m in cost.outputs if m.state == "wrong"),
         evidence=tuple(evidence),
         next_step="`bisect-trt fix` tries better scales first, and float last. "
-        "Or quantise again without the nodes to exclude.",
+        "Or quantise again, leaving out the nodes under Exclude.",
     )
 
 
