@@ -35,7 +35,7 @@ def make_parser() -> argparse.ArgumentParser:
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    parsed = make_parser().parse_args(_joined(sys.argv[1:] if arguments is None else arguments))
+    parsed = _parse(_joined(sys.argv[1:] if arguments is None else arguments))
     for name in ("SIGTERM", "SIGHUP"):
         if hasattr(signal, name) and signal.getsignal(getattr(signal, name)) != signal.SIG_IGN:
             signal.signal(getattr(signal, name), _interrupt)
@@ -58,6 +58,15 @@ def main(arguments: Sequence[str] | None = None) -> int:
         if isinstance(error.__context__, BrokenPipeError):  # Rich makes a SystemExit of it.
             return _INTERRUPTED
         return _report(own_error(error))
+
+
+def _parse(words: Sequence[str]) -> argparse.Namespace:
+    parsed, unknown = (parser := make_parser()).parse_known_args(words)
+    if unknown:
+        hint = "\nA sweep takes the flags of `run` in quotes, as in --flags='--no-tf32'."
+        hint *= parsed.execute is sweep.execute
+        parser.error(f"unrecognized arguments: {printable(' '.join(unknown))}{hint}")
+    return parsed
 
 
 def _joined(arguments: Sequence[str]) -> list[str]:

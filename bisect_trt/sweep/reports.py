@@ -20,6 +20,9 @@ from bisect_trt.sweep.record import Entry, Sweep
 JUNIT_MARK = '<testsuites name="bisect-trt"'
 WARNINGS_TITLE = "Warnings of rows that pass"
 _MOST_WARNINGS = 6  # The page has them all.
+_SHORT = ("Verdict", "Change")
+_NARROWEST_WHY = 30  # It is prose, and wraps well down to this.
+_GAP = 2
 _NOT_IN_XML = dict.fromkeys((0xFFFE, 0xFFFF))
 _JUNIT_TAGS = {"fails": "failure", "unchecked": "error", "known": "skipped"}
 
@@ -56,14 +59,8 @@ def warnings(sweep: Sweep) -> list[str]:
 
 
 def draw(sweep: Sweep, console: Console) -> None:
-    entries, shown = sweep.entries, columns(sweep.entries)
-    table = Table(box=None, header_style="bold cyan", pad_edge=False)
-    for title in shown:
-        table.add_column(title, overflow="fold", no_wrap=title in ("Verdict", "Change"))
-    for place, entry in enumerate(entries):
-        style = {"Verdict": MOOD_STYLES[mood(entry.label)]}
-        table.add_row(*(Text(printable(c[place]), style.get(t, "")) for t, c in shown.items()))
-    console.print(table)
+    entries = sweep.entries
+    console.print(_table(entries, console.width))
 
     if sweep.groups:
         console.print(Text("\nFaults by pattern", "bold cyan"))
@@ -81,6 +78,27 @@ def draw(sweep: Sweep, console: Console) -> None:
     console.print()
     for line in (*tallies(sweep), gate.summary(sweep)):
         console.print(Text(line, "bold"))
+
+
+def _table(entries: Sequence[Entry], width: int) -> Table:
+    """Where columns would break names apart, those after the verdict go one below another."""
+    cells = {t: [Text(printable(cell)) for cell in c] for t, c in columns(entries).items()}
+    for cell, entry in zip(cells.get("Verdict", ()), entries, strict=True):
+        cell.stylize(MOOD_STYLES[mood(entry.label)])
+    widths = {t: max(len(t), *(cell.cell_len for cell in c)) for t, c in cells.items()}
+    widths["Why"] = min(widths.get("Why", 0), _NARROWEST_WHY)
+    if entries and sum(widths.values()) + _GAP * (len(cells) - 1) > width:
+        long = {title: cells.pop(title) for title in list(cells) if title not in _SHORT}
+        for cell in long.get("Engine", ()):
+            cell.stylize("dim")
+        stacked = zip(*long.values(), strict=True)
+        cells["Model"] = [Text("\n").join(filter(None, row)) for row in stacked]
+    table = Table(box=None, header_style="bold cyan", pad_edge=False)
+    for title in cells:
+        table.add_column(title, overflow="fold", no_wrap=title != list(cells)[-1])
+    for row in zip(*cells.values(), strict=True):
+        table.add_row(*row)
+    return table
 
 
 def junit(sweep: Sweep) -> bytes:

@@ -1,5 +1,6 @@
 """A sweep's HTML page, and `show` on a sweep's file."""
 
+import io
 import json
 import os
 import re
@@ -8,9 +9,11 @@ from dataclasses import replace
 from urllib.parse import unquote
 
 import pytest
+from rich.console import Console
 
+from bisect_trt.cli.main import main
 from bisect_trt.errors import InputError
-from bisect_trt.sweep import page, record
+from bisect_trt.sweep import page, record, reports
 from tests.support import ROOT
 from tests.sweep.support import entry, execute
 
@@ -46,12 +49,27 @@ def test_the_warnings_of_rows_that_pass_are_told_once(tmp_path, capsys):
         assert "a and b: It was random." in shown and shown.count("It was random.") == 1
 
 
+@pytest.mark.parametrize(("width", "first"), [(70, "Verdict"), (160, "Model")])
+def test_a_narrow_table_keeps_names_whole(width, first):
+    name, file = "encoders/" * 4 + "model_quantized.onnx", io.StringIO()
+    rows = entry("fails", "n", model=name, op="DynamicQuantizeLinear"), entry("agree")
+    reports.draw(sweep_of(*rows), Console(file=file, width=width))
+    table = file.getvalue().partition("Faults by pattern")[0]
+    assert table.startswith(first) and name in table and "DynamicQuantizeLinear" in table
+
+
+def test_a_flag_of_run_is_shown_its_place(capsys):
+    with pytest.raises(SystemExit, match="2"):
+        main(["sweep", ".", "--candidate", "onnxruntime"])
+    assert "--flags=" in capsys.readouterr().err
+
+
 def test_no_name_becomes_markup_or_a_path(tmp_path):
     rows = [entry("diverge", MARKUP, model=MARKUP + end, op=MARKUP) for end in "&<"]
     page.write(sweep_of(*rows, entry("error", model=MARKUP), entry("builds")), tmp_path / "s.html")
-    reports = linked(tmp_path / "s.html")
-    assert len(reports) == 3 and set(reports) == set((tmp_path / "s.reports").iterdir())
-    for file in (tmp_path / "s.html", *reports):
+    pages = linked(tmp_path / "s.html")
+    assert len(pages) == 3 and set(pages) == set((tmp_path / "s.reports").iterdir())
+    for file in (tmp_path / "s.html", *pages):
         assert not re.search("<script|\x1b|agree", file.read_text(), re.IGNORECASE)
 
 
