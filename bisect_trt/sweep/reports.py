@@ -11,12 +11,18 @@ from rich.table import Table
 from rich.text import Text
 
 from bisect_trt.diagnose.explain.describe import listing
+from bisect_trt.report.cells import first_lines
 from bisect_trt.report.terminal import MOOD_STYLES, as_text
 from bisect_trt.report.text import counted, mood, printable
 from bisect_trt.sweep import gate
 from bisect_trt.sweep.record import Entry, Sweep
 
 JUNIT_MARK = '<testsuites name="bisect-trt"'
+WARNINGS_TITLE = "Warnings of rows that pass"
+_MOST_WARNINGS = 6  # The page has them all.
+_SHORT = ("Verdict", "Change")
+_NARROWEST_WHY = 30  # It is prose, and wraps well down to this.
+_GAP = 2
 _NOT_IN_XML = dict.fromkeys((0xFFFE, 0xFFFF))
 _JUNIT_TAGS = {"fails": "failure", "unchecked": "error", "known": "skipped"}
 
@@ -42,15 +48,19 @@ def tallies(sweep: Sweep) -> list[str]:
     return [", ".join(f"{n} {word}" for word, n in each.most_common()) for each in counts if each]
 
 
+def warnings(sweep: Sweep) -> list[str]:
+    """Those of the rows that pass, whose reports nobody opens. The commonest come first."""
+    rows: dict[str, list[str]] = {}
+    for entry in sweep.entries:
+        for warning in entry.findings.warnings if entry.passed and entry.findings else ():
+            rows.setdefault(warning, []).append(entry.row.model)
+    ranked = sorted(rows, key=lambda warning: -len(rows[warning]))
+    return [f"{listing(dict.fromkeys(rows[warning]))}: {warning}" for warning in ranked]
+
+
 def draw(sweep: Sweep, console: Console) -> None:
-    entries, shown = sweep.entries, columns(sweep.entries)
-    table = Table(box=None, header_style="bold cyan", pad_edge=False)
-    for title in shown:
-        table.add_column(title, overflow="fold", no_wrap=title in ("Verdict", "Change"))
-    for place, entry in enumerate(entries):
-        style = {"Verdict": MOOD_STYLES[mood(entry.label)]}
-        table.add_row(*(Text(printable(c[place]), style.get(t, "")) for t, c in shown.items()))
-    console.print(table)
+    entries = sweep.entries
+    console.print(_table(entries, console.width))
 
     if sweep.groups:
         console.print(Text("\nFaults by pattern", "bold cyan"))
@@ -58,6 +68,9 @@ def draw(sweep: Sweep, console: Console) -> None:
         models = listing(dict.fromkeys(entries[place].row.model for place in group.rows), 6)
         count = counted(len(group.rows), "row")
         console.print(Text(printable(f"{group.pattern} ({count}): {models}")))
+    if warned := warnings(sweep):
+        console.print(Text(f"\n{WARNINGS_TITLE}", "bold cyan"))
+        console.print(first_lines(warned, _MOST_WARNINGS, "entries"))
     if sweep.missing:
         rows = listing((f"{row.model} {row.setting()}".strip() for row in sweep.missing), 6)
         console.print()
@@ -65,6 +78,27 @@ def draw(sweep: Sweep, console: Console) -> None:
     console.print()
     for line in (*tallies(sweep), gate.summary(sweep)):
         console.print(Text(line, "bold"))
+
+
+def _table(entries: Sequence[Entry], width: int) -> Table:
+    """Where columns would break names apart, those after the verdict go one below another."""
+    cells = {t: [Text(printable(cell)) for cell in c] for t, c in columns(entries).items()}
+    for cell, entry in zip(cells.get("Verdict", ()), entries, strict=True):
+        cell.stylize(MOOD_STYLES[mood(entry.label)])
+    widths = {t: max(len(t), *(cell.cell_len for cell in c)) for t, c in cells.items()}
+    widths["Why"] = min(widths.get("Why", 0), _NARROWEST_WHY)
+    if entries and sum(widths.values()) + _GAP * (len(cells) - 1) > width:
+        long = {title: cells.pop(title) for title in list(cells) if title not in _SHORT}
+        for cell in long.get("Engine", ()):
+            cell.stylize("dim")
+        stacked = zip(*long.values(), strict=True)
+        cells["Model"] = [Text("\n").join(filter(None, row)) for row in stacked]
+    table = Table(box=None, header_style="bold cyan", pad_edge=False)
+    for title in cells:
+        table.add_column(title, overflow="fold", no_wrap=title != list(cells)[-1])
+    for row in zip(*cells.values(), strict=True):
+        table.add_row(*row)
+    return table
 
 
 def junit(sweep: Sweep) -> bytes:
