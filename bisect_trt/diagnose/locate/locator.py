@@ -186,7 +186,8 @@ class Locator:
         elif self._misses:
             count = len(unseen.intersection(graph.written_by(order))) // _SPARSE_GAP
             cuts = min(max(count, 1), _MOST_SPARSE_MARKS)
-            cuts = min(cuts + (self._misses - 1) % _REDRAWS, options.max_marks)
+            fit = self.trial.expected.markable_bytes // max(1, *(facts[n].size for n in unseen))
+            cuts = min(cuts + (self._misses - 1) % _REDRAWS, options.max_marks, max(fit, 1))
             marks = choose.crossing(graph, order, cuts, unseen, width=1)
         return (
             marks
