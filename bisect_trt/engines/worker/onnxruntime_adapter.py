@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 import onnxruntime as ort
 
-from . import wire
+from . import spill, wire
 from .gpu import describe_gpu
 from .heap import Heap
 from .provider_options import CLASSIC, RTX_LACKS, provider_options
@@ -108,9 +108,10 @@ class Adapter:
     def _run(self, request: dict[str, Any]) -> dict[str, Any]:
         self.channel.enter("run")
         wanted = {described.name for described in self.session.get_inputs()}
-        feeds = {
-            name: value for name, value in wire.read(request["feeds"]).items() if name in wanted
-        }
+        # Pages that are dropped and read again would count towards a latency.
+        map_file = wire.map_plainly if request["timed"] or self.tensorrt else spill.map_file
+        given = wire.read(request["feeds"], map_file=map_file)
+        feeds = {name: value for name, value in given.items() if name in wanted}
         names = [described.name for described in self.session.get_outputs()]
         if any(isinstance(value, wire.Raw) for value in feeds.values()):
             raise TypeError("ONNX Runtime's Python interface takes no BF16 or FP8 tensors")
