@@ -44,7 +44,8 @@ def _row(default: Any, *flag: Any, **more: Any) -> Any:
 
 def _shapes(bound: str) -> Any:
     usage = f"--{bound}Shapes --trt-{bound}-shapes SHAPES..."
-    return _row((), usage, "NAME:1x3x224x224; once a profile", trtexec=f"--{bound}Shapes={{}}")
+    form = "NAME:1x3x224x224, with one * in a name; once a profile"
+    return _row((), usage, form, trtexec=f"--{bound}Shapes={{}}")
 
 
 def at_least(lowest: float) -> Callable[[str], float]:

@@ -16,9 +16,7 @@ from tests.support import FIXTURES, ROOT, environment
 def pytest_sessionstart():
     """Under PYTHONDONTWRITEBYTECODE, each of hundreds of processes would compile the package."""
     compileall.compile_dir(ROOT / "bisect_trt", quiet=2)
-    with (
-        pytest.MonkeyPatch.context() as patch
-    ):  # Polygraphy reads this only once.
+    with pytest.MonkeyPatch.context() as patch:  # Polygraphy reads this only once.
         patch.setenv("POLYGRAPHY_USE_TENSORRT_RTX", "1")
         importlib.import_module("polygraphy.config")
 

@@ -27,7 +27,7 @@ from bisect_trt.diagnose.reproduce.closer_look import CloserLook, look_closer, t
 from bisect_trt.diagnose.reproduce.data import on_random_data
 from bisect_trt.diagnose.reproduce.engine_file import check_engine_file, layers_of_both
 from bisect_trt.diagnose.reproduce.observe import Reproduction
-from bisect_trt.diagnose.reproduce.samples import check_types, reproduce
+from bisect_trt.diagnose.reproduce.samples import check_types, reproduce, worst_outputs
 from bisect_trt.diagnose.reproduce.whole_model import WholeModel
 from bisect_trt.errors import InconclusiveError, UnfitError
 from bisect_trt.experiment import Status
@@ -156,7 +156,7 @@ def _beneath_rounding(
                 clear = observation.severity[1] >= CLEAR_EXCESS
                 if found or (clear and look.seen.acceptable is None):
                     raise
-                trial.listener.compared(look.seen.observation.comparisons)
+                trial.listener.compared(worst_outputs(seen))
         if found:
             return
         tell_of(look)

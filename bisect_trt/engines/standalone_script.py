@@ -114,7 +114,7 @@ def build(trt: Any, logger: Any, settings: dict[str, Any]) -> Any:
         config.builder_optimization_level = asked["builder_optimization_level"]
     if settings["workspace_bytes"]:
         config.set_memory_pool_limit(trt.MemoryPoolType.WORKSPACE, settings["workspace_bytes"])
-    if settings.get("by_name"):
+    if settings["by_name"]:
         applier = runpy.run_path(str(HERE / "builder_settings.py"))["apply"]
         applier(trt, network, config, settings["by_name"])
     if settings["timing_cache"]:  # It makes the builder pick the tactic that is wrong.

@@ -10,10 +10,10 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from bisect_trt import thresholds
+from bisect_trt.numerics.chunks import chunks
 from bisect_trt.numerics.distance import Distance, Scale, distance, misplaced, scale_of
 from bisect_trt.numerics.envelope import Envelope, largest_gap
 from bisect_trt.numerics.parts import Part, Parts
-from bisect_trt.numerics.pieces import pieces
 from bisect_trt.numerics.rounding import MANTISSA_BITS, convert, is_float
 from bisect_trt.thresholds import BLIND_ERROR, ENVELOPE_FACTOR, PUSHED_MARGIN
 
@@ -39,7 +39,7 @@ class Tolerance:
     def __call__(self, name: str, expected: np.ndarray, actual: np.ndarray) -> bool:
         if expected.shape != actual.shape or not is_float(expected.dtype):
             return np.array_equal(expected, actual)
-        wide = ([convert(each, np.float64) for each in pair] for pair in pieces(actual, expected))
+        wide = ([convert(each, np.float64) for each in pair] for pair in chunks(actual, expected))
         return all(np.isclose(a, b, self.rtol, self.atol, equal_nan=True).all() for a, b in wide)
 
 

@@ -8,12 +8,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from bisect_trt.numerics.pieces import pieces
+from bisect_trt.numerics.chunks import chunks
 from bisect_trt.thresholds import FILL_GAP, FILL_SPREAD, MASK_MAGNITUDE
 
 _SAMPLE = 1 << 18
 _TINY = 1e-30
-_Sizes = Callable[[float], Iterable[np.ndarray]]  # The magnitudes below a limit, in pieces.
+_Sizes = Callable[[float], Iterable[np.ndarray]]  # The magnitudes below a limit, in chunks.
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ def scale_of(reference: np.ndarray) -> Scale:
         return [sample[sample < limit]]
 
     def every(limit: float) -> Iterable[np.ndarray]:
-        sizes = (np.abs(piece.astype(np.float64)) for (piece,) in pieces(flat))
+        sizes = (np.abs(chunk.astype(np.float64)) for (chunk,) in chunks(flat))
         return (each[each < limit] for each in sizes)
 
     below = sampled
@@ -82,13 +82,13 @@ def element_errors(reference: np.ndarray, actual: np.ndarray) -> np.ndarray:
     """Flat and signed, on the scale of `Distance.worst`. A misplaced non-finite is infinity."""
     typical = scale_of(reference).typical
     errors = np.empty(reference.size, np.float32)
-    for out, expected, got in pieces(errors, reference, actual):
-        out[:] = errors_of_piece(expected, got, typical)
+    for out, expected, got in chunks(errors, reference, actual):
+        out[:] = errors_of_chunk(expected, got, typical)
     return errors
 
 
 @np.errstate(all="ignore")
-def errors_of_piece(reference: np.ndarray, actual: np.ndarray, typical: float) -> np.ndarray:
+def errors_of_chunk(reference: np.ndarray, actual: np.ndarray, typical: float) -> np.ndarray:
     expected, got = reference.astype(np.float64), actual.astype(np.float64)
     errors = (got - expected) / (np.abs(expected) + typical)
     if not np.abs(errors).max() <= 1e30:
@@ -103,7 +103,7 @@ def distance(reference: np.ndarray, actual: np.ndarray, scale: Scale | None = No
     narrow = scale.suits_float32 and reference.dtype == actual.dtype == np.float32
     error = signal = worst = 0.0
     wrong = 0
-    for expected, got in pieces(reference, actual):
+    for expected, got in chunks(reference, actual):
         if not (narrow and math.isfinite(sum(found := _measure(expected, got, scale)))):
             expected, got = expected.astype(np.float64), got.astype(np.float64)
             if not (finite := np.isfinite(got - expected)).all():

@@ -8,9 +8,9 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from bisect_trt.numerics.chunks import chunks
 from bisect_trt.numerics.distance import Distance, distance, misplaced, scale_of
 from bisect_trt.numerics.parts import Parts
-from bisect_trt.numerics.pieces import pieces
 from bisect_trt.numerics.ranking import Ranking, learn_ranking
 from bisect_trt.numerics.rounding import is_float
 
@@ -67,7 +67,7 @@ def summarise(
 def largest_gap(reference: np.ndarray, actual: np.ndarray) -> float:
     """For integers. Values that are no numbers differ by one."""
     gap = 0.0
-    for expected, got in pieces(reference, actual):
+    for expected, got in chunks(reference, actual):
         if (expected != got).any():
             if reference.dtype.kind in "OUSc":
                 return 1.0

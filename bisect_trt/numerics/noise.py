@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 import onnx
 
-from bisect_trt.numerics.pieces import pieces
+from bisect_trt.numerics.chunks import chunks
 from bisect_trt.numerics.rounding import is_float
 from bisect_trt.thresholds import PUSH_DISTANCE
 
@@ -72,7 +72,7 @@ def push(
         return 0.0
     shift = np.empty(exact.shape, exact.dtype if exact.itemsize > 4 else np.float32)
     with np.errstate(invalid="ignore"):
-        for out, right, *runs in pieces(shift, exact, *rounded):
+        for out, right, *runs in chunks(shift, exact, *rounded):
             moved = np.max([np.abs(run - right) for run in runs], axis=0)
             out[:] = PUSH_DISTANCE * np.nan_to_num(moved, posinf=0)
     if not shift.any():

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from bisect_trt.numerics.chunks import blocks
 from bisect_trt.numerics.distance import Scale
-from bisect_trt.numerics.pieces import blocks
 from bisect_trt.thresholds import SMALL_PART_MARGIN
 
 _FEWEST_ELEMENTS = 4  # In a part, unless the axis is as short as a record of fields.

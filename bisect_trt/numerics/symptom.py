@@ -11,9 +11,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from bisect_trt.numerics.chunks import chunks, identical
 from bisect_trt.numerics.compare import Comparison, State
-from bisect_trt.numerics.distance import distance, errors_of_piece, scale_of
-from bisect_trt.numerics.pieces import identical, pieces
+from bisect_trt.numerics.distance import distance, errors_of_chunk, scale_of
 from bisect_trt.numerics.rounding import is_float
 from bisect_trt.thresholds import SAME_WITHIN
 
@@ -94,8 +94,8 @@ class WrongTensor:
     def _errors(self, actual: np.ndarray) -> Iterator[np.ndarray]:
         expected = self._shown(self.expected)
         typical = scale_of(expected).typical
-        for right, got in pieces(expected, self._shown(actual)):
-            yield errors_of_piece(right, got, typical)
+        for right, got in chunks(expected, self._shown(actual)):
+            yield errors_of_chunk(right, got, typical)
 
 
 @dataclass(frozen=True, eq=False)

@@ -53,7 +53,8 @@ def read_accuracy(
         raise InputError(
             "The model has no Q/DQ pair with a constant scale, outside bodies.",
             "Give a model that is quantised statically in the QDQ format, and the float one as "
-            "--float-model. For implicit INT8, give --calib.",
+            "--float-model. For implicit INT8, give --calib. Dynamic quantisation is not covered: "
+            "for that, leave out --float-model and --max-error.",
         )
     if original is not None:
         check_same_interface(graph, original)

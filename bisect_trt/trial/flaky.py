@@ -7,7 +7,7 @@ from typing import Literal
 
 from bisect_trt.experiment import Outcome
 from bisect_trt.findings import Rate
-from bisect_trt.numerics.pieces import identical
+from bisect_trt.numerics.chunks import identical
 from bisect_trt.numerics.symptom import Match
 from bisect_trt.thresholds import BUILDS_FOR_A_RATE, RUNS_FOR_A_RATE, RUNS_TO_AGREE
 from bisect_trt.trial.trial import Observation, Trial

@@ -100,6 +100,14 @@ def test_an_engine_that_refuses_our_profile_is_built_for_each_sample():
     assert "our profile" in findings.warnings[0] and "for each shape" in findings.notes[0]
 
 
+def test_a_model_that_does_not_parse_keeps_one_profile_for_all_its_samples():
+    refusal = Outcome(
+        Status.PARSE_ERROR, stage="parse", message="no", named_nodes={"weights": "no"}
+    )
+    findings = steps(decoder(), TamperedEngine(lambda node, _: node.name == "weights" and refusal))
+    assert findings.verdict == "fails" and "for each shape" not in " ".join(findings.notes)
+
+
 def test_a_faulty_decoder_is_still_proven_so():
     findings = steps(decoder(), swapping("weights", "Sigmoid"))
     assert (named(findings), findings.findings[0].proven) == ([["weights"]], True)

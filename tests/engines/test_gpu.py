@@ -205,7 +205,8 @@ def test_a_bundles_script_feeds_and_reads_unusual_tensors_without_polygraphy(tmp
     profiles = [{"x": [[n, 6]] * 3, "size": [[n * 6 // 4, 4]] * 3} for n in (2, 6)]
     settings = {"engine": "tensorrt-rtx", "builder": {"tf32": True}, "strongly_typed": False}
     settings |= {"workspace_bytes": None, "plugins": [], "dynamic_plugins": 0}
-    settings |= {"profiles": profiles, "profile": 1}
+    settings |= {"profiles": profiles, "profile": 1, "by_name": {}, "timing_cache": ""}
+    settings |= {"seconds": 0.0}
     settings |= {"build_only": False, "fails": False, "builds": 2, "runs": 2}
     settings |= {"timeout_seconds": 120, "atol": {"y": 0, "none": 0}}
     (tmp_path / "settings.json").write_text(json.dumps(settings))

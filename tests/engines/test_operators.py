@@ -75,3 +75,13 @@ def test_no_name_in_a_message_changes_what_an_error_means():
 def test_a_kernel_that_lacks_memory_is_not_replaced():
     with pytest.raises(MemoryError):
         run("y = ConstantOfShape(sizes)", np.array([1 << 55]))
+
+
+def test_a_complex_stft_is_not_left_to_onnx_runtime():
+    signal = np.random.default_rng(0).standard_normal((2, 12, 2)).astype(np.float32)
+    (result,), _, substituted = run(
+        "y = STFT<onesided = 0>(x, step, , length)", signal, np.array(4), np.array(4)
+    )
+    frames = (signal[..., 0] + 1j * signal[..., 1]).reshape(2, 3, 4)
+    assert substituted
+    np.testing.assert_allclose(result[..., 0] + 1j * result[..., 1], np.fft.fft(frames), atol=1e-5)

@@ -150,6 +150,9 @@ def worst_elements(wrong: WrongTensor) -> tuple[int | None, tuple[Element, ...]]
     count = places.size
     if is_float(expected.dtype):
         errors = np.abs(element_errors(expected, actual)[places])
+        if count > _WORST_ELEMENTS:  # Sorting them all would take several times their memory.
+            worst = errors >= np.partition(errors, -_WORST_ELEMENTS)[-_WORST_ELEMENTS]
+            places, errors = places[worst], errors[worst]
         places = places[np.argsort(-errors, kind="stable")]
     return count, tuple(
         Element(

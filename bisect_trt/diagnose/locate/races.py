@@ -15,8 +15,8 @@ import numpy as np
 
 from bisect_trt.diagnose.locate import marks as choose
 from bisect_trt.experiment import Status
+from bisect_trt.numerics.chunks import identical
 from bisect_trt.numerics.compare import Comparison
-from bisect_trt.numerics.pieces import identical
 from bisect_trt.thresholds import RACE_BYTES
 from bisect_trt.trial import Trial
 from bisect_trt.trial.repeats import SHORT_BURST

@@ -35,7 +35,7 @@ def without_profile(model: WholeModel, setup: Setup, failure: Outcome) -> WholeM
     if problem.covering:
         if not trial.attempt(profiles=()).failed:
             model.listener.warn(notes.covering_profile_fails(failure))
-        elif sample not in problem.samples and not unchecked:
+        elif failure.stage == "parse" or (sample not in problem.samples and not unchecked):
             return None
         model.listener.note(notes.ENGINE_FOR_EACH_SHAPE)
         return model.but(profiles=(), covering=False)

@@ -82,7 +82,7 @@ class Kernels:
                     self._sessions[key] = error
             return self._sessions[key]
 
-        kernel = load(describe(sized=False))
+        kernel = _known_wrong(node, values) or load(describe(sized=False))
         # Some operators load only with known sizes, such as the length of a Resize's `sizes`.
         if isinstance(kernel, _REFUSALS):
             kernel = load(describe(sized=True))
@@ -147,6 +147,13 @@ class Kernels:
                 f"ONNX Runtime cannot use CUDA here: {first_line(error)}.",
                 "--reference cpu needs no GPU.",
             ) from error
+
+
+def _known_wrong(node: onnx.NodeProto, values: Sequence[Any]) -> Exception | None:
+    """ONNX Runtime 1.30 reads past the end of a complex signal."""
+    if node.op_type == "STFT" and np.shape(values[0])[2:] == (2,):
+        return NotImplementedError("ONNX Runtime's STFT is not trusted with a complex signal")
+    return None
 
 
 def _anonymous(node: onnx.NodeProto) -> tuple[onnx.NodeProto, list[str]]:

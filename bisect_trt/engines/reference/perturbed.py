@@ -16,8 +16,8 @@ from bisect_trt.engines.reference.kernels import Kernel
 from bisect_trt.graph.index import Graph, all_nodes, bodies
 from bisect_trt.graph.types import LOW_FLOATS, PRECISION_TYPES, numpy_type
 from bisect_trt.numerics import noise
+from bisect_trt.numerics.chunks import chunks
 from bisect_trt.numerics.evaluation import Question
-from bisect_trt.numerics.pieces import pieces
 from bisect_trt.numerics.rounding import MANTISSA_BITS, jitter, round_mantissa
 
 LOST = object()  # A perturbed run could not compute this.
@@ -193,7 +193,7 @@ def is_wide_float(value: Any) -> bool:
 
 def is_integral(array: np.ndarray) -> bool:
     first = [array.reshape(-1)[:8]]  # These nearly always tell.
-    return all((part == np.rint(part)).all() for (part,) in chain([first], pieces(array)))
+    return all((part == np.rint(part)).all() for (part,) in chain([first], chunks(array)))
 
 
 def _like(value: Any, other: Any) -> bool:

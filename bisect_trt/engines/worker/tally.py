@@ -12,7 +12,7 @@ from .spill import Room
 
 _MOST_KEPT = 6
 _KEPT_BYTES = 1 << 28  # Each result is judged, which takes time. Memory does not decide this.
-_PIECE = 1 << 20  # Elements, so that no comparison copies a whole tensor.
+_CHUNK = 1 << 20  # Elements, so that no comparison copies a whole tensor.
 
 
 class Tally:
@@ -78,16 +78,16 @@ def _array(value: Any) -> np.ndarray:
     return value.data.view(wire.numpy_dtype(value.dtype) or np.uint8)
 
 
-def _pieces(one: Any, other: Any) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+def _chunks(one: Any, other: Any) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     first, again = _array(one).reshape(-1), _array(other).reshape(-1)
-    for start in range(0, first.size, _PIECE):
-        yield first[start : start + _PIECE], again[start : start + _PIECE]
+    for start in range(0, first.size, _CHUNK):
+        yield first[start : start + _CHUNK], again[start : start + _CHUNK]
 
 
 def _same(one: Any, other: Any) -> bool:
     if one.shape != other.shape or _array(one).dtype.kind in "OU":
         return np.array_equal(one.shape, other.shape) and np.array_equal(one, other)
-    return all(first.tobytes() == again.tobytes() for first, again in _pieces(one, other))
+    return all(first.tobytes() == again.tobytes() for first, again in _chunks(one, other))
 
 
 def _apart(one: Any, other: Any) -> float:
@@ -102,7 +102,7 @@ def _apart(one: Any, other: Any) -> float:
     sample = first[(first != again) & np.isfinite(first)]
     sample = sample[:: sample.size // 999 + 1].astype(np.float64)
     usual, apart = np.median(np.abs(sample)) if sample.size else 0.0, 0.0
-    for pair in _pieces(one, other):
+    for pair in _chunks(one, other):
         moved = (pair[0] != pair[1]) & np.isfinite(pair[0])
         was, now = (each[moved].astype(np.float64) for each in pair)
         apart = max(apart, (np.abs(now - was) / (np.abs(was) + usual + 1e-30)).max(initial=0))

@@ -18,7 +18,6 @@ def rewrite(site: Site) -> str:
         length = window.size(0)
     else:
         length = x.size(1) if stated is None else stated.cast(INT64).reshape()
-    require(int(length))  # TensorRT-RTX 1.6 computes this form wrongly if the length is dynamic.
     starts = count_to(site, (x.size(1) - length) // step + 1) * step
     wanted = length // 2 + 1 if site.attribute("onesided", 1) else length
     with site.in_float32():

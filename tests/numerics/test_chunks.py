@@ -1,4 +1,4 @@
-"""Working in pieces gives what working on the whole would, without its temporaries."""
+"""Working in chunks gives what working on the whole would, without its temporaries."""
 
 import tracemalloc
 
