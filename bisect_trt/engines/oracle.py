@@ -109,8 +109,8 @@ class Engines:
                 self._spares.offer(job, self.budget)
 
     def close(self) -> None:
+        self._main.close()  # First, since the spares may be waiting for its run.
         self._spares.dismiss()
-        self._main.close()
 
     def _is_known(self, job: Job) -> bool:
         return self._main.holds == job.engine_key or any(

@@ -1,5 +1,12 @@
 """Spare workers save time, and change nothing else."""
 
+import threading
+
+from bisect_trt.engines.budget import Budget
+from bisect_trt.engines.builder import Job
+from bisect_trt.engines.engine import Build
+from bisect_trt.engines.oracle import Engines
+from bisect_trt.experiment import EngineInfo, Experiment, Outcome, Status
 from tests.support import ON_ORT, patched_python
 
 
@@ -11,3 +18,40 @@ def test_spare_workers_give_the_same_finding_in_the_same_builds(run_fixture, tmp
     assert len(set(log.read_text().split())) > 1
     assert helped.json["findings"] == alone.json["findings"]
     assert helped.json["cost"]["builds"] == alone.json["cost"]["builds"]
+
+
+class Gated:
+    """Its run lasts until it is closed or let go."""
+
+    info = EngineInfo("gated")
+
+    def __init__(self, waits):
+        self.running, self.go = threading.Event(), threading.Event()
+        if not waits:
+            self.go.set()
+
+    def build(self, build):
+        return Outcome(Status.BUILT)
+
+    def run(self, feeds, experiment):
+        self.running.set()
+        assert self.go.wait(60)
+        return Outcome(Status.RAN)
+
+    def close(self):
+        self.go.set()
+
+
+def job(key):
+    return Job(Build(None, None, Experiment(frozenset(), (), {})), key, f"run {key}")
+
+
+def test_hints_wait_for_a_spare_which_waits_for_the_first_run_and_closing_ends_both():
+    main, spare, budget = Gated(waits=True), Gated(waits=False), Budget()
+    engines = Engines(main, budget, spares=[spare])
+    assert engines.begin(job("file")) and main.running.wait(60)
+    engines.prefetch([job("one"), job("two")])
+    assert not spare.running.wait(0.2) and budget.unused_builds == 1
+    (closing := threading.Thread(target=engines.close, daemon=True)).start()
+    closing.join(30)
+    assert not closing.is_alive()
