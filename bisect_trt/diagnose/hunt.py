@@ -42,8 +42,7 @@ def hunt(
         listener.step("cut out")  # 3. Reduce.
         if cut := isolate(trial, lead, seen.outcome.layers, triggers, innocent):
             nodes, keep, wrong, target = cut.part.nodes, cut.part.keep, cut.values, cut.target
-        elif lead.final and lead.target is not None and not trial.expected.strict:
-            # Marks are judged by the usual threshold, so they cannot place a fainter fault.
+        elif lead.final and lead.target is not None:
             nodes, keep, target = lead.nodes - trial.graph.derived or lead.nodes, (), lead.target
             wrong = {target: {**seen.tensors, **locator.wrong_values}[target]}
         else:

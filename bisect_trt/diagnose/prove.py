@@ -194,10 +194,10 @@ def _brought_back_by_candidate(
 
 def _contributes(symptom: Symptom, replay: Observation, name: str) -> bool:
     """One of several faint faults may not reach the threshold alone, yet be much of the error."""
-    found, whole = replay.comparisons.get(name), symptom.wrong[name].comparison
-    return found is not None and (
-        found.wrong or (found.right and found.error > whole.error / TELLING_FACTOR)
-    )
+    found, whole = replay.comparisons.get(name), symptom.wrong[name]
+    if found is None or not found.right:
+        return found is not None and found.wrong
+    return whole.error_of(replay.tensors[name], found) > whole.comparison.error / TELLING_FACTOR
 
 
 def _offset(symptom: Symptom, observation: Observation, name: str) -> float:

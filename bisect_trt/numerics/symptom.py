@@ -49,6 +49,12 @@ class WrongTensor:
         mask[(slice(None),) * part.axis + (part.places,)] = wrong.reshape(part.of(mask).shape)
         return mask
 
+    def error_of(self, actual: np.ndarray, found: Comparison) -> float:
+        """That of other values, on the scale of this one's: in its part, if it has one."""
+        if self.comparison.part is None or actual.shape != self.expected.shape:
+            return found.error
+        return distance(self._shown(self.expected), self._shown(actual)).bulk
+
     def offset(self, actual: np.ndarray) -> float:
         """How far other values are from these wrong ones. Up to 1 is rounding."""
         return distance(self._shown(self.actual), self._shown(actual)).bulk / self._threshold

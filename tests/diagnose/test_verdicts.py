@@ -1,5 +1,7 @@
 """A quick slice of the verdict benchmark, and seeded properties, on the simulated engine."""
 
+import dataclasses
+
 import numpy as np
 import pytest
 
@@ -77,6 +79,18 @@ def test_a_faint_fault_under_the_rounding_of_a_deep_model_is_named(place):
     (output,) = findings.outputs
     assert 10 < output.error / output.noise < 40
     assert named(findings) == [[f"n{place}"]] and findings.findings[0].proven
+
+
+def test_a_fault_that_shows_in_one_part_of_an_output_is_weighed_in_that_part():
+    scenario = scenarios.make("faint", 31, None)
+    assert verdicts.grade(scenario, verdicts.diagnose(scenario, 31)) == "exact"
+
+
+def test_a_faint_fault_that_no_cut_shows_is_not_laid_where_it_crosses_the_threshold():
+    scenario = scenarios.make("faint", 31, None)
+    scenario.rules = [dataclasses.replace(rule, min_nodes=400) for rule in scenario.rules]
+    findings = verdicts.diagnose(scenario, 31)
+    assert findings.verdict == "inconclusive" and "n83" in findings.suspects
 
 
 def test_a_race_that_needs_the_whole_model_is_followed_by_comparing_runs():

@@ -10,7 +10,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -22,6 +22,7 @@ from bisect_trt.diagnose.locate.stretches import Stretches, check_stretches, is_
 from bisect_trt.diagnose.locate.unfused import look_unfused
 from bisect_trt.numerics.compare import Comparison
 from bisect_trt.numerics.symptom import Match, Symptom
+from bisect_trt.thresholds import TELLING_FACTOR
 from bisect_trt.trial import Trial
 
 _WORTH_CUTTING = 12
@@ -115,8 +116,11 @@ class Locator:
                     self._refuted.add(target)
                     self._dismissed.add(target)
                     continue
-                lead = Lead(region, target, growth=4, final=True)
+                lead = Lead(region, target, growth=4, final=self._begins_at(target, region))
                 if lead in offered:
+                    if not lead.final:
+                        above = self.graph.ancestors([target], self.trial.given, by_value=True)
+                        self.trial.suspect(above - self.graph.literals)
                     return
             else:
                 lead = Lead(frozenset(order), target)
@@ -158,6 +162,14 @@ class Locator:
             unshown = suspects & self.graph.ancestors(self.graph.written_by(layer), self._stops())
             if len(unshown - self.graph.derived) <= 4 * _WORTH_CUTTING:
                 yield Lead(frozenset(unshown | (layer & suspects)))
+
+    def _begins_at(self, target: str, region: Collection[int]) -> bool:
+        """An error that only just crosses the threshold here may have begun anywhere above."""
+        if self.trial.expected.strict:  # Marks are judged by the usual threshold.
+            return False
+        found = self.seen.get(target) or self.symptom.wrong[target].comparison
+        before = (self.seen.get(name) for name in self.graph.read_by(region))
+        return all(found.excess > TELLING_FACTOR * c.excess for c in before if c and c.right)
 
     def _stops(self) -> set[str]:
         right = {name for name, found in self.seen.items() if found.right}
