@@ -6,17 +6,16 @@ import dataclasses
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from importlib import resources
 from pathlib import Path
 from urllib.parse import quote
-from xml.etree.ElementTree import Element, tostring
+from xml.etree.ElementTree import Element
 
 from bisect_trt.destinations import check_writable, is_stream, refusing, write_whole
 from bisect_trt.engines.keys import digest_of
 from bisect_trt.errors import InputError
 from bisect_trt.report.files import is_free_or_ours, write_html
 from bisect_trt.report.html.markup import Child, table, tag
-from bisect_trt.report.html.page import GENERATOR
+from bisect_trt.report.html.page import GENERATOR, document
 from bisect_trt.report.netron import PRODUCER
 from bisect_trt.report.terminal import as_text
 from bisect_trt.report.text import counted, mood
@@ -24,7 +23,6 @@ from bisect_trt.sweep import gate, reports
 from bisect_trt.sweep.plan import Row
 from bisect_trt.sweep.record import Entry, Sweep
 
-_POLICY = "default-src 'none'; style-src 'unsafe-inline'"
 _STYLE = """main { max-width: 1280px; } a { color: var(--good); } td { padding-block: 5px; }
 td .verdict { margin: 0; } pre { overflow-x: auto; font-size: 13px; }"""
 _HEADLINES = {0: ("PASSES", "good"), 1: ("FAILS", "bad"), 3: ("INCONCLUSIVE", "unsure")}
@@ -72,20 +70,8 @@ def write(sweep: Sweep, path: Path) -> None:
 
 def render(sweep: Sweep, links: Mapping[Row, str]) -> str:
     """The report of a row that has no link is in the page itself, as text."""
-    style = tag("style")
-    shared = resources.files("bisect_trt.report.html").joinpath("style.css")
-    style.text = shared.read_text(encoding="utf-8") + _STYLE
-    head = tag(
-        "head",
-        tag("meta", charset="utf-8"),
-        tag("meta", name="generator", content="bisect-trt"),
-        tag("meta", http_equiv="Content-Security-Policy", content=_POLICY),
-        tag("meta", name="viewport", content="width=device-width, initial-scale=1"),
-        tag("title", f"bisect-trt: a sweep of {counted(len(sweep.entries), 'row')}"),
-        style,
-    )
-    body = tag("body", tag("main", *_sections(sweep, links)))
-    return "<!doctype html>\n" + tostring(tag("html", head, body, lang="en"), "unicode", "html")
+    title = f"a sweep of {counted(len(sweep.entries), 'row')}"
+    return document(title, _sections(sweep, links), _STYLE)
 
 
 def _sections(sweep: Sweep, links: Mapping[Row, str]) -> Iterator[Child]:

@@ -23,18 +23,24 @@ _LONGEST_OPEN_LINE = 600
 
 
 def render(findings: Findings) -> str:
+    title = f"{findings.label}, {findings.model.get('path', 'a model')}"
+    return document(title, _sections(findings))
+
+
+def document(title: str, sections: Iterable[Child], more_style: str = "") -> str:
     style = tag("style")
-    style.text = resources.files(__package__).joinpath("style.css").read_text(encoding="utf-8")
+    shared = resources.files(__package__).joinpath("style.css")
+    style.text = shared.read_text(encoding="utf-8") + more_style
     head = tag(
         "head",
         tag("meta", charset="utf-8"),
         tag("meta", name="generator", content="bisect-trt"),
         tag("meta", http_equiv="Content-Security-Policy", content=_POLICY),
         tag("meta", name="viewport", content="width=device-width, initial-scale=1"),
-        tag("title", f"bisect-trt: {findings.label}, {findings.model.get('path', 'a model')}"),
+        tag("title", f"bisect-trt: {title}"),
         style,
     )
-    body = tag("body", tag("main", *_sections(findings)))
+    body = tag("body", tag("main", *sections))
     return "<!doctype html>\n" + tostring(tag("html", head, body, lang="en"), "unicode", "html")
 
 
