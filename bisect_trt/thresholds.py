@@ -37,6 +37,9 @@ MOST_PARTS = 0.9
 STRANGER_DISTANCE = 10.0
 # No FP32 result is trusted further: reordered sums and folded normalisations lose the other bits.
 MOST_TRUSTED_BITS = 14
+# TensorRT adds up an FP16 convolution in FP16, which errs by 0.36% over 4,608 terms. That grows
+# with their root, so one bit is lost each time that this many are multiplied by four.
+HALF_SUM_TERMS = 48
 
 # Faults that the outputs hide
 # The model is checked stretch by stretch unless its outputs would show a fault of this size.

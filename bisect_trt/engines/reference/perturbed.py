@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import chain
@@ -10,6 +11,7 @@ from typing import Any
 
 import numpy as np
 import onnx
+from onnx import TensorProto
 
 from bisect_trt.engines.reference import bodies as inside
 from bisect_trt.engines.reference.kernels import Kernel
@@ -19,11 +21,13 @@ from bisect_trt.numerics import noise
 from bisect_trt.numerics.chunks import chunks
 from bisect_trt.numerics.evaluation import Question
 from bisect_trt.numerics.rounding import MANTISSA_BITS, jitter, round_mantissa
+from bisect_trt.thresholds import HALF_SUM_TERMS, MOST_TRUSTED_BITS
 
 LOST = object()  # A perturbed run could not compute this.
 _LARGE_WEIGHT = 1 << 20
 _ROUNDINGS_OF_A_LARGE_WEIGHT = 3  # The runs share them, since each costs a pass over the weight.
 _PUSHED_BITS = 3  # Ties in a body cannot be pushed one by one, so it rounds eight times as hard.
+_MOST_LOST_BITS = 3  # With one more, a fault of 5% would pass.
 Lanes = list[Any]
 Keep = Callable[[Any], Any]  # Gives the value back, spilled if there is no room for it.
 
@@ -58,6 +62,15 @@ class Formats:
         product = node.op_type in noise.PRODUCTS or node.op_type in noise.HOLD_PRODUCTS
         return self.bits(index, name, self.question.rounding.operands) if lowered or product else 0
 
+    def lost_in_sums(self, index: int, inputs: list[Lanes]) -> int:
+        """Bits that a convolution loses by adding up in FP16, as if its operands had lost them."""
+        node = self.graph.nodes[index]
+        half = node.op_type == "Conv" and self.type_of(index, node.output[0]) == TensorProto.FLOAT16
+        if not half or self.float32_bits >= MOST_TRUSTED_BITS:
+            return 0
+        terms = math.prod(inputs[self.graph.reads[index].index(node.input[1])][0].shape[1:])
+        return min(int(math.log(max(terms / HALF_SUM_TERMS, 1), 4)), _MOST_LOST_BITS)
+
     def of_output(self, index: int, name: str, exact: Any) -> int:
         node = self.graph.nodes[index]
         if not is_wide_float(exact) or node.op_type in noise.EXACT_OPS or any(bodies(node)):
@@ -88,6 +101,8 @@ def perturbed_runs(
     graph, trials = formats.graph, formats.question.rounded_runs
     node, reads = graph.nodes[index], graph.reads[index]
     input_bits = [formats.of_input(index, *pair) for pair in zip(reads, inputs, strict=True)]
+    if lost := formats.lost_in_sums(index, inputs):
+        input_bits[:2] = [max(bits - lost, 0) for bits in input_bits[:2]]
     output_bits = [
         formats.of_output(index, *pair) for pair in zip(graph.writes[index], exact, strict=True)
     ]
