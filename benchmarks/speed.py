@@ -9,6 +9,7 @@ Needs a GPU, TensorRT-RTX 1.6, psutil, onnx-graphsurgeon, and what `benchmarks.z
 import argparse
 import os
 import re
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -29,6 +30,8 @@ CASES = (
     ("gpt2", "LayerNormalization", buried.large_logit, ["log_sum"]),
     ("maxvit", "Conv", buried.group_norm, ["norm"]),
 )
+# So shallow that its outputs rule out a faint fault, which those of the three above cannot.
+SHALLOW = Path(__file__).parents[1] / "fixtures" / "healthy_mask"
 # An expert's environment has no PyTorch, which Polygraphy would import at every start.
 POLYGRAPHY = [
     sys.executable,
@@ -46,6 +49,10 @@ def prepare(folder, name, op_type, fault):
         subprocess.run(export, check=True, capture_output=True)
     zoo.lower_case_einsums(healthy, folder / f"{name}_healthy.onnx")
     buried.bury(folder / f"{name}_healthy.onnx", folder / f"{name}_buried.onnx", op_type, fault)
+    write_loader(folder, name)
+
+
+def write_loader(folder, name):
     data = str(folder / f"{name}.npz")
     loader = f"import numpy\ndef load_data():\n    yield dict(numpy.load({data!r}))\n"
     (folder / f"{name}_loader.py").write_text(loader)
@@ -111,18 +118,34 @@ def beside_the_floor(folder, case, limit):
     named = [(each.proven, [node.name for node in each.nodes]) for each in found.findings]
     answer = "exact, proven" if named == [(True, culprits)] else f"NOT EXACT: {named}"
     row(name, "bisect-trt", answer, found.cost.builds, faulty)
-    plain = floor(folder, name, limit)
-    clean, healthy = ours(folder, name, "healthy", limit)
+    plain = when_healthy(folder, name, limit)
     print(
-        f"{name}, {found.model['nodes']} nodes: floor {plain.seconds:.1f} s; fault "
-        f"{faulty.seconds:.1f} s, {faulty.seconds / plain.seconds:.2f} times that, "
+        f"{name}, faulty: {faulty.seconds:.1f} s, {faulty.seconds / plain:.2f} times the floor, "
         f"{whole_builds(found):.2f} whole builds, {found.cost.unused_builds} builds unused, own "
-        f"time {faulty.own_seconds / faulty.seconds:.0%}; healthy ({clean.verdict}) "
-        f"{healthy.seconds:.1f} s, {healthy.seconds / plain.seconds:.2f} times, "
-        f"{whole_builds(clean):.2f} whole builds",
+        f"time {faulty.own_seconds / faulty.seconds:.0%}",
         flush=True,
     )
     return faulty.seconds
+
+
+def when_healthy(folder, name, limit):
+    """Prints what the healthy model costs, and returns the floor's seconds."""
+    plain = floor(folder, name, limit).seconds
+    found, usage = ours(folder, name, "healthy", limit)
+    print(
+        f"{name}, {found.model['nodes']} nodes, healthy ({found.verdict}): {usage.seconds:.1f} s, "
+        f"{usage.seconds / plain:.2f} times the floor of {plain:.1f} s, "
+        f"{whole_builds(found):.2f} whole builds",
+        flush=True,
+    )
+    return plain
+
+
+def shallow(folder, limit):
+    shutil.copy(SHALLOW / "model.onnx", folder / "shallow_healthy.onnx")
+    np.savez(folder / "shallow.npz", x=np.load(SHALLOW / "bug.npy"))
+    write_loader(folder, "shallow")
+    when_healthy(folder, "shallow", limit)
 
 
 def with_polygraphy(folder, case, limit):
@@ -144,6 +167,7 @@ def main():
     folder.mkdir(exist_ok=True)
     with ThreadPoolExecutor(len(CASES)) as pool:
         list(pool.map(lambda case: prepare(folder, *case[:3]), CASES))
+        shallow(folder, limit)
         print("| Model | Tool | Answer | Seconds | Builds | Host GB | GPU GB |")
         seconds = [beside_the_floor(folder, case, limit) for case in CASES]
         if arguments.only_ours:
