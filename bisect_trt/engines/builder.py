@@ -47,21 +47,28 @@ class Builder:
         self._gives_way_to = gives_way_to
         self._running = threading.Lock()
         self.engine = engine
-        self.holds = ""  # The key of the engine that is loaded, or being built.
+        self.holds = ""  # The key of the engine that is loaded.
         self._journal = journal if scratch else None
         self._scratch = scratch or Path()
         self._loaded: Outcome | None = None
         # One thread for good: Linux ends a worker with the thread that started it.
         self._thread = ThreadPoolExecutor(1)
         self._latest: Future[Answer] | None = None
+        self._latest_engine = ""
         self.began = 0.0
 
     @property
     def idle(self) -> bool:
         return self._latest is None or self._latest.done()
 
+    @property
+    def will_hold(self) -> str:
+        """Once it is idle."""
+        return self.holds if self.idle else self._latest_engine
+
     def begin(self, job: Job) -> Future[Answer]:
-        """Answers in the background."""
+        """Answers in the background, after any job that it has begun."""
+        self._latest_engine = job.engine_key
         self._latest, self.began = self._thread.submit(self.answer, job), time.monotonic()
         return self._latest
 

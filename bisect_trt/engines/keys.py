@@ -27,9 +27,9 @@ def digest_of(*parts: object) -> str:
 
 
 def file_digest(path: Path | str) -> str:
-    status = Path(path).stat()
-    with _reading.setdefault(str(path), threading.Lock()):  # Another thread may be at it.
-        return _read_digest(str(path), status.st_ino, status.st_size, status.st_ctime_ns)
+    status, whole = Path(path).stat(), str(Path(path).absolute())
+    with _reading.setdefault(whole, threading.Lock()):  # Another thread may be at it.
+        return _read_digest(whole, status.st_ino, status.st_size, status.st_ctime_ns)
 
 
 def hash_ahead(path: Path) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import threading
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -17,7 +18,7 @@ class Spares:
 
     def __init__(self, builders: Sequence[Builder]) -> None:
         self._builders = list(builders)
-        self._begun: dict[str, Future[Answer]] = {}
+        self._begun: dict[str, tuple[str, Future[Answer]]] = {}  # For each engine, one job.
         self._waiting: list[tuple[Job, Budget]] = []
         self._lock = threading.RLock()  # A builder's own thread starts the next job that waits.
 
@@ -35,21 +36,23 @@ class Spares:
             self._waiting.clear()
 
     def answer(self, job: Job, budget: Budget) -> Answer | None:
-        """None if none of them has begun it or holds its engine."""
+        """None if none of them has begun it, or holds or is building its engine."""
         with self._lock:
-            self._waiting = [each for each in self._waiting if each[0].key != job.key]
-            begun = self._begun.pop(job.key, None)
-            holders = (b for b in self._builders if b.idle and b.holds == job.engine_key)
-            if (future := begun or next((b.begin(job) for b in holders), None)) is None:
+            self._waiting = [each for each in self._waiting if each[0].engine_key != job.engine_key]
+            key, begun = self._begun.pop(job.engine_key, ("", None))
+            runs = (b.begin(job) for b in self._builders if b.will_hold == job.engine_key)
+            if (future := begun if key == job.key else next(runs, None)) is None:
                 return None
         try:
-            answer = future.result()
+            answer, first = future.result(), (begun or future).result()
         except BisectError:
             return None
         if not is_settled(answer.outcome):
             return None
         with self._lock:
             budget.unused_builds -= begun is not None
+        if first is not answer and first.built:
+            answer = dataclasses.replace(answer, built=True, seconds=first.seconds + answer.seconds)
         if answer.built:
             budget.spend_build()
         return answer
@@ -65,8 +68,8 @@ class Spares:
         with self._lock:
             while self._waiting and (idle := [b for b in self._builders if b.idle]):
                 job, budget = self._waiting.pop(0)
-                if job.key not in self._begun:
+                if job.engine_key not in self._begun:
                     budget.unused_builds += 1
                     builder = min(idle, key=lambda each: each.began)  # Its engine is the oldest.
-                    self._begun[job.key] = future = builder.begin(job)
+                    self._begun[job.engine_key] = job.key, (future := builder.begin(job))
                     future.add_done_callback(self._start)

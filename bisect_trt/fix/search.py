@@ -15,6 +15,7 @@ from collections.abc import Iterator, Sequence
 from bisect_trt.diagnose import diagnose
 from bisect_trt.diagnose.record import Record
 from bisect_trt.diagnose.reduce.minimal import minimal_subset
+from bisect_trt.diagnose.reproduce.whole_model import size_of
 from bisect_trt.experiment import Status
 from bisect_trt.findings import Attempt, Finding
 from bisect_trt.fix.draft import Draft, Drafter
@@ -120,9 +121,11 @@ class Search:
         return findings
 
     def _diagnosed(self, result: Result) -> Record:
-        """On the input that it failed on."""
+        """On the input that it failed on. A smaller one goes first, to lend its envelope."""
         assert result.grade.check is not None
-        samples = [result.grade.check.setup.sample]
+        failed, origin = result.grade.check.setup.sample, result.grade.check.setup.origin
+        grown = origin and size_of(origin.feeds) < size_of(failed.feeds)
+        samples = [origin, failed] if origin and grown else [failed]
         problem = dataclasses.replace(
             result.draft.problem, samples=samples, good=None, engine_file="", actual={}
         )

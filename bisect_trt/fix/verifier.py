@@ -12,7 +12,7 @@ from bisect_trt.diagnose.explain.describe import listing
 from bisect_trt.diagnose.explain.notes import dropped
 from bisect_trt.diagnose.reproduce.invented import keeping_ties, without_profile
 from bisect_trt.diagnose.reproduce.samples import setups
-from bisect_trt.diagnose.reproduce.whole_model import Setup, WholeModel, holds
+from bisect_trt.diagnose.reproduce.whole_model import Setup, WholeModel, holds, shapes_of
 from bisect_trt.errors import InconclusiveError, first_line
 from bisect_trt.experiment import Experiment, Oracle, Outcome, Status
 from bisect_trt.findings import Rate
@@ -50,6 +50,7 @@ class Grade:
     covers: tuple[str, ...] = ()
     named: frozenset[str] = frozenset()  # The nodes that the parser refused.
     unjudged: bool = False  # Its only objection is that rounding could explain any result.
+    unsteady: bool = False  # Its runs differ.
 
     @property
     def passed(self) -> bool:
@@ -75,6 +76,7 @@ class Verifier:
         self._oracles: dict[Draft, Oracle] = {}
         self._ruined: set[str] = set()  # Outputs that rounding alone ruins in the original.
         self._repeats = Repeats()
+        self._raced: set[Check] = set()
         self.checks = self._checks()
 
     def expect(self, rates: Sequence[Rate]) -> None:
@@ -137,8 +139,12 @@ class Verifier:
         return grade
 
     def likeness(self, draft: Draft) -> Likeness:
-        """A closer look than an engine's rounding allows, on the first check."""
-        return self.equivalence(draft.problem.graph, self.checks[0].trial)
+        """A closer look than an engine's rounding allows, on the check that failed last.
+
+        A race says nothing of the values, and may need an input that is slow on the reference.
+        """
+        check = min(self.checks, key=self._raced.__contains__)
+        return self.equivalence(draft.problem.graph, check.trial)
 
     def through(self, oracle: Oracle) -> Grade:
         """Grades anything that answers for the whole original model."""
@@ -190,6 +196,7 @@ class Verifier:
             if grade.unjudged and check.perturbed and not check.trial.expected.low_precision:
                 continue
             if not grade.passed:
+                self._raced.update([check] * grade.unsteady)
                 self.checks.insert(0, self.checks.pop(self.checks.index(check)))
                 return dataclasses.replace(grade, check=check)
             if grade.outputs:
@@ -235,7 +242,7 @@ class Verifier:
                 objection = f"{name} differs from run to run, by {number(apart.error)}"
                 right = trial.expected.values([name]).get(name, first.tensors[name])
                 error = trial.expected.between(name, right, other.tensors[name])
-                return Grade(other.status, objection, outputs={name: error})
+                return Grade(other.status, objection, outputs={name: error}, unsteady=True)
         return None
 
     def _on_the_reference(self, draft: Draft, check: Check) -> Grade:
@@ -261,11 +268,19 @@ class Verifier:
         if first.status is not Status.RAN:
             return
         runs = max(self._repeats.runs, flaky.runs_to_agree(trial, first))
-        patience = PATIENCE_WITH_A_RACE if self._repeats.runs_differ else PATIENCE_WITH_NO_RACE
-        bursts = Repeats(runs).bursts(patience * trial.engine.repeat_seconds)
+        bursts = Repeats(runs).bursts(self._patience(trial) * trial.engine.repeat_seconds)
         for build, burst in itertools.product(range(self._repeats.builds), bursts):
             again = oracle(dataclasses.replace(experiment, build_repeat=build, **burst))
             yield from (r for r in again.results if r.failed or not flaky.same_outcome(first, r))
+
+    def _patience(self, trial: Trial) -> float:
+        """A race hangs on the shapes. Those that it was not seen at run as long as in `run`."""
+        if not self._repeats.runs_differ:
+            return PATIENCE_WITH_NO_RACE
+        raced = [
+            shapes_of(check.trial.experiment.feeds) for check in {self.checks[0], *self._raced}
+        ]
+        return PATIENCE_WITH_A_RACE if shapes_of(trial.experiment.feeds) in raced else 1.0
 
     def _judge(self, check: Check, outcome: Outcome) -> Grade:
         trial, judge = check.trial, self._model.problem.judge

@@ -33,6 +33,7 @@ _BORROWED_FROM_TIMES_SMALLER = 4
 _ROUNDED_TYPES = LOW_FLOATS | {TensorProto.FLOAT, TensorProto.DOUBLE}
 _OF_A_STRETCH = Margin(thresholds.STRETCH_FACTOR, thresholds.STRETCH_FACTOR)
 _STRICT = Margin(*thresholds.STRICT_FACTORS, strict=True)
+_TOO_CLOSE = Comparison(State.UNJUDGED, excess=1.0, reason="it is close to the threshold")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -168,9 +169,12 @@ class Expected:
         return {name: self._values[name] for name in wanted}
 
     def judge(
-        self, tensors: Mapping[str, np.ndarray], thorough: bool = True
+        self, tensors: Mapping[str, np.ndarray], thorough: bool = True, refine: bool = True
     ) -> dict[str, Comparison]:
-        """The envelope is computed only for tensors that need one, and refined for close calls."""
+        """The envelope is computed only for tensors that need one, and refined for close calls.
+
+        Without `refine`, a call that would need that is left unjudged.
+        """
         expected = self.values(tensors)
         unknown = Comparison(State.UNJUDGED, reason="the reference cannot compute it")
         results = dict.fromkeys(tensors, unknown)
@@ -197,8 +201,11 @@ class Expected:
                 if found.right and found.excess < thresholds.BORROWED_EXCESS:
                     results[name] = found
         decide(self._measure([name for name in expected if results[name].wrong], first))
-        decide(self._measure([n for n in expected if results[n].wrong and is_close(n)], second))
-        return results
+        close = [name for name in expected if results[name].wrong and is_close(name)]
+        if refine:
+            decide(self._measure(close, second))
+            return results
+        return {**results, **dict.fromkeys(self._short_of(close, second), _TOO_CLOSE)}
 
     def in_order(self, tensors: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
         """With ranked rows in the reference's order, as far as rounding moves them."""
@@ -329,12 +336,15 @@ class Expected:
         """For a first envelope, and for a close call."""
         return thresholds.ROUNDED_RUNS if self.cheap else thresholds.ROUNDED_RUNS_IF_LARGE
 
+    def _short_of(self, names: list[str], runs: int) -> list[str]:
+        return [name for name in names if self._envelopes.get(name, (0,))[0] < runs]
+
     def _measure(self, names: list[str], runs: int) -> list[str]:
         if not names:
             return names
         graph, experiment = self._context.graph, self._experiment
         with self._measuring:
-            if new := [name for name in names if self._envelopes.get(name, (0,))[0] < runs]:
+            if new := self._short_of(names, runs):
                 given = {*experiment.feeds, *experiment.constants}
                 producers = {graph.producer.get(name, -1) for name in new} & experiment.nodes
                 nodes = producers | graph.ancestors(graph.read_by(producers), stop=given)

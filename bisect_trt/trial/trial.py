@@ -139,10 +139,13 @@ class Trial:
         self.listener.saw(observation.summary)
         return observation
 
-    def judge(self, outcome: Outcome, outputs: Collection[str] | None = None) -> Observation:
+    def judge(
+        self, outcome: Outcome, outputs: Collection[str] | None = None, refine: bool = True
+    ) -> Observation:
         names = self.outputs if outputs is None else outputs
         actual = {name: outcome.tensors[name] for name in names if name in outcome.tensors}
-        comparisons = self.expected.judge(actual) if outcome.status is Status.RAN else {}
+        ran = outcome.status is Status.RAN
+        comparisons = self.expected.judge(actual, refine=refine) if ran else {}
         expected = self.expected.values(comparisons) if comparisons else {}
         actual = self.expected.in_order(actual)
         wrong = {
@@ -156,7 +159,11 @@ class Trial:
         self, outcome: Outcome, outputs: Collection[str] | None = None
     ) -> list[Observation]:
         """Each different result. One that strays from the best is wrong, envelope or not."""
-        seen = [self.judge(result, outputs) for result in outcome.results]
+        # On a large model, one plainly wrong run spares the others a finer envelope.
+        spared = bool(outcome.others) and not self.expected.cheap
+        seen = [self.judge(result, outputs, refine=False) for result in outcome.results * spared]
+        if not any(each.symptom for each in seen):
+            seen = [self.judge(result, outputs) for result in outcome.results]
         best = min(seen, key=lambda each: each.severity)
         return [each if each is best or each.symptom else self._beside(best, each) for each in seen]
 

@@ -1,5 +1,6 @@
 """Spare workers save time, and change nothing else."""
 
+import dataclasses
 import threading
 
 from bisect_trt.engines.budget import Budget
@@ -55,3 +56,24 @@ def test_hints_wait_for_a_spare_which_waits_for_the_first_run_and_closing_ends_b
     (closing := threading.Thread(target=engines.close, daemon=True)).start()
     closing.join(30)
     assert not closing.is_alive()
+
+
+def test_other_runs_of_an_engine_that_a_spare_is_building_wait_for_that_build():
+    class Counting(Gated):
+        builds = 0
+
+        def build(self, build):
+            self.builds += 1
+            self.running.set()
+            assert self.go.wait(60)
+            return super().build(build)
+
+    main, spare, budget, told = Counting(waits=False), Counting(waits=True), Budget(), []
+    engines = Engines(main, budget, spares=[spare], on_build=lambda *built: told.append(built))
+    engines.prefetch([job("marked")])
+    assert spare.running.wait(60)
+    threading.Timer(0.1, spare.go.set).start()
+    assert engines.answer(dataclasses.replace(job("marked"), key="a burst")).status is Status.RAN
+    assert (main.builds, spare.builds) == (0, 1)
+    assert (budget.builds, budget.unused_builds, len(told)) == (1, 0, 1)
+    engines.close()

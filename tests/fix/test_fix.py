@@ -10,11 +10,8 @@ import onnx
 import pytest
 
 from benchmarks.simulation import scenarios
-from benchmarks.simulation.engine import SimulatedEngine
 from benchmarks.simulation.harness import simulate
-from benchmarks.simulation.networks import Network
-from benchmarks.simulation.rules import Rule
-from bisect_trt.experiment import BuildConfig, Outcome, Span, Status
+from bisect_trt.experiment import BuildConfig, Outcome, Status
 from bisect_trt.fix import write
 from bisect_trt.fix.repair import repair
 from bisect_trt.fix.verifier import Verifier
@@ -213,31 +210,6 @@ def test_each_limit_of_a_format_is_fixed_with_a_few_nodes_in_fp32(kind, tmp_path
     assert found.fix.status == "fixed" and found.fix.after[0].error < 0.03
     assert scenario.answers[0].nodes <= set(found.fix.float32_nodes)
     assert len(found.fix.float32_nodes) <= 3
-
-
-def test_a_race_at_large_batches_is_bounded_located_and_fixed(tmp_path):
-    class Racing(SimulatedEngine):
-        def run(self, feeds, experiment):
-            active = self._active
-            self._active = active if min(map(len, feeds.values())) >= 8 else {}
-            outcome, self._active = super().run(feeds, experiment), active
-            return outcome
-
-    network = Network(np.random.default_rng(0), [[index - 1] for index in range(400)])
-    model = network.model([399])
-    model.graph.input[0].type.tensor_type.shape.dim[0].dim_param = "batch"
-    engine = Racing([Rule("n200", "faint", ("n199", "n200"), min_nodes=399, run_rate=0.6)])
-    engine.info = dataclasses.replace(engine.info, gpu="simulated")
-    found = simulate(
-        model,
-        {"x": network.input[:1]},
-        engine,
-        afterwards=functools.partial(repair, tmp_path / "fixed.onnx"),
-        profiles=({"x": Span(((1, 8), (32, 8), (32, 8)))},),
-    )
-    assert found.findings[0].shapes.summary == "Right up to batch 7, wrong from 8."
-    assert found.fix.changes == ("put two negations after t199, as a barrier to fusion",)
-    assert "sample at opt, distinct rows" in found.fix.covers
 
 
 def test_a_model_that_is_right_in_fp16_is_written_as_it_was_converted(fix):

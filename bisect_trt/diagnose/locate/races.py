@@ -7,14 +7,15 @@ reached without passing a tensor that stayed the same in those runs.
 
 from __future__ import annotations
 
+import itertools
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from bisect_trt.diagnose.locate import marks as choose
-from bisect_trt.experiment import Status
+from bisect_trt.experiment import Experiment, Status
 from bisect_trt.numerics.chunks import identical
 from bisect_trt.numerics.compare import Comparison
 from bisect_trt.thresholds import RACE_BYTES
@@ -75,6 +76,12 @@ def races(trial: Trial) -> bool:
     return seen is not None and bool(seen.moved)
 
 
+def likely_block(trial: Trial) -> Iterator[Experiment | None]:
+    """The first build of a search, which serves any shapes in the profile."""
+    search = RaceSearch(trial, trial.outputs[0])
+    yield from (trial.asked(marks) for marks in itertools.islice(search.block_marks(), 1))
+
+
 class RaceSearch:
     """Which tensors of one trial are the same in every run, and which are not."""
 
@@ -92,16 +99,20 @@ class RaceSearch:
         order = graph.post_order([self.target], self.steady | self.trial.given, by_value=True)
         return [index for index in order if index not in graph.derived]
 
-    def find_block(self) -> bool:
-        """Marks where the graph is narrowest, which seldom disturbs it. False if that fails."""
+    def block_marks(self) -> Iterator[list[str]]:
+        """Where the graph is narrowest, which seldom disturbs it. Then more sparsely."""
         trial, order = self.trial, self.suspects
         for gap in _NODES_BETWEEN_MARKS if is_large(trial) else _NODES_BETWEEN_MARKS_IF_SMALL:
             marks = choose.narrowest(trial.graph, order, len(order) // gap + 1, self._unseen())
             size = 4 * sum(math.prod(trial.expected.facts[name].shape) for name in marks)
-            options = trial.context.options
-            fits = size <= RACE_BYTES and len(marks) <= options.max_marks
-            trial.expected.must_mark(marks if fits else ())
-            if marks and fits and self._look(self.target, marks):
+            if 0 < len(marks) <= trial.context.options.max_marks and size <= RACE_BYTES:
+                yield marks
+
+    def find_block(self) -> bool:
+        """False if no set of marks leaves the race to be seen."""
+        for marks in self.block_marks():
+            self.trial.expected.must_mark(marks)
+            if self._look(self.target, marks):
                 return True
         return False
 

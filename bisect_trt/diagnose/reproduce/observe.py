@@ -9,10 +9,11 @@ from bisect_trt.diagnose.classify.invalid_node import InvalidNode, invalid_node
 from bisect_trt.diagnose.explain import notes, stops
 from bisect_trt.diagnose.locate.builds import rebuilds_wanted
 from bisect_trt.diagnose.locate.pieces import likely_pieces
-from bisect_trt.diagnose.locate.races import is_large, races
+from bisect_trt.diagnose.locate.races import is_large, likely_block, races
 from bisect_trt.diagnose.locate.stretches import likely_stretches
 from bisect_trt.diagnose.reproduce import gaps
-from bisect_trt.diagnose.reproduce.whole_model import Setup, WholeModel, shapes_of
+from bisect_trt.diagnose.reproduce.boundary import Shapes, boundary
+from bisect_trt.diagnose.reproduce.whole_model import Setup, WholeModel, corner, size_of
 from bisect_trt.experiment import Experiment, Form, Outcome, Status
 from bisect_trt.findings import Rate
 from bisect_trt.numerics.compare import State
@@ -63,8 +64,9 @@ def observe(model: WholeModel, setup: Setup, repeats: Repeats, first: bool = Fal
         return Reproduction(model, setup, trial, unjudged, invalid=invalid)
     if outcome.status is not Status.RAN:
         return Reproduction(model, setup, trial, trial.judge(outcome))
-    if (half := _halved_race(model, setup, trial)) and (seen := observe(model, half, repeats)).bad:
-        return seen
+    if smaller := _smallest_race(model, setup, trial):
+        if (seen := observe(model, smaller, repeats)).bad:
+            return seen
     _check_who_ran(trial, outcome)
     trial, outcome = gaps.comparable(trial, outcome)
     # A race may need the larger shapes, but hardly other data.
@@ -94,8 +96,7 @@ def _build_and_run(as_given: Trial, first: bool) -> tuple[Trial, Outcome]:
 
 def _likely_next(trial: Trial) -> Iterator[Experiment | None]:
     """The stretches follow if the outputs are right, and the pieces if they are wrong."""
-    size = sum(value.size for value in trial.experiment.feeds.values())
-    if trial.engine.cannot_run or size > _SMALL_INPUT:
+    if trial.engine.cannot_run or size_of(trial.experiment.feeds) > _SMALL_INPUT:
         return
     if ENVELOPE_FACTOR * trial.expected.summed_rounding > WANTED_REACH:
         yield likely_stretches(trial)
@@ -115,20 +116,26 @@ def _repeated(
     return seen, rate, runs
 
 
-def _halved_race(model: WholeModel, setup: Setup, trial: Trial) -> Setup | None:
-    """If the runs differ at half the size too, that spares the reference the larger envelope."""
+def _smallest_race(model: WholeModel, setup: Setup, trial: Trial) -> Setup | None:
+    """If the runs differ at smaller shapes too, that spares the reference the larger envelope."""
     if not (model.problem.profiles and trial.engine.gpu and is_large(trial) and races(trial)):
         return None
     feeds, profile = setup.sample.feeds, model.problem.profiles[setup.profile]
-    sizes = {
-        name: zip(span.shapes[0], feeds[name].shape, strict=True) for name, span in profile.items()
-    }
-    shapes = {name: tuple((low + now) // 2 for low, now in sizes[name]) for name in sizes}
-    smaller = model.near(feeds, shapes, profile)[0]
-    if model.refusal(smaller) or shapes_of(smaller) == shapes_of(feeds):
-        return None
-    half = setup.on(smaller)
-    return half if races(model.trial(smaller, setup.profile).repeating(trial.repeats)) else None
+    racing: list[Setup] = []
+
+    def runs_differ(shapes: Shapes) -> bool | None:
+        smaller = model.near(feeds, shapes, profile)[0]
+        if model.refusal(smaller) or size_of(smaller) >= size_of(feeds):
+            return None
+        if differ := races(model.trial(smaller, setup.profile).repeating(trial.repeats)):
+            racing.append(setup.on(smaller))
+        return differ
+
+    if not runs_differ(lowest := corner(profile, 0)):
+        boundary(lowest, {name: feeds[name].shape for name in profile}, runs_differ)
+    if not racing:  # The search will be at these shapes, once the reference has judged them.
+        trial.prefetch(likely_block(trial.but(form=Form.COPY)))
+    return racing[-1] if racing else None
 
 
 def _check_who_ran(trial: Trial, outcome: Outcome) -> None:

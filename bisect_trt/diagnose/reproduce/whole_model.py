@@ -61,7 +61,8 @@ class WholeModel:
         known, expected = self._known.get(_key(feeds), (None, None))
         if not (known and expected and all(_same(known[name], feeds[name]) for name in feeds)):
             first_feeds, first = next(iter(self._known.values()), (feeds, None))
-            lender = first.lender or first if first and _size(first_feeds) <= _size(feeds) else None
+            smaller = size_of(first_feeds) <= size_of(feeds)
+            lender = first.lender or first if first and smaller else None
             expected = Expected(self.context, experiment, lender)
         self._known[_key(feeds)] = (feeds, expected)
         return Trial(self.context, experiment, self._spans, expected=expected)
@@ -258,6 +259,10 @@ def shapes_of(feeds: Feeds) -> dict[str, Shape]:
     return {name: value.shape for name, value in feeds.items()}
 
 
+def size_of(feeds: Feeds) -> int:
+    return sum(value.size for value in feeds.values())
+
+
 def holds(profile: Profile, feeds: Feeds) -> bool:
     return all(
         within(span.values[0], tuple(feeds[name].reshape(-1).tolist()), span.values[2])
@@ -269,10 +274,6 @@ def holds(profile: Profile, feeds: Feeds) -> bool:
 
 def _same(one: np.ndarray, other: np.ndarray) -> bool:
     return one is other or np.array_equal(one, other, equal_nan=one.dtype.kind == "f")
-
-
-def _size(feeds: Feeds) -> int:
-    return sum(value.size for value in feeds.values())
 
 
 def _key(feeds: Feeds) -> str:
