@@ -1,3 +1,5 @@
+import os
+
 import numpy as np
 import onnx
 import pytest
@@ -161,3 +163,9 @@ def test_another_kind_of_model_is_told_what_it_is(tmp_path, name, start, message
     (tmp_path / name).write_bytes(start + bytes(64))
     with pytest.raises(InputError, match=message):
         read_model(tmp_path / name)
+
+
+def test_a_model_in_a_pipe_is_refused_since_the_engine_would_find_it_empty(tmp_path):
+    os.mkfifo(pipe := tmp_path / "model.onnx")
+    with pytest.raises(InputError, match="is a pipe"):
+        read_model(pipe)
