@@ -30,8 +30,8 @@ CASES = (
     ("gpt2", "LayerNormalization", buried.large_logit, ["log_sum"]),
     ("maxvit", "Conv", buried.group_norm, ["norm"]),
 )
-# So shallow that its outputs rule out a faint fault, which those of the three above cannot.
-SHALLOW = Path(__file__).parents[1] / "fixtures" / "healthy_mask"
+# This and AlexNet are so shallow that their outputs rule out a faint fault.
+TINY = Path(__file__).parents[1] / "fixtures" / "healthy_mask"
 # An expert's environment has no PyTorch, which Polygraphy would import at every start.
 POLYGRAPHY = [
     sys.executable,
@@ -42,13 +42,14 @@ BOTH_ENGINES = ["--trt", "--tf32", "--onnxrt"]
 COMPARE = ["--compare-func-script", Path(__file__).with_name("polygraphy_check.py").absolute()]
 
 
-def prepare(folder, name, op_type, fault):
+def prepare(folder, name, op_type=None, fault=None):
     healthy = folder / f"{name}.onnx"
     if not healthy.exists():
         export = [sys.executable, "-m", "benchmarks.zoo", folder, name]
         subprocess.run(export, check=True, capture_output=True)
     zoo.lower_case_einsums(healthy, folder / f"{name}_healthy.onnx")
-    buried.bury(folder / f"{name}_healthy.onnx", folder / f"{name}_buried.onnx", op_type, fault)
+    if fault:
+        buried.bury(folder / f"{name}_healthy.onnx", folder / f"{name}_buried.onnx", op_type, fault)
     write_loader(folder, name)
 
 
@@ -141,11 +142,10 @@ def when_healthy(folder, name, limit):
     return plain
 
 
-def shallow(folder, limit):
-    shutil.copy(SHALLOW / "model.onnx", folder / "shallow_healthy.onnx")
-    np.savez(folder / "shallow.npz", x=np.load(SHALLOW / "bug.npy"))
-    write_loader(folder, "shallow")
-    when_healthy(folder, "shallow", limit)
+def prepare_tiny(folder):
+    shutil.copy(TINY / "model.onnx", folder / "tiny_healthy.onnx")
+    np.savez(folder / "tiny.npz", x=np.load(TINY / "bug.npy"))
+    write_loader(folder, "tiny")
 
 
 def with_polygraphy(folder, case, limit):
@@ -165,9 +165,11 @@ def main():
     arguments = parser.parse_args()
     folder, limit = arguments.folder.absolute(), arguments.limit
     folder.mkdir(exist_ok=True)
-    with ThreadPoolExecutor(len(CASES)) as pool:
-        list(pool.map(lambda case: prepare(folder, *case[:3]), CASES))
-        shallow(folder, limit)
+    prepare_tiny(folder)
+    with ThreadPoolExecutor(len(CASES) + 1) as pool:
+        list(pool.map(lambda case: prepare(folder, *case[:3]), [*CASES, ["alexnet"]]))
+        for name in ("tiny", "alexnet"):
+            when_healthy(folder, name, limit)
         print("| Model | Tool | Answer | Seconds | Builds | Host GB | GPU GB |")
         seconds = [beside_the_floor(folder, case, limit) for case in CASES]
         if arguments.only_ours:

@@ -99,6 +99,7 @@ ARCHITECTURES = {
         {"input_features": (1, 80, 3000)},
     ),
 }
+SHALLOW = {"alexnet": lambda: _torchvision("alexnet")}
 
 
 # Exported by PyTorch's default exporter, with its own opset and its weights in a second file.
@@ -114,7 +115,7 @@ def export(name, folder):
     import torch
 
     torch.manual_seed(0)
-    module, shapes = (ARCHITECTURES | BY_DEFAULT_EXPORTER)[name]()
+    module, shapes = (ARCHITECTURES | SHALLOW | BY_DEFAULT_EXPORTER)[name]()
     feeds = {key: _sample(torch, key, shape) for key, shape in shapes.items()}
     settle(torch, module, feeds)
     path = Path(folder) / f"{name}.onnx"
