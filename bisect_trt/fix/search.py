@@ -60,8 +60,7 @@ class Search:
         return self._refusals.beyond
 
     def run(self, original: Result, findings: Sequence[Finding]) -> Result | None:
-        baseline = self._verifier.latency(original.draft) if original.grade.outputs else None
-        result = self._from(original, findings, baseline or 0.0)
+        result = self._from(original, findings, self._latency(original))
         if result is None:
             return None
         self._record.step("trim")
@@ -168,7 +167,7 @@ class Search:
             if not grade.passed:
                 failed.append(self._attempted(draft, grade))
                 continue
-            latency = (self._verifier.latency(draft) if grade.outputs else None) or 0.0
+            latency = self._latency(Result(draft, grade))
             if latency > _NOTICEABLY * baseline:
                 promising.append((latency, draft))
             elif (result := self._verified(draft, latency, failed)) is not None:
@@ -182,6 +181,10 @@ class Search:
                     self.attempts.append(Attempt(show_plan(draft.plan), "no faster", latency))
                 return result
         return None
+
+    def _latency(self, result: Result) -> float:
+        """Zero if it does not run."""
+        return (self._verifier.latency(result.draft) if result.grade.outputs else None) or 0.0
 
     def _verified(self, draft: Draft, latency: float, failed: list[Result]) -> Result | None:
         self._record.step("verify")
@@ -208,6 +211,7 @@ class Search:
             return None
         self._diagnoses += 1
         base = min(failures, key=_error)
+        baseline = baseline or self._latency(base)  # Of the first model that runs.
         aside = self._diagnosed(base)
         found = aside.findings()
         known = [_fault(finding) for finding in before]
