@@ -154,7 +154,10 @@ def _beneath_rounding(
             except NoNodeError:
                 # A healthy output of few numbers can just miss the strict threshold.
                 clear = observation.severity[1] >= CLEAR_EXCESS
-                if found or (clear and look.seen.acceptable is None):
+                if found:
+                    raise
+                if clear and look.seen.acceptable is None:
+                    tell_of(look)
                     raise
                 trial.listener.compared(worst_outputs(seen))
         if found:

@@ -11,7 +11,7 @@ from bisect_trt.diagnose.classify.race import follow_race
 from bisect_trt.diagnose.classify.wrong_values import WrongValues, classify
 from bisect_trt.diagnose.explain import notes, stops
 from bisect_trt.diagnose.fault import Circumstances, Fault
-from bisect_trt.diagnose.hunt import hunt
+from bisect_trt.diagnose.hunt import hunt, unless_rounding
 from bisect_trt.diagnose.locate.locator import Lead
 from bisect_trt.diagnose.locate.races import has_blocks
 from bisect_trt.diagnose.prove import Standing, prove, without_fault
@@ -53,8 +53,17 @@ class _Search:
         self.masked: list[WrongValues] = []  # Putting one of these right changed nothing.
         self.found: list[frozenset[int]] = []
         self.patterns: list[Places] = []
+        self.aside: dict[frozenset[int], str] = {}  # A warning for nodes that are no finding.
 
     def run(self, observation: Observation, leads: Iterable[Lead]) -> Iterator[Fault]:
+        try:
+            yield from self._one_by_one(observation, leads)
+        finally:  # Nodes that were set aside beside another fault may have been proven since.
+            for nodes, warning in self.aside.items():
+                if not any(nodes <= fault.nodes for fault in self.faults.values()):
+                    self.whole.listener.warn(warning)
+
+    def _one_by_one(self, observation: Observation, leads: Iterable[Lead]) -> Iterator[Fault]:
         pending = [(self.whole, observation, observation.symptom, True)]
         count = len(self.faults)
         while pending:
@@ -67,7 +76,7 @@ class _Search:
             known = (each.next_fault(trial, seen, symptom, self.about) for each in self.patterns)
             if not (fault := next(filter(None, known), None)) and count >= _MOST_FAULTS:
                 raise stops.too_many_faults(_MOST_FAULTS)
-            if not (fault := fault or hunt(trial, seen, symptom, self.about, leads)):
+            if not (fault := fault or hunt(trial, seen, symptom, self.about, leads, self.aside)):
                 raise stops.no_node_shown(symptom)
             pattern = next((each for each in self.patterns if each.place_of(fault)), None)
             count, leads = count + (pattern is None or fault.nodes in self.found), []
@@ -77,7 +86,7 @@ class _Search:
             if proof.cured is not None and proof.remaining:
                 pending.append((proof.cured, proof.cured.observe(), proof.remaining, users_outputs))
             if proof.more_upstream and (above := _upstream(fault)):
-                pending.append((above, seen := above.observe(), seen.symptom, False))
+                pending.append((*above, above[1].symptom, False))
         for pattern in self.patterns:
             yield from self._kept(pattern.finish(observation.symptom, len(self.faults) > 1))
         for fault in self.masked:
@@ -135,12 +144,18 @@ class _Search:
                 shown = replace(fault, trial=alone, observation=seen, proof=proof)
                 yield from self._kept(classify(shown))
                 return
-        self.whole.listener.warn(notes.masked(fault.target))
+        self.aside[fault.nodes] = unless_rounding(fault.proof, cut, notes.masked(fault.target))
 
 
-def _upstream(fault: WrongValues) -> Trial | None:
-    """The part of the trial that a splice at this fault cuts off."""
+def _upstream(fault: WrongValues) -> tuple[Trial, Observation] | None:
+    """The part of the trial that a splice at this fault cuts off, if it is wrong."""
     trial, graph = fault.trial, fault.trial.graph
     read = (n for n in graph.read_by(fault.nodes) if n not in trial.given and graph.can_mark(n))
-    inputs = [name for name in read if graph.producer[name] not in fault.nodes]
-    return trial.cut(graph.ancestors(inputs, trial.given), inputs)
+    inputs = tuple(name for name in read if graph.producer[name] not in fault.nodes)
+    # To mark an input that leads to another could hide the fault.
+    inner = set(graph.read_by(graph.ancestors(inputs, trial.given, by_value=True)))
+    for ends in dict.fromkeys((inputs, tuple(name for name in inputs if name not in inner))):
+        above = trial.cut(graph.ancestors(ends, trial.given), ends)
+        if above and (seen := above.observe()).symptom:
+            return above, seen
+    return None

@@ -12,8 +12,8 @@ from bisect_trt.diagnose.fault import Circumstances
 from bisect_trt.diagnose.locate.hiding import likely_hiders
 from bisect_trt.diagnose.locate.locator import Lead, Locator
 from bisect_trt.diagnose.locate.triggers import triggers_of, victim_of
-from bisect_trt.diagnose.prove import Standing, prove
-from bisect_trt.diagnose.reduce.isolate import isolate
+from bisect_trt.diagnose.prove import Proof, Standing, lost_in_rounding, prove
+from bisect_trt.diagnose.reduce.isolate import Cut, isolate
 from bisect_trt.numerics.symptom import Symptom
 from bisect_trt.trial import Observation, Trial
 
@@ -21,8 +21,14 @@ _MOST_LEADS = 16
 
 
 def hunt(
-    trial: Trial, seen: Observation, symptom: Symptom, about: Circumstances, first: Iterable[Lead]
+    trial: Trial,
+    seen: Observation,
+    symptom: Symptom,
+    about: Circumstances,
+    first: Iterable[Lead],
+    aside: dict[frozenset[int], str],
 ) -> WrongValues | None:
+    """Nodes that are wrong but not shown to be the cause go into `aside`, with their warning."""
     listener, good = trial.listener, about.good
     listener.step("locate")  # 2. Locate.
     locator = Locator(trial, symptom)
@@ -60,7 +66,15 @@ def hunt(
             return dataclasses.replace(fault, seen=locator.seen, hiding_sets=locator.hiding_sets)
         if cut is not None:
             innocent |= nodes
-            listener.warn(notes.acquitted(target))
+            aside[nodes] = unless_rounding(proof, cut, notes.acquitted(target))
         locator.refute(cut.observation.symptom.wrong if cut else wrong)
         listener.step("locate")
     return None
+
+
+def unless_rounding(proof: Proof, cut: Cut | None, acquittal: str) -> str:
+    """The warning for nodes that are no finding. Near rounding it says only that they are wrong."""
+    if cut is None or not lost_in_rounding(proof):
+        return acquittal
+    names, found = proof.trial.names(proof.nodes), cut.observation.comparisons[cut.target]
+    return notes.wrong_stretch(names, cut.target, found, alone=True)

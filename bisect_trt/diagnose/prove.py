@@ -23,7 +23,7 @@ from bisect_trt.graph.index import spread
 from bisect_trt.graph.types import numpy_type
 from bisect_trt.numerics.compare import fits
 from bisect_trt.numerics.symptom import Match, Symptom
-from bisect_trt.thresholds import SLIGHT_OFFSET, TELLING_FACTOR
+from bisect_trt.thresholds import CLEAR_EXCESS, SLIGHT_OFFSET, TELLING_FACTOR
 from bisect_trt.trial import Observation, Trial
 
 _SPLICE_ATTEMPTS = 3
@@ -32,7 +32,7 @@ _SPLICE_ATTEMPTS = 3
 class Standing(enum.Enum):
     CAUSE = "cause"
     INNOCENT = "innocent"
-    MASKED = "masked"  # Curing it changes nothing. Ask again when the other faults are cured.
+    MASKED = "masked"  # Curing it changes too little. Ask again when the other faults are cured.
     UNTESTED = "untested"  # No build with right values there would run.
 
 
@@ -84,6 +84,17 @@ def is_all_of(symptom: Symptom, replay: Observation) -> bool:
     return replay.match(symptom) is Match.SAME and max(offsets) <= 1
 
 
+def lost_in_rounding(proof: Proof) -> bool:
+    """Whether the symptom and the nodes' effect are both so near rounding that nothing acquits.
+
+    A splice changes the rounding too, and a replay has none of the engine's.
+    """
+    if not (proof.trial.expected.strict or is_faint(proof.symptom)):
+        return False
+    effect = proof.trial.held_to(None).replay(proof.wrong_values).symptom.within(proof.symptom)
+    return all(each.comparison.excess < CLEAR_EXCESS for each in effect.wrong.values())
+
+
 def _without(trial: Trial, nodes: Collection[int]) -> Trial | None:
     graph = trial.graph
     return trial.splice(filter(graph.can_mark, trial.leaving(nodes))) if nodes else None
@@ -95,7 +106,7 @@ def _likely_builds(
     if cured := without_fault(trial, nodes)[0]:
         yield cured.asked()
     unsure = not all(each.distinctive for each in symptom.wrong.values()) or is_faint(symptom)
-    if unsure and (fed := _right_inputs(trial, nodes)):
+    if unsure and (fed := right_inputs(trial, nodes)):
         yield fed.asked()
 
 
@@ -169,10 +180,10 @@ def _survives_right_inputs(proof: Proof, same: set[str], closest: Observation) -
     if identified and all(_offset(proof.symptom, closest, name) <= 1 for name in explained):
         return proof
     survives, upstream = _with_right_inputs(proof)
-    if not identified and not survives:
-        proof = replace(
-            proof, standing=Standing.UNTESTED if survives is None else Standing.INNOCENT
-        )
+    if not identified and survives is None:
+        proof = replace(proof, standing=Standing.UNTESTED)
+    elif not identified and not survives:
+        proof = replace(proof, standing=Standing.MASKED if _drowned(proof) else Standing.INNOCENT)
     return replace(proof, survives_right_inputs=survives, more_upstream=upstream)
 
 
@@ -312,7 +323,7 @@ def _cure(trial: Trial, nodes: Collection[int]) -> tuple[Trial, Observation, boo
     return None
 
 
-def _right_inputs(trial: Trial, nodes: Collection[int]) -> Trial | None:
+def right_inputs(trial: Trial, nodes: Collection[int]) -> Trial | None:
     """The trial with right values just before these nodes. Itself, if it has them already."""
     cut = trial.cut(nodes, untied=trial.graph.ends_in_pair(nodes))
     inputs = [name for name in cut.experiment.feeds if name not in trial.given] if cut else []
@@ -322,10 +333,19 @@ def _right_inputs(trial: Trial, nodes: Collection[int]) -> Trial | None:
 
 def _with_right_inputs(proof: Proof) -> tuple[bool | None, bool]:
     """Whether the fault outlives right values at the nodes' inputs, and whether these change it."""
-    fed, affected = _right_inputs(proof.trial, proof.nodes), proof.affected
+    fed, affected = right_inputs(proof.trial, proof.nodes), proof.affected
     if fed is proof.trial:
         return True, False
     if fed is None or (seen := fed.observe()).outcome.failed:
         return None, False
     survives = bool((seen.symptom.wrong.keys() & affected) - _same(proof.remaining, seen))
     return survives, survives and any(_offset(proof.symptom, seen, n) > 1 for n in affected)
+
+
+def _drowned(proof: Proof) -> bool:
+    """On right inputs the nodes still move an output, but far less than another fault does."""
+    fed, remaining = right_inputs(proof.trial, proof.nodes), proof.remaining
+    if fed is None or not remaining:
+        return False
+    names = _fingerprints(remaining, _same(remaining, seen := fed.observe()))
+    return any(_offset(remaining, seen, name) > SLIGHT_OFFSET for name in names)

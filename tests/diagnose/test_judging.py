@@ -126,6 +126,30 @@ def test_a_wrong_stretch_that_moves_no_output_is_a_warning():
     assert any(text.startswith("Cut out, t3 is wrong") for text in findings.warnings)
 
 
+@pytest.mark.parametrize(
+    ("drift", "factor"), [(1e-4, 1.003), (1.5e-4, 1.006)], ids=["held strictly", "just wrong"]
+)
+def test_a_symptom_that_is_hardly_above_rounding_acquits_no_node(drift, factor):
+    """Every sum errs a little in one direction, as on an engine that truncates."""
+    faults = {f"x{block}": 1 + drift for block in range(1, 12)} | {"t11": factor}
+    findings = diagnose(case(deep(12), rows=64), faults)
+    assert (findings.verdict, findings.findings) == ("inconclusive", ())
+    (warning,) = findings.warnings
+    assert warning.startswith("Cut out, t11 is wrong") and "told from rounding" in warning
+
+
+def test_a_wrong_stretch_is_told_of_when_the_search_names_no_node():
+    class OnlyWhole(RoundingEngine):
+        def build(self, built):
+            whole = len(built.graph.node) == len(model.graph.node)
+            return RoundingEngine({"v3": (1.012, 0)} if whole else {}).build(built)
+
+    model, feeds = case(deep(12), rows=64)
+    findings = simulate(model, feeds, CustomEngine(OnlyWhole()))
+    assert (findings.verdict, findings.findings) == ("inconclusive", ())
+    assert any("With its ends marked, v3" in text for text in findings.warnings)
+
+
 def test_a_fault_that_only_the_stretches_show_is_not_called_fixed(tmp_path):
     output = tmp_path / "out.onnx"
     findings = diagnose(case(deep(8)), {"v3": 1.015}, afterwards=lambda *run: repair(output, *run))

@@ -9,12 +9,13 @@ from dataclasses import dataclass, field, replace
 
 from bisect_trt.diagnose.classify import number_formats
 from bisect_trt.diagnose.fault import Circumstances, Fault
-from bisect_trt.diagnose.locate.builds import compare_builds
+from bisect_trt.diagnose.locate.builds import compare_builds, is_right
 from bisect_trt.diagnose.locate.hiding import hiders_of_a_race, hiding_marks
 from bisect_trt.diagnose.locate.triggers import triggers_of, victim_of
-from bisect_trt.diagnose.prove import Proof, Standing
+from bisect_trt.diagnose.prove import Proof, Standing, right_inputs
 from bisect_trt.diagnose.reduce.alike import Place
 from bisect_trt.diagnose.reduce.isolate import Cut
+from bisect_trt.diagnose.reduce.minimal import minimal_subset
 from bisect_trt.experiment import Layer
 from bisect_trt.findings import Kind
 from bisect_trt.graph.index import spread
@@ -149,7 +150,30 @@ def _hiders(fault: WrongValues) -> tuple[str, ...]:
         cure = (name for name in fault.hiders_of_cut if not remaining and cures([name]))
         return tuple(itertools.islice(cure, 1))
     known = [*fault.hiding_sets, fault.about.good.taps]
-    return tuple(hiding_marks(trial, fault.nodes, cures, known))
+    return tuple(_its_own(fault, hiding_marks(trial, fault.nodes, cures, known)))
+
+
+def _its_own(fault: WrongValues, marks: list[str]) -> list[str]:
+    """Of marks that do what the splice does, those that hide this fault.
+
+    The splice also cuts off any fault above, so some marks may be there to hide that one.
+    """
+    trial, proof = fault.trial, fault.proof
+    inside = set(trial.graph.written_by(fault.nodes)).issuperset(marks)
+    if not marks or (not proof.remaining and (inside or len(marks) == 1)):
+        return marks
+    if inside and fault.observation and fault.observation.match(proof.remaining) is not Match.SAME:
+        return marks
+
+    alone = fault.cut if proof.remaining else right_inputs(trial, fault.nodes)
+
+    def cures(some: list[str]) -> bool:
+        return alone is not None and is_right(alone.observe(some))
+
+    near = [name for name in marks if alone and trial.graph.producer[name] in alone.nodes]
+    if alone and near and alone.observe().symptom and cures(near):
+        return minimal_subset(near, cures)
+    return [] if proof.remaining or proof.more_upstream else marks
 
 
 def _right_layers(fault: WrongValues) -> tuple[Layer, ...]:
