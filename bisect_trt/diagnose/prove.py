@@ -179,12 +179,7 @@ def _survives_right_inputs(proof: Proof, same: set[str], closest: Observation) -
     identified = not explained.isdisjoint(proof.affected)
     if identified and all(_offset(proof.symptom, closest, name) <= 1 for name in explained):
         return proof
-    survives, upstream = _with_right_inputs(proof)
-    if not identified and survives is None:
-        proof = replace(proof, standing=Standing.UNTESTED)
-    elif not identified and not survives:
-        proof = replace(proof, standing=Standing.MASKED if _drowned(proof) else Standing.INNOCENT)
-    return replace(proof, survives_right_inputs=survives, more_upstream=upstream)
+    return _with_right_inputs(proof, identified)
 
 
 def _same(symptom: Symptom, seen: Observation) -> set[str]:
@@ -331,21 +326,22 @@ def right_inputs(trial: Trial, nodes: Collection[int]) -> Trial | None:
     return trial.splice(inputs) if inputs else trial
 
 
-def _with_right_inputs(proof: Proof) -> tuple[bool | None, bool]:
+def _with_right_inputs(proof: Proof, identified: bool) -> Proof:
     """Whether the fault outlives right values at the nodes' inputs, and whether these change it."""
     fed, affected = right_inputs(proof.trial, proof.nodes), proof.affected
     if fed is proof.trial:
-        return True, False
+        return replace(proof, survives_right_inputs=True)
     if fed is None or (seen := fed.observe()).outcome.failed:
-        return None, False
+        return proof if identified else replace(proof, standing=Standing.UNTESTED)
     survives = bool((seen.symptom.wrong.keys() & affected) - _same(proof.remaining, seen))
-    return survives, survives and any(_offset(proof.symptom, seen, n) > 1 for n in affected)
+    upstream = survives and any(_offset(proof.symptom, seen, n) > 1 for n in affected)
+    if not identified and not survives:
+        drowned = _drowned(proof.remaining, seen)
+        proof = replace(proof, standing=Standing.MASKED if drowned else Standing.INNOCENT)
+    return replace(proof, survives_right_inputs=survives, more_upstream=upstream)
 
 
-def _drowned(proof: Proof) -> bool:
+def _drowned(remaining: Symptom, seen: Observation) -> bool:
     """On right inputs the nodes still move an output, but far less than another fault does."""
-    fed, remaining = right_inputs(proof.trial, proof.nodes), proof.remaining
-    if fed is None or not remaining:
-        return False
-    names = _fingerprints(remaining, _same(remaining, seen := fed.observe()))
+    names = _fingerprints(remaining, _same(remaining, seen))
     return any(_offset(remaining, seen, name) > SLIGHT_OFFSET for name in names)

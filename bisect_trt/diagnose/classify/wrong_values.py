@@ -165,14 +165,10 @@ def _its_own(fault: WrongValues, marks: list[str]) -> list[str]:
     if inside and fault.observation and fault.observation.match(proof.remaining) is not Match.SAME:
         return marks
 
-    alone = fault.cut if proof.remaining else right_inputs(trial, fault.nodes)
-
-    def cures(some: list[str]) -> bool:
-        return alone is not None and is_right(alone.observe(some))
-
-    near = [name for name in marks if alone and trial.graph.producer[name] in alone.nodes]
-    if alone and near and alone.observe().symptom and cures(near):
-        return minimal_subset(near, cures)
+    if alone := fault.cut if proof.remaining else right_inputs(trial, fault.nodes):
+        near = [name for name in marks if trial.graph.producer[name] in alone.nodes]
+        if near and alone.observe().symptom and is_right(alone.observe(near)):
+            return minimal_subset(near, lambda some: is_right(alone.observe(some)))
     return [] if proof.remaining or proof.more_upstream else marks
 
 
