@@ -37,10 +37,11 @@ def find_wrong_values(
     race = None
     if seen.symptom and trial.repeats.runs_differ and has_blocks(trial):
         race, leads = yield from follow_race(trial, seen, about)
-    if seen.symptom and leads is not None:
-        for fault in _Search(trial, about, overflows).run(seen, leads):
+    beside = trial.repeats.comes_and_goes and not about.rate  # Another fault is in every run.
+    if seen.symptom and (leads is not None or beside):
+        for fault in _Search(trial, about, overflows).run(seen, leads or ()):
             yield fault
-            if race and not race.withdrawn:  # This says more.
+            if race and not race.withdrawn and (fault.rate or not beside):  # This says more.
                 yield (race := replace(race, withdrawn=True))
 
 

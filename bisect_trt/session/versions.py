@@ -54,7 +54,7 @@ def _result(fault: Fault, python: str, context: Context) -> VersionResult:
         seen = again.observe()
         if seen.outcome.status is Status.RAN and not seen.symptom:
             # It may only have become rarer.
-            seen = flaky.repeat_runs(again, seen, context.engine.repeat_seconds)[0]
+            seen = flaky.repeat_runs(again, seen, context.engine.repeat_seconds).observation
         if (status := seen.outcome.status) in (Status.OUT_OF_MEMORY, Status.HARNESS_ERROR):
             return "unknown"
         if status is not Status.RAN:

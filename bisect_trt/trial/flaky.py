@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import math
-from typing import Literal
+from collections.abc import Iterable
+from typing import Literal, NamedTuple
 
 from bisect_trt.experiment import Outcome
 from bisect_trt.findings import Rate
 from bisect_trt.numerics.chunks import identical
 from bisect_trt.numerics.symptom import Match
-from bisect_trt.thresholds import BUILDS_FOR_A_RATE, RUNS_FOR_A_RATE, RUNS_TO_AGREE
+from bisect_trt.thresholds import BUILDS_FOR_A_RATE, LEAST_STRAYING, RUNS_FOR_A_RATE, RUNS_TO_AGREE
 from bisect_trt.trial.trial import Observation, Trial
 
 _REPEATED_ELEMENTS = 1 << 32
@@ -17,10 +18,17 @@ _ELEMENTS_A_NODE_COSTS = 1 << 16
 _ELEMENTS_A_BYTE_COSTS = 8
 
 
-def repeat_runs(
-    trial: Trial, first: Observation, seconds: float
-) -> tuple[Observation, Rate | None, int]:
-    """Runs the one engine back to back. Gives a wrong observation if any is, and the runs made."""
+class Repeated(NamedTuple):
+    """What many runs of one engine showed."""
+
+    observation: Observation  # A wrong one, if any is.
+    rate: Rate | None = None
+    runs: int = 1
+    straying: Rate | None = None  # Of a race beside a fault that is in every run.
+
+
+def repeat_runs(trial: Trial, first: Observation, seconds: float) -> Repeated:
+    """Runs the one engine back to back."""
     affordable = _affordable_runs(trial, first.outcome)
     for_a_rate = min(RUNS_FOR_A_RATE, affordable)
     if first.symptom:
@@ -33,12 +41,29 @@ def repeat_runs(
     if again and not outcome.failed:
         outcomes.append(trial.attempt(runs=for_a_rate, seconds=seconds))
     if outcomes[-1].failed:
-        return trial.judge(outcomes[-1]), None, 0
+        return Repeated(trial.judge(outcomes[-1]), runs=0)
     seen = [(first, 1)]
     for outcome in outcomes:
         judged = [first] if _repeats(outcome, first) else trial.judge_runs(outcome)
         seen += zip(judged, _with_unkept_runs(outcome), strict=True)
-    return *_tally(seen, "run"), sum(count for _, count in seen)
+    runs = sum(count for _, count in seen)
+    if all(each.symptom for each, _ in seen) and (straying := _straying(trial, outcome)):
+        return Repeated(max(judged, key=lambda each: each.severity), None, runs, straying)
+    return Repeated(*_tally(seen, "run"), runs)
+
+
+def _straying(trial: Trial, outcome: Outcome) -> Rate | None:
+    """How often a run leaves the commonest result by more than a rounding, if one recurs."""
+    if not outcome.others or (most := max(outcome.counts)) == 1:
+        return None
+    usual = outcome.results[outcome.counts.index(most)].tensors
+
+    def strays(run: Outcome) -> bool:
+        moved = (n for n, value in usual.items() if not identical(value, run.tensors[n]))
+        return any(trial.expected.between(n, usual[n], run.tensors[n]).wrong for n in moved)
+
+    rate = _rate("run", zip(map(strays, outcome.results), _with_unkept_runs(outcome), strict=True))
+    return rate if rate.low >= LEAST_STRAYING else None
 
 
 def _repeats(outcome: Outcome, first: Observation) -> bool:
@@ -96,10 +121,16 @@ def _tally(
         or all(s is wrong[0] or s.match(wrong[0].symptom) is Match.SAME for s in wrong)
     ):
         return wrong[0], None
-    hits = sum(count for observation, count in seen if observation.symptom)
-    low, high = wilson_interval(hits, trials := sum(count for _, count in seen))
-    rate = Rate(varies, hits, trials, round(low, 4), round(high, 4))
+    rate = _rate(varies, [(bool(observation.symptom), count) for observation, count in seen])
     return max(wrong, key=lambda observation: observation.severity), rate
+
+
+def _rate(varies: Literal["run", "build"], tries: Iterable[tuple[bool, int]]) -> Rate:
+    hits = trials = 0
+    for hit, count in tries:
+        hits, trials = hits + hit * count, trials + count
+    low, high = wilson_interval(hits, trials)
+    return Rate(varies, hits, trials, round(low, 4), round(high, 4))
 
 
 def wilson_interval(hits: int, trials: int, z: float = 1.96) -> tuple[float, float]:

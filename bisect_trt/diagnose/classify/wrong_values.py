@@ -59,17 +59,18 @@ class WrongValues(Fault):
 def classify(fault: WrongValues) -> Iterator[WrongValues]:
     """Yields the fault at once, and again as each further experiment ends."""
     trial, cut, proof, about = fault.trial, fault.isolated, fault.proof, fault.about
+    by_run = about.rate or (cut.rate if cut else None)
     kind: Kind = "operator" if cut and len(fault.nodes) == 1 else "fusion"
-    kind = "nondeterministic" if about.rate else "shape" if about.shapes else kind
+    kind = "nondeterministic" if by_run else "shape" if about.shapes else kind
     doubted = not (cut and cut.minimal) or fault.near_noise or fault.through_mark
     proven = proof.standing is Standing.CAUSE and not doubted
-    fault = replace(fault, kind=kind, proven=proven, rate=about.rate, shapes=about.shapes)
+    fault = replace(fault, kind=kind, proven=proven, rate=by_run, shapes=about.shapes)
     yield (fault := replace(fault, path=_path(fault)))
 
     trial.listener.step("explain")
     if cut and (cause := number_formats.cause_of(cut, proof.widened)):
-        yield (fault := replace(fault, kind=kind if about.rate else "precision", cause=cause))
-    if cut and not about.rate and not trial.engine.repeatable_builds:
+        yield (fault := replace(fault, kind=kind if by_run else "precision", cause=cause))
+    if cut and not by_run and not trial.engine.repeatable_builds:
         rebuilds = trial.context.options.rebuilds or REBUILDS_OF_A_CUT
         if rate := flaky.repeat_builds(cut.trial, cut.observation, rebuilds)[1]:
             if builds := compare_builds(cut.trial, cut.observation, rate):

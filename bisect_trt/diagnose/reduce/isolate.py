@@ -15,9 +15,10 @@ from bisect_trt.diagnose.locate.locator import Lead
 from bisect_trt.diagnose.locate.triggers import heads_of
 from bisect_trt.diagnose.reduce.shrink import Part, shrink, without_readers
 from bisect_trt.experiment import Layer
+from bisect_trt.findings import Rate
 from bisect_trt.graph.index import spread
 from bisect_trt.numerics.rounding import largest_finite
-from bisect_trt.trial import Observation, Trial
+from bisect_trt.trial import Observation, Trial, flaky
 
 _RADII = (2, 4, 8, 16)
 _LARGEST_CUT = 160
@@ -41,6 +42,15 @@ class Cut:
     @property
     def target(self) -> str:
         return min(self.observation.symptom.wrong, key=self.trial.graph.producer.__getitem__)
+
+    @property
+    def rate(self) -> Rate | None:
+        """If some runs are right. That tells a race from a steady fault in the same model."""
+        if not self.trial.repeats.comes_and_goes:
+            return None
+        seconds = self.trial.engine.repeat_seconds
+        rate = flaky.repeat_runs(self.trial, self.observation, seconds).rate
+        return rate if rate and rate.wrong < rate.trials else None
 
 
 def isolate(

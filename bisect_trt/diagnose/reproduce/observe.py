@@ -71,8 +71,9 @@ def observe(model: WholeModel, setup: Setup, repeats: Repeats, first: bool = Fal
     trial, outcome = gaps.comparable(trial, outcome)
     # A race may need the larger shapes, but hardly other data.
     seconds = trial.engine.repeat_seconds / (1 if first or setup.origin else 10)
-    observation, rate, runs = _repeated(trial, trial.judge(outcome), first, seconds)
-    trial, acceptable = trial.repeating(repeats.after(rate)), model.accepts(trial, observation)
+    observation, rate, runs, straying = _repeated(trial, trial.judge(outcome), first, seconds)
+    acceptable = model.accepts(trial, observation)
+    trial = trial.repeating(repeats.after(rate or straying))
     return Reproduction(model, setup, trial, observation, rate, None, acceptable, runs)
 
 
@@ -103,17 +104,16 @@ def _likely_next(trial: Trial) -> Iterator[Experiment | None]:
     yield from likely_pieces(trial.but(form=Form.COPY))
 
 
-def _repeated(
-    trial: Trial, seen: Observation, first: bool, seconds: float
-) -> tuple[Observation, Rate | None, int]:
+def _repeated(trial: Trial, seen: Observation, first: bool, seconds: float) -> flaky.Repeated:
     """Runs again, and builds again, for a fault that comes and goes."""
-    rate, runs = None, 1
+    repeated = flaky.Repeated(seen)
     if first or seen.symptom or seconds or trial.repeats.runs_differ:
-        seen, rate, runs = flaky.repeat_runs(trial, seen, seconds)
-    trial.listener.saw(seen.summary)
-    if first and not (rate or seen.outcome.failed) and (rebuilds := rebuilds_wanted(trial, seen)):
-        seen, rate = flaky.repeat_builds(trial, seen, rebuilds)
-    return seen, rate, runs
+        repeated = flaky.repeat_runs(trial, seen, seconds)
+    trial.listener.saw((seen := repeated.observation).summary)
+    steady = not (repeated.rate or repeated.straying or seen.outcome.failed)
+    if first and steady and (rebuilds := rebuilds_wanted(trial, seen)):
+        return flaky.Repeated(*flaky.repeat_builds(trial, seen, rebuilds), repeated.runs)
+    return repeated
 
 
 def _smallest_race(model: WholeModel, setup: Setup, trial: Trial) -> Setup | None:
