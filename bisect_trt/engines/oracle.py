@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import dataclasses
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from concurrent.futures import Future, wait
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from pathlib import Path
 
 from bisect_trt.engines import keys
@@ -104,13 +104,21 @@ class Engines:
     def prefetch(self, jobs: Iterable[Job]) -> None:
         """In this order, as spares come free, and in place of those that still wait."""
         self._spares.forget()
-        for job in jobs if self.has_spares else ():
+        for job in jobs if self.has_spares and not self._begun_has_failed else ():
             if not self._is_known(job):
                 self._spares.offer(job, self.budget)
 
     def close(self) -> None:
-        self._main.close()  # First, since the spares may be waiting for its run.
-        self._spares.dismiss()
+        with ThreadPoolExecutor() as threads:  # At once, since spares may wait for the main run.
+            closing = threads.submit(self._main.close)
+            self._spares.dismiss()
+        closing.result()
+
+    @property
+    def _begun_has_failed(self) -> bool:
+        """As when the parser refuses the model. What was likely to follow then does not."""
+        ended = (each for each in self._begun.values() if each.done())
+        return any(each.exception() or each.result().outcome.failed for each in ended)
 
     def _is_known(self, job: Job) -> bool:
         return self._main.holds == job.engine_key or any(

@@ -46,6 +46,29 @@ def test_a_plain_fault_takes_at_most_two_and_a_half_whole_builds(node):
     assert proven(findings) == [[f"n{node}"]] and whole_builds(findings) <= 2.5
 
 
+@pytest.mark.parametrize("node", [212, 268, 391])
+def test_a_nan_is_found_and_seen_in_place_by_one_marked_build(node):
+    findings = run([Rule(f"n{node}", "nan")])
+    assert proven(findings) == [[f"n{node}"]] and whole_builds(findings) < 3.1
+    assert sum(build.nodes == SIZE for build in findings.experiments) == 2
+
+
+def test_a_nan_that_the_marks_of_stretches_hide_is_found_in_its_piece():
+    findings = run([Rule("n213", "nan", fused=tags(range(208, 214)))])
+    assert proven(findings) == [list(tags(range(208, 214)))]
+
+
+@pytest.mark.parametrize("least", [170, SIZE])
+def test_a_race_that_no_cut_shows_is_narrowed_without_what_follows_if_it_stays(least):
+    race = Rule("n213", "faint", fused=("n212", "n213"), min_nodes=least, run_rate=0.5)
+    findings = run([race])
+    (finding,) = findings.findings
+    assert {"n212", "n213"} <= set(named(findings)[0]) and len(finding.nodes) <= 5
+    assert (finding.proven, finding.hidden_by) == (False, ("t212",))
+    shortened = sum(170 < build.nodes < SIZE for build in findings.experiments)
+    assert shortened == 1 if least == SIZE else shortened > 3
+
+
 @pytest.mark.parametrize("first", [12, 199, 200, 304])
 def test_a_hidden_fault_takes_at_most_five_whole_builds_wherever_a_piece_ends(first):
     chain = tags(range(first, first + 3))

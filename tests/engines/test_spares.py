@@ -1,5 +1,6 @@
 """Spare workers save time, and change nothing else."""
 
+import concurrent.futures
 import dataclasses
 import threading
 
@@ -76,4 +77,20 @@ def test_other_runs_of_an_engine_that_a_spare_is_building_wait_for_that_build():
     assert engines.answer(dataclasses.replace(job("marked"), key="a burst")).status is Status.RAN
     assert (main.builds, spare.builds) == (0, 1)
     assert (budget.builds, budget.unused_builds, len(told)) == (1, 0, 1)
+    engines.close()
+
+
+def test_no_hint_is_worked_out_once_the_first_build_has_failed():
+    class Refusing(Gated):
+        def build(self, build):
+            return Outcome(Status.PARSE_ERROR)
+
+    engines = Engines(Refusing(waits=False), Budget(), spares=[Gated(waits=False)])
+    assert engines.begin(job("file"))
+    concurrent.futures.wait(engines._begun.values())
+    engines.prefetch(hints := iter([job("one")]))
+    assert len(list(hints)) == 1
+    assert engines.answer(job("file")).status is Status.PARSE_ERROR
+    engines.prefetch(hints := iter([job("one")]))
+    assert not list(hints)
     engines.close()

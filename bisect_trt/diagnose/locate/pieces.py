@@ -14,8 +14,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from bisect_trt.diagnose.locate.marks import live_tensors
+from bisect_trt.diagnose.locate.stretches import stretch_ends
 from bisect_trt.diagnose.prove import is_all_of
 from bisect_trt.experiment import Experiment
+from bisect_trt.numerics.compare import State
 from bisect_trt.numerics.symptom import Match, Symptom
 from bisect_trt.trial import Repeats, Trial
 
@@ -31,7 +33,7 @@ class Piece:
     nodes: frozenset[int]
     end: str  # Its first wrong result.
     values: Mapping[str, np.ndarray]  # All its wrong results.
-    cleared: frozenset[int]  # The nodes of the pieces that were right.
+    cleared: frozenset[int]  # The nodes that were seen to be right.
 
 
 def wrong_pieces(trial: Trial, symptom: Symptom) -> Iterator[Piece]:
@@ -39,7 +41,33 @@ def wrong_pieces(trial: Trial, symptom: Symptom) -> Iterator[Piece]:
     pieces = _wrong_alone(trial, symptom.wrong)
     if all(wrong.distinctive for wrong in symptom.wrong.values()):
         return pieces
-    return itertools.takewhile(lambda piece: _wrong_in_place(trial, symptom, piece), pieces)
+    pieces = itertools.takewhile(lambda piece: _wrong_in_place(trial, symptom, piece), pieces)
+    return itertools.chain(_where_nan_begins(trial, symptom), pieces)
+
+
+def _where_nan_begins(trial: Trial, symptom: Symptom) -> Iterator[Piece]:
+    """It takes a whole build to see a NaN in place. That of the stretches finds it as well."""
+    graph, expected = trial.graph, trial.expected
+    only_nan = all(wrong.comparison.state is State.NON_FINITE for wrong in symptom.wrong.values())
+    marks = stretch_ends(trial, trial.outputs) if only_nan and any(_divisions(trial)) else []
+    if not 0 < sum(expected.facts[name].size for name in marks) <= expected.markable_bytes:
+        return
+    trial.listener.step("locate")
+    if (seen := trial.observe(marks)).match(symptom) is not Match.SAME:
+        return
+    suspects, own = graph.ancestors(symptom.wrong, trial.given, by_value=True), seen.tensors
+    shown = (name for name in graph.written_by(suspects) if name in own)
+    right = expected.values(name for name in shown if not np.isfinite(own[name]).all())
+    spoilt = (n for n in right if expected.between(n, right[n], own[n]).state is State.NON_FINITE)
+    if (end := next(spoilt, None)) is None:
+        return
+    stops = {*marks, *trial.given} - {end}
+    nodes = frozenset(graph.ancestors([end], stops, by_value=True) - graph.derived)
+    before = {name: own[name] for name in graph.read_by(nodes) if name in marks}
+    if all(found.right for found in expected.judge(before, thorough=False).values()):
+        trial.suspect(nodes)
+        cleared = frozenset(graph.ancestors(before, trial.given) - graph.derived)
+        yield Piece(nodes, end, {end: own[end]}, cleared)
 
 
 def _wrong_in_place(trial: Trial, symptom: Symptom, piece: Piece) -> bool:

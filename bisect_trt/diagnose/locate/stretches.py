@@ -71,13 +71,12 @@ def check_stretches(
     trial: Trial, outputs: Iterable[str], avoid: Collection[str] = ()
 ) -> Stretches | None:
     """None if the trial is one stretch. The tensors in `avoid` are not marked."""
-    graph, options = trial.graph, trial.context.options
-    chosen = {name: why for name, why in _handovers(trial, outputs).items() if name not in avoid}
-    if not (marks := that_fit(chosen, trial.expected.facts, options.max_marks, STRETCH_BYTES)):
+    graph = trial.graph
+    if not (marks := stretch_ends(trial, outputs, avoid)):
         return None
     trial.expected.must_mark(marks)
     trial.listener.saw("")
-    outcome = trial.attempt(sorted(marks), form=Form.COPY)
+    outcome = trial.attempt(marks, form=Form.COPY)
     if outcome.status is not Status.RAN:
         return Stretches(trial, outcome, {})
     made = (name for name in outcome.tensors if graph.producer.get(name) in trial.nodes)
@@ -87,6 +86,13 @@ def check_stretches(
     experiment = replace(trial.experiment, outputs=tuple(own), feeds=feeds)
     expected = Expected(trial.context, experiment, handed_over=True)
     return Stretches(trial, outcome, expected.judge(own), expected)
+
+
+def stretch_ends(trial: Trial, outputs: Iterable[str], avoid: Collection[str] = ()) -> list[str]:
+    """As many as one build can mark."""
+    chosen = {name: why for name, why in _handovers(trial, outputs).items() if name not in avoid}
+    most = trial.context.options.max_marks
+    return sorted(that_fit(chosen, trial.expected.facts, most, STRETCH_BYTES))
 
 
 def _handovers(trial: Trial, outputs: Iterable[str]) -> dict[str, bool]:
