@@ -104,6 +104,8 @@ RUNS_TO_AGREE = 16
 REPEAT_SECONDS = 1.0
 # Sums in a changing order move a run by under twice the noise, which is a fifth of the threshold.
 STRAYING_SHARE = 0.3
+# FP32 sums in a changing order differ by a few of their last bits, which is well under this.
+REORDERED_SUMS = 1e-5
 # Stale memory can change the first run or two of a burst. A race strays in at least this share.
 LEAST_STRAYING = 0.01
 # A fix runs for this many times as long. A change can make a race rarer without curing it.

@@ -73,7 +73,12 @@ def hunt(
 
 
 def unless_rounding(proof: Proof, cut: Cut | None, acquittal: str) -> str:
-    """The warning for nodes that are no finding. Near rounding it says only that they are wrong."""
+    """The warning for nodes that are no finding. Near rounding it says only that they are wrong.
+
+    Nor is a race acquitted, which a lucky run would do.
+    """
+    if cut and (rate := cut.rate):
+        return notes.race_alone(proof.trial.names(proof.nodes), rate)
     if cut is None or not lost_in_rounding(proof):
         return acquittal
     names, found = proof.trial.names(proof.nodes), cut.observation.comparisons[cut.target]

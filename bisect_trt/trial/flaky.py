@@ -10,7 +10,14 @@ from bisect_trt.experiment import Outcome
 from bisect_trt.findings import Rate
 from bisect_trt.numerics.chunks import identical
 from bisect_trt.numerics.symptom import Match
-from bisect_trt.thresholds import BUILDS_FOR_A_RATE, LEAST_STRAYING, RUNS_FOR_A_RATE, RUNS_TO_AGREE
+from bisect_trt.thresholds import (
+    BUILDS_FOR_A_RATE,
+    LEAST_STRAYING,
+    RUNS_FOR_A_RATE,
+    RUNS_TO_AGREE,
+    STRAYING_SHARE,
+)
+from bisect_trt.trial.repeats import Repeats
 from bisect_trt.trial.trial import Observation, Trial
 
 _REPEATED_ELEMENTS = 1 << 32
@@ -25,6 +32,7 @@ class Repeated(NamedTuple):
     rate: Rate | None = None
     runs: int = 1
     straying: Rate | None = None  # Of a race beside a fault that is in every run.
+    alike: bool = True  # Bit for bit.
 
 
 def repeat_runs(trial: Trial, first: Observation, seconds: float) -> Repeated:
@@ -45,22 +53,44 @@ def repeat_runs(trial: Trial, first: Observation, seconds: float) -> Repeated:
     seen = [(first, 1)]
     for outcome in outcomes:
         judged = [first] if _repeats(outcome, first) else trial.judge_runs(outcome)
-        seen += zip(judged, _with_unkept_runs(outcome), strict=True)
-    runs = sum(count for _, count in seen)
-    if all(each.symptom for each, _ in seen) and (straying := _straying(trial, outcome)):
-        return Repeated(max(judged, key=lambda each: each.severity), None, runs, straying)
-    return Repeated(*_tally(seen, "run"), runs)
+        # Where no result recurs, those that were kept are a fair sample, and all that we know.
+        sample = not _recurs(outcome) and any(each.symptom for each in judged[:-1])
+        seen += zip(judged, outcome.counts if sample else _with_unkept_runs(outcome), strict=True)
+    runs, (worst, rate) = 1 + sum(each.runs for each in outcomes), _tally(seen, "run")
+    always = worst.symptom and (rate is None or (rate.wrong == rate.trials and _recurs(outcome)))
+    if always and (straying := _straying(trial, outcome, worst)):
+        return Repeated(max(judged, key=lambda each: each.severity), None, runs, straying, False)
+    return Repeated(worst, rate, runs, None, all(_repeats(each, first) for each in outcomes))
 
 
-def _straying(trial: Trial, outcome: Outcome) -> Rate | None:
-    """How often a run leaves the commonest result by more than a rounding, if one recurs."""
-    if not outcome.others or (most := max(outcome.counts)) == 1:
+def as_its_runs_need(trial: Trial, wrong: Observation) -> Repeats:
+    """For a part of a model. Another fault can hide its race from the model's own outputs."""
+    if trial.repeats.comes_and_goes or trial.repeats.builds > 1:
+        return trial.repeats
+    repeated = repeat_runs(trial, wrong, 0.0)
+    if (rate := repeated.rate) and rate.wrong == 1 and not trial.engine.repeatable_builds:
+        return trial.repeats  # That run may have been of another build.
+    return trial.repeats.after(rate or repeated.straying)
+
+
+def _recurs(outcome: Outcome) -> bool:
+    return max(outcome.counts) > 1
+
+
+def _straying(trial: Trial, outcome: Outcome, seen: Observation) -> Rate | None:
+    """How often a run leaves the commonest result, by more than sums in a changing order would."""
+    if not outcome.others:
         return None
-    usual = outcome.results[outcome.counts.index(most)].tensors
+    usual = outcome.results[outcome.counts.index(max(outcome.counts))].tensors
+    least = {
+        name: 0.0 if _recurs(outcome) else STRAYING_SHARE * found.reach
+        for name, found in seen.comparisons.items()
+    }
 
     def strays(run: Outcome) -> bool:
-        moved = (n for n, value in usual.items() if not identical(value, run.tensors[n]))
-        return any(trial.expected.between(n, usual[n], run.tensors[n]).wrong for n in moved)
+        moved = (n for n in least if not identical(usual[n], run.tensors[n]))
+        apart = ((trial.expected.between(n, usual[n], run.tensors[n]), n) for n in moved)
+        return any(c.wrong and c.error >= least[n] for c, n in apart)
 
     rate = _rate("run", zip(map(strays, outcome.results), _with_unkept_runs(outcome), strict=True))
     return rate if rate.low >= LEAST_STRAYING else None

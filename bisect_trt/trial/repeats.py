@@ -27,8 +27,8 @@ class Repeats:
 
     def bursts(self, seconds: float) -> list[dict[str, Any]]:
         """The runs of one engine, as changes to an experiment. A short burst often suffices."""
-        if self.runs == 1:
-            return [{}]
+        if self.runs == 1:  # Of many different results, all wrong, a rare one may be right.
+            return [{"runs": SHORT_BURST} if self.runs_differ else {}]
         short = {"runs": min(self.runs, SHORT_BURST), "seconds": seconds / 10}
         if self.runs <= SHORT_BURST and not seconds:
             return [short]

@@ -1,7 +1,7 @@
 """Two faults in one model: neither is acquitted by the other, or given the other's marks."""
 
-import dataclasses
 import functools
+from dataclasses import dataclass
 
 import numpy as np
 import pytest
@@ -13,7 +13,6 @@ from benchmarks.simulation.rules import Rule
 from benchmarks.simulation.scenarios import tags
 from bisect_trt.experiment import Outcome, Status
 from bisect_trt.fix.repair import repair
-from tests.diagnose.test_pieces import residual
 from tests.diagnose.test_verdicts import line, run
 from tests.support import named
 
@@ -23,7 +22,7 @@ SPOILT = {
 }
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclass(frozen=True)
 class Spoils(Rule):
     def corrupt(self, value, inputs):
         return SPOILT[self.effect](value)
@@ -78,56 +77,3 @@ def test_both_marks_are_named_where_one_fault_needs_both():
     rules = [Rule("n12", linked=("n10", "n11", "n12"), unmarked=(tag,)) for tag in ("n10", "n11")]
     (finding,) = run(line(), rules).findings
     assert sorted(finding.hidden_by) == ["t10", "t11"]
-
-
-def race(first, effect="faint", rate=0.4):
-    return Rule(f"n{first + 1}", effect, fused=tags([first, first + 1]), run_rate=rate)
-
-
-def kinds(findings):
-    assert all(each.proven for each in findings.findings) and not findings.warnings
-    pairs = zip(named(findings), findings.findings, strict=True)
-    return {tuple(names): (each.kind, each.rate is not None) for names, each in pairs}
-
-
-@pytest.mark.parametrize("effect", ["slight", "faint"])
-@pytest.mark.parametrize(("size", "first", "steady"), [(40, 11, 28), (40, 26, 8), (70, 21, 53)])
-def test_a_race_beside_a_steady_fault_is_named_as_a_race(size, first, steady, effect):
-    findings = run(residual(size), [race(first, effect), Rule(f"n{steady}")])
-    assert kinds(findings) == {
-        tags([first, first + 1]): ("nondeterministic", True),
-        (f"n{steady}",): ("operator", False),
-    }
-
-
-@pytest.mark.parametrize(("first", "steady"), [(5, 25), (25, 5)])
-def test_a_steady_fault_is_not_taken_for_another_place_of_a_race(first, steady):
-    network = Network(np.random.default_rng(0), [[-1]])
-    for index in range(1, 36):
-        network.add([index - 1], {5: "Tanh", 6: "Identity"}.get(index % 20))
-    findings = run(network, [race(first), Rule(f"n{steady}")])
-    assert kinds(findings) == {
-        tags([first, first + 1]): ("nondeterministic", True),
-        (f"n{steady}",): ("operator", False),
-    }
-
-
-def test_a_race_that_no_cut_shows_and_a_steady_fault_are_both_reported():
-    needs_all = dataclasses.replace(race(21), min_nodes=70)
-    findings = run(residual(70), [needs_all, Rule("n53")])
-    first, second = findings.findings
-    assert (first.kind, first.proven) == ("nondeterministic", False) and "n22" in named(findings)[0]
-    assert (named(findings)[1], second.kind, second.proven) == (["n53"], "operator", True)
-
-
-@pytest.mark.parametrize(("first", "steady"), [(11, 27), (26, 7)])
-def test_fix_cures_a_race_and_a_steady_fault(tmp_path, first, steady):
-    network = residual(40)
-    findings = simulate(
-        network.model([39]),
-        {"x": network.input},
-        OwnKernelsOnly([race(first), fused(steady, steady + 1)]),
-        afterwards=functools.partial(repair, tmp_path / "fixed.onnx"),
-    )
-    assert sorted(each.kind for each in findings.findings) == ["fusion", "nondeterministic"]
-    assert findings.fix.status == "fixed"

@@ -56,6 +56,14 @@ def test_probes_show_what_an_engine_rounds_and_spend_no_budget(candidate, roundi
     assert engines.rounding(BuildConfig()) == rounding and budget.builds == 0
 
 
+def test_the_one_result_that_recurs_is_kept_and_counted_however_late_it_first_comes():
+    tally = Tally(200, 0, {"y": np.full(8, 2.0)})
+    while tally.left:
+        tally.add({"y": np.full(8, 1.0 if tally.runs % 20 == 0 else 2.0 + tally.runs)})
+    counts = {each["y"][0]: count for each, count in zip(tally.results, tally.counts, strict=True)}
+    assert counts[1.0] == 9 and tally.results[-1]["y"][0] == 201
+
+
 def test_among_many_slightly_different_runs_the_farthest_is_kept():
     rng = np.random.default_rng(0)
     tally = Tally(200, 0, {"y": np.ones(8)})

@@ -60,11 +60,14 @@ def classify(fault: WrongValues) -> Iterator[WrongValues]:
     """Yields the fault at once, and again as each further experiment ends."""
     trial, cut, proof, about = fault.trial, fault.isolated, fault.proof, fault.about
     by_run = about.rate or (cut.rate if cut else None)
+    trial = trial.repeating(trial.repeats.after(by_run))
     kind: Kind = "operator" if cut and len(fault.nodes) == 1 else "fusion"
     kind = "nondeterministic" if by_run else "shape" if about.shapes else kind
     doubted = not (cut and cut.minimal) or fault.near_noise or fault.through_mark
     proven = proof.standing is Standing.CAUSE and not doubted
-    fault = replace(fault, kind=kind, proven=proven, rate=by_run, shapes=about.shapes)
+    fault = replace(fault, trial=trial, kind=kind, proven=proven, rate=by_run, shapes=about.shapes)
+    if about.unsteady and cut and (by_run or not cut.unsteady):  # That is another fault's doing.
+        fault = replace(fault, about=replace(about, unsteady=False))
     yield (fault := replace(fault, path=_path(fault)))
 
     trial.listener.step("explain")

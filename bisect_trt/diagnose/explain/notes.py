@@ -11,6 +11,7 @@ from bisect_trt.diagnose.explain.describe import listing
 from bisect_trt.diagnose.explain.sizes import show_feeds
 from bisect_trt.errors import first_line
 from bisect_trt.experiment import Outcome, Shape
+from bisect_trt.findings import Rate
 from bisect_trt.inputs.bind import Sample
 from bisect_trt.inputs.conform import show_shape
 from bisect_trt.inputs.ties import Refusal, Ties
@@ -207,6 +208,12 @@ def disturbing_mark(mark: str, breaks: bool) -> str:
 def acquitted(tensor: str) -> str:
     why = "that is not what makes your outputs wrong, so it was set aside"
     return f"{tensor} can be wrong when it is looked at, but {why}."
+
+
+def race_alone(nodes: Sequence[str], rate: Rate) -> str:
+    wrong = f"{listing(nodes)} {'are' if nodes[1:] else 'is'} wrong in {rate.wrong} of"
+    untied = "That could not be tied to your outputs. Run again once the rest is fixed."
+    return f"Cut out, {wrong} {rate.trials:,} runs. {untied}"
 
 
 def masked(tensor: str) -> str:

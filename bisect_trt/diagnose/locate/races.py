@@ -19,7 +19,7 @@ from bisect_trt.diagnose.locate import marks as choose
 from bisect_trt.experiment import Experiment, Status
 from bisect_trt.numerics.chunks import identical
 from bisect_trt.numerics.compare import Comparison
-from bisect_trt.thresholds import RACE_BYTES
+from bisect_trt.thresholds import RACE_BYTES, REORDERED_SUMS
 from bisect_trt.trial import Trial
 from bisect_trt.trial.repeats import SHORT_BURST
 
@@ -63,7 +63,8 @@ def compare_runs(trial: Trial, marks: Iterable[str] = ()) -> RunDifferences | No
         steady &= outcome.tensors.keys()
         for again in outcome.others:
             for name, found in _differences(trial, outcome.tensors, again).items():
-                steady.discard(name)
+                if found.wrong or found.error > REORDERED_SUMS:
+                    steady.discard(name)
                 if found.wrong:
                     moved.setdefault(name, found)
         if not moved.keys().isdisjoint(trial.outputs):
@@ -175,7 +176,7 @@ class RaceSearch:
             return False
         self.steady |= seen.steady - self.moved.keys()
         self.moved.update(seen.moved)
-        # A faint start can stay under the threshold, so any difference at all moves the target.
+        # A faint start can stay under the threshold, so far smaller differences move the target.
         graph = self.trial.graph
         unsteady = set(graph.written_by(self.suspects)).intersection(marks) - seen.steady
         self.target = min({self.target, *unsteady}, key=graph.producer.__getitem__)

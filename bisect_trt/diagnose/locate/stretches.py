@@ -17,7 +17,7 @@ from bisect_trt.numerics.compare import Comparison
 from bisect_trt.numerics.rounding import is_float
 from bisect_trt.numerics.symptom import Symptom
 from bisect_trt.thresholds import FAINT_EXCESS, STRETCH_BYTES
-from bisect_trt.trial import Observation, Trial
+from bisect_trt.trial import Observation, Trial, flaky
 from bisect_trt.trial.expected import Expected
 
 
@@ -68,10 +68,12 @@ def likely_stretches(trial: Trial) -> Experiment | None:
 
 
 def check_stretches(
-    trial: Trial, outputs: Iterable[str], avoid: Collection[str] = ()
+    trial: Trial, outputs: Iterable[str], avoid: Collection[str] = (), again: bool = False
 ) -> Stretches | None:
-    """None if the trial is one stretch. The tensors in `avoid` are not marked."""
-    graph = trial.graph
+    """None if the trial is one stretch. The tensors in `avoid` are not marked.
+
+    `again` is for an engine whose runs differ: the one that strays most is checked too.
+    """
     if not (marks := stretch_ends(trial, outputs, avoid)):
         return None
     trial.expected.must_mark(marks)
@@ -79,6 +81,17 @@ def check_stretches(
     outcome = trial.attempt(marks, form=Form.COPY)
     if outcome.status is not Status.RAN:
         return Stretches(trial, outcome, {})
+    if (first := _of_one_run(trial, outcome)).wrong or not again:
+        return first
+    burst = {"runs": flaky.runs_to_agree(trial, outcome), "seconds": trial.engine.repeat_seconds}
+    runs = trial.attempt(marks, form=Form.COPY, **burst).results
+    others = [run for run in runs if not run.failed and not flaky.same_outcome(run, outcome)]
+    judged = (_of_one_run(trial, run) for run in others[:-1][:1] + others[-1:])
+    return next((each for each in judged if each.wrong), first)
+
+
+def _of_one_run(trial: Trial, outcome: Outcome) -> Stretches:
+    graph = trial.graph
     made = (name for name in outcome.tensors if graph.producer.get(name) in trial.nodes)
     own = {name: outcome.tensors[name] for name in sorted(made, key=graph.producer.__getitem__)}
     handed = {name: trial.as_fed(name, own[name]) for name in own if graph.consumers.get(name)}

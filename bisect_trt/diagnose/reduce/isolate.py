@@ -6,6 +6,7 @@ own nodes pass, the cut grows in every direction until it fails, and only then s
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
@@ -43,14 +44,19 @@ class Cut:
     def target(self) -> str:
         return min(self.observation.symptom.wrong, key=self.trial.graph.producer.__getitem__)
 
+    @functools.cached_property
+    def unsteady(self) -> Rate | None:
+        """If its runs differ. That tells a race from a steady fault in the same model."""
+        repeats = self.trial.repeats
+        if not repeats.runs_differ or repeats.builds > 1:
+            return None
+        seconds = self.trial.engine.repeat_seconds * repeats.comes_and_goes
+        return flaky.repeat_runs(self.trial, self.observation, seconds).rate
+
     @property
     def rate(self) -> Rate | None:
-        """If some runs are right. That tells a race from a steady fault in the same model."""
-        if not self.trial.repeats.comes_and_goes:
-            return None
-        seconds = self.trial.engine.repeat_seconds
-        rate = flaky.repeat_runs(self.trial, self.observation, seconds).rate
-        return rate if rate and rate.wrong < rate.trials else None
+        """If some runs are right."""
+        return rate if (rate := self.unsteady) and rate.wrong < rate.trials else None
 
 
 def isolate(
@@ -65,6 +71,7 @@ def isolate(
     unanswered: list[frozenset[int]] = []
 
     def fails(part: Part) -> Collection[str] | None:
+        nonlocal trial
         if (cut := trial.cut(part.nodes, part.keep, untied=part.untied)) is None:
             return None
         if _fed_out_of_range(trial, cut):
@@ -76,7 +83,9 @@ def isolate(
             ):
                 unanswered.append(part.nodes)
             return None
-        cuts[part] = Cut(part, cut, observation)
+        # Or else a lucky run would clear a smaller cut.
+        trial = trial.repeating(flaky.as_its_runs_need(cut, observation))
+        cuts[part] = Cut(part, cut.repeating(trial.repeats), observation)
         return list(observation.symptom.wrong)
 
     def prefetch(parts: Iterable[Part]) -> None:

@@ -41,16 +41,15 @@ class Places:
         others = alike.lookalikes(trial, first, taken)
         traits = {place: _traits(trial, place) for place in (first, *others)}
         cuts = {first: fault.isolated}
-        race = trial.repeats.comes_and_goes and bool(fault.about.rate or fault.isolated.rate)
+        by_model = fault.about.rate
+        race = trial.repeats.comes_and_goes if by_model else bool(fault.isolated.rate)
         for depth in [0] if race else reversed(range(len(traits[first]) + 1)):
             like = [
                 p for p in others if p not in cuts and traits[p][:depth] == traits[first][:depth]
             ]
             if (wrong := _all_wrong(like, race)) is None:
                 break
-            cuts.update(
-                (p, cut) for p, cut in wrong.items() if fault.about.rate or race == bool(cut.rate)
-            )
+            cuts.update((p, cut) for p, cut in wrong.items() if by_model or race == bool(cut.rate))
         return cls(trial, cuts, [p for p in others if p in cuts]) if len(cuts) > 1 else None
 
     def place_of(self, fault: WrongValues) -> Place | None:

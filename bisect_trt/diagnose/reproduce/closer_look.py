@@ -75,7 +75,8 @@ def look_closer(seen: list[Reproduction]) -> list[CloserLook]:
     blind = [
         each
         for each in ran
-        if each.acceptable is None and reach_of_outputs(each) > thresholds.WANTED_REACH
+        if each.acceptable is None
+        if reach_of_outputs(each) > thresholds.WANTED_REACH or not each.runs_alike
     ]
     return [_look(each) for each in doubtful or sorted(blind, key=_clearly_further_off)[:1]]
 
@@ -100,14 +101,13 @@ def _look(seen: Reproduction) -> CloserLook:
 def _stretches(seen: Reproduction) -> Stretches | None:
     """A mark can make a stretch wrong. Then the model is checked once more, without its marks."""
     trial = seen.trial
-    if not (first := check_stretches(trial, trial.outputs)) or not (
-        ours := _not_in_users_build(seen.observation, first)
-    ):
+    first = check_stretches(trial, trial.outputs, again=not seen.runs_alike)
+    if not first or not (ours := _not_in_users_build(seen.observation, first)):
         return first
     trial.listener.saw(notes.stretches_seen(first.ends))
     trial.listener.note(notes.made_by_marks(ours))
     avoid = {name for end in ours for name in (end, *trial.graph.read_by(first.nodes(end)))}
-    again = check_stretches(trial, trial.outputs, avoid)
+    again = check_stretches(trial, trial.outputs, avoid, not seen.runs_alike)
     stretches = again if again and again.ends else first
     unjudged = dict.fromkeys(_not_in_users_build(seen.observation, stretches), _BY_MARKS)
     excused = frozenset(trial.graph.producer[end] for end in ours)

@@ -35,6 +35,7 @@ class Reproduction:
     invalid: InvalidNode | None = None
     acceptable: bool | None = None  # By the user's own tolerance or judge, if there is one.
     runs: int = 1
+    runs_alike: bool = True
 
     @property
     def bad(self) -> bool:
@@ -71,10 +72,11 @@ def observe(model: WholeModel, setup: Setup, repeats: Repeats, first: bool = Fal
     trial, outcome = gaps.comparable(trial, outcome)
     # A race may need the larger shapes, but hardly other data.
     seconds = trial.engine.repeat_seconds / (1 if first or setup.origin else 10)
-    observation, rate, runs, straying = _repeated(trial, trial.judge(outcome), first, seconds)
+    repeated = _repeated(trial, trial.judge(outcome), first, seconds)
+    observation, rate, runs, straying, alike = repeated
     acceptable = model.accepts(trial, observation)
     trial = trial.repeating(repeats.after(rate or straying))
-    return Reproduction(model, setup, trial, observation, rate, None, acceptable, runs)
+    return Reproduction(model, setup, trial, observation, rate, None, acceptable, runs, alike)
 
 
 def _build_and_run(as_given: Trial, first: bool) -> tuple[Trial, Outcome]:
@@ -112,7 +114,8 @@ def _repeated(trial: Trial, seen: Observation, first: bool, seconds: float) -> f
     trial.listener.saw((seen := repeated.observation).summary)
     steady = not (repeated.rate or repeated.straying or seen.outcome.failed)
     if first and steady and (rebuilds := rebuilds_wanted(trial, seen)):
-        return flaky.Repeated(*flaky.repeat_builds(trial, seen, rebuilds), repeated.runs)
+        seen, rate = flaky.repeat_builds(trial, seen, rebuilds)
+        return repeated._replace(observation=seen, rate=rate)
     return repeated
 
 

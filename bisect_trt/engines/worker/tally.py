@@ -18,6 +18,7 @@ _CHUNK = 1 << 20  # Elements, so that no comparison copies a whole tensor.
 class Tally:
     """Keeps the first result, the next few that differ, and the one farthest from the first.
 
+    The first other result to recur is kept too: in a frequent race, it is the right one.
     Past `held` bytes, it keeps them in files.
     """
 
@@ -34,6 +35,7 @@ class Tally:
         ]
         self.counts = [1]  # Runs whose result was not kept are in none of these.
         self._farthest = -1.0
+        self._unkept: set[int] | None = set()  # Checksums, until one of them has recurred.
         self._names = sorted(first, key=lambda name: _array(first[name]).size)  # Cheapest first.
 
     @property
@@ -50,6 +52,11 @@ class Tally:
                 self.counts[place] += 1
                 return
         if len(self.results) > self._room:
+            if self._recurs(result):
+                self._room += 1
+                self.results.insert(self._room, self._copy(result))
+                self.counts.insert(self._room, 2)
+                return
             apart = max(_apart(value, result[name]) for name, value in self.results[0].items())
             if apart <= self._farthest:
                 return
@@ -62,6 +69,18 @@ class Tally:
         names = ["tensors", *(f"other {number}" for number in range(1, len(self.results)))]
         written = {n: wire.write(f"{path}.{n}", each) for n, each in zip(names, self.results)}
         return {**written, "counts": self.counts, "runs": self.runs}
+
+    def _recurs(self, result: Mapping[str, Any]) -> bool:
+        if self._unkept is None:
+            return False
+        checksum = hash(
+            tuple(hash(part.tobytes()) for v in result.values() for part, _ in _chunks(v, v))
+        )
+        if checksum not in self._unkept:
+            self._unkept.add(checksum)
+            return False
+        self._unkept = None
+        return True
 
     def _copy(self, result: Mapping[str, Any]) -> dict[str, Any]:
         return {
