@@ -76,8 +76,10 @@ def run(title, model, flags, answer, limit):
     error = "" if not errors else "NaN" if None in errors else f"{max(errors):.1e}"
     said = "" if found["verdict"] == "agree" else found["summary"][:160]
     if answer is not None:
-        named = [(f["proven"], [node["name"] for node in f["nodes"]]) for f in found["findings"]]
+        steady = [f for f in found["findings"] if f["kind"] != "nondeterministic"]
+        named = [(f["proven"], [node["name"] for node in f["nodes"]]) for f in steady]
         said = "exact and proven" if named == [(True, answer)] else f"NOT EXACT: {named} {said}"
+        said += ", beside a race" * (steady != found["findings"])
         said += "".join(f". {note}" for note in found["notes"] if note.startswith("Bundle"))
     said += "".join(f" Warning: {warning[:200]}" for warning in found["warnings"])
     reach = (found["reach"] or {}).get("error")

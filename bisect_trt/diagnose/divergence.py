@@ -95,6 +95,10 @@ class _Search:
                 yield from self._unmask(fault)
         if not self.faults:
             raise stops.none_tied_to_outputs()
+        if self.about.unsteady and any(fault.rate for fault in self.faults.values()):
+            steady = replace(self.about, unsteady=False)  # The race is why the runs differ.
+            faults = [each for each in self.faults.values() if isinstance(each, WrongValues)]
+            yield from self._kept(replace(each, about=steady) for each in faults)
 
     def _take(self, fault: WrongValues, pattern: Places | None, users: bool) -> Iterator[Fault]:
         """Classifies a new fault, or adds it to the one that it repeats."""

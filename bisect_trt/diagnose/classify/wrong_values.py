@@ -66,8 +66,6 @@ def classify(fault: WrongValues) -> Iterator[WrongValues]:
     doubted = not (cut and cut.minimal) or fault.near_noise or fault.through_mark
     proven = proof.standing is Standing.CAUSE and not doubted
     fault = replace(fault, trial=trial, kind=kind, proven=proven, rate=by_run, shapes=about.shapes)
-    if about.unsteady and cut and (by_run or not cut.unsteady):  # That is another fault's doing.
-        fault = replace(fault, about=replace(about, unsteady=False))
     yield (fault := replace(fault, path=_path(fault)))
 
     trial.listener.step("explain")

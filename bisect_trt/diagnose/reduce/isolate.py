@@ -45,18 +45,14 @@ class Cut:
         return min(self.observation.symptom.wrong, key=self.trial.graph.producer.__getitem__)
 
     @functools.cached_property
-    def unsteady(self) -> Rate | None:
-        """If its runs differ. That tells a race from a steady fault in the same model."""
+    def rate(self) -> Rate | None:
+        """If some runs are right. That tells a race from a steady fault in the same model."""
         repeats = self.trial.repeats
         if not repeats.runs_differ or repeats.builds > 1:
             return None
         seconds = self.trial.engine.repeat_seconds * repeats.comes_and_goes
-        return flaky.repeat_runs(self.trial, self.observation, seconds).rate
-
-    @property
-    def rate(self) -> Rate | None:
-        """If some runs are right."""
-        return rate if (rate := self.unsteady) and rate.wrong < rate.trials else None
+        rate = flaky.repeat_runs(self.trial, self.observation, seconds).rate
+        return rate if rate and rate.wrong < rate.trials else None
 
 
 def isolate(

@@ -65,14 +65,16 @@ def observe(model: WholeModel, setup: Setup, repeats: Repeats, first: bool = Fal
         return Reproduction(model, setup, trial, unjudged, invalid=invalid)
     if outcome.status is not Status.RAN:
         return Reproduction(model, setup, trial, trial.judge(outcome))
-    if smaller := _smallest_race(model, setup, trial):
+    racing = bool(model.problem.profiles and trial.engine.gpu) and is_large(trial) and races(trial)
+    if racing and (smaller := _smallest_race(model, setup, trial)):
         if (seen := observe(model, smaller, repeats)).bad:
             return seen
     _check_who_ran(trial, outcome)
     trial, outcome = gaps.comparable(trial, outcome)
     # A race may need the larger shapes, but hardly other data.
     seconds = trial.engine.repeat_seconds / (1 if first or setup.origin else 10)
-    repeated = _repeated(trial, trial.judge(outcome), first, seconds)
+    # If this run of a race is a close call, another will be plainly wrong.
+    repeated = _repeated(trial, trial.judge(outcome, refine=not racing), first, seconds)
     observation, rate, runs, straying, alike = repeated
     acceptable = model.accepts(trial, observation)
     trial = trial.repeating(repeats.after(rate or straying))
@@ -121,8 +123,6 @@ def _repeated(trial: Trial, seen: Observation, first: bool, seconds: float) -> f
 
 def _smallest_race(model: WholeModel, setup: Setup, trial: Trial) -> Setup | None:
     """If the runs differ at smaller shapes too, that spares the reference the larger envelope."""
-    if not (model.problem.profiles and trial.engine.gpu and is_large(trial) and races(trial)):
-        return None
     feeds, profile = setup.sample.feeds, model.problem.profiles[setup.profile]
     racing: list[Setup] = []
 
