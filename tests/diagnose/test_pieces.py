@@ -58,15 +58,18 @@ def test_a_nan_that_the_marks_of_stretches_hide_is_found_in_its_piece():
     assert proven(findings) == [list(tags(range(208, 214)))]
 
 
-@pytest.mark.parametrize("least", [170, SIZE])
-def test_a_race_that_no_cut_shows_is_narrowed_without_what_follows_if_it_stays(least):
-    race = Rule("n213", "faint", fused=("n212", "n213"), min_nodes=least, run_rate=0.5)
-    findings = run([race])
+def test_a_race_that_only_the_first_part_of_the_model_has_is_not_taken_for_the_users():
+    class RacesWhenCutOff(SimulatedEngine):
+        def load(self, model):
+            self.rules = [own if len(model.graph.node) < SIZE else real]
+            return super().load(model)
+
+    real = Rule("n213", "faint", fused=("n212", "n213"), run_rate=0.5)
+    own = Rule("n207", "faint", min_nodes=170, run_rate=0.5)
+    findings = run([], engine=RacesWhenCutOff())
     (finding,) = findings.findings
-    assert {"n212", "n213"} <= set(named(findings)[0]) and len(finding.nodes) <= 5
+    assert "n213" in named(findings)[0] and "n207" not in named(findings)[0]
     assert (finding.proven, finding.hidden_by) == (False, ("t212",))
-    shortened = sum(170 < build.nodes < SIZE for build in findings.experiments)
-    assert shortened == 1 if least == SIZE else shortened > 3
 
 
 @pytest.mark.parametrize("first", [12, 199, 200, 304])

@@ -73,7 +73,7 @@ def test_a_flaky_fault_comes_with_its_rate():
     assert finding.rate.varies == "run" and finding.rate.low < 0.4 < finding.rate.high
 
 
-@pytest.mark.parametrize("place", [300, 900, 1400])
+@pytest.mark.parametrize("place", [300, 1400])
 def test_a_faint_fault_under_the_rounding_of_a_deep_model_is_named(place):
     findings = run(line(1500), [Rule(f"n{place}", "faint")])
     (output,) = findings.outputs

@@ -127,7 +127,9 @@ def test_names_stay_text(hostile):
 
 
 def test_the_page_does_not_grow_with_the_model():
-    network = Network(np.random.default_rng(0), [[index - 1] for index in range(5000)])
+    network = Network(np.random.default_rng(0), [[-1]])
+    for index in range(1, 5000):
+        network.add([index - 1], None if index % 50 == 0 else "Neg")
     engine = SimulatedEngine([Rule("n3000")])
     found = illustrated(network.model([4999]), {"x": network.input}, engine)
     assert found.findings[0].proven and len(Page(render(found)).tags) < 2000

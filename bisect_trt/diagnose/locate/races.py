@@ -7,7 +7,6 @@ reached without passing a tensor that stayed the same in those runs.
 
 from __future__ import annotations
 
-import functools
 import itertools
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -30,7 +29,6 @@ _NODES_IN_A_BLOCK = 30
 _MOST_ROUNDS = 6
 _ENOUGH_HIDERS = 2
 _MARKS_A_ROUND = 3
-_WORTH_SHORTENING = 2 / 3  # Of the model's nodes. A longer part saves less than its trial costs.
 
 
 @dataclass(frozen=True, eq=False)
@@ -115,42 +113,28 @@ class RaceSearch:
         """False if no set of marks leaves the race to be seen."""
         for marks in self.block_marks():
             self.trial.expected.must_mark(marks)
-            if self._look(self.trial, self.target, marks):
+            if self._look(self.target, marks):
                 return True
         return False
 
     def prefetch_narrowing(self) -> None:
-        if self._unseen():
-            trial = self._up_to_block or self.trial
-            likely = [[self.target, name] for name in self._next_marks()]
-            trial.prefetch(map(trial.asked, [[], *likely] if self._up_to_block else likely))
+        marks = self._next_marks() if self._unseen() else ()
+        self.trial.prefetch(self.trial.asked([self.target, name]) for name in marks)
 
     def narrow(self) -> None:
         """One new mark a build, since any may hide the fault. Each that does is a workaround."""
-        trial = self.trial
-        if self._unseen() and self._up_to_block and races(self._up_to_block):
-            trial = self._up_to_block
         for _ in range(_MOST_ROUNDS):
             if not self._unseen() or len(self.hiders) >= _ENOUGH_HIDERS:
                 return
             marks, keep = self._next_marks(), self.target
-            trial.prefetch(trial.asked([keep, name]) for name in marks[1:])
+            self.trial.prefetch(self.trial.asked([keep, name]) for name in marks[1:])
             for name in marks:
                 if name in self._unseen():
                     self._tried.add(name)
-                    if self._look(trial, keep, [name]) is False:
+                    if self._look(keep, [name]) is False:
                         self.hiders.append(name)
                         # It has yet to be tried without the witness.
                         self.trial.prefetch([self.trial.asked([name])])
-
-    @functools.cached_property
-    def _up_to_block(self) -> Trial | None:
-        """A large model without what follows the block, which is quicker to build."""
-        trial = self.trial
-        nodes = frozenset(trial.graph.ancestors([self.target], trial.given))
-        if not is_large(trial) or len(nodes) > _WORTH_SHORTENING * len(trial.nodes):
-            return None
-        return trial.cut(nodes, [self.target])
 
     def _unseen(self) -> set[str]:
         trial, graph = self.trial, self.trial.graph
@@ -167,12 +151,12 @@ class RaceSearch:
         spaced = choose.crossing(graph, order, _MARKS_A_ROUND, unseen, width=1)
         return list(dict.fromkeys([*first, *reversed(spaced)]))[:_MARKS_A_ROUND]
 
-    def _look(self, trial: Trial, witness: str, marks: Sequence[str]) -> bool | None:
+    def _look(self, witness: str, marks: Sequence[str]) -> bool | None:
         """Whether the fault still shows in `witness`. What marks show counts only if it does."""
-        seen = compare_runs(trial, [witness, *marks])
+        seen = compare_runs(self.trial, [witness, *marks])
         if seen is None:
             return None
-        if seen.moved.keys().isdisjoint(trial.outputs) or witness not in seen.moved:
+        if seen.moved.keys().isdisjoint(self.trial.outputs) or witness not in seen.moved:
             return False
         self.steady |= seen.steady - self.moved.keys()
         self.moved.update(seen.moved)
