@@ -100,12 +100,12 @@ def test_a_dropped_run_blames_no_node_and_resumes_into_a_fix(apart, far, tmp_pat
     weights = {name: random.normal(size=shape).astype("f") for name, shape in weights.items()}
     model.graph.initializer.extend(onnx.numpy_helper.from_array(v, n) for n, v in weights.items())
     onnx.save(model, "m.onnx")
-    cut_at_the_sixth_build = f"""
-        if len(built) == 6 and os.path.exists("{far}/cut"):
+    cut_at_the_seventh_build = f"""
+        if len(built) == 7 and os.path.exists("{far}/cut"):
             os.remove("{far}/cut")
             os.kill(int(open("{far}/client").read()), 9)
             time.sleep(600)"""
-    python = bare_onnxruntime(far / "ort", cut_at_the_sixth_build)
+    python = bare_onnxruntime(far / "ort", cut_at_the_seventh_build)
     (far / "cut").touch()
     Path("tap").write_text(f'echo $$ >{far}/client; exec "$@" < <(exec tee sent 2>&-)')
     flags = ("--via", f"bash tap {apart}", "--python", python)
