@@ -11,7 +11,7 @@ from bisect_trt.diagnose.classify.race import follow_race
 from bisect_trt.diagnose.classify.wrong_values import WrongValues, classify
 from bisect_trt.diagnose.explain import notes, stops
 from bisect_trt.diagnose.fault import Circumstances, Fault
-from bisect_trt.diagnose.hunt import hunt, unless_rounding
+from bisect_trt.diagnose.hunt import hunt, warning_for
 from bisect_trt.diagnose.locate.locator import Lead
 from bisect_trt.diagnose.locate.races import has_blocks
 from bisect_trt.diagnose.prove import Standing, prove, without_fault
@@ -149,7 +149,7 @@ class _Search:
                 shown = replace(fault, trial=alone, observation=seen, proof=proof)
                 yield from self._kept(classify(shown))
                 return
-        self.aside[fault.nodes] = unless_rounding(fault.proof, cut, notes.masked(fault.target))
+        self.aside[fault.nodes] = warning_for(fault.proof, cut, notes.masked(fault.target))
 
 
 def _upstream(fault: WrongValues) -> tuple[Trial, Observation] | None:

@@ -66,13 +66,13 @@ def hunt(
             return dataclasses.replace(fault, seen=locator.seen, hiding_sets=locator.hiding_sets)
         if cut is not None:
             innocent |= nodes
-            aside[nodes] = unless_rounding(proof, cut, notes.acquitted(target))
+            aside[nodes] = warning_for(proof, cut, notes.acquitted(target))
         locator.refute(cut.observation.symptom.wrong if cut else wrong)
         listener.step("locate")
     return None
 
 
-def unless_rounding(proof: Proof, cut: Cut | None, acquittal: str) -> str:
+def warning_for(proof: Proof, cut: Cut | None, acquittal: str) -> str:
     """The warning for nodes that are no finding. Near rounding it says only that they are wrong.
 
     Nor is a race acquitted, which a lucky run would do.

@@ -118,9 +118,10 @@ def reach(found: Reach) -> str:
         return f"Any fault that misses your tolerance would have shown. {runs}"
     if found.error is None:
         return f"A fault that changes no output on these inputs may be of any size. {runs}"
-    shown = f"A node off by {size(found.error)} would have shown" if found.error else "Exact"
+    node = "A node" if found.stretches else "A typical node"
+    shown = f"{node} off by {size(found.error)} would have shown" if found.error else "Exact"
     if not found.stretches:
-        return f"{shown.replace('A node', 'A typical node')} in the outputs. {runs}"
+        return f"{shown} in the outputs. {runs}"
     hidden = "only if it changes an output"
     hidden = hidden if found.at_outputs is None else f"from {size(found.at_outputs)}"
     least = f"{shown} in most of {found.stretches} stretches ({size(found.worst)} in the worst)"

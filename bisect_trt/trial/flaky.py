@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Literal, NamedTuple
+
+import numpy as np
 
 from bisect_trt.experiment import Outcome
 from bisect_trt.findings import Rate
 from bisect_trt.numerics.chunks import identical
+from bisect_trt.numerics.compare import Comparison
 from bisect_trt.numerics.symptom import Match
 from bisect_trt.thresholds import (
     BUILDS_FOR_A_RATE,
@@ -81,16 +84,16 @@ def _straying(trial: Trial, outcome: Outcome, seen: Observation) -> Rate | None:
     """How often a run leaves the commonest result, by more than sums in a changing order would."""
     if not outcome.others:
         return None
-    usual = outcome.results[outcome.counts.index(max(outcome.counts))].tensors
+    commonest = outcome.results[outcome.counts.index(max(outcome.counts))]
+    usual = {name: commonest.tensors[name] for name in seen.comparisons}
     least = {
         name: 0.0 if _recurs(outcome) else STRAYING_SHARE * found.reach
         for name, found in seen.comparisons.items()
     }
 
     def strays(run: Outcome) -> bool:
-        moved = (n for n in least if not identical(usual[n], run.tensors[n]))
-        apart = ((trial.expected.between(n, usual[n], run.tensors[n]), n) for n in moved)
-        return any(c.wrong and c.error >= least[n] for c, n in apart)
+        apart = differences(trial, usual, run.tensors)
+        return any(found.wrong and found.error >= least[name] for name, found in apart.items())
 
     rate = _rate("run", zip(map(strays, outcome.results), _with_unkept_runs(outcome), strict=True))
     return rate if rate.low >= LEAST_STRAYING else None
@@ -173,3 +176,13 @@ def same_outcome(one: Outcome, other: Outcome) -> bool:
     return one.tensors.keys() == other.tensors.keys() and all(
         identical(value, other.tensors[name]) for name, value in one.tensors.items()
     )
+
+
+def differences(
+    trial: Trial, first: Mapping[str, np.ndarray], again: Mapping[str, np.ndarray]
+) -> dict[str, Comparison]:
+    return {
+        name: trial.expected.between(name, value, again[name])
+        for name, value in first.items()
+        if not identical(value, again[name])
+    }

@@ -14,7 +14,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from bisect_trt.diagnose.locate.marks import live_tensors
-from bisect_trt.diagnose.locate.stretches import stretch_ends
+from bisect_trt.diagnose.locate.stretches import stretch_ends, stretch_nodes
 from bisect_trt.diagnose.prove import is_all_of
 from bisect_trt.experiment import Experiment
 from bisect_trt.numerics.compare import State
@@ -61,8 +61,7 @@ def _where_nan_begins(trial: Trial, symptom: Symptom) -> Iterator[Piece]:
     spoilt = (n for n in right if expected.between(n, right[n], own[n]).state is State.NON_FINITE)
     if (end := next(spoilt, None)) is None:
         return
-    stops = {*marks, *trial.given} - {end}
-    nodes = frozenset(graph.ancestors([end], stops, by_value=True) - graph.derived)
+    nodes = stretch_nodes(trial, marks, end) - graph.derived
     before = {name: own[name] for name in graph.read_by(nodes) if name in marks}
     if all(found.right for found in expected.judge(before, thorough=False).values()):
         trial.suspect(nodes)

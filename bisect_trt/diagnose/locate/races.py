@@ -9,17 +9,14 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-
-import numpy as np
 
 from bisect_trt.diagnose.locate import marks as choose
 from bisect_trt.experiment import Experiment, Status
-from bisect_trt.numerics.chunks import identical
 from bisect_trt.numerics.compare import Comparison
 from bisect_trt.thresholds import RACE_BYTES, REORDERED_SUMS
-from bisect_trt.trial import Trial
+from bisect_trt.trial import Trial, flaky
 from bisect_trt.trial.repeats import SHORT_BURST
 
 _LARGE_NODES = 300
@@ -60,7 +57,7 @@ def compare_runs(trial: Trial, marks: Iterable[str] = ()) -> RunDifferences | No
             return None
         steady &= outcome.tensors.keys()
         for again in outcome.others:
-            for name, found in _differences(trial, outcome.tensors, again).items():
+            for name, found in flaky.differences(trial, outcome.tensors, again).items():
                 if found.wrong or found.error > REORDERED_SUMS:
                     steady.discard(name)
                 if found.wrong:
@@ -165,13 +162,3 @@ class RaceSearch:
         unsteady = set(graph.written_by(self.suspects)).intersection(marks) - seen.steady
         self.target = min({self.target, *unsteady}, key=graph.producer.__getitem__)
         return True
-
-
-def _differences(
-    trial: Trial, first: Mapping[str, np.ndarray], again: Mapping[str, np.ndarray]
-) -> dict[str, Comparison]:
-    return {
-        name: trial.expected.between(name, value, again[name])
-        for name, value in first.items()
-        if not identical(value, again[name])
-    }

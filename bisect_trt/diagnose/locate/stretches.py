@@ -42,8 +42,7 @@ class Stretches:
         return bool(self.ends) and all(found.right for found in self.ends.values())
 
     def nodes(self, end: str) -> frozenset[int]:
-        graph, stops = self.trial.graph, {*self.ends, *self.trial.given} - {end}
-        return frozenset(graph.ancestors([end], stops, by_value=True) - graph.literals)
+        return stretch_nodes(self.trial, self.ends, end)
 
     def replay(self, end: str) -> Observation:
         """What the reference makes of this stretch's error, less any that it inherits."""
@@ -106,6 +105,11 @@ def stretch_ends(trial: Trial, outputs: Iterable[str], avoid: Collection[str] = 
     chosen = {name: why for name, why in _handovers(trial, outputs).items() if name not in avoid}
     most = trial.context.options.max_marks
     return sorted(that_fit(chosen, trial.expected.facts, most, STRETCH_BYTES))
+
+
+def stretch_nodes(trial: Trial, ends: Iterable[str], end: str) -> frozenset[int]:
+    graph, stops = trial.graph, {*ends, *trial.given} - {end}
+    return frozenset(graph.ancestors([end], stops, by_value=True) - graph.literals)
 
 
 def _handovers(trial: Trial, outputs: Iterable[str]) -> dict[str, bool]:
