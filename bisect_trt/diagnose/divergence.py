@@ -81,9 +81,10 @@ class _Search:
                 raise stops.no_node_shown(symptom)
             pattern = next((each for each in self.patterns if each.place_of(fault)), None)
             count, leads = count + (pattern is None or fault.nodes in self.found), []
+            if (proof := fault.proof).cured is not None:  # It may have uncovered a race.
+                self.whole = self.whole.repeating(proof.cured.repeats)
             yield from self._take(fault, pattern, users_outputs)
 
-            proof = fault.proof
             if proof.cured is not None and proof.remaining:
                 pending.append((proof.cured, proof.cured.observe(), proof.remaining, users_outputs))
             if proof.more_upstream and (above := _upstream(fault)):

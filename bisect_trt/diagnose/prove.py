@@ -24,7 +24,7 @@ from bisect_trt.graph.types import numpy_type
 from bisect_trt.numerics.compare import fits
 from bisect_trt.numerics.symptom import Match, Symptom
 from bisect_trt.thresholds import CLEAR_EXCESS, SLIGHT_OFFSET, TELLING_FACTOR
-from bisect_trt.trial import Observation, Trial
+from bisect_trt.trial import Observation, Trial, flaky
 
 _SPLICE_ATTEMPTS = 3
 
@@ -105,7 +105,7 @@ def _likely_builds(
 ) -> Iterator[Experiment | None]:
     if cured := without_fault(trial, nodes)[0]:
         yield cured.asked()
-    unsure = not all(each.distinctive for each in symptom.wrong.values()) or is_faint(symptom)
+    unsure = not _is_fingerprint(symptom) or is_faint(symptom)
     if unsure and (fed := right_inputs(trial, nodes)):
         yield fed.asked()
 
@@ -121,6 +121,9 @@ def _prove_in(
     if proof.standing is Standing.INNOCENT or (attempt := _cure(trial, nodes)) is None:
         return proof
     cured, after, widened = attempt
+    if not _is_fingerprint(symptom):  # A NaN looks the same in every run, whatever races behind it.
+        if (needed := flaky.as_its_runs_need(cured, after)) != cured.repeats:
+            after = (cured := cured.repeating(needed)).observe()
     proof = _right_values_cure(replace(proof, cured=cured, widened=widened), after)
     if proof.standing is Standing.MASKED:
         return proof
@@ -184,6 +187,10 @@ def _survives_right_inputs(proof: Proof, same: set[str], closest: Observation) -
 
 def _same(symptom: Symptom, seen: Observation) -> set[str]:
     return {name for name, match in seen.each(symptom).items() if match is Match.SAME}
+
+
+def _is_fingerprint(symptom: Symptom) -> bool:
+    return all(each.distinctive for each in symptom.wrong.values())
 
 
 def _fingerprints(symptom: Symptom, names: set[str]) -> set[str]:

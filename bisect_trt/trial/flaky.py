@@ -66,11 +66,11 @@ def repeat_runs(trial: Trial, first: Observation, seconds: float) -> Repeated:
     return Repeated(worst, rate, runs, None, all(_repeats(each, first) for each in outcomes))
 
 
-def as_its_runs_need(trial: Trial, wrong: Observation) -> Repeats:
+def as_its_runs_need(trial: Trial, seen: Observation) -> Repeats:
     """For a part of a model. Another fault can hide its race from the model's own outputs."""
     if trial.repeats.comes_and_goes or trial.repeats.builds > 1:
         return trial.repeats
-    repeated = repeat_runs(trial, wrong, 0.0)
+    repeated = repeat_runs(trial, seen, 0.0)
     if (rate := repeated.rate) and rate.wrong == 1 and not trial.engine.repeatable_builds:
         return trial.repeats  # That run may have been of another build.
     return trial.repeats.after(rate or repeated.straying)

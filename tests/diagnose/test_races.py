@@ -100,8 +100,21 @@ def test_where_hardly_a_result_recurs_no_healthy_node_is_proven(rate, noise, see
     assert not any("stale memory" in text for each in findings.findings for text in each.remarks)
 
 
+class AllNan(Rule):
+    def corrupt(self, value, inputs):
+        return np.full_like(value, np.nan)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_race_after_a_nan_is_named_as_a_race(seed):
+    network = residual(40)
+    rules = [AllNan("n8"), Jitter("n27", run_rate=0.4)]
+    findings = simulate(network.model([39]), {"x": network.input}, SimulatedEngine(rules, seed))
+    assert kinds(findings) == {("n8",): ("operator", False), ("n27",): ("nondeterministic", True)}
+
+
 @pytest.mark.parametrize("seed", range(6))
-def test_a_race_that_a_nan_covers_is_named_rightly_or_not_at_all(seed):
+def test_a_race_before_a_nan_is_named_rightly_or_not_at_all(seed):
     network = residual(40)
     rules = [Jitter("n7", run_rate=0.5), Rule("n27", "nan")]
     findings = simulate(network.model([39]), {"x": network.input}, SimulatedEngine(rules, seed))
