@@ -112,7 +112,7 @@ class SimulatedEngine:
         if node.op_type == "Cast":
             return [inputs[0].astype(helper.tensor_dtype_to_np_dtype(node.attribute[0].i))]
         dtype = inputs[-1].dtype
-        wide = [value if value.dtype == bool else value.astype(np.float32) for value in inputs]
+        wide = [v if v.dtype.char in "?f" else v.astype(np.float32) for v in inputs]
         if self._noise and node.op_type == "MatMul":
             wide = [_ten_bits(value) for value in wide]
         results = KERNELS[node.op_type](*wide)
@@ -144,4 +144,4 @@ class SimulatedEngine:
 
 def _ten_bits(value):
     mantissa, exponent = np.frexp(value)
-    return np.ldexp(np.rint(mantissa * 2048) / 2048, exponent).astype(np.float32)
+    return np.ldexp(np.rint(mantissa * 2048), exponent - 11)

@@ -17,8 +17,14 @@ _EXPONENT = np.uint32(0x7F800000)
 _TOP_EXPONENT = np.uint32(0x7F000000)
 
 
+@functools.cache
+def name_of(dtype: np.dtype) -> str:
+    """NumPy works a name out anew each time, which takes longer than a small node does."""
+    return dtype.name
+
+
 def is_float(dtype: np.dtype) -> bool:
-    return "float" in dtype.name
+    return "float" in name_of(dtype)
 
 
 def largest_finite(dtype: np.dtype) -> float:
@@ -34,6 +40,8 @@ def overflows_from(dtype: np.dtype) -> float:
 
 def convert(array: np.ndarray, dtype: np.dtype | type) -> np.ndarray:
     """A cast in which overflow is an expected result, not a warning."""
+    if array.dtype == dtype:
+        return array
     with np.errstate(over="ignore", invalid="ignore"):
         return array.astype(dtype, copy=False)
 
@@ -113,8 +121,10 @@ def jitter(array: np.ndarray, bits: int, seed: int) -> np.ndarray:
 
 
 def _in_parallel(work: Callable[[int], None], size: int) -> None:
-    tasks = range(0, size, _TASK)
-    list((_threads().map if len(tasks) > 1 else map)(work, tasks))
+    if size > _TASK:
+        list(_threads().map(work, range(0, size, _TASK)))
+    else:
+        work(0)
 
 
 @functools.cache

@@ -29,7 +29,13 @@ from bisect_trt.graph.types import LOW_FLOATS, numpy_type
 from bisect_trt.numerics import noise
 from bisect_trt.numerics.envelope import Envelope, summarise
 from bisect_trt.numerics.evaluation import Evaluation, Fact, Gap, Question
-from bisect_trt.numerics.rounding import is_float, largest_finite, largest_magnitude, through
+from bisect_trt.numerics.rounding import (
+    is_float,
+    largest_finite,
+    largest_magnitude,
+    name_of,
+    through,
+)
 
 _MOST_VALUES_IN_A_SHAPE = 16
 Spill = Callable[[np.ndarray], np.ndarray]
@@ -248,7 +254,7 @@ class _Pass:
         few = exact.dtype.kind in "iu" and exact.ndim < 2 and exact.size <= _MOST_VALUES_IN_A_SHAPE
         peak = largest_magnitude(exact) if ranges and is_float(exact.dtype) else 0.0
         values = tuple(exact.reshape(-1).tolist()) if few else None
-        self.facts[name] = Fact(exact.shape, exact.dtype.name, values, peak, envelope.bulk)
+        self.facts[name] = Fact(exact.shape, name_of(exact.dtype), values, peak, envelope.bulk)
 
 
 def _hold(value: Any, element: int) -> Any:

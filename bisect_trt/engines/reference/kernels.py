@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import re
 import warnings
 from collections.abc import Callable, Mapping, Sequence
@@ -173,14 +174,19 @@ def _describe(value: Any, declared: onnx.TypeProto | None, sized: bool) -> bytes
         described = declared
     elif isinstance(value, np.ndarray):
         # Operators tell an omitted input from a given one by its being empty.
-        dims = [size if sized or not size else None for size in value.shape]
-        described = helper.make_tensor_type_proto(onnx_type(value.dtype), dims)
+        dims = tuple(size if sized or not size else None for size in value.shape)
+        described = _tensor_type(value.dtype, dims)
     elif isinstance(value, list) and value and isinstance(value[0], np.ndarray):
         element = helper.make_tensor_type_proto(onnx_type(value[0].dtype), None)
         described = helper.make_sequence_type_proto(element)
     else:
         described = declared or onnx.TypeProto()
     return described.SerializeToString()
+
+
+@functools.cache
+def _tensor_type(dtype: np.dtype, dims: tuple[int | None, ...]) -> onnx.TypeProto:
+    return helper.make_tensor_type_proto(onnx_type(dtype), dims)
 
 
 def _evaluator(model: onnx.ModelProto, names: list[str]) -> Kernel:

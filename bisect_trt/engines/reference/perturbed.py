@@ -20,7 +20,7 @@ from bisect_trt.graph.types import LOW_FLOATS, PRECISION_TYPES, numpy_type
 from bisect_trt.numerics import noise
 from bisect_trt.numerics.chunks import chunks
 from bisect_trt.numerics.evaluation import Question
-from bisect_trt.numerics.rounding import MANTISSA_BITS, jitter, round_mantissa
+from bisect_trt.numerics.rounding import MANTISSA_BITS, jitter, name_of, round_mantissa
 from bisect_trt.thresholds import HALF_SUM_TERMS, MOST_TRUSTED_BITS
 
 LOST = object()  # A perturbed run could not compute this.
@@ -198,7 +198,7 @@ def attempt(kernel: Kernel, values: Sequence[Any], count: int) -> list[Any]:
 def widen(value: Any) -> Any:
     if isinstance(value, np.ndarray) and value.dtype.kind == "U":
         return value.astype(object)
-    narrow = isinstance(value, np.ndarray) and value.dtype.name in MANTISSA_BITS
+    narrow = isinstance(value, np.ndarray) and name_of(value.dtype) in MANTISSA_BITS
     return value.astype(np.float32) if narrow else value
 
 
