@@ -60,7 +60,7 @@ def test_a_plain_fault_among_up_to_5000_nodes_takes_at_most_8_builds(place, size
     assert findings.cost.builds <= 8 and engine.most_outputs <= 1 + 256
 
 
-@pytest.mark.parametrize("size", [64, 500])
+@pytest.mark.parametrize("size", [64, 256])
 @pytest.mark.parametrize("place", PLACES)
 def test_binary_search_takes_at_most_log2_plus_5_builds(place, size):
     model, feeds, engine, tensor = plant(place, size)

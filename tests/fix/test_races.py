@@ -10,6 +10,7 @@ from benchmarks.simulation.engine import SimulatedEngine
 from benchmarks.simulation.harness import simulate
 from benchmarks.simulation.networks import Network
 from benchmarks.simulation.rules import Rule
+from bisect_trt.diagnose.locate import races
 from bisect_trt.engines.reference.interpreter import Interpreter
 from bisect_trt.experiment import Outcome, Span, Status
 from bisect_trt.fix.repair import repair
@@ -19,7 +20,7 @@ from bisect_trt.trial import expected
 
 class Racing(SimulatedEngine):
     def __init__(self, batches):
-        super().__init__([Rule("n200", "faint", ("n199", "n200"), min_nodes=399, run_rate=0.6)])
+        super().__init__([Rule("n80", "faint", ("n79", "n80"), min_nodes=159, run_rate=0.6)])
         self.info, self.batches = dataclasses.replace(self.info, gpu="simulated"), batches
 
     def run(self, feeds, experiment):
@@ -35,18 +36,19 @@ def passes(monkeypatch):
     made, run = [], Interpreter.__call__
 
     def counted(self, experiment, question):
-        if len(experiment.nodes) >= 400:
+        if len(experiment.nodes) >= 160:
             made.append((len(experiment.feeds["x"]), question.rounded_runs))
         return run(self, experiment, question)
 
     monkeypatch.setattr(Interpreter, "__call__", counted)
-    monkeypatch.setattr(expected, "_FEW_NODES", 300)
+    monkeypatch.setattr(expected, "_FEW_NODES", 100)
+    monkeypatch.setattr(races, "_LARGE_NODES", 100)
     return made
 
 
 def under_a_profile(engine, afterwards):
-    network = Network(np.random.default_rng(0), [[index - 1] for index in range(400)])
-    model = network.model([399])
+    network = Network(np.random.default_rng(0), [[index - 1] for index in range(160)])
+    model = network.model([159])
     model.graph.input[0].type.tensor_type.shape.dim[0].dim_param = "batch"
     profile = {"x": Span(((1, 8), (32, 8), (32, 8)))}
     feeds = {"x": network.input[:1]}
@@ -57,7 +59,7 @@ def under_a_profile(engine, afterwards):
 def test_it_is_bounded_located_and_fixed_with_no_envelope_at_that_batch(tmp_path, passes, batches):
     found = under_a_profile(Racing(batches), functools.partial(repair, tmp_path / "fixed.onnx"))
     assert found.findings[0].shapes.summary == "Right up to batch 7, wrong from 8."
-    assert found.fix.changes == ("put two negations after t199, as a barrier to fusion",)
+    assert found.fix.changes == ("put two negations after t79, as a barrier to fusion",)
     assert "sample at opt, distinct rows" in found.fix.covers
     assert max(batch for batch, rounded in passes if rounded) == 8
 
@@ -83,14 +85,14 @@ def test_behind_a_refusal_it_is_found_and_fixed_as_cheaply(tmp_path, passes):
 def test_a_close_call_gets_a_finer_envelope_only_if_no_run_is_plainly_wrong(passes):
     def judge(model, session, record):
         trial = model.trial({"x": np.random.default_rng(1).standard_normal((32, 8), np.float32)})
-        right = trial.expected.values(["t399"])["t399"]
-        reach = trial.expected.judge({"t399": -right})["t399"].reach
+        right = trial.expected.values(["t159"])["t159"]
+        reach = trial.expected.judge({"t159": -right})["t159"].reach
         close = right.copy()
         close[3] *= 1 + 4 * reach
-        runs = [{"t399": value} for value in (right, close, -right)]
+        runs = [{"t159": value} for value in (right, close, -right)]
         for count, states in ((3, "RIGHT UNJUDGED VALUES"), (2, "RIGHT VALUES")):
             seen = trial.judge_runs(Outcome(Status.RAN, runs[0], others=tuple(runs[1:count])))
-            assert [s.comparisons["t399"].state for s in seen] == [State[s] for s in states.split()]
+            assert [s.comparisons["t159"].state for s in seen] == [State[s] for s in states.split()]
             finest.append(max(rounded for batch, rounded in passes if batch == 32))
 
     finest = []

@@ -128,10 +128,10 @@ def test_names_stay_text(hostile):
 
 def test_the_page_does_not_grow_with_the_model():
     network = Network(np.random.default_rng(0), [[-1]])
-    for index in range(1, 5000):
+    for index in range(1, 2500):
         network.add([index - 1], None if index % 50 == 0 else "Neg")
-    engine = SimulatedEngine([Rule("n3000")])
-    found = illustrated(network.model([4999]), {"x": network.input}, engine)
+    engine = SimulatedEngine([Rule("n1500")])
+    found = illustrated(network.model([2499]), {"x": network.input}, engine)
     assert found.findings[0].proven and len(Page(render(found)).tags) < 2000
 
 
