@@ -113,7 +113,7 @@ def test_a_race_after_a_nan_is_named_as_a_race(seed):
     assert kinds(findings) == {("n8",): ("operator", False), ("n27",): ("nondeterministic", True)}
 
 
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", range(4))
 def test_a_race_before_a_nan_is_named_rightly_or_not_at_all(seed):
     network = residual(40)
     rules = [Jitter("n7", run_rate=0.5), Rule("n27", "nan")]

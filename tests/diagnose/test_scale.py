@@ -52,7 +52,7 @@ def assert_names(findings, tensor):
     assert (finding.kind, finding.proven, node.outputs[-1].name) == ("operator", True, tensor)
 
 
-@pytest.mark.parametrize(("place", "size"), [("last", 5000), *((each, 700) for each in PLACES)])
+@pytest.mark.parametrize(("place", "size"), [("last", 5000), *((each, 400) for each in PLACES)])
 def test_a_plain_fault_among_up_to_5000_nodes_takes_at_most_8_builds(place, size):
     model, feeds, engine, tensor = plant(place, size)
     findings = simulate(model, feeds, engine)

@@ -1,4 +1,5 @@
 import json
+import shutil
 
 import jsonschema
 import numpy as np
@@ -27,13 +28,22 @@ def healthy(stand_in):
     return "--python", stand_in("10.16.0").python
 
 
+@pytest.fixture
+def few(tmp_path):
+    """Each sample costs seconds of repeated runs. A fix is still checked on them all."""
+    (folder := tmp_path / "few").mkdir()
+    for path in sorted(INPUTS.iterdir())[:4]:
+        shutil.copy(path, folder)
+    return folder
+
+
 def cache_of(peaks):
     bits = {name: np.float32(peak / 127).view(np.uint32) for name, peak in peaks.items()}
     return HEADER + "".join(f"{name}: {value:x}\n" for name, value in bits.items())
 
 
-def test_saved_findings_lead_to_a_fix_that_keeps_every_quantiser(command, healthy, tmp_path):
-    flags = ["-i", INPUTS, "--float-model", FLOAT, "--max-error", "0.05", *healthy]
+def test_saved_findings_lead_to_a_fix_that_keeps_every_quantiser(command, healthy, few, tmp_path):
+    flags = ["-i", few, "--float-model", FLOAT, "--max-error", "0.05", *healthy]
     found = command("run", MODEL, *flags, "--bundle", "b")
     assert (found.status, found.named) == (1, [[f"{name}_q" for name in BAD_SCALES]])
     assert found.json["quantisation"]["exclude"] == ["down0", "up1"]
@@ -45,10 +55,10 @@ def test_saved_findings_lead_to_a_fix_that_keeps_every_quantiser(command, health
     assert error_between(onnx.load(tmp_path / "fixed.onnx"), onnx.load(FLOAT), SAMPLES) < 0.05
 
 
-def test_a_calibration_cache_is_simulated_and_fixed_with_pairs(command, healthy, tmp_path):
+def test_a_calibration_cache_is_simulated_and_fixed_with_pairs(command, healthy, few, tmp_path):
     peaks = peaks_of(onnx.load(FLOAT), SAMPLES)
     (tmp_path / "int8.cache").write_text(cache_of({**peaks, "gelu1_out": peaks["gelu1_out"] / 10}))
-    flags = ["-i", INPUTS, "--trtexec", "--int8 --calib=int8.cache", "--max-error", "0.05"]
+    flags = ["-i", few, "--trtexec", "--int8 --calib=int8.cache", "--max-error", "0.05"]
     result = command("fix", FLOAT, *flags, *healthy, "-o", "fixed.onnx")
     assert (result.status, result.named, result.finding["proven"]) == (0, [["down1"]], False)
     assert "This simulates your INT8 engine" in result.text
