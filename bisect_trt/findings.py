@@ -32,6 +32,7 @@ Kind = Literal[
     "operator",
     "fusion",
 ]
+CheckState = Literal["passed", "failed", "not done"]
 ActualState = Literal["rounding", "fault", "unjudged"]
 _EXIT_STATUS = {"agree": 0, "builds": 0, "diverge": 1, "fails": 1, "inconclusive": 3}
 
@@ -365,6 +366,17 @@ class Covered:
 
 
 @dataclass(frozen=True)
+class CheckRecord:
+    """How one check ended for one subject, on some inputs."""
+
+    check: str
+    subject: str
+    state: CheckState
+    inputs: tuple[str, ...] = ()  # Empty if the check is about no input in particular.
+    reason: str = ""
+
+
+@dataclass(frozen=True)
 class Actual:
     """The outputs that the user's own application gave."""
 
@@ -402,6 +414,7 @@ class Findings:
     checklist_in_brief: str = ""
     unlisted_suspects: int = 0  # Those beyond the end of `suspects`.
     only_built: bool = False  # It passed --build-only, which says nothing of its values.
+    checks: tuple[CheckRecord, ...] = ()  # All that the verdict rests on.
 
     @property
     def label(self) -> str:

@@ -16,6 +16,7 @@ from bisect_trt.engines.reference.kernels import Kernels
 from bisect_trt.engines.reference.whole import WholeRunner
 from bisect_trt.graph.index import Graph
 from bisect_trt.inputs.bind import Sample
+from bisect_trt.session.accuracy import study_of
 from bisect_trt.session.start import Session
 from bisect_trt.trial.context import SearchOptions
 
@@ -40,7 +41,8 @@ def simulate(
         session = Session(engines, reference, Path(folder), options, whole_reference=runs)
         samples = problem.pop("samples", [Sample("sample", feeds, problem.pop("expected", {}))])
         problem = Problem(graph_of(model), samples, good=good and graph_of(good), **problem)
-        whole = diagnose(problem, session.context(problem.graph, record), record)
+        study = functools.partial(study_of, problem, session)
+        whole = diagnose(problem, session.context(problem.graph, record), record, study)
         if afterwards:
             afterwards(whole, session, record)
         return record.findings()

@@ -11,7 +11,7 @@ import onnx
 from bisect_trt.diagnose.locate.builds import Pick
 from bisect_trt.diagnose.locate.good_model import GoodModel
 from bisect_trt.experiment import EngineInfo, Shape
-from bisect_trt.findings import FileChange, Kind, Picture, Rate, Verdict, VersionResult
+from bisect_trt.findings import FileChange, Kind, Picture, Rate, VersionResult
 from bisect_trt.numerics.compare import Comparison
 from bisect_trt.trial import Observation, Trial
 
@@ -75,8 +75,8 @@ class Fault:
     identity: object = field(default_factory=object)  # Shared by all its changed copies.
 
     @property
-    def verdict(self) -> Verdict:
-        return "fails" if self.observation and self.observation.outcome.failed else "diverge"
+    def gives_no_values(self) -> bool:
+        return self.observation is not None and self.observation.outcome.failed
 
 
 @dataclass(frozen=True, eq=False)

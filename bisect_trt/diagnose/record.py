@@ -2,25 +2,27 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
-from bisect_trt.diagnose.explain import verdicts
+from bisect_trt.diagnose.checks.result import CheckResult
 from bisect_trt.diagnose.explain.describe import measurements, not_right
 from bisect_trt.diagnose.explain.finding import finding_of
 from bisect_trt.diagnose.fault import Fault, ShapeDependence
+from bisect_trt.diagnose.verdict import UNDECIDED, decide, objection
 from bisect_trt.engines.budget import Budget
 from bisect_trt.errors import first_line
 from bisect_trt.experiment import Experiment, Outcome
-from bisect_trt.findings import BuildRecord, Cost, Finding, Findings, Verdict
+from bisect_trt.findings import BuildRecord, Cost, Finding, Findings
 from bisect_trt.numerics.compare import Comparison
 
 _LISTED_SUSPECTS = 2000
 
 
 class Record:
-    """The faults, warnings and builds of one run, and the only maker of its findings.
+    """The checks, faults, warnings and builds of one run, and the only maker of its findings.
 
     A record with a `parent` is for a diagnosis of something else, and shows its progress there.
     """
@@ -39,12 +41,21 @@ class Record:
         self._step = "load"
         self._shapes: ShapeDependence | None = None
         self._suspects: Sequence[str] | None = None
-        self._findings = Findings("inconclusive", summary=verdicts.NOT_ENDED, complete=False)
+        self._findings = UNDECIDED
+        self._results: list[CheckResult] = []
+        self._adopted_a_failure = False
+        self._under_way = 0
+        self._interrupted = False  # After the verdict was complete.
 
     @property
     def faults(self) -> list[Fault]:
         """In dependency order."""
         return sorted((f for f, _ in self._kept.values()), key=lambda f: min(f.nodes, default=-1))
+
+    @property
+    def objection(self) -> CheckResult | None:
+        """The result that stands most in the way of `agree`."""
+        return objection(self._results)
 
     def finding(self, fault: Fault) -> Finding:
         return self._kept[fault.identity][1]
@@ -53,34 +64,53 @@ class Record:
         spent, seconds = self.budget, round(self.budget.seconds, 2)
         found = (*self._findings.findings, *map(self.finding, self.faults))
         failed = {name for f in found if f.kind != "caller" for name in f.affected_outputs}
-        return dataclasses.replace(
+        facts = dataclasses.replace(
             self._findings,
             findings=found,
             outputs=not_right(self._findings.outputs, failed),
             suspects=tuple((self._suspects or ())[:_LISTED_SUSPECTS]),
             unlisted_suspects=max(len(self._suspects or ()) - _LISTED_SUSPECTS, 0),
-            checklist_in_brief=self._findings.checklist_in_brief * bool(self._findings.checklist),
             cost=Cost(spent.builds, seconds, spent.runs, spent.recalled, spent.unused_builds),
         )
+        failures = [f for f in self.faults if f.gives_no_values and not f.uncovered_by]
+        decided = decide(
+            facts,
+            self._results,
+            ended=not self._under_way,
+            gave_no_values=self._adopted_a_failure or bool(failures),
+            shapes=self._shapes,
+        )
+        return dataclasses.replace(decided, complete=decided.complete and not self._interrupted)
+
+    @contextlib.contextmanager
+    def under_way(self) -> Iterator[None]:
+        """Until this ends, checks are still to come, and those that passed make no verdict."""
+        self._under_way += 1
+        try:
+            yield
+        finally:
+            self._under_way -= 1
+
+    def checked(self, result: CheckResult) -> None:
+        self._results.append(result)
+        if result.cost is not None:
+            self.set(quantisation=result.cost)
+        if result.fault is not None:
+            self.keep(result.fault)
 
     def keep(self, fault: Fault) -> None:
         """Takes the place of any earlier copy of it."""
-        finding = finding_of(fault)
-        if not self._kept and not self._findings.findings:
-            self.set(verdict=fault.verdict, summary=finding.summary)
-        self._kept[fault.identity], self._suspects = (fault, finding), None
+        self._kept[fault.identity], self._suspects = (fault, finding_of(fault)), None
         if fault.withdrawn:
             del self._kept[fault.identity]
         self._on_change(self)
 
     def adopt(self, saved: Findings) -> None:
-        kept = ("verdict", "findings", "summary", "next_step", "complete", "outputs", "covers")
-        self.set(
-            **{
-                name: getattr(saved, name)
-                for name in (*kept, "covered", "actual", "quantisation", "engine_layers")
-            }
-        )
+        """Takes the findings of an earlier run, in place of a diagnosis."""
+        kept = "findings outputs covers covered checks actual quantisation engine_layers".split()
+        self.set(**{name: getattr(saved, name) for name in kept})
+        self._adopted_a_failure = saved.verdict == "fails"
+        self._interrupted = not saved.complete
 
     def step(self, name: str) -> None:
         self._step = name
@@ -126,20 +156,10 @@ class Record:
     def note(self, text: str) -> None:
         self.set(notes=tuple(dict.fromkeys((*self._findings.notes, text))))
 
-    def close(self, verdict: Verdict, summary: str, next_step: str = "") -> None:
-        self.set(verdict=verdict, summary=summary, next_step=next_step, complete=True)
-
-    def conclude(self) -> None:
-        """Closes with the verdict that the faults give."""
-        self.close(self._findings.verdict, verdicts.of_findings(self.findings().findings))
-
     def cut_short(self, reason: str, next_step: str = "") -> None:
-        if self._kept or self._findings.findings:
-            self.conclude()
-            self.warn(verdicts.more_to_find(reason, next_step))
-        elif self._findings.verdict == "agree" and self._findings.fix:
+        """A limit or an error ended the work. What had been established still stands."""
+        if self._findings.fix and self.findings().verdict == "agree":
             self.warn(f"{reason} {next_step}".strip())
+            self._interrupted = True
         else:
-            summary = verdicts.no_node(self._findings.outputs, reason, self._shapes)
-            self.close("inconclusive", summary, next_step)
-        self.set(complete=False)
+            self.checked(CheckResult("not done", None, reason, next_step, cut_short=True))

@@ -114,7 +114,7 @@ def _written(
     fix, verifier = _measured(fix, solver, result), solver.verifier
     record.step("verify the file")
     with staged(
-        result.draft.graph, [c.trial.expected.facts for c in verifier.checks], output
+        result.draft.graph, [c.trial.expected.facts for c in verifier.inputs], output
     ) as file:
         as_saved = prepare(read_model(file), file, session.scratch)
         draft = dataclasses.replace(result.draft, graph=as_saved)
@@ -164,7 +164,7 @@ def _no_remedy(fix: Fix, solver: Solver, engine: EngineInfo, split: bool) -> Fix
     stuck = set(solver.search.beyond)
     findings = [f for f in solver.findings if stuck & {n.name for n in f.nodes}] or solver.findings
     steps = [step for finding in findings for step in advice.at_the_source(finding, graph, engine)]
-    if not split and advice.can_split(findings, solver.verifier.checks[0].trial):
+    if not split and advice.can_split(findings, solver.verifier.inputs[0].trial):
         steps.append("Add --split to leave that part to ONNX Runtime.")
     steps.append("Try another version with --python, or report it: `run --bundle DIR`.")
     return dataclasses.replace(

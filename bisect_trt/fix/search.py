@@ -121,8 +121,8 @@ class Search:
 
     def _diagnosed(self, result: Result) -> Record:
         """On the input that it failed on. A smaller one goes first, to lend its envelope."""
-        assert result.grade.check is not None
-        failed, origin = result.grade.check.setup.sample, result.grade.check.setup.origin
+        assert result.grade.failed_on is not None
+        failed, origin = result.grade.failed_on.setup.sample, result.grade.failed_on.setup.origin
         grown = origin and size_of(origin.feeds) < size_of(failed.feeds)
         samples = [origin, failed] if origin and grown else [failed]
         problem = dataclasses.replace(
@@ -135,7 +135,7 @@ class Search:
 
     def _tiers(self, base: Draft, findings: Sequence[Finding]) -> Iterator[list[Draft]]:
         """Each draft has one remedy for every finding: its next, or else its last."""
-        engine, trial = self._session.engine, self._verifier.checks[0].trial
+        engine, trial = self._session.engine, self._verifier.inputs[0].trial
         faults: list[Finding | None] = list(findings)
         if not findings or (self._forced and not base.plan):
             faults = [*(f for f in findings if f.cause not in ("overflow", "clamped constant"))]
@@ -221,7 +221,6 @@ class Search:
             if _fault(aside.finding(fault)) not in known:
                 after = show_plan(base.draft.plan)
                 self._record.keep(dataclasses.replace(fault, uncovered_by=after))
-                self._record.conclude()
         return self._from(base, found.findings, baseline)
 
     def _without_needless(self, result: Result, faults: int) -> Result:
@@ -249,7 +248,7 @@ class Search:
         def holds(kept: list[str]) -> bool:
             affordable = next(builds) < _MOST_TRIMMING_BUILDS
             draft = self._drafter.draft(with_only(kept)) if affordable else None
-            return draft is not None and self._verifier.full(draft).passed
+            return draft is not None and self._verifier.by_outputs(draft).passed
 
         if len(optional) < 2:
             return result
@@ -278,7 +277,7 @@ def _has_advanced(before: Grade, after: Grade) -> bool:
         return after.status is Status.RAN or after.status in later
     if after.status is not Status.RAN:
         return False
-    return after.check is not before.check or _wrong(after) < _wrong(before)
+    return after.failed_on is not before.failed_on or _wrong(after) < _wrong(before)
 
 
 def _wrong(grade: Grade) -> set[str]:

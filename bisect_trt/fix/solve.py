@@ -23,7 +23,7 @@ class Solver:
         # The timing cache in the problem's config has dealt with a bad tactic.
         self.findings = findings = [f for f in record.findings().findings if f.kind != "tactic"]
         self.verifier = verifier = Verifier(model, session)
-        expected = verifier.checks[0].trial.expected
+        expected = verifier.inputs[0].trial.expected
         _check_verifiable(problem, list(expected.survey.gaps))
         self.drafter = Drafter(problem, session, expected.facts)
         verifier.expect([finding.rate for finding in findings if finding.rate])
@@ -32,10 +32,9 @@ class Solver:
         forced: set[str] = set()
         if expected.low_precision:
             record.step("ranges")
-            nodes = forced_by_range([check.trial for check in verifier.checks])
+            nodes = forced_by_range([check.trial for check in verifier.inputs])
             forced = {problem.graph.nodes[index].name for index in nodes}
-        vouched = self.original.grade.unjudged and record.findings().verdict == "agree"
-        self.is_right = (self.original.grade.passed or vouched) and not forced and not named
+        self.is_right = self.original.grade.passed and not forced and not named
         self.search = Search(self.drafter, verifier, session, record, forced)
 
     def solve(self) -> Result | None:

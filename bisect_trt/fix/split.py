@@ -150,7 +150,7 @@ class Split:
         """Gives the grade of the very files, and the paths of those beside `output`."""
         first, last, script = split_paths(output)
         parts, draft = self.parts, self.result.draft
-        surveys = [check.trial.expected.facts for check in self.whole.verifier.checks]
+        surveys = [check.trial.expected.facts for check in self.whole.verifier.inputs]
         with contextlib.ExitStack() as stack:
 
             def saved(graph: Graph, path: Path) -> Graph:
@@ -177,7 +177,7 @@ class Split:
 
 
 def find_split(whole: Solver, session: Session, record: Record) -> Split | None:
-    graph, survey = whole.problem.graph, whole.verifier.checks[0].trial.expected.survey
+    graph, survey = whole.problem.graph, whole.verifier.inputs[0].trial.expected.survey
     solver, avoided = whole, set[int]()
     for _ in range(_MOST_CUTS):
         named = (name for finding in solver.findings for name in names_in(finding))
@@ -211,7 +211,7 @@ def _holding(graph: Graph, names: Iterable[str]) -> set[int]:
 
 def _problem_of(part: Graph, whole: Solver) -> Problem:
     """Its samples and profiles are what the whole model's become at the cut."""
-    checks = [check for check in whole.verifier.checks if check.given] or whole.verifier.checks[:1]
+    checks = [check for check in whole.verifier.inputs if check.given] or whole.verifier.inputs[:1]
     samples = []
     for check in checks:
         values = {**check.trial.expected.values(part.inputs), **check.trial.experiment.feeds}

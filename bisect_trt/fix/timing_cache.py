@@ -39,7 +39,7 @@ def with_good_cache(model: WholeModel, session: Session, record: Record) -> Whol
         Verifier(model, session),
     )
     alone = all(finding.kind == "tactic" for finding in findings)
-    trial, second_best = verifier.checks[0].trial, None
+    trial, second_best = verifier.inputs[0].trial, None
     for number in range(1, MOST_REPEATS["build"] + 1):
         outcome = trial.attempt(build_repeat=number)
         if not outcome.timing_cache or _has_bad_tactic(outcome, findings):

@@ -1,18 +1,24 @@
-"""The one gate for a fix: the whole draft, on the candidate, against the original's reference."""
+"""Runs a whole draft on the candidate, and puts it to the checks that `run` makes."""
 
 from __future__ import annotations
 
 import dataclasses
+import functools
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
+from bisect_trt.diagnose.checks import run_checks
+from bisect_trt.diagnose.checks.result import CheckResult
+from bisect_trt.diagnose.checks.subject import Origin, Subject
 from bisect_trt.diagnose.classify.lost_digits import ruined
 from bisect_trt.diagnose.explain.describe import listing
 from bisect_trt.diagnose.explain.notes import dropped
 from bisect_trt.diagnose.reproduce.invented import keeping_ties, without_profile
-from bisect_trt.diagnose.reproduce.samples import setups
+from bisect_trt.diagnose.reproduce.observe import Reproduction
+from bisect_trt.diagnose.reproduce.samples import setups, worst_outputs
 from bisect_trt.diagnose.reproduce.whole_model import Setup, WholeModel, holds, shapes_of
+from bisect_trt.diagnose.verdict import objection
 from bisect_trt.errors import InconclusiveError, first_line
 from bisect_trt.experiment import Experiment, Oracle, Outcome, Status
 from bisect_trt.findings import Rate
@@ -23,10 +29,10 @@ from bisect_trt.inputs.bind import Sample
 from bisect_trt.inputs.interface import interface_of
 from bisect_trt.numerics.compare import Comparison
 from bisect_trt.numerics.evaluation import Question, Tensors
-from bisect_trt.report.text import number
+from bisect_trt.numerics.symptom import Symptom
 from bisect_trt.session.start import Session
-from bisect_trt.thresholds import NOTABLE_ERROR, PATIENCE_WITH_A_RACE, PATIENCE_WITH_NO_RACE
-from bisect_trt.trial import Repeats, Trial, flaky
+from bisect_trt.thresholds import PATIENCE_WITH_A_RACE, PATIENCE_WITH_NO_RACE
+from bisect_trt.trial import Context, Observation, Repeats, Trial, flaky
 from bisect_trt.trial.expected import Strict
 
 _PERTURBATIONS = 2
@@ -34,7 +40,9 @@ _NOT_THE_DRAFTS_FAULT = (Status.OUT_OF_MEMORY, Status.HARNESS_ERROR)
 
 
 @dataclass(frozen=True, eq=False)
-class Check:
+class Input:
+    """One input that a draft must get right."""
+
     setup: Setup
     trial: Trial  # Of the original model.
     given: bool  # The user's own sample, which no profile may leave out.
@@ -45,12 +53,10 @@ class Check:
 class Grade:
     status: Status
     objection: str = ""  # Empty if it passed.
-    check: Check | None = None  # The one that it failed.
+    failed_on: Input | None = None
     outputs: Mapping[str, Comparison] = field(default_factory=dict)  # The worst of each.
     covers: tuple[str, ...] = ()
     named: frozenset[str] = frozenset()  # The nodes that the parser refused.
-    unjudged: bool = False  # Its only objection is that rounding could explain any result.
-    unsteady: bool = False  # Its runs differ.
 
     @property
     def passed(self) -> bool:
@@ -71,13 +77,13 @@ class Verifier:
 
     def __init__(self, model: WholeModel, session: Session) -> None:
         self._model = keeping_ties(model)
-        self._engines = session.engines
+        self._session, self._engines = session, session.engines
         self.equivalence = Equivalence(session)
         self._oracles: dict[Draft, Oracle] = {}
         self._ruined: set[str] = set()  # Outputs that rounding alone ruins in the original.
         self._repeats = Repeats()
-        self._raced: set[Check] = set()
-        self.checks = self._checks()
+        self._raced: set[Input] = set()
+        self.inputs = self._inputs()
 
     def expect(self, rates: Sequence[Rate]) -> None:
         """A fault that came and went has to stay away for as long as it takes to be sure."""
@@ -93,27 +99,27 @@ class Verifier:
         problem = self._model.problem
         original = Draft((), problem, problem.graph, problem.config)
         self._oracles[original] = self._model.context.oracle
-        grade = self.full(original)
-        if grade.check and grade.status not in (Status.RAN, Status.BUILT):
-            setup, outcome = grade.check.setup, grade.check.trial.attempt()
+        grade = self.by_outputs(original)
+        if grade.failed_on and grade.status not in (Status.RAN, Status.BUILT):
+            setup, outcome = grade.failed_on.setup, grade.failed_on.trial.attempt()
             if other := without_profile(self._model, setup, outcome):
                 self._model = other
-                self.checks = self._checks()
+                self.inputs = self._inputs()
                 return self.begin(faulty)
-        if self._model.problem.judge is None and self.checks[0].trial.expected.low_precision:
+        if self._model.problem.judge is None and self.inputs[0].trial.expected.low_precision:
             self._ruined = set(ruined(grade.outputs))
         if self._ruined and grade.passed:
-            grade = self.full(original)
+            grade = self.by_outputs(original)
         if faulty and grade.passed and grade.status is Status.RAN:
-            usual = self.checks
+            usual = self.inputs
             strictly = (c.trial.held_to(Strict(c.trial.outputs)) for c in usual)
-            self.checks = [
+            self.inputs = [
                 dataclasses.replace(c, trial=t) for c, t in zip(usual, strictly, strict=True)
             ]
-            failed = (grade := self.full(original)).check
-            others = [check for check in usual if not failed or check.setup is not failed.setup]
-            self.checks = [*filter(None, [failed]), *others]
-        near, slots = self.checks[0].setup, interface_of(self._model.context.graph).inputs
+            failed = (grade := self.by_outputs(original)).failed_on
+            others = [each for each in usual if not failed or each.setup is not failed.setup]
+            self.inputs = [*filter(None, [failed]), *others]
+        near, slots = self.inputs[0].setup, interface_of(self._model.context.graph).inputs
         for seed in range(_PERTURBATIONS):
             if feeds := perturbed(near.sample.feeds, slots, seed):
                 sample = Sample(f"{near.sample.label} perturbed ({seed + 1})", feeds)
@@ -121,143 +127,196 @@ class Verifier:
                     self._model.listener.note(dropped(sample, refusal))
                     continue
                 setup = dataclasses.replace(near, sample=sample, origin=near.sample)
-                self.checks.append(Check(setup, self._model.trial_of(setup), False, perturbed=True))
+                self.inputs.append(Input(setup, self._model.trial_of(setup), False, perturbed=True))
         return original, grade
 
     def prefetch(self, drafts: Sequence[Draft]) -> None:
-        asked = ((draft, self._experiment(draft, self.checks[0])) for draft in drafts)
+        asked = ((draft, self._experiment(draft, self.inputs[0])) for draft in drafts)
         self._engines.prefetch(self._engines.oracle(d.graph).job(each) for d, each in asked if each)
 
     def first(self, draft: Draft) -> Grade:
-        """Only the check that failed last, which is the likeliest to fail again."""
-        return self._grade(draft, self.checks[:1])
+        """Only the input that failed last, which is the likeliest to fail again."""
+        return self._by_outputs(draft, self.inputs[:1])[0]
+
+    def by_outputs(self, draft: Draft) -> Grade:
+        """Every input, but no look inside, which would take another build."""
+        return self._on_every_input(draft)[0]
 
     def full(self, draft: Draft) -> Grade:
-        grade = self._grade(draft, list(self.checks))
-        if grade.passed and (objection := self.likeness(draft).objection):
-            return Grade(grade.status, objection, self.checks[0])
-        return grade
+        """Every check on every input. No model is written that has not passed this."""
+        grade, seen = self._on_every_input(draft)
+        if not grade.passed or grade.status is not Status.RAN:
+            return grade
+        subject = self._subject(list(seen), self._own_nodes(draft, seen))
+        if (against := objection(run_checks(subject))) is None:
+            return grade
+        failed_on = seen[against.seen] if against.seen else self.inputs[0]
+        return dataclasses.replace(grade, objection=_in_brief(against), failed_on=failed_on)
 
     def likeness(self, draft: Draft) -> Likeness:
-        """A closer look than an engine's rounding allows, on the check that failed last.
+        """A closer look than an engine's rounding allows, on the input that failed last.
 
         A race says nothing of the values, and may need an input that is slow on the reference.
         """
-        check = min(self.checks, key=self._raced.__contains__)
-        return self.equivalence(draft.problem.graph, check.trial)
+        each = min(self.inputs, key=self._raced.__contains__)
+        return self.equivalence(draft.problem.graph, each.trial)
 
     def through(self, oracle: Oracle) -> Grade:
         """Grades anything that answers for the whole original model."""
         problem = self._model.problem
         draft = Draft((), problem, problem.graph, problem.config)
         self._oracles[draft] = oracle
-        return self.full(draft)
+        return self.by_outputs(draft)
 
     def latency(self, draft: Draft, as_deployed: bool = False) -> float | None:
         """`as_deployed` is at the profile's opt, with the kernels that the engine settles on."""
-        specialized = [check for check in self.checks if check.setup.specialized and as_deployed]
-        experiment = self._experiment(draft, (specialized or self.checks)[0])
+        specialized = [each for each in self.inputs if each.setup.specialized and as_deployed]
+        experiment = self._experiment(draft, (specialized or self.inputs)[0])
         if experiment is None or self._engines.engine.info.cannot_run:
             return None
         return self._oracle(draft)(dataclasses.replace(experiment, timed=True)).latency
 
     def timing_cache(self, draft: Draft) -> str:
-        experiment = self._experiment(draft, self.checks[0])
+        experiment = self._experiment(draft, self.inputs[0])
         kept = experiment and dataclasses.replace(experiment, keeps_cache=True)
         return self._oracle(draft)(kept).timing_cache if kept else ""
 
     def outputs(self, draft: Draft) -> dict[int, Tensors]:
         """Of a draft that has passed, by the position of each of the user's samples."""
         samples, found = self._model.problem.samples, {}
-        for check in (check for check in self.checks if check.given):
-            position = next(i for i, each in enumerate(samples) if each is check.setup.sample)
-            if experiment := self._experiment(draft, check):
+        for each in (each for each in self.inputs if each.given):
+            position = next(i for i, sample in enumerate(samples) if sample is each.setup.sample)
+            if experiment := self._experiment(draft, each):
                 found[position] = self._oracle(draft)(experiment).tensors
         return found
 
-    def _checks(self) -> list[Check]:
+    def _inputs(self) -> list[Input]:
         return [
-            Check(setup, self._model.trial_of(setup), setup.origin is None)
+            Input(setup, self._model.trial_of(setup), setup.origin is None)
             for setup in setups(self._model)
             if setup.origin is None or not self._model.refusal(setup.sample.feeds)
         ]
 
-    def _grade(self, draft: Draft, checks: Sequence[Check]) -> Grade:
-        worst: dict[str, Comparison] = {}
-        covers, status = [], Status.BUILT
-        for check in checks:
-            experiment = self._experiment(draft, check)
-            if experiment is None and not check.given:
+    def _on_every_input(self, draft: Draft) -> tuple[Grade, dict[Reproduction, Input]]:
+        grade, seen = self._by_outputs(draft, list(self.inputs))
+        if grade.passed and (unlike := self.likeness(draft).objection):
+            return Grade(grade.status, unlike, self.inputs[0]), seen
+        return grade, seen
+
+    def _by_outputs(
+        self, draft: Draft, inputs: Sequence[Input]
+    ) -> tuple[Grade, dict[Reproduction, Input]]:
+        """Stops at the first input that the draft does not pass. Also gives those that it ran."""
+        passed: dict[Reproduction, Input] = {}
+        status, listener = Status.BUILT, self._model.listener
+        for each in inputs:
+            experiment = self._experiment(draft, each)
+            if experiment is None and not each.given:
                 continue
-            self._model.listener.saw("")
-            grade = self._sit(draft, check, experiment)
-            self._model.listener.saw(grade.objection or "right" * (grade.status is Status.RAN))
-            # Our own input hit a near tie. In low precision it may be an overflow, which counts.
-            if grade.unjudged and check.perturbed and not check.trial.expected.low_precision:
+            listener.saw("")
+            grade, seen = self._on_one_input(draft, each, experiment)
+            listener.saw(grade.objection or ("right" if grade.status is Status.RAN else ""))
+            if seen and not grade.passed and _is_our_near_tie(each, seen):
                 continue
             if not grade.passed:
-                self._raced.update([check] * grade.unsteady)
-                self.checks.insert(0, self.checks.pop(self.checks.index(check)))
-                return dataclasses.replace(grade, check=check)
-            if grade.outputs:
-                status = grade.status
-                covers.append(check.setup.sample.label)
-            for name, found in grade.outputs.items():
-                worst[name] = max(worst.get(name, found), found, key=lambda each: each.error)
-        return Grade(status, outputs=worst, covers=tuple(covers))
+                if seen and seen.apart:
+                    self._raced.add(each)
+                self.inputs.insert(0, self.inputs.pop(self.inputs.index(each)))
+                return dataclasses.replace(grade, failed_on=each), passed
+            if seen:
+                status, passed[seen] = grade.status, each
+        covers = tuple(each.setup.sample.label for each in passed.values())
+        return Grade(status, outputs=worst_outputs(list(passed)), covers=covers), passed
 
-    def _sit(self, draft: Draft, check: Check, experiment: Experiment | None) -> Grade:
+    def _on_one_input(
+        self, draft: Draft, each: Input, experiment: Experiment | None
+    ) -> tuple[Grade, Reproduction | None]:
         if experiment is None:
-            return Grade(Status.BUILT, f"its profile leaves out {check.setup.sample.label}")
-        trial = check.trial
-        outcomes = self._distinct_outcomes(draft, trial, experiment)
-        with trial.expected.meanwhile():
+            return Grade(Status.BUILT, f"its profile leaves out {each.setup.sample.label}"), None
+        outcomes = self._distinct_outcomes(draft, each.trial, experiment)
+        with each.trial.expected.meanwhile():
             first = next(outcomes)
-        if not trial.expected.cheap:  # Runs that differ spare the reference a large envelope.
-            outcomes, early = itertools.tee(outcomes)
-            ran = (other for other in early if other.status is Status.RAN)
-            if unsteady := next(filter(None, (self._unsteady(trial, first, o) for o in ran)), None):
-                return unsteady
-        for outcome in itertools.chain([first], outcomes):
-            if outcome.status in _NOT_THE_DRAFTS_FAULT:
-                raise InconclusiveError(
-                    f"The engine gave no answer: {first_line(outcome.message)}."
-                )
-            if outcome.failed:
-                named = frozenset(outcome.named_nodes)
-                return Grade(outcome.status, outcome.status.value, named=named)
-            if outcome.status is Status.BUILT:
-                return self._on_the_reference(draft, check)
-            if not (grade := self._judge(check, outcome)).passed:
-                return grade
-            if outcome is not first and (unsteady := self._unsteady(trial, first, outcome)):
-                return unsteady
-        return grade
+        if first.status is Status.BUILT:
+            return self._on_the_reference(draft, each)
+        for seen in self._runs(each, first, outcomes):
+            if not (grade := self._graded(seen)).passed:
+                break
+        return grade, seen
 
-    def _unsteady(self, trial: Trial, first: Outcome, other: Outcome) -> Grade | None:
+    def _runs(
+        self, each: Input, first: Outcome, others: Iterator[Outcome]
+    ) -> Iterator[Reproduction]:
+        """Each different result. Runs that differ spare a large model its envelope."""
+        if each.trial.expected.cheap or first.failed:
+            yield self._seen(each, first)
+        later = []
+        for other in others:
+            later.append(other)
+            if apart := self._apart(each.trial, first, other):
+                unjudged = Observation(other, other.tensors, {}, Symptom({}))
+                yield Reproduction(self._model, each.setup, each.trial, unjudged, apart=apart)
+        for outcome in (*later, first):
+            yield dataclasses.replace(self._seen(each, outcome), runs_alike=not later)
+
+    def _apart(self, trial: Trial, first: Outcome, other: Outcome) -> dict[str, Comparison]:
         """Two runs can differ by more than rounding, and each still lie inside the envelope."""
-        for name in trial.outputs if self._engines.engine.info.repeatable_builds else ():
-            apart = trial.expected.between(name, first.tensors[name], other.tensors[name])
-            if apart.wrong:
-                objection = f"{name} differs from run to run, by {number(apart.error)}"
-                right = trial.expected.values([name]).get(name, first.tensors[name])
-                error = trial.expected.between(name, right, other.tensors[name])
-                return Grade(other.status, objection, outputs={name: error}, unsteady=True)
-        return None
+        if other.failed or not self._engines.engine.info.repeatable_builds:
+            return {}
+        outputs = {name: first.tensors[name] for name in trial.outputs if name in first.tensors}
+        found = flaky.differences(trial, outputs, other.tensors)
+        return {name: apart for name, apart in found.items() if apart.wrong}
 
-    def _on_the_reference(self, draft: Draft, check: Check) -> Grade:
+    def _seen(self, each: Input, outcome: Outcome) -> Reproduction:
+        if outcome.status in _NOT_THE_DRAFTS_FAULT:
+            raise InconclusiveError(f"The engine gave no answer: {first_line(outcome.message)}.")
+        observation = each.trial.judge(outcome)
+        if outcome.status is Status.RAN and not observation.comparisons:
+            raise InconclusiveError("No output of the model is a tensor, so no fix can be checked.")
+        acceptable = self._model.accepts(each.trial, observation)
+        return Reproduction(self._model, each.setup, each.trial, observation, acceptable=acceptable)
+
+    def _graded(self, seen: Reproduction) -> Grade:
+        outcome, outputs = seen.observation.outcome, seen.apart or seen.observation.comparisons
+        if outcome.failed:
+            named = frozenset(outcome.named_nodes)
+            return Grade(outcome.status, outcome.status.value, named=named)
+        against = objection(run_checks(self._subject([seen])))
+        return Grade(outcome.status, _in_brief(against) if against else "", outputs=outputs)
+
+    def _on_the_reference(self, draft: Draft, each: Input) -> tuple[Grade, Reproduction | None]:
         """With every node held to its own type, so that an overflow shows."""
-        if draft.graph is check.trial.graph:
-            return Grade(Status.BUILT)
-        if objection := self.equivalence(draft.problem.graph, check.trial).objection:
-            return Grade(Status.BUILT, objection)
-        held = self.equivalence.evaluate(
-            draft.graph, check.trial.experiment.feeds, Question(narrow=True)
-        )
+        if draft.graph is each.trial.graph:
+            return Grade(Status.BUILT), None
+        if unlike := self.equivalence(draft.problem.graph, each.trial).objection:
+            return Grade(Status.BUILT, unlike), None
+        feeds = each.trial.experiment.feeds
+        held = self.equivalence.evaluate(draft.graph, feeds, Question(narrow=True))
         if held.gaps:
-            return Grade(Status.BUILT, f"the reference cannot run {listing(held.gaps)}")
-        grade = self._judge(check, Outcome(Status.RAN, held.tensors))
-        return dataclasses.replace(grade, status=Status.BUILT)
+            return Grade(Status.BUILT, f"the reference cannot run {listing(held.gaps)}"), None
+        seen = self._seen(each, Outcome(Status.RAN, held.tensors))
+        return dataclasses.replace(self._graded(seen), status=Status.BUILT), seen
+
+    def _subject(
+        self,
+        seen: Sequence[Reproduction],
+        own_nodes: Callable[[Reproduction], Reproduction] | None = None,
+    ) -> Subject:
+        return Subject(Origin.FIXED_MODEL, self._model, seen, own_nodes, ruined=self._ruined)
+
+    def _own_nodes(
+        self, draft: Draft, inputs: Mapping[Reproduction, Input]
+    ) -> Callable[[Reproduction], Reproduction]:
+        @functools.cache
+        def context() -> Context:
+            own = self._session.context(draft.graph, self._model.listener)
+            return dataclasses.replace(own, oracle=self._oracle(draft))
+
+        def as_its_own_trial(seen: Reproduction) -> Reproduction:
+            experiment = self._experiment(draft, inputs[seen])
+            assert experiment is not None  # The draft has run on this input.
+            return dataclasses.replace(seen, trial=Trial(context(), experiment))
+
+        return as_its_own_trial
 
     def _distinct_outcomes(
         self, draft: Draft, trial: Trial, experiment: Experiment
@@ -277,40 +336,12 @@ class Verifier:
         """A race hangs on the shapes. Those that it was not seen at run as long as in `run`."""
         if not self._repeats.runs_differ:
             return PATIENCE_WITH_NO_RACE
-        raced = [
-            shapes_of(check.trial.experiment.feeds) for check in {self.checks[0], *self._raced}
-        ]
+        raced = [shapes_of(each.trial.experiment.feeds) for each in {self.inputs[0], *self._raced}]
         return PATIENCE_WITH_A_RACE if shapes_of(trial.experiment.feeds) in raced else 1.0
 
-    def _judge(self, check: Check, outcome: Outcome) -> Grade:
-        trial, judge = check.trial, self._model.problem.judge
-        seen = trial.judge(outcome)
-        found, expected = seen.comparisons, trial.expected.values(seen.comparisons)
-
-        def good(name: str) -> bool:
-            if judge is not None:
-                return judge(name, expected[name], seen.tensors[name])
-            if self._model.problem.held_to_float:  # Flipped codes are noise that no engine avoids.
-                return not found[name].wrong
-            return found[name].right and (
-                name not in self._ruined or found[name].error <= NOTABLE_ERROR
-            )
-
-        bad = [name for name in found if name not in expected or not good(name)]
-        if not found:
-            raise InconclusiveError("No output of the model is a tensor, so no fix can be checked.")
-        if not bad:
-            return Grade(outcome.status, outputs=found)
-        if judge is None and all(reasons := [found[name].reason for name in bad]):
-            objection = f"{listing(bad)} cannot be judged: {reasons[0]}"
-            return Grade(outcome.status, objection, outputs=found, unjudged=True)
-        error = max(found[name].error for name in bad)
-        size = f"off by {number(error)}" if error < float("inf") else "NaN, infinite or misshapen"
-        return Grade(outcome.status, f"{listing(bad)}: {size}", outputs=found)
-
-    def _experiment(self, draft: Draft, check: Check) -> Experiment | None:
-        """None if the draft's profiles do not hold the check's shapes."""
-        profiles, base = draft.problem.profiles, check.trial.experiment
+    def _experiment(self, draft: Draft, each: Input) -> Experiment | None:
+        """None if the draft's profiles do not hold the input's shapes."""
+        profiles, base = draft.problem.profiles, each.trial.experiment
         order = sorted(range(len(profiles)), key=lambda index: index != base.profile)
         holding = [index for index in order if holds(profiles[index], base.feeds)]
         if profiles and not holding:
@@ -328,3 +359,14 @@ class Verifier:
         if draft not in self._oracles:
             self._oracles[draft] = self._engines.oracle(draft.graph)
         return self._oracles[draft]
+
+
+def _is_our_near_tie(each: Input, seen: Reproduction) -> bool:
+    """An input of ours that shows nothing. In low precision it may be an overflow, which counts."""
+    if not each.perturbed or each.trial.expected.low_precision:
+        return False
+    return bool(seen.unjudged) and not seen.observation.symptom
+
+
+def _in_brief(against: CheckResult) -> str:
+    return against.reason.partition(". ")[0].removesuffix(".")

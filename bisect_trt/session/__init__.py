@@ -16,7 +16,6 @@ from bisect_trt.errors import BisectError, InconclusiveError, UnfitError
 from bisect_trt.findings import Findings
 from bisect_trt.options import Request
 from bisect_trt.scratch import scratch_folder
-from bisect_trt.session.accuracy import assess
 from bisect_trt.session.build_flags import as_this_version_reads
 from bisect_trt.session.build_only import BuildingSession, build_under_each
 from bisect_trt.session.load import NOTHING_GIVEN, Given, for_engine, read_problem
@@ -71,7 +70,6 @@ def investigate(
                 advise(model, session, record)
             elif saved is None:
                 model, session = diagnose_under_each(problem, sessions, record)
-                assess(model, session, record)
                 advise(model, session, record)
             else:
                 record.adopt(saved)

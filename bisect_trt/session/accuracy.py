@@ -1,22 +1,15 @@
-"""Reads the flags about quantisation, and adds what it costs to a diagnosis."""
+"""Reads the flags about quantisation, and sets up the study of what it costs."""
 
 from __future__ import annotations
 
-import contextlib
-import dataclasses
 from collections.abc import Sequence
 
-from bisect_trt.diagnose.classify.quantisation import quantisation_loss, with_engine
-from bisect_trt.diagnose.explain import quantisation as words
 from bisect_trt.diagnose.problem import Problem
-from bisect_trt.diagnose.record import Record
-from bisect_trt.diagnose.reproduce.whole_model import WholeModel
 from bisect_trt.errors import InconclusiveError, InputError
 from bisect_trt.graph.index import Graph
 from bisect_trt.inputs.bind import Sample
 from bisect_trt.numerics.compare import Judge
 from bisect_trt.options import Request
-from bisect_trt.quantisation import blame
 from bisect_trt.quantisation.accuracy import Accuracy
 from bisect_trt.quantisation.calibration import read_cache, with_pairs
 from bisect_trt.quantisation.loss import Limit
@@ -90,57 +83,3 @@ def study_of(problem: Problem, session: Session) -> Study:
             session.scratch,
         )
     return session.studies[asked.graph]
-
-
-def assess(model: WholeModel, session: Session, record: Record) -> None:
-    """Follows the diagnosis of the engine, whatever that found. Unasked, it changes no verdict."""
-    problem = model.problem
-    if problem.accuracy is None and not problem.graph.quantizers:
-        return
-    record.step("quantisation")
-    try:
-        _assess(model, study_of(problem, session), record)
-    except InconclusiveError as stop:
-        if problem.accuracy is None:
-            record.note(words.not_measured(stop.problem))
-        else:
-            _keep_open_question(record)
-            record.cut_short(stop.problem, stop.next_step)
-
-
-def _assess(model: WholeModel, study: Study, record: Record) -> None:
-    asked, before = model.problem.accuracy, record.findings()
-    if asked is None and not study.counted:
-        return
-    random = any(sample.random for sample in model.problem.samples)
-    cost = blame.measure(study)
-    if asked and asked.simulated:
-        cost = dataclasses.replace(cost, simulated=True, unscaled=asked.unscaled)
-        if before.verdict == "agree":
-            record.close("inconclusive", *words.ONLY_SIMULATED)
-            record.set(checklist=())
-    elif before.outputs:
-        with contextlib.suppress(InconclusiveError):  # The builds are spent, and none is needed.
-            cost = with_engine(cost, model, study)
-    record.set(quantisation=words.in_words(cost, random))
-    if asked is None or cost.acceptable:
-        return
-
-    cost = blame.blame(study, cost) if asked.limit else blame.worst(study, cost)
-    record.set(quantisation=(cost := words.in_words(cost, random)))
-    if not asked.limit:
-        return
-    if not cost.ranking:
-        raise InconclusiveError(*words.not_the_quantisers(cost))
-    if before.verdict == "inconclusive":
-        _keep_open_question(record)
-    record.keep(quantisation_loss(model, cost))
-    record.conclude()
-    record.set(checklist=(), complete=before.complete)
-
-
-def _keep_open_question(record: Record) -> None:
-    """What the engine's diagnosis could not say outlives its place as the summary."""
-    if (found := record.findings()).verdict == "inconclusive":
-        record.warn(f"{found.summary} {found.next_step}".strip())
-    record.set(checklist=())

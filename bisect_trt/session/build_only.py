@@ -5,9 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
+from bisect_trt.diagnose import judge, our_build
+from bisect_trt.diagnose.checks.subject import Subject
 from bisect_trt.diagnose.explain import build_only as words
 from bisect_trt.diagnose.problem import Problem
 from bisect_trt.diagnose.record import Record
+from bisect_trt.diagnose.reproduce.observe import Reproduction, unrun
 from bisect_trt.diagnose.reproduce.whole_model import WholeModel, shapes_of
 from bisect_trt.experiment import EngineInfo, Experiment, Oracle, Outcome, Status
 from bisect_trt.graph.index import Graph
@@ -52,31 +55,38 @@ def build_under_each(
 ) -> tuple[WholeModel, Session]:
     """Passes only once every interpreter has built the model. That needs no reference."""
 
-    def whole(session: Session) -> WholeModel:
-        return WholeModel(session.context(problem.graph, record), problem)
+    def built(problem: Problem) -> list[Subject] | None:
+        subjects = []
+        for session in sessions:
+            if not (seen := _built(WholeModel(session.context(problem.graph, record), problem))):
+                return None
+            subjects.append(our_build(seen[0].model, seen))
+        return subjects
 
     record.set(environment=sessions[-1].environment())
     record.step("build")
-    if not all(_builds(whole(each)) for each in sessions):
+    if (subjects := built(problem)) is None:
         model, session = diagnose_under_each(problem, sessions, record)
-        if record.faults or not record.findings().complete:
+        if not record.findings().only_built:
             return model, session
         problem = model.problem  # Shapes of our making were at fault, and have been mended.
-        if not all(_builds(whole(each)) for each in sessions):
+        if built(problem) is None:
             raise words.unexplained()
-    if problem.unhonoured:
-        raise words.unlike_yours(problem.unhonoured)
+    else:
+        with record.under_way():
+            for subject in subjects:
+                judge(subject, record)
+        model = subjects[-1].model
     _warn_of_free_shapes(problem, sessions[-1].engine, record)
-    record.close("inconclusive", *words.builds([each.engine for each in sessions]))
-    record.set(only_built=True)
-    return whole(sessions[-1]), sessions[-1]
+    return model, sessions[-1]
 
 
-def _builds(model: WholeModel) -> bool:
-    """Under a profile, one engine serves every sample. With none, each shape has its own."""
+def _built(model: WholeModel) -> list[Reproduction]:
+    """Empty if a build fails. Under a profile, one engine serves every sample."""
     samples = model.problem.samples[: 1 if model.problem.profiles else None]
-    distinct = {repr(shapes_of(sample.feeds)): sample.feeds for sample in reversed(samples)}
-    return all(model.trial(feeds).attempt().status is Status.BUILT for feeds in distinct.values())
+    distinct = {repr(shapes_of(sample.feeds)): sample for sample in reversed(samples)}
+    seen = [unrun(model, sample) for sample in distinct.values()]
+    return seen if all(each.trial.attempt().status is Status.BUILT for each in seen) else []
 
 
 def _warn_of_free_shapes(problem: Problem, engine: EngineInfo, record: Record) -> None:

@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Sequence
 
 from bisect_trt.diagnose import diagnose
-from bisect_trt.diagnose.explain import verdicts
+from bisect_trt.diagnose.classify.quantisation import QuantisationLoss
+from bisect_trt.diagnose.classify.saturation import Saturation
 from bisect_trt.diagnose.fault import Fault
 from bisect_trt.diagnose.problem import Problem
 from bisect_trt.diagnose.record import Record
 from bisect_trt.diagnose.reproduce.whole_model import WholeModel
 from bisect_trt.experiment import Form, Status
 from bisect_trt.findings import VersionResult
+from bisect_trt.session.accuracy import study_of
 from bisect_trt.session.start import Session
 from bisect_trt.trial import Context, Trial, flaky
 
@@ -21,29 +24,33 @@ def diagnose_under_each(
     problem: Problem, sessions: Sequence[Session], record: Record
 ) -> tuple[WholeModel, Session]:
     """Takes the interpreters in order until one has a fault, and returns that one's session."""
-    results = []
-    for session in sessions:
-        record.set(environment=session.environment(), complete=False, reach=None)
-        model = diagnose(problem, session.context(problem.graph, record), record)
-        results.append(record.findings())
-        if record.faults:
-            break
-    if len(sessions) > 1 and not record.faults:
-        record.close("agree", verdicts.agree([each.engine for each in sessions]))
-        results.sort(key=lambda result: result.complete)  # One that was cut short is told first.
-        if unsure := next((result for result in results if result.verdict != "agree"), None):
-            record.close(unsure.verdict, unsure.summary, unsure.next_step)
-            record.set(environment=unsure.environment, complete=unsure.complete, checklist=())
-            record.set(reach=None)
-    elif len(sessions) > 1:
+    unsure = None
+    with record.under_way():
+        for session in sessions:
+            record.set(environment=session.environment())
+            study = functools.partial(study_of, problem, session)
+            context = session.context(problem.graph, record)
+            model = diagnose(problem, context, record, study)
+            if record.faults:
+                break
+            if unsure is None and record.objection:
+                unsure = session
+    if unsure and not record.faults:
+        record.set(environment=unsure.environment())
+    if len(sessions) > 1 and record.faults:
         record.step("compare versions")
         contexts = {each.python: each.context(problem.graph, record) for each in sessions}
-        for fault in (f for f in record.faults if f.kind not in ("model", "export", "caller")):
+        for fault in filter(_is_the_engines, record.faults):
             rows = tuple(_result(fault, python, context) for python, context in contexts.items())
             fine = [row.python for row in rows if row.whole in ("right", "builds")]
             best = contexts[fine[-1]].engine if fine and session.python not in fine else None
             record.keep(dataclasses.replace(fault, versions=rows, right_on=best))
     return model, session
+
+
+def _is_the_engines(fault: Fault) -> bool:
+    by_reference = isinstance(fault, QuantisationLoss | Saturation)
+    return not by_reference and fault.kind not in ("model", "export", "caller")
 
 
 def _result(fault: Fault, python: str, context: Context) -> VersionResult:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 from bisect_trt.experiment import BuildConfig, EngineInfo, Oracle
 from bisect_trt.graph.index import Graph
@@ -25,6 +25,9 @@ class Listener(Protocol):
 
     def compared(self, outputs: Mapping[str, Comparison]) -> None:
         """The outputs that the verdict is about."""
+
+    def depends_on(self, shapes: Any) -> None:
+        """How the symptom hangs on shapes, in case the run ends before a node is named."""
 
     def warn(self, text: str) -> None: ...
 

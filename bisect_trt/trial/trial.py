@@ -84,7 +84,7 @@ class Trial:
 
     def but(self, lender: Expected | None = None, **changes: Any) -> Trial:
         experiment = dataclasses.replace(self.experiment, **changes)
-        unseen = changes.keys() <= {"form", "specialized"}  # By the reference.
+        unseen = changes.keys() <= {"form", "specialized", "engine_file"}  # By the reference.
         strict = self.expected.strict
         expected = self.expected if unseen else Expected(self.context, experiment, lender, strict)
         return Trial(self.context, experiment, self.spans, self.repeats, expected)

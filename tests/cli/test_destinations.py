@@ -19,6 +19,7 @@ from bisect_trt.cli import session
 from bisect_trt.cli.destination import reserve
 from bisect_trt.cli.main import main
 from bisect_trt.errors import InputError
+from bisect_trt.findings import Findings
 from bisect_trt.sweep import job, record
 from tests.support import FIXTURES, ON_ORT, ROOT, environment
 
@@ -38,7 +39,8 @@ def search(monkeypatch, then=lambda: None):
     """In place of the search: three steps that end in agreement."""
 
     def investigate(request, record, *_, **__):
-        record.close("agree", "All is well.")
+        agreed = Findings("agree", summary="All is well.")
+        monkeypatch.setattr(record, "findings", lambda: agreed)
         for step in "abc":
             record.step(step)
         then()

@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import json
-from types import SimpleNamespace
 
 import numpy as np
 import onnx
@@ -16,6 +15,7 @@ from bisect_trt.fix import write
 from bisect_trt.fix.repair import repair
 from bisect_trt.fix.verifier import Verifier
 from bisect_trt.numerics.compare import Comparison, State
+from bisect_trt.numerics.symptom import Symptom
 from tests.support import FIXTURES, ON_ORT, TamperedEngine, parse, run_on_ort, swapping
 
 X = np.random.default_rng(0).standard_normal((4, 8)).astype(np.float32)
@@ -100,21 +100,20 @@ def test_a_remedy_that_only_suits_the_given_sample_is_refused(fix):
 def test_an_input_that_cannot_be_judged_stops_a_fix_only_if_it_is_the_users(
     fix, monkeypatch, on_the_sample
 ):
-    judge = Verifier._judge
+    seen = Verifier._seen
 
-    def blind(self, check, outcome):
-        if check.given == on_the_sample and outcome.status is Status.RAN:
-            found = {"y": Comparison(State.UNJUDGED, 0.5, reason="a near tie")}
-            trial = SimpleNamespace(
-                judge=lambda _: SimpleNamespace(comparisons=found), expected=check.trial.expected
-            )
-            check = dataclasses.replace(check, trial=trial)
-        return judge(self, check, outcome)
+    def blind(self, each, outcome):
+        judged = seen(self, each, outcome)
+        if each.given != on_the_sample or outcome.status is not Status.RAN:
+            return judged
+        found = {"y": Comparison(State.UNJUDGED, 0.5, reason="a near tie")}
+        unjudged = dataclasses.replace(judged.observation, comparisons=found, symptom=Symptom({}))
+        return dataclasses.replace(judged, observation=unjudged)
 
-    monkeypatch.setattr(Verifier, "_judge", blind)
+    monkeypatch.setattr(Verifier, "_seen", blind)
     found, _ = fix(chain("y = Softmax(x)"), TamperedEngine(replacing("Softmax", "Hardmax")))
     if on_the_sample:
-        assert found.fix.attempts[0].result == "y cannot be judged: a near tie"
+        assert found.fix.attempts[0].result == "The output y cannot be judged: a near tie"
     assert found.fix.covers == (() if on_the_sample else ("sample",))
 
 

@@ -15,7 +15,6 @@ from bisect_trt.inputs.bind import Sample
 from bisect_trt.quantisation.accuracy import Accuracy
 from bisect_trt.quantisation.loss import Limit
 from bisect_trt.quantisation.study import Study
-from bisect_trt.session.accuracy import assess
 from fixtures.builder import Builder
 from tests.support import TamperedEngine, session_of
 
@@ -35,7 +34,6 @@ def study_of(folder, model, original, samples, limit=None):
 
 def diagnosed(model, original, samples, limit, engine=None, fix=None, unverified=False):
     def afterwards(*given):
-        assess(*given)
         if fix:
             repair(fix, *given, allow_unverified=unverified)
 

@@ -3,9 +3,9 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from bisect_trt.diagnose.classify.agreement import BeyondTolerance
 
 from benchmarks.simulation.harness import simulate
-from bisect_trt.diagnose.classify.agreement import BeyondTolerance
 from bisect_trt.diagnose.classify.export import ExportDiffers
 from bisect_trt.diagnose.classify.lost_digits import LostDigits
 from bisect_trt.diagnose.classify.overflows import Overflows
@@ -14,7 +14,7 @@ from bisect_trt.diagnose.classify.race import Race
 from bisect_trt.diagnose.classify.saved_file import FileFault
 from bisect_trt.diagnose.classify.tactic import BadTactic
 from bisect_trt.diagnose.classify.unsupported import Unsupported
-from bisect_trt.diagnose.explain import build_only, causes, notes, verdicts
+from bisect_trt.diagnose.explain import build_only, causes, notes, reasons, verdicts
 from bisect_trt.diagnose.explain.finding import finding_of
 from bisect_trt.diagnose.fault import Cause
 from bisect_trt.diagnose.prove import Standing
@@ -113,7 +113,7 @@ def test_a_step_that_attempts_share_is_spelt_once():
 
 
 def test_a_build_that_cannot_run_points_to_build_only():
-    assert "--build-only" in verdicts.only_built(EngineInfo("rtx", cannot_run="no GPU"))[1]
+    assert "--build-only" in reasons.only_built(EngineInfo("rtx", cannot_run="no GPU"))[1]
 
 
 def test_a_clamped_constant_is_not_given_a_sign(fault):

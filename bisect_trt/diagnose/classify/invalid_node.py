@@ -5,7 +5,6 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from bisect_trt.diagnose.fault import Fault
-from bisect_trt.findings import Verdict
 from bisect_trt.trial import Trial
 
 
@@ -14,8 +13,8 @@ class InvalidNode(Fault):
     reason: str = ""  # ONNX Runtime's.
 
     @property
-    def verdict(self) -> Verdict:
-        return "fails"
+    def gives_no_values(self) -> bool:
+        return True
 
 
 def invalid_node(trial: Trial) -> InvalidNode | None:

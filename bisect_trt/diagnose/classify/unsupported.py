@@ -12,7 +12,6 @@ from bisect_trt.diagnose.locate.triggers import triggering_outputs, victim_of
 from bisect_trt.diagnose.reduce import alike
 from bisect_trt.diagnose.reduce.failures import Failure
 from bisect_trt.experiment import Outcome, Status
-from bisect_trt.findings import Verdict
 from bisect_trt.trial import Trial
 
 
@@ -28,8 +27,8 @@ class Unsupported(Fault):
     in_model: Literal["parser_names_it", "right_values_cure", "fails_in_place"] | None = None
 
     @property
-    def verdict(self) -> Verdict:
-        return "fails"
+    def gives_no_values(self) -> bool:
+        return True
 
 
 def classify(fault: Unsupported, trial: Trial) -> Iterator[Unsupported]:

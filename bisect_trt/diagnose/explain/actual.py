@@ -32,11 +32,9 @@ def describe_actual(actual: ActualOutputs | None) -> Actual | None:
 
 
 def without_a_run(
-    actual: ActualOutputs | None, inquiry: Inquiry, why_not: tuple[str, str]
+    actual: ActualOutputs, inquiry: Inquiry, why_not: tuple[str, str]
 ) -> tuple[str, str]:
     """The summary and next step where our own build could not be run, for the reason `why_not`."""
-    if actual is None:
-        return why_not
     sign, step = _sign(actual, inquiry)
     summary = " ".join(filter(None, (_headline(actual), sign, why_not[0])))
     return summary, f"{step} {why_not[1]}".strip()

@@ -27,13 +27,6 @@ def at_one_shape(inputs: Inputs, shapes: dict[str, Shape]) -> str:
     return f"{free}, so the model was built only for {built}. {hint}"
 
 
-def unlike_yours(flags: Sequence[str]) -> Stop:
-    problem = f"The model builds, but our build lacks {listing(flags, 8)}, so yours may not."
-    return Stop(
-        f"{problem} No values were compared.", "To check the build without a flag, leave it out."
-    )
-
-
 def unexplained() -> Stop:
     problem = "The model does not build, and no node could be blamed."
     return Stop(problem, "See the engine's log, and give a real input with --input.")

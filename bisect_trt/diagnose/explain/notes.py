@@ -9,6 +9,7 @@ import numpy as np
 
 from bisect_trt.diagnose.explain.describe import listing
 from bisect_trt.diagnose.explain.sizes import show_feeds
+from bisect_trt.diagnose.locate.stretches import Growth
 from bisect_trt.errors import first_line
 from bisect_trt.experiment import Outcome, Shape
 from bisect_trt.findings import Rate
@@ -163,11 +164,15 @@ def better_when_marked(name: str, found: Comparison) -> str:
     return f"{off_by(name, found)}, more than rounding usually gives. {closer}"
 
 
-def rounding_grows(count: int, end: str, before: float, found: Comparison) -> str:
-    each = each_of(count, "stretch", "stretches").capitalize()
-    right = f"{each} is right on the engine's own values, so this is rounding."
-    there = "is off by over 100%" if found.error > 1 else off_by("", found).strip()
-    return f"{right} It grows most at {end}, which {there}, from {100 * before:.2g}% just before."
+def rounding_grows(growth: Growth) -> str:
+    each = each_of(growth.stretches, "stretch", "stretches").capitalize()
+    return f"{each} is right on the engine's own values, so this is rounding. {grows_most(growth)}"
+
+
+def grows_most(growth: Growth) -> str:
+    there = "is off by over 100%" if growth.there.error > 1 else off_by("", growth.there).strip()
+    before = f"from {100 * growth.before:.2g}% just before"
+    return f"It grows most at {growth.end}, which {there}, {before}."
 
 
 def doubt(theirs: Observation, tolerated: bool) -> str:

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from bisect_trt.diagnose.classify.agreement import BeyondTolerance
 from bisect_trt.diagnose.classify.lost_digits import LostDigits
 from bisect_trt.diagnose.classify.overflows import Overflows
 from bisect_trt.diagnose.classify.saturation import Saturation
+from bisect_trt.diagnose.classify.tolerance import BeyondTolerance
 from bisect_trt.diagnose.explain.causes import message
 from bisect_trt.diagnose.explain.describe import (
     Words,

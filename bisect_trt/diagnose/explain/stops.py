@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from bisect_trt.diagnose.explain.describe import listing
-from bisect_trt.diagnose.explain.notes import BOUNDS, off_by, why_not
+from bisect_trt.diagnose.explain.notes import BOUNDS, why_not
 from bisect_trt.diagnose.explain.sizes import Inputs, show_feeds
 from bisect_trt.engines.complaints import refuses_gpu
 from bisect_trt.errors import InconclusiveError as Stop
@@ -14,7 +14,6 @@ from bisect_trt.experiment import EngineInfo, Outcome, Profile, Status
 from bisect_trt.inputs.bind import Sample
 from bisect_trt.inputs.ties import Refusal, Ties
 from bisect_trt.inputs.trtexec import show_shapes
-from bisect_trt.numerics.compare import Comparison
 from bisect_trt.numerics.symptom import Symptom
 
 
@@ -78,32 +77,6 @@ def unusable_engine_file(path: str, outcome: Outcome) -> InputError:
         return InputError(f"{path} has none of the model's outputs.", "Check the file.")
     hint = "An engine needs the model, TensorRT version and GPU that it was built for."
     return InputError(f"{path} does not load or run here: {outcome.said}.", hint)
-
-
-def engine_file_differs(doubt: str | None) -> Stop:
-    wrong = "Your engine file is wrong and our rebuild is right, so they were built differently."
-    problem = f"Our rebuild is right, but your engine file may not be: {doubt}." if doubt else wrong
-    return Stop(problem, "Give the command that built it with --trtexec, or try --rebuilds 8.")
-
-
-def unjudged(output: str, found: Comparison) -> Stop:
-    hint = "Try another input, or judge by --atol and --rtol."
-    return Stop(f"The output {output} cannot be judged: {found.reason}.", hint)
-
-
-def fault_or_rounding(output: str, found: Comparison, end: str) -> Stop:
-    either = f"Rounding could do that, and so could the wrong stretch that ends in {end}."
-    hint = "The warning names its nodes. Try another input, or judge by --atol and --rtol."
-    return Stop(f"{off_by(output, found)}. {either}", hint)
-
-
-def no_tensor_output() -> Stop:
-    return Stop("No output of the model is a tensor, so none could be compared.")
-
-
-def build_lacks(flags: Sequence[str]) -> Stop:
-    lacks = f"our build lacks {listing(flags, 8)}, which can change the numbers"
-    return Stop(f"The engines agree, but {lacks}.", "Check your own engine file with --engine.")
 
 
 def unsteady_reference() -> Stop:

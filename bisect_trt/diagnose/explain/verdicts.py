@@ -1,23 +1,18 @@
-"""What is said of a whole run: its summary, what it covers, and its reach."""
+"""What is said of a whole run: its summary, and the warnings beside an `agree`."""
 
 from __future__ import annotations
 
-import math
-import operator
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
-import numpy as np
-
-from bisect_trt.diagnose.explain.describe import family, listing
+from bisect_trt.diagnose.checks.result import CheckResult
+from bisect_trt.diagnose.checks.subject import Origin, Subject
+from bisect_trt.diagnose.explain import notes
 from bisect_trt.diagnose.explain.finding import shape_result
-from bisect_trt.diagnose.explain.sizes import show_feeds
 from bisect_trt.diagnose.fault import ShapeDependence
-from bisect_trt.diagnose.reproduce.closer_look import CloserLook, reach_of_outputs
-from bisect_trt.diagnose.reproduce.observe import Reproduction
-from bisect_trt.experiment import EngineInfo, Status
-from bisect_trt.findings import Covered, Finding, Measurement, Reach, finite_or_none
-from bisect_trt.inputs.conform import show_shape
+from bisect_trt.experiment import EngineInfo
+from bisect_trt.findings import Finding, Measurement
 from bisect_trt.report.text import named
+from bisect_trt.thresholds import NOTABLE_ERROR
 
 NOT_ENDED = "The run has not ended."
 
@@ -27,10 +22,20 @@ def agree(engines: Sequence[EngineInfo]) -> str:
     return f"{titles} agree{'s' * (len(engines) == 1)} with the reference."
 
 
-def only_built(engine: EngineInfo) -> tuple[str, str]:
-    built = f"{engine.title} parses and builds the model, but cannot compare results"
-    step = "Run the same command on a machine with an NVIDIA GPU."
-    return f"{built}: {engine.cannot_run}.", f"{step} To pass on a build alone, add --build-only."
+def beside_agreement(compared: Sequence[CheckResult]) -> Iterator[str]:
+    seen = [result.seen for result in compared if result.seen]
+    if any(each.observation.symptom for each in seen):
+        yield notes.PASSES_BEYOND_ROUNDING
+    error = max(found.error for each in seen for found in each.observation.comparisons.values())
+    if error > NOTABLE_ERROR:
+        yield notes.notable_error(error)
+    if all(each.setup.sample.random for each in seen):
+        yield notes.RANDOM_INPUT
+
+
+def title_of(subject: Subject) -> str:
+    engine = subject.model.context.engine.title
+    return engine if subject.origin is Origin.OUR_BUILD else f"{subject.origin.value} on {engine}"
 
 
 def of_findings(found: Sequence[Finding]) -> str:
@@ -52,71 +57,3 @@ def no_node(outputs: Sequence[Measurement], reason: str, shapes: ShapeDependence
 
 def _are(outputs: Sequence[str]) -> str:
     return f"{named('output', outputs)} {'are' if outputs[1:] else 'is'}"
-
-
-def covers(seen: Sequence[Reproduction]) -> tuple[str, ...]:
-    """With the shape of every input."""
-
-    def line(each: Reproduction) -> str:
-        sample = each.setup.sample
-        shapes = ", ".join(f"{name}:{show_shape(v.shape)}" for name, v in sample.feeds.items())
-        return "; ".join((f"{sample.label} ({shapes})", *_how_filled(each)))
-
-    return tuple(map(line, _that_ran(seen)))
-
-
-def covered(seen: Sequence[Reproduction]) -> tuple[Covered, ...]:
-    return tuple(
-        Covered(
-            each.setup.sample.label,
-            show_feeds(each.trial.graph.inputs, each.setup.sample.feeds),
-            tuple(_how_filled(each)),
-        )
-        for each in _that_ran(seen)
-    )
-
-
-def _that_ran(seen: Sequence[Reproduction]) -> list[Reproduction]:
-    return [each for each in seen if each.observation.outcome.status is Status.RAN]
-
-
-def reach(seen: Sequence[Reproduction], looks: Sequence[CloserLook]) -> Reach:
-    outputs = min(map(reach_of_outputs, seen), default=math.inf)
-    ends = next((look.stretches.ends for look in looks if look.stretches), {})
-    # A decision on the engine's own values is exact, but for near ties.
-    each = [0.0 if c.right and c.reach == math.inf else c.reach for c in ends.values()]
-    each = sorted(value for value in each if value)
-    error = min(outputs, each[len(each) // 2] if each else math.inf)
-    worst = min(outputs, each[-1] if each else math.inf)
-    runs = sum(one.runs for one in seen)
-    return Reach(
-        finite_or_none(error),
-        finite_or_none(worst),
-        finite_or_none(outputs),
-        len(ends),
-        runs,
-        seen[0].acceptable is not None,
-    )
-
-
-def _how_filled(seen: Reproduction) -> list[str]:
-    """A long shape says little if the integers in it stayed small, so their ranges are told."""
-    if seen.setup.origin is None:
-        return []
-    origin, feeds, counts = seen.model.origin.feeds, seen.setup.sample.feeds, seen.model.counts
-    grown = [n for n in feeds if any(map(operator.gt, feeds[n].shape, origin[n].shape))]
-    plain = [name for name in grown if feeds[name].dtype.kind not in "iu"]
-    parts = [
-        f"{listing(family(names, feeds), 3)} {how}"
-        for how, empty in (("repeated", False), ("filled by us", True))
-        if (names := [name for name in plain if empty == (not origin[name].size)])
-    ]
-    for name, value in feeds.items():
-        if value.dtype.kind in "iu" and value.size:
-            low, high = int(value.min()), int(value.max())
-            reach = f"{low} to {high}" if low < high else str(low)
-            if name in counts and np.array_equal(value, counts[name].at(feeds)):
-                parts.append(f"{name} counted, {reach}")
-            elif grown:
-                parts.append(f"{name} {'only repeated,' if name in grown else 'left at'} {reach}")
-    return parts

@@ -55,6 +55,30 @@ class Stretches:
         return self.trial.replay({end: own})
 
 
+@dataclass(frozen=True)
+class Growth:
+    """Where the error against the reference grows most, when every stretch is right."""
+
+    end: str
+    before: float  # The largest error among what that stretch reads.
+    there: Comparison
+    stretches: int  # How many were checked.
+
+
+def growth_of(stretches: Stretches) -> Growth:
+    trial, graph, own = stretches.trial, stretches.trial.graph, stretches.outcome.tensors
+    right = trial.expected.values(stretches.ends)
+    errors = {name: trial.expected.between(name, value, own[name]) for name, value in right.items()}
+    sizes = {name: min(found.error, 1.0) for name, found in errors.items()}
+
+    def before(end: str) -> float:
+        read = graph.read_by(stretches.nodes(end))
+        return max((sizes.get(name, 0.0) for name in read), default=0.0)
+
+    end = max(sizes, key=lambda name: sizes[name] - before(name))
+    return Growth(end, before(end), errors[end], len(stretches.ends))
+
+
 def is_faint(symptom: Symptom) -> bool:
     return all(wrong.comparison.excess < FAINT_EXCESS for wrong in symptom.wrong.values())
 

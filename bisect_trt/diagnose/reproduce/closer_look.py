@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
@@ -48,15 +47,6 @@ class CloserLook:
         observation = trial.judge(seen.observation.outcome)
         return (trial, observation) if observation.symptom else None
 
-    @property
-    def vouched(self) -> set[str]:
-        """Outputs that the marked build gives alike, with every stretch right on the way."""
-        if not (self.stretches and self.stretches.right):
-            return set()
-        plain, marked = self.seen.observation.outcome.tensors, self.stretches.outcome.tensors
-        between = self.seen.trial.expected.between
-        return {n for n in self.seen.unjudged if between(n, plain[n], marked[n]).right}
-
 
 def reach_of_outputs(seen: Reproduction) -> float:
     """The error of one node from which they would be wrong. Its rounding is diluted as it is."""
@@ -67,21 +57,7 @@ def reach_of_outputs(seen: Reproduction) -> float:
     return max(inner, *reaches, 0.0)
 
 
-def look_closer(seen: list[Reproduction]) -> list[CloserLook]:
-    """At every sample that is in doubt, or else at the one that is furthest off."""
-    ran = [each for each in seen if each.observation.comparisons]
-    missed = [each for each in ran if each.acceptable is False][:1]
-    doubtful = missed or [each for each in ran if each.unjudged]
-    blind = [
-        each
-        for each in ran
-        if each.acceptable is None
-        if reach_of_outputs(each) > thresholds.WANTED_REACH or not each.runs_alike
-    ]
-    return [_look(each) for each in doubtful or sorted(blind, key=_clearly_further_off)[:1]]
-
-
-def _look(seen: Reproduction) -> CloserLook:
+def look_closer(seen: Reproduction) -> CloserLook:
     trial, judge = seen.trial, seen.model.problem.judge
     trial.listener.step("stretches")
     try:
@@ -118,7 +94,8 @@ def _not_in_users_build(plain: Observation, stretches: Stretches) -> list[str]:
     """The wrong stretches that would put an output far further off than it is."""
 
     def too_far(name: str, found: Comparison) -> bool:
-        own = plain.comparisons[name]
+        if (own := plain.comparisons.get(name)) is None:
+            return False  # An output that a remedy added.
         clear = found.wrong and not found.local and found.excess >= thresholds.CLEAR_EXCESS
         return clear and own.right and found.error > thresholds.TELLING_FACTOR * own.error
 
@@ -150,13 +127,6 @@ def tell_of(look: CloserLook) -> None:
         return
     for name in _better_when_marked(seen, stretches):
         trial.listener.warn(notes.better_when_marked(name, seen.comparisons[name]))
-    if seen.doubtful:
-        trial.listener.note(notes.rounding_grows(len(stretches.ends), *_growth(stretches)))
-
-
-def _clearly_further_off(seen: Reproduction) -> float:
-    """For sorting. Healthy samples differ a little, and then the user's first is the cheapest."""
-    return -math.floor(4 * seen.observation.severity[1])
 
 
 def _better_when_marked(seen: Observation, stretches: Stretches) -> Iterator[str]:
@@ -167,18 +137,3 @@ def _better_when_marked(seen: Observation, stretches: Stretches) -> Iterator[str
         if is_float(right.dtype) and plain.error > factor * plain.noise:
             marked = trial.expected.between(name, right, stretches.outcome.tensors[name])
             yield from [name] * (plain.error > factor * marked.error)
-
-
-def _growth(stretches: Stretches) -> tuple[str, float, Comparison]:
-    """The end at which the error against the reference grows most, and that before and there."""
-    trial, graph, own = stretches.trial, stretches.trial.graph, stretches.outcome.tensors
-    right = trial.expected.values(stretches.ends)
-    errors = {name: trial.expected.between(name, value, own[name]) for name, value in right.items()}
-    sizes = {name: min(found.error, 1.0) for name, found in errors.items()}
-
-    def before(end: str) -> float:
-        read = graph.read_by(stretches.nodes(end))
-        return max((sizes.get(name, 0.0) for name in read), default=0.0)
-
-    end = max(sizes, key=lambda name: sizes[name] - before(name))
-    return end, before(end), errors[end]

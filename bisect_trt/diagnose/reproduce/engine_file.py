@@ -1,42 +1,56 @@
-"""`--engine`: only a fault that our own build shows too can be searched for."""
+"""`--engine`: runs the user's own engine file on the inputs that our build was given."""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from bisect_trt.diagnose.explain import notes, stops
 from bisect_trt.diagnose.locate.layers import Layers
-from bisect_trt.diagnose.reproduce.observe import Reproduction
+from bisect_trt.diagnose.reproduce.observe import Reproduction, observe_runs
+from bisect_trt.diagnose.reproduce.samples import worst_outputs
 from bisect_trt.experiment import Status
-from bisect_trt.numerics.compare import State
 from bisect_trt.numerics.symptom import Match
 
 
-def layers_of_both(ours: Reproduction) -> tuple[Layers, Layers]:
-    """Theirs first. There are none without an engine file."""
-    if not (file := ours.model.problem.engine_file):
-        return (), ()
-    return ours.trial.attempt(engine_file=file).layers, ours.observation.outcome.layers
+def observe_file(ours: Sequence[Reproduction]) -> list[Reproduction]:
+    """Empty where no engine can run."""
+    model, problem = ours[0].model, ours[0].model.problem
+    model.listener.step("check the engine file")
+    seen: list[Reproduction] = []
+    for each in ours:
+        trial = each.trial.but(engine_file=problem.engine_file)
+        outcome = trial.attempt()
+        if outcome.status is Status.BUILT:
+            return []
+        if outcome.failed and problem.covering and each.setup.origin:
+            continue  # The user never said that their engine takes this shape.
+        theirs = observe_runs(model, each.setup, trial, trial.judge(outcome), first=not seen)
+        if not seen and not theirs.observation.comparisons:
+            raise stops.unusable_engine_file(problem.engine_file, outcome)
+        seen.append(theirs)
+    return seen
 
 
-def check_engine_file(ours: Reproduction) -> None:
-    problem, listener = ours.model.problem, ours.trial.listener
-    if not problem.engine_file:
+def layers_of_both(
+    theirs: Sequence[Reproduction], ours: Sequence[Reproduction]
+) -> tuple[Layers, Layers]:
+    return theirs[0].observation.outcome.layers, ours[0].observation.outcome.layers
+
+
+def compare_with_rebuild(theirs: Sequence[Reproduction], ours: Sequence[Reproduction]) -> None:
+    """Tells whether what is found in our build is also about the file."""
+    listener = ours[0].model.listener
+    if (bad := next((each for each in ours if each.bad), None)) is None:
+        if any(each.bad or each.unjudged for each in theirs):
+            listener.compared(worst_outputs(theirs))
+        elif doubtful := next((each for each in theirs if each.observation.doubtful), None):
+            doubt = notes.doubt(doubtful.observation, tolerated=doubtful.acceptable is not None)
+            listener.warn(notes.engine_file_doubtful(doubt))
+        else:
+            listener.note(notes.ENGINE_FILE_AGREES)
         return
-    listener.step("check the engine file")
-    theirs = ours.trial.observe(engine_file=problem.engine_file)
-    if theirs.outcome.status is Status.BUILT:
-        return
-    if not theirs.comparisons:
-        raise stops.unusable_engine_file(problem.engine_file, theirs.outcome)
-    accepted = ours.model.accepts(ours.trial, theirs)
-    wrong = bool(theirs.symptom) if accepted is None else not accepted
-    unjudged = accepted is None and State.UNJUDGED in {c.state for c in theirs.comparisons.values()}
-    doubt = notes.doubt(theirs, tolerated=accepted is not None)
-    if (wrong or (unjudged and not ours.unjudged)) and not ours.bad:
-        listener.compared(theirs.comparisons)
-        raise stops.engine_file_differs(None if wrong else doubt)
-    if theirs.doubtful and not wrong:
-        listener.warn(notes.engine_file_doubtful(doubt))
-    elif not ours.bad or theirs.match(ours.observation.symptom) is Match.SAME:
-        listener.note(notes.ENGINE_FILE_WRONG_ALIKE if ours.bad else notes.ENGINE_FILE_AGREES)
-    else:
-        listener.warn(notes.engine_file_unlike(wrong))
+    same_input = next((each for each in theirs if each.setup is bad.setup), None)
+    if same_input and same_input.observation.match(bad.observation.symptom) is Match.SAME:
+        listener.note(notes.ENGINE_FILE_WRONG_ALIKE)
+    elif same_input:
+        listener.warn(notes.engine_file_unlike(same_input.bad))

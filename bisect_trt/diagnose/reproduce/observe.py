@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
 
 from bisect_trt.diagnose.classify.invalid_node import InvalidNode, invalid_node
 from bisect_trt.diagnose.explain import notes, stops
@@ -16,7 +16,8 @@ from bisect_trt.diagnose.reproduce.boundary import Shapes, boundary
 from bisect_trt.diagnose.reproduce.whole_model import Setup, WholeModel, corner, size_of
 from bisect_trt.experiment import Experiment, Form, Outcome, Status
 from bisect_trt.findings import Rate
-from bisect_trt.numerics.compare import State
+from bisect_trt.inputs.bind import Sample
+from bisect_trt.numerics.compare import Comparison, State
 from bisect_trt.thresholds import ENVELOPE_FACTOR, WANTED_REACH
 from bisect_trt.trial import Observation, Repeats, Trial, flaky
 
@@ -36,6 +37,8 @@ class Reproduction:
     acceptable: bool | None = None  # By the user's own tolerance or judge, if there is one.
     runs: int = 1
     runs_alike: bool = True
+    # Outputs on which two runs differ, where that was seen before any was judged.
+    apart: Mapping[str, Comparison] = field(default_factory=dict)
 
     @property
     def bad(self) -> bool:
@@ -71,14 +74,28 @@ def observe(model: WholeModel, setup: Setup, repeats: Repeats, first: bool = Fal
             return seen
     _check_who_ran(trial, outcome)
     trial, outcome = gaps.comparable(trial, outcome)
+    # If this run of a race is a close call, another will be plainly wrong.
+    return observe_runs(model, setup, trial, trial.judge(outcome, refine=not racing), first=first)
+
+
+def observe_runs(
+    model: WholeModel, setup: Setup, trial: Trial, seen: Observation, *, first: bool
+) -> Reproduction:
+    """`seen` is one run of the trial. The `first` input gets the most repeats."""
+    if seen.outcome.status is not Status.RAN:
+        return Reproduction(model, setup, trial, seen)
     # A race may need the larger shapes, but hardly other data.
     seconds = trial.engine.repeat_seconds / (1 if first or setup.origin else 10)
-    # If this run of a race is a close call, another will be plainly wrong.
-    repeated = _repeated(trial, trial.judge(outcome, refine=not racing), first, seconds)
-    observation, rate, runs, straying, alike = repeated
+    observation, rate, runs, straying, alike = _repeated(trial, seen, first, seconds)
     acceptable = model.accepts(trial, observation)
-    trial = trial.repeating(repeats.after(rate or straying))
+    trial = trial.repeating(trial.repeats.after(rate or straying))
     return Reproduction(model, setup, trial, observation, rate, None, acceptable, runs, alike)
+
+
+def unrun(model: WholeModel, sample: Sample) -> Reproduction:
+    """For a sample that only the reference is asked about."""
+    trial = model.trial(sample.feeds)
+    return Reproduction(model, Setup(sample), trial, trial.judge(Outcome(Status.BUILT)))
 
 
 def _build_and_run(as_given: Trial, first: bool) -> tuple[Trial, Outcome]:
@@ -115,7 +132,8 @@ def _repeated(trial: Trial, seen: Observation, first: bool, seconds: float) -> f
         repeated = flaky.repeat_runs(trial, seen, seconds)
     trial.listener.saw((seen := repeated.observation).summary)
     steady = not (repeated.rate or repeated.straying or seen.outcome.failed)
-    if first and steady and (rebuilds := rebuilds_wanted(trial, seen)):
+    ours = not trial.experiment.engine_file
+    if first and steady and ours and (rebuilds := rebuilds_wanted(trial, seen)):
         seen, rate = flaky.repeat_builds(trial, seen, rebuilds)
         return repeated._replace(observation=seen, rate=rate)
     return repeated

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from bisect_trt.diagnose.explain import notes, stops
 from bisect_trt.diagnose.reproduce import gaps, invented
 from bisect_trt.diagnose.reproduce.observe import Reproduction, observe
+from bisect_trt.diagnose.reproduce.shapes import warn_if_rows_mix
 from bisect_trt.diagnose.reproduce.whole_model import Feeds, Setup, WholeModel, corner, shapes_of
 from bisect_trt.engines.feeds import in_engine_types
 from bisect_trt.experiment import Status
@@ -38,10 +39,13 @@ def reproduce(model: WholeModel) -> list[Reproduction]:
     if problem.covering:
         listener.note(notes.ONE_ENGINE)
     _note_wrong_samples(model, seen)
+    _check_types(seen)
+    if not any(each.bad for each in seen):
+        warn_if_rows_mix([each for each in seen if each.observation.comparisons])
     return [dataclasses.replace(each, trial=each.trial.repeating(repeats)) for each in seen]
 
 
-def worst_outputs(seen: list[Reproduction]) -> dict[str, Comparison]:
+def worst_outputs(seen: Sequence[Reproduction]) -> dict[str, Comparison]:
     """Each output on the input where it fared worst."""
     found: dict[str, list[Comparison]] = {}
     for each in seen:
@@ -60,7 +64,7 @@ def _note_wrong_samples(model: WholeModel, seen: list[Reproduction]) -> None:
         model.listener.note(notes.wrong_samples(wrong, len(own), count - len(own)))
 
 
-def check_types(seen: list[Reproduction]) -> None:
+def _check_types(seen: list[Reproduction]) -> None:
     """Refuses a sample of the user's that the engine cannot take, and notes any conversion."""
     for each in (each for each in seen if each.setup.origin is None):
         feeds = each.setup.sample.feeds

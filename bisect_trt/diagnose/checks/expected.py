@@ -1,0 +1,57 @@
+"""`--expected`: the reference gives what the user's framework gave. This needs no engine."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+from bisect_trt.diagnose.checks.result import CheckResult
+from bisect_trt.diagnose.checks.subject import Subject
+from bisect_trt.diagnose.classify import saturation
+from bisect_trt.diagnose.classify.export import ExportDiffers, compare_expected
+from bisect_trt.diagnose.explain import notes, reasons
+from bisect_trt.diagnose.reproduce.observe import Reproduction, unrun
+from bisect_trt.inputs.bind import Sample
+from bisect_trt.numerics.symptom import Match
+from bisect_trt.trial import Observation
+
+
+def check(subject: Subject, earlier: Sequence[CheckResult]) -> Iterator[CheckResult]:
+    listener, all_close = subject.model.listener, True
+    samples = [sample for sample in subject.model.problem.samples if sample.expected]
+    for sample in samples:
+        ours = _on_sample(subject, sample)
+        theirs = compare_expected(ours)
+        if theirs.symptom:
+            yield _differs(ours, theirs)
+            return
+        if theirs.doubtful:
+            tolerated = subject.model.problem.judge is not None
+            listener.warn(notes.export_doubtful(notes.doubt(theirs, tolerated)))
+            all_close = False
+        yield CheckResult("passed", ours)
+    if samples and all_close:
+        listener.note(notes.EXPORT_SOUND)
+
+
+def _on_sample(subject: Subject, sample: Sample) -> Reproduction:
+    """No engine ran a sample that lies outside the profile, or that comes after a failure."""
+    ran = (each for each in subject.seen if each.setup.sample is sample)
+    return next(ran, None) or unrun(subject.model, sample)
+
+
+def _differs(ours: Reproduction, theirs: Observation) -> CheckResult:
+    """It is the export's fault only if our build does not differ from the reference too."""
+    if not ours.bad:
+        proven = any(wrong.comparison.wrong for wrong in theirs.symptom.wrong.values())
+        fault = ExportDiffers(ours.trial, "export", proven=proven, observation=theirs)
+        cause = saturation.behind(fault) or fault
+        return CheckResult("failed", ours, reasons.EXPECTED_DIFFERS, fault=cause)
+
+    if ours.observation.outcome.failed:
+        warning = notes.EXPECTED_DIFFERS
+    elif theirs.match(ours.observation.symptom) is Match.SAME:
+        warning = notes.EXPECTED_AS_CANDIDATE
+    else:
+        warning = notes.EXPECTED_AS_NEITHER
+    ours.trial.listener.warn(warning)
+    return CheckResult("failed", ours, warning)

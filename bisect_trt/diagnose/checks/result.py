@@ -1,0 +1,40 @@
+"""How one check ended on one input."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from bisect_trt.diagnose.checks.subject import Subject
+from bisect_trt.diagnose.fault import Fault
+from bisect_trt.diagnose.locate.stretches import Growth
+from bisect_trt.diagnose.reproduce.closer_look import CloserLook
+from bisect_trt.diagnose.reproduce.observe import Reproduction
+from bisect_trt.findings import CheckState, Covered, Quantisation, Reach
+
+
+@dataclass(frozen=True, eq=False)
+class CheckResult:
+    """Passed with its reach, failed with a symptom or a fault, or not done with the reason."""
+
+    state: CheckState
+    seen: Reproduction | None = None  # The input that it is about, if it is about one.
+    reason: str = ""  # A sentence, unless it passed.
+    next_step: str = ""
+    check: str = ""  # The table fills in these two.
+    subject: Subject | None = None
+
+    fault: Fault | None = None  # The cause, where the check itself has established it.
+    look: CloserLook | None = None  # The stretches that failed, for the search to start from.
+    waived: bool = False  # Not done, since the user asked for a build alone.
+    cut_short: bool = False  # Not done, since a limit or an error ended the work.
+
+    # What the report tells of it.
+    covered: tuple[str, Covered] | None = None  # The input, in full and in brief.
+    reach: Reach | None = None
+    growth: Growth | None = None
+    cost: Quantisation | None = None
+
+    @property
+    def shows_symptom(self) -> bool:
+        """It failed, and the cause is still to be found."""
+        return self.state == "failed" and self.fault is None

@@ -1,0 +1,57 @@
+"""No node has a fault that the outputs are too noisy, or too coarse, to show."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+
+from bisect_trt.diagnose.checks.result import CheckResult
+from bisect_trt.diagnose.checks.subject import Subject
+from bisect_trt.diagnose.explain import notes, reasons
+from bisect_trt.diagnose.locate.stretches import Stretches, growth_of
+from bisect_trt.diagnose.reproduce.closer_look import (
+    look_closer,
+    reach_of_outputs,
+    tell_of,
+)
+from bisect_trt.diagnose.reproduce.observe import Reproduction
+from bisect_trt.findings import Reach, finite_or_none
+from bisect_trt.thresholds import WANTED_REACH
+
+
+def check(subject: Subject, earlier: Sequence[CheckResult]) -> Iterator[CheckResult]:
+    if subject.own_nodes is None:
+        return
+    for seen in _in_need(subject):
+        look = look_closer(subject.own_nodes(seen))
+        if look.suspect() or (look.wrong_ends and seen.observation.doubtful):
+            yield CheckResult("failed", seen, *reasons.wrong_stretches(look), look=look)
+            return
+        tell_of(look)
+        if (stretches := look.stretches) is None:
+            continue
+        growth = None
+        if stretches.right and seen.observation.doubtful:
+            growth = growth_of(stretches)
+            seen.trial.listener.note(notes.rounding_grows(growth))
+        yield CheckResult("passed", seen, reach=_reach(stretches), growth=growth)
+
+
+def _in_need(subject: Subject) -> list[Reproduction]:
+    ran = [each for each in subject.that_ran() if each.acceptable is None]
+    ran = [each for each in ran if each.observation.comparisons]
+    blind = [each for each in ran if reach_of_outputs(each) > WANTED_REACH or not each.runs_alike]
+    return [each for each in ran if each.unjudged] or sorted(blind, key=_clearly_further_off)[:1]
+
+
+def _clearly_further_off(seen: Reproduction) -> float:
+    """For sorting. Healthy inputs differ a little, and then the user's first is the cheapest."""
+    return -math.floor(4 * seen.observation.severity[1])
+
+
+def _reach(stretches: Stretches) -> Reach:
+    # A decision on the engine's own values is exact, but for near ties.
+    ends = [end for end in stretches.ends.values() if not (end.right and end.reach == math.inf)]
+    reaches = sorted(end.reach for end in ends if end.reach) or [math.inf]
+    typical, worst = finite_or_none(reaches[len(reaches) // 2]), finite_or_none(reaches[-1])
+    return Reach(typical, worst, None, len(stretches.ends), 0)

@@ -1,0 +1,43 @@
+"""What the checks are asked about."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass
+
+from bisect_trt.diagnose.reproduce.actual import ActualOutputs
+from bisect_trt.diagnose.reproduce.observe import Reproduction
+from bisect_trt.diagnose.reproduce.whole_model import WholeModel
+from bisect_trt.experiment import Status
+from bisect_trt.quantisation.study import Study
+
+
+class Origin(enum.Enum):
+    OUR_BUILD = "our build"
+    ENGINE_FILE = "your engine file"
+    FIXED_MODEL = "the changed model"
+
+
+@dataclass(frozen=True, eq=False)
+class Subject:
+    """Something that gives the model's outputs, with what it gave on each input."""
+
+    origin: Origin
+    model: WholeModel  # The user's, whose reference decides what is right.
+    seen: Sequence[Reproduction]
+    # Gives the same run as a trial of the subject's own nodes. None if they cannot be marked.
+    own_nodes: Callable[[Reproduction], Reproduction] | None = None
+    not_run: tuple[str, str] | None = None  # Why there is no engine at all, and what to do.
+    actual: ActualOutputs | None = None
+    rebuild: Subject | None = None  # Of an engine file: our build of the same model.
+    ruined: Collection[str] = ()  # Of a changed model: outputs that rounding ruined before.
+    study: Callable[[], Study] | None = None  # Of what quantisation costs.
+
+    def that_ran(self) -> Iterator[Reproduction]:
+        return (each for each in self.seen if each.observation.outcome.status is Status.RAN)
+
+    def rebuilt(self, seen: Reproduction) -> Reproduction | None:
+        """What our build gave on the same input."""
+        ours = self.rebuild.seen if self.rebuild else ()
+        return next((each for each in ours if each.setup is seen.setup), None)

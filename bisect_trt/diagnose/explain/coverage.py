@@ -1,0 +1,45 @@
+"""How an input that was compared is told under `Covers`."""
+
+from __future__ import annotations
+
+import operator
+
+import numpy as np
+
+from bisect_trt.diagnose.explain.describe import family, listing
+from bisect_trt.diagnose.explain.sizes import show_feeds
+from bisect_trt.diagnose.reproduce.observe import Reproduction
+from bisect_trt.findings import Covered
+from bisect_trt.inputs.conform import show_shape
+
+
+def covered(seen: Reproduction) -> tuple[str, Covered]:
+    """With the shape of every tensor, and by the model's own names for its sizes."""
+    sample, filled = seen.setup.sample, _how_filled(seen)
+    shapes = ", ".join(f"{name}:{show_shape(v.shape)}" for name, v in sample.feeds.items())
+    sizes = show_feeds(seen.trial.graph.inputs, sample.feeds)
+    line = "; ".join((f"{sample.label} ({shapes})", *filled))
+    return line, Covered(sample.label, sizes, tuple(filled))
+
+
+def _how_filled(seen: Reproduction) -> list[str]:
+    """A long shape says little if the integers in it stayed small, so their ranges are told."""
+    if seen.setup.origin is None:
+        return []
+    origin, feeds, counts = seen.model.origin.feeds, seen.setup.sample.feeds, seen.model.counts
+    grown = [n for n in feeds if any(map(operator.gt, feeds[n].shape, origin[n].shape))]
+    plain = [name for name in grown if feeds[name].dtype.kind not in "iu"]
+    parts = [
+        f"{listing(family(names, feeds), 3)} {how}"
+        for how, empty in (("repeated", False), ("filled by us", True))
+        if (names := [name for name in plain if empty == (not origin[name].size)])
+    ]
+    for name, value in feeds.items():
+        if value.dtype.kind in "iu" and value.size:
+            low, high = int(value.min()), int(value.max())
+            reach = f"{low} to {high}" if low < high else str(low)
+            if name in counts and np.array_equal(value, counts[name].at(feeds)):
+                parts.append(f"{name} counted, {reach}")
+            elif grown:
+                parts.append(f"{name} {'only repeated,' if name in grown else 'left at'} {reach}")
+    return parts

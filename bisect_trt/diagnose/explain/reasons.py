@@ -1,0 +1,96 @@
+"""Why a check did not pass, and what to try next."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from bisect_trt.diagnose.checks.subject import Origin, Subject
+from bisect_trt.diagnose.explain import notes
+from bisect_trt.diagnose.explain.describe import listing
+from bisect_trt.diagnose.problem import Problem
+from bisect_trt.diagnose.reproduce.closer_look import CloserLook
+from bisect_trt.diagnose.reproduce.observe import Reproduction
+from bisect_trt.experiment import EngineInfo
+from bisect_trt.report.text import counted, number
+
+Said = tuple[str, str]  # The reason, and the next step.
+
+EXPECTED_DIFFERS = "The expected outputs differ from the reference."
+NO_TENSOR_OUTPUT = "No output of the model is a tensor, so none could be compared.", ""
+_OTHER_INPUT = "Try another input, or judge by --atol and --rtol."
+_SAME_BUILD = "Give the command that built it with --trtexec, or try --rebuilds 8."
+
+
+def gives_no_values(subject: Subject, seen: Reproduction) -> Said:
+    label, outcome = seen.setup.sample.label, seen.observation.outcome
+    if seen.invalid:
+        return f"The model cannot take {label}.", ""
+    if subject.origin is Origin.ENGINE_FILE:
+        step = "Give the shapes that it was built for, and inputs that lie inside them."
+        return f"Your engine file fails on {label}: {outcome.said}.", step
+    return f"The engine fails on {label}: {outcome.said}.", ""
+
+
+def not_run(subject: Subject) -> Said:
+    return subject.not_run or only_built(subject.model.context.engine)
+
+
+def only_built(engine: EngineInfo) -> Said:
+    built = f"{engine.title} parses and builds the model, but cannot compare results"
+    step = "Run the same command on a machine with an NVIDIA GPU."
+    return f"{built}: {engine.cannot_run}.", f"{step} To pass on a build alone, add --build-only."
+
+
+def wrong_outputs(subject: Subject, seen: Reproduction) -> Said:
+    if (ours := subject.rebuilt(seen)) and not ours.bad:
+        differ = (
+            "Your engine file is wrong and our rebuild is right, so they were built differently"
+        )
+        if len(subject.seen) > 1:
+            return f"{differ}. It shows on {seen.setup.sample.label}.", _SAME_BUILD
+        return f"{differ}.", _SAME_BUILD
+    if seen.acceptable is None:
+        return _off(seen, list(seen.observation.symptom.wrong)), ""
+    return _off(seen, seen.model.missed(seen.trial, seen.observation)), ""
+
+
+def ruined_by_rounding(seen: Reproduction, outputs: Sequence[str]) -> str:
+    return _off(seen, outputs)
+
+
+def _off(seen: Reproduction, outputs: Sequence[str]) -> str:
+    error = max(seen.observation.comparisons[name].error for name in outputs)
+    size = f"off by {number(error)}" if error < float("inf") else "NaN, infinite or misshapen"
+    return f"{listing(outputs)}: {size}."
+
+
+def runs_differ(subject: Subject, seen: Reproduction) -> Said:
+    if rate := seen.rate:
+        return f"The outputs are wrong in {rate.wrong} of {counted(rate.trials, rate.varies)}.", ""
+    name, apart = next(iter(seen.apart.items()))
+    return f"{name} differs from run to run, by {number(apart.error)}.", ""
+
+
+def unjudged(subject: Subject, seen: Reproduction) -> Said:
+    if (ours := subject.rebuilt(seen)) and not ours.unjudged:
+        doubt = notes.doubt(seen.observation, tolerated=False)
+        return f"Our rebuild is right, but your engine file may not be: {doubt}.", _SAME_BUILD
+    name = seen.unjudged[0]
+    why = seen.observation.comparisons[name].reason
+    return f"The output {name} cannot be judged: {why}.", _OTHER_INPUT
+
+
+def wrong_stretches(look: CloserLook) -> Said:
+    ends = listing(look.wrong_ends)
+    wrong = f"With inner tensors marked as outputs, the engine gets {ends} wrong."
+    return f"{wrong} Your build may have the same fault, too faint to show.", _OTHER_INPUT
+
+
+def build_lacks(problem: Problem) -> Said:
+    flags = listing(problem.unhonoured, 8)
+    if problem.build_only:
+        lacks = f"The model builds, but our build lacks {flags}, so yours may not."
+        step = "To check the build without a flag, leave it out."
+        return f"{lacks} No values were compared.", step
+    lacks = f"our build lacks {flags}, which can change the numbers"
+    return f"The engines agree, but {lacks}.", "Check your own engine file with --engine."

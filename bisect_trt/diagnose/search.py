@@ -1,0 +1,116 @@
+"""From a check that has failed to the faults behind it."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+
+from bisect_trt.diagnose.checks.result import CheckResult
+from bisect_trt.diagnose.classify import tactic
+from bisect_trt.diagnose.classify.saved_file import compare_with_copy, file_fault
+from bisect_trt.diagnose.classify.tolerance import beyond_tolerance
+from bisect_trt.diagnose.divergence import find_wrong_values
+from bisect_trt.diagnose.explain.stops import NoNodeError
+from bisect_trt.diagnose.fault import Circumstances, Fault
+from bisect_trt.diagnose.locate.good_model import GoodModel, study_good_model
+from bisect_trt.diagnose.locate.locator import leads_in, leads_in_piece
+from bisect_trt.diagnose.refusals import find_refusals
+from bisect_trt.diagnose.reproduce import shapes
+from bisect_trt.diagnose.reproduce.closer_look import CloserLook, look_closer, tell_of
+from bisect_trt.diagnose.reproduce.data import on_random_data
+from bisect_trt.diagnose.reproduce.observe import Reproduction
+from bisect_trt.errors import InconclusiveError, UnfitError
+from bisect_trt.thresholds import CLEAR_EXCESS
+
+LookInside = Callable[[Fault], Fault | None]
+
+
+def faults_behind(results: Sequence[CheckResult], inside: LookInside) -> Iterator[Fault]:
+    """Follows the plainest symptom. One search finds every fault that adds to it."""
+    failed = [result for result in results if result.shows_symptom]
+    bad = [result.seen for result in failed if result.seen and result.seen.bad]
+    wrong = [seen for seen in bad if not seen.only_misses_criterion]
+    looks = [result.look for result in failed if result.look]
+    if wrong:
+        yield from _behind_outputs(wrong[0], inside)
+    elif bad:
+        yield from _behind_criterion(look_closer(bad[0]), inside)
+    elif looks:
+        yield from _behind_stretches(looks[0], inside)
+
+
+def _behind_outputs(bad: Reproduction, inside: LookInside) -> Iterator[Fault]:
+    # First what the symptom depends on: tactics, shapes, data, and how the file is saved.
+    if builds := tactic.follows_the_cache(bad):
+        yield from tactic.name_tactic(builds)
+        return
+    bad, passing = shapes.smallest_failing_shape(bad)
+    tried_random, on_random = on_random_data(bad)
+    by_shape = shapes.dependence_on_shape(bad, passing)
+    bad.trial.listener.depends_on(by_shape)
+    if bad.invalid:
+        yield replace(bad.invalid, shapes=by_shape)
+        return
+    base = compare_with_copy(bad.trial, bad.observation)
+    of_the_file = file_fault(bad.trial, bad.observation, base.cured_by)
+    of_the_file = replace(of_the_file, shapes=by_shape, rate=bad.rate)
+    if base.in_file:
+        yield of_the_file
+    if base.trial is None:
+        return
+
+    good = study_good_model(base.trial, bad.model.problem)
+    if base.in_file:  # What was learnt above is about that fault, and not about this one.
+        about = Circumstances(good, inside)
+    else:
+        unsteady = bad.rate is not None and bad.rate.wrong == bad.rate.trials
+        rate = None if unsteady else bad.rate
+        about = Circumstances(good, inside, rate, by_shape, on_random, tried_random, unsteady)
+    if base.observation.outcome.failed:
+        search: Callable[..., Iterator[Fault]] = find_refusals
+    else:
+        search = functools.partial(find_wrong_values, first=leads_in_piece(base.trial, base.piece))
+
+    needs, found = () if base.in_file else of_the_file.cured_by, False
+    try:
+        for fault in search(base.trial, base.observation, about):
+            found = not fault.withdrawn or found
+            yield replace(fault, cured_by=needs)
+    except (InconclusiveError, UnfitError):
+        if needs and not found:
+            yield of_the_file
+        raise
+
+
+def _behind_criterion(look: CloserLook, inside: LookInside) -> Iterator[Fault]:
+    found = False
+    for fault in _behind_stretches(look, inside):
+        found = True
+        yield fault
+    if not found:
+        yield beyond_tolerance(look)
+
+
+def _behind_stretches(look: CloserLook, inside: LookInside) -> Iterator[Fault]:
+    """No output is wrong by itself, so the search holds them more strictly."""
+    found = False
+    if suspect := look.suspect():
+        trial, observation = suspect
+        trial.listener.compared(observation.comparisons)
+        about = Circumstances(GoodModel(), inside)
+        try:
+            for fault in find_wrong_values(*suspect, about, leads_in(trial, look.stretches)):
+                found = True
+                yield fault
+        except NoNodeError:
+            # A healthy output of few numbers can just miss the strict threshold.
+            clear = observation.severity[1] >= CLEAR_EXCESS
+            if found:
+                raise
+            if clear and look.seen.acceptable is None:
+                tell_of(look)
+                raise
+            trial.listener.compared(look.seen.observation.comparisons)
+    if not found:
+        tell_of(look)
