@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from bisect_trt.errors import BisectError
     from bisect_trt.findings import Finding
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 # With the command line and the findings format, these are the interface. All else is internal.
 __all__ = ["BisectError", "Candidate", "Finding", "Result", "__version__", "run", "testing"]
 

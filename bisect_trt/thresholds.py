@@ -29,6 +29,8 @@ FEW_STEPS = 0.05
 MASK_MAGNITUDE = 1e4
 # A smaller fill, added to the values or not, is nearly one number, and far above all the others.
 FILL_SPREAD, FILL_GAP = 0.2, 4.0
+# Values that lie this many times further from zero than from each other are mostly an offset.
+OFFSET_DOMINATES = 8.0
 # Two runs underrate a part's noise fiftyfold once in 2,500 times, and eight runs never do.
 SMALL_PART_MARGIN = 5.0
 # A reach is stated for this share of a tensor's parts. The rest are mostly close to zero.
@@ -37,7 +39,7 @@ MOST_PARTS = 0.9
 STRANGER_DISTANCE = 10.0
 # No FP32 result is trusted further: reordered sums and folded normalisations lose the other bits.
 MOST_TRUSTED_BITS = 14
-# TensorRT adds up an FP16 convolution in FP16, which errs by 0.36% over 4,608 terms. That grows
+# TensorRT adds up an FP16 product in FP16, which errs by 0.36% over 4,608 terms. That grows
 # with their root, so one bit is lost each time that this many are multiplied by four.
 HALF_SUM_TERMS = 48
 

@@ -4,6 +4,7 @@ import sys
 
 import pytest
 
+from bisect_trt.diagnose.checks import CHECKS, LAST_CHECKS
 from bisect_trt.engines.table import ENGINES
 from tests.support import ROOT, environment
 
@@ -60,8 +61,30 @@ def test_imports_point_down_the_layers_in_every_package():
 def test_steps_make_no_finding_and_only_the_method_records_one():
     for source in STEPS:
         names = {name[-1] for name in imports(source)}
-        if str(source) not in ("diagnose/__init__.py", "diagnose/record.py"):
+        if str(source) not in ("diagnose/__init__.py", "diagnose/record.py", "diagnose/verdict.py"):
             assert not names & {"Record", "Finding", "Findings", "Evidence"}, source
+
+
+def test_only_one_file_makes_a_verdict():
+    """Others may ask what the verdict is, in a comparison or a table. None can set or return it."""
+    makers = set()
+    for source in SOURCES:
+        for node in nodes(source):
+            if isinstance(node, ast.Call):
+                sets = any(keyword.arg in ("verdict", "only_built") for keyword in node.keywords)
+                if sets or getattr(node.func, "id", getattr(node.func, "attr", "")) == "Findings":
+                    makers.add(str(source))
+            if isinstance(node, ast.Return | ast.Assign | ast.Call | ast.IfExp | ast.keyword):
+                values = (n.value for n in ast.iter_child_nodes(node) if type(n) is ast.Constant)
+                if {"agree", "diverge"}.intersection(values):
+                    makers.add(str(source))
+    assert makers == {"diagnose/verdict.py"}
+
+
+def test_every_check_has_a_row_in_the_table():
+    files = {source.stem for source in SOURCES if source.parts[:2] == ("diagnose", "checks")}
+    rows = {check.name for check in (*CHECKS, *LAST_CHECKS)}
+    assert rows == files - {"__init__", "result", "subject"}
 
 
 def test_steps_hold_no_sentence():

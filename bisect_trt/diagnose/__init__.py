@@ -21,6 +21,7 @@ from bisect_trt.diagnose.reproduce.observe import Reproduction, unrun
 from bisect_trt.diagnose.reproduce.samples import reproduce
 from bisect_trt.diagnose.reproduce.whole_model import WholeModel
 from bisect_trt.diagnose.search import faults_behind
+from bisect_trt.diagnose.verdict import objection
 from bisect_trt.errors import InconclusiveError, UnfitError
 from bisect_trt.quantisation.study import Study
 from bisect_trt.trial import Context
@@ -82,8 +83,8 @@ def _judge_engine_file(ours: Subject, record: Record) -> None:
     if seen := engine_file.observe_file(ours.seen):
         layers = engine_file.layers_of_both(seen, ours.seen)
         record.set(engine_layers=tuple(layer_notes(*layers)))
-        judge(Subject(Origin.ENGINE_FILE, ours.model, seen, rebuild=ours), record)
-        engine_file.compare_with_rebuild(seen, ours.seen)
+        results = judge(Subject(Origin.ENGINE_FILE, ours.model, seen, rebuild=ours), record)
+        engine_file.compare_with_rebuild(seen, ours.seen, passed=objection(results) is None)
 
 
 @contextlib.contextmanager

@@ -11,12 +11,13 @@ from bisect_trt.diagnose.classify.race import follow_race
 from bisect_trt.diagnose.classify.wrong_values import WrongValues, classify
 from bisect_trt.diagnose.explain import notes, stops
 from bisect_trt.diagnose.fault import Circumstances, Fault
-from bisect_trt.diagnose.hunt import hunt, warning_for
+from bisect_trt.diagnose.hunt import hunt, set_aside
 from bisect_trt.diagnose.locate.locator import Lead
 from bisect_trt.diagnose.locate.races import has_blocks
 from bisect_trt.diagnose.prove import Standing, prove, without_fault
 from bisect_trt.diagnose.reduce.alike import nodes_of
 from bisect_trt.diagnose.reduce.places import Places
+from bisect_trt.errors import InconclusiveError
 from bisect_trt.numerics.evaluation import Question
 from bisect_trt.numerics.symptom import Symptom
 from bisect_trt.trial import Observation, Trial
@@ -54,15 +55,26 @@ class _Search:
         self.masked: list[WrongValues] = []  # Putting one of these right changed nothing.
         self.found: list[frozenset[int]] = []
         self.patterns: list[Places] = []
-        self.aside: dict[frozenset[int], str] = {}  # A warning for nodes that are no finding.
+        self.aside: dict[frozenset[int], Fault | str] = {}  # Nodes that are not the cause.
 
     def run(self, observation: Observation, leads: Iterable[Lead]) -> Iterator[Fault]:
         try:
             yield from self._one_by_one(observation, leads)
-        finally:  # Nodes that were set aside beside another fault may have been proven since.
-            for nodes, warning in self.aside.items():
-                if not any(nodes <= fault.nodes for fault in self.faults.values()):
-                    self.whole.listener.warn(warning)
+        except InconclusiveError:
+            yield from self._still_aside()
+            raise
+        yield from self._still_aside()
+
+    def _still_aside(self) -> Iterator[Fault]:
+        """Nodes that were set aside beside another fault may have been proven since."""
+        named = {index for fault in self.faults.values() for index in fault.nodes}
+        for nodes, aside in self.aside.items():
+            if isinstance(aside, str):
+                if not nodes <= named:
+                    self.whole.listener.warn(aside)
+            elif named.isdisjoint(nodes):
+                named |= nodes
+                yield aside
 
     def _one_by_one(self, observation: Observation, leads: Iterable[Lead]) -> Iterator[Fault]:
         pending = [(self.whole, observation, observation.symptom, True)]
@@ -150,7 +162,7 @@ class _Search:
                 shown = replace(fault, trial=alone, observation=seen, proof=proof)
                 yield from self._kept(classify(shown))
                 return
-        self.aside[fault.nodes] = warning_for(fault.proof, cut, notes.masked(fault.target))
+        self.aside[fault.nodes] = set_aside(fault.proof, cut, notes.masked(fault.target))
 
 
 def _upstream(fault: WrongValues) -> tuple[Trial, Observation] | None:

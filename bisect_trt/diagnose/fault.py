@@ -71,6 +71,7 @@ class Fault:
     picture: Picture | None = None
     uncovered_by: str = ""  # The remedies after which it showed.
     advice: str = ""  # The next step, once it is known which remedies apply.
+    engine_ran: bool = True  # False if the reference alone shows it.
     withdrawn: bool = False  # It turned out to be of our making.
     identity: object = field(default_factory=object)  # Shared by all its changed copies.
 

@@ -6,9 +6,10 @@ import dataclasses
 import itertools
 from collections.abc import Iterable, Iterator
 
+from bisect_trt.diagnose.classify.wrong_alone import wrong_alone
 from bisect_trt.diagnose.classify.wrong_values import WrongValues
 from bisect_trt.diagnose.explain import notes
-from bisect_trt.diagnose.fault import Circumstances
+from bisect_trt.diagnose.fault import Circumstances, Fault
 from bisect_trt.diagnose.locate.hiding import likely_hiders
 from bisect_trt.diagnose.locate.locator import Lead, Locator
 from bisect_trt.diagnose.locate.triggers import triggers_of, victim_of
@@ -26,9 +27,9 @@ def hunt(
     symptom: Symptom,
     about: Circumstances,
     first: Iterable[Lead],
-    aside: dict[frozenset[int], str],
+    aside: dict[frozenset[int], Fault | str],
 ) -> WrongValues | None:
-    """Nodes that are wrong but not shown to be the cause go into `aside`, with their warning."""
+    """Nodes that are wrong but not shown to be the cause go into `aside`."""
     listener, good = trial.listener, about.good
     listener.step("locate")  # 2. Locate.
     locator = Locator(trial, symptom)
@@ -66,20 +67,17 @@ def hunt(
             return dataclasses.replace(fault, seen=locator.seen, hiding_sets=locator.hiding_sets)
         if cut is not None:
             innocent |= nodes
-            aside[nodes] = warning_for(proof, cut, notes.acquitted(target))
+            aside[nodes] = set_aside(proof, cut, notes.acquitted(target))
         locator.refute(cut.observation.symptom.wrong if cut else wrong)
         listener.step("locate")
     return None
 
 
-def warning_for(proof: Proof, cut: Cut | None, acquittal: str) -> str:
-    """The warning for nodes that are no finding. Near rounding it says only that they are wrong.
+def set_aside(proof: Proof, cut: Cut | None, acquittal: str) -> Fault | str:
+    """For nodes that the proof does not tie to the outputs: a warning, if it acquits them.
 
-    Nor is a race acquitted, which a lucky run would do.
+    Near rounding it acquits nothing, and a lucky run would acquit a race. Those stay faults.
     """
-    if cut and (rate := cut.rate):
-        return notes.race_alone(proof.trial.names(proof.nodes), rate)
-    if cut is None or not lost_in_rounding(proof):
-        return acquittal
-    names, found = proof.trial.names(proof.nodes), cut.observation.comparisons[cut.target]
-    return notes.wrong_stretch(names, cut.target, found, alone=True)
+    if cut and (cut.rate or lost_in_rounding(proof)):
+        return wrong_alone(proof.trial, cut)
+    return acquittal

@@ -10,18 +10,21 @@ from bisect_trt.diagnose.checks.result import CheckResult
 from bisect_trt.diagnose.classify import tactic
 from bisect_trt.diagnose.classify.saved_file import compare_with_copy, file_fault
 from bisect_trt.diagnose.classify.tolerance import beyond_tolerance
+from bisect_trt.diagnose.classify.wrong_alone import cut_out
 from bisect_trt.diagnose.divergence import find_wrong_values
+from bisect_trt.diagnose.explain import notes
 from bisect_trt.diagnose.explain.stops import NoNodeError
 from bisect_trt.diagnose.fault import Circumstances, Fault
 from bisect_trt.diagnose.locate.good_model import GoodModel, study_good_model
 from bisect_trt.diagnose.locate.locator import leads_in, leads_in_piece
 from bisect_trt.diagnose.refusals import find_refusals
 from bisect_trt.diagnose.reproduce import shapes
-from bisect_trt.diagnose.reproduce.closer_look import CloserLook, look_closer, tell_of
+from bisect_trt.diagnose.reproduce.closer_look import CloserLook, look_closer
 from bisect_trt.diagnose.reproduce.data import on_random_data
 from bisect_trt.diagnose.reproduce.observe import Reproduction
 from bisect_trt.errors import InconclusiveError, UnfitError
-from bisect_trt.thresholds import CLEAR_EXCESS
+
+_MOST_CUT_OUT = 3  # Each is a few builds, and more are mostly the same fault again.
 
 LookInside = Callable[[Fault], Fault | None]
 
@@ -35,7 +38,7 @@ def faults_behind(results: Sequence[CheckResult], inside: LookInside) -> Iterato
     if wrong:
         yield from _behind_outputs(wrong[0], inside)
     elif bad:
-        yield from _behind_criterion(look_closer(bad[0]), inside)
+        yield from _behind_criterion(bad[0], inside)
     elif looks:
         yield from _behind_stretches(looks[0], inside)
 
@@ -83,34 +86,42 @@ def _behind_outputs(bad: Reproduction, inside: LookInside) -> Iterator[Fault]:
         raise
 
 
-def _behind_criterion(look: CloserLook, inside: LookInside) -> Iterator[Fault]:
-    found = False
-    for fault in _behind_stretches(look, inside):
-        found = True
-        yield fault
+def _behind_criterion(seen: Reproduction, inside: LookInside) -> Iterator[Fault]:
+    """The user's criterion fails in any case, so that is the finding if no node is."""
+    judge = seen.model.problem.judge
+    assert judge is not None
+    look, found = CloserLook(seen, None, seen.trial.expected.rounding_misses(judge)), False
+    try:
+        look = replace(look_closer(seen), by_rounding=look.by_rounding)
+        for fault in _behind_stretches(look, inside):
+            found = True
+            yield fault
+    except InconclusiveError:
+        if not found:
+            yield beyond_tolerance(look)
+        raise
     if not found:
         yield beyond_tolerance(look)
 
 
 def _behind_stretches(look: CloserLook, inside: LookInside) -> Iterator[Fault]:
-    """No output is wrong by itself, so the search holds them more strictly."""
-    found = False
+    """No output is wrong by itself. Held more strictly, they may still prove a node wrong."""
+    named: set[int] = set()
     if suspect := look.suspect():
         trial, observation = suspect
         trial.listener.compared(observation.comparisons)
-        about = Circumstances(GoodModel(), inside)
+        leads = leads_in(trial, look.stretches)
+        about, proven = Circumstances(GoodModel(), inside), False
         try:
-            for fault in find_wrong_values(*suspect, about, leads_in(trial, look.stretches)):
-                found = True
+            for fault in find_wrong_values(*suspect, about, leads):
+                named |= fault.nodes
+                proven = proven or fault.proven
                 yield fault
         except NoNodeError:
-            # A healthy output of few numbers can just miss the strict threshold.
-            clear = observation.severity[1] >= CLEAR_EXCESS
-            if found:
-                raise
-            if clear and look.seen.acceptable is None:
-                tell_of(look)
+            if proven:
                 raise
             trial.listener.compared(look.seen.observation.comparisons)
-    if not found:
-        tell_of(look)
+    if (stretches := look.stretches) and not named:
+        yield from cut_out(stretches, stretches.wrong[:_MOST_CUT_OUT])
+        if rest := stretches.wrong[_MOST_CUT_OUT:]:
+            look.seen.trial.listener.warn(notes.more_wrong_stretches(rest))

@@ -14,7 +14,7 @@ import numpy as np
 
 from bisect_trt import thresholds
 from bisect_trt.engines.budget import Budget
-from bisect_trt.engines.complaints import reason_first
+from bisect_trt.engines.complaints import is_cuda_error, is_out_of_memory, reason_first
 from bisect_trt.engines.engine import Build
 from bisect_trt.engines.host import HERE, Host
 from bisect_trt.engines.process import Reply, Worker, read_tensors
@@ -31,11 +31,6 @@ _STAGE_ERRORS = {
     "start": Status.START_ERROR,
     "run": Status.RUN_ERROR,
 }
-_OUT_OF_MEMORY = re.compile(
-    r"out ?of ?memory|bad_alloc|MemoryError|Failed to allocate|insufficient (memory|workspace)"
-    r"|CUDA Error: 2\b",
-    re.IGNORECASE,
-)
 _DISK_FULL = re.compile(r"No space left|Disk quota exceeded|not enough space on the disk")
 
 
@@ -101,7 +96,8 @@ class WorkerEngine:
 
     def _inherited_crash(self, outcome: Outcome) -> bool:
         """An earlier engine may have corrupted the process, so only a fresh one's crash counts."""
-        inherited = outcome.status is Status.CRASH and self._builds > 1
+        cuda_failed = outcome.failed and is_cuda_error(outcome.message)
+        inherited = (outcome.status is Status.CRASH or cuda_failed) and self._builds > 1
         if not self._worker.alive:
             self._builds = 0
         return inherited
@@ -193,15 +189,14 @@ class WorkerEngine:
             status, message = Status.OUT_OF_MEMORY, "The worker was killed (SIGKILL)."
         elif reply.died:
             status, message = Status.CRASH, f"The engine's process died ({reply.died})."
-        elif _OUT_OF_MEMORY.search(message):
+        elif is_out_of_memory(message):
             status = Status.OUT_OF_MEMORY
         else:
             status = _STAGE_ERRORS[stage] if reply.refused else Status.HARNESS_ERROR
         if stage == "launch":
             status = Status.HARNESS_ERROR
-        if status not in (Status.PARSE_ERROR, Status.BUILD_ERROR, Status.START_ERROR) or (
-            "cuda error" in message.lower()
-        ):
+        refused = status in (Status.PARSE_ERROR, Status.BUILD_ERROR, Status.START_ERROR)
+        if not refused or is_cuda_error(message):
             self._worker.stop()  # Its CUDA context may be poisoned.
         return reason_first(Outcome(status, stage=stage, message=message, named_nodes=reply.nodes))
 

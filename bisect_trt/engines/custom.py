@@ -9,6 +9,7 @@ import numpy as np
 import onnx
 
 from bisect_trt import thresholds
+from bisect_trt.engines.complaints import is_out_of_memory
 from bisect_trt.engines.engine import Build
 from bisect_trt.experiment import EngineInfo, Experiment, Outcome, Status
 from bisect_trt.graph import weights
@@ -71,6 +72,7 @@ class CustomEngine:
 
 
 def _refusal(status: Status, stage: str, error: Exception) -> Outcome:
-    if isinstance(error, MemoryError):
+    message = f"{type(error).__name__}: {error}"
+    if isinstance(error, MemoryError) or is_out_of_memory(message):
         status = Status.OUT_OF_MEMORY
-    return Outcome(status, stage=stage, message=f"{type(error).__name__}: {error}")
+    return Outcome(status, stage=stage, message=message)

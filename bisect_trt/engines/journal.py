@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-import itertools
+import dataclasses
+import functools
+import importlib.metadata
 import json
 import math
 import os
@@ -15,7 +17,8 @@ from typing import Any
 
 import numpy as np
 
-from bisect_trt.engines.complaints import reason_first
+import bisect_trt
+from bisect_trt.engines.complaints import is_cuda_error
 from bisect_trt.engines.keys import digest_of, file_digest
 from bisect_trt.engines.process import dtype_named
 from bisect_trt.engines.store import Store
@@ -41,7 +44,7 @@ def is_settled(outcome: Outcome) -> bool:
     if outcome.status is Status.CRASH:
         return any(name in outcome.message for name in _OWN_SIGNALS)
     passing = (Status.TIMEOUT, Status.OUT_OF_MEMORY, Status.HARNESS_ERROR)
-    return outcome.status not in passing and "cuda error" not in outcome.message.lower()
+    return outcome.status not in passing and not is_cuda_error(outcome.message)
 
 
 def is_repeat(experiment: Experiment) -> bool:
@@ -62,8 +65,7 @@ class Journal:
         return self.store.has(self._entry("outcome", key))
 
     def outcome(self, key: str) -> Outcome | None:
-        kept = self.store.read(self._entry("outcome", key), _decode)
-        return kept and reason_first(kept)  # An entry may hold the engine's words as they came.
+        return self.store.read(self._entry("outcome", key), _decode)
 
     def keep(self, key: str, outcome: Outcome) -> None:
         if is_settled(outcome):
@@ -97,7 +99,7 @@ class Journal:
         self.store.prune()
 
     def _entry(self, kind: str, key: str) -> str:
-        return digest_of(FORMAT_VERSION, self._scope(), kind, key)
+        return digest_of(FORMAT_VERSION, _releases(), self._scope(), kind, key)
 
     def _write(
         self, kind: str, key: str, size: int, encode: Callable[[zipfile.ZipFile], None]
@@ -106,6 +108,12 @@ class Journal:
             self.store.write(self._entry(kind, key), size, encode)
         else:
             self._writer.submit(self.store.write, self._entry(kind, key), size, encode)
+
+
+@functools.cache
+def _releases() -> tuple[str, str]:
+    """Another release may drive the engine, or read its errors, otherwise. Its entries lapse."""
+    return bisect_trt.__version__, importlib.metadata.version("polygraphy")
 
 
 def _encode(outcome: Outcome, archive: zipfile.ZipFile) -> None:
@@ -127,8 +135,7 @@ def _encode(outcome: Outcome, archive: zipfile.ZipFile) -> None:
         "stage": outcome.stage,
         "message": outcome.message,
         "named_nodes": dict(outcome.named_nodes),
-        "layers": [(layer.name, layer.nodes, layer.outputs) for layer in outcome.layers],
-        "tactics": [(layer.tactic, layer.formats) for layer in outcome.layers],
+        "layers": [dataclasses.astuple(layer) for layer in outcome.layers],
         "elsewhere": outcome.elsewhere,
         "types": dict(outcome.types),
         "tensors": tensors("tensors", outcome.tensors),
@@ -155,15 +162,15 @@ def _decode(archive: zipfile.ZipFile) -> Outcome:
         return data.view(dtype).reshape(entry["shape"])
 
     header = json.loads(archive.read("outcome.json"))
-    layers = zip(header["layers"], header.get("tactics") or itertools.repeat(()), strict=False)
+    layers = header["layers"]
     return Outcome(
         Status(header["status"]),
         {name: tensor(entry) for name, entry in header["tensors"].items()},
         header["stage"],
         header["message"],
         header["named_nodes"],
-        tuple(Layer(name, tuple(nodes), tuple(made), *how) for (name, nodes, made), how in layers),
+        tuple(Layer(name, tuple(nodes), tuple(made), *how) for name, nodes, made, *how in layers),
         {name: tensor(entry) for name, entry in header["unfused"].items()},
         tuple(header["elsewhere"]),
-        types=header.get("types", {}),
+        types=header["types"],
     )

@@ -1,7 +1,4 @@
-"""Digests that say when two experiments need the same engine, or have the same answer.
-
-Journals on users' disks are found by these keys, so what goes into one must not change.
-"""
+"""Digests that say when two experiments need the same engine, or have the same answer."""
 
 from __future__ import annotations
 
@@ -52,23 +49,21 @@ def engine_key(build: Build, weights: str) -> str:
         experiment.build_only,
         experiment.engine_file and file_digest(experiment.engine_file),
         experiment.build_repeat,
-        *["parse only"] * experiment.parse_only,
-        *["keeps its cache"] * experiment.keeps_cache,
-        *([file_digest(build.file)] if build.file else []),
+        experiment.parse_only,
+        experiment.keeps_cache,
+        build.file and file_digest(build.file),
     )
 
 
 def run_key(engine: str, experiment: Experiment) -> str:
     return digest_of(
         engine,
-        experiment.runs - 1,
+        experiment.runs,
         experiment.profile,
         experiment.specialized,
         experiment.timed,
         tensors_digest(experiment.feeds),
-        # An entry without this was made by feeding the model's type, whatever the engine took.
-        *["in the engine's types"] * any(v.itemsize > 4 for v in experiment.feeds.values()),
-        *[experiment.seconds] * bool(experiment.seconds),
+        experiment.seconds,
     )
 
 
@@ -93,9 +88,7 @@ def _read_digest(path: str, *version: int) -> str:
 
 
 def _settings(config: BuildConfig) -> dict[str, object]:
-    """Only those that are set, so that a new setting changes no earlier key."""
-    unset = BuildConfig().flat()
-    settings = {k: v for k, v in config.flat().items() if v != unset[k]}
+    settings = config.flat()
     if config.plugins:
         settings["plugins"] = [file_digest(path) for path in config.plugins]
     if config.timing_cache:

@@ -7,13 +7,16 @@ import dataclasses
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from pathlib import Path
+from typing import Any, TypeVar
+
+from onnx import TensorProto
 
 from bisect_trt.engines import keys
 from bisect_trt.engines.budget import Budget
 from bisect_trt.engines.builder import Answer, Builder, Job
 from bisect_trt.engines.engine import Build, Engine
 from bisect_trt.engines.journal import Journal, is_repeat
-from bisect_trt.engines.probes import probe_rounding
+from bisect_trt.engines.probes import probe_rounding, probe_wide_sums
 from bisect_trt.engines.spares import Spares
 from bisect_trt.experiment import BuildConfig, Experiment, Form, Outcome, Status
 from bisect_trt.graph import precision
@@ -22,6 +25,9 @@ from bisect_trt.graph.extract import extract, is_whole
 from bisect_trt.graph.index import Graph
 from bisect_trt.graph.weights import WeightFile, all_tensors, embed, external_files, location_of
 from bisect_trt.numerics.evaluation import Rounding
+from bisect_trt.numerics.noise import PRODUCTS
+
+_Found = TypeVar("_Found")
 
 
 class Engines:
@@ -44,24 +50,31 @@ class Engines:
         self._spares = Spares([Builder(each, journal, scratch, self._main) for each in spares])
         self._begun: dict[str, Future[Answer]] = {}  # By the main worker.
         self._outcomes: dict[str, Outcome] = {}
-        self._roundings: dict[str, Rounding] = {}
+        self._probes: dict[object, Any] = {}
 
     def oracle(self, graph: Graph, weights: WeightFile | None = None) -> GraphOracle:
         """`weights` lies in the graph's own weights folder, and takes converted weights."""
         return GraphOracle(self, graph, weights)
 
-    def rounding(self, config: BuildConfig) -> Rounding:
-        """Probed once for each set of flags. That build is kept in the journal, and not counted."""
-        info, config = self.engine.info, config.unconstrained()
-        config = config.but(timing_cache="", plugins=(), dynamic_plugins=0, interface_types=())
-        if not info.probed or info.cannot_run or config.precision:
+    def rounding(self, graph: Graph, config: BuildConfig) -> Rounding:
+        """Probed once for each set of flags. The journal keeps those builds. None is counted."""
+        info, lowered = self.engine.info, config.precision
+        if not info.probed or info.cannot_run:
             return Rounding()
-        if (key := repr(config)) not in self._roundings:
+        config = config.unconstrained().but(precision="", also_bf16=False, interface_types=())
+        config = config.but(timing_cache="", plugins=(), dynamic_plugins=0)
+        rounding = Rounding() if lowered else self._probed(probe_rounding, config)
+        if _has_half_products(graph, lowered):
+            return dataclasses.replace(rounding, wide_sums=self._probed(probe_wide_sums, config))
+        return rounding
+
+    def _probed(self, probe: Callable[..., _Found], config: BuildConfig) -> _Found:
+        if (key := (probe, repr(config))) not in self._probes:
             aside = copy.copy(self)
             aside.budget = dataclasses.replace(self.budget, max_builds=None)
             aside._on_build = lambda *built: None
-            self._roundings[key] = probe_rounding(aside.oracle, info, config)
-        return self._roundings[key]
+            self._probes[key] = probe(aside.oracle, self.engine.info, config)
+        return self._probes[key]
 
     @property
     def has_spares(self) -> bool:
@@ -223,6 +236,14 @@ class GraphOracle:
             if location_of(tensor) == saved.moved_to:
                 embed(tensor, graph.weights_folder)
         return build
+
+
+def _has_half_products(graph: Graph, lowered: str) -> bool:
+    products = (node for node in graph.nodes if PRODUCTS.get(node.op_type) == "MatMul")
+    return any(
+        lowered == "fp16" or graph.element_type(node.output[0]) == TensorProto.FLOAT16
+        for node in products
+    )
 
 
 def weights_digest(graph: Graph) -> str:

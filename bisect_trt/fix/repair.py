@@ -67,7 +67,7 @@ def repair(
 
     solver = Solver(model, session, record)
     if solver.is_right and not cached and not _needs_converting(solver, engine):
-        record.set(fix=_nothing_to_do(solver, engine))
+        record.set(fix=_nothing_to_do(solver, engine, record))
         return
     try:
         result = solver.solve()
@@ -143,7 +143,7 @@ def _needs_converting(solver: Solver, engine: EngineInfo) -> bool:
     return bool(config.precision) and not engine.lowers_by_flag(config) and not solver.findings
 
 
-def _nothing_to_do(solver: Solver, engine: EngineInfo) -> Fix:
+def _nothing_to_do(solver: Solver, engine: EngineInfo, record: Record) -> Fix:
     if solver.original.grade.status is not Status.RAN:
         summary = f"The model builds as it is, but cannot be run: {engine.cannot_run}."
         return Fix("unverified", summary, next_step=f"{_ON_A_GPU}.")
@@ -151,6 +151,8 @@ def _nothing_to_do(solver: Solver, engine: EngineInfo) -> Fix:
         return Fix(
             "not fixed", "The engine computes what the model says, so the model must change."
         )
+    if against := record.objection:
+        return Fix("unverified", "No fault is named, so nothing was written.", against.next_step)
     summary = f"{engine.title} gets the model right. Nothing was written."
     unjudged = solver.problem.graph.quantizers and not (
         solver.problem.accuracy and solver.problem.accuracy.limit

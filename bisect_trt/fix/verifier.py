@@ -13,7 +13,7 @@ from bisect_trt.diagnose.checks.result import CheckResult
 from bisect_trt.diagnose.checks.subject import Origin, Subject
 from bisect_trt.diagnose.classify.lost_digits import ruined
 from bisect_trt.diagnose.explain.describe import listing
-from bisect_trt.diagnose.explain.notes import dropped
+from bisect_trt.diagnose.explain.notes import dropped, unfair
 from bisect_trt.diagnose.reproduce.invented import keeping_ties, without_profile
 from bisect_trt.diagnose.reproduce.observe import Reproduction
 from bisect_trt.diagnose.reproduce.samples import setups, worst_outputs
@@ -125,6 +125,9 @@ class Verifier:
                 sample = Sample(f"{near.sample.label} perturbed ({seed + 1})", feeds)
                 if refusal := self._model.refusal(feeds):
                     self._model.listener.note(dropped(sample, refusal))
+                    continue
+                if why := self._model.unfair(feeds):
+                    self._model.listener.note(unfair(sample, why))
                     continue
                 setup = dataclasses.replace(near, sample=sample, origin=near.sample)
                 self.inputs.append(Input(setup, self._model.trial_of(setup), False, perturbed=True))

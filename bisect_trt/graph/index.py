@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 import onnx
 
 from bisect_trt.errors import InputError
+from bisect_trt.graph.quantise_ops import DEQUANTISING, QUANTISING
 from bisect_trt.graph.types import infer_types
 
 if TYPE_CHECKING:
@@ -21,9 +22,6 @@ _RANDOM_OPS = frozenset(
     RandomUniformLike""".split()
 )
 _SHAPE_READERS = frozenset({"Shape", "Size"})
-_QUANTIZERS = frozenset(
-    ["QuantizeLinear", "DequantizeLinear", "TRT_FP8QuantizeLinear", "TRT_FP8DequantizeLinear"]
-)
 EXPORT_AGAIN = "Export the model again."
 
 
@@ -86,8 +84,9 @@ class Graph:
         self.types = infer_types(model, self.nodes)
         self.literals = {i for i, node in enumerate(self.nodes) if node.op_type == "Constant"}
         self.random = {i for i, node in enumerate(self.nodes) if self._is_random(node)}
-        self.quantizers = {i for i, node in enumerate(self.nodes) if node.op_type in _QUANTIZERS}
-        self.dequantizers = {i for i in self.quantizers if "Dequantize" in self.nodes[i].op_type}
+        self.dequantizers = {i for i, node in enumerate(self.nodes) if node.op_type in DEQUANTISING}
+        self.quantizers = {i for i, node in enumerate(self.nodes) if node.op_type in QUANTISING}
+        self.quantizers |= self.dequantizers
         # Nodes whose results follow from weights and shapes alone, whatever the inputs hold.
         self.derived: set[int] = set()
         for index, node in enumerate(self.nodes):

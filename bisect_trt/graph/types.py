@@ -11,6 +11,7 @@ import onnx
 from onnx import TensorProto, helper
 
 from bisect_trt.experiment import Shape
+from bisect_trt.graph.quantise_ops import DEQUANTISING
 
 LOW_FLOATS = frozenset({TensorProto.FLOAT16, TensorProto.BFLOAT16})
 PRECISION_TYPES = {"fp16": TensorProto.FLOAT16, "bf16": TensorProto.BFLOAT16}
@@ -140,11 +141,19 @@ def _complete(
                 element = _implied(node, schema, position, known)
             elif element := told.get(name, 0):
                 learnt.append(name)
+            elif node.op_type in DEQUANTISING:
+                element = _dequantised(node, known)
             else:
                 element = _as_read(model, readers[name], name, types) or known.get(0, 0)
             if element:
                 types[name] = helper.make_tensor_type_proto(element, None)
     return learnt
+
+
+def _dequantised(node: onnx.NodeProto, known: Mapping[int, int]) -> int:
+    """The type that one of ModelOpt's operators gives: the one that it states, or its scale's."""
+    stated = next((a.i for a in node.attribute if a.name == "output_dtype"), known.get(1, 0))
+    return stated if stated in LOW_FLOATS else TensorProto.FLOAT
 
 
 def _input_types(node: onnx.NodeProto, types: Mapping[str, onnx.TypeProto]) -> dict[int, int]:

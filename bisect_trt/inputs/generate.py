@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
@@ -11,8 +11,10 @@ from bisect_trt.errors import InputError
 from bisect_trt.experiment import Shape
 from bisect_trt.inputs.conform import Slot, show_shape
 from bisect_trt.limits import check_tensor_size
+from bisect_trt.numerics.rounding import is_float
 
 _FREE_SIZE = 32
+_FEW_VALUES, _A_SIZE = 8, 8  # An input of so few values may hold sizes, and this one seldom harms.
 
 
 def random_feeds(
@@ -70,8 +72,21 @@ def _random(slot: Slot, shape: Shape, rng: np.random.Generator) -> np.ndarray:
     return rng.standard_normal(shape, np.float32)
 
 
-def stretch(sample: np.ndarray, shape: Shape, distinct: bool = False) -> np.ndarray:
-    """Repeats or crops each axis. `distinct` makes every added row differ from the others."""
+def other_random_values(feeds: Mapping[str, np.ndarray]) -> Iterator[dict[str, np.ndarray]]:
+    """For a model that normal values do not suit: a root, a log or a size needs other ranges."""
+    floats = [name for name, value in feeds.items() if is_float(value.dtype)]
+    few = [n for n, v in feeds.items() if v.size <= _FEW_VALUES and v.dtype.kind not in "bO"]
+    unit = {name: 0.5 + 0.45 * np.tanh(feeds[name].astype(np.float32)) for name in floats}
+    above_one = {name: 1 + value for name, value in unit.items()}
+    sizes = {name: np.full(feeds[name].shape, _A_SIZE) for name in few}
+    for changes in (unit, {**unit, **sizes}, above_one):
+        if changes:
+            typed = {name: np.asarray(v).astype(feeds[name].dtype) for name, v in changes.items()}
+            yield {**feeds, **typed}
+
+
+def stretch(sample: np.ndarray, shape: Shape) -> np.ndarray:
+    """Repeats or crops each axis."""
     check_tensor_size("An input at this profile", math.prod(shape) * sample.itemsize)
     if not sample.size:  # An empty cache has nothing to repeat, and zeros would hide a fault.
         noise = np.random.default_rng(0).standard_normal(shape, np.float32)
@@ -79,10 +94,41 @@ def stretch(sample: np.ndarray, shape: Shape, distinct: bool = False) -> np.ndar
     filled = sample.copy()
     for axis, size in enumerate(shape):
         filled = filled.take(np.arange(size) % filled.shape[axis], axis)
-    if distinct and sample.ndim > 1:
-        # Rolling keeps token ids and masks valid, and scaling parts rows that rolling cannot.
-        scalable = "float" in sample.dtype.name and bool((sample != np.rint(sample)).any())
-        for row in range(len(sample), shape[0]):
-            rolled = np.roll(filled[row], row, axis=-1)
-            filled[row] = rolled * (1 - 0.25 * row / shape[0]) if scalable else rolled
     return filled
+
+
+def with_distinct_rows(filled: np.ndarray, given: Shape, slot: Slot) -> np.ndarray:
+    """`filled` was stretched from the shape `given`. Each added row is made unlike the others."""
+    if not (filled.size and math.prod(given)) or filled.dtype.kind in "OU":
+        return filled
+    varied = filled.copy()
+    measured = is_float(filled.dtype) and bool((filled != np.rint(filled)).any())
+    for axis in range(filled.ndim):
+        if filled.shape[axis] <= given[axis] or not _may_be_batch(slot, axis, given[axis]):
+            continue
+        rows = np.moveaxis(varied, axis, 0)
+        seen = {rows[number].tobytes() for number in range(given[axis])}
+        for number in range(given[axis], len(rows)):
+            # Rolling keeps token ids and masks valid. Only where it cannot help do values change.
+            row = np.roll(rows[number], number, axis=-1) if rows.ndim > 1 else rows[number]
+            if measured:
+                row = row * (1 - 0.25 * number / len(rows))
+            elif row.tobytes() in seen and filled.dtype.kind != "b" and not slot.mask:
+                row = _other_whole_numbers(row, number, slot.indexes)
+            rows[number] = row
+            seen.add(rows[number].tobytes())
+    return varied
+
+
+def _may_be_batch(slot: Slot, axis: int, given: int) -> bool:
+    name = str(slot.dims[axis]).lower() if slot.dims else ""
+    return axis == 0 or given == 1 or "batch" in name or name in ("b", "bs", "n")
+
+
+def _other_whole_numbers(row: np.ndarray, number: int, table: int | None) -> np.ndarray:
+    """Ids stay inside their table. Others, such as lengths and timesteps, only get smaller."""
+    whole = np.nan_to_num(np.asarray(row), posinf=0, neginf=0) if is_float(row.dtype) else row
+    whole = np.asarray(whole).astype(np.int64)
+    if table:
+        return (whole + number) % table
+    return np.where(whole > 1, (whole - 1 - number) % np.maximum(whole, 1) + 1, row)

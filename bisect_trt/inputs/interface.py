@@ -9,15 +9,13 @@ import onnx
 
 from bisect_trt.errors import InputError
 from bisect_trt.experiment import Profile, Span
-from bisect_trt.graph.index import Graph, spread
+from bisect_trt.graph.index import Graph
 from bisect_trt.graph.types import dimensions, numpy_type
 from bisect_trt.inputs.bind import Interface, Sample
 from bisect_trt.inputs.conform import Slot, show_shape
+from bisect_trt.inputs.indices import table_size
 from bisect_trt.inputs.shapes import Bounds
 
-_MOVES_INDICES = frozenset(
-    """Cast Expand Flatten Identity Reshape Slice Squeeze Unsqueeze""".split()
-)
 _TAKES_A_SHAPE = {"Reshape": 1, "Expand": 1, "Tile": 1, "ConstantOfShape": 0, "Resize": 3}
 
 
@@ -30,7 +28,7 @@ def interface_of(graph: Graph) -> Interface:
                 "Export the model with tensors for inputs.",
             )
         dtype = numpy_type(value.type.tensor_type.elem_type)
-        table = _indexed_size(graph, name) if dtype.kind in "iu" else None
+        table = table_size(graph, name) if dtype.kind in "iu" else None
         readers = frozenset(
             (graph.nodes[reader].op_type, graph.reads[reader].index(name))
             for reader in graph.consumers.get(name, ())
@@ -120,24 +118,3 @@ def _holds_a_shape(model: onnx.ModelProto, value: onnx.ValueInfoProto, shapes: B
         for node in model.graph.node
         if node.op_type in _TAKES_A_SHAPE
     )
-
-
-def _indexed_size(graph: Graph, name: str) -> int | None:
-    """The smallest table that this input looks rows up in."""
-
-    def onward(index: int) -> list[int]:
-        return [r for r in graph.readers(index) if graph.nodes[r].op_type in _MOVES_INDICES]
-
-    first = [r for r in graph.consumers.get(name, ()) if graph.nodes[r].op_type in _MOVES_INDICES]
-    sizes = []
-    for tensor in (name, *graph.written_by(spread(first, onward))):
-        for node in (graph.nodes[reader] for reader in graph.consumers.get(tensor, ())):
-            if (
-                node.op_type == "Gather"
-                and node.input[1] == tensor
-                and node.input[0] in graph.types
-            ):
-                axis = next((a.i for a in node.attribute if a.name == "axis"), 0)
-                dims = dimensions(graph.types[node.input[0]]) or ()
-                sizes += [size for size in dims[axis:][:1] if isinstance(size, int)]
-    return min(sizes, default=None)

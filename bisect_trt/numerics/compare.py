@@ -37,8 +37,12 @@ class Tolerance:
     rtol: float = 0.0
 
     def __call__(self, name: str, expected: np.ndarray, actual: np.ndarray) -> bool:
-        if expected.shape != actual.shape or not is_float(expected.dtype):
+        if expected.shape != actual.shape or not (
+            is_float(expected.dtype) or expected.dtype.kind in "iu"
+        ):
             return np.array_equal(expected, actual)
+        if not (self.atol or self.rtol or is_float(expected.dtype)):
+            return np.array_equal(expected, actual)  # Large integers do not fit a float.
         wide = ([convert(each, np.float64) for each in pair] for pair in chunks(actual, expected))
         return all(np.isclose(a, b, self.rtol, self.atol, equal_nan=True).all() for a, b in wide)
 
@@ -117,6 +121,8 @@ def _exact(
         return Comparison(State.RIGHT)
     share, count = float(differing.mean()), int(differing.sum())
     noise = 0.0 if envelope.flips is None else float(envelope.flips.mean())
+    if envelope.contenders and not envelope.contenders.allow(reference, actual):
+        return Comparison(State.VALUES, share, noise, math.inf)
     unexcused = differing if envelope.flips is None else differing & ~envelope.flips
     farthest = largest_gap(reference, actual)
     # A label's number says nothing of how near it is, and rounding moves those by any amount.

@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from bisect_trt.numerics.chunks import chunks
+from bisect_trt.numerics.contenders import Contenders
 from bisect_trt.numerics.distance import Distance, distance, misplaced, scale_of
 from bisect_trt.numerics.parts import Parts
 from bisect_trt.numerics.ranking import Ranking, learn_ranking
@@ -35,6 +36,7 @@ class Envelope:
     unseen_flips: int = 0  # How many more flips another run may be expected to show.
     unstable: bool = False  # Rounding changes its shape, or makes it impossible to compute.
     ranking: Ranking | None = None  # The floats above are of runs put in the reference's order.
+    contenders: Contenders | None = None  # If it holds the indices that a ranking picked.
 
 
 def summarise(

@@ -25,6 +25,7 @@ class Fact:
     values: Shape | None = None  # If it is a few integers, as a shape is.
     peak: float = 0.0  # The largest finite magnitude, when ranges were asked for.
     noise: float = 0.0  # Its envelope's bulk, when ranges and rounded runs were.
+    nans: int = 0  # How many of its elements are NaN.
 
     @property
     def size(self) -> int:
@@ -57,6 +58,7 @@ class Rounding:
     operands: int = 0  # Of what matrix products and convolutions read.
     results: int = 0  # Of what ordinary operators give.
     truncating: tuple[str, ...] = ()  # "MatMul" or "Conv", if it drops those bits without rounding.
+    wide_sums: bool = False  # It was seen to add up an FP16 MatMul in FP32.
 
 
 @dataclass(frozen=True)

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
 import onnx
 
 from bisect_trt.numerics.chunks import chunks
+from bisect_trt.numerics.contenders import ranked_axis
 from bisect_trt.numerics.rounding import is_float
 from bisect_trt.thresholds import PUSH_DISTANCE
 
@@ -39,6 +41,26 @@ _THRESHOLD_OPS = frozenset(
 )
 
 
+def terms_of(product: onnx.NodeProto, shapes: Sequence[tuple[int, ...]]) -> int:
+    """How many terms are added up for each of its results."""
+    attributes = {a.name: onnx.helper.get_attribute_value(a) for a in product.attribute}
+    if product.op_type == "Conv":
+        return math.prod(shapes[1][1:])
+    if product.op_type == "ConvTranspose":
+        shared = attributes.get("group", 1) * math.prod(attributes.get("strides", ()))
+        return int(shapes[1][0] * math.prod(shapes[1][2:]) // shared)
+    if product.op_type != "Einsum":
+        return shapes[0][0 if attributes.get("transA") else -1]
+    operands, arrow, result = attributes["equation"].decode().replace(" ", "").partition("->")
+    sizes: dict[str, int] = {}
+    for letters, shape in zip(operands.split(","), shapes, strict=True):
+        before, _, after = letters.partition("...")
+        sizes.update(zip(before, shape, strict=False))
+        sizes.update(zip(after[::-1], shape[::-1], strict=False))
+    kept = result if arrow else [letter for letter in sizes if operands.count(letter) == 1]
+    return math.prod(size for letter, size in sizes.items() if letter not in kept)
+
+
 def decides(node: onnx.NodeProto, result: object) -> bool:
     """Whether a tiny change in what the node reads can make a large one in its result."""
     if node.op_type == "Cast":
@@ -49,13 +71,14 @@ def decides(node: onnx.NodeProto, result: object) -> bool:
 
 
 def may_decide(node: onnx.NodeProto) -> bool:
-    return node.op_type in (*_THRESHOLD_OPS, *_RANKING_INPUT, "Cast")
+    by_modelopt = node.op_type.startswith("TRT_") and "Quantize" in node.op_type
+    return by_modelopt or node.op_type in (*_THRESHOLD_OPS, *_RANKING_INPUT, "Cast")
 
 
 def rows_picked(node: onnx.NodeProto, results: Sequence[np.ndarray]) -> set[int]:
     """How many rows a ranking picks. Zero stands for a label, and nothing for any other node."""
     if node.op_type == "TopK":
-        return {results[0].shape[next((a.i for a in node.attribute if a.name == "axis"), -1)]}
+        return {results[0].shape[ranked_axis(node)]}
     if node.op_type == "NonMaxSuppression":
         return {len(results[0])}
     return {0} if node.op_type in _RANKING_INPUT else set()
@@ -82,8 +105,7 @@ def push(
     if position != _RANKING_INPUT[node.op_type] or not exact.ndim:
         return shift
     # Neighbours in rank go opposite ways, so each close pair swaps in one of the two directions.
-    default = 0 if node.op_type.startswith("Arg") else -1
-    axis = next((a.i for a in node.attribute if a.name == "axis"), default)
+    axis = ranked_axis(node)
     odd = np.zeros(exact.shape, bool)
     np.put_along_axis(odd.swapaxes(axis, 0), exact.argsort(axis).swapaxes(axis, 0)[1::2], True, 0)
     return np.negative(shift, out=shift, where=~odd)

@@ -31,7 +31,8 @@ class Part:
 class Parts:
     """Measures all parts of one tensor. A result has a number for each, axis after axis.
 
-    A zero is left out: it is mostly a clamp, which says nothing of how close the value came.
+    A zero adds nothing to a part's size: it is mostly a clamp, which says nothing of how close the
+    value came. An error there counts all the same, if the part has any other value to go by.
     """
 
     def __init__(self, reference: np.ndarray, scale: Scale, among: np.ndarray | None) -> None:
@@ -42,14 +43,15 @@ class Parts:
             if size > 1 and (size <= _LONGEST_RECORD or reference.size >= _FEWEST_ELEMENTS * size)
         ]
         self._blocks = list(blocks(reference.shape)) if self._axes else []
-        self._whole: set[int] = set()  # The blocks in which every element counts.
+        self._whole: set[int] = set()  # The blocks in which every element is compared.
         self._counts = np.maximum(self._count(), 1)
         self.sizes = self._rms(reference.__getitem__)
 
     def errors(self, actual: np.ndarray) -> np.ndarray:
         """The RMS of each part, in units of the tensor's typical value, as `sizes` is."""
         right = self._reference
-        return self._rms(lambda at: actual[at].astype(right.dtype, copy=False) - right[at])
+        errors = self._rms(lambda at: actual[at].astype(right.dtype, copy=False) - right[at])
+        return np.where(self.sizes > 0, errors, 0.0)
 
     def noise(self, measured: np.ndarray) -> np.ndarray:
         """A few runs can underrate one part, so it counts as quieter than most only by a margin."""
@@ -68,18 +70,17 @@ class Parts:
         places = np.flatnonzero(excess[numbers] > 1)
         return Part(axis, tuple(places.tolist())), numbers[places]
 
-    def _counted(self, at: _Block) -> np.ndarray:
+    def _compared(self, at: _Block) -> np.ndarray:
         sizes, fill_from = np.abs(self._reference[at]), self._scale.fill_from
         ordinary = sizes < np.float64(fill_from) if fill_from < np.inf else np.isfinite(sizes)
-        counted = ordinary & (sizes > 0)
-        return counted if self._among is None else counted & self._among[at]
+        return ordinary if self._among is None else ordinary & self._among[at]
 
     def _count(self) -> np.ndarray:
         size, left_out = self._reference.size, self._zeros()
         for number, at in enumerate(self._blocks):
-            if (counted := self._counted(at)).all():
+            if (compared := self._compared(at)).all():
                 self._whole.add(number)
-            else:
+            if not (counted := compared & (self._reference[at] != 0)).all():
                 _add(left_out, at, (~counted).astype(np.float32))
         return np.concatenate([*(size // len(each) - each for each in left_out.values()), []])
 
@@ -91,7 +92,7 @@ class Parts:
             squares = np.square(np.asarray(values(at) / unit, np.float32))
             if not squares.max() <= _LARGEST_SQUARE:
                 squares = np.where(squares > 0, np.minimum(squares, _LARGEST_SQUARE), 0)
-            _add(sums, at, squares if number in self._whole else squares * self._counted(at))
+            _add(sums, at, squares if number in self._whole else squares * self._compared(at))
         return np.sqrt(np.concatenate([*sums.values(), []]) / self._counts)
 
     def _zeros(self) -> dict[int, np.ndarray]:

@@ -31,7 +31,7 @@ class BuildingSession(Session):
     def context(self, graph: Graph, listener: Listener) -> Context:
         context = super().context(graph, listener)
         # The probes of rounding are runs too.
-        return replace(context, oracle=_Building(context.oracle), rounding=lambda _: Rounding())
+        return replace(context, oracle=_Building(context.oracle), rounding=lambda *_: Rounding())
 
 
 @dataclass(frozen=True)

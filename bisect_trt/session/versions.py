@@ -4,15 +4,19 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
-from bisect_trt.diagnose import diagnose
+from bisect_trt.diagnose import diagnose, our_build
+from bisect_trt.diagnose.checks import run_checks
 from bisect_trt.diagnose.classify.quantisation import QuantisationLoss
 from bisect_trt.diagnose.classify.saturation import Saturation
 from bisect_trt.diagnose.fault import Fault
 from bisect_trt.diagnose.problem import Problem
 from bisect_trt.diagnose.record import Record
+from bisect_trt.diagnose.reproduce.samples import reproduce
 from bisect_trt.diagnose.reproduce.whole_model import WholeModel
+from bisect_trt.diagnose.verdict import objection
+from bisect_trt.engines.budget import Budget
 from bisect_trt.experiment import Form, Status
 from bisect_trt.findings import VersionResult
 from bisect_trt.session.accuracy import study_of
@@ -40,8 +44,9 @@ def diagnose_under_each(
     if len(sessions) > 1 and record.faults:
         record.step("compare versions")
         contexts = {each.python: each.context(problem.graph, record) for each in sessions}
+        checked = functools.cache(lambda python: _by_every_check(model, contexts[python]))
         for fault in filter(_is_the_engines, record.faults):
-            rows = tuple(_result(fault, python, context) for python, context in contexts.items())
+            rows = tuple(_result(fault, python, contexts[python], checked) for python in contexts)
             fine = [row.python for row in rows if row.whole in ("right", "builds")]
             best = contexts[fine[-1]].engine if fine and session.python not in fine else None
             record.keep(dataclasses.replace(fault, versions=rows, right_on=best))
@@ -53,7 +58,20 @@ def _is_the_engines(fault: Fault) -> bool:
     return not by_reference and fault.kind not in ("model", "export", "caller")
 
 
-def _result(fault: Fault, python: str, context: Context) -> VersionResult:
+def _by_every_check(model: WholeModel, context: Context) -> str:
+    """Of the engine. What the user gave beside the model says nothing of a version."""
+    samples = [dataclasses.replace(sample, expected={}) for sample in model.problem.samples]
+    problem = dataclasses.replace(model.problem, samples=samples, actual={}, unhonoured=())
+    unheard = context.for_graph(problem.graph, Record(Budget()))
+    seen = reproduce(WholeModel(unheard, problem))
+    if (against := objection(run_checks(our_build(seen[0].model, seen)))) is None:
+        return "right"
+    return "wrong" if against.state == "failed" else "unknown"
+
+
+def _result(
+    fault: Fault, python: str, context: Context, checked: Callable[[str], str]
+) -> VersionResult:
     """The minimal model first, since it is quick, and then the whole one."""
 
     def state(trial: Trial) -> str:
@@ -71,4 +89,6 @@ def _result(fault: Fault, python: str, context: Context) -> VersionResult:
 
     minimal = state(fault.cut) if fault.cut else "unknown"
     whole = state(fault.trial.but(form=Form.FILE))
+    if whole == "right":
+        whole = checked(python)
     return VersionResult(python, context.engine.title, minimal, whole)

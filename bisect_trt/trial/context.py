@@ -54,4 +54,4 @@ class Context:
     options: SearchOptions
     deadline: Callable[[str], float]  # The seconds that a stage of the whole model may take.
     for_graph: Callable[[Graph, Listener], Context]  # The same engines, for another graph.
-    rounding: Callable[[BuildConfig], Rounding]
+    rounding: Callable[[Graph, BuildConfig], Rounding]

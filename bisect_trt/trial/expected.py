@@ -17,12 +17,14 @@ from bisect_trt import thresholds
 from bisect_trt.errors import BisectError
 from bisect_trt.experiment import Experiment
 from bisect_trt.graph import precision
+from bisect_trt.graph.offsets import added_constant
 from bisect_trt.graph.types import LOW_FLOATS, numpy_type
 from bisect_trt.graph.weights import byte_size, read_tensor
 from bisect_trt.numerics import noise
 from bisect_trt.numerics.compare import ONE_ROUNDING, Comparison, Judge, Margin, State, compare
 from bisect_trt.numerics.envelope import Envelope
 from bisect_trt.numerics.evaluation import Evaluation, Fact, Question, Rounding
+from bisect_trt.numerics.offsets import offset_bits
 from bisect_trt.numerics.rounding import MANTISSA_BITS, convert, is_float, largest_magnitude
 from bisect_trt.trial.context import Context
 
@@ -70,7 +72,7 @@ class Expected:
 
     @functools.cached_property
     def _rounding(self) -> Rounding:
-        return self._context.rounding(self._experiment.config)
+        return self._context.rounding(self._context.graph, self._experiment.config)
 
     @property
     def survey(self) -> Evaluation:
@@ -211,8 +213,12 @@ class Expected:
         """With ranked rows in the reference's order, as far as rounding moves them."""
         ordered = dict(tensors)
         for name in tensors.keys() & self._envelopes:
-            if ranking := self._envelopes[name][1].ranking:
-                ordered[name] = ranking.in_order(self.values([name])[name], tensors[name])
+            envelope = self._envelopes[name][1]
+            if envelope.ranking is None:
+                continue
+            right = self.values([name])[name]
+            if envelope.contenders is None or envelope.contenders.allow(right, tensors[name]):
+                ordered[name] = envelope.ranking.in_order(right, tensors[name])
         return ordered
 
     def held_to(self, strict: Strict | None) -> Expected:
@@ -283,6 +289,12 @@ class Expected:
         bits = [MANTISSA_BITS[name] for name in (own, lowered) if name]
         return min(max(self._context.engine.float32_bits, probed), *bits, 23)
 
+    def offset_bits(self, name: str, right: np.ndarray) -> int:
+        """How many bits of a tensor go to an offset, and so hide an error in the rest."""
+        graph = self._context.graph
+        added = added_constant(graph, graph.producer[name]) if name in graph.producer else None
+        return offset_bits(right, added)
+
     def _largest(self, facts: Mapping[str, Fact]) -> int:
         weights = self._context.graph.initializers
         return max((fact.size for name, fact in facts.items() if name not in weights), default=0)
@@ -301,7 +313,10 @@ class Expected:
         fine = self.bits(name, self._rounding.results)
         if self.strict is None or name not in self.strict.outputs:
             margin = _OF_A_STRETCH if self._handed_over else Margin()
-            return compare(right, actual, self.bits(name), envelope, margin, fine)
+            # Only what a product gave has been rounded coarsely, and not an offset added to it.
+            offset = self.offset_bits(name, right) if fine > self.bits(name) else 0
+            bits = min(self.bits(name) + offset, fine)
+            return compare(right, actual, bits, envelope, margin, fine)
         found = compare(right, actual, fine, envelope, _STRICT)
         if self.strict.judge and not found.wrong and not self.strict.judge(name, right, actual):
             return dataclasses.replace(found, state=State.VALUES, excess=1.0)

@@ -29,13 +29,14 @@ _ELEMENTS_A_BYTE_COSTS = 8
 
 
 class Repeated(NamedTuple):
-    """What many runs of one engine showed."""
+    """What many runs of one engine showed, or many builds."""
 
     observation: Observation  # A wrong one, if any is.
     rate: Rate | None = None
     runs: int = 1
     straying: Rate | None = None  # Of a race beside a fault that is in every run.
     alike: bool = True  # Bit for bit.
+    every: tuple[Observation, ...] = ()  # Each different result that was judged.
 
 
 def repeat_runs(trial: Trial, first: Observation, seconds: float) -> Repeated:
@@ -61,9 +62,11 @@ def repeat_runs(trial: Trial, first: Observation, seconds: float) -> Repeated:
         seen += zip(judged, outcome.counts if sample else _with_unkept_runs(outcome), strict=True)
     runs, (worst, rate) = 1 + sum(each.runs for each in outcomes), _tally(seen, "run")
     always = worst.symptom and (rate is None or (rate.wrong == rate.trials and _recurs(outcome)))
+    every = tuple(dict.fromkeys(each for each, _ in seen))
     if always and (straying := _straying(trial, outcome, worst)):
-        return Repeated(max(judged, key=lambda each: each.severity), None, runs, straying, False)
-    return Repeated(worst, rate, runs, None, all(_repeats(each, first) for each in outcomes))
+        worst = max(judged, key=lambda each: each.severity)
+        return Repeated(worst, None, runs, straying, alike=False, every=every)
+    return Repeated(worst, rate, runs, None, all(_repeats(each, first) for each in outcomes), every)
 
 
 def as_its_runs_need(trial: Trial, seen: Observation) -> Repeats:
@@ -112,9 +115,7 @@ def _with_unkept_runs(outcome: Outcome) -> list[int]:
     return counts
 
 
-def repeat_builds(
-    trial: Trial, first: Observation, rebuilds: int
-) -> tuple[Observation, Rate | None]:
+def repeat_builds(trial: Trial, first: Observation, rebuilds: int) -> Repeated:
     """Builds afresh `rebuilds` times, and more often if the answers differ."""
     seen = [first]
     while len(seen) <= rebuilds or (
@@ -124,7 +125,8 @@ def repeat_builds(
         if observation.outcome.failed:
             break
         seen.append(observation)
-    return _tally([(observation, 1) for observation in seen], "build")
+    worst, rate = _tally([(observation, 1) for observation in seen], "build")
+    return Repeated(worst, rate, every=tuple(seen))
 
 
 def runs_to_agree(trial: Trial, outcome: Outcome) -> int:

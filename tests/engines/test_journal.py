@@ -164,15 +164,24 @@ def test_every_kind_of_tensor_comes_back(tmp_path):
         np.testing.assert_array_equal(value, tensors[name], strict=True)
 
 
-def test_a_journal_stored_by_a_release_still_answers(tmp_path):
+def test_a_journal_stored_by_another_release_goes_unused_and_unharmed(tmp_path):
     shutil.copytree(ROOT / "tests/stored/journal-1", tmp_path / "j")
+    stored = {path: path.read_bytes() for path in (tmp_path / "j").iterdir()}
     outcome, built = ask(tmp_path / "j")
-    assert outcome.tensors["y"].tolist() == [-1, -2] and not built
+    assert outcome.tensors["y"].tolist() == [-1, -2] and built
+    assert {path: path.read_bytes() for path in stored} == stored
 
 
-def test_a_kept_parser_error_comes_back_with_its_reason_first(tmp_path):
-    said = "Invalid Node - y\nThe reason."
-    refusal = Outcome(Status.PARSE_ERROR, stage="parse", message=said, named_nodes={"y": said})
-    ask(tmp_path, engine=TamperedEngine(lambda node, build: refusal))
+@pytest.mark.parametrize(
+    "said",
+    [
+        "[runner.cpp::execute::11] Cuda Runtime (an illegal memory access was encountered)",
+        "CUDA error 716: misaligned address",
+        "cublas failure: CUBLAS_STATUS_EXECUTION_FAILED",
+    ],
+)
+def test_a_failure_of_cuda_is_never_kept(tmp_path, said):
+    failure = Outcome(Status.BUILD_ERROR, stage="build", message=said)
+    ask(tmp_path, engine=TamperedEngine(lambda node, build: failure))
     outcome, built = ask(tmp_path)
-    assert (outcome.message, outcome.named_nodes["y"], built) == ("The reason.",) * 2 + (False,)
+    assert outcome.status is Status.RAN and built

@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import numpy as np
 import pytest
 
@@ -7,8 +9,9 @@ from bisect_trt.engines.custom import CustomEngine
 from bisect_trt.engines.oracle import Engines
 from bisect_trt.engines.worker.tally import Tally
 from bisect_trt.experiment import BuildConfig
+from bisect_trt.graph.index import Graph
 from bisect_trt.numerics.evaluation import Rounding
-from tests.support import session_of
+from tests.support import parse, session_of
 
 
 class Exact:
@@ -53,7 +56,8 @@ class Stated(Exact):
 )
 def test_probes_show_what_an_engine_rounds_and_spend_no_budget(candidate, rounding):
     engines = Engines(CustomEngine(candidate), budget := Budget(max_builds=0))
-    assert engines.rounding(BuildConfig()) == rounding and budget.builds == 0
+    graph = Graph(parse("g (float[2, 2] x) => (y) { y = MatMul(x, x) }"), Path())
+    assert engines.rounding(graph, BuildConfig()) == rounding and budget.builds == 0
 
 
 def test_the_one_result_that_recurs_is_kept_and_counted_however_late_it_first_comes():

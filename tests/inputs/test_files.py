@@ -11,7 +11,7 @@ from polygraphy.json import save_json
 from bisect_trt.errors import InputError
 from bisect_trt.inputs.bind import Interface, load_expected, load_samples
 from bisect_trt.inputs.conform import Slot
-from bisect_trt.inputs.generate import random_feeds, stretch
+from bisect_trt.inputs.generate import random_feeds, stretch, with_distinct_rows
 
 X = np.arange(6, dtype=np.float32).reshape(1, 2, 3) / 4
 F32 = np.dtype(np.float32)
@@ -121,7 +121,17 @@ def test_random_token_ids_are_in_range_and_masks_are_zeros_and_ones():
 
 def test_a_stretched_batch_has_copies_or_distinct_rows():
     assert len({row.tobytes() for row in stretch(X, (9, 2, 3))}) == 1
-    assert len({row.tobytes() for row in stretch(X, (9, 2, 3), distinct=True)}) == 9
+    assert (
+        len(
+            {
+                row.tobytes()
+                for row in with_distinct_rows(
+                    stretch(X, (9, 2, 3)), X.shape, Slot("x", X.dtype, None)
+                )
+            }
+        )
+        == 9
+    )
 
 
 def _results(runs):

@@ -26,6 +26,8 @@ class Fault:
     fused: bool = False  # Only where the node shares a layer with another.
     scale: float = 1.5
     refuses: str = ""  # The build fails with this message instead.
+    warns: str = ""  # The builder logs this warning before it refuses.
+    kills_cuda: str = ""  # A run fails with this, and so does all that its process does later.
 
 
 class StandIn:
@@ -59,9 +61,13 @@ class StandIn:
         self.python.write_text(f'#!/bin/sh\nexec {shlex.join(line)} "$@"\n')
         self.python.chmod(0o755)
 
-    def plant(self, *faults, fastest=("plain",)):
-        """For the builds from now on. In its turn, each of `fastest` wins one build's timing."""
+    def plant(self, *faults, fastest=("plain",), spares_reformats=False):
+        """For the builds from now on. In its turn, each of `fastest` wins one build's timing.
+
+        With `spares_reformats`, a layer between FP32 inputs and outputs of the network stays FP32.
+        """
         planted = {"faults": list(map(dataclasses.asdict, faults)), "fastest": fastest}
+        planted["spares_reformats"] = spares_reformats
         (self.folder / "settings.json").write_text(json.dumps(self._fixed | planted))
         (self.folder / "builds.jsonl").write_text("")
         return self

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from bisect_trt.diagnose.checks.result import CheckResult
 from bisect_trt.diagnose.checks.subject import Subject
 from bisect_trt.diagnose.classify import saturation
 from bisect_trt.diagnose.classify.export import ExportDiffers, compare_expected
 from bisect_trt.diagnose.explain import notes, reasons
+from bisect_trt.diagnose.reproduce import gaps
 from bisect_trt.diagnose.reproduce.observe import Reproduction, unrun
 from bisect_trt.inputs.bind import Sample
 from bisect_trt.numerics.symptom import Match
@@ -24,11 +26,14 @@ def check(subject: Subject, earlier: Sequence[CheckResult]) -> Iterator[CheckRes
         if theirs.symptom:
             yield _differs(ours, theirs)
             return
-        if theirs.doubtful:
-            tolerated = subject.model.problem.judge is not None
-            listener.warn(notes.export_doubtful(notes.doubt(theirs, tolerated)))
-            all_close = False
-        yield CheckResult("passed", ours)
+        doubt = notes.doubt(theirs, tolerated=subject.model.problem.judge is not None)
+        if any(not found.error and not found.right for found in theirs.comparisons.values()):
+            yield CheckResult("not done", ours, notes.export_doubtful(doubt))
+        else:
+            yield CheckResult("passed", ours)
+            if doubt:
+                listener.warn(notes.export_doubtful(doubt))
+        all_close = all_close and not doubt
     if samples and all_close:
         listener.note(notes.EXPORT_SOUND)
 
@@ -41,9 +46,14 @@ def _on_sample(subject: Subject, sample: Sample) -> Reproduction:
 
 def _differs(ours: Reproduction, theirs: Observation) -> CheckResult:
     """It is the export's fault only if our build does not differ from the reference too."""
+    if not ours.bad and (unknown := gaps.unknown_in(ours.trial)):
+        return CheckResult(
+            "failed", ours, *reasons.unknown_node_or_export(ours.trial.names(unknown))
+        )
     if not ours.bad:
         proven = any(wrong.comparison.wrong for wrong in theirs.symptom.wrong.values())
         fault = ExportDiffers(ours.trial, "export", proven=proven, observation=theirs)
+        fault = replace(fault, engine_ran=bool(ours.observation.comparisons))
         cause = saturation.behind(fault) or fault
         return CheckResult("failed", ours, reasons.EXPECTED_DIFFERS, fault=cause)
 

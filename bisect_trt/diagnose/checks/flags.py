@@ -11,5 +11,5 @@ from bisect_trt.diagnose.explain import reasons
 
 def check(subject: Subject, earlier: Sequence[CheckResult]) -> Iterator[CheckResult]:
     problem = subject.model.problem
-    if problem.unhonoured:
+    if problem.unhonoured and not problem.engine_file:  # That file has them all, and is checked.
         yield CheckResult("not done", None, *reasons.build_lacks(problem))

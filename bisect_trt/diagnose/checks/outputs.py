@@ -6,13 +6,16 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from bisect_trt.diagnose.checks.result import CheckResult
-from bisect_trt.diagnose.checks.subject import Subject
+from bisect_trt.diagnose.checks.subject import Origin, Subject
 from bisect_trt.diagnose.explain import coverage, reasons
+from bisect_trt.diagnose.reproduce import gaps, undefined
 from bisect_trt.diagnose.reproduce.closer_look import reach_of_outputs
 from bisect_trt.diagnose.reproduce.observe import Reproduction
 from bisect_trt.experiment import Status
 from bisect_trt.findings import Reach, finite_or_none
 from bisect_trt.numerics.rounding import is_float
+from bisect_trt.thresholds import TELLING_FACTOR
+from bisect_trt.trial.expected import Strict
 from bisect_trt.trial.flaky import same_outcome
 
 
@@ -31,11 +34,47 @@ def _judged(subject: Subject, seen: Reproduction) -> CheckResult:
     observation = seen.observation
     if observation.symptom and seen.acceptable is None:
         return CheckResult("failed", seen, *reasons.wrong_outputs(subject, seen))
-    if not observation.comparisons:
-        return CheckResult("not done", seen, *reasons.NO_TENSOR_OUTPUT)
+    if (ours := subject.rebuilt(seen)) and (name := _further_off(seen, ours)):
+        return CheckResult("failed", seen, *reasons.further_off(name, seen, ours))
+    if blind := _shows_nothing(seen):
+        return CheckResult("not done", seen, *blind)
     if seen.unjudged and not subject.model.problem.held_to_float:
         return CheckResult("not done", seen, *reasons.unjudged(subject, seen))
     return CheckResult("passed", seen, reach=_reach(subject, seen))
+
+
+def _further_off(theirs: Reproduction, ours: Reproduction) -> str | None:
+    """An engine file cannot be looked into. But our build shows what rounding really gives."""
+    if theirs.acceptable is not None:
+        return None
+    own = ours.observation.comparisons
+    far = [
+        name
+        for name, found in theirs.observation.comparisons.items()
+        if name in own and found.right and found.error > TELLING_FACTOR * own[name].error
+    ]
+    strictly = theirs.trial.held_to(Strict(tuple(far))).judge(theirs.observation.outcome, far)
+    return next(iter(strictly.symptom.wrong), None)
+
+
+def _shows_nothing(seen: Reproduction) -> reasons.Said | None:
+    """Why outputs that match are no evidence, by any criterion."""
+    trial, graph, compared = seen.trial, seen.trial.graph, seen.observation.comparisons
+    if seen.void:
+        return reasons.void_input(seen)
+    if not compared:
+        return reasons.NO_TENSOR_OUTPUT
+    if missing := [name for name in graph.outputs if name not in compared]:
+        return reasons.not_compared(missing)
+    if tensor := undefined.only_nan(trial):
+        return reasons.only_nan(seen, tensor)
+    if unknown := gaps.unknown_in(trial):
+        behind = set(graph.written_by(graph.descendants(unknown))).intersection(graph.outputs)
+        if not behind <= seen.setup.sample.expected.keys():  # Or else another check judges them.
+            return reasons.unknown_nodes(trial.names(unknown))
+    if drawn := [name for name in graph.outputs if graph.producer.get(name) in graph.random]:
+        return reasons.random_outputs(drawn)
+    return None
 
 
 def _reach(subject: Subject, seen: Reproduction) -> Reach | None:
@@ -45,4 +84,5 @@ def _reach(subject: Subject, seen: Reproduction) -> Reach | None:
         if all(is_float(value.dtype) for value in outcome.tensors.values()):
             return None
     error = finite_or_none(reach_of_outputs(seen))
-    return Reach(error, error, error, 0, seen.runs, by_criterion=seen.acceptable is not None)
+    worst = None if subject.origin is Origin.ENGINE_FILE else error
+    return Reach(error, worst, error, 0, seen.runs, by_criterion=seen.acceptable is not None)

@@ -49,6 +49,8 @@ def _measured(subject: Subject, study: Study) -> Iterator[CheckResult]:
             yield CheckResult("failed", None, cost.summary, fault=fault, cost=cost)
         else:
             yield CheckResult("not done", None, *words.not_the_quantisers(cost), cost=cost)
+    elif cost.limit is not None and (cost.total_error or 0) > cost.limit:
+        yield CheckResult("failed", None, *words.engine_over_limit(cost), cost=cost)
     elif cost.simulated:
         yield CheckResult("not done", None, *words.ONLY_SIMULATED, cost=cost)
     else:

@@ -3,11 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from bisect_trt.diagnose.checks.result import CheckResult
 from bisect_trt.diagnose.checks.subject import Origin, Subject
-from bisect_trt.diagnose.classify.lost_digits import lost_digits, ruined
-from bisect_trt.diagnose.explain import reasons
+from bisect_trt.diagnose.classify.lost_digits import (
+    LostDigits,
+    lost_digits,
+    magnified_rounding,
+    ruined,
+)
+from bisect_trt.diagnose.explain import notes, reasons
+from bisect_trt.diagnose.locate.stretches import Growth
+from bisect_trt.diagnose.reproduce.observe import Reproduction
 from bisect_trt.thresholds import NOTABLE_ERROR
 
 
@@ -20,9 +28,23 @@ def check(subject: Subject, earlier: Sequence[CheckResult]) -> Iterator[CheckRes
         if uncured and not subject.model.problem.held_to_float:
             yield CheckResult("failed", seen, reasons.ruined_by_rounding(seen, uncured))
             return
-        if subject.origin is Origin.OUR_BUILD and (names := ruined(found)):
-            if fault := lost_digits(seen.trial, seen.observation, names):
-                reason = reasons.ruined_by_rounding(seen, names)
-                yield CheckResult("failed", seen, reason, fault=fault)
-                return
+        growth = next((r.growth for r in earlier if r.seen is seen and r.growth), None)
+        if subject.origin is Origin.OUR_BUILD and (fault := _ruinous_rounding(seen, growth)):
+            reason = reasons.ruined_by_rounding(seen, fault.outputs)
+            yield CheckResult("failed", seen, reason, fault=fault)
+            return
+        if growth:
+            seen.trial.listener.note(notes.rounding_grows(growth))
         yield CheckResult("passed", seen)
+
+
+def _ruinous_rounding(seen: Reproduction, growth: Growth | None) -> LostDigits | None:
+    """In a 16-bit type, FP32 shows that rounding is the cause. Otherwise the stretches do."""
+    trial, observation = seen.trial, seen.observation
+    if seen.void or not (outputs := ruined(observation.comparisons)):
+        return None
+    if fault := lost_digits(trial, observation, outputs):
+        return replace(fault, growth=growth)
+    if growth and not seen.model.problem.held_to_float:
+        return magnified_rounding(trial, observation, growth)
+    return None

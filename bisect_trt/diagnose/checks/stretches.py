@@ -7,12 +7,11 @@ from collections.abc import Iterator, Sequence
 
 from bisect_trt.diagnose.checks.result import CheckResult
 from bisect_trt.diagnose.checks.subject import Subject
-from bisect_trt.diagnose.explain import notes, reasons
+from bisect_trt.diagnose.explain import reasons
 from bisect_trt.diagnose.locate.stretches import Stretches, growth_of
 from bisect_trt.diagnose.reproduce.closer_look import (
     look_closer,
     reach_of_outputs,
-    tell_of,
 )
 from bisect_trt.diagnose.reproduce.observe import Reproduction
 from bisect_trt.findings import Reach, finite_or_none
@@ -24,24 +23,31 @@ def check(subject: Subject, earlier: Sequence[CheckResult]) -> Iterator[CheckRes
         return
     for seen in _in_need(subject):
         look = look_closer(subject.own_nodes(seen))
-        if look.suspect() or (look.wrong_ends and seen.observation.doubtful):
+        if (stretches := look.stretches) is None:
+            continue  # The whole model is one stretch.
+        if stretches.outcome.failed:
+            yield CheckResult("not done", seen, *reasons.marks_fail(stretches.outcome))
+            return
+        if look.wrong_ends or look.suspect():
             yield CheckResult("failed", seen, *reasons.wrong_stretches(look), look=look)
             return
-        tell_of(look)
-        if (stretches := look.stretches) is None:
-            continue
         growth = None
         if stretches.right and seen.observation.doubtful:
             growth = growth_of(stretches)
-            seen.trial.listener.note(notes.rounding_grows(growth))
         yield CheckResult("passed", seen, reach=_reach(stretches), growth=growth)
 
 
 def _in_need(subject: Subject) -> list[Reproduction]:
-    ran = [each for each in subject.that_ran() if each.acceptable is None]
+    """Those whose outputs could hide a fault. Of large inputs of our making, only the worst."""
+    ran = [each for each in subject.that_ran() if each.acceptable is None and not each.void]
     ran = [each for each in ran if each.observation.comparisons]
     blind = [each for each in ran if reach_of_outputs(each) > WANTED_REACH or not each.runs_alike]
-    return [each for each in ran if each.unjudged] or sorted(blind, key=_clearly_further_off)[:1]
+    blind.sort(key=_clearly_further_off)
+    return blind[:1] + [each for each in blind[1:] if _is_worth_a_look(each)]
+
+
+def _is_worth_a_look(seen: Reproduction) -> bool:
+    return seen.setup.origin is None or bool(seen.unjudged) or seen.trial.expected.cheap
 
 
 def _clearly_further_off(seen: Reproduction) -> float:

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from bisect_trt.diagnose.fault import Cause, Fault
+from bisect_trt.diagnose.locate.stretches import Growth
 from bisect_trt.numerics.compare import Comparison, State
 from bisect_trt.numerics.evaluation import Question
-from bisect_trt.thresholds import RUINOUS_ERROR, SUDDEN_GAIN
+from bisect_trt.thresholds import BLIND_ERROR, RUINOUS_ERROR, SUDDEN_GAIN
 from bisect_trt.trial import Observation, Trial
 
 _SUMS = frozenset("""Add Conv Einsum Gemm MatMul ReduceMean ReduceSum Sub Sum""".split())
@@ -17,6 +19,8 @@ _SUMS = frozenset("""Add Conv Einsum Gemm MatMul ReduceMean ReduceSum Sub Sum"""
 @dataclass(frozen=True, eq=False)
 class LostDigits(Fault):
     outputs: tuple[str, ...] = ()
+    growth: Growth | None = None  # If every stretch was seen to be right.
+    float32_cures: bool = True
 
 
 def ruined(comparisons: Mapping[str, Comparison]) -> list[str]:
@@ -55,3 +59,14 @@ def lost_digits(trial: Trial, seen: Observation, outputs: list[str]) -> LostDigi
     nodes = frozenset([index] * (gains[index] >= SUDDEN_GAIN))
     cause = Cause(how if nodes else "drift", index, gains[index])
     return LostDigits(trial, "precision", nodes, False, seen, cause=cause, outputs=tuple(outputs))
+
+
+def magnified_rounding(trial: Trial, seen: Observation, growth: Growth) -> LostDigits | None:
+    """For a model that makes much of even FP32's rounding, such as that of TF32 products."""
+    found = seen.comparisons
+    far = tuple(name for name in found if BLIND_ERROR < found[name].error < math.inf)
+    if not far:
+        return None
+    cause = Cause("drift", trial.graph.producer[growth.end])
+    fault = LostDigits(trial, "precision", observation=seen, cause=cause, outputs=far)
+    return replace(fault, growth=growth, float32_cures=False)

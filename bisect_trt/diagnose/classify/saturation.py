@@ -35,7 +35,7 @@ def behind(export: Fault) -> Saturation | None:
     for cause, unclipped in _clippings(trial):
         if (after := _apart(dict(theirs.tensors), unclipped)) < before / TELLING_FACTOR:
             fault = Saturation(trial, "precision", frozenset({cause.node}), True, theirs)
-            return replace(fault, cause=cause, errors=(before, after))
+            return replace(fault, cause=cause, errors=(before, after), engine_ran=export.engine_ran)
     return None
 
 

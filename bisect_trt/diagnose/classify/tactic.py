@@ -33,7 +33,7 @@ def follows_the_cache(bad: Reproduction) -> Builds | None:
     if seen.outcome.failed:
         return builds.fails_by_cache(trial, seen)
     if rate is None:
-        rate = flaky.repeat_builds(trial, seen, builds.rebuilds_wanted(trial, seen))[1]
+        rate = flaky.repeat_builds(trial, seen, builds.rebuilds_wanted(trial, seen)).rate
     return builds.compare_builds(trial, seen, rate) if rate else None
 
 

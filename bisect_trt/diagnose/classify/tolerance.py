@@ -12,6 +12,7 @@ from bisect_trt.diagnose.reproduce.closer_look import CloserLook
 class BeyondTolerance(Fault):
     outputs: tuple[str, ...] = ()
     by_rounding: bool = False  # A rounded run of the reference fails it too.
+    runs_alike: bool = True
     right_stretches: int = 0  # How many there are, if all are right.
 
 
@@ -22,6 +23,7 @@ def beyond_tolerance(look: CloserLook) -> BeyondTolerance:
         "precision",
         seen=seen.observation.comparisons,
         outputs=tuple(seen.model.missed(seen.trial, seen.observation)),
+        runs_alike=seen.runs_alike,
         by_rounding=look.by_rounding,
         right_stretches=len(stretches.ends) if stretches and stretches.right else 0,
     )

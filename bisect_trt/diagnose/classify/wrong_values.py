@@ -16,6 +16,8 @@ from bisect_trt.diagnose.prove import Proof, Standing, right_inputs
 from bisect_trt.diagnose.reduce.alike import Place
 from bisect_trt.diagnose.reduce.isolate import Cut
 from bisect_trt.diagnose.reduce.minimal import minimal_subset
+from bisect_trt.diagnose.reproduce import undefined
+from bisect_trt.diagnose.reproduce.undefined import Open
 from bisect_trt.experiment import Layer
 from bisect_trt.findings import Kind
 from bisect_trt.graph.index import spread
@@ -42,6 +44,7 @@ class WrongValues(Fault):
     right_layers: tuple[Layer, ...] | None = None  # Of an engine that lacks the fault, if sought.
     places: tuple[Place, ...] = ()  # All of them, if it has several, in the trial `whole`.
     whole: Trial | None = None
+    left_open: Open | None = None  # ONNX does not define its result on the user's input.
 
     @classmethod
     def of(
@@ -61,6 +64,9 @@ def classify(fault: WrongValues) -> Iterator[WrongValues]:
     trial, cut, proof, about = fault.trial, fault.isolated, fault.proof, fault.about
     by_run = about.rate or (cut.rate if cut else None)
     trial = trial.repeating(trial.repeats.after(by_run))
+    if left_open := _left_open(fault):
+        yield replace(fault, kind="model", left_open=left_open)
+        return
     kind: Kind = "operator" if cut and len(fault.nodes) == 1 else "fusion"
     kind = "nondeterministic" if by_run else "shape" if about.shapes else kind
     doubted = not (cut and cut.minimal) or fault.near_noise or fault.through_mark
@@ -73,7 +79,7 @@ def classify(fault: WrongValues) -> Iterator[WrongValues]:
         yield (fault := replace(fault, kind=kind if by_run else "precision", cause=cause))
     if cut and not by_run and not trial.engine.repeatable_builds:
         rebuilds = trial.context.options.rebuilds or REBUILDS_OF_A_CUT
-        if rate := flaky.repeat_builds(cut.trial, cut.observation, rebuilds)[1]:
+        if rate := flaky.repeat_builds(cut.trial, cut.observation, rebuilds).rate:
             if builds := compare_builds(cut.trial, cut.observation, rate):
                 fault = replace(fault, kind="tactic", rate=builds.rate, cut=builds.trial)
                 yield replace(fault, tactics=builds.suspects)
@@ -91,6 +97,12 @@ def classify(fault: WrongValues) -> Iterator[WrongValues]:
         yield (fault := replace(fault, right_layers=_right_layers(fault)))
     if inner := about.look_inside(fault):
         yield replace(fault, inner=inner)
+
+
+def _left_open(fault: WrongValues) -> Open | None:
+    """An empty result is defined well enough, where the user's own input asks for it."""
+    reasons = undefined.left_open(fault.trial, fault.nodes).values()
+    return next((why for why in reasons if why is not Open.NO_SIZE), None)
 
 
 def _path(fault: WrongValues) -> dict[str, Comparison]:

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 import onnx
 
+from bisect_trt.diagnose.fault import Fault
 from bisect_trt.experiment import Layer
 from bisect_trt.findings import (
     Element,
@@ -54,8 +55,8 @@ def near_noise(when: object) -> tuple[Evidence, ...]:
     return lacking("clear_of_noise", "the error is not clearly larger than rounding noise", when)
 
 
-def engines_agree(trial: Trial) -> Evidence:
-    if trial.engine.cannot_run:
+def engines_agree(fault: Fault) -> Evidence:
+    if not fault.engine_ran:
         return Evidence("reference_differs", True, "the reference alone shows it, with no engine")
     return Evidence("engines_agree", True, "the candidate matches the reference")
 

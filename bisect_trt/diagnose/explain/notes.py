@@ -12,11 +12,10 @@ from bisect_trt.diagnose.explain.sizes import show_feeds
 from bisect_trt.diagnose.locate.stretches import Growth
 from bisect_trt.errors import first_line
 from bisect_trt.experiment import Outcome, Shape
-from bisect_trt.findings import Rate
 from bisect_trt.inputs.bind import Sample
 from bisect_trt.inputs.conform import show_shape
 from bisect_trt.inputs.ties import Refusal, Ties
-from bisect_trt.numerics.compare import Comparison, State
+from bisect_trt.numerics.compare import Comparison
 from bisect_trt.report.text import counted, each_of
 from bisect_trt.thresholds import NOTABLE_ERROR
 from bisect_trt.trial import Observation
@@ -26,6 +25,7 @@ OWN_NOISE = "the model's own rounding or quantisation"
 ONE_ENGINE = "The samples differ in shape, so one engine was built for their whole range."
 ENGINE_FOR_EACH_SHAPE = "The samples differ in shape, and an engine was built for each shape."
 RANDOM_INPUT = "The input was random, and many faults show only on real data: give it with --input."
+RANDOM_VALUES_CHANGED = "The random input was kept to values on which ONNX defines every result."
 PASSES_BEYOND_ROUNDING = (
     "The outputs pass your tolerance, but differ by more than rounding explains."
 )
@@ -82,6 +82,10 @@ def dropped(sample: Sample, refusal: Refusal) -> str:
     return f"{sample.label} was dropped, since {why_not(sample, refusal)}."
 
 
+def unfair(sample: Sample, why: str) -> str:
+    return f"{sample.label} was dropped, since engines may differ on it: {why}."
+
+
 def random_resized(ties: Ties) -> str:
     needs = f": it needs {ties}" * bool(ties.tied)
     return f"The random input was given sizes that the model can take{needs}."
@@ -113,7 +117,7 @@ def random_nodes(nodes: Sequence[str]) -> str:
     return f"Not judged: {listing(nodes)}, being random. Both engines were given the same draws."
 
 
-def unknown_nodes(nodes: Sequence[str]) -> str:
+def compared_around(nodes: Sequence[str]) -> str:
     how = "The model was compared up to there and from there on."
     return f"Not judged: {listing(nodes)}, which the reference does not implement. {how}"
 
@@ -127,41 +131,14 @@ def notable_error(error: float) -> str:
     return f"An output is off by {error:.0%}. Rounding explains that, but it may matter to you."
 
 
-def stretches_unchecked(reason: str) -> str:
-    return f"Only the outputs were compared, and not each stretch. {reason}"
-
-
-def marks_fail(outcome: Outcome) -> str:
-    return f"With the stretches' ends marked, the engine fails: {outcome.said}."
-
-
 def stretches_seen(ends: Mapping[str, Comparison]) -> str:
     wrong = sum(found.wrong for found in ends.values())
     return f"{wrong} of {counted(len(ends), 'stretch', 'stretches')} wrong"
 
 
-def wrong_stretch(nodes: Sequence[str], end: str, found: Comparison, alone: bool) -> str:
-    size = "has another shape" if found.state is State.SHAPE else off_by("", found).strip()
-    size = f"{size}{' in places' * (found.local and not found.part)}"
-    when = "Cut out" if alone else "With its ends marked"
-    subject = listing(nodes) if len(nodes) <= 4 else f"the stretch from {nodes[0]} to {nodes[-1]}"
-    wrong = f"{when}, {subject} {'are' if 1 < len(nodes) <= 4 else 'is'} wrong: {end} {size}."
-    return f"{wrong} On this input that cannot be told from rounding at your outputs."
-
-
 def made_by_marks(ends: Sequence[str]) -> str:
     marked = f"With inner tensors marked as outputs, the engine gets {listing(ends)} wrong."
     return f"{marked} Your build does not, or its outputs would be far further off."
-
-
-def more_wrong_stretches(ends: Sequence[str]) -> str:
-    more = counted(len(ends), "more stretch is", "more stretches are")
-    return f"{more} wrong when marked, ending in {listing(ends)}."
-
-
-def better_when_marked(name: str, found: Comparison) -> str:
-    closer = "It is far closer once inner tensors are marked, so a fusion loses accuracy."
-    return f"{off_by(name, found)}, more than rounding usually gives. {closer}"
 
 
 def rounding_grows(growth: Growth) -> str:
@@ -215,14 +192,13 @@ def acquitted(tensor: str) -> str:
     return f"{tensor} can be wrong when it is looked at, but {why}."
 
 
-def race_alone(nodes: Sequence[str], rate: Rate) -> str:
-    wrong = f"{listing(nodes)} {'are' if nodes[1:] else 'is'} wrong in {rate.wrong} of"
-    untied = "That could not be tied to your outputs. Run again once the rest is fixed."
-    return f"Cut out, {wrong} {rate.trials:,} runs. {untied}"
-
-
 def masked(tensor: str) -> str:
     why = "putting it right changes nothing in your outputs, so it was set aside"
     return (
         f"{tensor} can be wrong when it is looked at, but {why}. Run again once the rest is fixed."
     )
+
+
+def more_wrong_stretches(ends: Sequence[str]) -> str:
+    more = counted(len(ends), "more tensor is", "more tensors are")
+    return f"{more} wrong when marked as outputs, and were not followed up: {listing(ends)}."

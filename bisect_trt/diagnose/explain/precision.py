@@ -8,6 +8,7 @@ from bisect_trt.diagnose.classify.lost_digits import LostDigits
 from bisect_trt.diagnose.classify.overflows import Overflows
 from bisect_trt.diagnose.classify.saturation import Saturation
 from bisect_trt.diagnose.classify.tolerance import BeyondTolerance
+from bisect_trt.diagnose.explain import notes
 from bisect_trt.diagnose.explain.causes import message
 from bisect_trt.diagnose.explain.describe import (
     Words,
@@ -16,6 +17,7 @@ from bisect_trt.diagnose.explain.describe import (
     listing,
     measurements,
 )
+from bisect_trt.diagnose.locate.stretches import Growth
 from bisect_trt.findings import Evidence, Finding
 from bisect_trt.report.text import each_of
 
@@ -41,7 +43,35 @@ def _overflows(fault: Overflows, finding: Finding) -> Finding:
     )
 
 
+def _magnified_rounding(fault: LostDigits, growth: Growth, finding: Finding) -> Finding:
+    assert fault.observation is not None
+    found = fault.observation.comparisons
+    worst = max(fault.outputs, key=lambda name: found[name].error)
+    said = f"{notes.off_by(worst, found[worst])}, since the model magnifies the engine's rounding"
+    right = f"{each_of(growth.stretches, 'stretch', 'stretches')} is right"
+    step = "The engine has no fault here. Judge by what you need with --judge"
+    if fault.trial.engine.kind.has_own_release and fault.trial.experiment.config.tf32:
+        step += ", or build with --no-tf32"
+    return replace(
+        finding,
+        first_bad_tensor=growth.end,
+        summary=f"{said}. {notes.grows_most(growth)}",
+        message=said,
+        affected_outputs=fault.outputs,
+        evidence=(
+            Evidence(
+                "reference_shows_it", True, "the reference moves as far when it rounds likewise"
+            ),
+            Evidence("stretches_right", True, right),
+            *lacking("node_cures", "no wider type was tried for the nodes where it grows"),
+        ),
+        next_step=f"{step}.",
+    )
+
+
 def _lost_digits(fault: LostDigits, finding: Finding) -> Finding:
+    if fault.growth and not fault.float32_cures:
+        return _magnified_rounding(fault, fault.growth, finding)
     drift = f"Rounding adds up through the model until it ruins {listing(fault.outputs)}"
     said, alike = finding.message if fault.nodes else drift, "moves as far when it rounds likewise"
     alone = "only the reference points at this node: it was not built in FP32 by itself"
@@ -58,13 +88,14 @@ def _lost_digits(fault: LostDigits, finding: Finding) -> Finding:
             Evidence("float32_cures", True, "with the whole model in FP32, the outputs agree"),
             *lacking("node_cures", alone),
         ),
+        remarks=(notes.grows_most(fault.growth),) if fault.growth else (),
         next_step="`bisect-trt fix` finds which nodes to keep in FP32.",
     )
 
 
 def _saturation(fault: Saturation, finding: Finding) -> Finding:
     cure = "unclipped there, the error falls from {:.2g} to {:.2g}".format(*fault.errors)
-    evidence = (engines_agree(fault.trial), Evidence("unclipping_cures", True, cure))
+    evidence = (engines_agree(fault), Evidence("unclipping_cures", True, cure))
     step = "Calibrate again on data like this input, or leave that tensor in float."
     return replace(finding, summary=f"{finding.message}.", evidence=evidence, next_step=step)
 
@@ -92,6 +123,9 @@ def _beyond_tolerance(fault: BeyondTolerance, finding: Finding) -> Finding:
         next_step=step,
         affected_outputs=fault.outputs,
         output_errors=measurements(fault.seen),
+        remarks=()
+        if fault.runs_alike
+        else ("The results differ from run to run, so some may pass.",),
         evidence=tuple(evidence),
     )
 

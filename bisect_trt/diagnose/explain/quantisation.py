@@ -108,3 +108,13 @@ def _quantisation_loss(fault: QuantisationLoss, finding: Finding) -> Finding:
 
 
 WORDS: Words = {QuantisationLoss: _quantisation_loss}
+
+
+def engine_over_limit(cost: Quantisation) -> tuple[str, str]:
+    over = (
+        f"On the engine the error against float is {number(cost.total_error or 0)}, over your limit"
+    )
+    return (
+        f"{over}, which the model meets on the reference.",
+        "`bisect-trt fix` holds the engine to it.",
+    )

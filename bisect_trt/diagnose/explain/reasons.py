@@ -10,7 +10,7 @@ from bisect_trt.diagnose.explain.describe import listing
 from bisect_trt.diagnose.problem import Problem
 from bisect_trt.diagnose.reproduce.closer_look import CloserLook
 from bisect_trt.diagnose.reproduce.observe import Reproduction
-from bisect_trt.experiment import EngineInfo
+from bisect_trt.experiment import EngineInfo, Outcome
 from bisect_trt.report.text import counted, number
 
 Said = tuple[str, str]  # The reason, and the next step.
@@ -54,6 +54,13 @@ def wrong_outputs(subject: Subject, seen: Reproduction) -> Said:
     return _off(seen, seen.model.missed(seen.trial, seen.observation)), ""
 
 
+def further_off(output: str, theirs: Reproduction, ours: Reproduction) -> Said:
+    off = notes.off_by(output, theirs.observation.comparisons[output])
+    own = f"{100 * ours.observation.comparisons[output].error:.2g}%"
+    more = "That is more than rounding usually gives, so they may have been built differently."
+    return f"In your engine file {off}, against {own} in our rebuild. {more}", _SAME_BUILD
+
+
 def ruined_by_rounding(seen: Reproduction, outputs: Sequence[str]) -> str:
     return _off(seen, outputs)
 
@@ -81,6 +88,11 @@ def unjudged(subject: Subject, seen: Reproduction) -> Said:
 
 
 def wrong_stretches(look: CloserLook) -> Said:
+    if not look.wrong_ends:
+        name = look.better_when_marked[0]
+        off = notes.off_by(name, look.seen.observation.comparisons[name])
+        closer = "It is far closer once inner tensors are marked, so a fusion loses accuracy."
+        return f"{off}, more than rounding usually gives. {closer}", _OTHER_INPUT
     ends = listing(look.wrong_ends)
     wrong = f"With inner tensors marked as outputs, the engine gets {ends} wrong."
     return f"{wrong} Your build may have the same fault, too faint to show.", _OTHER_INPUT
@@ -94,3 +106,43 @@ def build_lacks(problem: Problem) -> Said:
         return f"{lacks} No values were compared.", step
     lacks = f"our build lacks {flags}, which can change the numbers"
     return f"The engines agree, but {lacks}.", "Check your own engine file with --engine."
+
+
+def marks_fail(outcome: Outcome) -> Said:
+    blind = "The outputs are right, but their rounding could hide a fault in one node"
+    fails = f"with inner tensors marked as outputs, the engine fails: {outcome.said}"
+    return f"{blind}, and {fails}.", "To judge by the outputs alone, give --atol and --rtol."
+
+
+def not_compared(outputs: Sequence[str]) -> Said:
+    return f"Only tensors can be compared, and {listing(outputs)} did not come as one.", ""
+
+
+def only_nan(seen: Reproduction, tensor: str) -> Said:
+    label = seen.setup.sample.label
+    nan = f"On {label} the reference gives only NaN for {tensor}, so nothing can be judged there."
+    return nan, "Try another input."
+
+
+def void_input(seen: Reproduction) -> Said:
+    made = f"No fair input could be made: on {seen.setup.sample.label}, {seen.void}."
+    return made, "Give a real input with --input."
+
+
+def unknown_nodes(nodes: Sequence[str]) -> Said:
+    unknown = (
+        f"The reference does not implement {listing(nodes)}, so nothing vouches for that part."
+    )
+    step = "Give your framework's outputs with --expected."
+    return f"{unknown} No fault was found before or after it.", step
+
+
+def random_outputs(outputs: Sequence[str]) -> Said:
+    drawn = f"{listing(outputs)} is drawn at random, so it cannot be compared."
+    return f"{drawn} No fault was found elsewhere.", "Cut the model before the random operator."
+
+
+def unknown_node_or_export(nodes: Sequence[str]) -> Said:
+    either = f"the fault is in {listing(nodes)}, which the reference does not implement"
+    differ = "The expected outputs differ from the engine's, and no other node is wrong"
+    return f"{differ}. Either {either}, or in the export.", "Check the plugin by itself."

@@ -89,8 +89,7 @@ def _export(fault: ExportDiffers, finding: Finding) -> Finding:
     assert fault.observation is not None
     differing = fault.observation.symptom.wrong
     name, wrong = max(differing.items(), key=lambda item: item[1].comparison.wrong)
-    alone = fault.trial.engine.cannot_run
-    who = "The reference differs" if alone else "Both engines agree, and differ"
+    who = "Both engines agree, and differ" if fault.engine_ran else "The reference differs"
     summary = f"{who} from the expected {listing(differing)}."
     step = "Check the export (eval mode, traced branches) and the input's preprocessing. "
     step += "If trtexec wrote the expected values, give them with --actual."
@@ -103,7 +102,7 @@ def _export(fault: ExportDiffers, finding: Finding) -> Finding:
     finding = describe.with_elements(
         finding, name, WrongTensor(wrong.actual, wrong.expected, wrong.comparison)
     )
-    evidence = (engines_agree(fault.trial), *describe.near_noise(not fault.proven))
+    evidence = (engines_agree(fault), *describe.near_noise(not fault.proven))
     return replace(finding, summary=summary, evidence=evidence, next_step=step)
 
 

@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from bisect_trt.diagnose.classify.race import Race
 from bisect_trt.diagnose.classify.unsupported import Unsupported
+from bisect_trt.diagnose.classify.wrong_alone import WrongAlone
 from bisect_trt.diagnose.classify.wrong_values import WrongValues
 from bisect_trt.diagnose.explain import describe
 from bisect_trt.diagnose.explain.describe import Words, lacking, listing, measurements
@@ -20,6 +21,7 @@ from bisect_trt.findings import Evidence, Finding, Fusion
 from bisect_trt.numerics.symptom import buried_reason
 from bisect_trt.report.text import counted, named
 
+_CUT_FAILS = Evidence("cut_fails", True, "cut out and given right inputs, it is wrong")
 _NO_CUT = Evidence("cut_fails", False, "it needs the whole model: no cut shows it")
 _IN_MODEL = {
     "parser_names_it": "the parser names it inside the model too",
@@ -51,6 +53,14 @@ def _wrong_values(fault: WrongValues, finding: Finding) -> Finding:
         remarks=(*_remarks(fault, inputs), *finding.remarks),
     )
     subject, several = _subject(finding), sum(not n.supporting for n in finding.nodes) > 1
+    if why := fault.left_open:
+        undefined = lacking("result_is_defined", f"it {why.value}, so engines may differ")
+        return replace(
+            finding,
+            summary=f"On this input {subject} {why.value}, and ONNX leaves that result open.",
+            evidence=(*finding.evidence, *undefined),
+            next_step="Change the input or the model so that this does not happen.",
+        )
     wrong = f"{subject} {'are' if several else 'is'} wrong"
     if fault.places:
         pattern, where = _pattern(fault, fault.places)
@@ -71,6 +81,26 @@ def _wrong_values(fault: WrongValues, finding: Finding) -> Finding:
         tactics = dict.fromkeys(pick.layer.tactic for pick in fault.tactics)
         summary += f", by the {named('tactic', tactics)}"
     return _concluded(fault, finding, summary)
+
+
+def _wrong_alone(fault: WrongAlone, finding: Finding) -> Finding:
+    cut, title = fault.isolated, fault.trial.engine.title
+    wrong = cut.observation.symptom.wrong[cut.target]
+    unseen = "on this input, its effect on your outputs cannot be told from rounding"
+    finding = replace(
+        describe.with_elements(finding, cut.target, wrong),
+        nodes=describe.node_infos(fault.trial, fault.nodes, cut.trial.nodes),
+        output_errors=measurements(cut.observation.comparisons),
+        evidence=(_CUT_FAILS, *lacking("shows_at_outputs", unseen)),
+    )
+    said = (
+        f"Cut out, {_subject(finding)} {'are' if len(fault.nodes) > 1 else 'is'} wrong on {title}"
+    )
+    if rate := fault.rate:
+        said += f", in {rate.wrong} of {counted(rate.trials, rate.varies)}"
+    step = "Try more inputs, or make that tensor an output, to see whether it matters to you."
+    summary = f"{said}. Your outputs do not show it on this input."
+    return replace(finding, summary=summary, next_step=step)
 
 
 def _race(fault: Race, finding: Finding) -> Finding:
@@ -156,11 +186,7 @@ def _pattern(fault: Fault, places: Sequence[Place]) -> tuple[str, str]:
 
 def _evidence(fault: WrongValues) -> Iterator[Evidence]:
     proof, cut = fault.proof, fault.isolated
-    yield (
-        Evidence("cut_fails", True, "cut out and given right inputs, it is wrong")
-        if cut
-        else _NO_CUT
-    )
+    yield _CUT_FAILS if cut else _NO_CUT
     how = "held in FP32" if proof.widened else "with right values there"
     result = "that error leaves the outputs" if proof.remaining else "the outputs agree"
     cure = f"{how}, {result}" if proof.cured else "with right values there, no build runs"
@@ -229,4 +255,9 @@ def _fusion(fault: WrongValues) -> tuple[Fusion, ...]:
     return (*wrong, *(replace(other, without=without) for other in right))
 
 
-WORDS: Words = {WrongValues: _wrong_values, Race: _race, Unsupported: _unsupported}
+WORDS: Words = {
+    WrongValues: _wrong_values,
+    WrongAlone: _wrong_alone,
+    Race: _race,
+    Unsupported: _unsupported,
+}

@@ -5,12 +5,15 @@ from __future__ import annotations
 import math
 from collections.abc import Collection, Mapping
 
+import numpy as np
 from onnx import TensorProto
 
 from bisect_trt.graph.index import Graph, bodies
+from bisect_trt.graph.offsets import added_constant
 from bisect_trt.graph.types import LOW_FLOATS
 from bisect_trt.numerics import noise
 from bisect_trt.numerics.evaluation import Fact
+from bisect_trt.thresholds import OFFSET_DOMINATES
 
 _LONGEST_STRETCH = 16  # Of nodes that round, one after another. Longer than any norm's formula.
 _FLOATS = LOW_FLOATS | {TensorProto.FLOAT}
@@ -30,7 +33,7 @@ def handovers(graph: Graph, nodes: Collection[int]) -> dict[str, bool]:
     products |= {index for index in pads if products.issuperset(graph.readers(index))}  # Fused.
     deciding = {index for index in order if _decides(graph, index)}
     last = set(order) - graph.ancestors(graph.read_by(products))
-    hiding = {index for index in last if graph.nodes[index].op_type in _HIDING}
+    hiding = {index for index in last if _hides_small_values(graph, index)}
     chosen: dict[str, bool] = {}
     depths: dict[str, int] = {}  # How many nodes have rounded a tensor since the last handover.
     attention: set[str] = set()
@@ -75,6 +78,13 @@ def that_fit(
 
 def _evenly(names: list[str], count: int) -> list[str]:
     return [names[(place + 1) * len(names) // count - 1] for place in range(count)]
+
+
+def _hides_small_values(graph: Graph, index: int) -> bool:
+    if graph.nodes[index].op_type in ("Add", "Sub"):
+        added = added_constant(graph, index)
+        return added is not None and np.abs(added).max(initial=0) > OFFSET_DOMINATES
+    return graph.nodes[index].op_type in _HIDING
 
 
 def _is_product(graph: Graph, index: int) -> bool:

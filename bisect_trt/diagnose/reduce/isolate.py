@@ -11,6 +11,7 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
+from onnx import TensorProto
 
 from bisect_trt.diagnose.locate.locator import Lead
 from bisect_trt.diagnose.locate.triggers import heads_of
@@ -18,6 +19,7 @@ from bisect_trt.diagnose.reduce.shrink import Part, shrink, without_readers
 from bisect_trt.experiment import Layer
 from bisect_trt.findings import Rate
 from bisect_trt.graph.index import spread
+from bisect_trt.graph.types import PRECISION_TYPES, numpy_type
 from bisect_trt.numerics.rounding import largest_finite
 from bisect_trt.trial import Observation, Trial, flaky
 
@@ -65,6 +67,7 @@ def isolate(
     cuts: dict[Part, Cut] = {}
 
     unanswered: list[frozenset[int]] = []
+    low_ends = False
 
     def fails(part: Part) -> Collection[str] | None:
         nonlocal trial
@@ -72,6 +75,8 @@ def isolate(
             return None
         if _fed_out_of_range(trial, cut):
             return None
+        if low_ends:
+            cut = _with_low_ends(trial, cut)
         observation = cut.observe()
         if not observation.symptom:
             if observation.outcome.failed or not all(
@@ -98,6 +103,10 @@ def isolate(
         part = without_readers(graph, part, fails, lambda failing: cuts[failing].trial.nodes)
         if part not in cuts and fails(part) is None:
             continue
+        if len(part.nodes) > 1 and _builder_picks_types(trial):
+            low_ends = True
+            if low_ends := (wrong := fails(part)) is not None:
+                part = shrink(graph, part, fails, wrong or ())
         if len(part.nodes) == 1:
             return cuts[part]
         alone = None if part.untied else _wrong_alone(trial, part) if len(part.nodes) > 2 else []
@@ -109,6 +118,27 @@ def isolate(
         )
         return Cut(part, cuts[part].trial, cuts[part].observation, minimal and alone == [], minimal)
     return None
+
+
+def _builder_picks_types(trial: Trial) -> bool:
+    config = trial.experiment.config
+    return bool(config.precision) and trial.engine.lowers_by_flag(config)
+
+
+def _with_low_ends(trial: Trial, cut: Trial) -> Trial:
+    """A weakly typed network's ends are FP32, which can keep a layer between them in FP32 too.
+
+    A neighbour then seems to be needed, when it only lets that layer run as it does in the model.
+    """
+    graph, config = trial.graph, cut.experiment.config
+    largest = largest_finite(numpy_type(PRECISION_TYPES[config.precision]))
+    types = {
+        name: config.precision
+        for name in (*cut.experiment.feeds, *cut.outputs)
+        if graph.element_type(name) == TensorProto.FLOAT and trial.expected.peak(name) <= largest
+    }
+    types.update(config.interface_types)
+    return cut.but(config=config.but(interface_types=tuple(types.items())))
 
 
 def _fed_out_of_range(trial: Trial, cut: Trial) -> bool:

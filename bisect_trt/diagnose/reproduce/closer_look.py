@@ -2,24 +2,24 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from bisect_trt import thresholds
 from bisect_trt.diagnose.explain import notes
-from bisect_trt.diagnose.locate.locator import leads_in_stretch
-from bisect_trt.diagnose.locate.stretches import Stretches, check_stretches
-from bisect_trt.diagnose.reduce.isolate import isolate
+from bisect_trt.diagnose.locate.stretches import Stretches, check_stretches, stretch_ends
 from bisect_trt.diagnose.reproduce.observe import Reproduction
-from bisect_trt.errors import InconclusiveError
 from bisect_trt.experiment import Form
 from bisect_trt.numerics.compare import Comparison, State
 from bisect_trt.numerics.rounding import is_float
 from bisect_trt.trial import Observation, Trial
 from bisect_trt.trial.expected import Strict
 
-_MOST_WARNINGS = 3
 _MOST_REPLAYED = 8
+# If the marks break the build, every second one is tried, and then every fourth, from each start.
+_THINNINGS = ((2, 0), (2, 1), (4, 0), (4, 1), (4, 2), (4, 3))
+_OUT_OF_RANGE = Comparison(State.UNJUDGED, reason="it is beyond the range of its type")
 _BY_MARKS = Comparison(State.UNJUDGED, reason="a mark makes it wrong")
 
 
@@ -36,11 +36,26 @@ class CloserLook:
         """Of the stretches that are wrong, the most wrong first."""
         return self.stretches.wrong if self.stretches else []
 
+    @functools.cached_property
+    def better_when_marked(self) -> list[str]:
+        """A faint fault in a fusion that marks undo shows in no stretch, but only in this way."""
+        if not (self.stretches and self.stretches.ends):
+            return []
+        expected, marked = self.stretches.trial.expected, self.stretches.outcome.tensors
+        found, factor, better = self.seen.observation.comparisons, thresholds.TELLING_FACTOR, []
+        far = [name for name in found if found[name].error > factor * found[name].noise]
+        for name, right in expected.values(far).items():
+            if is_float(right.dtype):
+                if found[name].error > factor * expected.between(name, right, marked[name]).error:
+                    better.append(name)
+        return better
+
     def suspect(self) -> tuple[Trial, Observation] | None:
         """The trial with its outputs held strictly, if there is cause and that shows a symptom."""
         seen, judge = self.seen, self.seen.model.problem.judge
         missed = seen.acceptable is False and not self.by_rounding
-        if not (faulty := bool(self.wrong_ends)) and not missed:
+        faulty = bool(self.wrong_ends)
+        if not (faulty or missed or self.better_when_marked):
             return None
         strict = Strict(seen.trial.outputs, judge if missed and faulty else None)
         trial = seen.trial.but(form=Form.COPY).held_to(strict)
@@ -52,42 +67,65 @@ def reach_of_outputs(seen: Reproduction) -> float:
     """The error of one node from which they would be wrong. Its rounding is diluted as it is."""
     trial, found = seen.trial, seen.observation.comparisons
     inner = thresholds.ENVELOPE_FACTOR * trial.expected.summed_rounding
-    exact = {name for name in found if not is_float(seen.observation.tensors[name].dtype)}
-    reaches = (0.0 if name in exact and not inner else found[name].reach for name in found)
-    return max(inner, *reaches, 0.0)
+    reaches = [inner]
+    for name, right in trial.expected.values(found).items():
+        if is_float(right.dtype):
+            reaches.append(found[name].reach * 2 ** trial.expected.offset_bits(name, right))
+        elif inner:
+            reaches.append(found[name].reach)
+    return max(reaches)
 
 
 def look_closer(seen: Reproduction) -> CloserLook:
-    trial, judge = seen.trial, seen.model.problem.judge
-    trial.listener.step("stretches")
-    try:
-        stretches = _stretches(seen)
-    except InconclusiveError as stop:  # The outputs have been compared, and that stands.
-        trial.listener.warn(notes.stretches_unchecked(stop.problem))
-        stretches = None
-    if stretches and stretches.outcome.failed:
-        trial.listener.warn(notes.stretches_unchecked(notes.marks_fail(stretches.outcome)))
-    elif stretches:
-        trial.listener.saw(notes.stretches_seen(stretches.ends))
-    if judge is None or seen.acceptable:
-        return CloserLook(seen, stretches)
-    return CloserLook(seen, stretches, trial.expected.rounding_misses(judge))
+    seen.trial.listener.step("stretches")
+    stretches = _in_users_build(seen)
+    if stretches and stretches.ends:
+        seen.trial.listener.saw(notes.stretches_seen(stretches.ends))
+    return CloserLook(seen, stretches)
 
 
-def _stretches(seen: Reproduction) -> Stretches | None:
+def _in_users_build(seen: Reproduction) -> Stretches | None:
     """A mark can make a stretch wrong. Then the model is checked once more, without its marks."""
     trial = seen.trial
-    first = check_stretches(trial, trial.outputs, again=not seen.runs_alike)
+    first = _marked(seen, set())
     if not first or not (ours := _not_in_users_build(seen.observation, first)):
         return first
     trial.listener.saw(notes.stretches_seen(first.ends))
     trial.listener.note(notes.made_by_marks(ours))
     avoid = {name for end in ours for name in (end, *trial.graph.read_by(first.nodes(end)))}
-    again = check_stretches(trial, trial.outputs, avoid, not seen.runs_alike)
+    again = _marked(seen, avoid)
     stretches = again if again and again.ends else first
     unjudged = dict.fromkeys(_not_in_users_build(seen.observation, stretches), _BY_MARKS)
     excused = frozenset(trial.graph.producer[end] for end in ours)
     return replace(stretches, ends={**stretches.ends, **unjudged}, excused=excused)
+
+
+def _marked(seen: Reproduction, avoid: set[str]) -> Stretches | None:
+    """With fewer marks, and so with longer stretches, if the engine fails with them all."""
+    trial, again = seen.trial, not seen.runs_alike
+    stretches = check_stretches(trial, trial.outputs, avoid, again)
+    if stretches is None:
+        return None
+    marks = stretch_ends(trial, trial.outputs, avoid) if stretches.outcome.failed else []
+    for step, start in _THINNINGS:
+        if not stretches.outcome.failed:
+            break
+        left_out = avoid | set(marks).difference(marks[start::step])
+        stretches = check_stretches(trial, trial.outputs, left_out, again) or stretches
+    harmless = dict.fromkeys(_harmless_overflows(stretches), _OUT_OF_RANGE)
+    return replace(stretches, ends={**stretches.ends, **harmless})
+
+
+def _harmless_overflows(stretches: Stretches) -> Iterator[str]:
+    """Ends, such as masks, that no engine could hold in their type, and that spoil no output."""
+    if not (stretches.wrong and stretches.expected and stretches.expected.low_precision):
+        return
+    held = stretches.expected.held_strictly(frozenset())
+    for end in stretches.wrong:
+        own, noise = stretches.outcome.tensors[end], stretches.ends[end].noise
+        if end in held and stretches.expected.between(end, held[end], own, noise).right:
+            if all(found.right for found in stretches.replay(end).comparisons.values()):
+                yield end
 
 
 def _not_in_users_build(plain: Observation, stretches: Stretches) -> list[str]:
@@ -104,36 +142,3 @@ def _not_in_users_build(plain: Observation, stretches: Stretches) -> list[str]:
         for end in stretches.wrong[:_MOST_REPLAYED]
         if any(too_far(*pair) for pair in stretches.replay(end).comparisons.items())
     ]
-
-
-def tell_of(look: CloserLook) -> None:
-    """What the stretches show, where it is no finding."""
-    if not (stretches := look.stretches) or not stretches.ends:
-        return
-    trial, seen = stretches.trial.but(form=Form.COPY), look.seen.observation
-    for end in stretches.wrong[:_MOST_WARNINGS]:
-        nodes, found = stretches.nodes(end) - trial.graph.derived, stretches.ends[end]
-        leads = leads_in_stretch(trial, stretches, end)
-        try:
-            cut = next(filter(None, (isolate(trial, lead, (), (), ()) for lead in leads)), None)
-        except InconclusiveError:
-            cut = None
-        if cut:
-            nodes, found = cut.part.nodes, cut.observation.comparisons[end := cut.target]
-        trial.listener.warn(notes.wrong_stretch(trial.names(nodes), end, found, cut is not None))
-    if rest := stretches.wrong[_MOST_WARNINGS:]:
-        trial.listener.warn(notes.more_wrong_stretches(rest))
-    if not stretches.right:
-        return
-    for name in _better_when_marked(seen, stretches):
-        trial.listener.warn(notes.better_when_marked(name, seen.comparisons[name]))
-
-
-def _better_when_marked(seen: Observation, stretches: Stretches) -> Iterator[str]:
-    """A faint fault in a fusion that the marks undo shows in no stretch, but only in this way."""
-    trial, factor = stretches.trial, thresholds.TELLING_FACTOR
-    for name, right in trial.expected.values(seen.comparisons).items():
-        plain = seen.comparisons[name]
-        if is_float(right.dtype) and plain.error > factor * plain.noise:
-            marked = trial.expected.between(name, right, stretches.outcome.tensors[name])
-            yield from [name] * (plain.error > factor * marked.error)

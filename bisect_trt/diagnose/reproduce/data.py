@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
+from bisect_trt.diagnose.reproduce import undefined
 from bisect_trt.diagnose.reproduce.observe import Reproduction
 from bisect_trt.experiment import Status
 from bisect_trt.numerics.rounding import is_float
@@ -20,6 +21,8 @@ def on_random_data(bad: Reproduction) -> tuple[bool, Trial | None]:
     if not (floats and bad.observation.symptom) or bad.setup.sample.random or bad.is_race:
         return False, None
     random = trial.but(feeds=feeds, lender=trial.expected)
+    if undefined.left_open(random) or undefined.only_nan(random):
+        return False, None
     observation = random.observe()
     if observation.outcome.status is not Status.RAN:
         return False, None

@@ -18,6 +18,8 @@ def observe_file(ours: Sequence[Reproduction]) -> list[Reproduction]:
     model.listener.step("check the engine file")
     seen: list[Reproduction] = []
     for each in ours:
+        if each.void:
+            continue
         trial = each.trial.but(engine_file=problem.engine_file)
         outcome = trial.attempt()
         if outcome.status is Status.BUILT:
@@ -37,11 +39,13 @@ def layers_of_both(
     return theirs[0].observation.outcome.layers, ours[0].observation.outcome.layers
 
 
-def compare_with_rebuild(theirs: Sequence[Reproduction], ours: Sequence[Reproduction]) -> None:
+def compare_with_rebuild(
+    theirs: Sequence[Reproduction], ours: Sequence[Reproduction], *, passed: bool
+) -> None:
     """Tells whether what is found in our build is also about the file."""
     listener = ours[0].model.listener
     if (bad := next((each for each in ours if each.bad), None)) is None:
-        if any(each.bad or each.unjudged for each in theirs):
+        if not passed:
             listener.compared(worst_outputs(theirs))
         elif doubtful := next((each for each in theirs if each.observation.doubtful), None):
             doubt = notes.doubt(doubtful.observation, tolerated=doubtful.acceptable is not None)

@@ -5,19 +5,11 @@ from __future__ import annotations
 from collections.abc import Collection
 
 from bisect_trt.diagnose.explain import notes, stops
+from bisect_trt.diagnose.reproduce.undefined import SIZED_BY_VALUES
 from bisect_trt.diagnose.reproduce.whole_model import Feeds, WholeModel, shapes_of
 from bisect_trt.experiment import Outcome
 from bisect_trt.inputs.ties import Refusal
 from bisect_trt.trial import Trial
-
-# Operators whose result's shape hangs on values: those of their operands from this position on.
-_SIZED_BY_VALUES = {
-    **dict.fromkeys("ConstantOfShape If Loop NonMaxSuppression NonZero Range Unique".split(), 0),
-    **dict.fromkeys(
-        "Compress Expand OneHot Pad Reshape Resize Slice Split Squeeze Tile TopK Unsqueeze".split(),
-        1,
-    ),
-}
 
 
 def convicts(model: WholeModel, feeds: Feeds, refusal: Refusal) -> bool:
@@ -59,7 +51,7 @@ def _by_values(model: WholeModel, feeds: Feeds, refusal: Refusal) -> bool:
         if name not in facts or "float" not in facts[name].dtype
     ]
     for before in graph.ancestors(graph.writes[index]):
-        if (first := _SIZED_BY_VALUES.get(graph.nodes[before].op_type)) is not None:
+        if (first := SIZED_BY_VALUES.get(graph.nodes[before].op_type)) is not None:
             operands += graph.reads[before][first:]
     operands = [name for name in operands if not graph.is_derived(name)]
     read = graph.read_by(graph.ancestors(operands, stop=set(graph.written_by(graph.derived))))
@@ -96,8 +88,14 @@ def around_unknown_nodes(trial: Trial) -> Trial:
         used = {*graph.read_by(live), *outputs}
         feeds = {name: value for name, value in feeds.items() if name in used}
         trial = trial.but(nodes=live, outputs=outputs, feeds=feeds, profiles=(), profile=0)
-        trial.listener.warn(notes.unknown_nodes(names))
+        trial.listener.warn(notes.compared_around(names))
     return trial
+
+
+def unknown_in(trial: Trial) -> set[int]:
+    """The nodes whose results a comparable trial has taken from the candidate itself."""
+    graph = trial.graph
+    return {graph.producer[name] for name in trial.given if name in graph.producer} - graph.random
 
 
 def comparable(trial: Trial, outcome: Outcome) -> tuple[Trial, Outcome]:

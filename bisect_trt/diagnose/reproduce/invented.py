@@ -3,26 +3,50 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 
 from bisect_trt.diagnose.explain import notes, stops
 from bisect_trt.diagnose.reproduce import gaps
-from bisect_trt.diagnose.reproduce.whole_model import Setup, WholeModel
+from bisect_trt.diagnose.reproduce.whole_model import Feeds, Setup, WholeModel
 from bisect_trt.experiment import Outcome
+from bisect_trt.inputs.generate import other_random_values
+from bisect_trt.inputs.indices import without_repeats
 
 
 def keeping_ties(model: WholeModel) -> WholeModel:
     """With a random sample and a covering profile that the model can take."""
     if model.problem.covering:
         model = model.but(profiles=tuple(map(model.consistent, model.problem.profiles)))
-    sample = model.origin
-    if not (sample.random and (refusal := model.refusal(sample.feeds))):
+    if not model.origin.random:
         return model
-    if (feeds := model.runnable_random()) is not None:
+    if model.refusal(model.origin.feeds) and (feeds := model.runnable_random()) is not None:
         model.listener.note(notes.random_resized(model.ties))
-        return model.but(samples=[dataclasses.replace(sample, feeds=feeds)])
-    if not gaps.convicts(model, sample.feeds, refusal):
+        model = model.but(samples=[dataclasses.replace(model.origin, feeds=feeds)])
+    model = _with_fair_values(model)
+    sample = model.origin
+    if (refusal := model.refusal(sample.feeds)) and not gaps.convicts(model, sample.feeds, refusal):
         raise stops.no_random_input(sample, refusal)
     return model
+
+
+def _with_fair_values(model: WholeModel) -> WholeModel:
+    """The first random values on which all is defined, or else the best that there are."""
+
+    def flaws(feeds: Feeds) -> tuple[bool, bool, bool]:
+        has_nan = any(fact.nans for fact in model.expected(feeds).facts.values())
+        return bool(model.refusal(feeds)), bool(model.unfair(feeds)), has_nan
+
+    best = given = model.origin.feeds
+    least, distinct = flaws(given), without_repeats(model.context.graph, given)
+    for feeds in itertools.chain([distinct], other_random_values(distinct)):
+        if not any(least):
+            break
+        if (found := flaws(feeds)) < least:
+            best, least = feeds, found
+    if best is given:
+        return model
+    model.listener.note(notes.RANDOM_VALUES_CHANGED)
+    return model.but(samples=[dataclasses.replace(model.origin, feeds=best)])
 
 
 def without_profile(model: WholeModel, setup: Setup, failure: Outcome) -> WholeModel | None:

@@ -18,6 +18,7 @@ from bisect_trt.experiment import Experiment, Form, Outcome, Status
 from bisect_trt.findings import Rate
 from bisect_trt.inputs.bind import Sample
 from bisect_trt.numerics.compare import Comparison, State
+from bisect_trt.numerics.symptom import Symptom
 from bisect_trt.thresholds import ENVELOPE_FACTOR, WANTED_REACH
 from bisect_trt.trial import Observation, Repeats, Trial, flaky
 
@@ -39,6 +40,7 @@ class Reproduction:
     runs_alike: bool = True
     # Outputs on which two runs differ, where that was seen before any was judged.
     apart: Mapping[str, Comparison] = field(default_factory=dict)
+    void: str = ""  # What makes this input of ours unfit to convict or acquit.
 
     @property
     def bad(self) -> bool:
@@ -66,6 +68,10 @@ def observe(model: WholeModel, setup: Setup, repeats: Repeats, first: bool = Fal
     if invalid := invalid_node(trial):
         unjudged = trial.judge(Outcome(Status.BUILT))
         return Reproduction(model, setup, trial, unjudged, invalid=invalid)
+    ran = outcome.status is Status.RAN or outcome.stage == "run"
+    if ran and (setup.sample.random or setup.origin) and (void := model.unfair(setup.sample.feeds)):
+        unjudged = Observation(Outcome(Status.RAN), {}, {}, Symptom({}))
+        return Reproduction(model, setup, trial, unjudged, void=void)
     if outcome.status is not Status.RAN:
         return Reproduction(model, setup, trial, trial.judge(outcome))
     racing = bool(model.problem.profiles and trial.engine.gpu) and is_large(trial) and races(trial)
@@ -86,9 +92,15 @@ def observe_runs(
         return Reproduction(model, setup, trial, seen)
     # A race may need the larger shapes, but hardly other data.
     seconds = trial.engine.repeat_seconds / (1 if first or setup.origin else 10)
-    observation, rate, runs, straying, alike = _repeated(trial, seen, first, seconds)
+    repeated = _repeated(trial, seen, first, seconds)
+    observation, rate = repeated.observation, repeated.rate
     acceptable = model.accepts(trial, observation)
-    trial = trial.repeating(trial.repeats.after(rate or straying))
+    if acceptable:  # So must every other run be.
+        missed = (each for each in repeated.every if each is not observation)
+        if other := next((each for each in missed if not model.accepts(trial, each)), None):
+            observation, acceptable = other, False
+    trial = trial.repeating(trial.repeats.after(rate or repeated.straying))
+    runs, alike = repeated.runs, repeated.alike
     return Reproduction(model, setup, trial, observation, rate, None, acceptable, runs, alike)
 
 
@@ -104,7 +116,8 @@ def _build_and_run(as_given: Trial, first: bool) -> tuple[Trial, Outcome]:
         return as_given, outcome
     trial = gaps.without_randomness(as_given)
     begun = first and trial.begin()
-    trial.context.rounding(trial.experiment.config)  # Later, the probes would unload the engine.
+    # Later, the probes would unload the engine.
+    trial.context.rounding(trial.graph, trial.experiment.config)
     if begun:
         trial.prefetch(_likely_next(trial))
     with trial.expected.meanwhile(envelope=first and bool(trial.engine.gpu)):
@@ -134,8 +147,9 @@ def _repeated(trial: Trial, seen: Observation, first: bool, seconds: float) -> f
     steady = not (repeated.rate or repeated.straying or seen.outcome.failed)
     ours = not trial.experiment.engine_file
     if first and steady and ours and (rebuilds := rebuilds_wanted(trial, seen)):
-        seen, rate = flaky.repeat_builds(trial, seen, rebuilds)
-        return repeated._replace(observation=seen, rate=rate)
+        rebuilt = flaky.repeat_builds(trial, seen, rebuilds)
+        every = (*repeated.every, *rebuilt.every[1:])
+        return repeated._replace(observation=rebuilt.observation, rate=rebuilt.rate, every=every)
     return repeated
 
 

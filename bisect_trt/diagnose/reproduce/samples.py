@@ -3,15 +3,23 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterator, Sequence
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
 
 from bisect_trt.diagnose.explain import notes, stops
 from bisect_trt.diagnose.reproduce import gaps, invented
 from bisect_trt.diagnose.reproduce.observe import Reproduction, observe
 from bisect_trt.diagnose.reproduce.shapes import warn_if_rows_mix
-from bisect_trt.diagnose.reproduce.whole_model import Feeds, Setup, WholeModel, corner, shapes_of
+from bisect_trt.diagnose.reproduce.whole_model import (
+    Feeds,
+    Setup,
+    WholeModel,
+    corner,
+    same_feeds,
+    shapes_of,
+)
 from bisect_trt.engines.feeds import in_engine_types
-from bisect_trt.experiment import Status
+from bisect_trt.experiment import Shape, Status
 from bisect_trt.inputs.bind import Sample
 from bisect_trt.numerics.compare import Comparison
 from bisect_trt.trial import Repeats
@@ -98,6 +106,8 @@ def setups(model: WholeModel) -> Iterator[Setup]:
         if (refusal := model.refusal(feeds)) and not gaps.convicts(model, feeds, refusal):
             dropped.append((setup.sample, refusal))
             model.listener.note(notes.dropped(setup.sample, refusal))
+        elif some and not refusal and (why := model.unfair(feeds)):
+            model.listener.note(notes.unfair(setup.sample, why))
         else:
             some = True
             yield setup
@@ -108,17 +118,22 @@ def setups(model: WholeModel) -> Iterator[Setup]:
 def _at_bounds(model: WholeModel) -> Iterator[Setup]:
     origin = model.origin
     for number, profile in enumerate(model.problem.profiles):
-        for distinct, bound in ((d, b) for d in (False, True) for b in range(3)):
+        for distinct, bound in itertools.product((False, True), range(3)):
             shapes = corner(profile, bound)
-            grown = any(len(s) > 1 and s[0] > len(origin.feeds[n]) for n, s in shapes.items())
-            for feeds in (
-                model.near_bound(profile, bound, distinct) if grown or not distinct else ()
-            ):
+            has_rows = _rows_can_differ(model, shapes)
+            if distinct and not has_rows:
+                continue
+            for feeds in model.near_bound(profile, bound, distinct):
                 if moved := any(feeds[name].shape != shapes[name] for name in shapes):
                     model.listener.note(notes.bound_moved(model.ties))
-                label = notes.at_bound(origin, bound, moved, distinct if grown else None)
+                label = notes.at_bound(origin, bound, moved, distinct if has_rows else None)
                 yield Setup(Sample(label, feeds, random=origin.random), number, origin, distinct)
         if model.context.engine.specializes and is_dynamic(profile):
             feeds = model.near_bound(profile, 1, distinct=True)[0]
             sample = Sample(notes.specialised(origin), feeds, random=origin.random)
             yield Setup(sample, number, origin, distinct=True, specialized=True)
+
+
+def _rows_can_differ(model: WholeModel, shapes: Mapping[str, Shape]) -> bool:
+    sample = model.origin.feeds
+    return not same_feeds(model.stretched(sample, shapes), model.stretched(sample, shapes, True))

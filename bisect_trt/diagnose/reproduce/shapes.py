@@ -13,8 +13,8 @@ from bisect_trt.diagnose.reproduce.observe import Reproduction, observe
 from bisect_trt.diagnose.reproduce.whole_model import (
     Feeds,
     Setup,
-    at_shapes,
     corner,
+    same_feeds,
     shapes_of,
 )
 from bisect_trt.experiment import Profile, Span
@@ -60,11 +60,11 @@ def smallest_failing_shape(bad: Reproduction) -> tuple[Reproduction, Shapes | No
             return None
         seen = observed(shapes)
         ours = model.problem.covering and seen.observation.outcome.failed
-        return None if ours and not bad.observation.outcome.failed else seen.bad
+        return None if seen.void or (ours and not bad.observation.outcome.failed) else seen.bad
 
     def is_wrong(shapes: Shapes) -> bool | None:
         # Runs that differ say so sooner than the reference does.
-        feeds = at_shapes({**origin.feeds, **held}, shapes, bad.setup.distinct)
+        feeds = model.stretched({**origin.feeds, **held}, shapes, bad.setup.distinct)
         trial = model.trial(feeds, bad.setup.profile) if bad.is_race else None
         return bool(trial and races(trial.repeating(repeats))) or is_bad(shapes)
 
@@ -74,7 +74,25 @@ def smallest_failing_shape(bad: Reproduction) -> tuple[Reproduction, Shapes | No
     passing, failing = boundary(lowest, _within(profile, bad), is_wrong)
     if not is_bad(failing):
         return bad, None
-    return observed(failing), None if at_lowest is None and passing == lowest else taken(passing)
+    if at_lowest is None and passing == lowest:
+        return observed(failing), None
+    if _values_decide(observed(failing), setup_at(passing).sample.feeds):
+        return bad, None
+    return observed(failing), taken(passing)
+
+
+def _values_decide(bad: Reproduction, right: Feeds) -> bool:
+    """Cropping a sample also drops values. So the right input is stretched to the wrong shapes."""
+    model, setup = bad.model, bad.setup
+    if bad.is_race or bad.invalid or bad.observation.outcome.failed:
+        return False
+    for distinct in (False, True):
+        feeds = model.filled(right, shapes_of(setup.sample.feeds), distinct)
+        if same_feeds(feeds, setup.sample.feeds) or model.refusal(feeds) or model.unfair(feeds):
+            return False
+        if observe(model, setup.on(feeds), bad.trial.repeats).bad:
+            return False
+    return True
 
 
 def dependence_on_shape(bad: Reproduction, passing: Shapes | None) -> ShapeDependence | None:
@@ -85,6 +103,8 @@ def dependence_on_shape(bad: Reproduction, passing: Shapes | None) -> ShapeDepen
     if passing is None and not matters:
         return None
     batch = next((len(value) for value in setup.sample.feeds.values() if value.ndim > 1), 0)
+    if passing and all(passing[n][:1] == setup.sample.feeds[n].shape[:1] for n in passing):
+        batch = 0  # The first axis is not the one that matters, and may be no batch.
     rows, failing = () if bad.is_race else _wrong_rows(bad, batch), _within(profile, bad)
     distinct = setup.distinct and not (setup.specialized or bad.is_race)
     dynamic, inputs = is_dynamic(profile), bad.trial.graph.inputs
@@ -99,7 +119,11 @@ def warn_if_rows_mix(seen: list[Reproduction]) -> None:
             o for o in seen if not o.setup.distinct and shapes_of(o.setup.sample.feeds) == shapes
         ]
         batch = next((shape[0] for shape in shapes.values() if len(shape) > 1), 1)
-        trial = mixed.trial
+        trial, feeds = mixed.trial, mixed.setup.sample.feeds
+        firsts = {name: np.atleast_1d(value)[:1] for name, value in feeds.items()}
+        copies = plain[0].setup.sample.feeds if plain else feeds
+        if not same_feeds(firsts, {name: np.atleast_1d(v)[:1] for name, v in copies.items()}):
+            continue  # The rows lie along another axis.
         for name, value in trial.expected.values(trial.graph.outputs if plain else ()).items():
             other = plain[0].trial.expected.values([name]).get(name, value)
             rowwise = value.shape == other.shape and value.shape[:1] == (batch,)

@@ -5,16 +5,19 @@ from __future__ import annotations
 import dataclasses
 import functools
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from bisect_trt.diagnose.problem import Problem
+from bisect_trt.diagnose.reproduce import undefined
 from bisect_trt.experiment import Experiment, Form, Profile, Shape, Span
 from bisect_trt.graph.types import fixed_shape, infer_types
 from bisect_trt.inputs.bind import Sample
-from bisect_trt.inputs.generate import stretch
+from bisect_trt.inputs.conform import Slot
+from bisect_trt.inputs.generate import stretch, with_distinct_rows
+from bisect_trt.inputs.indices import without_repeats
 from bisect_trt.inputs.interface import interface_of
 from bisect_trt.inputs.positions import Count, find_counts
 from bisect_trt.inputs.ties import Refusal, Shapes, Ties, learn_ties, size_groups, within
@@ -59,7 +62,7 @@ class WholeModel:
     def trial(self, feeds: Feeds, profile: int = 0) -> Trial:
         experiment = self._experiment(feeds, profile)
         known, expected = self._known.get(_key(feeds), (None, None))
-        if not (known and expected and all(_same(known[name], feeds[name]) for name in feeds)):
+        if not (known and expected and same_feeds(known, feeds)):
             first_feeds, first = next(iter(self._known.values()), (feeds, None))
             smaller = size_of(first_feeds) <= size_of(feeds)
             lender = first.lender or first if first and smaller else None
@@ -95,9 +98,30 @@ class WholeModel:
         """Why the reference cannot run an input of our making, if it cannot."""
         return self._refusal(self.expected(feeds))
 
+    def unfair(self, feeds: Feeds) -> str:
+        """What ONNX leaves open on an input of our making, and not on the user's own too."""
+        trial = self.trial(feeds)
+        found = undefined.left_open(trial)
+        if found and not self.origin.random:
+            known = undefined.left_open(self.trial(self.origin.feeds))
+            found = {index: why for index, why in found.items() if index not in known}
+        for index, why in found.items():
+            return f"{trial.graph.nodes[index].name} {why.value}"
+        return f"{tensor} is all NaN" if (tensor := undefined.only_nan(trial)) else ""
+
+    def stretched(self, sample: Feeds, shapes: Shapes, distinct: bool = False) -> Feeds:
+        """With no help from the reference. `distinct` makes the added rows unlike each other."""
+        feeds = at_shapes(sample, shapes)
+        grown = [name for name in feeds if feeds[name].size > sample[name].size]
+        for slot in self._slots:
+            if distinct and slot.name in shapes:
+                given = sample[slot.name].shape
+                feeds[slot.name] = with_distinct_rows(feeds[slot.name], given, slot)
+        return feeds | without_repeats(self.context.graph, {name: feeds[name] for name in grown})
+
     def filled(self, sample: Feeds, shapes: Shapes, distinct: bool = False) -> Feeds:
         """Positions go on counting if the reference takes that. Other values are repeated."""
-        repeated = at_shapes(sample, shapes, distinct)
+        repeated = self.stretched(sample, shapes, distinct)
         counted = self._counted(repeated)
         return repeated if self.counts and self.refusal(counted) else counted
 
@@ -150,7 +174,7 @@ class WholeModel:
         samples = [shapes_of(sample.feeds) for sample in problem.samples if not sample.random]
         samples = [s for s in samples if all(len(s[name]) == len(own[name]) for name in own)]
         corners = [corner(profile, bound) for profile in problem.profiles for bound in range(3)]
-        groups = size_groups(interface_of(self.context.graph).inputs, [own, *samples, *corners])
+        groups = size_groups(self._slots, [own, *samples, *corners])
 
         def refusal(shapes: Shapes) -> Refusal | None:
             experiment = self._experiment(self._counted(at_shapes(feeds, shapes)), 0)
@@ -161,7 +185,7 @@ class WholeModel:
     @functools.cached_property
     def counts(self) -> Mapping[str, Count]:
         given = {n for profile in self.problem.profiles for n in profile if profile[n].values}
-        slots = [slot for slot in interface_of(self.context.graph).inputs if slot.name not in given]
+        slots = [slot for slot in self._slots if slot.name not in given]
         return find_counts(slots, [sample.feeds for sample in self.problem.samples])
 
     def profile_holding(self, feeds: Feeds) -> int | None:
@@ -169,6 +193,10 @@ class WholeModel:
             return 0
         holding = (i for i, profile in enumerate(self.problem.profiles) if holds(profile, feeds))
         return min(holding, key=lambda i: i != self.problem.used_profile, default=None)
+
+    @functools.cached_property
+    def _slots(self) -> Sequence[Slot]:
+        return interface_of(self.context.graph).inputs
 
     @functools.cached_property
     def _spans(self) -> Spans:
@@ -246,13 +274,12 @@ def with_values(sample: Feeds, profile: Profile, bound: int) -> Feeds:
     return feeds
 
 
-def at_shapes(
-    sample: Feeds, shapes: Mapping[str, Shape], distinct: bool = False
-) -> dict[str, np.ndarray]:
-    return {
-        name: stretch(value, shapes[name], distinct) if name in shapes else value
-        for name, value in sample.items()
-    }
+def at_shapes(sample: Feeds, shapes: Mapping[str, Shape]) -> dict[str, np.ndarray]:
+    return {n: stretch(value, shapes[n]) if n in shapes else value for n, value in sample.items()}
+
+
+def same_feeds(one: Feeds, other: Feeds) -> bool:
+    return all(_same(one[name], other[name]) for name in other)
 
 
 def shapes_of(feeds: Feeds) -> dict[str, Shape]:

@@ -27,6 +27,7 @@ from bisect_trt.graph import precision, weights
 from bisect_trt.graph.index import Graph, bodies, reads_of
 from bisect_trt.graph.types import LOW_FLOATS, numpy_type
 from bisect_trt.numerics import noise
+from bisect_trt.numerics.contenders import Contenders, contenders_of, picks_of
 from bisect_trt.numerics.envelope import Envelope, summarise
 from bisect_trt.numerics.evaluation import Evaluation, Fact, Gap, Question
 from bisect_trt.numerics.rounding import (
@@ -117,6 +118,7 @@ class _Pass:
         self.runs: list[dict[str, np.ndarray]] = [{} for _ in kept]
         self.ranked: dict[str, set[int]] = {}
         self.cascaded: set[str] = set()
+        self.contenders: dict[str, Contenders] = {}
 
     def run(self) -> Evaluation:
         graph, nodes = self.graph, sorted(self.experiment.nodes)
@@ -212,12 +214,21 @@ class _Pass:
         reads = [name for name in graph.reads[index] if not graph.is_derived(name)]
         counts = noise.rows_picked(node, runs[0]).union(*(self.ranked.get(n, ()) for n in reads))
         cascaded = not self.cascaded.isdisjoint(reads) or any(bodies(node))
+        if (picks := picks_of(node)) in self.wanted and not cascaded:
+            self._note_contenders(index, picks, inputs[0], runs[0][-1])
         if noise.decides(node, runs[0][0]):
             turned = ((lanes[0], run) for lanes in inputs for run in lanes[pushed:])
             cascaded = cascaded or not all(np.array_equal(*pair) for pair in turned)
         for name in graph.writes[index]:
             self.ranked[name] = counts
             self.cascaded.update([name] * cascaded)
+
+    def _note_contenders(self, index: int, name: str, scores: list[Any], picks: Any) -> None:
+        if all(is_wide_float(run) and run.shape == scores[0].shape for run in scores):
+            node = self.graph.nodes[index]
+            bits = self.formats.bits(index, node.input[0], self.question.rounding.results)
+            found = contenders_of(node, scores, picks, 2.0 ** -(bits + 1))
+            self.contenders[name] = dataclasses.replace(found, scores=self._keep(found.scores))
 
     def _narrow_input(self, index: int, name: str, value: Any) -> Any:
         element = self.formats.type_of(index, name)
@@ -248,13 +259,18 @@ class _Pass:
         if name in self.wanted:
             self.deliver(name, exact)
             masks = {"calm": self._keep(envelope.calm), "flips": self._keep(envelope.flips)}
-            self.envelopes[name] = dataclasses.replace(envelope, **masks)
+            self.envelopes[name] = dataclasses.replace(
+                envelope, **masks, contenders=self.contenders.get(name)
+            )
             for run, value in zip(self.runs, lanes[1:], strict=False):
                 run.update({name: value} if isinstance(value, np.ndarray) else {})
         few = exact.dtype.kind in "iu" and exact.ndim < 2 and exact.size <= _MOST_VALUES_IN_A_SHAPE
         peak = largest_magnitude(exact) if ranges and is_float(exact.dtype) else 0.0
         values = tuple(exact.reshape(-1).tolist()) if few else None
-        self.facts[name] = Fact(exact.shape, name_of(exact.dtype), values, peak, envelope.bulk)
+        has_nan = is_wide_float(exact) and np.isnan(exact.max(initial=0))
+        nans = int(np.isnan(exact).sum()) if has_nan else 0
+        dtype = name_of(exact.dtype)
+        self.facts[name] = Fact(exact.shape, dtype, values, peak, envelope.bulk, nans)
 
 
 def _hold(value: Any, element: int) -> Any:

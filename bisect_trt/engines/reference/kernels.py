@@ -16,6 +16,7 @@ from onnx import helper
 from onnxruntime.capi import onnxruntime_pybind11_state as ort_errors
 
 from bisect_trt.engines.capacity import cores
+from bisect_trt.engines.reference import modelopt
 from bisect_trt.errors import UnfitError, first_line
 from bisect_trt.graph.index import bodies, reads_of
 from bisect_trt.graph.types import onnx_type, onnx_type_in
@@ -55,6 +56,11 @@ class Kernels:
         types: Mapping[str, onnx.TypeProto],
     ) -> tuple[list[Any], Kernel, bool]:
         """The results, the kernel that gave them, and whether that is ONNX's evaluator."""
+        if own := modelopt.kernel_of(node):
+            try:
+                return own(values), own, False
+            except (ValueError, IndexError) as error:
+                raise NoResultError(Gap(first_line(error), invalid=False)) from error
         alone, names = _anonymous(node)
         large = any(getattr(value, "size", 0) >= _THREADED_FROM_ELEMENTS for value in values)
         opsets = tuple((entry.domain, entry.version) for entry in model.opset_import)

@@ -19,6 +19,7 @@ from bisect_trt.graph.index import Graph, all_nodes, bodies
 from bisect_trt.graph.types import LOW_FLOATS, PRECISION_TYPES, numpy_type
 from bisect_trt.numerics import noise
 from bisect_trt.numerics.chunks import chunks
+from bisect_trt.numerics.contenders import is_unordered, ranked_axis
 from bisect_trt.numerics.evaluation import Question
 from bisect_trt.numerics.rounding import MANTISSA_BITS, jitter, name_of, round_mantissa
 from bisect_trt.thresholds import HALF_SUM_TERMS, MOST_TRUSTED_BITS
@@ -60,15 +61,21 @@ class Formats:
             return 0
         lowered = self.retyped.get(node.name) in LOW_FLOATS and len(lanes) == 1
         product = node.op_type in noise.PRODUCTS or node.op_type in noise.HOLD_PRODUCTS
+        if node.op_type == "Gemm" and name not in node.input[:2]:
+            product = False  # Its bias is added to the sum, and passes no tensor core.
         return self.bits(index, name, self.question.rounding.operands) if lowered or product else 0
 
     def lost_in_sums(self, index: int, inputs: list[Lanes]) -> int:
-        """Bits that a convolution loses by adding up in FP16, as if its operands had lost them."""
+        """Bits that a product loses by adding up in FP16, as if it had been given fewer."""
         node = self.graph.nodes[index]
-        half = node.op_type == "Conv" and self.type_of(index, node.output[0]) == TensorProto.FLOAT16
-        if not half or self.float32_bits >= MOST_TRUSTED_BITS:
+        if node.op_type not in noise.PRODUCTS or self.float32_bits >= MOST_TRUSTED_BITS:
             return 0
-        terms = math.prod(inputs[self.graph.reads[index].index(node.input[1])][0].shape[1:])
+        if self.type_of(index, node.output[0]) != TensorProto.FLOAT16:
+            return 0
+        if noise.PRODUCTS[node.op_type] == "MatMul" and self.question.rounding.wide_sums:
+            return 0
+        values = dict(zip(self.graph.reads[index], lane(inputs, 0), strict=True))
+        terms = noise.terms_of(node, [values[name].shape for name in node.input if name])
         return min(int(math.log(max(terms / HALF_SUM_TERMS, 1), 4)), _MOST_LOST_BITS)
 
     def of_output(self, index: int, name: str, exact: Any) -> int:
@@ -101,13 +108,16 @@ def perturbed_runs(
     graph, trials = formats.graph, formats.question.rounded_runs
     node, reads = graph.nodes[index], graph.reads[index]
     input_bits = [formats.of_input(index, *pair) for pair in zip(reads, inputs, strict=True)]
-    if lost := formats.lost_in_sums(index, inputs):
-        input_bits[:2] = [max(bits - lost, 0) for bits in input_bits[:2]]
     output_bits = [
         formats.of_output(index, *pair) for pair in zip(graph.writes[index], exact, strict=True)
     ]
+    if lost := formats.lost_in_sums(index, inputs):
+        # Terms of both signs err as their operands do, and terms of one sign as their sum does.
+        input_bits[:2] = [max(bits - lost, 0) for bits in input_bits[:2]]
+        output_bits = [max(bits - lost, 0) for bits in output_bits]
     varied = any(len(lanes) > 1 for lanes in inputs) or any(input_bits)
-    if not varied and not any(output_bits):
+    unordered = is_unordered(node)
+    if not (varied or unordered or any(output_bits)):
         return []
     truncating = noise.PRODUCTS.get(node.op_type) in formats.question.rounding.truncating
     shared: dict[int, tuple[int, np.ndarray]] = {}
@@ -148,12 +158,21 @@ def perturbed_runs(
 
     def pushed_run(run: int, sign: int) -> list[Any]:
         values = [pushed(slot, value, sign) for slot, value in enumerate(lane(inputs, run))]
-        return [keep(result) for result in attempt(kernel, values, len(exact))]
+        results = attempt(kernel, values, len(exact))
+        if unordered and LOST is not results[0]:
+            results = _in_another_order(node, results, sign)
+        return [keep(result) for result in results]
 
     runs = [rounded_run(run) for run in range(1, trials + 1)]
-    if deciding or any(len(lanes) > trials + 1 for lanes in inputs):
+    if deciding or unordered or any(len(lanes) > trials + 1 for lanes in inputs):
         runs += [pushed_run(trials + 1, 1), pushed_run(trials + 2, -1)]
     return runs
+
+
+def _in_another_order(node: onnx.NodeProto, results: list[Any], sign: int) -> list[Any]:
+    """An unsorted TopK may give any order. Of these two, one moves each row, and one moves far."""
+    axis = ranked_axis(node)
+    return [np.flip(each, axis) if sign > 0 else np.roll(each, 1, axis) for each in results]
 
 
 def runs_of_bodies(

@@ -19,9 +19,12 @@ from bisect_trt.errors import InconclusiveError, InstallError, first_line
 from bisect_trt.experiment import Experiment
 from bisect_trt.graph.index import Graph
 from bisect_trt.graph.precision import formats_to_assume
+from bisect_trt.numerics.contenders import Contenders
 from bisect_trt.numerics.envelope import Envelope
 from bisect_trt.numerics.evaluation import Evaluation, Fact, Gap, Question, Reference, Run, Tensors
 from bisect_trt.numerics.ranking import Ranking
+
+_PARTS: dict[str, Any] = {"ranking": Ranking, "contenders": Contenders}  # Of an envelope.
 
 
 class RemoteReference:
@@ -121,7 +124,7 @@ def _decode(result: dict[str, Any]) -> Evaluation:
 
     def restored(fields: dict[str, Any]) -> dict[str, Any]:
         return {
-            name: Ranking(**restored(value))
+            name: _PARTS[name](**restored(value))
             if isinstance(value, dict)
             else arrays.get(value, value)
             for name, value in fields.items()

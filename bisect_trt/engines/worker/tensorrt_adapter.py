@@ -27,7 +27,14 @@ _NUMPY_NAMES = {
     "HALF": "float16",
     "BF16": "bfloat16",
     "FP8": "float8_e4m3fn",
+    "FP4": "float4_e2m1fn",
+    "E8M0": "float8_e8m0fnu",
 }
+_PACKED = ("INT4", "FP4")  # Two to a byte, where NumPy has one.
+# The builder only warns of this, and then ends with an error that blames a node.
+_SHORT_OF_MEMORY = re.compile(
+    r"out ?of ?memory|insufficient (device )?memory|memory is insufficient", re.IGNORECASE
+)
 
 
 class Adapter:
@@ -41,6 +48,8 @@ class Adapter:
         self.trt = importlib.import_module("tensorrt_rtx" if self.rtx else "tensorrt")
         self.polygraphy = importlib.import_module("polygraphy.backend.trt")
         self.errors: list[str] = []
+        self.shortages: list[str] = []
+        self.renamed: dict[str, str] = {}  # The engine's names for inputs that are outputs too.
         self.logger = self._install_logger()
         self.device = describe_gpu()
         if "cannot_run" in self.device and not self.rtx:
@@ -81,6 +90,7 @@ class Adapter:
         self._release_runner()
         self.engine = None
         self.errors.clear()
+        self.shortages.clear()
         self.unfused = request["unfused"]
         self.channel.enter("launch")
         self._load_plugins(request["config"]["plugins"], request["config"]["dynamic_plugins"])
@@ -115,10 +125,11 @@ class Adapter:
         from polygraphy.common import FormattedArray
 
         self.errors.clear()
+        self.shortages.clear()
         self._activate(request["profile"], request["specialized"])
         self.channel.enter("run")
         feeds = {
-            name: FormattedArray(tensor.data, tensor.shape)
+            self.renamed.get(name, name): FormattedArray(_packed(tensor), tensor.shape)
             if isinstance(tensor, wire.Raw)
             else tensor
             for name, tensor in wire.read(request["feeds"]).items()
@@ -130,11 +141,7 @@ class Adapter:
                 self.runner.infer, feeds, check_inputs=False, return_raw_buffers=True
             )
             return {
-                name: wire.Raw(
-                    np.asarray(raw.array),
-                    _dtype_name(self.engine.get_tensor_dtype(name)),
-                    tuple(raw.shape),
-                )
+                name: _raw(np.asarray(raw.array), self.engine.get_tensor_dtype(name), raw.shape)
                 for name, raw in results.items()
                 if isinstance(raw, FormattedArray)
             }
@@ -163,7 +170,7 @@ class Adapter:
             self.registered.add(path)
 
     def _install_logger(self) -> Any:
-        trt, errors = self.trt, self.errors
+        trt, errors, shortages = self.trt, self.errors, self.shortages
 
         class Logger(trt.ILogger):  # type: ignore[name-defined]
             def log(self, severity: Any, message: str) -> None:
@@ -171,6 +178,8 @@ class Adapter:
                     print(f"[TensorRT {severity.name}] {message}", flush=True)
                 if int(severity) <= int(trt.ILogger.ERROR):
                     errors.append(message)
+                elif severity == trt.ILogger.WARNING and _SHORT_OF_MEMORY.search(message):
+                    shortages.append(message)
 
         logger = Logger()
         importlib.import_module("polygraphy.backend.trt.util").TRT_LOGGER = logger  # type: ignore[attr-defined]
@@ -188,7 +197,7 @@ class Adapter:
         except PolygraphyException as error:
             if not self.errors:
                 raise
-            raise EngineError("\n".join(self.errors)) from error
+            raise EngineError("\n".join(self.shortages[:1] + self.errors)) from error
 
     def _parse(self, request: dict[str, Any]) -> tuple:
         # TensorRT 11 and RTX are strongly typed whatever is asked.
@@ -224,7 +233,7 @@ class Adapter:
         for ranges in request["profiles"]:
             profile = self.polygraphy.Profile()
             for tensor in inputs:
-                entry = ranges[tensor.name]
+                entry = ranges[tensor.name if tensor.name in ranges else _handed_back(tensor.name)]
                 bounds = entry["values"] if tensor.is_shape_tensor else entry["shapes"]
                 # Polygraphy reads the name as a pattern, and one like x[0] would not match itself.
                 profile.add(glob.escape(tensor.name), *(tuple(bound) for bound in bounds))
@@ -283,7 +292,8 @@ class Adapter:
             described = []
         # An engine that was not built at detailed verbosity has only the names.
         layers = [_layer(each if isinstance(each, dict) else {"Name": each}) for each in described]
-        names = map(self.engine.get_tensor_name, range(self.engine.num_io_tensors))
+        names = list(map(self.engine.get_tensor_name, range(self.engine.num_io_tensors)))
+        self.renamed = _renamed_inputs(self.trt, self.engine, names)
         types = {name: _dtype_name(self.engine.get_tensor_dtype(name)) for name in names}
         return {"layers": layers, "types": types}
 
@@ -297,7 +307,8 @@ class Adapter:
         else:
             context = self.engine.create_execution_context()
         if context is None:
-            raise EngineError("\n".join(self.errors) or "No execution context could be created.")
+            said = "\n".join(self.shortages[:1] + self.errors)
+            raise EngineError(said or "No execution context could be created.")
         runner = self.polygraphy.TrtRunner(context, optimization_profile=profile or None)
         self._attempt(runner.activate)
         self.runner, self.runner_key = runner, (profile, specialized)
@@ -327,7 +338,7 @@ class Adapter:
             def process_debug_tensor(
                 self, address: int, location: Any, dtype: Any, shape: Any, name: str, stream: int
             ) -> None:
-                size = int(np.prod(tuple(shape), dtype=np.int64)) * int(dtype.itemsize)
+                size = int(np.prod(tuple(shape), dtype=np.int64)) * int(dtype.itemsize or 1)
                 if not 0 < size <= left[0]:
                     return
                 left[0] -= size
@@ -338,7 +349,7 @@ class Adapter:
                     ctypes.memmove(data.ctypes.data, address, size)
                 else:
                     runtime.memcpy(data.ctypes.data, address, size, cuda.MemcpyKind.DeviceToHost)
-                writer.add(name, wire.Raw(data, _dtype_name(dtype), tuple(shape)))
+                writer.add(name, _raw(data, dtype, shape))
 
         listener = Listener()
         self.runner.set_debug_listener(listener)  # One set on the context, the runner may replace.
@@ -360,6 +371,31 @@ def _reason(error: Any) -> str:
     """For an operator that it lacks, the parser's whole message is the word "false"."""
     said = error.desc()
     return "The parser does not implement this operator." if said.strip() == "false" else said
+
+
+def _handed_back(name: str) -> str:
+    """The parser puts two underscores before the name of an input that is an output too."""
+    return name[2:] if name.startswith("__") else name
+
+
+def _renamed_inputs(trt: Any, engine: Any, names: list[str]) -> dict[str, str]:
+    outputs = {name for name in names if engine.get_tensor_mode(name) == trt.TensorIOMode.OUTPUT}
+    inputs = (name for name in names if name not in outputs)
+    return {_handed_back(name): name for name in inputs if _handed_back(name) in outputs}
+
+
+def _raw(data: np.ndarray, dtype: Any, shape: Any) -> wire.Raw:
+    if dtype.name in _PACKED:
+        halves = np.stack([data.reshape(-1) & 15, data.reshape(-1) >> 4], 1)
+        data = halves.reshape(-1)[: int(np.prod(tuple(shape), dtype=np.int64))]
+    return wire.Raw(data, _dtype_name(dtype), tuple(shape))
+
+
+def _packed(tensor: wire.Raw) -> np.ndarray:
+    if tensor.dtype not in ("int4", _NUMPY_NAMES["FP4"]):
+        return tensor.data
+    halves = np.pad(tensor.data & 15, (0, tensor.data.size % 2))
+    return halves[::2] | halves[1::2] << 4
 
 
 def _dtype_name(dtype: Any) -> str:

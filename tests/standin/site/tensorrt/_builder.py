@@ -2,6 +2,7 @@
 
 import collections
 import json
+import math
 import os
 
 from ._enums import (
@@ -12,7 +13,7 @@ from ._enums import (
     TacticSource,
     TensorFormat,
 )
-from ._logger import REGISTERED, Refusal, refuse
+from ._logger import REGISTERED, Refusal, check_cuda, refuse
 from ._network import INetworkDefinition
 from ._release import FOLDER, SINCE_10, VERSION, WEAK_TYPING, Bound, settings
 from ._tactics import IHostMemory, ITimingCache, Tuner
@@ -118,9 +119,10 @@ class Builder(Bound):
         turn = len(record.read_text().splitlines()) % len(planted["fastest"])
         tuner = Tuner(config, self._logger, planted["fastest"][turn])
         try:
+            check_cuda()
             _check_types(network, config._flags)
             _check_profiles(network, config._profiles)
-            plan = _plan(network, config, tuner, planted["faults"])
+            plan = _plan(network, config, tuner, planted)
         except Refusal as refusal:
             return refuse(self._logger, refusal)
         tuner.report()
@@ -194,18 +196,22 @@ def _types(layer, strongly_typed, flags):
     return precision, outputs
 
 
-def _scale(faults, layer, facts):
+def _faults_in(faults, layer, facts):
     facts = {"node": layer.name, "op": layer._node.op_type, **facts}
-    scale = 1.0
-    for fault in faults:
-        if all(not fault[key] or fault[key] == value for key, value in facts.items()):
-            if fault["refuses"]:
-                raise Refusal(fault["refuses"])
-            scale *= fault["scale"]
-    return scale
+    found = [f for f in faults if all(not f[key] or f[key] == facts[key] for key in facts)]
+    for fault in found:
+        if fault["refuses"]:
+            raise Refusal(fault["refuses"], fault["warns"])
+    return found
 
 
-def _plan(network, config, tuner, faults):
+def _between_float_ends(network, group):
+    read = [t for t in group[0]._inputs if t in network._inputs]
+    made = [t for t in group[-1]._outputs if t in network._outputs]
+    return bool(read and made) and all(t.dtype.name == "FLOAT" for t in (*read, *made))
+
+
+def _plan(network, config, tuner, planted):
     """All that the engine is, but for the model. There is one step for each node, in order."""
 
     def described(tensor, name=""):
@@ -217,14 +223,19 @@ def _plan(network, config, tuner, faults):
             "is_shape": tensor.is_shape_tensor,
         }
 
-    layers, steps = [], []
+    layers, steps, deaths = [], [], []
     for group in _fused(network):
         name = " + ".join(layer.name for layer in group)
-        types = [_types(layer, network._strongly_typed, config._flags) for layer in group]
+        flags = config._flags
+        if planted["spares_reformats"] and _between_float_ends(network, group):
+            flags = flags - {"FP16", "BF16"}
+        types = [_types(layer, network._strongly_typed, flags) for layer in group]
         tactic = tuner.pick(name, group, types[0][0])
         for layer, (precision, outputs) in zip(group, types, strict=True):
             facts = {"tactic": tactic.name, "precision": precision, "fused": len(group) > 1}
-            scale = _scale(faults, layer, facts)
+            faults = _faults_in(planted["faults"], layer, facts)
+            scale = math.prod(fault["scale"] for fault in faults)
+            deaths += [fault["kills_cuda"] for fault in faults if fault["kills_cuda"]]
             declared = [tensor._onnx_type for tensor in layer._outputs]
             steps.append({**facts, "outputs": outputs, "onnx_types": declared, "scale": scale})
         # Only the network's own outputs keep their names.
@@ -260,4 +271,5 @@ def _plan(network, config, tuner, faults):
         "outputs": list(map(described, network._outputs)),
         "layers": layers,
         "steps": steps,
+        "kills_cuda": deaths,
     }

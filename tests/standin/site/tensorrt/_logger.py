@@ -44,7 +44,23 @@ def get_plugin_registry():
 class Refusal(Exception):
     """Inside the stand-in only. It reaches the caller as an error in the log."""
 
+    def __init__(self, error, warning=""):
+        super().__init__(error)
+        self.warning = warning
+
+
+_CUDA_ERRORS = []
+
+
+def check_cuda(errors=()):
+    """The first error kills the process's context, and every later call repeats it."""
+    _CUDA_ERRORS.extend(errors)
+    if _CUDA_ERRORS:
+        raise Refusal(_CUDA_ERRORS[0])
+
 
 def refuse(logger, reason, result=None):
+    if warning := getattr(reason, "warning", ""):
+        logger.log(ILogger.WARNING, warning)
     logger.log(ILogger.ERROR, str(reason))
     return result

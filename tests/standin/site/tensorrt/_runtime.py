@@ -10,7 +10,7 @@ import onnx
 
 from ._compute import evaluate
 from ._enums import HELD_AS, DataType, TensorFormat, TensorIOMode, TensorLocation
-from ._logger import Refusal, refuse
+from ._logger import Refusal, check_cuda, refuse
 from ._release import RELEASE, SINCE_10, UNFUSED_TENSORS, VERSION, Bound, field, settings
 from ._tactics import IHostMemory
 
@@ -181,6 +181,7 @@ class IExecutionContext(Bound):
 
     def execute_async_v3(self, stream_handle):
         try:
+            check_cuda(self._plan["kills_cuda"])
             feeds = {tensor["name"]: self._read(tensor) for tensor in self._plan["inputs"]}
             try:
                 values = evaluate(self._engine._model, self._plan, feeds)
