@@ -103,7 +103,8 @@ def run(
         options.update(candidate=None if own else candidate, judge=None if given.judge else judge)
         for name, other in {"good": good, "float_model": float_model}.items():
             options[name] = None if other is None else _on_disk(other, Path(folder, f"{name}.onnx"))
-        request = _request(_on_disk(model, Path(folder, "model.onnx")), options)
+        # Under a usual name, it could be taken for one of the models in a trtexec line.
+        request = _request(_on_disk(model, Path(folder, "ModelProto.onnx")), options)
         found = investigate(request, Record(budget_of(request)), given=given, advise=advise)
     if isinstance(model, onnx.ModelProto):
         found = dataclasses.replace(found, model={**found.model, "path": "a ModelProto"})

@@ -56,7 +56,8 @@ def as_this_version_reads(
 def _line(
     problem: Problem, request: Request, engine: EngineInfo, warn: Callable[[str], None]
 ) -> BuildConfig:
-    config, command, release = problem.config, parse_trtexec(request.trtexec), engine.release
+    config, release = problem.config, engine.release
+    command = parse_trtexec(request.trtexec, request.model)
     if command.switched_off:
         warn(f"In trtexec, --stronglyTyped switches off {listing(command.switched_off)}.")
     for name, text in command.options.items() if release else ():

@@ -56,8 +56,8 @@ NOTHING_GIVEN = Given()
 def read_problem(
     request: Request, scratch: Path, notes: list[str], given: Given = NOTHING_GIVEN
 ) -> Problem:
-    command = parse_trtexec(request.trtexec)
-    request = _with_trtexec(request, command)
+    command = parse_trtexec(request.trtexec, request.model)
+    request = _with_trtexec(request, command, notes)
     check_build_only(request, [n for n in ("expected", "actual", "judge") if getattr(given, n)])
     if request.candidate and ENGINES[request.candidate].is_provider:
         request = dataclasses.replace(request, **as_flags(request.provider_option))
@@ -142,11 +142,20 @@ def for_engine(problem: Problem, engine: EngineInfo, notes: list[str], record: R
     return dataclasses.replace(problem, unhonoured=unhonoured)
 
 
-def _with_trtexec(request: Request, command: TrtexecCommand) -> Request:
+def _with_trtexec(request: Request, command: TrtexecCommand, notes: list[str]) -> Request:
     """Our own flags win over the pasted line."""
-    taken = {n: value for n, value in command.options.items() if n not in request.changes()}
+    if not request.trtexec.strip():
+        return request
+    own = request.changes()
+    taken = {name: value for name, value in command.options.items() if name not in own}
+    settings = " ".join(map(str, command.taken)) or "no build setting"
+    note = f"Taken from your trtexec line: {settings}."
+    if replaced := [n for n, value in command.options.items() if own.get(n, value) != value]:
+        note += f" The line gives way to your own {listing(map(flag_of, replaced))}."
     if "timing_cache" in taken and not Path(taken["timing_cache"]).is_file():
-        del taken["timing_cache"]  # trtexec would start a new one.
+        del taken["timing_cache"]
+        note += " Its timing cache does not exist, so the build starts a new one."
+    notes.append(note)
     return dataclasses.replace(request, **taken)
 
 

@@ -18,9 +18,8 @@ from bisect_trt.options import Request
 
 def files_read(request: Request, folder: Path) -> list[Path]:
     """For a run in `folder`. Where a name can be read in two ways, both files are listed."""
-    request = dataclasses.replace(
-        request, **{**parse_trtexec(request.trtexec).options, **request.changes()}
-    )
+    pasted = parse_trtexec(request.trtexec, folder / request.model).options
+    request = dataclasses.replace(request, **{**pasted, **request.changes()})
     named = [*request.plugins, *request.dynamic_plugins, request.engine, request.timing_cache]
     named.append(str(request.calib or ""))
     named += [

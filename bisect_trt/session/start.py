@@ -99,7 +99,8 @@ def start_sessions(
             "TMPDIR is in memory, so scratch files take memory beyond --max-memory. "
             "Point TMPDIR at a disk."
         )
-    device = {**parse_trtexec(request.trtexec).options, **request.changes()}.get("device", 0)
+    pasted = parse_trtexec(request.trtexec, request.model).options
+    device = {**pasted, **request.changes()}.get("device", 0)
     reference = RemoteReference(request.reference, scratch, log_file, budget)
     stack.callback(reference.close)
     host = (

@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import pytest
 
 from bisect_trt.errors import InputError
@@ -38,7 +40,8 @@ def test_a_pasted_trtexec_line_is_honoured_or_listed():
     command = parse_trtexec(
         r"""$ C:\trt\trtexec.exe --onnx="my model.onnx" --fp16 --noTF32 \
         --minShapes=x:1x3 --memPoolSize=workspace:2G --builderOptimizationLevel 5 ^
-        --loadInputs='in:0':C:\data\a.bin,x:b.bin --markDebug=t --verbose > log.txt"""
+        --loadInputs='in:0':C:\data\a.bin,x:b.bin --markDebug=t --verbose > log.txt""",
+        Path("my model.onnx"),
     )
     assert command.options == {
         "fp16": True,
@@ -54,4 +57,4 @@ def test_a_pasted_trtexec_line_is_honoured_or_listed():
 @pytest.mark.parametrize("flag", ["--useDLACore=0"])
 def test_flags_that_cannot_be_reproduced_are_refused(flag):
     with pytest.raises(InputError, match="cannot be reproduced"):
-        parse_trtexec(f"trtexec {flag}")
+        parse_trtexec(f"trtexec {flag}", Path("m.onnx"))
