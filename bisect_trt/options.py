@@ -5,6 +5,8 @@ from __future__ import annotations
 import argparse
 import math
 import re
+import shlex
+import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
@@ -13,6 +15,7 @@ from typing import Any, NoReturn
 from bisect_trt.engines.table import ENGINES
 from bisect_trt.errors import InputError
 
+NOT_SAVED = "(not saved)"
 _UNITS = {"b": 1, "k": 1 << 10, "m": 1 << 20, "g": 1 << 30}
 # The help's headings, by the row that each begins with.
 _HEADINGS = {"inputs": "inputs", "candidate": "engines", "atol": "search"}
@@ -34,6 +37,7 @@ class Flag:
     size: bool = False  # The adapters and Polygraphy get bytes, and trtexec MiB.
     spends: bool = False  # It says how much to spend and where, which is no part of what was asked.
     runs_code: bool = False  # So it is never taken from a saved file, which may come from anyone.
+    private: bool = False  # People keep keys in it, so saved files say only that it was given.
     compares: bool = False  # It is about values, so --build-only could not honour it.
 
 
@@ -93,11 +97,13 @@ class Request:
     reference: str = _row("cpu", "", "ONNX Runtime's provider", str, ("cpu", "cuda"))
     python: Sequence[str] = _row((), "PATH",
         "the interpreter that has the candidate; repeat it to compare versions", runs_code=True)
-    via: str = _row("", "COMMAND", 'reaches the candidate, as "ssh jetson"', runs_code=True)
+    via: str = _row("", "COMMAND", 'reaches the candidate, as "ssh jetson"', runs_code=True,
+        private=True)
     device: int | None = _row(None, "N", "the candidate's GPU, of those that are visible (0)",
         at_least(0), trtexec="--device={}", spends=True)
 
-    trtexec: str = _row("", "LINE", "your trtexec command line, in quotes", runs_code=True)
+    trtexec: str = _row("", "LINE", "your trtexec command line, in quotes", runs_code=True,
+        private=True)
     fp16: bool = _row(False, "", "build in FP16", trtexec="--fp16", polygraphy="--fp16")
     bf16: bool = _row(False, "", "build in BF16", trtexec="--bf16", polygraphy="--bf16")
     no_tf32: bool = _row(False, "--noTF32", "forbid TF32", trtexec="--noTF32")
@@ -164,7 +170,9 @@ class Request:
         compares=True)
     max_builds: int | None = _row(None, "N", "then report the suspects left", _COUNT, spends=True)
     time_limit: float | None = _row(None, "SECONDS", "likewise", _SECONDS, spends=True)
-    build_timeout: float | None = _row(None, "SECONDS", "a stage (1800)", _SECONDS, spends=True)
+    build_timeout: float | None = _row(None, "SECONDS",
+        "for each stage of each build (1800, and down to 120 for a small cut)", _SECONDS,
+        spends=True)
     max_memory: str | None = _row(None, "SIZE", "of the host (what is free)", spends=True)
     workers: int | None = _row(None, "N", "builds at a time (as many as fit)", _COUNT, spends=True)
     journal: Path | None = _row(None, "DIR", "(~/.cache/bisect-trt/journal)", Path, spends=True)
@@ -179,11 +187,12 @@ class Request:
 
     def flags(self, saved: bool = False) -> tuple[str, ...]:
         """As they would be typed after the model."""
-        return tuple(
+        words = tuple(
             flag_of(name) if item is True else f"{flag_of(name)}={item}"
             for name, value in self.changes(saved).items()
             for item in (value if isinstance(value, list | tuple) else [value])
         )
+        return without_secrets(words) if saved else words
 
     def about_values(self) -> list[str]:
         """The fields that are set, and that only a run can honour."""
@@ -200,6 +209,35 @@ DEFAULTS = {row.name: row.default for row in fields(Request)[1:]}
 
 def flag_of(name: str) -> str:
     return "--input" if name == "inputs" else "--" + name.replace("_", "-")
+
+
+def without_secrets(words: Sequence[str]) -> tuple[str, ...]:
+    """Flags as they may be saved. Each private one is written as --flag=VALUE."""
+    private = {flag_of(name) for name, flag in FLAGS.items() if flag.private}
+    names = (word.partition("=")[0] for word in words)
+    return tuple(
+        f"{name}={NOT_SAVED}" if name in private else word
+        for name, word in zip(names, words, strict=True)
+    )
+
+
+def with_values_joined(words: Sequence[str], flags: Sequence[str]) -> list[str]:
+    """Writes each of these flags and the word after it as one word, with an equals sign."""
+    joined: list[str] = []
+    for word in words:
+        if joined and joined[-1] in flags:
+            word = f"{joined.pop()}={word}"
+        joined.append(word)
+    return joined
+
+
+def split_words(text: str) -> list[str]:
+    """As a POSIX shell splits them, except that on Windows a backslash belongs to a path."""
+    lexer = shlex.shlex(text, posix=True)
+    lexer.whitespace_split, lexer.commenters = True, ""
+    if sys.platform == "win32":
+        lexer.escape = ""
+    return list(lexer)
 
 
 def check_build_only(request: Request, also_given: Sequence[str] = ()) -> None:

@@ -14,6 +14,7 @@ from typing import NoReturn
 import bisect_trt
 from bisect_trt.cli import doctor, fix, run, show, sweep
 from bisect_trt.errors import BisectError, UnfitError
+from bisect_trt.options import with_values_joined
 from bisect_trt.own_error import own_error
 from bisect_trt.report.text import printable
 
@@ -35,10 +36,13 @@ def make_parser() -> argparse.ArgumentParser:
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    parsed = _parse(_joined(sys.argv[1:] if arguments is None else arguments))
+    words = sys.argv[1:] if arguments is None else arguments
+    # A pasted line may begin with a flag that is ours too, which argparse would take for one.
+    parsed = _parse(with_values_joined(words, ["--trtexec"]))
     for name in ("SIGTERM", "SIGHUP"):
         if hasattr(signal, name) and signal.getsignal(getattr(signal, name)) != signal.SIG_IGN:
             signal.signal(getattr(signal, name), _interrupt)
+    _allow_more_open_files()
     try:
         return int(parsed.execute(parsed))
     except KeyboardInterrupt:
@@ -69,14 +73,13 @@ def _parse(words: Sequence[str]) -> argparse.Namespace:
     return parsed
 
 
-def _joined(arguments: Sequence[str]) -> list[str]:
-    """A pasted line may begin with a flag that is ours too, which argparse would take for one."""
-    words: list[str] = []
-    for word in arguments:
-        if words[-1:] == ["--trtexec"]:
-            word = f"{words.pop()}={word}"
-        words.append(word)
-    return words
+def _allow_more_open_files() -> None:
+    """Each sample's large outputs are mapped files, and the usual limit is only 1,024."""
+    if sys.platform == "linux":
+        import resource
+
+        most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
 
 
 def _report(error: BisectError) -> int:

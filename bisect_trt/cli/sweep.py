@@ -6,12 +6,11 @@ import argparse
 import functools
 import itertools
 import os
-import shlex
 from pathlib import Path
 
 from bisect_trt.destinations import check_writable, is_stream, write_whole
 from bisect_trt.errors import InputError
-from bisect_trt.options import FLAGS, at_least
+from bisect_trt.options import FLAGS, at_least, split_words
 
 
 def register(commands: argparse._SubParsersAction) -> None:
@@ -77,12 +76,12 @@ def execute(arguments: argparse.Namespace) -> int:
     _check_destinations(arguments.json, arguments.junit)
     if arguments.html:
         _check_apart(arguments.html, arguments.json, arguments.junit)
-        page.check_paths(arguments.html, plan.rows)
+        page.check_paths(arguments.html, list(plan.saved.values()))
     earlier = record.load(arguments.compare) if arguments.compare else None
     at_once = arguments.jobs or (1 if has_via(flags) else None)  # Our GPUs are not those used.
     executor: Executor = functools.partial(run_locally, at_once=at_once)
     if arguments.ray is not None:
-        executor = functools.partial(run_on_ray, address=arguments.ray)
+        executor = functools.partial(run_on_ray, address=arguments.ray, tell=progress.print)
     count = itertools.count(1)
 
     def tell(entry: record.Entry) -> None:
@@ -107,7 +106,7 @@ def execute(arguments: argparse.Namespace) -> int:
 
 def _split(flags: str) -> list[str]:
     try:
-        return shlex.split(flags)
+        return split_words(flags)
     except ValueError as error:
         raise InputError(f"--flags cannot be read: {error}.", "Check its quotes.") from error
 

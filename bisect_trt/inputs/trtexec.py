@@ -67,8 +67,8 @@ def parse_trtexec(line: str, model: Path) -> TrtexecCommand:
 def own_flags(line: str, model: Path) -> str:
     """The line as it may be shared: trtexec's settings, and none of the words around them."""
     command = parse_trtexec(line, model)
-    unhonoured = [word for word in command.unhonoured if word.startswith("--")]
-    return shlex.join(["trtexec", *map(str, command.taken), *unhonoured])
+    unhonoured = [word if word.startswith("--") else "..." for word in command.unhonoured]
+    return shlex.join(["trtexec", *map(str, command.taken), *dict.fromkeys(unhonoured)])
 
 
 def refuse(flag: str) -> InputError:

@@ -4,16 +4,23 @@ from __future__ import annotations
 
 import logging
 import socket
-from collections.abc import Generator, Sequence
+from collections.abc import Callable, Generator, Sequence
+from pathlib import Path
+from typing import Any
 
+from bisect_trt.engines.table import ENGINES
 from bisect_trt.errors import UnfitError, first_line
+from bisect_trt.options import parse_flags
 from bisect_trt.sweep.job import Done, Job, Runner
 
 _RETRIES = 2
 _CONNECT_SECONDS = 10
+_SCALE_UP_MINUTES = 15  # For a cloud to start a machine and pull its image.
 
 
-def run_on_ray(jobs: Sequence[Job], address: str) -> Generator[tuple[Job, Done], None, None]:
+def run_on_ray(
+    jobs: Sequence[Job], address: str, tell: Callable[[str], None]
+) -> Generator[tuple[Job, Done], None, None]:
     """With no address: the cluster in RAY_ADDRESS, or this machine's, or else a new one here."""
     try:
         import ray
@@ -30,8 +37,10 @@ def run_on_ray(jobs: Sequence[Job], address: str) -> Generator[tuple[Job, Done],
         ) from error
 
     try:
-        gpus = 1 if ray.cluster_resources().get("GPU") else 0
-        task = ray.remote(num_cpus=1, num_gpus=gpus, max_retries=_RETRIES)(_run)
+        has_gpu = bool(ray.cluster_resources().get("GPU"))
+        if not has_gpu and any(map(_needs_gpu, jobs)) and not _started_here(ray):
+            has_gpu = _wait_for_gpu(ray, tell)
+        task = ray.remote(num_cpus=1, num_gpus=int(has_gpu), max_retries=_RETRIES)(_run)
         pending = {task.remote(job): job for job in jobs}
         while pending:
             for finished in ray.wait(list(pending), timeout=1)[0]:
@@ -44,6 +53,44 @@ def run_on_ray(jobs: Sequence[Job], address: str) -> Generator[tuple[Job, Done],
                 yield pending.pop(finished), done
     finally:
         ray.shutdown()
+
+
+def _started_here(ray: Any) -> bool:
+    """Such a cluster has no autoscaler. Ray has no public call that tells."""
+    node = ray._private.worker._global_node
+    return node is not None and bool(node.is_head())
+
+
+def _needs_gpu(job: Job) -> bool:
+    """A build for an engine that is not named may be TensorRT-RTX's, which needs none."""
+    request = parse_flags(Path(), job.row.arguments(), "The sweep's flags")
+    if request.reference == "cuda":
+        return True
+    if request.via:
+        return False
+    if request.candidate is None:
+        return not request.build_only
+    kind = ENGINES[request.candidate]
+    return bool(kind.trtexec) and not (request.build_only and kind.builds_side_by_side)
+
+
+def _wait_for_gpu(ray: Any, tell: Callable[[str], None]) -> bool:
+    """Ray counts only the nodes that are up, and adds one when a waiting task asks for it."""
+    tell(
+        f"The cluster has no GPU now. Waiting up to {_SCALE_UP_MINUTES} minutes for Ray to add one."
+    )
+    request = ray.remote(num_cpus=1, num_gpus=1)(_nothing).remote()
+    if ray.wait([request], timeout=60 * _SCALE_UP_MINUTES)[0]:
+        return True
+    ray.cancel(request)
+    if ray.cluster_resources().get("GPU"):  # It came, and other work has it for now.
+        return True
+    tell("No GPU came, so the rows run without one.")
+    return False
+
+
+def _nothing() -> None:
+    pass
 
 
 def _run(job: Job) -> Done:

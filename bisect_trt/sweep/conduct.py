@@ -33,7 +33,8 @@ def conduct(
     fail_on: FailOn = "any",
 ) -> Sweep:
     stored = record.load(path) if holds_something(path) else None
-    kept = {entry.row: entry for entry in stored.entries} if stored else {}
+    by_saved_row = {entry.row: entry for entry in stored.entries} if stored else {}
+    kept = {row: by_saved_row[saved] for row, saved in plan.saved.items() if saved in by_saved_row}
     finished: dict[Row, Entry] = {}
     gone = missing(plan.rows, earlier.entries) if earlier else ()
 
@@ -49,7 +50,7 @@ def conduct(
         """Returns when the next save is due."""
         nonlocal stored
         start, standing = time.monotonic(), {**kept, **finished}
-        if stored and _would_lose(stored, plan, standing):
+        if stored and _would_lose(stored, standing):
             record.save(stored, _free_name_beside(path))
             stored = None
         record.save(so_far(standing), path)
@@ -60,7 +61,8 @@ def conduct(
     try:
         with contextlib.suppress(KeyboardInterrupt), contextlib.closing(execute(jobs)) as results:
             for job, done in results:
-                finished[job.row] = kept[job.row] if done.unchanged else _entry(job.row, done)
+                saved = plan.saved[job.row]
+                finished[job.row] = kept[job.row] if done.unchanged else _entry(saved, done)
                 if time.monotonic() >= due:
                     due = save()
                 tell(finished[job.row])
@@ -78,14 +80,10 @@ def _entry(row: Row, done: Done) -> Entry:
     )
 
 
-def _would_lose(stored: Sweep, plan: Plan, standing: dict[Row, Entry]) -> bool:
+def _would_lose(stored: Sweep, standing: dict[Row, Entry]) -> bool:
     """Whether a settled result is about to go: one that may be the baseline for a comparison."""
-    planned = set(plan.rows)
-    return any(
-        entry.row not in planned or standing[entry.row].stamp != entry.stamp
-        for entry in stored.entries
-        if entry.stamp
-    )
+    staying = {(entry.row, entry.stamp) for entry in standing.values()}
+    return any(entry.stamp and (entry.row, entry.stamp) not in staying for entry in stored.entries)
 
 
 def _free_name_beside(path: Path) -> Path:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
+import functools
 import glob
 import itertools
 import os
@@ -14,7 +16,15 @@ from typing import Any
 
 from bisect_trt.errors import InputError, first_line
 from bisect_trt.inputs.files import SUFFIXES
-from bisect_trt.options import DEFAULTS, check_build_only, flag_of, parse_flags
+from bisect_trt.inputs.trtexec import own_flags
+from bisect_trt.options import (
+    DEFAULTS,
+    check_build_only,
+    flag_of,
+    parse_flags,
+    with_values_joined,
+    without_secrets,
+)
 
 if sys.version_info >= (3, 11):
     import tomllib
@@ -50,6 +60,17 @@ class Row:
             *self.flags,
         ]
 
+    def as_saved(self, folder: Path = Path()) -> Row:
+        """As results hold it. A trtexec line keeps its settings, which tell two rows apart."""
+        words = with_values_joined(self.flags, ["--via", "--trtexec"])
+        flags = list(without_secrets(words))
+        for place, word in enumerate(words):
+            name, _, line = word.partition("=")
+            if name == "--trtexec":
+                with contextlib.suppress(InputError):  # The row's run tells of it.
+                    flags[place] = f"{name}={own_flags(line, folder / self.model)}"
+        return dataclasses.replace(self, flags=tuple(flags))
+
     def setting(self) -> str:
         """All that tells it from the model's other rows, but for the interpreter."""
         parts = (self.input, self.precision * (self.precision != "as-is"), *self.profile)
@@ -69,6 +90,11 @@ class Plan:
     folder: Path
     rows: tuple[Row, ...]
     left_out: tuple[str, ...] = ()  # The file's flags that --build-only has no use for.
+
+    @functools.cached_property
+    def saved(self) -> dict[Row, Row]:
+        """Each row as results hold it."""
+        return {row: row.as_saved(self.folder) for row in self.rows}
 
 
 def read_plan(

@@ -64,7 +64,7 @@ class RemoteHost:
         self._lent: set[str] = set()
 
     def title(self, python: str) -> str:
-        return f"{python} behind `{self._via}`"
+        return f"{python} behind --via"
 
     def platform(self) -> str:
         return self._there["platform"]

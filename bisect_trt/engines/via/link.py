@@ -1,4 +1,7 @@
-"""Starts the agent through the user's command, and calls it until the link ends."""
+"""Starts the agent through the user's command, and calls it until the link ends.
+
+The command may hold a key, and our messages end up in saved files, so none of them quotes it.
+"""
 
 from __future__ import annotations
 
@@ -7,7 +10,6 @@ import contextlib
 import itertools
 import json
 import re
-import shlex
 import subprocess
 import threading
 from collections.abc import Iterable, Iterator
@@ -19,6 +21,7 @@ from bisect_trt.engines.host import PACKAGE
 from bisect_trt.engines.worker.child import Listener, in_background
 from bisect_trt.engines.worker.frames import Frames
 from bisect_trt.errors import BisectError, InconclusiveError, InputError, UnfitError, first_line
+from bisect_trt.options import split_words
 
 SILENCE_SECONDS = 120.0  # Long enough for a small board that is swapping.
 _GREETING_SECONDS = 180  # Long enough to type a password, or to start a container.
@@ -38,6 +41,11 @@ try:
     import json, traceback, types
     print("\\nbisect-trt %d %d %d" % (sys.version_info[:2] + (os.isatty(0) or os.isatty(1),)))
     sys.stdout.flush()
+    line = b"start"
+    while line and b"end" not in line:
+        line = sys.stdin.buffer.readline()
+        sys.stdout.buffer.write(line)
+    sys.stdout.buffer.flush()
     silence, sources = json.loads(sys.stdin.buffer.readline())
     for name, source in sources:
         module = sys.modules[name] = types.ModuleType(name)
@@ -51,20 +59,23 @@ finally:
 """
 _GREETING = re.compile(rb"bisect-trt (\d+) (\d+) ([01])\s*")
 _PROMPT = ">>> "
+# Sent there and back. A changed byte inside a frame could leave both ends waiting for its rest.
+_PROBE = bytes(range(256)) + b"\r\n\nend\n"
+_EXAMPLE = 'Give --via a command such as "ssh jetson".'
 
 
 class Link:
     """One connection, for any number of threads. Once it has dropped, every call raises."""
 
     def __init__(self, via: str, python: str, folder: Path | None = None) -> None:
-        self._via = via
+        self._words = _words_of(via)
         self._numbers = itertools.count()
         self._lock = threading.Lock()
         self._waiting: dict[int, futures.Future[Any]] = {}
         self._listeners: dict[int, Listener] = {}
         self._dropped = ""
         self._said: collections.deque[str] = collections.deque(maxlen=1)
-        self._process = _spawn(via, python, folder)
+        self._process = _spawn(self._words, python, folder)
         self._complaints = in_background(self._note_complaints, self._process.stderr)
         assert self._process.stdout is not None and self._process.stdin is not None
         try:
@@ -134,14 +145,15 @@ class Link:
             raise self._no_python(python, "the command ended without an answer")
         if answer[2]:
             raise InputError(
-                f"`{self._via}` opens a terminal, which would change the data sent through it.",
+                "The --via command opens a terminal, which would change the data sent through it.",
                 "Leave out its -t.",
             )
         if answer[:2] < _OLDEST_PYTHON:
             raise UnfitError(
-                f"{python} behind `{self._via}` is Python {answer[0]}.{answer[1]}.",
+                f"{python} behind --via is Python {answer[0]}.{answer[1]}.",
                 "Give --python the path of an interpreter there, 3.8 or later.",
             )
+        self._check_bytes_pass(python, incoming, outgoing)
         sources = [
             (f"bisect_trt.{name}", (PACKAGE / f"{name.replace('.', '/')}.py").read_text("utf-8"))
             for name in _AGENT
@@ -149,6 +161,33 @@ class Link:
         with contextlib.suppress(OSError):  # The first call tells of it.
             outgoing.write(json.dumps([SILENCE_SECONDS, sources]).encode() + b"\n")
             outgoing.flush()
+
+    def _check_bytes_pass(self, python: str, incoming: IO[bytes], outgoing: IO[bytes]) -> None:
+        echo: futures.Future[bytes] = futures.Future()
+
+        def converse() -> None:
+            heard = b""
+            with contextlib.suppress(OSError, ValueError):
+                outgoing.write(_PROBE)
+                outgoing.flush()
+                while b"end" not in heard and (line := incoming.readline()):
+                    heard += line
+            echo.set_result(heard)
+
+        in_background(converse)
+        try:
+            heard = echo.result(SILENCE_SECONDS)
+        except futures.TimeoutError:
+            raise self._no_python(python, f"no answer came in {SILENCE_SECONDS:g} s") from None
+        if b"end" not in heard:
+            raise self._no_python(python, "the command ended without an answer")
+        if heard != _PROBE:
+            only_endings = heard.translate(None, b"\r\n") == _PROBE.translate(None, b"\r\n")
+            raise InputError(
+                f"The --via command changes the {'line endings' if only_endings else 'bytes'} of "
+                "what is sent through it.",
+                "Take out of it whatever treats the stream as text, such as a pipe in PowerShell.",
+            )
 
     def _dispatch(self) -> None:
         try:
@@ -173,7 +212,7 @@ class Link:
         elif "error" in header:
             self._waiting.pop(header["number"]).set_exception(
                 InconclusiveError(
-                    f"The scratch folder behind `{self._via}` cannot be used: {header['error']}.",
+                    f"The scratch folder behind --via cannot be used: {header['error']}.",
                     "Free some space there, or add `env TMPDIR=FOLDER` to the command.",
                 )
             )
@@ -182,20 +221,22 @@ class Link:
 
     def _loss(self) -> BisectError:
         return InconclusiveError(
-            f"The link through `{self._via}` dropped: {self._dropped}.",
+            f"The link through --via dropped: {self._dropped}.",
             "Run the same command again, and the journal will take up from here.",
         )
 
     def _no_python(self, python: str, cause: str) -> BisectError:
         return UnfitError(
-            f"Cannot start {python} through `{self._via}`: {self._with_last_words(cause)}.",
+            f"Cannot start {python} through --via: {self._with_last_words(cause)}.",
             "The command must pass standard input and output, as `docker exec -i` does, "
             "and --python must name an interpreter on the other side.",
         )
 
     def _with_last_words(self, cause: str) -> str:
         self._complaints.join(_LAST_WORDS_SECONDS)
-        return f"{cause} ({first_line(self._said[0])})" if self._said else cause
+        if not self._said:
+            return cause
+        return f"{cause} ({first_line(_without_arguments(self._said[0], self._words))})"
 
     def _note_complaints(self, stream: IO[bytes]) -> None:
         with stream:
@@ -211,16 +252,32 @@ class Link:
                 self._process.wait(_LAST_WORDS_SECONDS)
 
 
-def _spawn(via: str, python: str, folder: Path | None) -> subprocess.Popen[bytes]:
-    """The command keeps our terminal, on which ssh or sudo may ask for a password."""
-    example = 'Give --via a command such as "ssh jetson".'
+def _words_of(via: str) -> list[str]:
     try:
-        words = shlex.split(via)
-        if not words:
-            raise ValueError("it is blank")
-        pipes: dict[str, Any] = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
-        return subprocess.Popen([*words, python, *_READ_A_LINE], cwd=folder, **pipes)
+        words = split_words(via)
     except ValueError as error:
-        raise InputError(f"--via cannot be read: {str(error).lower()}.", example) from error
+        raise InputError(f"--via cannot be read: {str(error).lower()}.", _EXAMPLE) from error
+    if not words:
+        raise InputError("--via cannot be read: it is blank.", _EXAMPLE)
+    if re.match(r"\w+=", words[0]):
+        raise InputError("--via begins with a variable, and no shell runs it.", "Put `env` first.")
+    return words
+
+
+def _spawn(words: list[str], python: str, folder: Path | None) -> subprocess.Popen[bytes]:
+    """The command keeps our terminal, on which ssh or sudo may ask for a password."""
+    pipes: dict[str, Any] = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+    try:
+        return subprocess.Popen([*words, python, *_READ_A_LINE], cwd=folder, **pipes)
     except OSError as error:
-        raise InputError(f"Cannot start {words[0]}: {error.strerror}.", example) from error
+        program = words[0].split(" ")[0]  # The whole command may have been quoted as one word.
+        raise InputError(f"Cannot start {program}: {error.strerror}.", _EXAMPLE) from error
+
+
+def _without_arguments(said: str, words: list[str]) -> str:
+    """A command that fails often repeats its arguments, or parts of them."""
+    parts = {part for word in words[1:] for part in re.split(r"[\s=@:'\"]+", word)}
+    parts |= {word[2:] for word in words[1:] if re.match(r"-\w", word)}  # As in -pPASSWORD.
+    for part in sorted(parts - {""}, key=len, reverse=True):
+        said = re.sub(rf"(?<!\w){re.escape(part)}(?!\w)", "...", said)
+    return said

@@ -7,6 +7,7 @@ from importlib import resources
 from xml.etree.ElementTree import Element, tostring
 
 from bisect_trt.findings import Finding, Findings, Measurement, NodeInfo, Picture
+from bisect_trt.options import without_secrets
 from bisect_trt.report import text
 from bisect_trt.report.html.depth import depth_chart
 from bisect_trt.report.html.graph import graphs
@@ -81,7 +82,8 @@ def _sections(findings: Findings) -> Iterator[Child]:
         outputs = _measurements(text.worst_first(findings.outputs), "outputs")
         yield tag("section", tag("h2", "The whole model"), outputs, overall, _shapes(findings))
     yield tag("section", tag("h2", "Experiments"), _experiments(findings))
-    about = {**findings.model, "flags": " ".join(findings.flags or ()), **findings.environment}
+    flags = without_secrets(findings.flags or ())  # Earlier releases saved them whole.
+    about = {**findings.model, "flags": " ".join(flags), **findings.environment}
     yield tag("section", tag("h2", "The run"), _facts((k, [v]) for k, v in about.items()))
 
 

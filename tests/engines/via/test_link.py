@@ -5,6 +5,7 @@ import os
 import signal
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import onnx
@@ -16,7 +17,8 @@ from bisect_trt.engines.via.host import reach
 from bisect_trt.engines.via.link import Link
 from bisect_trt.engines.worker import wire
 from bisect_trt.engines.worker.frames import DroppedError, Frames
-from bisect_trt.errors import InconclusiveError, InputError
+from bisect_trt.errors import BisectError, InconclusiveError, InputError
+from bisect_trt.options import split_words
 from bisect_trt.sweep.plan import read_plan
 from tests.engines.via.far_side import eventually, is_running
 from tests.support import parse
@@ -167,6 +169,49 @@ def test_an_agent_that_is_ended_leaves_nothing_beyond_the_next_run(tmp_path, nam
 def test_a_command_that_is_none_is_bad_input(via, words):
     with reach(via) as reached, pytest.raises(InputError, match=words):
         reached.platform()
+
+
+@pytest.mark.parametrize(
+    ("script", "changed"),
+    [
+        ("\"$@\" | sed -u 's/$/\\r/'", "line endings"),
+        ("sed -u 's/$/\\r/' | \"$@\"", "line endings"),
+        ("sed -u 's/\\r$//' | \"$@\" | sed -u 's/$/\\r/'", "line endings"),
+        ("\"$@\" | sed -u 's/\\x00//'", "bytes"),
+    ],
+)
+def test_a_command_that_changes_what_it_passes_is_refused_as_it_connects(tmp_path, script, changed):
+    (tmp_path / "filter").write_text(script)
+    with pytest.raises(InputError, match=f"changes the {changed}"):
+        Link(f"sh {tmp_path}/filter", sys.executable)
+
+
+@pytest.mark.parametrize(
+    "via",
+    [
+        "KEY=hunter2 ssh board",
+        "'sshpass -p hunter2 ssh board'",
+        "env KEY=hunter2 false",
+        "sh -c 'echo \"no login for $1\" >&2' sh me:hunter2@board",
+        "sh -c 'echo \"${1#-p} is wrong\" >&2' sh -phunter2",
+    ],
+)
+def test_no_error_quotes_the_commands_arguments(via):
+    with pytest.raises(BisectError) as raised:
+        Link(via, sys.executable)
+    assert "hunter2" not in str(raised.value)
+
+
+@pytest.mark.parametrize(
+    ("platform", "text", "words"),
+    [
+        ("win32", r'ssh -i C:\keys\id "\\host\a b\" #1', r"ssh|-i|C:\keys\id|\\host\a b\|#1"),
+        ("linux", r"ssh -i a\ b 'c d' #1", "ssh|-i|a b|c d|#1"),
+    ],
+)
+def test_a_backslash_is_a_paths_on_windows(monkeypatch, platform, text, words):
+    monkeypatch.setattr("bisect_trt.options.sys", SimpleNamespace(platform=platform))
+    assert split_words(text) == words.split("|")
 
 
 @pytest.mark.parametrize("flags", ['["--via=env"]', '["--via", "env"]'])
