@@ -25,12 +25,19 @@ from bisect_trt.sweep.plan import Row
 
 _GRACE_SECONDS = 10
 _ERROR = "bisect-trt: "  # How the command begins the line that tells of one.
-# The command ends when the process that waits for it does, even one that is killed outright.
+# The command ends when its standard input closes, as it does if the sweep is killed outright.
+# On Windows, importing NumPy hangs while a thread reads a pipe that is standard input, so the pipe
+# is moved aside. And there os.kill ends a process at once, with no time to stop its workers.
 _TETHERED = """
 import os, signal, sys, threading
+tether = os.dup(0)
+os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
 def watch():
-    os.read(0, 1)
-    os.kill(os.getpid(), signal.SIGTERM)
+    os.read(tether, 1)
+    if sys.platform == "win32":
+        signal.raise_signal(signal.SIGTERM)
+    else:
+        os.kill(os.getpid(), signal.SIGTERM)
 threading.Thread(target=watch, daemon=True).start()
 sys.path[0] = sys.argv.pop(1)
 from bisect_trt.cli.main import main
@@ -87,7 +94,8 @@ class Runner:
             self._stopped = True
             running = list(self._running)
         for process in running:
-            process.send_signal(signal.SIGTERM)
+            assert process.stdin is not None
+            process.stdin.close()
         for process in running:
             with contextlib.suppress(subprocess.TimeoutExpired):
                 process.wait(_GRACE_SECONDS)
