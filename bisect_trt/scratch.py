@@ -1,4 +1,4 @@
-"""Folders under TMPDIR. One that a killed run left behind is removed by the next run."""
+"""Scratch folders. One that a killed run left behind is removed by the next run."""
 
 from __future__ import annotations
 
@@ -13,18 +13,19 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO
 
-_PREFIX = "bisect-trt-"
+_PREFIX, _HIDDEN_PREFIX = "bisect-trt-", ".bisect-trt-"
 _LOCK, _WORK = "lock", "work"
 
 
 @contextlib.contextmanager
-def scratch_folder() -> Iterator[Path]:
-    """An empty folder, locked for as long as this process is inside the block."""
-    for other in Path(tempfile.gettempdir()).glob(f"{_PREFIX}*"):
-        with contextlib.suppress(OSError):
-            if _is_abandoned(other):
-                _remove(other)
-    folder = Path(tempfile.mkdtemp(prefix=_PREFIX))
+def scratch_folder(inside: Path | None = None) -> Iterator[Path]:
+    """An empty folder, locked for as long as this process is inside the block.
+
+    It lies under TMPDIR, or is hidden `inside` a folder of the user's.
+    """
+    parent = inside or Path(tempfile.gettempdir())
+    remove_abandoned(parent)
+    folder = Path(tempfile.mkdtemp(prefix=_HIDDEN_PREFIX if inside else _PREFIX, dir=parent))
     try:
         with (folder / _LOCK).open("xb", buffering=0) as file:
             # Signed only once it is locked, so no other run takes a new folder for a dead one.
@@ -35,6 +36,13 @@ def scratch_folder() -> Iterator[Path]:
             yield folder / _WORK
     finally:
         _remove(folder)
+
+
+def remove_abandoned(parent: Path) -> None:
+    for folder in (*parent.glob(f"{_PREFIX}*"), *parent.glob(f"{_HIDDEN_PREFIX}*")):
+        with contextlib.suppress(OSError):
+            if _is_abandoned(folder):
+                _remove(folder)
 
 
 def _signature(folder: Path) -> bytes:

@@ -4,11 +4,13 @@ import subprocess
 import sys
 import tempfile
 
+import onnx
 import pytest
 
 from bisect_trt import scratch
 from bisect_trt.scratch import scratch_folder
-from tests.support import environment
+from tests.support import ON_ORT, environment, parse
+from tests.sweep.support import execute
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="uses links and SIGKILL")
 KILLED = """
@@ -16,6 +18,13 @@ import os
 from bisect_trt.scratch import scratch_folder
 with scratch_folder() as folder:
     (folder / "weights").touch()
+    os.kill(os.getpid(), 9)
+"""
+KILLED_FIX = """
+import onnx, os, pathlib
+from bisect_trt.fix.write import staged
+from bisect_trt.graph.index import Graph
+with staged(Graph(onnx.load("m.onnx"), pathlib.Path()), [], pathlib.Path("out/fixed.onnx")):
     os.kill(os.getpid(), 9)
 """
 
@@ -69,3 +78,13 @@ def test_a_folder_that_is_not_locked_yet_stays(left, monkeypatch):
     monkeypatch.setattr(scratch, "_lock", late)
     with scratch_folder() as folder:
         assert sorted(os.listdir(folder.parent)) == ["lock", "work"]
+
+
+def test_the_next_fix_removes_the_model_that_a_killed_one_left(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "out/.bisect-trt-mine").mkdir(parents=True)
+    onnx.save(parse("g (float[4] x) => (float[4] y) { y = Neg(x) }"), "m.onnx")
+    subprocess.call([sys.executable, "-c", KILLED_FIX], env=environment())
+    assert len(list(tmp_path.glob("out/.bisect-trt-*/work/fixed.onnx"))) == 1
+    assert execute("fix", "m.onnx", *ON_ORT, "-o", "out/other.onnx") == 0
+    assert os.listdir("out") == [".bisect-trt-mine"]

@@ -12,6 +12,7 @@ from bisect_trt.cli.show import add_result_flags
 from bisect_trt.destinations import behind_links, is_stream, write_whole
 from bisect_trt.errors import InconclusiveError, InputError
 from bisect_trt.options import add_problem_flags, request_from
+from bisect_trt.scratch import remove_abandoned
 
 if TYPE_CHECKING:
     from bisect_trt.diagnose.record import Record
@@ -60,6 +61,8 @@ def execute(arguments: argparse.Namespace) -> int:
     if request.model.suffix == ".json":
         request, saved = resume(request)
     check_free(arguments.output)
+    if not is_stream(arguments.output):
+        remove_abandoned(behind_links(arguments.output).parent)
     if arguments.split and is_stream(arguments.output):
         raise InputError(
             f"A split is several files, which {arguments.output} cannot take.",

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import os
 import shutil
-import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
@@ -17,6 +16,7 @@ from bisect_trt.graph import weights
 from bisect_trt.graph.index import Graph
 from bisect_trt.limits import MAX_MODEL_FILE_BYTES
 from bisect_trt.numerics.evaluation import Fact
+from bisect_trt.scratch import scratch_folder
 
 _MOST_INLINE_BYTES = MAX_MODEL_FILE_BYTES * 3 // 4
 
@@ -44,7 +44,7 @@ def staged(graph: Graph, surveys: Sequence[Mapping[str, Fact]], path: Path) -> I
     tensors = list(filter(weights.is_external, weights.all_tensors(model.graph)))
     inline = model.ByteSize() + sum(map(weights.byte_size, tensors)) <= _MOST_INLINE_BYTES
 
-    with tempfile.TemporaryDirectory(prefix=".bisect-trt-", dir=path.absolute().parent) as folder:
+    with scratch_folder(inside=path.absolute().parent) as folder:
         file = weights.WeightFile(Path(folder, _weights_path(path).name))
         for tensor in tensors:
             (weights.embed if inline else file.take)(tensor, graph.weights_folder)
