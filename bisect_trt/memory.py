@@ -38,6 +38,11 @@ class Memory:
         return self.room // 8
 
     @property
+    def samples(self) -> int:
+        """For the user's samples after the first."""
+        return self.room // 8
+
+    @property
     def mapped(self) -> int:
         """For right values. They lie in scratch files, so this is mostly disk."""
         return self.room * 2

@@ -12,7 +12,7 @@ from bisect_trt.memory import Memory
 DEFAULT_BUILD_TIMEOUT = 1800.0
 _LAUNCH_SECONDS = 180.0
 _REFERENCE_SECONDS = 7200.0
-_SHORTEST_SCALED_SECONDS = 120.0
+DEFAULT_SMALL_CUT_TIMEOUT = 120.0
 
 
 @dataclass
@@ -26,6 +26,7 @@ class Budget:
     recalled: int = 0  # Answers from the journal.
     unused_builds: int = 0  # Begun ahead of need, and never asked for.
     memory: Memory = field(default_factory=Memory)
+    small_cut_timeout: float = DEFAULT_SMALL_CUT_TIMEOUT  # The least that any cut is given.
 
     @property
     def seconds(self) -> float:
@@ -33,7 +34,7 @@ class Budget:
 
     def deadline(self, stage: str, share: float = 1.0) -> float:
         """Seconds for one stage. A small `share` of the model gets less, so hangs cost less."""
-        scaled = max(self.build_timeout * share * 4, _SHORTEST_SCALED_SECONDS)
+        scaled = max(self.build_timeout * share * 4, self.small_cut_timeout)
         own = {"launch": _LAUNCH_SECONDS, "reference": _REFERENCE_SECONDS}
         left = math.inf if self.time_limit is None else self.time_limit - self.seconds
         return min(own.get(stage, min(self.build_timeout, scaled)), left)

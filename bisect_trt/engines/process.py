@@ -25,6 +25,9 @@ from bisect_trt.errors import InconclusiveError, InputError
 
 _POLL_SECONDS = 0.2
 _file_numbers = itertools.count()
+# A reply that is too small to map is kept in memory, and those for hundreds of samples add up.
+_small_replies = spill.Room(1 << 26)
+_holding = threading.Lock()
 
 
 @dataclass(frozen=True)
@@ -159,7 +162,12 @@ class _Inbox:
 
 
 def read_tensors(manifest: Mapping[str, Any]) -> dict[str, np.ndarray]:
-    return wire.read(manifest, dtype_named, spill.map_file)
+    return wire.read(manifest, dtype_named, spill.map_file, _hold)
+
+
+def _hold(content: np.ndarray) -> np.ndarray:
+    with _holding:
+        return _small_replies.hold(content)
 
 
 def dtype_named(name: str) -> np.dtype:

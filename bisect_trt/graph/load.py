@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import math
 import tempfile
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 import numpy as np
@@ -12,10 +13,12 @@ from google.protobuf.message import DecodeError
 from onnx import TensorProto, numpy_helper
 
 from bisect_trt.errors import InputError, first_line
+from bisect_trt.experiment import Shape
 from bisect_trt.graph import weights
 from bisect_trt.graph.index import EXPORT_AGAIN, Graph, all_nodes, bodies
 from bisect_trt.graph.saved import SavedFile, changes_needed, modernised
-from bisect_trt.graph.types import formal_at, schema_of
+from bisect_trt.graph.types import fixed_shape, formal_at, infer_types, numpy_type, schema_of
+from bisect_trt.graph.wire_format import nests_deeper
 from bisect_trt.limits import MAX_MODEL_FILE_BYTES, MAX_NESTING, MAX_NODES, check_tensor_size
 
 _INLINE_WEIGHTS = "weights.bin"
@@ -58,6 +61,8 @@ def read_model(path: Path) -> onnx.ModelProto:
         raise InputError(f"{path} is a Git LFS pointer, not a model.", "Run `git lfs pull`.")
     if other := _OTHER_FORMATS.get(path.suffix.lower()) or _OTHER_FORMATS.get(start[:4]):
         raise InputError(f"{path} is {other[0]}, not an ONNX model.", other[1])
+    if not too_large and _nests_too_deep(content):
+        raise _too_deep()
     if too_large:
         raise InputError(
             f"{path} is over 2 GiB, which no ONNX file can be.",
@@ -65,6 +70,22 @@ def read_model(path: Path) -> onnx.ModelProto:
         )
     raise InputError(
         f"{path} is not an ONNX model, or it is truncated.", "Copy or export it again."
+    )
+
+
+def _nests_too_deep(content: memoryview) -> bool:
+    """Protobuf refuses such a model as it refuses a damaged one."""
+    kinds = onnx.ModelProto.DESCRIPTOR, onnx.GraphProto.DESCRIPTOR
+    try:
+        return nests_deeper(content, range(len(content)), *kinds, limit=MAX_NESTING + 1)
+    except (ValueError, IndexError):
+        return False
+
+
+def _too_deep() -> InputError:
+    return InputError(
+        f"The model nests bodies or functions more than {MAX_NESTING} deep, which is the limit.",
+        "Export it with fewer levels of If, Loop or Scan.",
     )
 
 
@@ -115,6 +136,18 @@ def prepare(
     return graph
 
 
+def check_inner_tensors(graph: Graph, input_shapes: Mapping[str, Shape]) -> None:
+    """Holds each tensor whose size follows from these shapes to the limit for one tensor."""
+    types: Mapping[str, onnx.TypeProto] = graph.types
+    if any(fixed_shape(value.type) is None for value in graph.inputs.values()):
+        types = infer_types(graph.model, graph.nodes, input_shapes)
+    for name in graph.written_by(sorted(graph.ancestors(graph.outputs))):
+        shape = fixed_shape(types[name]) if name in types else None
+        if shape and graph.element_type(name):
+            size = math.prod(shape) * numpy_type(graph.element_type(name)).itemsize
+            check_tensor_size(f"The tensor '{name}' ({'x'.join(map(str, shape))})", size)
+
+
 def _belongs_inline(tensor: TensorProto) -> bool:
     """TensorRT parses float64 only inline. One of over 64 MiB would weigh on every experiment."""
     limit = 1 << 26 if tensor.data_type == TensorProto.DOUBLE else weights.INLINE_BYTES
@@ -141,9 +174,7 @@ def _check_size(model: onnx.ModelProto) -> None:
 
     def count(nodes: Iterable[onnx.NodeProto], depth: int) -> int:
         if depth > MAX_NESTING:
-            raise InputError(
-                f"The model nests bodies or functions more than {MAX_NESTING} deep.", EXPORT_AGAIN
-            )
+            raise _too_deep()
         total = 0
         for node in nodes:
             key = (node.domain, node.op_type)

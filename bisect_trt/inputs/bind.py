@@ -4,19 +4,21 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
 
 from bisect_trt.errors import InputError
-from bisect_trt.experiment import Shape
-from bisect_trt.inputs.conform import Slot, conform, show_shape
+from bisect_trt.inputs.conform import Hint, Slot, conform, show_shape
 from bisect_trt.inputs.dumps import dump_of, tensor_named
-from bisect_trt.inputs.files import Stored, read_samples
+from bisect_trt.inputs.file_names import bound_by_name, gathered
+from bisect_trt.inputs.files import Stored, read_file
+from bisect_trt.inputs.folders import is_numbered, read_folder
 from bisect_trt.numerics.rounding import is_float
 
+Hold = Callable[[np.ndarray], np.ndarray]  # Gives an equal array, which may lie in a file.
 _POSITIONAL = re.compile(r"(arr_\d+)?")
 _IN_PYTHON = (
     "Give a mapping from names, or a tuple in the model's order. A list is several samples."
@@ -39,11 +41,15 @@ class Interface:
 
 
 def load_samples(
-    specs: Sequence[str], interface: Interface, hints: Mapping[str, Shape], notes: list[str]
+    specs: Sequence[str],
+    interface: Interface,
+    hints: Mapping[str, Hint],
+    notes: list[str],
+    hold: Hold = np.asarray,
 ) -> list[Sample]:
     """Each spec is FILE or NAME=FILE. One file serves every sample of a folder beside it."""
     names = [slot.name for slot in interface.inputs]
-    columns = [_read(spec, names, "input") for spec in specs]
+    columns = [_read(spec, names, "input", notes, hold=hold) for spec in specs]
     if len(columns) > 1 and all(_is_whole(s, names) for column in columns for s in column):
         columns = [[sample for column in columns for sample in column]]
     counts = {len(column) for column in columns} - {1}
@@ -55,37 +61,31 @@ def load_samples(
     samples = []
     for row in range(max(counts, default=1)):
         stored = [tensor for column in columns for tensor in column[row % len(column)]]
-        samples.append(bind(stored, interface, hints, notes))
+        sample = bind(stored, interface, hints, notes)
+        for name, value in sample.feeds.items():  # One that was converted is a new array.
+            if row and not any(np.may_share_memory(value, tensor.array) for tensor in stored):
+                sample = replace(sample, feeds={**sample.feeds, name: hold(value)})
+        samples.append(sample)
     return samples
 
 
 def load_expected(
-    specs: Sequence[str], interface: Interface, arrays: Sequence[Stored] = ()
+    specs: Sequence[str],
+    interface: Interface,
+    arrays: Sequence[Stored] = (),
+    notes: list[str] | None = None,
 ) -> dict[str, np.ndarray]:
-    names = [slot.name for slot in interface.outputs]
-    stored = [*arrays, *(tensor for spec in specs for tensor in _read(spec, names, "output")[0])]
-    paired, spare = _pair(stored, interface.outputs, "output")
-    if spare:
-        raise _unknown(spare[0], names, "output")
-    return _as_expected(paired, interface)
+    return _as_expected(_outputs(specs, interface, arrays, "--expected", notes), interface)
 
 
 def load_actual(
-    specs: Sequence[str], interface: Interface, arrays: Sequence[Stored] = ()
+    specs: Sequence[str],
+    interface: Interface,
+    arrays: Sequence[Stored] = (),
+    notes: list[str] | None = None,
 ) -> dict[str, Stored]:
     """Shapes and raw bytes are left as they are, since a wrong size is itself a symptom."""
-    names, stored = [slot.name for slot in interface.outputs], list(arrays)
-    for spec in specs:
-        first, *others = _read(spec, names, "output", runner="trt")
-        if others:
-            raise InputError(
-                f"--actual {spec} holds {len(others) + 1} samples.",
-                "Give the one for your --input, or each output with --actual NAME=FILE.",
-            )
-        stored += first
-    paired, spare = _pair(stored, interface.outputs, "output", "--actual")
-    if spare:
-        raise _unknown(spare[0], names, "output")
+    paired = _outputs(specs, interface, arrays, "--actual", notes, runner="trt")
     actual = {}
     for slot in (slot for slot in interface.outputs if slot.name in paired):
         if slot.dtype == object:
@@ -98,7 +98,41 @@ def load_actual(
     return actual
 
 
-def _read(spec: str, names: Sequence[str], role: str, runner: str = "") -> list[list[Stored]]:
+def _outputs(
+    specs: Sequence[str],
+    interface: Interface,
+    arrays: Sequence[Stored],
+    flag: str,
+    notes: list[str] | None,
+    runner: str = "",
+) -> dict[str, Stored]:
+    names, stored = [slot.name for slot in interface.outputs], list(arrays)
+    for spec in specs:
+        first, *others = _read(spec, names, "output", [] if notes is None else notes, runner)
+        if others:
+            raise InputError(
+                f"{flag} {spec} holds {len(others) + 1} samples.",
+                f"Give the one for your --input, or each output with {flag} NAME=FILE.",
+            )
+        stored += first
+    return _pair_outputs(stored, interface, flag)
+
+
+def _pair_outputs(stored: Sequence[Stored], interface: Interface, flag: str) -> dict[str, Stored]:
+    paired, spare = _pair(stored, interface.outputs, "output", flag)
+    if spare:
+        raise _unknown(spare[0], [slot.name for slot in interface.outputs], "output")
+    return paired
+
+
+def _read(
+    spec: str,
+    names: Sequence[str],
+    role: str,
+    notes: list[str],
+    runner: str = "",
+    hold: Hold = np.asarray,
+) -> list[list[Stored]]:
     name, path = "", spec
     if "=" in spec and not os.path.exists(spec):
         known = [name for name in names if spec.startswith(name + "=")]
@@ -110,10 +144,16 @@ def _read(spec: str, names: Sequence[str], role: str, runner: str = "") -> list[
             f"Cannot read {path}: there is no such file, and no such home folder.",
             "Check the user's name, or write the path out.",
         )
-    samples = read_samples(Path(expanded), role, runner)
-    samples = [[_undumped(t, names, role, len(sample) == 1) for t in sample] for sample in samples]
+    source, is_folder = Path(expanded), os.path.isdir(expanded)
+    found: Iterable[list[Stored]]
+    found = read_folder(source, role, runner, notes) if is_folder else read_file(source, runner)
+    samples: list[list[Stored]] = []
+    for sample in found:
+        if samples:  # The first stays in memory, since most of the work is done on it.
+            sample = [replace(tensor, array=hold(tensor.array)) for tensor in sample]
+        samples.append([_undumped(tensor, names, role, len(sample) == 1) for tensor in sample])
     if not name:
-        return samples
+        return gathered(samples, source, names) if is_folder else samples
     if name not in names:
         raise _unknown(replace(samples[0][0], name=name), names, role)
     named = [[t for t in sample if len(sample) == 1 or t.name == name] for sample in samples]
@@ -138,14 +178,14 @@ def _is_whole(stored: Sequence[Stored], names: Sequence[str]) -> bool:
 
 
 def bind(
-    stored: list[Stored], interface: Interface, hints: Mapping[str, Shape], notes: list[str]
+    stored: list[Stored], interface: Interface, hints: Mapping[str, Hint], notes: list[str]
 ) -> Sample:
     names = [slot.name for slot in interface.inputs]
     outputs = {slot.name for slot in interface.outputs} - set(names)
     results = [tensor for tensor in stored if tensor.expected or tensor.name in outputs]
-    expected = _pair(results, interface.outputs, "output")[0]
+    expected = _pair_outputs(results, interface, "--expected")
     given = [tensor for tensor in stored if tensor not in results]
-    paired, spare = _pair(given, interface.inputs, "input")
+    paired, spare = _pair(given, interface.inputs, "input", "--input")
     missing = [name for name in names if name not in paired]
     for tensor in spare:
         if tensor.name in interface.weights:
@@ -157,7 +197,7 @@ def bind(
     if missing:
         in_memory = any(tensor.in_memory for tensor in stored)
         raise InputError(
-            f"No value was given for the input '{missing[0]}'.",
+            f"No value was given for the input '{missing[0]}' beside {_label(stored)}.",
             _IN_PYTHON if in_memory else f"Add --input {missing[0]}=FILE.",
         )
     feeds = {
@@ -165,15 +205,27 @@ def bind(
         for slot in interface.inputs
     }
     _check_shared_dimensions(feeds, interface.inputs)
-    paths = dict.fromkeys(t.path.parent if t.path.suffix == ".pb" else t.path for t in stored)
-    label = ", ".join(path.name or str(path) for path in paths)
-    return Sample(label, feeds, _as_expected(expected, interface))
+    if len(in_order := [name for name in names if not paired[name].name]) > 1:
+        notes.append(f"Files not named after an input went in this order: {', '.join(in_order)}.")
+    return Sample(_label(stored), feeds, _as_expected(expected, interface))
+
+
+def _label(stored: Sequence[Stored]) -> str:
+    """The sample's files, from the folder that the user named. Numbered ones go by their own."""
+    labels = []
+    for tensor in stored:
+        path = tensor.path.parent if is_numbered(tensor.path) else tensor.path
+        if tensor.folder and path != tensor.folder:
+            labels.append(path.relative_to(tensor.folder).as_posix())
+        else:
+            labels.append(path.name or str(path))
+    return ", ".join(dict.fromkeys(labels))
 
 
 def _pair(
-    stored: Sequence[Stored], slots: Sequence[Slot], role: str, flag: str = ""
+    stored: Sequence[Stored], slots: Sequence[Slot], role: str, flag: str
 ) -> tuple[dict[str, Stored], list[Stored]]:
-    """By name where there is one, and otherwise in order."""
+    """By its own name where a tensor has one, then by its file's, and otherwise in order."""
     names = [slot.name for slot in slots]
     paired: dict[str, Stored] = {}
     for tensor in stored:
@@ -185,8 +237,17 @@ def _pair(
     unnamed = [tensor for tensor in rest if _POSITIONAL.fullmatch(tensor.name)]
     spare = [tensor for tensor in rest if tensor not in unnamed]
     free = [name for name in names if name not in paired]
+    if unnamed and not any(tensor.name for tensor in unnamed):
+        if (by_file := bound_by_name(unnamed, free)) is None:
+            raise InputError(
+                f"The names of {_label(unnamed)} suggest another order than that of the model's "
+                f"{role}s: {', '.join(free)}.",
+                f"Name each with {flag} NAME=FILE.",
+            )
+        paired.update((tensor.name, tensor) for tensor in by_file if tensor.name)
+        unnamed = [tensor for tensor in by_file if not tensor.name]
+        free = [name for name in free if name not in paired]
     if unnamed and len(unnamed) != len(free):
-        flag = flag or ("--input" if role == "input" else "--expected")
         raise InputError(
             f"{unnamed[0].path} does not say which {role} it is for, and the model has "
             f"{len(names)}: {', '.join(names) or 'none'}.",

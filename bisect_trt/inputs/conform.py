@@ -11,6 +11,9 @@ from bisect_trt.errors import InputError
 from bisect_trt.experiment import Shape
 from bisect_trt.inputs.files import Stored
 
+_FLOATS_BY_WIDTH = {8: "float64", 4: "float32", 2: "float16 or bfloat16", 1: "uint8 or int8"}
+_INTEGERS_BY_WIDTH = {8: "int64", 4: "int32", 2: "int16", 1: "uint8, int8 or bool"}
+
 
 @dataclass(frozen=True)
 class Slot:
@@ -31,6 +34,14 @@ class Slot:
         )
 
 
+@dataclass(frozen=True)
+class Hint:
+    """The shape to give an input's raw bytes."""
+
+    shape: Shape
+    binding: bool  # It is from --shapes. A profile's optimum is only the likeliest shape.
+
+
 def show_shape(dims: tuple[int | str, ...] | None) -> str:
     if dims is None:
         return "any shape"
@@ -38,36 +49,60 @@ def show_shape(dims: tuple[int | str, ...] | None) -> str:
     return (" x " if has_words else "x").join(map(str, dims)) or "a scalar"
 
 
-def conform(stored: Stored, slot: Slot, notes: list[str], hint: Shape | None = None) -> np.ndarray:
-    """`hint` is the shape to give raw bytes, where the model leaves it open."""
-    array = _from_bytes(stored, slot, hint) if stored.raw else stored.array
+def conform(stored: Stored, slot: Slot, notes: list[str], hint: Hint | None = None) -> np.ndarray:
+    array = _from_bytes(stored, slot, notes, hint) if stored.raw else stored.array
     array = _conform_shape(array, stored, slot, notes)
+    if hint and hint.binding and array.shape != hint.shape:
+        notes.append(f"'{slot.name}' keeps the shape that it was saved in, not that of --shapes.")
     return np.asarray(_conform_type(array, stored, slot, notes), order="C")
 
 
-def _from_bytes(stored: Stored, slot: Slot, hint: Shape | None) -> np.ndarray:
-    count, spare = divmod(stored.array.size, slot.dtype.itemsize)
+def _from_bytes(stored: Stored, slot: Slot, notes: list[str], hint: Hint | None) -> np.ndarray:
+    size, width = stored.array.size, slot.dtype.itemsize
+    if hint and size == math.prod(hint.shape) * width:
+        return stored.array.view(slot.dtype).reshape(hint.shape)
+    # Bytes that fill a profile's shape in another type are as likely that as another batch.
+    if hint and (hint.binding or _types_that_fill(size, hint.shape, slot)):
+        raise _does_not_fill(stored, slot, hint.shape)
+
     dims = slot.dims or ()
-    fixed = math.prod(size for size in dims if isinstance(size, int))
-    free = sum(isinstance(size, str) for size in dims)
-    shape = None
-    if hint is not None and math.prod(hint) == count:
-        shape = hint
-    elif free > 1 or slot.dims is None:
+    fixed = tuple(dim for dim in dims if isinstance(dim, int))
+    free = len(dims) - len(fixed)
+    if free > 1 or slot.dims is None:
         raise InputError(
             f"{stored.path} is raw bytes, and '{slot.name}' ({show_shape(slot.dims)}) could take "
             "them in several shapes.",
             f"Give the shape with --shapes {slot.name}:1x...",
         )
-    elif fixed and (count == fixed or (free and count % fixed == 0)):
-        shape = tuple(size if isinstance(size, int) else count // fixed for size in dims)
-    if spare or shape is None:
-        raise InputError(
-            f"{stored.path} has {stored.array.size:,} bytes, which is not '{slot.name}' "
-            f"({show_shape(slot.dims)}, {slot.dtype}).",
-            "Check the type that it was written in.",
+    count, spare = divmod(size, math.prod(fixed) * width or size + 1)
+    if spare or (count != 1 and not free):
+        raise _does_not_fill(
+            stored, slot, tuple(dim if isinstance(dim, int) else 1 for dim in dims)
         )
+    if free:
+        notes.append(f"Raw bytes were read as {slot.dtype}, which gave '{slot.name}' its shape.")
+    shape = tuple(dim if isinstance(dim, int) else count for dim in dims)
     return stored.array.view(slot.dtype).reshape(shape)
+
+
+def _types_that_fill(size: int, shape: Shape, slot: Slot) -> str:
+    table = _FLOATS_BY_WIDTH if "float" in slot.dtype.name else _INTEGERS_BY_WIDTH
+    return next((name for width, name in table.items() if math.prod(shape) * width == size), "")
+
+
+def _does_not_fill(stored: Stored, slot: Slot, shape: Shape) -> InputError:
+    size, needed = stored.array.size, math.prod(shape) * slot.dtype.itemsize
+    problem = (
+        f"{stored.path} has {size:,} bytes, but '{slot.name}' takes {needed:,} as "
+        f"{show_shape(shape)} of {slot.dtype}."
+    )
+    advice = "Check the type that it was written in"
+    if fitting := _types_that_fill(size, shape, slot):
+        problem += f" They would fill that shape as {fitting}."
+        advice = f"Write them as {slot.dtype}"
+    if slot.dims is None or any(isinstance(dim, str) for dim in slot.dims):
+        advice += ", or give their true shape with --shapes"
+    return InputError(problem, f"{advice}.")
 
 
 def _conform_shape(array: np.ndarray, stored: Stored, slot: Slot, notes: list[str]) -> np.ndarray:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import base64
+import contextlib
 import io
 import json
 import math
@@ -12,19 +13,32 @@ import struct
 import tokenize
 import zipfile
 import zlib
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
 
 import ml_dtypes
 import numpy as np
 
-from bisect_trt.errors import InputError, first_line
+from bisect_trt.errors import InputError, UnfitError, first_line
 from bisect_trt.inputs.dumps import dump_of
-from bisect_trt.limits import MAX_JSON_BYTES, check_tensor_size
+from bisect_trt.limits import MAX_JSON_BYTES, MAX_MODEL_FILE_BYTES, check_tensor_size
 
 SUFFIXES = (".npy", ".npz", ".pb", ".bin", ".raw", ".dat", ".json", ".safetensors")
 _RAW_SUFFIXES = (".bin", ".raw", ".dat")
+_PICKLES = (".pkl", ".pickle", ".joblib", ".pt", ".pth")
+_OTHER_FORMATS = (
+    ".h5",
+    ".hdf5",
+    ".mat",
+    ".tensor",
+    ".tfrecord",
+    ".tfrecords",
+    ".arrow",
+    ".parquet",
+)
+_PACKED = (".gz", ".bz2", ".xz", ".zst", ".zip")
+_NUMPY_MAGIC = b"\x93NUMPY"
 _SAFETENSORS_TYPES = {
     **{f"{kind.upper()}{8 * n}": f"<{kind}{n}" for kind in "fiu" for n in (1, 2, 4, 8)},
     "BOOL": np.bool_,
@@ -46,57 +60,35 @@ class Stored:
     expected: bool = False  # Its file says that it is an output.
     untyped: bool = False  # Written as text, so its type is ours to choose.
     in_memory: bool = False  # From a caller in Python, to whom advice about flags is no use.
+    folder: Path | None = None  # The one that the user named, if it was found in one.
 
 
-def read_samples(path: Path, role: str = "input", runner: str = "") -> list[list[Stored]]:
-    """A file holds one sample, except Polygraphy's JSON. A folder holds one a file or subfolder.
+def read_file(path: Path, runner: str = "") -> list[list[Stored]]:
+    """Its samples: one, except in Polygraphy's JSON.
 
     Of several runners in Polygraphy's results, the first whose name starts with `runner` is read.
     """
-    if not os.path.isdir(path):
-        samples = _read_file(path, runner)
-        if not samples or not all(samples):
-            raise InputError(
-                f"{path} holds {'a sample with no tensors' if samples else 'no samples'}.",
-                "Save it again, from a run that has at least one iteration and one tensor.",
-            )
-        return samples
-    dumps = [f for f in sorted(path.glob("*.raw")) if (dump := dump_of(f)) and dump.role == role]
-    if dumps:
-        return [[_read_file(file)[0][0] for file in dumps]]
-    numbered = sorted(path.glob(f"{role}_*.pb"), key=_natural)
-    if numbered:
-        results = sorted(path.glob("output_*.pb"), key=_natural) if role == "input" else []
-        expected = [replace(_read_file(file)[0][0], expected=True) for file in results]
-        return [[_read_file(file)[0][0] for file in numbered] + expected]
-    entries = [
-        entry
-        for entry in sorted(path.iterdir(), key=_natural)
-        if not entry.name.startswith(".")
-        and (any(entry.glob(f"{role}_*.pb")) if entry.is_dir() else _is_sample_file(entry))
-    ]
-    if not entries:
+    samples = _read_file(path, runner)
+    if not samples or not all(samples):
         raise InputError(
-            f"The folder {path} holds no samples.", f"Samples end in {', '.join(SUFFIXES)}."
+            f"{path} holds {'a sample with no tensors' if samples else 'no samples'}.",
+            "Save it again, from a run that has at least one iteration and one tensor.",
         )
-    return [sample for entry in entries for sample in read_samples(entry, role, runner)]
+    return samples
 
 
-def files_in(path: Path) -> list[Path]:
-    """Every file that `read_samples` may read."""
-    if not os.path.isdir(path):
-        return [path]
-    entries = sorted([*path.iterdir(), *path.glob("*/*.pb")])
-    return [entry for entry in entries if _is_sample_file(entry)]
-
-
-def _is_sample_file(path: Path) -> bool:
-    return path.suffix.lower() in SUFFIXES and not path.name.endswith(".findings.json")
-
-
-def _natural(path: Path) -> list[tuple[int, str]]:
-    parts = re.split(r"([0-9]+)", path.name)
-    return [(int(part), "") if index % 2 else (0, part) for index, part in enumerate(parts)]
+def is_tensor_file(path: Path) -> bool:
+    """By its name or its first bytes, whether or not we can read that format."""
+    if path.name.endswith(".findings.json"):
+        return False
+    suffixes = [suffix.lower() for suffix in path.suffixes if suffix.lower() not in _PACKED]
+    if suffixes and suffixes[-1] in (*SUFFIXES, *_PICKLES, *_OTHER_FORMATS):
+        return True
+    if not os.path.isfile(path):
+        return False
+    with contextlib.suppress(OSError), path.open("rb") as file:
+        return file.read(len(_NUMPY_MAGIC)) == _NUMPY_MAGIC
+    return False
 
 
 def _read_file(path: Path, runner: str = "") -> list[list[Stored]]:
@@ -110,7 +102,7 @@ def _read_file(path: Path, runner: str = "") -> list[list[Stored]]:
             file.seek(0)
             if not head:
                 raise InputError(f"{path} is empty.", "Save it again.")
-            if head.startswith(b"\x93NUMPY"):
+            if head.startswith(_NUMPY_MAGIC):
                 return [[Stored("", _read_npy(file, path, path.stat().st_size), path)]]
             if head.startswith(b"PK\x03\x04"):
                 return [_read_npz(path)]
@@ -123,12 +115,18 @@ def _read_file(path: Path, runner: str = "") -> list[list[Stored]]:
             return [[_read_proto(path)]]
         if suffix == ".json":
             return _read_json(path, runner)
-        if head[:1] == b"\x80" or suffix in (".pkl", ".pickle", ".pt", ".pth"):
+        if head[:1] == b"\x80" or suffix in _PICKLES:
             raise _pickled(path, torch=suffix in (".pt", ".pth"))
         if suffix in (".npy", ".npz"):
             raise ValueError("it does not start as a NumPy file does")
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.", "Check the path.") from error
+    except MemoryError as error:
+        raise UnfitError(
+            f"{path} has {path.stat().st_size / 2**30:,.1f} GiB, and reading it takes more memory "
+            "than this machine has free.",
+            "Give a smaller input.",
+        ) from error
     except _DAMAGE as error:
         raise InputError(
             f"{path} is truncated or damaged: {first_line(error, 120)}.", "Save it again."
@@ -203,6 +201,8 @@ def _read_proto(path: Path) -> Stored:
     import onnx
     from google.protobuf.message import DecodeError
 
+    if path.stat().st_size > MAX_MODEL_FILE_BYTES:
+        raise InputError(f"{path} is over 2 GiB, the limit of any protobuf file.", _SAVE_AGAIN)
     try:
         tensor = onnx.TensorProto.FromString(path.read_bytes())
     except DecodeError as error:
@@ -210,11 +210,12 @@ def _read_proto(path: Path) -> Stored:
     if not tensor.data_type or tensor.external_data or tensor.data_location:
         raise ValueError("it is not an ONNX tensor that holds its own data")
     check_tensor_size(str(path), math.prod(tensor.dims))
-    return Stored(str(tensor.name), onnx.numpy_helper.to_array(tensor), path)
+    return Stored(str(tensor.name), np.array(onnx.numpy_helper.to_array(tensor)), path)
 
 
 def _read_safetensors(path: Path) -> list[Stored]:
     """Read here because the safetensors package gives no BF16 or FP8 without PyTorch."""
+    check_tensor_size(str(path), path.stat().st_size)
     content = np.memmap(path, np.uint8, "r")
     (length,) = struct.unpack("<Q", content[:8].tobytes())
     if length > min(content.size - 8, MAX_JSON_BYTES):

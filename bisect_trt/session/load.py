@@ -12,17 +12,18 @@ from bisect_trt.diagnose.explain.build_only import EXPECTED_UNUSED
 from bisect_trt.diagnose.explain.describe import listing
 from bisect_trt.diagnose.problem import Problem
 from bisect_trt.diagnose.record import Record
-from bisect_trt.diagnose.reproduce.whole_model import with_values
+from bisect_trt.diagnose.reproduce.whole_model import shapes_of, size_of, with_values
 from bisect_trt.engines.custom import Candidate
 from bisect_trt.engines.table import ENGINES
 from bisect_trt.engines.worker.provider_options import as_flags
+from bisect_trt.engines.worker.spill import Room
 from bisect_trt.errors import InputError
 from bisect_trt.experiment import BuildConfig, EngineInfo, Profile, Shape
 from bisect_trt.graph.index import Graph
 from bisect_trt.graph.interface_types import changed_types, retype_interface
-from bisect_trt.graph.load import prepare, read_model
+from bisect_trt.graph.load import check_inner_tensors, prepare, read_model
 from bisect_trt.inputs.bind import Interface, Sample, bind, load_actual, load_expected, load_samples
-from bisect_trt.inputs.conform import show_shape
+from bisect_trt.inputs.conform import Hint, show_shape
 from bisect_trt.inputs.files import Stored
 from bisect_trt.inputs.generate import random_feeds
 from bisect_trt.inputs.interface import (
@@ -37,6 +38,9 @@ from bisect_trt.inputs.trtexec import TrtexecCommand, parse_trtexec, refuse
 from bisect_trt.numerics.compare import Judge, Tolerance
 from bisect_trt.options import Request, check_build_only, flag_of
 from bisect_trt.session.accuracy import read_accuracy
+from bisect_trt.session.start import budget_of
+
+_SAMPLES_FILE_BYTES = 1 << 29  # Each scratch file stays open, so there must be few.
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -84,6 +88,9 @@ def read_problem(
     if request.build_only and any(sample.expected for sample in samples):
         samples = [dataclasses.replace(sample, expected={}) for sample in samples]
         notes.append(EXPECTED_UNUSED)
+    if not request.build_only:
+        largest = max(samples, key=lambda sample: size_of(sample.feeds))
+        check_inner_tensors(graph, shapes_of(largest.feeds))
     covering = () if profiles else covering_profile(samples)
     judge = given.judge or (load_judge(request.judge) if request.judge else None)
     if judge is None and (request.atol is not None or request.rtol is not None):
@@ -103,7 +110,7 @@ def read_problem(
         used_profile=used,
         covering=bool(covering),
         shapes=shapes,
-        actual=load_actual(request.actual, interface, given.actual),
+        actual=load_actual(request.actual, interface, given.actual, notes),
         accuracy=accuracy,
         build_only=request.build_only,
     )
@@ -230,10 +237,12 @@ def _samples(
                 f"The input '{name}' is {show_shape(slots[name].dims)}, not {show_shape(shape)}.",
                 "To free a fixed dimension, give --min-shapes and --max-shapes.",
             )
+    hints = {name: Hint(shape, binding=name in asked) for name, shape in shapes.items()}
     if given.samples:
-        samples = [bind(list(stored), interface, shapes, notes) for stored in given.samples]
+        samples = [bind(list(stored), interface, hints, notes) for stored in given.samples]
     elif request.inputs:
-        samples = load_samples(request.inputs, interface, shapes, notes)
+        room = Room(budget_of(request).memory.samples, _SAMPLES_FILE_BYTES)
+        samples = load_samples(request.inputs, interface, hints, notes, room.hold)
     else:
         feeds = random_feeds(interface.inputs, shapes, request.seed)
         feeds = dict(with_values(feeds, profiles[0] if profiles else {}, 1))
@@ -242,6 +251,6 @@ def _samples(
         if getattr(request, name) or getattr(given, name):
             raise InputError(f"--{name} needs exactly one sample.", "Give it with --input.")
     if request.expected or given.expected:
-        expected = load_expected(request.expected, interface, given.expected)
+        expected = load_expected(request.expected, interface, given.expected, notes)
         samples = [dataclasses.replace(samples[0], expected=expected)]
     return samples

@@ -11,7 +11,7 @@ import onnx
 
 from bisect_trt.graph.load import read_model
 from bisect_trt.graph.weights import external_files
-from bisect_trt.inputs.files import files_in
+from bisect_trt.inputs.folders import files_in
 from bisect_trt.inputs.trtexec import parse_trtexec
 from bisect_trt.options import Request
 

@@ -14,7 +14,7 @@ import onnx
 import bisect_trt
 from bisect_trt.diagnose.record import Record
 from bisect_trt.engines.absent import AbsentEngine
-from bisect_trt.engines.budget import DEFAULT_BUILD_TIMEOUT, Budget
+from bisect_trt.engines.budget import Budget
 from bisect_trt.engines.candidate import WorkerEngine
 from bisect_trt.engines.capacity import free_memory, in_memory, workers_that_fit
 from bisect_trt.engines.custom import Candidate, CustomEngine
@@ -158,10 +158,12 @@ def _describe(reference: RemoteReference, request: Request) -> str:
 
 
 def budget_of(request: Request) -> Budget:
-    timeout = request.build_timeout or DEFAULT_BUILD_TIMEOUT
     given = request.max_memory is not None
     limit = free_memory() if request.max_memory is None else parse_size(request.max_memory)
-    return Budget(request.max_builds, request.time_limit, timeout, memory=Memory(limit, given))
+    budget = Budget(request.max_builds, request.time_limit, memory=Memory(limit, given))
+    if request.build_timeout:  # The user's own deadline holds for every cut, however small.
+        budget.build_timeout = budget.small_cut_timeout = request.build_timeout
+    return budget
 
 
 def _journal(

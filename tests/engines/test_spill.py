@@ -8,8 +8,10 @@ import ml_dtypes
 import numpy as np
 import pytest
 
+from bisect_trt.engines import process
 from bisect_trt.engines.reference.interpreter import Interpreter
 from bisect_trt.engines.reference.kernels import Kernels
+from bisect_trt.engines.worker import wire
 from bisect_trt.engines.worker.heap import resident
 from bisect_trt.engines.worker.spill import Room
 from bisect_trt.engines.worker.tally import Tally
@@ -73,3 +75,12 @@ def test_a_tally_keeps_the_same_results_with_no_room():
         return [result["y"][-1] for result in kept.results], kept.counts
 
     assert tally(0) == tally() == ([0, 1, 2, 3, 4, 5, 6, 9], [3, 2, 1, 1, 1, 1, 1, 1])
+
+
+def test_small_replies_go_to_a_file_once_many_are_kept(tmp_path, monkeypatch):
+    monkeypatch.setattr(process, "_small_replies", Room(1 << 20))
+    sent = [np.full(100_000, number, "f") for number in range(4)]
+    kept = [process.read_tensors(wire.write(f"{tmp_path}/r", {"y": y}))["y"] for y in sent]
+    np.testing.assert_array_equal(kept, sent)
+    assert [each.base.flags.owndata for each in kept] == [True, True, False, False]
+    assert not any(each.flags.writeable for each in kept)

@@ -60,7 +60,7 @@ def test_every_saved_form_gives_the_same_tensor(tmp_path, name):
     (sample,) = load_samples([str(tmp_path / name)], ONE, {}, notes)
     np.testing.assert_array_equal(sample.feeds["x"], X, strict=True)
     assert sample.feeds["x"].flags.c_contiguous
-    assert bool(notes) == (name in ("double.npy", "no_batch.npy", "x.safetensors"))
+    assert bool(notes) == (name in ("double.npy", "no_batch.npy", "raw.bin", "x.safetensors"))
     assert ("y" in sample.expected) == (name in ("named.npz", "suite"))
 
 

@@ -6,7 +6,6 @@ This follows protobuf's wire format, since a parser gives no offsets and copies 
 from __future__ import annotations
 
 import mmap
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path, PureWindowsPath
 from typing import Any
@@ -14,9 +13,7 @@ from typing import Any
 import onnx
 
 from bisect_trt.graph.weights import INLINE_BYTES, byte_size, is_external
-
-_VARINT, _LENGTH_FIRST = 0, 2
-_FIXED_BYTES = {1: 8, 5: 4}  # By wire type.
+from bisect_trt.graph.wire_format import fields
 
 
 @dataclass(frozen=True)
@@ -33,7 +30,7 @@ def layout_of(model: Path) -> Layout:
 
 
 def _search(data: mmap.mmap, message: range, kind: Any, layout: Layout) -> None:
-    for number, span in _fields(data, message):
+    for number, span in fields(data, message):
         if (described := kind.fields_by_number.get(number)) is None:
             continue
         inner, large = described.message_type, len(span) >= INLINE_BYTES
@@ -61,24 +58,3 @@ def _whole(text: str) -> int:
         return max(int(text), 0)
     except ValueError:  # It is for the engine to refuse that.
         return 0
-
-
-def _fields(data: mmap.mmap, message: range) -> Iterator[tuple[int, range]]:
-    """The number and place of each field that holds text, bytes or another message."""
-    at = message.start
-    while at < message.stop:
-        tag, at = _varint(data, at)
-        if tag & 7 in (_VARINT, _LENGTH_FIRST):
-            value, at = _varint(data, at)
-            if tag & 7 == _LENGTH_FIRST:
-                yield tag >> 3, range(at, at + value)
-                at += value
-        else:
-            at += _FIXED_BYTES.get(tag & 7, 0)
-
-
-def _varint(data: mmap.mmap, at: int) -> tuple[int, int]:
-    value = shift = 0
-    while data[at] & 0x80:
-        value, shift, at = value | (data[at] & 0x7F) << shift, shift + 7, at + 1
-    return value | data[at] << shift, at + 1

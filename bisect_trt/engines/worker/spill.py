@@ -73,8 +73,9 @@ def _drop_pages() -> None:
 class Room:
     """Holds arrays in memory up to `size` bytes at a time, and any more in files under TMPDIR."""
 
-    def __init__(self, size: int) -> None:
+    def __init__(self, size: int, smallest_file: int = _SMALLEST_FILE) -> None:
         self._left = size
+        self._smallest_file = smallest_file
         self._held: set[int] = set()
         self._latest: tuple[weakref.ref[mmap.mmap], IO[bytes]] | None = None
 
@@ -99,7 +100,7 @@ class Room:
         if self._latest and content and self._latest[1].tell() + array.nbytes <= len(content):
             file = self._latest[1]
         else:
-            file, content = _new_file(max(array.nbytes, _SMALLEST_FILE))
+            file, content = _new_file(max(array.nbytes, self._smallest_file))
             self._latest = weakref.ref(content), file
         start = file.tell()
         file.write(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)

@@ -69,16 +69,22 @@ def read(
     manifest: Mapping[str, Any],
     resolve: Callable[[str], np.dtype | None] = numpy_dtype,
     map_file: Callable[[IO[bytes]], mmap.mmap] = map_plainly,
+    hold: Callable[[np.ndarray], np.ndarray] = np.asarray,
 ) -> dict[str, Any]:
-    """Reads the tensors and removes their file, whose space lasts as long as the arrays."""
+    """Reads the tensors and removes their file, whose space lasts as long as the arrays.
+
+    A large file is mapped. The bytes of a small one are read, and kept by `hold`.
+    """
     path = manifest["path"]
     with open(path, "rb") as file:
-        large = os.fstat(file.fileno()).st_size >= MAP_FROM_BYTES
-        content = map_file(file) if large else file.read()
+        if os.fstat(file.fileno()).st_size >= MAP_FROM_BYTES:
+            everything = np.frombuffer(map_file(file), np.uint8)
+        else:
+            everything = hold(np.fromfile(file, np.uint8))
+            everything.flags.writeable = False
     with contextlib.suppress(OSError):  # Windows keeps a mapped file until the folder goes.
         os.remove(path)
 
-    everything = np.frombuffer(content, np.uint8)
     tensors: dict[str, Any] = {}
     for name, entry in manifest["tensors"].items():
         shape = tuple(entry["shape"])
