@@ -1,81 +1,90 @@
-"""Replaces a user's names and values with synthetic ones, wherever the failure survives that."""
+"""Starts from a reproducer with nothing of the user's, and puts back only what proves needed."""
 
 from __future__ import annotations
 
-from collections.abc import Collection
+import math
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import replace
 
-import numpy as np
-from onnx import numpy_helper
-
+from bisect_trt.bundle.bare import bare
+from bisect_trt.bundle.items import MOST_SMALL_ELEMENTS, Item, Kept, items_of, keeping
 from bisect_trt.bundle.reproducer import Gate, Reproducer
 from bisect_trt.diagnose.reduce.minimal import minimal_subset
-from bisect_trt.graph.rename import strip_text
+from bisect_trt.errors import InputError
+from bisect_trt.graph.types import fixed_shape, infer_types
 from bisect_trt.graph.weights import all_tensors
-from bisect_trt.inputs.conform import show_shape
-from bisect_trt.numerics.rounding import convert, is_float, largest_magnitude
 
-_MOST_STRUCTURAL_INTEGERS = 16
+Choice = dict[Hashable, Kept]
 
 
 def anonymize(reproducer: Reproducer, gate: Gate) -> tuple[Reproducer, list[str]]:
-    """Also returns exactly what of the user's remains."""
-    names: dict[str, str] = {}
-    reproducer = reproducer.renamed(lambda name: names.setdefault(name, f"t{len(names)}"))
-    strip_text(reproducer.model)
-    values = _values(reproducer)
-    structural = [name for name, value in values.items() if _is_structural(value)]
-    replaceable = [name for name in values if name not in structural]
+    """Also returns what of the user's remains, item by item."""
+    model, names = bare(reproducer.model)
+    reproducer = replace(reproducer.renamed(lambda name: names.get(name, name)), model=model)
+    items, shapes = items_of(reproducer), _shapes(reproducer)
+    least = _needed_by_shapes(reproducer, items)
+    # With no failure to keep, as for an export fault, the model need only run.
+    fails = gate(reproducer) is not None
 
-    def survives(kept: Collection[str]) -> bool:
-        return gate(_synthetic(reproducer, set(replaceable) - set(kept))) is not None
+    def holds(choice: Choice) -> bool:
+        candidate = keeping(reproducer, choice)
+        if _shapes(candidate) != shapes:
+            return False
+        try:
+            return gate(candidate) is not None if fails else gate.runs(candidate)
+        except InputError:  # A stand-in has made the model invalid.
+            return False
 
-    # With no failure to keep, as for an export fault, there is no reason to keep any value.
-    needed = replaceable and not survives([]) and survives(replaceable)
-    kept = minimal_subset(replaceable, survives) if needed else []
-    remains = ["The operators, their attributes, and the shapes and types of their tensors."]
-    if structural:
-        remains.append(f"Small integer tensors, such as axes and sizes: {', '.join(structural)}.")
-    remains += [
-        f"Your own values in {name} ({show_shape(values[name].shape)}): the failure needs them."
-        for name in kept
-    ]
-    if len(kept) < len(replaceable):
-        remains.append("The order of magnitude and the sign of the values that were replaced.")
-    return _synthetic(reproducer, set(replaceable) - set(kept)), remains
+    choice = least
+    if fails or gate.runs(reproducer):
+        choice = _fewest_whole(least, [key for key in items if least[key] < Kept.ALL], holds)
+        needed = [key for key in items if choice[key] > least[key]]
+        choice = _fewest_whole({**choice, **dict.fromkeys(needed, Kept.OUTLINE)}, needed, holds)
 
-
-def _values(reproducer: Reproducer) -> dict[str, np.ndarray]:
-    """A tensor inside an attribute has no name, so it goes by its position."""
-    weights = {
-        tensor.name or f"constant {position}": numpy_helper.to_array(tensor)
-        for position, tensor in enumerate(all_tensors(reproducer.model.graph))
-    }
-    return {**reproducer.feeds, **weights}
-
-
-def _is_structural(value: np.ndarray) -> bool:
-    return value.dtype.kind in "iub" and value.size <= _MOST_STRUCTURAL_INTEGERS
+    remains = ["ONNX's own operators, how they are wired, and their tensors' shapes and types."]
+    for key, item in items.items():
+        why = "the failure needs" if fails else "running the model needs"
+        if choice[key] == least[key]:
+            why = "the shapes and types need"
+        if choice[key] is Kept.ALL:
+            remains.append(f"Your own values in {item.place} ({item.shown}): {why} them.")
+        elif choice[key] is Kept.OUTLINE:
+            remains.append(f"A stand-in of the same sign and order for {item.place}: {why} one.")
+    return keeping(reproducer, choice), remains
 
 
-def _synthetic(reproducer: Reproducer, names: Collection[str]) -> Reproducer:
-    values = _values(reproducer)
-    fresh = {name: _like(values[name], seed) for seed, name in enumerate(values) if name in names}
-    model = reproducer.copy()
-    for position, tensor in enumerate(all_tensors(model.graph)):
-        if (value := fresh.get(tensor.name or f"constant {position}")) is not None:
-            tensor.CopyFrom(numpy_helper.from_array(value, tensor.name))
-    feeds = {name: fresh.get(name, value) for name, value in reproducer.feeds.items()}
-    return Reproducer(model, feeds, reproducer.profiles)
+def _fewest_whole(
+    start: Choice, keys: Sequence[Hashable], holds: Callable[[Choice], bool]
+) -> Choice:
+    """Keeps as few of these items whole as it can. With all of them whole, it is known to hold."""
+
+    def with_whole(whole: Sequence[Hashable]) -> Choice:
+        return {**start, **dict.fromkeys(whole, Kept.ALL)}
+
+    if not keys or holds(start):
+        return start
+    return with_whole(minimal_subset(keys, lambda whole: holds(with_whole(whole))))
 
 
-def _like(value: np.ndarray, seed: int) -> np.ndarray:
-    rng = np.random.default_rng(seed)
-    if value.dtype.kind == "O":
-        return np.full(value.shape, "text", object)
-    wide = convert(value, np.float64)
-    peak = largest_magnitude(wide)
-    scale = 10.0 ** np.floor(np.log10(peak)) if peak else 1.0
-    low = -scale if (wide < 0).any() else 0
-    if is_float(value.dtype):
-        return np.asarray(rng.uniform(low, scale, value.shape)).astype(value.dtype)
-    return np.asarray(rng.integers(int(low), int(scale) + 1, value.shape)).astype(value.dtype)
+def _needed_by_shapes(reproducer: Reproducer, items: Mapping[Hashable, Item]) -> Choice:
+    """The least of each item that leaves every shape and type as it is. That takes no build."""
+    light = replace(reproducer, model=reproducer.copy())
+    for tensor in all_tensors(light.model.graph):
+        if math.prod(tensor.dims) > MOST_SMALL_ELEMENTS:
+            tensor.ClearField("raw_data")
+    shapes, whole = _shapes(light), dict.fromkeys(items, Kept.ALL)
+    least = dict.fromkeys(items, Kept.NOTHING)
+    for key in (key for key, item in items.items() if item.may_set_sizes):
+        while (
+            least[key] < Kept.ALL and _shapes(keeping(light, {**whole, key: least[key]})) != shapes
+        ):
+            least[key] = Kept(least[key] + 1)
+    for profile in reproducer.profiles:  # An input that holds a shape must lie in its profile.
+        least.update({("input", name): Kept.ALL for name, span in profile.items() if span.values})
+    return least
+
+
+def _shapes(reproducer: Reproducer) -> dict[str, object]:
+    model, fed = reproducer.model, {name: value.shape for name, value in reproducer.feeds.items()}
+    types = infer_types(model, model.graph.node, fed)
+    return {name: (each.tensor_type.elem_type, fixed_shape(each)) for name, each in types.items()}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping, Sequence
 
 from bisect_trt.diagnose.explain.describe import node_infos, worst_elements
@@ -10,6 +11,9 @@ from bisect_trt.report.text import counted, number, origin, printable, type_of, 
 from bisect_trt.trial import Observation, Trial
 
 _MOST_NODES = 40
+_PATH = re.compile(
+    r"(?<![\w/:.])(?:[A-Za-z]:\\|/)[^\s'\":,()]*[/\\][^\s'\":,()]+"
+)  # As a plugin prints.
 _CACHE = " `bad.timing` is a timing cache that makes the builder pick the wrong tactic on this GPU."
 
 
@@ -32,7 +36,10 @@ def report(
     ]
     if rest := nodes[_MOST_NODES:]:
         nodes[_MOST_NODES:] = [f"and {len(rest)} more, in model.onnx"]
-    observed = [f"{seen.outcome.status.value}: {seen.outcome.message}"[:2000]] * seen.outcome.failed
+    observed = []
+    if seen.outcome.failed:
+        said = _PATH.sub("PATH", seen.outcome.message) if anonymous else seen.outcome.message
+        observed.append(f"{seen.outcome.status.value}: {said}"[:2000])
     for name, wrong in seen.symptom.wrong.items():
         count, elements = worst_elements(wrong)
         found = wrong.comparison

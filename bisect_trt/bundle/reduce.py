@@ -7,6 +7,7 @@ shrinks together. The reference rejects the attempts that leave the model invali
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 from onnx import numpy_helper
@@ -95,9 +96,8 @@ def _cropped(reproducer: Reproducer, size: int, start: int, smaller: int) -> Rep
         }
         for profile in reproducer.profiles
     )
-    return Reproducer(
-        model, {name: crop(value) for name, value in reproducer.feeds.items()}, profiles
-    )
+    feeds = {name: crop(value) for name, value in reproducer.feeds.items()}
+    return replace(reproducer, model=model, feeds=feeds, profiles=profiles)
 
 
 def _sizes(reproducer: Reproducer) -> set[int]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import tempfile
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -31,6 +31,7 @@ class Reproducer:
     model: onnx.ModelProto
     feeds: Mapping[str, np.ndarray]
     profiles: tuple[Profile, ...]
+    provider_options: tuple[tuple[str, str], ...] = ()
 
     def copy(self) -> onnx.ModelProto:
         return onnx.ModelProto.FromString(self.model.SerializeToString())
@@ -38,10 +39,13 @@ class Reproducer:
     def renamed(self, new_name: Callable[[str], str]) -> Reproducer:
         model = self.copy()
         rename_tensors(model, new_name)
-        return Reproducer(
-            model,
-            {new_name(name): value for name, value in self.feeds.items()},
-            tuple({new_name(name): span for name, span in p.items()} for p in self.profiles),
+        return replace(
+            self,
+            model=model,
+            feeds={new_name(name): value for name, value in self.feeds.items()},
+            profiles=tuple(
+                {new_name(name): span for name, span in p.items()} for p in self.profiles
+            ),
         )
 
 
@@ -57,7 +61,8 @@ def lift(trial: Trial, fault: Fault, anonymous: bool) -> Reproducer:
         model = extract(graph, trial.experiment).model
     for tensor in filter(weights.is_external, weights.model_tensors(model)):
         weights.embed(tensor, folder)
-    return Reproducer(model, trial.experiment.feeds, trial.experiment.profiles)
+    like = trial.experiment
+    return Reproducer(model, like.feeds, like.profiles, like.config.provider_options)
 
 
 class Gate:
@@ -86,11 +91,12 @@ class Gate:
         graph = self._graph(reproducer.copy())
         context = self._session.context(graph, self._source.listener)
         like = self._source.experiment
+        config = config_for(graph, self._source, self._as_file)
         experiment = Experiment(
             frozenset(range(len(graph.nodes))),
             graph.outputs,
             reproducer.feeds,
-            config=config_for(graph, self._source, self._as_file),
+            config=replace(config, provider_options=reproducer.provider_options),
             profiles=reproducer.profiles,
             profile=like.profile,
             build_only=like.build_only,
@@ -111,6 +117,10 @@ class Gate:
                 file.move_out(tensor)
         path.write_bytes(model.SerializeToString())
         return prepare(model, path, scratch)
+
+    def runs(self, reproducer: Reproducer) -> bool:
+        """On the reference, unless that could not run the fault's own model either."""
+        return not (self._valid and self.trial(reproducer).expected.survey.gaps)
 
     def __call__(self, reproducer: Reproducer) -> Observation | None:
         trial = self.trial(reproducer)

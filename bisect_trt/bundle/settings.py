@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 import shlex
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -65,7 +65,7 @@ def commands(settings: Mapping[str, Any], trial: Trial) -> dict[str, str]:
     config, kind, inputs = trial.experiment.config, trial.engine.kind, trial.experiment.feeds
     if not kind.trtexec:
         return {}
-    plugins = tuple(Path(plugin).name for plugin in config.plugins)
+    plugins = tuple(Path(plugin).name for plugin in settings["plugins"])
     config = replace(config, plugins=plugins, timing_cache=settings["timing_cache"])
     ranges = settings["profiles"][settings["profile"]]
     trtexec = [kind.trtexec, "--onnx=model.onnx", *trtexec_flags(config, trial.engine, trial.graph)]
@@ -95,6 +95,12 @@ def commands(settings: Mapping[str, Any], trial: Trial) -> dict[str, str]:
     if same_flags is not None:
         lines["Polygraphy"] = f"{kind.polygraphy} {shlex.join(polygraphy)}"
     return lines
+
+
+def plugin_names(paths: Sequence[str]) -> list[str]:
+    """In an anonymous bundle."""
+    suffixes = (".dll" if path.lower().endswith(".dll") else ".so" for path in paths)
+    return [f"plugin_{number}{suffix}" for number, suffix in enumerate(suffixes)]
 
 
 def _provider_options(trial: Trial, provider: str) -> dict[str, str]:

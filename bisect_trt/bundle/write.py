@@ -7,6 +7,7 @@ import os
 import re
 import shutil
 import tempfile
+from collections.abc import Mapping
 from importlib import resources
 from pathlib import Path
 
@@ -14,7 +15,7 @@ from bisect_trt.bundle import files, markdown, settings
 from bisect_trt.bundle.anonymize import anonymize
 from bisect_trt.bundle.reduce import reduce
 from bisect_trt.bundle.reproducer import Gate, Reproducer, lift
-from bisect_trt.destinations import behind_links, refusing
+from bisect_trt.destinations import behind_links, is_stream, refusing
 from bisect_trt.diagnose.classify.quantisation import QuantisationLoss
 from bisect_trt.diagnose.fault import Fault
 from bisect_trt.diagnose.record import Record
@@ -47,6 +48,18 @@ def check_bundle_folder(folder: Path | None, anonymous: bool) -> None:
         finally:
             if fresh:
                 target.rmdir()
+
+
+def check_outside(folder: Path, outputs: Mapping[str, Path]) -> None:
+    """An anonymous bundle is sent as a whole, so nothing that names the user's model goes in it."""
+    inside = Path(os.path.realpath(folder))
+    for flag, path in outputs.items():
+        places = (Path(os.path.realpath(each)) for each in (path, path.parent))
+        if not is_stream(path) and any(place.is_relative_to(inside) for place in places):
+            raise InputError(
+                f"What {flag} writes is not anonymous, and would lie inside the bundle {folder}.",
+                f"Give {flag} a place outside it, or give --bundle a folder of its own.",
+            )
 
 
 def _taken(path: Path) -> InputError:
@@ -100,7 +113,10 @@ def _write_one(
         remains: list[str] = []
         if anonymous:
             reproducer, remains = anonymize(reproducer, gate)
-            remains += [_OF_THE_CACHE] * source.experiment.keeps_cache
+            if source.experiment.keeps_cache:
+                remains.append(_OF_THE_CACHE)
+            if plugins := settings.plugin_names(source.experiment.config.plugins):
+                remains.append(f"No plugin library: the script looks for {', '.join(plugins)}.")
         trial = gate.trial(reproducer)
         seen = trial.observe()
         expected = trial.expected.values(trial.outputs)
@@ -159,7 +175,7 @@ def _write_and_run_script(
     command = [session.python or host.python, "-B", f"{host.lend(folder)}/reproduce.py"]
     result = run_to_end(host, command + [str(trial.engine.device)] * bool(trial.engine.device))
     if anonymous:
-        described["plugins"] = [f"./{Path(path).name}" for path in described["plugins"]]
+        described["plugins"] = [f"./{name}" for name in settings.plugin_names(described["plugins"])]
     (folder / "settings.json").write_text(json.dumps(described), encoding="utf-8")
 
     if seen.outcome.status is Status.CRASH:

@@ -25,10 +25,15 @@ def register(commands: argparse._SubParsersAction) -> None:
 
 
 def execute(arguments: argparse.Namespace) -> int:
-    from bisect_trt.bundle.write import check_bundle_folder, write_bundles
+    from bisect_trt.bundle.write import check_bundle_folder, check_outside, write_bundles
     from bisect_trt.cli.session import conduct
 
     check_bundle_folder(arguments.bundle, arguments.anonymize)
+    if arguments.anonymize:
+        # Without --json, the findings go into the current folder.
+        outputs = {"--json": arguments.json or Path("findings.json"), "--html": arguments.html}
+        outputs["--journal"] = arguments.journal
+        check_outside(arguments.bundle, {flag: path for flag, path in outputs.items() if path})
     bundle = functools.partial(write_bundles, arguments.bundle, arguments.anonymize)
     result = conduct(request_from(arguments), arguments, bundle if arguments.bundle else None)
     return result.exit_status

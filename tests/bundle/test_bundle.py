@@ -69,4 +69,4 @@ def test_an_anonymous_bundle_holds_no_name_and_says_which_values_remain(command,
 
     # The optimiser only takes it for a layer norm if the exponent is 2.
     assert floats(tmp_path / "b/model.onnx") & floats(tmp_path / "secret.onnx") == {2.0}
-    assert (tmp_path / "b/README.md").read_text().count("Your own values") == 1
+    assert (tmp_path / "b/README.md").read_text().count("the failure needs them") == 1
