@@ -11,16 +11,15 @@ import onnx
 
 from bisect_trt.graph.load import read_model
 from bisect_trt.graph.weights import external_files
-from bisect_trt.inputs.files import files_in
+from bisect_trt.inputs.folders import files_in
 from bisect_trt.inputs.trtexec import parse_trtexec
 from bisect_trt.options import Request
 
 
 def files_read(request: Request, folder: Path) -> list[Path]:
     """For a run in `folder`. Where a name can be read in two ways, both files are listed."""
-    request = dataclasses.replace(
-        request, **{**parse_trtexec(request.trtexec).options, **request.changes()}
-    )
+    pasted = parse_trtexec(request.trtexec, folder / request.model).options
+    request = dataclasses.replace(request, **{**pasted, **request.changes()})
     named = [*request.plugins, *request.dynamic_plugins, request.engine, request.timing_cache]
     named.append(str(request.calib or ""))
     named += [
