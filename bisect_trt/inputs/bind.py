@@ -49,7 +49,8 @@ def load_samples(
 ) -> list[Sample]:
     """Each spec is FILE or NAME=FILE. One file serves every sample of a folder beside it."""
     names = [slot.name for slot in interface.inputs]
-    columns = [_read(spec, names, "input", notes, hold=hold) for spec in specs]
+    outputs = [slot.name for slot in interface.outputs if slot.name not in names]
+    columns = [_read(spec, names, "input", notes, hold=hold, beside=outputs) for spec in specs]
     if len(columns) > 1 and all(_is_whole(s, names) for column in columns for s in column):
         columns = [[sample for column in columns for sample in column]]
     counts = {len(column) for column in columns} - {1}
@@ -132,7 +133,9 @@ def _read(
     notes: list[str],
     runner: str = "",
     hold: Hold = np.asarray,
+    beside: Sequence[str] = (),
 ) -> list[list[Stored]]:
+    """`beside`: the other tensors that a folder's files may be named after."""
     name, path = "", spec
     if "=" in spec and not os.path.exists(spec):
         known = [name for name in names if spec.startswith(name + "=")]
@@ -153,7 +156,7 @@ def _read(
             sample = [replace(tensor, array=hold(tensor.array)) for tensor in sample]
         samples.append([_undumped(tensor, names, role, len(sample) == 1) for tensor in sample])
     if not name:
-        return gathered(samples, source, names) if is_folder else samples
+        return gathered(samples, source, [*names, *beside]) if is_folder else samples
     if name not in names:
         raise _unknown(replace(samples[0][0], name=name), names, role)
     named = [[t for t in sample if len(sample) == 1 or t.name == name] for sample in samples]

@@ -25,20 +25,24 @@ def bound_by_name(tensors: Sequence[Stored], names: Sequence[str]) -> list[Store
     if complete := next(filter(all, claims), None):
         return _named(tensors, complete)
     for level, claimed in zip(titles, claims, strict=True):
-        in_order = all(claim in ("", name) for claim, name in zip(claimed, names, strict=False))
         # A series such as input_0, input_1 says an order, even if one of its names is the model's.
-        if in_order or len({re.sub(r"\d+", "", title) for title in level}) == 1:
+        is_series = len({re.sub(r"\d+", "", title) for title in level}) == 1
+        if is_series or _in_order(claimed, names):
             continue
         pairs = zip(level, claimed, strict=True)
-        exact = all(_words(title) == _words(claim) for title, claim in pairs if claim)
+        exact = all(_pattern(claim).fullmatch(title) for title, claim in pairs if claim)
         return _named(tensors, claimed) if exact else None
-    return list(tensors)
+    hinted = _unshared([_resembled(tensor.path.stem, names) for tensor in tensors])
+    return list(tensors) if _in_order(hinted, names) else None
 
 
 def gathered(
     samples: Sequence[list[Stored]], folder: Path, names: Sequence[str]
 ) -> list[list[Stored]]:
-    """Makes one sample of the files in a folder whose paths differ only in a tensor's name."""
+    """Makes one sample of the files in a folder whose paths differ only in a tensor's name.
+
+    `names` may have the outputs too, whose files are then that sample's expected values.
+    """
     lone = [sample[0] for sample in samples if len(sample) == 1]
     places = {tensor: _place(tensor, folder, names) for tensor in lone}
     if len({name for name, _ in places.values()} - {""}) < 2:
@@ -59,7 +63,8 @@ def _place(tensor: Stored, folder: Path, names: Sequence[str]) -> tuple[str, str
     for position in reversed(range(len(parts))):
         name = _name_in(parts[position], names)
         if name and tensor.name in ("", name):
-            parts[position] = _words(parts[position]).replace(_words(name), " ", 1)
+            rest = _pattern(name).sub(" ", parts[position], count=1)
+            parts[position] = " ".join(_words(rest))
             return name, "/".join(parts)
     return tensor.name if tensor.name in names else "", "/".join(parts[:-1])
 
@@ -74,13 +79,37 @@ def _name_in(title: str, names: Sequence[str]) -> str:
 
 
 def _holds(title: str, name: str) -> bool:
-    return _words(name) in _words(title)
+    return bool(_pattern(name).search(title))
 
 
-def _words(text: str) -> str:
-    """With a space around each. A file's name cannot hold the `:` or `/` of a tensor's."""
-    words = re.findall(r"[^\W_]+", text.casefold())
-    return f" {' '.join(words)} "
+def _pattern(name: str) -> re.Pattern[str]:
+    """The name as a file may spell it: in any case, with any separators, and then a number.
+
+    A file's name cannot hold the `:` or `/` of a tensor's, and often lacks TensorFlow's `:0`.
+    """
+    words = _words(name.removesuffix(":0"))
+    spelling = r"[\W_]*".join(map(re.escape, words))
+    number = "" if spelling[-1:].isdigit() else r"\d*"
+    return re.compile(rf"(?<![^\W_]){spelling}(?={number}(?![^\W_]))", re.IGNORECASE)
+
+
+def _words(text: str) -> list[str]:
+    return re.findall(r"[^\W_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", text).lower())
+
+
+def _resembled(title: str, names: Sequence[str]) -> str:
+    """The one name that shares the most words with the title, as `attention_mask` with `masks`."""
+
+    def stems(text: str) -> set[str]:
+        return {word.rstrip("0123456789").removesuffix("s") for word in _words(text)} - {""}
+
+    shared = {name: len(stems(title) & stems(name)) for name in names}
+    best = [name for name in names if shared[name] == max(shared.values())]
+    return best[0] if len(best) == 1 and shared[best[0]] else ""
+
+
+def _in_order(claims: Sequence[str], names: Sequence[str]) -> bool:
+    return all(claim in ("", name) for claim, name in zip(claims, names, strict=False))
 
 
 def _unshared(claims: list[str]) -> list[str]:

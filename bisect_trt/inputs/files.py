@@ -81,14 +81,18 @@ def is_tensor_file(path: Path) -> bool:
     """By its name or its first bytes, whether or not we can read that format."""
     if path.name.endswith(".findings.json"):
         return False
-    suffixes = [suffix.lower() for suffix in path.suffixes if suffix.lower() not in _PACKED]
-    if suffixes and suffixes[-1] in (*SUFFIXES, *_PICKLES, *_OTHER_FORMATS):
+    if _has_tensor_suffix(path):
         return True
     if not os.path.isfile(path):
         return False
     with contextlib.suppress(OSError), path.open("rb") as file:
         return file.read(len(_NUMPY_MAGIC)) == _NUMPY_MAGIC
     return False
+
+
+def _has_tensor_suffix(path: Path) -> bool:
+    suffixes = [suffix.lower() for suffix in path.suffixes if suffix.lower() not in _PACKED]
+    return bool(suffixes) and suffixes[-1] in (*SUFFIXES, *_PICKLES, *_OTHER_FORMATS)
 
 
 def _read_file(path: Path, runner: str = "") -> list[list[Stored]]:
@@ -177,7 +181,13 @@ def _read_npy(file: IO[bytes], path: Path, size: int) -> np.ndarray:
     if needed > size - file.tell():
         raise EOFError(f"its shape {shape} needs {needed:,} bytes")
     file.seek(0)
-    return np.lib.format.read_array(file, allow_pickle=False)
+    array = np.lib.format.read_array(file, allow_pickle=False)
+    if file.read(len(_NUMPY_MAGIC)) == _NUMPY_MAGIC:
+        raise InputError(
+            f"{path} holds several arrays, saved one after another.",
+            "Save each in a file of its own, or one sample's arrays by name with numpy.savez.",
+        )
+    return array
 
 
 def _read_npz(path: Path) -> list[Stored]:
@@ -188,10 +198,17 @@ def _read_npz(path: Path) -> list[Stored]:
         check_tensor_size(str(path), sum(member.file_size for member in members))
         tensors = []
         for member in members:
-            if member.filename.endswith(".npy") and not member.filename.startswith("__MACOSX/"):
+            if member.filename.startswith("__MACOSX/"):
+                continue
+            if member.filename.endswith(".npy"):
                 with archive.open(member) as file:
                     array = _read_npy(file, path, member.file_size)
                 tensors.append(Stored(member.filename.removesuffix(".npy"), array, path))
+            elif _has_tensor_suffix(Path(member.filename)):
+                raise InputError(
+                    f"{path} holds {member.filename}, and only .npy files are read in an archive.",
+                    "Unpack it, and give the folder.",
+                )
     if not tensors:
         raise InputError(f"{path} holds no arrays.", _SAVE_AGAIN)
     return tensors

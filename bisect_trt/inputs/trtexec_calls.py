@@ -31,6 +31,9 @@ _STANDS_FOR_MORE = re.compile(r"[$`%<{*]|\.\.\.|…")
 _VARIABLE = re.compile(
     r"(?:.*[:=])?((?:LD_PRELOAD|NVIDIA_TF32|CUDA_VISIBLE|CUBLAS|CUDNN|__LUNOWUD)\w*)=(.*)"
 )
+_TF32_VARIABLE = (
+    "NVIDIA_TF32_OVERRIDE"  # It does what --noTF32 does, so it is counted as a flag is.
+)
 # trtexec's log begins with its command. Its later messages only advise, as of adding --noTF32.
 _LOG_MESSAGE = re.compile(r"(?m)\[[\d/]+-[\d:]+\] \[[IWEV]\] (?!.*trtexec\S*\s+-).*$")
 
@@ -62,13 +65,15 @@ def call_for(text: str, model: Path) -> Call:
     if "&&&& RUNNING" in text:
         text = _LOG_MESSAGE.sub("", text)
     try:
-        calls = _calls_in(commands_in(text))
+        commands = commands_in(text)
     except ValueError as error:
         raise InputError(
             f"Cannot read the --trtexec line: {error}.", "Check its quotes."
         ) from error
+    calls = _calls_in(commands)
     call = _as_one(_about(model, calls))
     _check_none_is_lost(text, calls, call)
+    _check_variable_is_read(text, commands)
     if text.strip() and not calls:
         raise InputError(
             "The --trtexec line holds no trtexec command.",
@@ -205,6 +210,16 @@ def _check_none_is_lost(text: str, calls: Sequence[Call], ours: Call) -> None:
             f"The --trtexec line has {_names(names)} in a comment, or somewhere else that is not "
             "plainly part of a trtexec command.",
             "Move what your build uses into the command, and take the rest out.",
+        )
+
+
+def _check_variable_is_read(text: str, commands: Sequence[Command]) -> None:
+    settings = [_VARIABLE.fullmatch(word) for command in commands for word in command.words]
+    read = sum(1 for setting in settings if setting and setting[1] == _TF32_VARIABLE)
+    if text.count(_TF32_VARIABLE) > read:
+        raise InputError(
+            f"The --trtexec line has {_TF32_VARIABLE} in a form that is not read.",
+            f"If your build sets it, write {_TF32_VARIABLE}=0 before trtexec. Or else take it out.",
         )
 
 

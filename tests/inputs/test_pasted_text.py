@@ -109,6 +109,8 @@ def test_a_variable_after_roots_prompt_counts():
         ("trtexec --workspace=64 --workspace=128", "--workspace twice"),
         ("--onnx=neck.onnx --noTF32\n--onnx=net.onnx", "--onnx twice"),
         ("trtexec --loadInputs=x.bin", "Cannot read trtexec's --loadInputs=x.bin"),
+        ("$env:NVIDIA_TF32_OVERRIDE = '0'; trtexec --fp16", "has NVIDIA_TF32_OVERRIDE in a form"),
+        ("ENV NVIDIA_TF32_OVERRIDE 0\nRUN trtexec --fp16", "has NVIDIA_TF32_OVERRIDE in a form"),
         ("./build_engine.sh", "no trtexec command"),
     ],
 )

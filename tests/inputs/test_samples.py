@@ -2,6 +2,7 @@
 
 import pickle
 import tracemalloc
+import zipfile
 
 import numpy as np
 import onnx
@@ -57,6 +58,12 @@ def values(specs, *names, notes=None):
         ("input_0.npy input_1.npy", "input_1 input_2", [0, 1]),
         ("ref/left.npy ref/right.npy", "image ref", [0, 1]),
         ("b.npy a.npy", "ids mask", [0, 1]),
+        ("attentionMask.npy inputids.npy", "input_ids attention_mask", [1, 0]),
+        ("pixel_mask.npy pixel_values.npy", "pixelValues pixelMask", [1, 0]),
+        ("right07.npy left07.npy", "left right", [1, 0]),
+        ("x11.npy x1.npy", "x1 x11", [1, 0]),
+        ("a.npy b.npy", "b:0 a:0", [1, 0]),
+        ("ids.npy masks.npy", "input_ids attention_mask", [0, 1]),
     ],
 )
 def test_a_file_goes_to_the_input_that_it_is_named_after(tmp_path, files, names, bound):
@@ -71,6 +78,44 @@ def test_a_name_that_is_given_wins_and_an_order_that_was_used_is_told(tmp_path):
     assert notes == ["Files not named after an input went in this order: ids, mask."]
     with pytest.raises(InputError, match="suggest another order"):
         values("old_mask.npy a.npy", "ids", "mask")
+
+
+@pytest.mark.parametrize(
+    ("files", "names"),
+    [
+        ("mask.npy ids.npy", "input_ids attention_mask"),
+        ("mask.npy image.npy", "images masks"),
+        ("depth3.npy rgb3.npy", "serving_default_rgb:0 serving_default_depth:0"),
+    ],
+)
+def test_names_that_only_resemble_the_inputs_are_never_bound_against_their_sense(
+    tmp_path, files, names
+):
+    save(tmp_path, files)
+    with pytest.raises(InputError, match="suggest another order"):
+        values(files, *names.split())
+
+
+@pytest.mark.parametrize(
+    "files", ["s/1/x.npy s/1/y.npy s/2/x.npy s/2/y.npy", "s/x1.npy s/y1.npy s/x2.npy s/y2.npy"]
+)
+def test_a_file_in_a_folder_that_is_named_after_an_output_is_an_expected_value(tmp_path, files):
+    save(tmp_path, files)
+    samples = load_samples(["s"], Interface(interface("x").inputs, interface("y").inputs), {}, [])
+    assert [(each.feeds["x"], each.expected["y"]) for each in samples] == [(0, 1), (2, 3)]
+
+
+def test_no_array_in_a_file_is_passed_over(tmp_path):
+    with (tmp_path / "both.npy").open("wb") as file:
+        np.save(file, np.float32([1]))
+        np.save(file, np.float32([2]))
+    with pytest.raises(InputError, match="holds several arrays"):
+        values("both.npy", "x")
+    np.savez("set.npz", x=np.float32([1]))
+    with zipfile.ZipFile("set.npz", "a") as archive:
+        archive.writestr("more.bin", bytes(4))
+    with pytest.raises(InputError, match=r"holds more\.bin"):
+        values("set.npz", "x")
 
 
 @pytest.mark.parametrize("specs", ["out/boxes.npy out/scores.npy", "out"])
@@ -92,6 +137,7 @@ def test_expected_values_for_several_samples_are_refused(tmp_path):
     [
         ("s/1/ids.npy s/1/mask.npy s/2/ids.npy s/2/mask.npy", "s"),
         ("s/1_ids.npy s/1_mask.npy s/10_ids.npy s/10_mask.npy", "s"),
+        ("s/ids1.npy s/mask1.npy s/ids2.npy s/mask2.npy", "s"),
         ("s/ids/a.npy s/mask/a.npy s/ids/b.npy s/mask/b.npy", "s"),
         ("ids/x/a.npy mask/x/a.npy ids/y/b.npy mask/y/b.npy", "mask ids"),
         ("s/a/0/input_0.pb s/a/0/input_1.pb s/b/input_0.pb s/b/input_1.pb", "s"),
