@@ -1,4 +1,4 @@
-"""Plants faint faults at random nodes of real architectures, and counts those that are named.
+"""Plants faint faults at random nodes of real architectures, and counts those that findings name.
 
     python -m benchmarks.sensitivity FOLDER [--engine rounding] [--seeds 2] [--seconds 200]
 
@@ -161,14 +161,12 @@ def job(folder, name, precision, seed, engine, end):
         actual = first_results[0] if first_results else expected
         findings = [[each.name for each in finding.nodes] for finding in result.findings]
         warnings = [text for text in result.warnings if " wrong" in text]
-        mention = re.compile(rf"(?<![\w/]){re.escape(node or '')}(?![\w/])")
         row = {
             **{"model": name, "precision": precision, "node": node, "kind": kind, "size": size},
             **{"effect": effect, "verdict": result.verdict, "findings": findings},
             "proven": [finding.proven for finding in result.findings],
             "warnings": warnings,
             "finding": any(node in names for names in findings),
-            "warning": bool(node) and any(map(mention.search, warnings)),
             "error": max(relative(actual[output], expected[output]) for output in expected),
             "polygraphy": not passes_polygraphy(actual, expected),
             **{"reach": result.reach and vars(result.reach), "seconds": result.cost.seconds},
@@ -182,7 +180,7 @@ def table(rows):
     """The tuned check allows twice the error of the healthy engine, which no user knows."""
     print(
         "| Model | Precision | Healthy runs accused: ours, Polygraphy's default | Faults over the "
-        "target | Named | As a finding | Tuned check | Smaller faults | Named | Tuned check |"
+        "target | Named | Proven | Tuned check | Smaller faults | Named | Tuned check |"
     )
     print("| --- | --- |" + " ---: |" * 8)
     for name, precision in itertools.product(NAMES, ("FP32", "FP16")):
@@ -195,8 +193,9 @@ def table(rows):
         accused = sum(bool(row["verdict"] != "agree" or row["warnings"]) for row in healthy)
         cells = [f"{accused}, {sum(row['polygraphy'] for row in healthy)} of {len(healthy)}"]
         for group in (large, small):
-            cells += [len(group), sum(row["finding"] or row["warning"] for row in group)]
-            cells += [sum(row["finding"] for row in group)] * (group is large)
+            cells += [len(group), sum(row["finding"] for row in group)]
+            if group is large:
+                cells.append(sum(row["finding"] and any(row["proven"]) for row in group))
             cells += [sum(row["error"] > tuned for row in group)]
         print("| " + " | ".join(map(str, (name, precision, *cells))) + " |")
     blamed = (zip(row["findings"], row["proven"], strict=True) for row in rows)

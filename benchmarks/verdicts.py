@@ -86,10 +86,9 @@ def hiding_trial(kind, seed):
         (finding.proven, [each.name for each in finding.nodes if not each.supporting])
         for finding in faulty.findings
     ]
-    warned = any(f"Cut out, {node} is wrong" in text for text in faulty.warnings)
     accused = healthy.findings or any(" wrong" in text for text in healthy.warnings)
     result = "exact" if named == [(True, [node])] and healthy.verdict == "agree" else "inconclusive"
-    if accused or (faulty.verdict == "agree" and not warned):
+    if accused or faulty.verdict == "agree":
         result = "wrong"
     if any(proven and names != [node] for proven, names in named):
         result = "wrong, proven"

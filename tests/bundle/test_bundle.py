@@ -3,13 +3,14 @@ import sys
 
 import numpy as np
 import onnx
+import pytest
 from polygraphy.comparator import RunResults
 from polygraphy.json import load_json
 
 from bisect_trt.graph.rename import rename_tensors
 from fixtures.builder import Builder
 from fixtures.faults import reversed_norm
-from tests.support import ON_ORT, patched_python
+from tests.support import ON_ORT, ROOT, patched_python
 
 
 def secret_model(path):
@@ -70,3 +71,11 @@ def test_an_anonymous_bundle_holds_no_name_and_says_which_values_remain(command,
     # The optimiser only takes it for a layer norm if the exponent is 2.
     assert floats(tmp_path / "b/model.onnx") & floats(tmp_path / "secret.onnx") == {2.0}
     assert (tmp_path / "b/README.md").read_text().count("the failure needs them") == 1
+
+
+@pytest.mark.parametrize("release", ["8dd0877", "331d4b1"])
+def test_a_bundle_stored_by_a_release_can_be_diagnosed(command, release):
+    folder = ROOT / "tests/stored/bundles" / release
+    files = ("--input", folder / "inputs.npz", "--expected", folder / "expected.json")
+    found = command("run", folder / "model.onnx", *files, *ON_ORT).findings
+    assert {each["check"]: each["state"] for each in found["checks"]}["expected"] == "passed"

@@ -202,7 +202,8 @@ def test_a_file_of_the_users_is_not_replaced(command, zoo, tmp_path, flag):
 
 
 def test_a_sweep_stored_by_a_release_opens_whole():
-    path = ROOT / "tests/stored/sweeps/version-1.json"
-    stored, sweep = json.loads(path.read_text()), record.load(path)
-    assert [e["summary"] for e in stored["entries"]] == [e.summary for e in sweep.entries]
+    for name in ("331d4b1.json", "version-1.json"):
+        path = ROOT / "tests/stored/sweeps" / name
+        stored, sweep = json.loads(path.read_text()), record.load(path)
+        assert [e["summary"] for e in stored["entries"]] == [e.summary for e in sweep.entries]
     assert sweep.groups and sweep.entries[sweep.groups[0].rows[0]].findings.findings[0].proven
