@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+from pathlib import Path
 
 from bisect_trt.diagnose import diagnose
 from bisect_trt.diagnose.record import Record
@@ -16,7 +17,7 @@ from bisect_trt.session.start import start_sessions
 @contextlib.contextmanager
 def warm_workers(candidate=None, build_timeout=60):
     """Yields a function from a request to findings, which `afterwards` may add to."""
-    asked = Request(None, candidate=candidate, workers=1, no_journal=True)
+    asked = Request(Path(), candidate=candidate, workers=1, no_journal=True)
     with scratch_folder() as scratch, contextlib.ExitStack() as stack:
         budget = Budget(build_timeout=build_timeout)
         (session,) = start_sessions(asked, Record(budget), scratch, stack)

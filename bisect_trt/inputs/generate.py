@@ -120,6 +120,17 @@ def with_distinct_rows(filled: np.ndarray, given: Shape, slot: Slot) -> np.ndarr
     return varied
 
 
+def with_rows_apart(filled: np.ndarray, given: Shape, slot: Slot) -> np.ndarray:
+    """For a float input of nothing but zeros or ones, which no rolling can vary."""
+    if not (is_float(filled.dtype) and filled.size) or slot.mask or filled.shape == given:
+        return filled
+    steps = np.random.default_rng(0).uniform(0.1, 0.4, filled.shape)
+    varied = np.where(filled == 0, steps, filled * (1 - steps)).astype(filled.dtype)
+    own = tuple(slice(size) for size in given)
+    varied[own] = filled[own]
+    return varied
+
+
 def _may_be_batch(slot: Slot, axis: int, given: int) -> bool:
     name = str(slot.dims[axis]).lower() if slot.dims else ""
     return axis == 0 or given == 1 or "batch" in name or name in ("b", "bs", "n")

@@ -77,5 +77,5 @@ def test_an_anonymous_bundle_holds_no_name_and_says_which_values_remain(command,
 def test_a_bundle_stored_by_a_release_can_be_diagnosed(command, release):
     folder = ROOT / "tests/stored/bundles" / release
     files = ("--input", folder / "inputs.npz", "--expected", folder / "expected.json")
-    found = command("run", folder / "model.onnx", *files, *ON_ORT).findings
+    found = command("run", folder / "model.onnx", *files, *ON_ORT).json
     assert {each["check"]: each["state"] for each in found["checks"]}["expected"] == "passed"

@@ -40,10 +40,11 @@ def search(monkeypatch, then=lambda: None):
 
     def investigate(request, record, *_, **__):
         agreed = Findings("agree", summary="All is well.")
+        with record.under_way():
+            for step in "abc":
+                record.step(step)
+            then()
         monkeypatch.setattr(record, "findings", lambda: agreed)
-        for step in "abc":
-            record.step(step)
-        then()
 
     monkeypatch.setattr(session, "investigate", investigate)
 

@@ -74,7 +74,7 @@ def normal(*shape, seed=0, dtype=np.float32):
 
 
 def model_of(text, **weights):
-    """A tuple stands for a random weight of that shape, which keeps the size of what it multiplies."""
+    """A tuple stands for a random weight of that shape, scaled to keep the signal at its size."""
     model = parse(text)
     for seed, (name, value) in enumerate(weights.items(), 1):
         if isinstance(value, tuple):

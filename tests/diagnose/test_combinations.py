@@ -83,7 +83,7 @@ def run(drawn, flags, ours, theirs, file):
     samples = [Sample("first", feeds, {"y": right} if "expected" in flags else {})]
     problem = {"config": BuildConfig("fp16" if "fp16" in flags else "")}
     if "actual" in flags:
-        problem["actual"] = {"y": Stored(right, "y.npy")}
+        problem["actual"] = {"y": Stored("y", right, file.with_name("y.npy"))}
     elif "sample" in flags:  # On zeros, most of these faults change nothing.
         samples.insert(0, Sample("zeros", {"x0": np.zeros((3, 16), np.float32)}))
     if "profile" in flags:

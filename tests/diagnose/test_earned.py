@@ -81,16 +81,13 @@ def test_only_the_expected_outputs_can_vouch_for_a_plugin(factor, given, verdict
 
 
 def test_rounding_that_the_model_magnifies_is_a_precision_finding_that_says_where():
-    model = model_of(
-        """g (float[n, 16] x) => (y) { m = MatMul(x, w)  fast = Mul(m, gain)  wave = Sin(fast)
-            y = MatMul(wave, v) }""",
-        w=(16, 16),
-        v=(16, 16),
-        gain=np.float32(1500),
-    )
+    block = "m{0} = MatMul(x{0}, w)  fast{0} = Mul(m{0}, gain)  x{1} = Sin(fast{0})"
+    body = "  ".join(block.format(n, n + 1) for n in range(3))
+    text = f"g (float[n, 16] x) => (x3) {{ x0 = Identity(x)  {body} }}"
+    model = model_of(text, w=(16, 16), gain=np.float32(16))
     (finding,) = diagnosed(model, X).findings
     assert (finding.kind, finding.cause, finding.nodes) == ("precision", "drift", ())
-    assert finding.first_bad_tensor == "wave" and "grows most at wave" in finding.summary
+    assert finding.first_bad_tensor == "x3" and "grows most at x3" in finding.summary
 
 
 def test_a_criterion_holds_for_every_run():
@@ -210,6 +207,14 @@ def test_fp16_sums_are_rounding_where_the_probe_shows_them(mean):
     assert diagnosed(model, feeds, Scripted(own={"MatMul": summed_in_half})).verdict == "agree"
     # An engine that adds up in FP32 is held to that.
     assert proven(diagnosed(model, feeds, Scripted({"y": lambda y: y * 1.012}))) == ["y"]
+
+
+def test_a_short_fp16_sum_of_large_terms_is_rounding_too():
+    """Tanh flattens all but the few results that cancelled, so those alone show the sum's error."""
+    weight = (normal(64, 64) / 8).astype(np.float16)
+    model = model_of("g (float16[64, 64] x) => (y) { m = MatMul(x, w)  y = Tanh(m) }", w=weight)
+    feeds = {"x": (40 * normal(64, 64, seed=1)).astype(np.float16)}
+    assert diagnosed(model, feeds, Scripted(own={"MatMul": summed_in_half})).verdict == "agree"
 
 
 @pytest.mark.parametrize(

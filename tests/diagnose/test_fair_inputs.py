@@ -29,6 +29,8 @@ def repeating_the_first(axis):
         ("float[5, b, 8] x", normal(5, 1, 8), (5, 4, 8), 1),
         ("float[5, 3, width, 8] x", normal(5, 3, 1, 8), (5, 3, 4, 8), 2),
         ("float[n, 8] x", np.full((1, 8), 0.5, np.float32), (4, 8), 0),
+        ("float[n, 8] x", np.ones((1, 8), np.float32), (4, 8), 0),
+        ("float[n, 8] x", np.zeros((1, 8), np.float32), (4, 8), 0),
     ],
 )
 def test_rows_differ_on_whichever_axis_grows(declared, sample, largest, axis):

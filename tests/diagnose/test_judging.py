@@ -118,12 +118,12 @@ def test_a_large_weight_rounds_too():
     assert findings.verdict == "agree" and findings.outputs[0].error > 0.02
 
 
-def test_a_wrong_stretch_that_moves_no_output_is_a_warning():
+def test_a_wrong_stretch_that_moves_no_output_is_a_finding_that_is_not_proven():
     findings = diagnose(
         case(deep()), {"v9": only((5, 5), (600, 32), 1.02), "t3": only(0, 32, 1.01)}
     )
-    assert findings.verdict == "agree"
-    assert any(text.startswith("Cut out, t3 is wrong") for text in findings.warnings)
+    assert findings.verdict == "diverge" and not any(each.proven for each in findings.findings)
+    assert any(each.summary.startswith("Cut out, t3 is wrong") for each in findings.findings)
 
 
 @pytest.mark.parametrize(
@@ -133,9 +133,8 @@ def test_a_symptom_that_is_hardly_above_rounding_acquits_no_node(drift, factor):
     """Every sum errs a little in one direction, as on an engine that truncates."""
     faults = {f"x{block}": 1 + drift for block in range(1, 12)} | {"t11": factor}
     findings = diagnose(case(deep(12), rows=64), faults)
-    assert (findings.verdict, findings.findings) == ("inconclusive", ())
-    (warning,) = findings.warnings
-    assert warning.startswith("Cut out, t11 is wrong") and "told from rounding" in warning
+    (finding,) = findings.findings
+    assert finding.summary.startswith("Cut out, t11 is wrong") and not finding.proven
 
 
 def test_a_wrong_stretch_is_told_of_when_the_search_names_no_node():
@@ -147,7 +146,7 @@ def test_a_wrong_stretch_is_told_of_when_the_search_names_no_node():
     model, feeds = case(deep(12), rows=64)
     findings = simulate(model, feeds, CustomEngine(OnlyWhole()))
     assert (findings.verdict, findings.findings) == ("inconclusive", ())
-    assert any("With its ends marked, v3" in text for text in findings.warnings)
+    assert "the engine gets x4 wrong" in findings.summary and "v3" in findings.summary
 
 
 def test_a_fault_that_only_the_stretches_show_is_not_called_fixed(tmp_path):
@@ -165,9 +164,7 @@ def magnifying():
 
 def test_a_wrong_stretch_beside_an_output_that_is_far_off_is_no_agreement():
     findings = diagnose(magnifying(), {"y": 1.02})
-    assert findings.verdict == "inconclusive" and "the wrong stretch" in findings.summary
-    (warning,) = findings.warnings
-    assert warning.startswith("Cut out, y is wrong")
+    assert findings.verdict == "diverge" and findings.summary.startswith("Cut out, y is wrong")
 
 
 def test_a_large_error_of_rounding_is_traced_to_where_it_grows():
@@ -216,7 +213,7 @@ def test_an_agree_states_its_reach_and_a_fault_of_that_size_is_seen(body, stretc
     assert (reach.stretches > 0, findings.cost.builds) == (stretches, 1 + stretches)
     assert reach.error <= 0.01 and reach.runs >= 16 and "would have shown" in as_text(findings)
     faulty = diagnose(case(body), {"u7" if stretches else "y": 1 + 1.5 * reach.worst})
-    assert faulty.findings or any(" wrong" in text for text in faulty.warnings)
+    assert faulty.findings or "the engine gets t7 wrong" in faulty.summary
 
 
 class Racing(RoundingEngine):

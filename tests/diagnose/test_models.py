@@ -65,7 +65,8 @@ def test_a_plugin_is_not_judged_but_both_sides_of_it_are(faulty):
 
     findings = simulate(model, X, TamperedEngine(edit))
     assert named(findings) == ([[faulty]] if faulty else [])
-    assert findings.verdict != "inconclusive" and "Not judged: plugin" in findings.warnings[0]
+    assert findings.verdict == ("diverge" if faulty else "inconclusive")
+    assert "Not judged: plugin" in findings.warnings[0]
 
 
 def test_random_operators_get_the_same_draws_in_both_engines():

@@ -69,7 +69,7 @@ def test_a_random_operator_behind_a_plugin_is_not_accused():
     model = parse("""g (float[4,8] x) => (float[4,8] y) {
         plugin = acme.Swirl(x)  draw = RandomNormalLike(plugin)  y = Add(plugin, draw) }""")
     findings = simulate(model, X, swapping("plugin", "Erf"))
-    assert (findings.verdict, len(findings.warnings)) == ("agree", 2)
+    assert (findings.verdict, findings.findings, len(findings.warnings)) == ("inconclusive", (), 2)
 
 
 def test_an_invalid_model_with_a_random_operator_is_still_the_models_fault():

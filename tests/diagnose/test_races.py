@@ -143,4 +143,4 @@ def test_a_race_that_the_outputs_rounding_covers_is_seen_in_its_stretch():
             return lambda feeds: runs[next(count) % 4 == 0](feeds)
 
     findings = simulate(*case(deep(), rows=64), CustomEngine(SometimesOff()))
-    assert findings.verdict == "agree" and any("u14" in text for text in findings.warnings)
+    assert findings.verdict == "inconclusive" and "gets t14 wrong" in findings.summary

@@ -66,7 +66,8 @@ BROKEN = profile(shapes(1, 0, 1), shapes(2, 8, 8), shapes(8, 31, 32))
 @pytest.mark.parametrize("names", NAMES)
 def test_the_covering_profile_keeps_the_tie(names):
     findings = steps(decoder(names), engine := TamperedEngine())
-    assert (findings.verdict, covered(findings)) == ("agree", [*STEPS, (1, 0, 1), (6, 8, 14)])
+    bounds = [(1, 0, 1), (6, 8, 14), (6, 8, 14)]  # The max with copies, and with distinct rows.
+    assert (findings.verdict, covered(findings)) == ("agree", [*STEPS, *bounds])
     (build,) = engine.builds
     assert build.experiment.profiles == profile(shapes(1, 0, 1), *[shapes(6, 8, 14)] * 2)
 

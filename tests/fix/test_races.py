@@ -79,7 +79,7 @@ def test_behind_a_refusal_it_is_found_and_fixed_as_cheaply(tmp_path, passes):
     assert found.findings[1].shapes.summary == "Right up to batch 7, wrong from 8."
     assert found.fix.status == "fixed" and len(found.fix.changes) == 2
     assert max(batch for batch, rounded in passes if rounded) == 8
-    assert passes.count((32, 0)) <= 4
+    assert passes.count((32, 0)) <= 7  # Four are for the stretches of the draft and the file.
 
 
 def test_a_close_call_gets_a_finer_envelope_only_if_no_run_is_plainly_wrong(passes):

@@ -3,7 +3,6 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from bisect_trt.diagnose.classify.agreement import BeyondTolerance
 
 from benchmarks.simulation.harness import simulate
 from bisect_trt.diagnose.classify.export import ExportDiffers
@@ -13,6 +12,7 @@ from bisect_trt.diagnose.classify.quantisation import QuantisationLoss
 from bisect_trt.diagnose.classify.race import Race
 from bisect_trt.diagnose.classify.saved_file import FileFault
 from bisect_trt.diagnose.classify.tactic import BadTactic
+from bisect_trt.diagnose.classify.tolerance import BeyondTolerance
 from bisect_trt.diagnose.classify.unsupported import Unsupported
 from bisect_trt.diagnose.explain import build_only, causes, notes, reasons, verdicts
 from bisect_trt.diagnose.explain.finding import finding_of
@@ -98,7 +98,10 @@ def test_one_of_a_thing_is_singular(fault):
     lead = replace(finding_of(fault), proven=False)
     assert verdicts.of_findings([lead, lead]) == "Found 2 separate faults, none of them proven."
     assert notes.wrong_samples([Sample("a", {})], 2) == "1 of 2 samples is wrong: a."
-    assert notes.more_wrong_stretches(["t"]) == "1 more stretch is wrong when marked, ending in t."
+    assert (
+        notes.more_wrong_stretches(["t"])
+        == "Not followed up: 1 more tensor that the engine gets wrong when marked as outputs, t."
+    )
     assert "0.0078% would have shown in the only stretch." in text.reach(Reach(7.8e-5, 1, 1, 1, 1))
     said = causes.message(fault.trial, Cause("amplification", 0, 40))
     assert said == "a makes its inputs' rounding errors 40 times larger"

@@ -200,5 +200,5 @@ def masked(tensor: str) -> str:
 
 
 def more_wrong_stretches(ends: Sequence[str]) -> str:
-    more = counted(len(ends), "more tensor is", "more tensors are")
-    return f"{more} wrong when marked as outputs, and were not followed up: {listing(ends)}."
+    more = f"{counted(len(ends), 'more tensor')} that the engine gets wrong when marked as outputs"
+    return f"Not followed up: {more}, {listing(ends)}."

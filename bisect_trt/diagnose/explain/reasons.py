@@ -93,8 +93,10 @@ def wrong_stretches(look: CloserLook) -> Said:
         off = notes.off_by(name, look.seen.observation.comparisons[name])
         closer = "It is far closer once inner tensors are marked, so a fusion loses accuracy."
         return f"{off}, more than rounding usually gives. {closer}", _OTHER_INPUT
-    ends = listing(look.wrong_ends)
-    wrong = f"With inner tensors marked as outputs, the engine gets {ends} wrong."
+    assert look.stretches is not None
+    ends, worst = listing(look.wrong_ends), look.stretches.nodes(look.wrong_ends[0])
+    wrong = f"With inner tensors marked as outputs, the engine gets {ends} wrong"
+    wrong += f", most of all in {listing(look.seen.trial.names(worst))}."
     return f"{wrong} Your build may have the same fault, too faint to show.", _OTHER_INPUT
 
 

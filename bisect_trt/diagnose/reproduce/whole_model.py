@@ -16,7 +16,7 @@ from bisect_trt.experiment import Experiment, Form, Profile, Shape, Span
 from bisect_trt.graph.types import fixed_shape, infer_types
 from bisect_trt.inputs.bind import Sample
 from bisect_trt.inputs.conform import Slot
-from bisect_trt.inputs.generate import stretch, with_distinct_rows
+from bisect_trt.inputs.generate import stretch, with_distinct_rows, with_rows_apart
 from bisect_trt.inputs.indices import without_repeats
 from bisect_trt.inputs.interface import interface_of
 from bisect_trt.inputs.positions import Count, find_counts
@@ -113,10 +113,13 @@ class WholeModel:
         """With no help from the reference. `distinct` makes the added rows unlike each other."""
         feeds = at_shapes(sample, shapes)
         grown = [name for name in feeds if feeds[name].size > sample[name].size]
-        for slot in self._slots:
-            if distinct and slot.name in shapes:
-                given = sample[slot.name].shape
-                feeds[slot.name] = with_distinct_rows(feeds[slot.name], given, slot)
+        slots = [slot for slot in self._slots if distinct and slot.name in grown]
+        # Whole numbers may be flags, so they become fractions only if no input varies otherwise.
+        for vary in (with_distinct_rows, with_rows_apart):
+            varied = {s.name: vary(feeds[s.name], sample[s.name].shape, s) for s in slots}
+            if not same_feeds(feeds, varied):
+                feeds |= varied
+                break
         return feeds | without_repeats(self.context.graph, {name: feeds[name] for name in grown})
 
     def filled(self, sample: Feeds, shapes: Shapes, distinct: bool = False) -> Feeds:

@@ -65,15 +65,17 @@ class Formats:
             product = False  # Its bias is added to the sum, and passes no tensor core.
         return self.bits(index, name, self.question.rounding.operands) if lowered or product else 0
 
+    def adds_up_in_fp16(self, index: int) -> bool:
+        node = self.graph.nodes[index]
+        if node.op_type not in noise.PRODUCTS or self.float32_bits >= MOST_TRUSTED_BITS:
+            return False
+        if noise.PRODUCTS[node.op_type] == "MatMul" and self.question.rounding.wide_sums:
+            return False
+        return self.type_of(index, node.output[0]) == TensorProto.FLOAT16
+
     def lost_in_sums(self, index: int, inputs: list[Lanes]) -> int:
         """Bits that a product loses by adding up in FP16, as if it had been given fewer."""
         node = self.graph.nodes[index]
-        if node.op_type not in noise.PRODUCTS or self.float32_bits >= MOST_TRUSTED_BITS:
-            return 0
-        if self.type_of(index, node.output[0]) != TensorProto.FLOAT16:
-            return 0
-        if noise.PRODUCTS[node.op_type] == "MatMul" and self.question.rounding.wide_sums:
-            return 0
         values = dict(zip(self.graph.reads[index], lane(inputs, 0), strict=True))
         terms = noise.terms_of(node, [values[name].shape for name in node.input if name])
         return min(int(math.log(max(terms / HALF_SUM_TERMS, 1), 4)), _MOST_LOST_BITS)
@@ -111,10 +113,15 @@ def perturbed_runs(
     output_bits = [
         formats.of_output(index, *pair) for pair in zip(graph.writes[index], exact, strict=True)
     ]
-    if lost := formats.lost_in_sums(index, inputs):
+    jittered = None
+    if formats.adds_up_in_fp16(index):
         # Terms of both signs err as their operands do, and terms of one sign as their sum does.
+        lost = formats.lost_in_sums(index, inputs)
         input_bits[:2] = [max(bits - lost, 0) for bits in input_bits[:2]]
         output_bits = [max(bits - lost, 0) for bits in output_bits]
+        if not lost and all(len(lanes) == 1 for lanes in inputs[:2]):
+            # A short sum errs too, and rounding would not move operands that are FP16 already.
+            jittered = next((n for n, v in enumerate(inputs[:2]) if not is_integral(v[0])), None)
     varied = any(len(lanes) > 1 for lanes in inputs) or any(input_bits)
     unordered = is_unordered(node)
     if not (varied or unordered or any(output_bits)):
@@ -130,6 +137,9 @@ def perturbed_runs(
 
     def operand(slot: int, value: Any, run: int) -> Any:
         cut = truncating and formats.type_of(index, reads[slot]) not in LOW_FLOATS
+        if slot == jittered:
+            value = rounded(value, input_bits[slot], run, slot)
+            return jitter(value, MANTISSA_BITS["float16"], index + run)
         if len(inputs[slot]) > 1 or getattr(value, "size", 0) <= _LARGE_WEIGHT:
             return rounded(value, input_bits[slot], run, slot, cut)
         run = min(run, _ROUNDINGS_OF_A_LARGE_WEIGHT)
