@@ -244,3 +244,24 @@ def test_modelopts_quantisers_stay_in_the_build_that_is_judged(name, codes, scal
     healthy = diagnosed(model, X, Scripted(own=own))
     assert (healthy.verdict, healthy.warnings) == ("agree", ())
     assert "y" in proven(diagnosed(model, X, WrongWhenQuantised()))
+
+
+@pytest.mark.parametrize(("kind", "dtype"), [("float16", np.float16), ("float", np.float32)])
+def test_a_quantiser_may_round_its_quotient_in_the_scales_type(kind, dtype):
+    model = model_of(
+        f"""g ({kind}[64, 64] x) => (y) {{
+            q = QuantizeLinear(x, s, zero)  y = DequantizeLinear(q, s, zero) }}""",
+        s=dtype(0.0394),
+        zero=np.int8(0),
+    )
+    halfway = np.rint(normal(64, 64) * 30) + 0.5
+    feeds = {"x": (halfway * dtype(0.0394)).astype(dtype)}
+
+    def by_reciprocal(x, s, zero):
+        return [np.rint(x * (1 / s)).clip(-128, 127).astype(np.int8)]
+
+    own = {"QuantizeLinear": by_reciprocal, "DequantizeLinear": lambda q, s, zero: [q * s]}
+    assert diagnosed(model, feeds, Scripted(own=own)).verdict == "agree"
+    feeds = {"x": normal(64, 64, dtype=dtype)}
+    assert diagnosed(model, feeds, Scripted(own=own)).verdict == "agree"
+    assert diagnosed(model, feeds, Scripted({"q": lambda q: q + 1}, own)).verdict == "diverge"

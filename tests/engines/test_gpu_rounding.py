@@ -26,6 +26,13 @@ def modelopt_fp8():
     return model, normal(32, 64)
 
 
+def half_pairs():
+    text = """g (float16[64, 256] x) => (float16[64, 256] y) {
+        q = QuantizeLinear(x, s, zero)  y = DequantizeLinear(q, s, zero) }"""
+    model = model_of(text, s=np.float16(5 / 127), zero=np.int8(0))
+    return model, normal(64, 256, dtype=np.float16)
+
+
 def fp4_codes():
     text = """g (float[32, 64] x) => (float4e2m1[32, 64] y) {
         t = Tanh(x)  y = QuantizeLinear<axis = 1, block_size = 16>(t, s, zero) }"""
@@ -46,6 +53,7 @@ CASES = {
     "sum just short of losing a bit": lambda: half_sum(176, 40),
     "long sum": lambda: half_sum(8192, 1),
     "ModelOpt's FP8 pairs": modelopt_fp8,
+    "a quantiser with an FP16 scale": half_pairs,
     "FP4 codes": fp4_codes,
     "an input that is an output": input_as_output,
 }

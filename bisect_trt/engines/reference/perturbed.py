@@ -16,6 +16,7 @@ from onnx import TensorProto
 from bisect_trt.engines.reference import bodies as inside
 from bisect_trt.engines.reference.kernels import Kernel
 from bisect_trt.graph.index import Graph, all_nodes, bodies
+from bisect_trt.graph.quantise_ops import QUANTISING
 from bisect_trt.graph.types import LOW_FLOATS, PRECISION_TYPES, numpy_type
 from bisect_trt.numerics import noise
 from bisect_trt.numerics.chunks import chunks
@@ -29,6 +30,7 @@ _LARGE_WEIGHT = 1 << 20
 _ROUNDINGS_OF_A_LARGE_WEIGHT = 3  # The runs share them, since each costs a pass over the weight.
 _PUSHED_BITS = 3  # Ties in a body cannot be pushed one by one, so it rounds eight times as hard.
 _MOST_LOST_BITS = 3  # With one more, a fault of 5% would pass.
+_BITS_OF_A_QUOTIENT = 21  # An engine may multiply by the reciprocal, and so round twice in FP32.
 Lanes = list[Any]
 Keep = Callable[[Any], Any]  # Gives the value back, spilled if there is no room for it.
 
@@ -80,6 +82,20 @@ class Formats:
         terms = noise.terms_of(node, [values[name].shape for name in node.input if name])
         return min(int(math.log(max(terms / HALF_SUM_TERMS, 1), 4)), _MOST_LOST_BITS)
 
+    def of_inner_steps(self, index: int, inputs: list[Lanes]) -> dict[int, int]:
+        """By operand: the bits to jitter it at, for a node that rounds on the way to its result.
+
+        Rounding would not show that, since it does not move an exact operand that fits its type.
+        """
+        node = self.graph.nodes[index]
+        if node.op_type in QUANTISING and len(inputs[0]) == 1 and is_wide_float(inputs[0][0]):
+            return {0: self.bits(index, node.input[0], _BITS_OF_A_QUOTIENT)}
+        if self.adds_up_in_fp16(index) and all(len(lanes) == 1 for lanes in inputs[:2]):
+            for slot, (value,) in enumerate(inputs[:2]):
+                if not (self.lost_in_sums(index, inputs) or is_integral(value)):
+                    return {slot: MANTISSA_BITS["float16"]}
+        return {}
+
     def of_output(self, index: int, name: str, exact: Any) -> int:
         node = self.graph.nodes[index]
         if not is_wide_float(exact) or node.op_type in noise.EXACT_OPS or any(bodies(node)):
@@ -113,16 +129,13 @@ def perturbed_runs(
     output_bits = [
         formats.of_output(index, *pair) for pair in zip(graph.writes[index], exact, strict=True)
     ]
-    jittered = None
     if formats.adds_up_in_fp16(index):
         # Terms of both signs err as their operands do, and terms of one sign as their sum does.
         lost = formats.lost_in_sums(index, inputs)
         input_bits[:2] = [max(bits - lost, 0) for bits in input_bits[:2]]
         output_bits = [max(bits - lost, 0) for bits in output_bits]
-        if not lost and all(len(lanes) == 1 for lanes in inputs[:2]):
-            # A short sum errs too, and rounding would not move operands that are FP16 already.
-            jittered = next((n for n, v in enumerate(inputs[:2]) if not is_integral(v[0])), None)
-    varied = any(len(lanes) > 1 for lanes in inputs) or any(input_bits)
+    jitter_bits = formats.of_inner_steps(index, inputs)
+    varied = any(len(lanes) > 1 for lanes in inputs) or any(input_bits) or bool(jitter_bits)
     unordered = is_unordered(node)
     if not (varied or unordered or any(output_bits)):
         return []
@@ -137,9 +150,9 @@ def perturbed_runs(
 
     def operand(slot: int, value: Any, run: int) -> Any:
         cut = truncating and formats.type_of(index, reads[slot]) not in LOW_FLOATS
-        if slot == jittered:
+        if slot in jitter_bits:
             value = rounded(value, input_bits[slot], run, slot)
-            return jitter(value, MANTISSA_BITS["float16"], index + run)
+            return jitter(value, jitter_bits[slot], index + run)
         if len(inputs[slot]) > 1 or getattr(value, "size", 0) <= _LARGE_WEIGHT:
             return rounded(value, input_bits[slot], run, slot, cut)
         run = min(run, _ROUNDINGS_OF_A_LARGE_WEIGHT)

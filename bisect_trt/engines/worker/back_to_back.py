@@ -12,6 +12,7 @@ from .tally import Tally
 _BATCH_BYTES = 1 << 26
 _MOST_IN_A_BATCH = 32
 _ALIGNMENT = 256
+PACKED = ("int4", "float4_e2m1fn")  # Two to a byte on the GPU, where NumPy has one.
 
 
 def repeat(runner: Any, infer: Callable[[], Mapping[str, wire.Raw]], tally: Tally) -> None:
@@ -25,6 +26,7 @@ def repeat(runner: Any, infer: Callable[[], Mapping[str, wire.Raw]], tally: Tall
     batch = min(_BATCH_BYTES // max(size, 1), _MOST_IN_A_BATCH)
     # An output that shares an input's memory needs that input copied in again.
     queues = batch > 1 and size and first.keys() <= runner.output_allocator.buffers.keys()
+    queues = queues and not any(value.dtype in PACKED for value in first.values())
     with cuda.DeviceArray.raw((batch * size if queues else 0,)) as store:
         while tally.left:
             for _ in range(min(tally.left, _MOST_IN_A_BATCH)):

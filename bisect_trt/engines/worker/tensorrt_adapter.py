@@ -30,7 +30,6 @@ _NUMPY_NAMES = {
     "FP4": "float4_e2m1fn",
     "E8M0": "float8_e8m0fnu",
 }
-_PACKED = ("INT4", "FP4")  # Two to a byte, where NumPy has one.
 # The builder only warns of this, and then ends with an error that blames a node.
 _SHORT_OF_MEMORY = re.compile(
     r"out ?of ?memory|insufficient (device )?memory|memory is insufficient", re.IGNORECASE
@@ -385,14 +384,14 @@ def _renamed_inputs(trt: Any, engine: Any, names: list[str]) -> dict[str, str]:
 
 
 def _raw(data: np.ndarray, dtype: Any, shape: Any) -> wire.Raw:
-    if dtype.name in _PACKED:
+    if _dtype_name(dtype) in back_to_back.PACKED:
         halves = np.stack([data.reshape(-1) & 15, data.reshape(-1) >> 4], 1)
         data = halves.reshape(-1)[: int(np.prod(tuple(shape), dtype=np.int64))]
     return wire.Raw(data, _dtype_name(dtype), tuple(shape))
 
 
 def _packed(tensor: wire.Raw) -> np.ndarray:
-    if tensor.dtype not in ("int4", _NUMPY_NAMES["FP4"]):
+    if tensor.dtype not in back_to_back.PACKED:
         return tensor.data
     halves = np.pad(tensor.data & 15, (0, tensor.data.size % 2))
     return halves[::2] | halves[1::2] << 4
