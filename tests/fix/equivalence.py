@@ -6,16 +6,31 @@ import numpy as np
 import onnx
 from onnx.reference import ReferenceEvaluator
 
+from bisect_trt.engines.reference.interpreter import Interpreter
+from bisect_trt.engines.reference.kernels import Kernels
+from bisect_trt.fix.crosscheck import CrossCheck
 from bisect_trt.fix.edit import Editor
 from bisect_trt.fix.rewrites import registry
 from bisect_trt.graph.index import Graph
 from bisect_trt.graph.types import dimensions, numpy_type
 from tests.support import parse, run_on_ort
 
+KERNELS = Kernels()
+
 
 def editor_of(model):
     graph = Graph(model, Path())
     return Editor(graph, lambda name: (graph.element_type(name), dimensions(graph.types[name])))
+
+
+def on_reference(graph, float32_bits=23):
+    return Interpreter(graph, KERNELS, float32_bits)
+
+
+def objection(model, changed, feeds, profiles=()):
+    """What `fix` would say against the changed model, at other sizes and on awkward values."""
+    check = CrossCheck(Graph(model, Path()), feeds, on_reference, profiles)
+    return check.objection(Graph(changed, Path()))
 
 
 def random_feeds(model):
@@ -42,6 +57,7 @@ def assert_equivalent(key, text, opset=21, tolerance=1e-5, original=None, **feed
     (actual,) = run_on_ort(changed, feeds)
     assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype)
     np.testing.assert_allclose(actual, expected, tolerance, tolerance)
+    assert not (said := objection(model, changed, feeds)), said
     return changed
 
 

@@ -17,9 +17,10 @@ from onnx import helper, numpy_helper
 
 from bisect_trt.fix.rewrites import registry
 from bisect_trt.graph.types import onnx_type
-from tests.fix.equivalence import editor_of
+from tests.fix.equivalence import editor_of, objection
 
 MORE = int(os.environ.get("REWRITE_DRAWS", 1))
+_CROSS_CHECKED = 2  # Draws. Each takes as long as all the others together.
 MICROSOFT = {"domain": "com.microsoft", "opset": 14}
 
 
@@ -38,6 +39,7 @@ class Node:
     domain: str = ""
     may_be_free: bool = True
     fixed_axes: Collection = ()  # Pairs of an input and an axis that stays fixed, like a width.
+    tied: bool = False  # Free axes of one size have one name.
 
     @property
     def feeds(self):
@@ -52,7 +54,8 @@ class Node:
 
         def described(name, x):
             kept = [axis % x.ndim for i, axis in self.fixed_axes if name == f"in{i}"]
-            shape = [f"{name}_{i}" if free and i not in kept else n for i, n in enumerate(x.shape)]
+            named = [f"n{n}" if self.tied else f"{name}_{i}" for i, n in enumerate(x.shape)]
+            shape = [named[i] if free and i not in kept else n for i, n in enumerate(x.shape)]
             return helper.make_tensor_value_info(name, onnx_type(x.dtype), shape)
 
         graph = helper.make_graph(
@@ -131,6 +134,7 @@ def assert_close(results, expected, tolerance, about):
 
 
 def assert_holds(key, draw, count=12, tolerance=1e-5):
+    """Every draw on its own values, and the first few as `fix` checks a rewrite."""
     for seed, node in enumerate(draws(draw, count * MORE)):
         expected = on_ort(node.model(), node.feeds)
         for free in {False, node.may_be_free}:
@@ -139,6 +143,12 @@ def assert_holds(key, draw, count=12, tolerance=1e-5):
             assert changed, about
             onnx.shape_inference.infer_shapes(changed, check_type=True, strict_mode=True)
             assert_close(on_ort(changed, node.feeds), expected, tolerance, about)
+            if free == node.may_be_free and seed < _CROSS_CHECKED * MORE:
+                assert not (said := objection(node.model(free), changed, node.feeds)), (said, about)
+
+
+def assert_holds_anywhere(key, node):
+    assert_holds(key, lambda rng: node, 1)
 
 
 def assert_passes_suite(key, *modules, declined=(), disputed=(), tolerance=1e-5):

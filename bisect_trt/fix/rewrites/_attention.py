@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-import math
+import numpy as np
 
 from bisect_trt.fix.rewrites._tensor import FLOAT, Tensor, concat, count_to, plus
 from bisect_trt.fix.site import Site, require
+
+_LOWEST = float(np.finfo(np.float32).min)  # With -inf, a padded row that sees no key would be NaN.
 
 
 def heads_of(x: Tensor, count: int) -> Tensor:
@@ -34,8 +36,10 @@ def attended(
             penalty = scores.alike(site.attribute("mask_filter_value", -10000.0))
             scores = scores + penalty.where(~_visible(mask, keys, query.size(0)), 0)
         if site.attribute("unidirectional", 0):
-            own = (count_to(site, query.size(2)) + earlier).unsqueeze(1)
-            scores = scores.where(~(keys > own), -math.inf)
+            # The last query sees every key, as a decoding step must if its cache is joined outside.
+            queries = count_to(site, query.size(2)).unsqueeze(1)
+            hidden = (keys > queries + earlier) & (queries < query.size(2) - 1)
+            scores = scores.where(~hidden, _LOWEST)
         weights = scores.op("Softmax", axis=3)
     return joined(weights.cast(value.element) @ value)
 

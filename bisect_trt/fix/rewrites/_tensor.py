@@ -149,6 +149,10 @@ class Tensor:
             return self
         return _apply("Where", [condition, self, self.alike(otherwise)], self.element, {})
 
+    def weighted(self, weights: Tensor) -> Tensor:
+        """A product in which a weight of zero leaves nothing, even of an infinite value."""
+        return (self * weights).where(~weights.equals(0), 0)
+
     def at_least(self, low: Operand) -> Tensor:
         return self.alike(low).where(self < low, self)
 

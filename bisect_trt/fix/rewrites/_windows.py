@@ -48,7 +48,8 @@ def windows(site: Site, sizes: Sequence[Tensor], kernels: Sequence[int]) -> list
             before = (padding + int(auto_pad == "SAME_LOWER")) // 2
             after = padding - before
         elif site.attribute("ceil_mode", 0):
-            count = (size + before + after - span + (stride - 1)) // stride + 1
+            room = size + before + after - span  # Below zero, a division rounds up by itself.
+            count = room.where(room < 0, room + (stride - 1)) // stride + 1
             count = count.where((count - 1) * stride < size + before, count - 1)
         else:
             count = (size + before + after - span) // stride + 1

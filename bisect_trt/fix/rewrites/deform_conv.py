@@ -34,9 +34,8 @@ def rewrite(site: Site) -> str:
         ):
             places = (row * width + column).unsqueeze(2)
             places = places.op("Expand", vector(site, [1, 1, channels // offset_groups, 1]))
-            corners.append(
-                pixels.op("GatherElements", places, axis=3) * (above * beside).unsqueeze(2)
-            )
+            values = pixels.op("GatherElements", places, axis=3)
+            corners.append(values.weighted((above * beside).unsqueeze(2)))
         samples = corners[0].op("Sum", *corners[1:])
         if mask is not None:
             samples = samples * mask.widened().reshape(batch, offset_groups, 1, -1)

@@ -1,26 +1,39 @@
-"""Leibniz's formula: a signed product for each way to pick one element of every row and column."""
+"""Gaussian elimination with partial pivoting: the determinant is the product of the pivots.
+
+A sum of products has fewer nodes, but cancels when the rows share a large offset.
+"""
 
 from __future__ import annotations
 
-import itertools
-
-import numpy as np
-
-from bisect_trt.fix.rewrites._tensor import operand
+from bisect_trt.fix.rewrites._tensor import INT64, Tensor, count_to, operand
 from bisect_trt.fix.site import Site, require
 
 OP_TYPES = ("Det",)
-TITLE = "as a sum of products"
-_LARGEST = 4  # 24 products. With more, they cancel until few digits are left.
+TITLE = "by Gaussian elimination"
+_LARGEST = 8  # Each row costs about fifty nodes.
 
 
 def rewrite(site: Site) -> str:
     x = operand(site, 0)
     require(0 < (side := int(x.size(-1))) <= _LARGEST)
-    orders = list(itertools.permutations(range(side)))
-    signs = [(-1) ** sum(a > b for a, b in itertools.combinations(order, 2)) for order in orders]
     with site.in_float32():
-        flat = x.widened().reshape(*x.sizes[:-2], side * side)
-        factors = flat.gather(np.arange(side) * side + np.array(orders), -1)
-        y = (factors.reduce("Prod", -1) * signs).reduce("Sum", -1)
+        rest = x.widened()
+        y = rest.alike(1)
+        for rows in range(side, 1, -1):
+            factor, rest = _eliminated(rest, rows, x.rank - 2)
+            y = factor * y
+        y = (rest * y).reduce("Sum", -2, -1)
     return y.cast(x.element).name
+
+
+def _eliminated(matrix: Tensor, rows: int, axis: int) -> tuple[Tensor, Tensor]:
+    """The signed pivot of the first column, and the smaller matrix. `axis` is that of the rows."""
+    best = matrix.slice(-1, 0, 1).op("Abs").op("ArgMax", element=INT64, axis=axis, keepdims=1)
+    is_best = best.equals(count_to(matrix.site, rows).unsqueeze(1))
+    pivot_row = matrix.where(is_best, 0).reduce("Sum", -2, keep=True)
+    others = matrix.slice(-2, 0, 1).where(is_best, matrix).slice(-2, 1)
+    pivot = pivot_row.slice(-1, 0, 1)
+    # Under a pivot of zero there are only zeros.
+    multiples = others.slice(-1, 0, 1) / pivot.where(~pivot.equals(0), 1)
+    smaller = others.slice(-1, 1) - multiples * pivot_row.slice(-1, 1)
+    return pivot.where(best.equals(0), pivot.op("Neg")), smaller

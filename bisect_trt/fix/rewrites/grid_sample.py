@@ -31,7 +31,9 @@ def rewrite(site: Site) -> str:
         for (row, down), (column, across) in itertools.product(rows, columns):
             places = op("Expand", op("Add", op("Mul", row, width), column), planes)
             values = op("GatherElements", pixels, places, axis=2)
-            corners.append(op("Mul", values, op("Mul", down, across)))
+            weight, zero = op("Mul", down, across), site.number(0)
+            # A pixel with no weight must not count, even if it is infinite.
+            corners.append(op("Where", op("Equal", weight, zero), zero, op("Mul", values, weight)))
         shape = op("Concat", op("Shape", x, end=2), op("Shape", grid, start=1, end=3), axis=0)
         y = op("Reshape", op("Sum", *corners), shape)
     return site.narrowed(y, like=x)
@@ -47,6 +49,12 @@ def _neighbours(site: Site, coordinate: str, size: str) -> list[tuple[str, str]]
         place = op("Mul", fraction, last)
     else:
         place = op("Sub", op("Mul", fraction, extent), half)
+    # Far outside the image, FP32 could not tell a pixel from the next.
+    if site.attribute("padding_mode", "zeros") == "border":
+        low, high = zero, last
+    else:
+        low, high = site.number(-1), extent
+    place = op("Where", op("Greater", place, low), op("Min", place, high), low)  # NaN too.
 
     neighbours, below = [], op("Floor", place)
     for pixel in (below, op("Add", below, one)):

@@ -6,12 +6,23 @@ symmetric and cropping coordinate modes.
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import functools
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from bisect_trt.fix.rewrites._tensor import BYTES, FLOAT, INT64, Tensor, count_to, operand, optional
+from bisect_trt.fix.rewrites._tensor import (
+    BOOL,
+    BYTES,
+    FLOAT,
+    INT64,
+    Tensor,
+    constant,
+    count_to,
+    operand,
+    optional,
+)
 from bisect_trt.fix.rewrites._windows import inside
 from bisect_trt.fix.site import NotApplicableError, Site, require
 
@@ -35,13 +46,15 @@ def rewrite(site: Site) -> str:
     require(mode == "nearest" or (mode in _REACH and x.element not in BYTES))
     with site.in_float32():
         y, beyond = x.widened(), []
-        for axis in _axes(site, x):
-            later, places = x.rank - 1 - axis.number, _places(site, axis)
+        axes = list(_axes(site, x))
+        for axis in axes:
+            later, resized = x.rank - 1 - axis.number, _is_resized(site, axis, axes)
+            places = _places(site, axis).where(resized, count_to(site, axis.new).cast(FLOAT))
             if mode == "nearest":
                 y = y.gather(_clamped(_nearest(site, places), axis), axis.number)
             else:
-                pixels, weights = _filter(site, axis, places)
-                y = y.gather(_clamped(pixels, axis), axis.number) * weights.on_axis(later)
+                pixels, weights = _filter(site, axis, places, resized)
+                y = y.gather(_clamped(pixels, axis), axis.number).weighted(weights.on_axis(later))
                 y = y.reduce("Sum", axis.number + 1)
             if axis.region:
                 beyond.append(((places < 0) | (places > axis.old.cast(FLOAT) - 1)).on_axis(later))
@@ -79,6 +92,15 @@ def _axes(site: Site, x: Tensor) -> Iterator[_Axis]:
             # ONNX Runtime may skip an axis that keeps its size, and ONNX shifts its pixels.
             require(not new[i].equals(old[i]).value or _keeps_every_pixel(site, axis))
             yield axis
+
+
+def _is_resized(site: Site, axis: _Axis, axes: Sequence[_Axis]) -> Tensor:
+    """ONNX Runtime copies an image that keeps its size, and under antialiasing each such axis."""
+    deciding = [axis] if site.attribute("antialias", 0) else axes
+    changes = [~each.new.equals(each.old) for each in deciding]
+    if any(change.value for change in changes):
+        return constant(site, True, BOOL)
+    return functools.reduce(Tensor.__or__, changes)
 
 
 def _keeps_every_pixel(site: Site, axis: _Axis) -> bool:
@@ -123,10 +145,12 @@ def _nearest(site: Site, places: Tensor) -> Tensor:
     return shifted.get(rounding, places).op("Ceil" if upwards else "Floor").cast(INT64)
 
 
-def _filter(site: Site, axis: _Axis, places: Tensor) -> tuple[Tensor, Tensor]:
+def _filter(site: Site, axis: _Axis, places: Tensor, resized: Tensor) -> tuple[Tensor, Tensor]:
     """[new, taps]: the pixels around each place, and their weights."""
     mode = site.attribute("mode")
-    squeeze = axis.scale.at_most(1) if site.attribute("antialias", 0) else places.alike(1)
+    squeeze = places.alike(1)
+    if site.attribute("antialias", 0):
+        squeeze = axis.scale.at_most(1).where(resized, 1)
     reach = (squeeze.alike(_REACH[mode]) / squeeze).op("Ceil").cast(INT64)
     first = places.op("Floor").cast(INT64) + 1 - reach
     pixels = first.unsqueeze(1) + count_to(site, reach * 2)

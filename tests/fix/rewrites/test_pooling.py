@@ -1,13 +1,16 @@
 import numpy as np
+import pytest
 
 from tests.fix.equivalence import op_types
 from tests.fix.properties import (
     Node,
     applied,
     assert_holds,
+    assert_holds_anywhere,
     assert_passes_suite,
     declines,
     floats,
+    on_ort,
     pick,
     sizes,
 )
@@ -63,3 +66,16 @@ def test_the_indices_cost_nothing_unless_they_are_read():
 def test_same_padding_with_a_dilation_is_left_alone():
     attributes = {"kernel_shape": [2], "dilations": [2], "auto_pad": "SAME_UPPER"}
     assert declines("pooling", Node("MaxPool", [np.ones((1, 1, 9), "f")], attributes))
+
+
+@pytest.mark.parametrize("op_type", ["AveragePool", "LpPool", "MaxPool"])
+def test_dilated_windows_hold_down_to_one_pixel(op_type):
+    attributes = {"kernel_shape": [2, 3], "dilations": [2, 2], "pads": [1, 2, 1, 2], "ceil_mode": 1}
+    x = floats(np.random.default_rng(0), 1, 2, 5, 6)
+    assert_holds_anywhere("pooling", Node(op_type, [x], attributes))
+
+
+def test_a_window_that_is_wider_than_the_image_gives_nothing_under_ceil_mode():
+    attributes = {"kernel_shape": [2], "dilations": [2], "strides": [2], "ceil_mode": 1}
+    node = Node("AveragePool", [np.ones((1, 1, 1), "f")], attributes)
+    assert on_ort(applied("pooling", node.model(free=True)), node.feeds)[0].shape == (1, 1, 0)

@@ -4,10 +4,13 @@ import pytest
 from tests.fix.properties import (
     Node,
     Weight,
+    applied,
+    assert_close,
     assert_holds,
     assert_passes_suite,
     declines,
     floats,
+    on_ort,
     pick,
     sizes,
 )
@@ -81,3 +84,13 @@ def test_scales_that_come_with_the_input_are_left_alone():
 def test_forms_on_which_onnx_and_its_runtime_differ_are_left_alone(scale, attributes):
     inputs = [np.ones((7, 7), "f"), None, Weight(np.float32([1, scale]))]
     assert declines("resize", Node("Resize", inputs, attributes))
+
+
+@pytest.mark.parametrize("antialias", [0, 1])
+@pytest.mark.parametrize("shape", [(6, 15), (6, 6), (30, 3)])
+def test_a_free_side_that_keeps_its_size_is_treated_as_the_reference_treats_it(shape, antialias):
+    x = floats(np.random.default_rng(0), 1, 1, *shape)
+    attributes = {"mode": "linear", "antialias": antialias, "axes": [2, 3]}
+    node = Node("Resize", [x, None, Weight(np.float32([1.05, 1.1]))], attributes)
+    changed = applied("resize", node.model(free=True))
+    assert_close(on_ort(changed, node.feeds), on_ort(node.model(), node.feeds), 1e-5, shape)

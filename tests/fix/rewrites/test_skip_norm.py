@@ -26,7 +26,8 @@ def draw(rng):
     inputs += [weights[0], *(maybe(rng, weight) for weight in weights[1:])]
     outputs = pick(rng, (True,), (True, False, False, True))
     attributes = pick(rng, {}, {"epsilon": 0.1})
-    return Node(op_type, inputs, attributes, outputs, fixed_axes={(0, -1), (1, -1)}, **MICROSOFT)
+    fixed = {(0, -1), (1, -1), (1, 0)} if skip[0] == 1 else {(0, -1), (1, -1)}
+    return Node(op_type, inputs, attributes, outputs, fixed_axes=fixed, tied=True, **MICROSOFT)
 
 
 def test_the_result_and_the_sum_are_the_same():

@@ -9,7 +9,7 @@ def draw(rng):
     stated = Weight(np.array(length)) if window is None or pick(rng, 0, 1) else None
     inputs = [floats(rng, 2, 30, parts), Weight(np.array(rng.integers(1, 7))), window, stated]
     attributes = {"onesided": pick(rng, 0, 1) if parts == 1 else 0}
-    return Node("STFT", inputs, attributes, fixed_axes={(0, -1)})
+    return Node("STFT", inputs, attributes, fixed_axes={(0, -1), (2, 0)} if stated else {(0, -1)})
 
 
 def test_frames_are_transformed_alike_with_and_without_a_window():

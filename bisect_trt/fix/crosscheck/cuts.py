@@ -1,0 +1,125 @@
+"""Finds the places where a changed graph differs from the original, and what each side reads."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Hashable, Iterator, Mapping
+from dataclasses import dataclass
+
+import ml_dtypes
+import onnx
+
+from bisect_trt.graph.index import Graph, all_nodes, clusters, spread
+from bisect_trt.graph.types import LOW_FLOATS, dimensions, numpy_type
+from bisect_trt.numerics.evaluation import Fact
+
+# As many as TF32 keeps. In FP32, a place on an axis of 4,000 pixels has only 11 after the point.
+_FLOAT32_BITS = 10
+_LARGEST_SETTING = 64  # Elements. A larger weight is data, and one stands for all of its shape.
+
+
+@dataclass(frozen=True, eq=False)
+class Cut:
+    """Nodes of each graph that read the same tensors, and should write the same."""
+
+    original: Graph
+    changed: Graph
+    old_nodes: frozenset[int]
+    new_nodes: frozenset[int]
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+
+    @property
+    def name(self) -> str:
+        return self.original.nodes[self.original.producer[self.outputs[-1]]].name
+
+    @property
+    def varying(self) -> list[str]:
+        """The inputs that may hold any values. With made-up ones, a Loop might never end."""
+        nodes = all_nodes(self.original.nodes[index] for index in self.old_nodes)
+        if any(node.op_type == "Loop" for node in nodes):
+            return []
+        return [name for name in self.inputs if not self.original.is_derived(name)]
+
+    @property
+    def bits(self) -> int:
+        """To which the two sides should agree. A new constant is rounded to the model's type."""
+        elements = map(self.original.element_type, (*self.inputs, *self.outputs))
+        narrow = LOW_FLOATS.intersection(elements)
+        return min(
+            (ml_dtypes.finfo(numpy_type(e)).nmant - 2 for e in narrow), default=_FLOAT32_BITS
+        )
+
+    @property
+    def quantises(self) -> bool:
+        op_types = (self.original.nodes[index].op_type for index in self.old_nodes)
+        return any("QLinear" in each or "QuantizeLinear" in each for each in op_types)
+
+    def form(self, facts: Mapping[str, Fact]) -> Hashable:
+        """Equal for cuts that differ only in names and in the values of large weights."""
+        numbers: dict[str, int] = {}
+        parts: list[Hashable] = []
+        for graph, nodes in ((self.original, self.old_nodes), (self.changed, self.new_nodes)):
+            for index in sorted(nodes):
+                node = graph.nodes[index]
+                names = (*node.input, *node.output)
+                wiring = tuple(numbers.setdefault(n, len(numbers)) if n else None for n in names)
+                attributes = tuple(each.SerializeToString() for each in node.attribute)
+                weights = tuple(_weight(graph, name) for name in node.input)
+                parts.append((node.op_type, node.domain, wiring, attributes, weights))
+            parts.append(tuple(entry.version for entry in graph.model.opset_import))
+        parts += [_input(self.original, name, facts.get(name)) for name in self.inputs]
+        return tuple(parts)
+
+
+def cuts_between(original: Graph, changed: Graph) -> Iterator[Cut]:
+    replaced = {
+        index
+        for index, node in enumerate(original.nodes)
+        if node.name not in changed.index or changed.nodes[changed.index[node.name]] != node
+    }
+    # A sequence cannot be fed or compared, so the nodes on both sides of one stay together.
+    replaced = spread(replaced, lambda index: _linked_by_sequences(original, index))
+    shared = {
+        name
+        for name, index in original.producer.items()
+        if name in changed.producer and index not in original.literals
+    }
+    for group in clusters(replaced - original.literals, original.neighbours):
+        outputs = [name for name in original.written_by(group) if name in changed.producer]
+        if not outputs:  # Nothing read these nodes, and they were dropped.
+            continue
+        given = shared.difference(outputs)
+        old, new = (frozenset(graph.ancestors(outputs, given)) for graph in (original, changed))
+        read = dict.fromkeys([*original.read_by(old), *changed.read_by(new)])
+        inputs = [name for name in read if name in given or name in original.inputs]
+        yield Cut(original, changed, old, new, tuple(inputs), tuple(outputs))
+
+
+def _linked_by_sequences(graph: Graph, index: int) -> Iterator[int]:
+    for name in (*graph.reads[index], *graph.writes[index]):
+        if name in graph.producer and name in graph.types:
+            if not graph.types[name].HasField("tensor_type"):
+                yield graph.producer[name]
+                yield from graph.consumers.get(name, ())
+
+
+def _weight(graph: Graph, name: str) -> Hashable:
+    if (tensor := graph.initializers.get(name)) is None:
+        return None
+    if math.prod(tensor.dims) > _LARGEST_SETTING:
+        return tensor.data_type, tuple(tensor.dims)
+    unnamed = onnx.TensorProto()
+    unnamed.CopyFrom(tensor)
+    unnamed.ClearField("name")
+    return unnamed.SerializeToString()
+
+
+def _input(graph: Graph, name: str, fact: Fact | None) -> Hashable:
+    if fact is None or name not in graph.types:
+        return name
+    # Inference makes up a name for each size that it loses track of.
+    own = {size for value in graph.inputs.values() for size in dimensions(value.type) or ()}
+    dims = dimensions(graph.types[name]) or ()
+    sizes = tuple(size if isinstance(size, int) or size in own else "?" for size in dims)
+    return fact.dtype, fact.shape, fact.values, sizes, graph.is_derived(name)
