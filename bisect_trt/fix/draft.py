@@ -13,6 +13,7 @@ from bisect_trt.diagnose.problem import Problem
 from bisect_trt.experiment import BuildConfig, Experiment
 from bisect_trt.findings import Finding
 from bisect_trt.fix.barriers import BARRIERS
+from bisect_trt.fix.crosscheck import CrossCheck
 from bisect_trt.fix.edit import Editor
 from bisect_trt.fix.flags import constrained, with_plain_names
 from bisect_trt.fix.general import GENERAL
@@ -22,7 +23,7 @@ from bisect_trt.fix.remedy import Plan, Remedy
 from bisect_trt.fix.rewrites import registry
 from bisect_trt.fix.site import Dimensions
 from bisect_trt.graph import precision, weights
-from bisect_trt.graph.annotations import drop_annotations
+from bisect_trt.graph.annotations import drop_annotations, without_stated_sizes
 from bisect_trt.graph.index import Graph
 from bisect_trt.graph.types import dimensions, onnx_type_named
 from bisect_trt.numerics.evaluation import Fact
@@ -45,9 +46,10 @@ class Drafter:
         self._ranks = {name: len(fact.shape) for name, fact in facts.items()}
         self._elements: dict[str, int] = {}
         self._narrowed: dict[Remedy, Remedy] = {}
-        self._applied: dict[Plan, Problem | None] = {
-            (): dataclasses.replace(problem, graph=with_inner_names(problem.graph))
-        }
+        original = dataclasses.replace(problem, graph=with_inner_names(problem.graph))
+        self._applied: dict[Plan, Problem | None] = {(): original}
+        self._check = CrossCheck.of(original, session, facts)
+        self.rejected: dict[Plan, str] = {}  # Those that differ from the original, and how.
 
     def learn(self, findings: Iterable[Finding]) -> None:
         """Of the tensors inside a body, only a finding knows anything."""
@@ -62,10 +64,10 @@ class Drafter:
         self._ranks.update(ranks)
 
     def problem(self, plan: Plan) -> Problem | None:
-        """None if one of the remedies does not apply."""
+        """None if one of the remedies does not apply, or changes what the model computes."""
         if plan not in self._applied:
             before = self.problem(plan[:-1])
-            self._applied[plan] = before and self._apply(before, plan[-1])
+            self._applied[plan] = before and self._checked(before, plan)
         return self._applied[plan]
 
     def words(self, plan: Plan) -> list[str]:
@@ -91,6 +93,20 @@ class Drafter:
             graph = Graph(model, graph.weights_folder)
             config = config.converted(self._engine)
         return Draft(plan, problem, graph, config)
+
+    def _checked(self, before: Problem, plan: Plan) -> Problem | None:
+        after = self._apply(before, plan[-1])
+        if after is None or plan[-1].kind not in ("rewrite", "general"):
+            return after
+        if not (objection := self._check.objection(after.graph)):
+            return after
+        # The remedy may have relied on a size that the file states, and that no longer holds.
+        if freed := without_stated_sizes(before.graph):
+            after = self._apply(dataclasses.replace(before, graph=freed), plan[-1])
+            if after and not self._check.objection(after.graph):
+                return after
+        self.rejected[plan] = objection
+        return None
 
     def _apply(self, problem: Problem, remedy: Remedy) -> Problem | None:
         if remedy.kind == "setting":

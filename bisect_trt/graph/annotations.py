@@ -40,6 +40,17 @@ def drop_annotations(graph: onnx.GraphProto, names: Collection[str], known: Grap
                 stated.elem_type = known.element_type(value.name) or stated.elem_type
 
 
+def without_stated_sizes(graph: Graph) -> Graph | None:
+    """Inner tensors keep their stated types and ranks. None if no size is stated for any."""
+    model = onnx.ModelProto()
+    model.CopyFrom(graph.model)
+    values = (value for part in all_graphs(model.graph) for value in part.value_info)
+    dims = [dim for value in values for dim in value.type.tensor_type.shape.dim]
+    for dim in dims:
+        dim.Clear()
+    return Graph(model, graph.weights_folder) if dims else None
+
+
 def stale_annotations(
     graph: Graph, shapes: Mapping[str, Shape]
 ) -> dict[str, tuple[onnx.TypeProto, onnx.TypeProto]]:
