@@ -42,7 +42,7 @@ class Search:
         forced: set[str],
     ) -> None:
         """`forced` names the nodes that range analysis keeps in FP32."""
-        self.attempts: list[Attempt] = []
+        self._attempts: list[Attempt] = []
         self._drafter = drafter
         self._verifier = verifier
         self._session = session
@@ -53,6 +53,12 @@ class Search:
         self._diagnoses = 0
         self._refusals_diagnosed = 0
         self._refusals = RefusalSearch(drafter, verifier, self._refusals_in, self._attempted)
+
+    @property
+    def attempts(self) -> list[Attempt]:
+        """Those that the engine was given, and then those that never reached it."""
+        rejected = self._drafter.rejected.items()
+        return [*self._attempts, *(Attempt(show_plan(plan), why) for plan, why in rejected)]
 
     @property
     def beyond(self) -> tuple[str, ...]:
@@ -178,7 +184,7 @@ class Search:
             promising.remove(choice)
             if (result := self._verified(choice[1], choice[0], failed)) is not None:
                 for latency, draft in promising:
-                    self.attempts.append(Attempt(show_plan(draft.plan), "no faster", latency))
+                    self._attempts.append(Attempt(show_plan(draft.plan), "no faster", latency))
                 return result
         return None
 
@@ -197,7 +203,7 @@ class Search:
         if not grade.passed:
             self._failed.add(draft.plan)
         passed = "works" if grade.status is Status.RAN else "builds"
-        self.attempts.append(Attempt(show_plan(draft.plan), grade.objection or passed, latency))
+        self._attempts.append(Attempt(show_plan(draft.plan), grade.objection or passed, latency))
         return Result(draft, grade)
 
     def _deeper(

@@ -8,10 +8,13 @@ import onnx
 from onnx import numpy_helper
 
 from bisect_trt.diagnose.problem import Problem
+from bisect_trt.engines.budget import Budget
 from bisect_trt.fix.draft import Drafter
 from bisect_trt.fix.remedy import Remedy
 from bisect_trt.graph.index import Graph, all_nodes
+from bisect_trt.inputs.bind import Sample
 from bisect_trt.session.start import Session
+from tests.fix.equivalence import objection, on_reference
 from tests.support import TamperedEngine, parse, run_on_ort
 
 SEEDS = range(12)
@@ -23,12 +26,18 @@ def model_of(text, opset=21, **weights):
     return model
 
 
+def drafter_of(model, feeds, **problem):
+    engines = types.SimpleNamespace(engine=TamperedEngine(), budget=Budget())
+    session = Session(engines, on_reference, Path("nowhere"))
+    return Drafter(Problem(Graph(model, Path()), [Sample("", feeds)], **problem), session, {})
+
+
 def changed(model, *steps):
     """Each step is a remedy and the names of its nodes. None if one does not apply."""
-    engines = types.SimpleNamespace(engine=TamperedEngine())
-    problem = Problem(Graph(model, Path()), [])
-    drafter = Drafter(problem, Session(engines, None, Path("nowhere")), {})
-    after = drafter.problem(tuple(Remedy("general", tuple(names), how) for how, *names in steps))
+    drafter = drafter_of(model, {})
+    after = drafter.problem(())
+    for how, *names in steps:  # Unchecked, since `assert_same` has the inputs to check it on.
+        after = after and drafter._apply(after, Remedy("general", tuple(names), how))
     return after and after.graph.model
 
 
@@ -39,6 +48,7 @@ def assert_same(model, after, feeds, tolerance=1e-5):
     for actual, expected in zip(run_on_ort(after, feeds), run_on_ort(model, feeds), strict=True):
         assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype)
         np.testing.assert_allclose(actual.astype(float), expected.astype(float), *[tolerance] * 2)
+    assert not (said := objection(model, after, feeds)), said
 
 
 def operators(model):

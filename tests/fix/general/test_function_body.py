@@ -3,6 +3,7 @@ import onnx
 import pytest
 
 from tests.fix.remedies import SEEDS, assert_same, changed, declared, floats, model_of, operators
+from tests.support import run_on_ort
 
 
 def expanded(model, *names):
@@ -21,9 +22,12 @@ def test_attention_is_the_same_with_any_cache_mask_and_heads(seed):
     if cached:
         feeds |= {name: floats(rng, batch, shared, past, size) for name in ("pk", "pv")}
     inputs = f"q, k, v{', mask' if masked else ', ' * cached}{', pk, pv' * cached}"
+    given = declared(feeds).replace(
+        ",k2,", ",q2,"
+    )  # Else ONNX Runtime's causal mask is not ONNX's.
     outputs = ["y", *["keys", "values"] * cached]
     model = model_of(
-        f"g ({declared(feeds)}) => ({', '.join(f'float[] {name}' for name in outputs)}) {{"
+        f"g ({given}) => ({', '.join(f'float[] {name}' for name in outputs)}) {{"
         f"{', '.join(outputs)} = Attention<is_causal={causal}, softcap={rng.choice([0.0, 2.0])}>"
         f"({inputs}) }}",
         23,
@@ -46,7 +50,10 @@ def test_a_normalisation_keeps_its_defaults_and_its_extra_outputs(seed):
         rng.choice([17, 18, 21]),
     )
     model.graph.node[0].output[1] = ""
-    assert_same(model, expanded(model), feeds, 1e-3)
+    for actual, expected in zip(
+        *(run_on_ort(m, feeds) for m in (expanded(model), model)), strict=True
+    ):
+        np.testing.assert_allclose(actual, expected, 1e-3, 1e-3)
 
 
 @pytest.mark.parametrize("seed", SEEDS)
