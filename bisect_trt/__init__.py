@@ -11,16 +11,29 @@ if TYPE_CHECKING:
     from bisect_trt.engines.custom import Candidate
     from bisect_trt.errors import BisectError
     from bisect_trt.findings import Finding
+    from bisect_trt.recording import Recording, record
 
 __version__ = "0.2.0"
 # With the command line and the findings format, these are the interface. All else is internal.
-__all__ = ["BisectError", "Candidate", "Finding", "Result", "__version__", "run", "testing"]
+__all__ = [
+    "BisectError",
+    "Candidate",
+    "Finding",
+    "Recording",
+    "Result",
+    "__version__",
+    "record",
+    "run",
+    "testing",
+]
 
 _HOMES = {
     "BisectError": "errors",
     "Candidate": "engines.custom",
     "Finding": "findings",
+    "Recording": "recording",
     "Result": "api",
+    "record": "recording",
     "run": "api",
 }
 

@@ -118,3 +118,7 @@ RUNS_FOR_A_RATE, BUILDS_FOR_A_RATE = 48, 16
 MOST_REPEATS = {"run": 400, "build": 40}
 # A builder that picks kernels by timing may be wrong in some builds only. A cut is cheaper.
 REBUILDS_OF_A_MODEL, REBUILDS_OF_A_CUT = 3, 4
+
+# A framework's value is a tensor's own if, in its place, it brings a later tensor this many times
+# nearer to the framework. Another value of that shape leaves the error about as it was.
+SPLICE_GAIN = 10.0

@@ -20,7 +20,7 @@ LAYERS = [
     ["diagnose"],
     ["session"],
     "fix bundle".split(),
-    ["api"],
+    "api recording".split(),
     "self_test sweep testing".split(),
     ["cli"],
     "__init__ __main__".split(),

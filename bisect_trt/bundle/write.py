@@ -16,6 +16,7 @@ from bisect_trt.bundle.anonymize import anonymize
 from bisect_trt.bundle.reduce import reduce
 from bisect_trt.bundle.reproducer import Gate, Reproducer, lift
 from bisect_trt.destinations import behind_links, is_stream, refusing
+from bisect_trt.diagnose.classify.export import ExportDiffers
 from bisect_trt.diagnose.classify.quantisation import QuantisationLoss
 from bisect_trt.diagnose.fault import Fault
 from bisect_trt.diagnose.record import Record
@@ -120,9 +121,9 @@ def _write_one(
         trial = gate.trial(reproducer)
         seen = trial.observe()
         expected = trial.expected.values(trial.outputs)
-        if fault.kind == "export":
+        if isinstance(fault, ExportDiffers):
             names = dict(zip(source.outputs, trial.outputs, strict=True))
-            given = next(sample.expected for sample in model.problem.samples if sample.expected)
+            given = fault.differing[0].expected
             expected = {} if anonymous else {names[name]: value for name, value in given.items()}
             seen = trial.judge(Outcome(Status.RAN, expected))
 

@@ -36,7 +36,7 @@ class Problem:
 
     @property
     def has_outputs_to_check(self) -> bool:
-        return bool(self.actual) or any(sample.expected for sample in self.samples)
+        return bool(self.actual) or any(each.expected or each.inner for each in self.samples)
 
     @property
     def widened_nodes(self) -> frozenset[int]:

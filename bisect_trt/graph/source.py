@@ -12,12 +12,16 @@ _TORCH_OWN = re.compile(r"[/\\]torch[/\\]")
 
 def scope_of(node: onnx.NodeProto) -> str:
     """The module's path, such as `encoder.layers.3.attention`, and its class if that is known."""
-    metadata = _metadata(node)
-    paths = re.findall(r"'([^']*)'", metadata.get("pkg.torch.onnx.name_scopes", ""))[:-1]
-    classes = re.findall(r"'([^']*)'", metadata.get("pkg.torch.onnx.class_hierarchy", ""))[:-1]
-    if paths and classes:
-        return f"{paths[-1]} ({classes[-1].rpartition('.')[2]})".strip()
-    return _path_in_name(node.name)
+    classes = _stack(node, "class_hierarchy")
+    if classes and _stack(node, "name_scopes"):
+        return f"{module_of(node)} ({classes[-1].rpartition('.')[2]})".strip()
+    return module_of(node)
+
+
+def module_of(node: onnx.NodeProto) -> str:
+    """The path alone. It is empty for the model's own code."""
+    paths = _stack(node, "name_scopes")
+    return paths[-1] if paths else _path_in_name(node.name)
 
 
 def source_of(node: onnx.NodeProto) -> str:
@@ -38,6 +42,11 @@ def _path_in_name(name: str) -> str:
             modules.pop()
         modules.append(module)
     return ".".join(modules)
+
+
+def _stack(node: onnx.NodeProto, key: str) -> list[str]:
+    """From the outermost module to the innermost. The exporter ends it with the operator."""
+    return re.findall(r"'([^']*)'", _metadata(node).get(f"pkg.torch.onnx.{key}", ""))[:-1]
 
 
 def _metadata(node: onnx.NodeProto) -> dict[str, str]:

@@ -16,6 +16,7 @@ from bisect_trt.inputs.dumps import dump_of, tensor_named
 from bisect_trt.inputs.file_names import bound_by_name, gathered
 from bisect_trt.inputs.files import Stored, read_file
 from bisect_trt.inputs.folders import is_numbered, read_folder
+from bisect_trt.inputs.recorded import is_recording, module_value, named_as_in_model
 from bisect_trt.numerics.rounding import is_float
 
 Hold = Callable[[np.ndarray], np.ndarray]  # Gives an equal array, which may lie in a file.
@@ -31,6 +32,8 @@ class Sample:
     feeds: Mapping[str, np.ndarray]
     expected: Mapping[str, np.ndarray] = field(default_factory=dict)
     random: bool = False
+    # The framework's other values, by a tensor's name or a module's path.
+    inner: Mapping[str, np.ndarray] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -38,6 +41,7 @@ class Interface:
     inputs: Sequence[Slot]
     outputs: Sequence[Slot]
     weights: Collection[str] = ()  # Listed as inputs, but constants to TensorRT.
+    is_inner: Callable[[str], bool] = lambda name: False  # Whether a tensor or module is so called.
 
 
 def load_samples(
@@ -75,8 +79,19 @@ def load_expected(
     interface: Interface,
     arrays: Sequence[Stored] = (),
     notes: list[str] | None = None,
-) -> dict[str, np.ndarray]:
-    return _as_expected(_outputs(specs, interface, arrays, "--expected", notes), interface)
+) -> tuple[dict[str, np.ndarray], dict[str, np.ndarray]]:
+    """The outputs, and the inner values."""
+    stored = _outputs(specs, interface, arrays, "--expected", notes)
+    names = [slot.name for slot in interface.outputs]
+    if is_recording(stored, names):
+        own, inner = named_as_in_model(stored, (), interface.outputs)
+        paired = {tensor.name: tensor for tensor in own}
+    else:
+        paired, inner = _pair(stored, interface.outputs, "output", "--expected")
+    is_known = any(_is_inner(tensor.name, interface) for tensor in inner)
+    if inner and len(paired) < len(names) and not is_known:  # Most likely a misspelt output.
+        raise _unknown(inner[0], names, "output")
+    return _as_expected(paired, interface), _as_inner(inner)
 
 
 def load_actual(
@@ -86,7 +101,8 @@ def load_actual(
     notes: list[str] | None = None,
 ) -> dict[str, Stored]:
     """Shapes and raw bytes are left as they are, since a wrong size is itself a symptom."""
-    paired = _outputs(specs, interface, arrays, "--actual", notes, runner="trt")
+    stored = _outputs(specs, interface, arrays, "--actual", notes, runner="trt")
+    paired = _pair_outputs(stored, interface, "--actual")
     actual = {}
     for slot in (slot for slot in interface.outputs if slot.name in paired):
         if slot.dtype == object:
@@ -106,9 +122,11 @@ def _outputs(
     flag: str,
     notes: list[str] | None,
     runner: str = "",
-) -> dict[str, Stored]:
-    names, stored = [slot.name for slot in interface.outputs], list(arrays)
+) -> list[Stored]:
+    outputs, stored = [slot.name for slot in interface.outputs], list(arrays)
     for spec in specs:
+        name = spec.partition("=")[0]
+        names = [*outputs, name] if "=" in spec and _is_inner(name, interface) else outputs
         first, *others = _read(spec, names, "output", [] if notes is None else notes, runner)
         if others:
             raise InputError(
@@ -116,7 +134,21 @@ def _outputs(
                 f"Give the one for your --input, or each output with {flag} NAME=FILE.",
             )
         stored += first
-    return _pair_outputs(stored, interface, flag)
+    return stored
+
+
+def _is_inner(name: str, interface: Interface) -> bool:
+    return interface.is_inner(name) or interface.is_inner(module_value(name).path)
+
+
+def _as_inner(stored: Sequence[Stored]) -> dict[str, np.ndarray]:
+    for tensor in stored:
+        if tensor.raw:
+            raise InputError(
+                f"{tensor.path} holds raw bytes, so the shape of '{tensor.name}' is unknown.",
+                "Save inner values with numpy.save or numpy.savez.",
+            )
+    return {tensor.name: tensor.array for tensor in stored}
 
 
 def _pair_outputs(stored: Sequence[Stored], interface: Interface, flag: str) -> dict[str, Stored]:
@@ -185,6 +217,9 @@ def bind(
 ) -> Sample:
     names = [slot.name for slot in interface.inputs]
     outputs = {slot.name for slot in interface.outputs} - set(names)
+    inner: list[Stored] = []
+    if is_recording(stored, [*names, *outputs]):
+        stored, inner = named_as_in_model(stored, interface.inputs, interface.outputs)
     results = [tensor for tensor in stored if tensor.expected or tensor.name in outputs]
     expected = _pair_outputs(results, interface, "--expected")
     given = [tensor for tensor in stored if tensor not in results]
@@ -210,7 +245,7 @@ def bind(
     _check_shared_dimensions(feeds, interface.inputs)
     if len(in_order := [name for name in names if not paired[name].name]) > 1:
         notes.append(f"Files not named after an input went in this order: {', '.join(in_order)}.")
-    return Sample(_label(stored), feeds, _as_expected(expected, interface))
+    return Sample(_label(stored), feeds, _as_expected(expected, interface), inner=_as_inner(inner))
 
 
 def _label(stored: Sequence[Stored]) -> str:

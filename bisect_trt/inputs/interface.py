@@ -10,6 +10,7 @@ import onnx
 from bisect_trt.errors import InputError
 from bisect_trt.experiment import Profile, Span
 from bisect_trt.graph.index import Graph
+from bisect_trt.graph.modules import Modules
 from bisect_trt.graph.types import dimensions, numpy_type
 from bisect_trt.inputs.bind import Interface, Sample
 from bisect_trt.inputs.conform import Slot, show_shape
@@ -42,7 +43,12 @@ def interface_of(graph: Graph) -> Interface:
         for name, v in graph.declared_outputs.items()
     ]
     listed = [value.name for value in graph.model.graph.input if value.name in graph.initializers]
-    return Interface(inputs, outputs, listed)
+    modules = Modules(graph)
+
+    def is_inner(name: str) -> bool:
+        return name in graph.producer or bool(modules.nodes(name))
+
+    return Interface(inputs, outputs, listed, is_inner)
 
 
 def apply_profiles(

@@ -251,6 +251,7 @@ def _samples(
         if getattr(request, name) or getattr(given, name):
             raise InputError(f"--{name} needs exactly one sample.", "Give it with --input.")
     if request.expected or given.expected:
-        expected = load_expected(request.expected, interface, given.expected, notes)
-        samples = [dataclasses.replace(samples[0], expected=expected)]
+        expected, inner = load_expected(request.expected, interface, given.expected, notes)
+        expected, inner = {**samples[0].expected, **expected}, {**samples[0].inner, **inner}
+        samples = [dataclasses.replace(samples[0], expected=expected, inner=inner)]
     return samples

@@ -104,7 +104,7 @@ def test_trtexecs_exported_output_is_read(tmp_path):
     (tmp_path / "o.json").write_text(
         '[{ "name" : "y", "dimensions" : "1x2x3", "values" : [ 1, -nan, inf, -inf, 5, 6 ]}]'
     )
-    expected = load_expected([str(tmp_path / "o.json")], ONE)["y"]
+    expected = load_expected([str(tmp_path / "o.json")], ONE)[0]["y"]
     np.testing.assert_array_equal(expected, [[[1, np.nan, np.inf], [-np.inf, 5, 6]]])
 
 

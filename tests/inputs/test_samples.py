@@ -122,7 +122,7 @@ def test_no_array_in_a_file_is_passed_over(tmp_path):
 def test_outputs_go_by_their_files_names_too(tmp_path, specs):
     save(tmp_path, "out/boxes.npy out/scores.npy")
     model = Interface([], interface("scores", "boxes").inputs)
-    assert load_expected(specs.split(), model) == {"boxes": 0, "scores": 1}
+    assert load_expected(specs.split(), model)[0] == {"boxes": 0, "scores": 1}
     assert load_actual(specs.split(), model)["scores"].array == 1
 
 

@@ -16,6 +16,7 @@ from bisect_trt.diagnose.checks import (
     criterion,
     expected,
     flags,
+    inner,
     outputs,
     quantisation,
     ranges,
@@ -50,6 +51,7 @@ CHECKS = (
     Check("ranges", ranges.check, _OUR_BUILD, needs_right_engine=True),
     Check("rounding", rounding.check, needs_right_engine=True),
     Check("expected", expected.check, _OUR_BUILD),
+    Check("inner", inner.check, _OUR_BUILD),
     Check("actual", actual.check, _OUR_BUILD, needs_right_engine=True),
     Check("flags", flags.check, _OUR_BUILD),
 )

@@ -20,12 +20,15 @@ from bisect_trt.trial import Observation
 def check(subject: Subject, earlier: Sequence[CheckResult]) -> Iterator[CheckResult]:
     listener, all_close = subject.model.listener, True
     samples = [sample for sample in subject.model.problem.samples if sample.expected]
+    differing: list[Sample] = []
+    first = None
     for sample in samples:
-        ours = _on_sample(subject, sample)
+        ours = on_sample(subject, sample)
         theirs = compare_expected(ours)
         if theirs.symptom:
-            yield _differs(ours, theirs)
-            return
+            differing.append(sample)
+            first = first or (ours, theirs)
+            continue
         doubt = notes.doubt(theirs, tolerated=subject.model.problem.judge is not None)
         if any(not found.error and not found.right for found in theirs.comparisons.values()):
             yield CheckResult("not done", ours, notes.export_doubtful(doubt))
@@ -34,17 +37,22 @@ def check(subject: Subject, earlier: Sequence[CheckResult]) -> Iterator[CheckRes
             if doubt:
                 listener.warn(notes.export_doubtful(doubt))
         all_close = all_close and not doubt
-    if samples and all_close:
+    if first:
+        agreeing = [sample for sample in samples if sample not in differing]
+        yield _differs(*first, differing, agreeing)
+    elif samples and all_close and not any(sample.inner for sample in samples):
         listener.note(notes.EXPORT_SOUND)
 
 
-def _on_sample(subject: Subject, sample: Sample) -> Reproduction:
+def on_sample(subject: Subject, sample: Sample) -> Reproduction:
     """No engine ran a sample that lies outside the profile, or that comes after a failure."""
     ran = (each for each in subject.seen if each.setup.sample is sample)
     return next(ran, None) or unrun(subject.model, sample)
 
 
-def _differs(ours: Reproduction, theirs: Observation) -> CheckResult:
+def _differs(
+    ours: Reproduction, theirs: Observation, differing: list[Sample], agreeing: list[Sample]
+) -> CheckResult:
     """It is the export's fault only if our build does not differ from the reference too."""
     if not ours.bad and (unknown := gaps.unknown_in(ours.trial)):
         return CheckResult(
@@ -54,6 +62,7 @@ def _differs(ours: Reproduction, theirs: Observation) -> CheckResult:
         proven = any(wrong.comparison.wrong for wrong in theirs.symptom.wrong.values())
         fault = ExportDiffers(ours.trial, "export", proven=proven, observation=theirs)
         fault = replace(fault, engine_ran=bool(ours.observation.comparisons))
+        fault = replace(fault, differing=tuple(differing), agreeing=tuple(agreeing))
         cause = saturation.behind(fault) or fault
         return CheckResult("failed", ours, reasons.EXPECTED_DIFFERS, fault=cause)
 

@@ -11,6 +11,7 @@ from bisect_trt.diagnose.fault import Fault
 from bisect_trt.diagnose.reproduce.observe import Reproduction
 from bisect_trt.experiment import Outcome, Status
 from bisect_trt.graph.types import PRECISION_TYPES, numpy_type
+from bisect_trt.inputs.bind import Sample
 from bisect_trt.numerics.compare import Comparison, State
 from bisect_trt.numerics.rounding import convert, is_float
 from bisect_trt.numerics.symptom import Symptom, WrongTensor
@@ -18,14 +19,18 @@ from bisect_trt.thresholds import BLIND_ERROR
 from bisect_trt.trial import Observation, Trial
 
 
+@dataclasses.dataclass(frozen=True, eq=False)
 class ExportDiffers(Fault):
     """Its observation is of the user's values, as if an engine had given them."""
+
+    differing: tuple[Sample, ...] = ()  # The first is the one that is observed.
+    agreeing: tuple[Sample, ...] = ()
 
 
 def compare_expected(ours: Reproduction) -> Observation:
     """The outputs that the user expects of this sample. Those that differ are the symptom."""
     given, judge = ours.setup.sample.expected, ours.model.problem.judge
-    trial = _as_the_framework_rounds(ours.trial, given)
+    trial = as_the_framework_rounds(ours.trial, given)
     theirs = trial.judge(Outcome(Status.RAN, given))
     reference = trial.expected.values(theirs.comparisons)
 
@@ -44,7 +49,7 @@ def compare_expected(ours: Reproduction) -> Observation:
     return dataclasses.replace(theirs, symptom=Symptom(differing))
 
 
-def _as_the_framework_rounds(trial: Trial, given: Mapping[str, np.ndarray]) -> Trial:
+def as_the_framework_rounds(trial: Trial, given: Mapping[str, np.ndarray]) -> Trial:
     """--fp16 is about the engine. The framework ran in 16 bits only if its values fit them."""
     config = trial.experiment.config
     if not config.precision:

@@ -6,17 +6,15 @@ from dataclasses import replace
 
 import onnx
 
-from bisect_trt.diagnose.classify.export import ExportDiffers
 from bisect_trt.diagnose.classify.invalid_node import InvalidNode
 from bisect_trt.diagnose.classify.saved_file import FileFault, stale_in
-from bisect_trt.diagnose.explain import describe, notes
-from bisect_trt.diagnose.explain.describe import Words, engines_agree, lacking, listing
+from bisect_trt.diagnose.explain import describe
+from bisect_trt.diagnose.explain.describe import Words, lacking, listing
 from bisect_trt.diagnose.explain.sizes import show_feeds
 from bisect_trt.findings import Evidence, FileChange, Finding
 from bisect_trt.graph.saved import CONVERTED_OPSET
 from bisect_trt.graph.types import dimensions, numpy_type
 from bisect_trt.inputs.conform import show_shape
-from bisect_trt.numerics.symptom import WrongTensor
 
 # For each kind of change: what is to blame, and what the change does.
 _CHANGES = {
@@ -85,30 +83,9 @@ def _invalid_node(fault: InvalidNode, finding: Finding) -> Finding:
     return replace(finding, summary=summary, message=fault.reason, evidence=(both,), next_step=step)
 
 
-def _export(fault: ExportDiffers, finding: Finding) -> Finding:
-    assert fault.observation is not None
-    differing = fault.observation.symptom.wrong
-    name, wrong = max(differing.items(), key=lambda item: item[1].comparison.wrong)
-    who = "Both engines agree, and differ" if fault.engine_ran else "The reference differs"
-    summary = f"{who} from the expected {listing(differing)}."
-    step = "Check the export (eval mode, traced branches) and the input's preprocessing. "
-    step += "If trtexec wrote the expected values, give them with --actual."
-    if not fault.proven:
-        summary += (
-            f" {notes.off_by(name, wrong.comparison)}, which {notes.OWN_NOISE} could explain."
-        )
-        step = "Check the model before it was quantised or converted against the same values, "
-        step += "or give a tolerance that you can accept."
-    finding = describe.with_elements(
-        finding, name, WrongTensor(wrong.actual, wrong.expected, wrong.comparison)
-    )
-    evidence = (engines_agree(fault), *describe.near_noise(not fault.proven))
-    return replace(finding, summary=summary, evidence=evidence, next_step=step)
-
-
 def _type(value_type: onnx.TypeProto) -> str:
     element = value_type.tensor_type.elem_type
     return f"{numpy_type(element) if element else ''} {show_shape(dimensions(value_type))}".strip()
 
 
-WORDS: Words = {FileFault: _file, InvalidNode: _invalid_node, ExportDiffers: _export}
+WORDS: Words = {FileFault: _file, InvalidNode: _invalid_node}

@@ -104,16 +104,17 @@ def check_stretches(
     outcome = trial.attempt(marks, form=Form.COPY)
     if outcome.status is not Status.RAN:
         return Stretches(trial, outcome, {})
-    if (first := _of_one_run(trial, outcome)).wrong or not again:
+    if (first := judge_stretches(trial, outcome)).wrong or not again:
         return first
     burst = {"runs": flaky.runs_to_agree(trial, outcome), "seconds": trial.engine.repeat_seconds}
     runs = trial.attempt(marks, form=Form.COPY, **burst).results
     others = [run for run in runs if not run.failed and not flaky.same_outcome(run, outcome)]
-    judged = (_of_one_run(trial, run) for run in others[:-1][:1] + others[-1:])
+    judged = (judge_stretches(trial, run) for run in others[:-1][:1] + others[-1:])
     return next((each for each in judged if each.wrong), first)
 
 
-def _of_one_run(trial: Trial, outcome: Outcome) -> Stretches:
+def judge_stretches(trial: Trial, outcome: Outcome) -> Stretches:
+    """Each of the outcome's tensors ends a stretch, which starts from its other tensors."""
     graph = trial.graph
     made = (name for name in outcome.tensors if graph.producer.get(name) in trial.nodes)
     own = {name: outcome.tensors[name] for name in sorted(made, key=graph.producer.__getitem__)}

@@ -40,7 +40,7 @@ class Setup:
     specialized: bool = False
 
     def on(self, feeds: Feeds) -> Setup:
-        sample = dataclasses.replace(self.sample, feeds=feeds, expected={})
+        sample = dataclasses.replace(self.sample, feeds=feeds, expected={}, inner={})
         return dataclasses.replace(self, sample=sample)
 
 

@@ -186,7 +186,7 @@ class _Pass:
             results = [_hold(*pair) for pair in zip(results, formats, strict=True)]
 
         runs = [results := [self._keep(result) for result in results]]
-        if self.question.rounded_runs:
+        if self.question.rounded_runs and index not in graph.random:  # A new draw is no rounding.
             if any(bodies(node)):
                 runs += self._runs_of_bodies(index, inputs)
             else:

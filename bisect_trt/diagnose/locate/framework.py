@@ -1,0 +1,199 @@
+"""Finds the first tensor that differs from the framework's value for it.
+
+A tensor's own name says which value is its. A module's path does not: the exporter may have folded
+the module into another, and it may be called twice. So a value counts as a tensor's only if the two
+agree, or if later tensors agree once that value is put in the tensor's place.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from bisect_trt.diagnose.locate.stretches import Stretches, judge_stretches
+from bisect_trt.experiment import Outcome, Status
+from bisect_trt.graph.modules import Modules
+from bisect_trt.inputs.bind import Sample
+from bisect_trt.inputs.recorded import INPUT, module_value
+from bisect_trt.numerics.evaluation import Question
+from bisect_trt.numerics.likeness import nearest
+from bisect_trt.numerics.rounding import is_float
+from bisect_trt.thresholds import SPLICE_GAIN
+from bisect_trt.trial import Trial
+
+_MOST_SPLICES = 64  # Each is a pass of the reference over the next few layers.
+_NODES_AFTER_A_SPLICE = 300  # A transformer's layer with its shape arithmetic has about 150.
+_VALUES_A_TENSOR = 4
+
+
+@dataclass(frozen=True)
+class Difference:
+    """A tensor, and the framework's value that it should have."""
+
+    tensor: str
+    key: str
+    certain: bool  # It is known that this value belongs to this tensor.
+
+
+class FrameworkValues:
+    """One sample's values from the framework, set beside the reference's tensors."""
+
+    def __init__(self, trial: Trial, sample: Sample) -> None:
+        self.trial, self.graph = trial, trial.graph
+        self._modules = Modules(trial.graph)
+        inner = {key: value for key, value in sample.inner.items() if not key.startswith(INPUT)}
+        self.values = {**inner, **sample.expected}
+        self._order = {key: position for position, key in enumerate(self.values)}
+        facts = trial.expected.facts
+        made = [name for name in self.graph.written_by(trial.nodes) if name in facts]
+        # A name that is a module's too, as `relu` may be, is taken for the module's.
+        self.named = [
+            name
+            for name in made
+            if name in sample.expected or (name in inner and not self._modules.nodes(name))
+        ]
+        self._unnamed = {key: value for key, value in inner.items() if key not in self.named}
+        self._made = made
+
+    @functools.cached_property
+    def agreeing(self) -> dict[str, str]:
+        """By tensor: the key of the value that it agrees with."""
+        expected = self.trial.expected
+        shapes = {value.shape for value in self._unnamed.values()}
+        alike = [name for name in self._made if expected.facts[name].shape in shapes]
+        pairs = nearest(self._unnamed, expected.values(alike))
+        pairs.update((name, name) for name in self.named)
+        found = expected.judge({name: self.values[key] for name, key in pairs.items()}, False)
+        return {name: key for name, key in pairs.items() if found[name].right}
+
+    @functools.cached_property
+    def unmatched(self) -> list[str]:
+        """The keys of the values that agree with no tensor, and have no tensor's name."""
+        known = {name: self.values[key] for name, key in self.agreeing.items()}
+        known.update(self.trial.experiment.feeds)
+        return [
+            key
+            for key, value in self._unnamed.items()
+            if not any(_same(value, other) for other in known.values())
+        ]
+
+    def stretches(self, *differences: Difference) -> Stretches:
+        """Each tensor that has a value, computed from the framework's own values before it."""
+        pairs = {**self.agreeing, **{name: name for name in self.named}}
+        pairs.update((each.tensor, each.key) for each in differences)
+        tensors = {name: self.values[key] for name, key in pairs.items()}
+        return judge_stretches(self.trial, Outcome(Status.RAN, tensors))
+
+    def nodes_before(self, tensor: str) -> frozenset[int]:
+        """Those between it and the tensors that agree."""
+        stops = self.agreeing.keys() - {tensor}
+        nodes = self.graph.ancestors([tensor], stops, by_value=True) - self.graph.literals
+        return frozenset(nodes - self._cleared or nodes)
+
+    def first_difference(self) -> Difference | None:
+        wrong = self.stretches().wrong if self.named else []
+        wrong = sorted(set(wrong).intersection(self.named), key=self.graph.producer.__getitem__)
+        ends = wrong[:1] or self.trial.outputs
+        suspects = self.graph.ancestors(ends, self.agreeing, by_value=True) - self._cleared
+        leads = list(itertools.islice(self._leads(suspects - self.graph.literals), _MOST_SPLICES))
+        for lead in leads:
+            if confirmed := self._confirmed(lead):
+                return confirmed
+        if by_path := next(filter(self._leaves_its_module, leads), None):
+            if not any(_same(self.values[by_path.key], self.values[end]) for end in wrong[:1]):
+                return by_path
+        return Difference(wrong[0], wrong[0], certain=True) if wrong else None
+
+    @functools.cached_property
+    def _cleared(self) -> set[int]:
+        """The nodes behind floats that agree. A label or a size vouches for nothing."""
+        floats = [name for name, key in self.agreeing.items() if is_float(self.values[key].dtype)]
+        return self.graph.ancestors(floats, by_value=True)
+
+    def _leads(self, suspects: set[int]) -> Iterator[Difference]:
+        """In the graph's order. A tensor that agrees is one too, since a step may be missing."""
+        graph, facts = self.graph, self.trial.expected.facts
+        starts = [n for n in graph.read_by(suspects) if n in self.agreeing or n in graph.inputs]
+        tensors = [*starts, *(n for n in graph.written_by(suspects) if n not in self.named)]
+        for name in sorted(tensors, key=lambda name: graph.producer.get(name, -1)):
+            if name in facts:
+                for key in itertools.islice(self._values_for(name), _VALUES_A_TENSOR):
+                    yield Difference(name, key, certain=False)
+
+    def _values_for(self, tensor: str) -> Iterator[str]:
+        """Those of its own module, or else of a module that has no nodes and ran at that point."""
+        graph, shape = self.graph, self.trial.expected.facts[tensor].shape
+        before = graph.written_by(graph.ancestors([tensor], by_value=True))
+        since = max(
+            (self._order[self.agreeing[n]] for n in before if n in self.agreeing), default=0
+        )
+        agrees, unmatched = tensor in self.agreeing or tensor in graph.inputs, set(self.unmatched)
+        for key, value in self._unnamed.items():
+            is_later, is_new = self._order[key] >= since, key in unmatched
+            if is_float(value.dtype) != ("float" in self.trial.expected.facts[tensor].dtype):
+                continue
+            place = module_value(key)
+            nodes = self._modules.nodes(place.path)
+            if place.argument:
+                is_its = not nodes.isdisjoint(graph.consumers.get(tensor, ()))
+            else:
+                is_its = graph.producer.get(tensor) in nodes
+            if is_its and not agrees:
+                is_end = self._leaves_its_module(Difference(tensor, key, False))
+                fits = value.shape == shape or (is_end and value.ndim == len(shape))
+                if fits and (is_later or is_new):
+                    yield key
+            elif (is_its or not nodes) and value.shape == shape and is_later and is_new:
+                yield key
+
+    def _leaves_its_module(self, lead: Difference) -> bool:
+        place = module_value(lead.key)
+        nodes = self._modules.nodes(place.path)
+        if place.argument or self.graph.producer.get(lead.tensor) not in nodes:
+            return False
+        if lead.tensor in self.agreeing:
+            return False
+        return not nodes.issuperset(self.graph.consumers.get(lead.tensor, ()))
+
+    def _confirmed(self, lead: Difference) -> Difference | None:
+        """If later tensors agree once the value is in its place."""
+        value, expected = self.values[lead.key], self.trial.expected
+        after = self._after(lead.tensor, value)
+        pairs = nearest(self._unnamed, after) | {n: n for n in self.named if n in after}
+        theirs = {n: self.values[pairs[n]] for n in after if n in pairs and n not in self.agreeing}
+        end, gained = lead.tensor, False
+        for name, old in expected.judge(theirs, thorough=False).items():
+            right = theirs[name]
+            new = expected.between(name, right, after[name], old.noise)
+            if not new.right or new.error * SPLICE_GAIN >= old.error:
+                continue
+            if _same(right, value):
+                end = name  # Such as a Relu's own result, which passes through it again.
+            # A Reshape or a Transpose would pass any value on, and so shows nothing.
+            gained |= name in self.named or not _same_elements(right, value)
+        return Difference(end, lead.key, certain=True) if gained else None
+
+    def _after(self, tensor: str, value: np.ndarray) -> Mapping[str, np.ndarray]:
+        """What the next nodes give with this value for the tensor."""
+        graph, expected = self.graph, self.trial.expected
+        below = graph.descendants(graph.consumers.get(tensor, ())) & self.trial.nodes
+        made = graph.written_by(sorted(below)[:_NODES_AFTER_A_SPLICE])
+        read = set(graph.read_by(sorted(below)[:_NODES_AFTER_A_SPLICE])) - set(made)
+        start = expected.values(name for name in read if name in graph.producer)
+        start[tensor] = self.trial.as_fed(tensor, value)
+        found = expected.ask(made, Question(), start).tensors
+        return {name: found[name] for name in made if name in found}
+
+
+def _same(one: np.ndarray, other: np.ndarray) -> bool:
+    if one.shape != other.shape or not np.array_equal(one.flat[:8], other.flat[:8]):
+        return one is other
+    return np.array_equal(one, other)
+
+
+def _same_elements(one: np.ndarray, other: np.ndarray) -> bool:
+    return one.size == other.size and np.array_equal(np.sort(one, None), np.sort(other, None))

@@ -1,0 +1,150 @@
+"""With the framework's inner values, the first wrong part of an export is named."""
+
+import numpy as np
+import onnx
+import pytest
+
+import bisect_trt
+from benchmarks.simulation.harness import simulate
+from bisect_trt.inputs.bind import Sample
+from tests.diagnose.scripted import model_of, normal, states
+from tests.support import TamperedEngine
+
+X = normal(4, 8)
+W = [normal(8, 8, seed=n) / 3 for n in range(3)]
+
+
+def exported(scoped=True):
+    """As TorchScript names it, with the norm folded into `fc` and `act` called twice."""
+    model = model_of(
+        """g (float[n, 8] x) => (float[n, 8] y) { a = MatMul(x, w0)  b = Relu(a)
+            c = MatMul(b, w1)  d = Relu(c)  e = Add(b, d)  f = MatMul(e, w2)  y = Tanh(f) }""",
+        w0=2 * W[0],
+        w1=W[1],
+        w2=W[2],
+    )
+    scopes = ["fc", "act", "block/fc", "act_1", "block", "head", ""]
+    for node, scope in zip(model.graph.node, scopes, strict=True):
+        node.name = f"/{scope}/{node.op_type}" if scoped else node.name
+    return model
+
+
+def recorded(x=X, **spoil):
+    """What `record` would give. `spoil` maps a step to a function of its result."""
+    values = {"input:x": x}
+
+    def step(name, key, value):
+        values[key] = value = spoil.get(name, lambda same: same)(value).astype(np.float32)
+        return value
+
+    raw = step("fc", "module:fc", x @ W[0])
+    b = step("act", "module:act", np.maximum(step("norm", "module:norm", 2 * raw), 0))
+    c = step("inner", "module:block.fc", step("drop", "module:drop", b) @ W[1])
+    e = step("block", "module:block[0]", b + step("again", "module:act#2", np.maximum(c, 0)))
+    values["module:block[1]"] = np.float32(7.5) * x[:, :3]  # The export has no use for it.
+    step("end", "output:0", np.tanh(step("head", "module:head", e @ W[2])))
+    return values
+
+
+def run(model, recording):
+    """In this process, which spares each test the start of two workers."""
+    inner = {key: value for key, value in recording.items() if key.startswith("module:")}
+    sample = Sample("s", {"x": recording["input:x"]}, {"y": recording["output:0"]}, inner=inner)
+    return simulate(model, {}, TamperedEngine(), samples=[sample])
+
+
+def outputs_of(finding):
+    return [node.outputs[0].name for node in finding.nodes]
+
+
+@pytest.mark.parametrize("scoped", [True, False])
+def test_a_healthy_export_agrees_and_values_with_no_tensor_are_counted(scoped):
+    found = run(exported(scoped), recorded())
+    assert (found.verdict, states(found)["inner"]) == ("agree", "passed")
+    (note,) = found.notes
+    assert "2 others match no tensor" in note and note.endswith("fc and block[1].")
+
+
+@pytest.mark.parametrize("scoped", [True, False])
+@pytest.mark.parametrize(
+    ("step", "tensor", "value"),
+    [
+        ("norm", "a", "the result of norm"),
+        ("inner", "c", "the result of block.fc"),
+        ("again", "d", "the result of call 2 of act"),
+        ("block", "e", "item 0 of the result of block"),
+        ("head", "f", "the result of head"),
+        ("end", "y", "at y"),
+    ],
+)
+def test_the_first_wrong_module_is_named_and_proven(step, tensor, value, scoped):
+    found = run(exported(scoped), recorded(**{step: lambda v: 1.3 * v + 0.1}))
+    (finding,) = found.findings
+    assert (finding.kind, finding.proven, outputs_of(finding)[-1]) == ("export", True, tensor)
+    assert value in finding.summary and len(finding.nodes) <= (1 if scoped else 2)
+
+
+def test_a_step_that_the_export_lacks_blames_no_node():
+    model = exported()
+    (finding,) = run(model, recorded(drop=lambda v: 2 * v * (normal(4, 8, seed=9) > 0))).findings
+    assert not finding.nodes and "lacks the step from b to the result of drop" in finding.summary
+
+
+def test_of_two_mistakes_the_first_is_named():
+    (finding,) = run(exported(), recorded(inner=np.negative, head=np.negative)).findings
+    assert (outputs_of(finding), finding.proven) == (["c"], True)
+
+
+def test_a_value_known_only_by_its_path_proves_nothing():
+    (finding,) = run(exported(), recorded(head=np.negative, end=lambda v: v / 2)).findings
+    assert (outputs_of(finding), finding.proven) == (["f"], False)
+
+
+@pytest.mark.parametrize("with_output", [True, False])
+def test_tensors_may_be_given_by_their_own_names(command, tmp_path, with_output):
+    values = recorded(inner=lambda v: v + 0.2)
+    given = {"b": values["module:act"], "e": values["module:block[0]"], "nothing": X}
+    np.savez(tmp_path / "e.npz", **given, **({"y": values["output:0"]} if with_output else {}))
+    np.save(tmp_path / "x.npy", X)
+    onnx.save(exported(scoped=False), tmp_path / "m.onnx")
+    flags = ("--input", "x.npy", "--expected", "e.npz", "--candidate", "onnxruntime")
+    result = command("run", "m.onnx", *flags)
+    assert result.named == [["c", "d", "e"]] and result.finding["proven"]
+
+
+def test_a_constant_that_equals_a_value_of_the_agreeing_sample_was_probably_baked_in(tmp_path):
+    model = model_of(
+        """g (float[4, 8] ids) => (float[4, 8] y) { rows = Slice(table, start, stop)
+            h = Add(ids, rows)  y = Tanh(h) }""",
+        table=(16, 8),
+        start=np.array([5]),
+        stop=np.array([9]),
+    )
+    table = onnx.numpy_helper.to_array(model.graph.initializer[0])
+    for past in (5, 7):
+        rows = table[past : past + 4]
+        values = {"input:x": X, "input:past_len": np.array(past), "module:positions": rows}
+        recording = bisect_trt.Recording(values | {"output:0": np.tanh(X + rows)})
+        recording.save(tmp_path / f"past{past}.npz")
+    result = bisect_trt.run(model, tmp_path, candidate="onnxruntime", no_journal=True)
+    (finding,) = result.findings
+    assert outputs_of(finding) == ["rows"] and finding.proven
+    assert finding.remarks == (
+        "The outputs differ on past7.npz, and agree on past5.npz.",
+        "rows reads the constant 5, which is the value of past_len in past5.npz. "
+        "Tracing probably baked it in.",
+    )
+    assert "sound" not in str(result)
+
+
+def test_values_that_match_nothing_are_no_agreement():
+    sample = Sample("s", {"x": X}, inner={"module:gone": normal(3, 3)})
+    found = simulate(exported(), {}, TamperedEngine(), samples=[sample])
+    assert (found.verdict, states(found)["inner"]) == ("inconclusive", "not done")
+
+
+def test_a_recording_of_another_model_is_refused():
+    recording = recorded() | {"input:other": X}
+    del recording["input:x"]
+    with pytest.raises(bisect_trt.BisectError, match=r"recorded \(other, more\) cannot be paired"):
+        bisect_trt.run(exported(), recording | {"input:more": X}, candidate="onnxruntime")
