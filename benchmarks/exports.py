@@ -13,6 +13,7 @@ import warnings
 from collections.abc import Callable
 from pathlib import Path
 
+import onnxruntime
 import onnxscript
 import torch
 import torchvision
@@ -123,17 +124,17 @@ def traced_branch():
     return Case(case.net.eval(), [ids(), ids(20)], "net.encoder.layer.1.intermediate", free_axis=1)
 
 
-def left_training(case, path):
+def training_dropout():
+    """It is exported in training mode, and then compared with the model in eval mode."""
+    case, path = bert(), "net.encoder.layer.1.output.dropout"
     case.net.get_submodule(path).train()
     return dataclasses.replace(case, module=path, after_export=case.net.eval)
 
 
-def training_dropout():
-    return left_training(bert(), "net.encoder.layer.1.output.dropout")
-
-
 def training_batch_norm():
-    return left_training(resnet(), "layer2.0.bn2")
+    """The other way round: the export is in eval mode, and the model is not."""
+    case, path = resnet(), "layer2.0.bn2"
+    return dataclasses.replace(case, module=path, after_export=case.net.get_submodule(path).train)
 
 
 def changed_weights():
@@ -183,6 +184,15 @@ def export(case, path, dynamo):
     return torch.onnx.export(case.net, first, path, dynamo=dynamo, verbose=False, **options)
 
 
+def plain_error(case, path):
+    """Of the last sample's output, by code that shares nothing with the product."""
+    session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
+    pairs = zip(session.get_inputs(), case.samples[-1], strict=False)
+    got = session.run(None, {each.name: value.numpy() for each, value in pairs})[0]
+    right = case.net(*case.samples[-1]).detach()
+    return float((torch.from_numpy(got) - right).norm() / right.norm())
+
+
 def by_pytorch(program, sample):
     """The first value that differs from the exported program's."""
     if program is None:
@@ -212,6 +222,7 @@ def row(make, dynamo, folder, compare):
         said = f"{'the module' if is_right else 'ELSEWHERE'}, {len(finding.nodes)} nodes"
         said += ", proven" if finding.proven else ", not proven"
         said += ", baked in" * any("baked" in remark for remark in finding.remarks)
+    said = f"{plain_error(case, path):.1e} | {said}"
     exporter = "dynamo" if dynamo else "TorchScript"
     theirs = by_pytorch(program, case.samples[-1]) if compare else ""
     return f"| {make.__name__} | {exporter} | {said} | {theirs} |"
@@ -236,7 +247,7 @@ def main():
     given = parser.parse_args()
     given.folder.mkdir(exist_ok=True)
     warnings.simplefilter("ignore")
-    print("| Case | Exporter | bisect-trt | torch.onnx.verification |")
+    print("| Case | Exporter | True error | bisect-trt | torch.onnx.verification |")
     for make in (*MISTAKES, *HEALTHY):
         for dynamo in (False, True) if re.search(given.only, make.__name__) else ():
             print(row(make, dynamo, given.folder, not given.ours_only), flush=True)

@@ -31,6 +31,8 @@ MASK_MAGNITUDE = 1e4
 FILL_SPREAD, FILL_GAP = 0.2, 4.0
 # Values that lie this many times further from zero than from each other are mostly an offset.
 OFFSET_DOMINATES = 8.0
+# In a sum this many times its size, a term that is 30% off moves the result by under 1%.
+DROWNED = 32.0
 # Two runs underrate a part's noise fiftyfold once in 2,500 times, and eight runs never do.
 SMALL_PART_MARGIN = 5.0
 # A reach is stated for this share of a tensor's parts. The rest are mostly close to zero.

@@ -26,6 +26,7 @@ class Fact:
     peak: float = 0.0  # The largest finite magnitude, when ranges were asked for.
     noise: float = 0.0  # Its envelope's bulk, when ranges and rounded runs were.
     nans: int = 0  # How many of its elements are NaN.
+    typical: float = 0.0  # The mean magnitude of a few of its elements, if they are floats.
 
     @property
     def size(self) -> int:

@@ -23,6 +23,7 @@ class Ranking:
     movable: np.ndarray  # For each batch and row, whether some run had another row there.
     window: int  # How many places a row may move.
     replaced: int  # How many rows of a batch may drop out, or come in.
+    resizes: bool  # Some run had another number of rows.
 
     def in_order(self, reference: np.ndarray, actual: np.ndarray) -> np.ndarray:
         """`actual` in the reference's order, with the reference's rows for those that dropped out.
@@ -34,7 +35,7 @@ class Ranking:
         expected, got = _rows(reference, self.axis), _rows(actual, self.axis)
         surplus = got.shape[1] - expected.shape[1]
         allowed = min(self.replaced, math.ceil(BLIND_ERROR * expected.shape[1]))
-        if abs(surplus) > allowed:
+        if abs(surplus) > allowed * self.resizes or not _in_range(reference, actual):
             return actual
         with np.errstate(all="ignore"):
             ordered = expected.astype(actual.dtype)
@@ -43,7 +44,9 @@ class Ranking:
             settled = ~self.movable.any(1) | _in_place(expected, got)
             ordered[settled] = got[settled]
         for batch in np.flatnonzero(~settled):
-            free = self.movable[batch] | bool(surplus)
+            free = self.movable[batch]
+            if surplus:  # A row that comes or goes shifts all those after it, and none before.
+                free = np.logical_or.accumulate(free)
             partners, strange = _pair(expected[batch], got[batch], free, self.window + abs(surplus))
             if np.count_nonzero(partners < 0) > allowed:
                 return actual
@@ -84,7 +87,18 @@ def _along(axis: int, reference: np.ndarray, runs: Sequence[np.ndarray]) -> Rank
             window = max(window, abs(surplus), farthest)
             replaced = max(replaced, int(np.count_nonzero(strange)) + max(surplus, 0))
     # With no row that has only moved, nothing shows that this axis is ranked.
-    return Ranking(axis, movable, 2 * int(window) + 1, int(replaced)) if window else None
+    if not window:
+        return None
+    resizes = any(run.shape != reference.shape for run in runs)
+    return Ranking(axis, movable, 2 * int(window) + 1, int(replaced), resizes)
+
+
+def _in_range(reference: np.ndarray, actual: np.ndarray) -> bool:
+    """A runner-up that comes in is a row like the others, and neither NaN nor enormous."""
+    if not is_float(reference.dtype) or not np.isfinite(reference).all():
+        return True
+    largest = np.abs(actual.astype(np.float64)).max(initial=0)
+    return bool(largest <= STRANGER_DISTANCE * np.abs(reference).max())
 
 
 def _in_place(expected: np.ndarray, got: np.ndarray) -> np.ndarray:

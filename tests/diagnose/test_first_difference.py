@@ -148,3 +148,18 @@ def test_a_recording_of_another_model_is_refused():
     del recording["input:x"]
     with pytest.raises(bisect_trt.BisectError, match=r"recorded \(other, more\) cannot be paired"):
         bisect_trt.run(exported(), recording | {"input:more": X}, candidate="onnxruntime")
+
+
+def test_a_tensor_that_hardly_feels_the_mistake_clears_nothing_before_it():
+    """`s` agrees, though it comes after the mistake."""
+    model = model_of(
+        """g (float[4, 8] x) => (float[4, 8] y) { a = MatMul(x, w0)  b = Tanh(a)
+            faint = Mul(b, tiny)  s = Add(faint, x)  c = MatMul(b, w1)  y = Add(c, s) }""",
+        w0=W[0],
+        w1=W[1],
+        tiny=np.float32(1e-6),
+    )
+    b = np.tanh(a := 1.05 * X @ W[0])
+    values = {"module:fc": a, "module:act": b, "module:mix": X + 1e-6 * b, "module:head": b @ W[1]}
+    (finding,) = run(model, {"input:x": X, **values, "output:0": b @ W[1] + X}).findings
+    assert (outputs_of(finding), finding.proven) == (["a"], True)

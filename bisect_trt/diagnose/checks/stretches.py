@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from bisect_trt.diagnose.checks.result import CheckResult
 from bisect_trt.diagnose.checks.subject import Subject
 from bisect_trt.diagnose.explain import reasons
-from bisect_trt.diagnose.locate.stretches import Stretches, growth_of
+from bisect_trt.diagnose.locate.stretches import Stretches, can_hide_a_large_fault, growth_of
 from bisect_trt.diagnose.reproduce.closer_look import (
     look_closer,
     reach_of_outputs,
@@ -41,9 +41,14 @@ def _in_need(subject: Subject) -> list[Reproduction]:
     """Those whose outputs could hide a fault. Of large inputs of our making, only the worst."""
     ran = [each for each in subject.that_ran() if each.acceptable is None and not each.void]
     ran = [each for each in ran if each.observation.comparisons]
-    blind = [each for each in ran if reach_of_outputs(each) > WANTED_REACH or not each.runs_alike]
+    blind = list(filter(_can_hide_a_fault, ran))
     blind.sort(key=_clearly_further_off)
     return blind[:1] + [each for each in blind[1:] if _is_worth_a_look(each)]
+
+
+def _can_hide_a_fault(seen: Reproduction) -> bool:
+    is_noisy = reach_of_outputs(seen) > WANTED_REACH or not seen.runs_alike
+    return is_noisy or can_hide_a_large_fault(seen.trial)
 
 
 def _is_worth_a_look(seen: Reproduction) -> bool:

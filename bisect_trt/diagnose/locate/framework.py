@@ -60,14 +60,19 @@ class FrameworkValues:
         self._made = made
 
     @functools.cached_property
-    def agreeing(self) -> dict[str, str]:
-        """By tensor: the key of the value that it agrees with."""
+    def _near(self) -> dict[str, str]:
+        """By tensor: the key of the value that is most like it, if any is."""
         expected = self.trial.expected
         shapes = {value.shape for value in self._unnamed.values()}
         alike = [name for name in self._made if expected.facts[name].shape in shapes]
-        pairs = nearest(self._unnamed, expected.values(alike))
-        pairs.update((name, name) for name in self.named)
-        found = expected.judge({name: self.values[key] for name, key in pairs.items()}, False)
+        return nearest(self._unnamed, expected.values(alike))
+
+    @functools.cached_property
+    def agreeing(self) -> dict[str, str]:
+        """By tensor: the key of the value that it agrees with."""
+        pairs = self._near | {name: name for name in self.named}
+        values = {name: self.values[key] for name, key in pairs.items()}
+        found = self.trial.expected.judge(values, thorough=False)
         return {name: key for name, key in pairs.items() if found[name].right}
 
     @functools.cached_property
@@ -92,25 +97,32 @@ class FrameworkValues:
         """Those between it and the tensors that agree."""
         stops = self.agreeing.keys() - {tensor}
         nodes = self.graph.ancestors([tensor], stops, by_value=True) - self.graph.literals
-        return frozenset(nodes - self._cleared or nodes)
+        # TorchScript hands a shared weight on through an Identity.
+        aliases = {
+            i for i in nodes & self.graph.derived if self.graph.nodes[i].op_type == "Identity"
+        }
+        return frozenset(nodes - aliases or nodes)
 
     def first_difference(self) -> Difference | None:
         wrong = self.stretches().wrong if self.named else []
         wrong = sorted(set(wrong).intersection(self.named), key=self.graph.producer.__getitem__)
         ends = wrong[:1] or self.trial.outputs
-        suspects = self.graph.ancestors(ends, self.agreeing, by_value=True) - self._cleared
+        suspects = self.graph.ancestors(ends, self.agreeing, by_value=True)
         leads = list(itertools.islice(self._leads(suspects - self.graph.literals), _MOST_SPLICES))
         for lead in leads:
             if confirmed := self._confirmed(lead):
                 return confirmed
-        if by_path := next(filter(self._leaves_its_module, leads), None):
+        open_leads = (
+            each for each in leads if self.graph.producer.get(each.tensor) not in self._cleared
+        )
+        if by_path := next(filter(self._leaves_its_module, open_leads), None):
             if not any(_same(self.values[by_path.key], self.values[end]) for end in wrong[:1]):
                 return by_path
         return Difference(wrong[0], wrong[0], certain=True) if wrong else None
 
     @functools.cached_property
     def _cleared(self) -> set[int]:
-        """The nodes behind floats that agree. A label or a size vouches for nothing."""
+        """The nodes behind floats that agree. That is only a hint: a softmax can hide much."""
         floats = [name for name, key in self.agreeing.items() if is_float(self.values[key].dtype)]
         return self.graph.ancestors(floats, by_value=True)
 
@@ -126,29 +138,48 @@ class FrameworkValues:
 
     def _values_for(self, tensor: str) -> Iterator[str]:
         """Those of its own module, or else of a module that has no nodes and ran at that point."""
-        graph, shape = self.graph, self.trial.expected.facts[tensor].shape
+        graph, fact = self.graph, self.trial.expected.facts[tensor]
         before = graph.written_by(graph.ancestors([tensor], by_value=True))
-        since = max(
-            (self._order[self.agreeing[n]] for n in before if n in self.agreeing), default=0
-        )
-        agrees, unmatched = tensor in self.agreeing or tensor in graph.inputs, set(self.unmatched)
+        orders = (self._order[self.agreeing[name]] for name in before if name in self.agreeing)
+        since, unmatched = max(orders, default=0), set(self.unmatched)
+        agrees = tensor in self.agreeing or tensor in graph.inputs
+        is_cleared = not agrees and graph.producer[tensor] in self._cleared
         for key, value in self._unnamed.items():
             is_later, is_new = self._order[key] >= since, key in unmatched
-            if is_float(value.dtype) != ("float" in self.trial.expected.facts[tensor].dtype):
+            if is_float(value.dtype) != ("float" in fact.dtype) or self._is_anothers(key, tensor):
                 continue
-            place = module_value(key)
-            nodes = self._modules.nodes(place.path)
-            if place.argument:
-                is_its = not nodes.isdisjoint(graph.consumers.get(tensor, ()))
-            else:
-                is_its = graph.producer.get(tensor) in nodes
-            if is_its and not agrees:
-                is_end = self._leaves_its_module(Difference(tensor, key, False))
-                fits = value.shape == shape or (is_end and value.ndim == len(shape))
-                if fits and (is_later or is_new):
-                    yield key
-            elif (is_its or not nodes) and value.shape == shape and is_later and is_new:
+            nodes = self._modules.nodes(module_value(key).path)
+            is_own = self._is_at_its_module(key, tensor)
+            if self._near.get(tensor) == key and not agrees:
                 yield key
+            elif is_own and not agrees:
+                is_end = self._leaves_its_module(Difference(tensor, key, certain=False))
+                fits = value.shape == fact.shape or (is_end and value.ndim == len(fact.shape))
+                if fits and (is_new or (is_later and not is_cleared)):
+                    yield key
+            elif (is_own or not nodes) and value.shape == fact.shape and is_later and is_new:
+                yield key
+
+    def _is_at_its_module(self, key: str, tensor: str) -> bool:
+        place = module_value(key)
+        nodes = self._modules.nodes(place.path)
+        if place.argument:
+            return not nodes.isdisjoint(self.graph.consumers.get(tensor, ()))
+        return self.graph.producer.get(tensor) in nodes
+
+    def _is_anothers(self, key: str, tensor: str) -> bool:
+        """The value is much like another tensor that differs, as that of another call may be."""
+        return tensor not in self.agreeing and tensor not in self._likes.get(key, [tensor])
+
+    @functools.cached_property
+    def _likes(self) -> dict[str, set[str]]:
+        """By key: the tensors that are most like a value, or a copy of it, and do not agree."""
+        likes: dict[str, set[str]] = {}
+        for name in self._near.keys() - self.agreeing.keys():
+            for key in self.unmatched:
+                if _same(self.values[key], self.values[self._near[name]]):
+                    likes.setdefault(key, set()).add(name)
+        return likes
 
     def _leaves_its_module(self, lead: Difference) -> bool:
         place = module_value(lead.key)

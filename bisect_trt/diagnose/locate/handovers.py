@@ -8,14 +8,15 @@ from collections.abc import Collection, Mapping
 import numpy as np
 from onnx import TensorProto
 
-from bisect_trt.graph.index import Graph, bodies
+from bisect_trt.graph.index import Graph, bodies, spread
 from bisect_trt.graph.offsets import added_constant
 from bisect_trt.graph.types import LOW_FLOATS
 from bisect_trt.numerics import noise
 from bisect_trt.numerics.evaluation import Fact
-from bisect_trt.thresholds import OFFSET_DOMINATES
+from bisect_trt.thresholds import DROWNED, OFFSET_DOMINATES
 
 _LONGEST_STRETCH = 16  # Of nodes that round, one after another. Longer than any norm's formula.
+_MASK_TO_SOFTMAX = 3  # Nodes between them, such as a second mask, a Reshape or a Cast.
 _FLOATS = LOW_FLOATS | {TensorProto.FLOAT}
 _PICKS = frozenset({TensorProto.INT32, TensorProto.INT64, TensorProto.BOOL})
 _NO_NEAR_TIE = frozenset({"Equal", "Sign"})  # On floats these look for a mask or a zero.
@@ -56,6 +57,26 @@ def handovers(graph: Graph, nodes: Collection[int]) -> dict[str, bool]:
             else:
                 depths[name] = depth
     return chosen
+
+
+def drowned(graph: Graph, nodes: Collection[int], facts: Mapping[str, Fact]) -> list[str]:
+    """Tensors that are added to something far larger, as a weak branch is to its skip."""
+    found = []
+    for index in sorted(set(nodes) - graph.derived):
+        total = facts.get(graph.writes[index][0]) if graph.writes[index] else None
+        if graph.nodes[index].op_type not in ("Add", "Sub", "Sum") or total is None:
+            continue
+        for name in graph.reads[index]:
+            is_computed = name in facts and name in graph.producer and graph.can_mark(name)
+            if is_computed and 0 < DROWNED * facts[name].typical < total.typical:
+                found += [] if _reaches_a_softmax(graph, index) else [name]
+    return found
+
+
+def _reaches_a_softmax(graph: Graph, index: int) -> bool:
+    """Then the large term is a mask, and attention stays whole."""
+    near = spread([index], graph.readers, _MASK_TO_SOFTMAX)
+    return any(graph.nodes[each].op_type == "Softmax" for each in near)
 
 
 def that_fit(

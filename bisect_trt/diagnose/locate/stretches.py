@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from bisect_trt.diagnose.locate.handovers import handovers, that_fit
+from bisect_trt.diagnose.locate.handovers import drowned, handovers, that_fit
 from bisect_trt.experiment import Experiment, Form, Outcome, Status
 from bisect_trt.numerics.compare import Comparison
 from bisect_trt.numerics.rounding import is_float
@@ -91,7 +91,7 @@ def likely_stretches(trial: Trial) -> Experiment | None:
 
 
 def check_stretches(
-    trial: Trial, outputs: Iterable[str], avoid: Collection[str] = (), again: bool = False
+    trial: Trial, outputs: Collection[str], avoid: Collection[str] = (), again: bool = False
 ) -> Stretches | None:
     """None if the trial is one stretch. The tensors in `avoid` are not marked.
 
@@ -125,11 +125,19 @@ def judge_stretches(trial: Trial, outcome: Outcome) -> Stretches:
     return Stretches(trial, outcome, expected.judge(own), expected)
 
 
-def stretch_ends(trial: Trial, outputs: Iterable[str], avoid: Collection[str] = ()) -> list[str]:
+def stretch_ends(trial: Trial, outputs: Collection[str], avoid: Collection[str] = ()) -> list[str]:
     """As many as one build can mark."""
-    chosen = {name: why for name, why in _handovers(trial, outputs).items() if name not in avoid}
+    chosen = dict.fromkeys(_drowned(trial, outputs), False) | _handovers(trial, outputs)
+    order = sorted(chosen.keys() - avoid, key=lambda name: (trial.graph.producer[name], name))
+    chosen = {name: chosen[name] for name in order}
     most = trial.context.options.max_marks
     return sorted(that_fit(chosen, trial.expected.facts, most, STRETCH_BYTES))
+
+
+def can_hide_a_large_fault(trial: Trial) -> bool:
+    """Whatever the outputs' noise: behind a decision, or in a term that a sum drowns."""
+    decides = any(_handovers(trial, trial.outputs).values())
+    return decides or bool(_drowned(trial, trial.outputs))
 
 
 def stretch_nodes(trial: Trial, ends: Iterable[str], end: str) -> frozenset[int]:
@@ -140,3 +148,9 @@ def stretch_nodes(trial: Trial, ends: Iterable[str], end: str) -> frozenset[int]
 def _handovers(trial: Trial, outputs: Iterable[str]) -> dict[str, bool]:
     chosen = handovers(trial.graph, trial.graph.ancestors(outputs, trial.given, by_value=True))
     return {name: chosen[name] for name in chosen if name not in (*trial.outputs, *trial.given)}
+
+
+def _drowned(trial: Trial, outputs: Iterable[str]) -> list[str]:
+    nodes = trial.graph.ancestors(outputs, trial.given, by_value=True)
+    found = drowned(trial.graph, nodes, trial.expected.facts)
+    return [name for name in found if name not in (*trial.outputs, *trial.given)]

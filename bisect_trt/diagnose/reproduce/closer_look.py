@@ -102,7 +102,9 @@ def _in_users_build(seen: Reproduction) -> Stretches | None:
 
 def _marked(seen: Reproduction, avoid: set[str]) -> Stretches | None:
     """With fewer marks, and so with longer stretches, if the engine fails with them all."""
-    trial, again = seen.trial, not seen.runs_alike
+    trial, outputs = seen.trial, seen.observation.tensors.values()
+    # A label can be the same in every run, though what it is made from is not.
+    again = not seen.runs_alike or not all(is_float(value.dtype) for value in outputs)
     stretches = check_stretches(trial, trial.outputs, avoid, again)
     if stretches is None:
         return None

@@ -39,6 +39,7 @@ from bisect_trt.numerics.rounding import (
 )
 
 _MOST_VALUES_IN_A_SHAPE = 16
+_SAMPLED = 500
 Spill = Callable[[np.ndarray], np.ndarray]
 Deliver = Callable[[str, np.ndarray], None]
 
@@ -270,7 +271,16 @@ class _Pass:
         has_nan = is_wide_float(exact) and np.isnan(exact.max(initial=0))
         nans = int(np.isnan(exact).sum()) if has_nan else 0
         dtype = name_of(exact.dtype)
-        self.facts[name] = Fact(exact.shape, dtype, values, peak, envelope.bulk, nans)
+        self.facts[name] = Fact(
+            exact.shape, dtype, values, peak, envelope.bulk, nans, _typical(exact)
+        )
+
+
+def _typical(value: np.ndarray) -> float:
+    if not is_wide_float(value) or not value.size:
+        return 0.0
+    sample = value.flat[:: value.size // _SAMPLED | 1]
+    return float(np.abs(sample).mean(dtype=np.float64))
 
 
 def _hold(value: Any, element: int) -> Any:
