@@ -67,7 +67,7 @@ def test_a_node_with_no_remedy_ends_the_search_at_once(path):
 @pytest.mark.parametrize("gpu", [True, False])
 def test_a_change_that_is_slightly_off_on_the_reference_is_never_written(path, monkeypatch, gpu):
     def nearly(graph, editor, names):
-        return editor.replace(names, lambda s: s.op("Mul", s.inputs[0], s.number(-1.001)))
+        return editor.replace(names, lambda s: s.op("Mul", s.inputs[0], s.number(-1.0005)))
 
     monkeypatch.setitem(GENERAL, "fold", General("nearly {}", nearly))
     engine = refusing("Neg", gpu=gpu)

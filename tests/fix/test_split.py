@@ -13,8 +13,8 @@ from tests.fix.engines import fixed, refusing
 from tests.fix.remedies import SEEDS, floats, model_of, operators
 from tests.support import run_on_ort, session_of
 
-X = floats(np.random.default_rng(0), 4, 5, 5) / 2  # Too large for Det's rewrite.
-BETWEEN = """g (float[n,5,5] x) => (float[k] y, float[n,5,5] z)
+X = floats(np.random.default_rng(0), 4, 9, 9) / 2  # Too large for Det's rewrite.
+BETWEEN = """g (float[n,9,9] x) => (float[k] y, float[n,9,9] z)
     <int64[2] axes = {1,2}, float limit = {0.1}> {
     a = Tanh(x)  det = Det(a)  b = Unsqueeze(det, axes)  c = Mul(b, x)  d = Mish(c)
     e = MatMul(d, x)  sizes = Shape(x)  z = Reshape(e, sizes)  keep = Greater(z, limit)
@@ -35,14 +35,14 @@ def assert_chain_is_the_model(folder, infer, x, tolerance):
 
 def test_the_largest_part_gets_its_own_remedies_and_profile_and_the_files_chain(tmp_path):
     path, engine = tmp_path / "f.onnx", refusing("Det", "NonZero", "Mish")
-    profiles = ({"x": Span(((1, 5, 5), (4, 5, 5), (8, 5, 5)))},)
+    profiles = ({"x": Span(((1, 9, 9), (4, 9, 9), (8, 9, 9)))},)
     refused = fixed(path, model_of(BETWEEN), {"x": X}, engine, profiles=profiles)
     assert refused.status == "not fixed" and "--split" in refused.next_step
 
     fix = fixed(path, model_of(BETWEEN), {"x": X}, engine, split=True, profiles=profiles)
     assert fix.status == "fixed" and [found.tensor for found in fix.after] == ["y", "z"]
     assert fix.changes[0].startswith("leave det and where to ONNX Runtime")
-    assert "--maxShapes=det:8,x:8x5x5" in fix.flags
+    assert "--maxShapes=det:8,x:8x9x9" in fix.flags
     assert [Path(part).name for part in fix.parts] == [
         "f.before.onnx",
         "f.after.onnx",
@@ -53,7 +53,7 @@ def test_the_largest_part_gets_its_own_remedies_and_profile_and_the_files_chain(
 
 
 def test_with_nothing_left_for_the_engine_there_is_no_split(tmp_path):
-    model = model_of("g (float[4,5,5] x) => (float[4] y) { y = Det(x) }")
+    model = model_of("g (float[4,9,9] x) => (float[4] y) { y = Det(x) }")
     fix = fixed(tmp_path / "f.onnx", model, {"x": X}, refusing("Det"), split=True)
     assert fix.status == "not fixed" and not list(tmp_path.iterdir())
 

@@ -122,7 +122,7 @@ class CrossCheck:
         new = _Side(self._attempt, reference, cut.new_nodes, cut.outputs)
         for probe in _probes(cut, sized):
             expected = old.run(probe.tensors)
-            if expected is None or not any(value.size for value in expected.values()):
+            if expected is None or _shows_nothing(cut, expected):
                 continue
             if (found := new.run(probe.tensors)) is None:
                 return f"the nodes for {cut.name} fail {probe.words}"
@@ -185,6 +185,14 @@ def _base_for_values(sized: Sequence[Probe]) -> Probe:
 
     cheap = [probe for probe in sized if elements(probe) <= _ELEMENTS_FOR_VALUES]
     return max(cheap, key=elements) if cheap else min(sized, key=elements)
+
+
+def _shows_nothing(cut: Cut, results: Tensors) -> bool:
+    """Empty results, or levels whose scale was worked out from an infinity."""
+    scales = (value for value in results.values() if value.dtype.kind == "f" and value.size == 1)
+    if cut.quantises and not all(np.isfinite(scale) for scale in scales):
+        return True
+    return not any(value.size for value in results.values())
 
 
 def _differ(cut: Cut, old: _Side, probe: Probe, expected: Tensors, found: Tensors) -> bool:
