@@ -70,6 +70,8 @@ class Question:
     # What is fed in place of a node's result is the engine's own, and so is off by one rounding.
     handed_over: bool = False
     keep_runs: bool = False
+    # If given, the only nodes for ONNX's evaluator. It is slow, and takes much that is invalid.
+    substitutes: Sequence[str] | None = None
 
 
 class Reference(Protocol):

@@ -169,9 +169,10 @@ class _Pass:
                 self._narrow_input(index, *pair)
                 for pair in zip(graph.reads[index], values, strict=True)
             ]
+        may_substitute = self.question.substitutes is None or node.name in self.question.substitutes
         try:
             results, kernel, substituted = self.interpreter.kernels.run(
-                self.interpreter.promoted(index), values, graph.model, graph.types
+                self.interpreter.promoted(index), values, graph.model, graph.types, may_substitute
             )
         except NoResultError as error:
             self.gaps[node.name] = error.gap

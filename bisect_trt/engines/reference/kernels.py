@@ -54,6 +54,7 @@ class Kernels:
         values: Sequence[Any],
         model: onnx.ModelProto,
         types: Mapping[str, onnx.TypeProto],
+        may_substitute: bool = True,
     ) -> tuple[list[Any], Kernel, bool]:
         """The results, the kernel that gave them, and whether that is ONNX's evaluator."""
         if own := modelopt.kernel_of(node):
@@ -102,6 +103,8 @@ class Kernels:
                 raise
             except Exception as error:
                 gap = _gap(error)
+        if not may_substitute:
+            raise NoResultError(gap)
         try:
             kernel = _evaluator(single(describe(sized=False)), names)
             return kernel(values), kernel, True
