@@ -7,12 +7,12 @@ import pytest
 from onnx import TensorProto, helper
 
 from bisect_trt.errors import InconclusiveError
-from bisect_trt.experiment import Span
+from bisect_trt.experiment import Experiment, Span
 from bisect_trt.fix.crosscheck import CrossCheck
 from bisect_trt.fix.crosscheck.sizes import other_shapes
 from bisect_trt.fix.remedy import Remedy
 from bisect_trt.graph.index import Graph
-from bisect_trt.numerics.evaluation import Fact
+from bisect_trt.numerics.evaluation import Fact, Question
 from tests.fix.engines import fixed, refusing
 from tests.fix.equivalence import objection, on_reference
 from tests.fix.remedies import drafter_of, floats, model_of
@@ -147,3 +147,12 @@ def test_a_crash_of_the_reference_counts_only_against_the_new_nodes():
     assert CrossCheck(old, X, counting([], has_infinity)).objection(new) == ""
     only_new = counting([], lambda each: has_infinity(each) and len(each.nodes) > 1)
     assert CrossCheck(old, X, only_new).objection(new).endswith("fail with some inf in t")
+
+
+def test_a_size_that_a_kernel_refuses_is_not_given_to_onnxs_slow_evaluator():
+    text = "g (float[n,1,6,6] x, float[m,1,1,2] grid) => (float[] y) { y = GridSample(x, grid) }"
+    feeds = {"x": np.ones((2, 1, 6, 6), np.float32), "grid": np.zeros((3, 1, 1, 2), np.float32)}
+    reference = on_reference(Graph(model_of(text), Path()))
+    experiment = Experiment(frozenset({0}), ("y",), feeds)
+    assert reference(experiment, Question()).substituted == ("y",)
+    assert list(reference(experiment, Question(substitutes=())).gaps) == ["y"]

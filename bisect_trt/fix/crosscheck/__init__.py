@@ -10,6 +10,7 @@ An input on which the original nodes fail shows nothing. On any other, the new o
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -101,16 +102,16 @@ class CrossCheck:
 
     def _runs_up_to(self, names: tuple[str, ...]) -> Iterator[Probe]:
         nodes = frozenset(self._original.ancestors(names))
-        first = self._reference(Experiment(nodes, names, self._sample), Question())
+        above = _Part(self._reference, nodes, names, self._check_time)
+        first = above.evaluate(self._sample)
         yield Probe("on the sample", first.tensors)
         cost = sum(fact.size for fact in first.facts.values())
         count = min(max(_BYTES_FOR_SIZES // max(cost, 1), _FEWEST_SIZES), _MOST_SIZES)
         used = {*names, *self._original.read_by(nodes)}
         for shapes in other_shapes(self._original, self._sample, self._profiles, used)[:count]:
             resized = {name: stretch(self._sample[name], shape) for name, shape in shapes.items()}
-            experiment = Experiment(nodes, names, {**self._sample, **resized})
-            if found := self._attempt(self._reference, experiment):
-                yield Probe(f"at {show_shapes(shapes)}", found.tensors)
+            found = above.evaluate({**self._sample, **resized})
+            yield Probe(f"at {show_shapes(shapes)}", found.tensors)
 
     def _objection_to(self, cut: Cut, reference: Reference, reaching: Sequence[Probe]) -> str:
         sized = [
@@ -118,8 +119,8 @@ class CrossCheck:
             for probe in reaching
             if probe.tensors.keys() >= set(cut.inputs)
         ]
-        old = _Side(self._attempt, self._reference, cut.old_nodes, cut.outputs)
-        new = _Side(self._attempt, reference, cut.new_nodes, cut.outputs)
+        old = _Part(self._reference, cut.old_nodes, cut.outputs, self._check_time)
+        new = _Part(reference, cut.new_nodes, cut.outputs, self._check_time)
         for probe in _probes(cut, sized):
             expected = old.run(probe.tensors)
             if expected is None or _shows_nothing(cut, expected):
@@ -130,38 +131,40 @@ class CrossCheck:
                 return f"the nodes for {cut.name} give other results {probe.words}"
         return ""
 
-    def _attempt(self, reference: Reference, experiment: Experiment) -> Evaluation | None:
-        """None if an input of our making crashed one of the reference's kernels."""
-        try:
-            return reference(experiment, Question())
-        except InconclusiveError:
-            self._check_time()
-            return None
 
-
-class _Side:
-    """The old or the new nodes of a cut."""
+class _Part:
+    """Some nodes of a graph, to run on inputs that may be invalid. The first must be the sample."""
 
     def __init__(
         self,
-        attempt: Callable[[Reference, Experiment], Evaluation | None],
         reference: Reference,
         nodes: frozenset[int],
         outputs: tuple[str, ...],
+        check_time: Callable[[], None],
     ) -> None:
-        self._attempt = functools.partial(attempt, reference)
-        self._nodes = nodes
-        self._outputs = outputs
-        self._without_kernel: set[str] | None = None
+        self._reference = reference
+        self._whole = Experiment(nodes, outputs, {})
+        self._check_time = check_time
+        self._substitutes: Sequence[str] | None = None
+
+    def evaluate(self, feeds: Tensors) -> Evaluation:
+        """A node that had a kernel for the sample is not given to ONNX's evaluator later."""
+        experiment = dataclasses.replace(self._whole, feeds=feeds)
+        try:
+            found = self._reference(experiment, Question(substitutes=self._substitutes))
+        except InconclusiveError:
+            self._check_time()
+            if self._substitutes is None:
+                raise
+            return Evaluation()  # An input of our making has crashed a kernel.
+        if self._substitutes is None:
+            self._substitutes = found.substituted
+        return found
 
     def run(self, feeds: Tensors) -> Tensors | None:
-        """None if they fail. ONNX's evaluator takes much that a kernel rightly refuses."""
-        found = self._attempt(Experiment(self._nodes, self._outputs, feeds))
-        if found is None or found.gaps:
-            return None
-        if self._without_kernel is None:
-            self._without_kernel = set(found.substituted)
-        return found.tensors if self._without_kernel.issuperset(found.substituted) else None
+        """None if the nodes fail."""
+        found = self.evaluate(feeds)
+        return found.tensors if found.tensors and not found.gaps else None
 
 
 def _probes(cut: Cut, sized: Sequence[Probe]) -> Iterator[Probe]:
@@ -195,7 +198,7 @@ def _shows_nothing(cut: Cut, results: Tensors) -> bool:
     return not any(value.size for value in results.values())
 
 
-def _differ(cut: Cut, old: _Side, probe: Probe, expected: Tensors, found: Tensors) -> bool:
+def _differ(cut: Cut, old: _Part, probe: Probe, expected: Tensors, found: Tensors) -> bool:
     """By more than the old nodes do from themselves, when their inputs' last bits change."""
 
     def any_output(nearby: Sequence[Tensors]) -> bool:
