@@ -35,7 +35,7 @@ _FEWEST_SIZES, _MOST_SIZES = 3, 16
 _ELEMENTS_FOR_VALUES = (
     1 << 18
 )  # A larger cut takes its awkward values at a smaller size, if it can.
-_NUDGES = 3
+_NUDGES = 6  # They are run only after a difference was seen.
 
 
 @dataclass(frozen=True, eq=False)

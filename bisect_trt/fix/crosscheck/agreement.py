@@ -11,9 +11,10 @@ from collections.abc import Sequence
 import numpy as np
 
 from bisect_trt.fix.crosscheck.values import HUGE
-from bisect_trt.numerics.rounding import is_float, largest_finite
+from bisect_trt.numerics.rounding import convert, is_float, largest_finite
 
 _NUDGE = 2.0**-22  # Two to four steps of FP32.
+_DRIFT = 2.0**-16  # Five of them stay well below what the comparison allows anyway.
 _TIMES_THE_NUDGE = 8  # A few nudges show less than the worst that rounding can do.
 _MOST_NEAR_TIES = 0.01  # The share of a quantiser's results that may round to the other level.
 
@@ -23,14 +24,14 @@ def nudged(value: np.ndarray, seed: int) -> np.ndarray:
 
     An infinity becomes a huge number: a result that is not the limit is only the kernel's whim.
     """
-    if value.dtype.kind != "f":
+    if value.dtype.kind != "f" or not value.size:
         return value
-    distinct, places = np.unique(
-        np.nan_to_num(value, posinf=HUGE, neginf=-HUGE), return_inverse=True
-    )
-    factors = 1 + _NUDGE * np.random.default_rng(seed).uniform(-1, 1, distinct.size)
-    with np.errstate(over="ignore"):
-        return (distinct * factors).astype(value.dtype)[places.reshape(-1)].reshape(value.shape)
+    bounded = np.nan_to_num(value, posinf=HUGE, neginf=-HUGE)
+    distinct, places = np.unique(bounded, return_inverse=True)
+    moved = distinct * (1 + _NUDGE * np.random.default_rng(seed).uniform(-1, 1, distinct.size))
+    # Separate nudges average out in a long sum. Its rounding shows when a common offset moves.
+    moved[distinct != 0] += seed * _DRIFT * np.median(bounded)
+    return convert(moved, value.dtype)[places.reshape(-1)].reshape(value.shape)
 
 
 def differs(
@@ -68,12 +69,12 @@ def _floats_differ(
     rounding = 2.0**-bits * np.abs(expected[finite]).max(initial=0)
     moved = np.zeros(expected.shape)
     for run in nearby:
-        moved = np.fmax(moved, np.abs(run.astype(np.float64) - expected))
+        moved = np.maximum(moved, np.abs(run.astype(np.float64) - expected))
 
     # How far an infinity or a NaN spreads hangs on the order of sums. It may go twice as far.
     lost = finite & ~(np.abs(found) < largest)
     if np.count_nonzero(lost & (moved <= rounding)) > np.count_nonzero(~finite):
         return True
-    compared = finite & ~lost
+    compared = finite & ~lost & np.isfinite(moved)
     allowed = max(rounding, _TIMES_THE_NUDGE * moved[compared].max(initial=0))
     return bool(np.any(np.abs(found[compared] - expected[compared]) > allowed))

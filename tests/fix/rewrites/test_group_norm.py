@@ -18,3 +18,9 @@ def by_definition(model, feeds):
     y = (grouped - grouped.mean(2, keepdims=True)) / np.sqrt(grouped.var(2, keepdims=True) + 0.1)
     y = y.reshape(len(x), len(scale), -1) * scale[:, None] + bias[:, None]
     return [y.reshape(x.shape)]
+
+
+def test_the_references_own_error_in_a_large_group_is_not_held_against_it():
+    text = """g (float[1,64,64,64] x, float[64] s, float[64] b) => (float[] y) {
+        y = GroupNormalization<num_groups=1, epsilon=0.1>(x, s, b) }"""
+    assert_equivalent("group_norm", text, tolerance=1e-4, original=by_definition)
