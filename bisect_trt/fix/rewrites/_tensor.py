@@ -151,6 +151,8 @@ class Tensor:
 
     def weighted(self, weights: Tensor) -> Tensor:
         """A product in which a weight of zero leaves nothing, even of an infinite value."""
+        if weights.value is not None and weights.value.all():
+            return self * weights
         return (self * weights).where(~weights.equals(0), 0)
 
     def at_least(self, low: Operand) -> Tensor:
