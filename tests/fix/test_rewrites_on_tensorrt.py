@@ -10,7 +10,7 @@ from onnxruntime.capi.onnxruntime_pybind11_state import Fail
 
 from bisect_trt.fix.rewrites import registry
 from bisect_trt.graph.types import onnx_type
-from tests.fix.properties import MORE, Node, applied, assert_close, draws, on_ort
+from tests.fix.properties import MORE, Node, Weight, applied, assert_close, draws, on_ort
 
 TESTS = {key: importlib.import_module(f"tests.fix.rewrites.test_{key}") for key in registry()}
 DRAWN = [key for key, tests in TESTS.items() if hasattr(tests, "draw")]
@@ -55,6 +55,12 @@ def plan_of(key, node, free):
 def test_the_rewritten_node_builds(key):
     for seed, node in enumerate(draws(TESTS[key].draw, MORE)):
         assert plan_of(key, node, free=seed % 2 == 0), (seed, node.op_type, node.attributes)
+
+
+@pytest.mark.builder
+def test_an_antialiased_resize_by_scales_builds_for_free_sizes():
+    inputs = [np.ones((1, 1, 9, 9), np.float32), None, Weight(np.float32([1, 1, 0.5, 1.1]))]
+    assert plan_of("resize", Node("Resize", inputs, {"mode": "linear", "antialias": 1}), free=True)
 
 
 @pytest.mark.gpu

@@ -148,9 +148,7 @@ def _nearest(site: Site, places: Tensor) -> Tensor:
 def _filter(site: Site, axis: _Axis, places: Tensor, resized: Tensor) -> tuple[Tensor, Tensor]:
     """[new, taps]: the pixels around each place, and their weights."""
     mode = site.attribute("mode")
-    squeeze = places.alike(1)
-    if site.attribute("antialias", 0):
-        squeeze = axis.scale.at_most(1).where(resized, 1)
+    squeeze = axis.scale.at_most(1) if site.attribute("antialias", 0) else places.alike(1)
     reach = (squeeze.alike(_REACH[mode]) / squeeze).op("Ceil").cast(INT64)
     first = places.op("Floor").cast(INT64) + 1 - reach
     pixels = first.unsqueeze(1) + count_to(site, reach * 2)
@@ -162,6 +160,8 @@ def _filter(site: Site, axis: _Axis, places: Tensor, resized: Tensor) -> tuple[T
         near = (away * (a + 2) - (a + 3)) * away * away + 1
         far = (away - 1) * (away - 2) * (away - 2) * a
         weights = near.where(away < 1, far.where(away < 2, 0))
+    # Not by way of `squeeze`: TensorRT-RTX 1.6 builds no float that sets a size and is data too.
+    weights = weights.where(resized, away.equals(0).cast(FLOAT))
     if site.attribute("exclude_outside", 0):
         weights = weights.where(inside(pixels, axis.old), 0)
     return pixels, weights / weights.reduce("Sum", 1, keep=True)
