@@ -81,7 +81,9 @@ class CrossCheck:
 
     def objection(self, changed: Graph) -> str:
         """Where and how the changed graph differs. Empty if it does not."""
-        cuts = {cut.form(self._facts): cut for cut in cuts_between(self._original, changed)}
+        cuts: dict[Hashable, Cut] = {}
+        for cut in cuts_between(self._original, changed):
+            cuts.setdefault(cut.form(self._facts), cut)  # The earliest is the quickest to reach.
         fresh = {form: cut for form, cut in cuts.items() if form not in self._answers}
         if fresh:
             probes = self._reaching({name for cut in fresh.values() for name in cut.inputs})
