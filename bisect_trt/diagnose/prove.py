@@ -244,12 +244,15 @@ def without_fault(
         return [r for name in unfit for r in graph.consumers.get(name, ()) if r in trial.nodes]
 
     region = spread(nodes, carries_it)
-    # An output keeps its type, so one that cannot hold its value has no cure but to go.
-    lost = _out_of_range(
-        trial, [name for name in graph.written_by(region) if name in trial.outputs]
-    )
+    return in_float32(trial, region), True
+
+
+def in_float32(trial: Trial, nodes: set[int]) -> Trial:
+    """An output keeps its type, so one that cannot hold its value has no cure but to go."""
+    made = [name for name in trial.graph.written_by(nodes) if name in trial.outputs]
+    lost = _out_of_range(trial, made)
     outputs = tuple(name for name in trial.outputs if name not in lost)
-    return trial.but(widened=trial.experiment.widened | region, outputs=outputs), True
+    return trial.but(widened=trial.experiment.widened | nodes, outputs=outputs)
 
 
 def _out_of_range(trial: Trial, names: Collection[str]) -> list[str]:

@@ -13,6 +13,7 @@ from bisect_trt.diagnose.explain import causes as words
 from bisect_trt.diagnose.fault import Cause
 from bisect_trt.diagnose.reduce.isolate import Cut
 from bisect_trt.experiment import Outcome, Status
+from bisect_trt.graph.types import LOW_FLOATS, numpy_type
 from bisect_trt.graph.weights import read_tensor
 from bisect_trt.numerics.compare import State
 from bisect_trt.numerics.rounding import is_float, largest_finite, largest_magnitude, overflows_from
@@ -27,6 +28,8 @@ def cause_of(cut: Cut, cured_by_float32: bool) -> Cause | None:
     trial = cut.trial
     if not trial.expected.low_precision:
         return None
+    if unfit := _unfit_output(cut):
+        return unfit
     held = trial.expected.held_strictly(frozenset())
     narrow, symptom = trial.judge(Outcome(Status.RAN, held)), cut.observation.symptom
     # An engine that also accumulates in 16 bits overflows in more elements than the reference.
@@ -43,6 +46,17 @@ def cause_of(cut: Cut, cured_by_float32: bool) -> Cause | None:
             return None
     causes = (*overflows(trial), *clamped_constants(trial), *_underflows(trial))
     return causes[0] if causes else Cause("rounding", min(cut.part.nodes))
+
+
+def _unfit_output(cut: Cut) -> Cause | None:
+    """A node that was widened before it was cut out still gives its result in the model's type."""
+    graph, expected = cut.trial.graph, cut.trial.expected
+    for name in cut.observation.symptom.wrong:
+        index, element = graph.producer[name], graph.element_type(name)
+        if index in cut.trial.experiment.widened and element in LOW_FLOATS:
+            if expected.peak(name) >= overflows_from(numpy_type(element)):
+                return Cause("overflow", index, expected.peak(name), numpy_type(element), name)
+    return None
 
 
 def _overflow_inside(cut: Cut) -> Cause | None:

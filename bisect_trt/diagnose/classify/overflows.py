@@ -12,6 +12,7 @@ from dataclasses import dataclass, replace
 
 from bisect_trt.diagnose.classify import number_formats
 from bisect_trt.diagnose.fault import Cause, Circumstances, Fault
+from bisect_trt.diagnose.prove import in_float32
 from bisect_trt.experiment import Outcome, Status
 from bisect_trt.graph.index import Graph, clusters, spread
 from bisect_trt.numerics.symptom import Match
@@ -58,6 +59,8 @@ def widen_all(
     # A Cast in the middle of a fusion can break the build, and one node further on may not.
     for nodes in (forced, spread(forced, trial.graph.readers, 1)):
         widened = trial.but(widened=trial.experiment.widened | nodes)
+        if not trial.experiment.config.precision:  # Then the outputs are in 16 bits themselves.
+            widened = in_float32(trial, nodes)
         if not (after := widened.observe()).outcome.failed:
             break
     if after.match(seen.symptom) in (Match.SAME, Match.BROKEN):

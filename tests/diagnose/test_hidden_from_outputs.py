@@ -1,0 +1,82 @@
+"""Large faults that leave the outputs within rounding, or that an excuse for ties could cover."""
+
+import itertools
+
+import numpy as np
+import pytest
+
+from tests.diagnose.scripted import Scripted, diagnosed, model_of, normal, proven
+
+
+def blamed(findings):
+    return [node.name for each in findings.findings for node in each.nodes]
+
+
+BEST_ROWS = model_of(
+    """g (float[1, 300, 16] x) => (y) { h = MatMul(x, w)  s = ReduceMax(h, last)
+        v, i = TopK<axis = 1>(s, k)  j = Tile(i, times)  y = GatherElements<axis = 1>(h, j) }""",
+    w=(16, 8),
+    last=[2],
+    k=[100],
+    times=[1, 1, 8],
+)
+
+
+@pytest.mark.parametrize("factor", [np.nan, 1000, 0, 1])
+def test_the_last_ranked_row_may_be_a_runner_up_and_nothing_else(factor):
+    last = np.where(np.arange(100) == 99, factor, 1)[:, None]
+    found = diagnosed(BEST_ROWS, {"x": normal(1, 300, 16)}, Scripted({"y": lambda y: y * last}))
+    assert (found.verdict, blamed(found)) == (("agree", []) if factor == 1 else ("diverge", ["y"]))
+
+
+@pytest.mark.parametrize("most", [30, 200])
+@pytest.mark.parametrize("seed", range(3))
+def test_no_tie_excuses_the_loss_of_the_best_box(seed, most):
+    model = model_of(
+        """g (float[1, 200, 16] x, float[1, 200, 4] boxes) => (y) { h = MatMul(x, w)
+            t = Transpose<perm = [0, 2, 1]>(h)  s = Sigmoid(t)
+            keep = NonMaxSuppression(boxes, s, most, overlap, least)  y = GatherND(s, keep) }""",
+        w=(16, 1),
+        most=[most],
+        overlap=np.float32([0.5]),
+        least=np.float32([0.3]),
+    )
+    corners = 30 * normal(1, 200, 2, seed=seed)
+    feeds = {"x": normal(1, 200, 16, seed=seed), "boxes": np.dstack([corners, corners + 20])}
+    assert diagnosed(model, feeds).verdict == "agree"
+    assert diagnosed(model, feeds, Scripted({"keep": lambda y: y[1:]})).verdict != "agree"
+
+
+@pytest.mark.parametrize("dead", ["a", "d"])
+def test_a_large_skip_hides_no_dead_branch(dead):
+    text = """g (float[12, 16] x) => (y) {
+        a = MatMul(x, w)  b = Tanh(a)  d = MatMul(b, v) y = Add(x, d) }"""
+    model, feeds = model_of(text, w=normal(16, 16) / 4000, v=(16, 16)), {"x": 900 * normal(12, 16)}
+    assert diagnosed(model, feeds).verdict == "agree"
+    assert blamed(diagnosed(model, feeds, Scripted({dead: np.zeros_like}))) == [dead]
+
+
+def test_an_index_that_is_given_as_a_float_is_still_exact():
+    text = """g (float[4, 16] x) => (y) {
+        h = MatMul(x, w)  i = ArgMax<axis = 1>(h)  y = Cast<to = 1>(i) }"""
+    model, feeds = model_of(text, w=(16, 4000)), {"x": normal(4, 16)}
+    assert diagnosed(model, feeds).verdict == "agree"
+    assert proven(diagnosed(model, feeds, Scripted({"i": lambda y: y + 1}))) == ["i"]
+
+
+def test_a_label_that_never_changes_hides_no_race():
+    text = """g (float[2, 16] x) => (y) {
+        a = MatMul(x, w)  c = MatMul(a, v)  y = ArgMax<axis = 1>(c) }"""
+    model, turns = model_of(text, w=(16, 16), v=(16, 5)), itertools.cycle([1] * 6 + [1.15])
+    found = diagnosed(model, {"x": normal(2, 16)}, Scripted({"a": lambda y: y * next(turns)}))
+    assert found.verdict != "agree" and set(blamed(found)) <= {"a"}
+
+
+def test_overflows_that_reach_an_fp16_output_are_one_finding_and_no_operators_fault():
+    model = model_of(
+        """g (float16[4, 8] x) => (float16[4, 8] y, float16[4, 8] z) {
+            p = Mul(x, x)  y = Add(p, x)  q = Mul(x, large)  z = Neg(q) }""",
+        large=np.float16(300),
+    )
+    found = diagnosed(model, {"x": (400 * normal(4, 8)).astype(np.float16)})
+    assert [each.kind for each in found.findings] == ["precision"] and blamed(found) == ["p", "q"]
