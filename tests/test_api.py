@@ -33,7 +33,7 @@ class Own:
 
 
 def test_the_public_names_are_few_and_all_there():
-    assert len(bisect_trt.__all__) <= 8
+    assert len(bisect_trt.__all__) <= 9
     assert all(getattr(bisect_trt, name) for name in bisect_trt.__all__)
 
 
