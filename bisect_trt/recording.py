@@ -9,6 +9,7 @@ import inspect
 import os
 from collections import Counter
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -24,6 +25,7 @@ class Recording(dict[str, np.ndarray]):
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes an `.npz` file for `--input`."""
         arrays: dict[str, Any] = self
+        Path(path).parent.mkdir(parents=True, exist_ok=True)
         np.savez(path, **arrays)
 
 
@@ -40,7 +42,7 @@ def record(module: Any, /, *args: Any, **kwargs: Any) -> Recording:
     for name, value in _leaves(_by_parameter(module, args, kwargs)):
         if isinstance(value, torch.Tensor | int | float):
             recorder.keep(INPUT + name, value)
-    with contextlib.ExitStack() as hooks, torch.no_grad():
+    with contextlib.ExitStack() as hooks:
         for path, child in module.named_modules():
             if path and not isinstance(child, torch.jit.ScriptModule):  # Those take no hooks.
                 before, after = (

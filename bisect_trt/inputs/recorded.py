@@ -67,6 +67,15 @@ def _paired(stored: Sequence[Stored], prefix: str, slots: Sequence[Slot]) -> dic
     given = {t.name.removeprefix(prefix): t for t in stored if t.name.startswith(prefix)}
     # A number is a position, though TorchScript also calls tensors by numbers.
     by_name = {given[s.name]: s.name for s in slots if s.name in given and not s.name.isdigit()}
+    own_order = [by_name[tensor] for tensor in given.values() if tensor in by_name]
+    if len(by_name) < len(slots) == len(given):  # Some were renamed, so a name may be another's.
+        by_name = {}
+    elif prefix == OUTPUT and own_order != list(by_name.values()):
+        raise InputError(
+            f"The module gives its outputs in the order {', '.join(own_order)}, but the export "
+            f"calls them {', '.join(by_name.values())}. The names are probably swapped.",
+            "Export again, with output_names in the module's own order.",
+        )
     free = [slot for slot in slots if slot.name not in by_name.values()]
     left = [tensor for tensor in given.values() if tensor not in by_name]
     tests: list[Callable[[Stored, Slot], bool]] = [lambda *pair: True, _is_like, _fits]
@@ -79,7 +88,7 @@ def _paired(stored: Sequence[Stored], prefix: str, slots: Sequence[Slot]) -> dic
     raise InputError(
         f"The {role}s that {stored[0].path} recorded ({', '.join(given) or 'none'}) cannot be "
         f"paired with the model's ({', '.join(slot.name for slot in slots)}).",
-        f"Record the very module that you exported, or export it with these {role} names.",
+        f"Export with {role}_names from the first list, or record the module that was exported.",
     )
 
 

@@ -90,7 +90,7 @@ def _integers(
     return Envelope(
         bulk=float(counts.sum()) / runs / max(reference.size, 1),
         worst=float(max(gaps, default=0)),
-        flips=certain | (counts > 0),
+        flips=np.asarray(certain | (counts > 0)),
         unseen_flips=math.ceil(10 * once / runs),
     )
 
@@ -103,7 +103,7 @@ def _floats(
     flips = None
     for run, moved in zip((*trials, *pushes), (*near, *far), strict=True):
         if moved.misplaced:
-            flips = misplaced(reference, run) | (False if flips is None else flips)
+            flips = np.asarray(misplaced(reference, run) | (False if flips is None else flips))
 
     calm, quiet = None, near
     if any(moved.worst for moved in far):

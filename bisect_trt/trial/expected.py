@@ -319,7 +319,8 @@ class Expected:
             return compare(right, actual, bits, envelope, margin, fine)
         found = compare(right, actual, fine, envelope, _STRICT)
         if self.strict.judge and not found.wrong and not self.strict.judge(name, right, actual):
-            return dataclasses.replace(found, state=State.VALUES, excess=1.0)
+            state = State.VALUES if right.shape == actual.shape else State.SHAPE
+            return dataclasses.replace(found, state=state, excess=1.0)
         return found
 
     def _asked(self, question: Question) -> Question:

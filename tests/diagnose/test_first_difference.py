@@ -163,3 +163,43 @@ def test_a_tensor_that_hardly_feels_the_mistake_clears_nothing_before_it():
     values = {"module:fc": a, "module:act": b, "module:mix": X + 1e-6 * b, "module:head": b @ W[1]}
     (finding,) = run(model, {"input:x": X, **values, "output:0": b @ W[1] + X}).findings
     assert (outputs_of(finding), finding.proven) == (["a"], True)
+
+
+@pytest.mark.parametrize(("step", "verdict"), [("fc", "diverge"), ("head", "inconclusive")])
+def test_a_label_that_stays_hides_no_mistake(step, verdict):
+    text = """g (float[4, 8] x) => (y) {
+        fc = MatMul(x, w0)  act = Relu(fc)  head = MatMul(act, w1)  y = ArgMax<axis = 1>(head) }"""
+    model = model_of(text, w0=W[0], w1=W[1])
+    for node in model.graph.node[:3]:
+        node.name = f"/{node.name}/{node.op_type}"
+    fc = X @ W[0] * (2 if step == "fc" else 1)
+    head = np.maximum(fc, 0) @ W[1] * (2 if step == "head" else 1)
+    values = {"module:fc": fc, "module:act": np.maximum(fc, 0), "module:head": head}
+    found = run(model, {"input:x": X, **values, "output:0": head.argmax(1)[:, None]})
+    assert found.verdict == verdict and f" {step}" in found.summary
+
+
+@pytest.mark.parametrize(
+    ("body", "theirs"),
+    [
+        ("v, y = TopK(r, k)", lambda r: 7 - np.argsort(-r[:, ::-1], kind="stable")),
+        ("noise = RandomNormalLike(r)  y = Add(r, noise)", lambda r: r + normal(4, 8, seed=3)),
+    ],
+)
+def test_ties_and_draws_are_the_frameworks_own_affair(body, theirs):
+    model = model_of(f"g (float[4, 8] x) => (y) {{ r = Relu(x)  {body} }}", k=[8])
+    r = np.maximum(X, 0)
+    found = run(model, {"input:x": X, "module:act": r, "output:0": theirs(r)})
+    assert (found.verdict, found.findings) == ("inconclusive", ())
+    assert "a right export could give that" in found.summary
+
+
+def test_swapped_output_names_are_told_and_shifted_input_names_are_not_followed():
+    model = model_of(
+        "g (float[4, 8] first, float[4, 8] x) => (b, a) { b = Sub(first, x)  a = Neg(x) }"
+    )
+    inputs = {"input:x": X, "input:y": 3 * X}
+    right = inputs | {"output:b": -2 * X, "output:a": -3 * X}
+    assert bisect_trt.run(model, right, candidate="onnxruntime").verdict == "agree"
+    with pytest.raises(bisect_trt.BisectError, match="probably swapped"):
+        bisect_trt.run(model, inputs | {"output:a": X, "output:b": X}, candidate="onnxruntime")

@@ -5,6 +5,7 @@ import itertools
 import numpy as np
 import pytest
 
+import bisect_trt
 from tests.diagnose.scripted import Scripted, diagnosed, model_of, normal, proven
 
 
@@ -80,3 +81,24 @@ def test_overflows_that_reach_an_fp16_output_are_one_finding_and_no_operators_fa
     )
     found = diagnosed(model, {"x": (400 * normal(4, 8)).astype(np.float16)})
     assert [each.kind for each in found.findings] == ["precision"] and blamed(found) == ["p", "q"]
+
+
+def test_a_comparison_with_a_tensors_own_kth_value_is_no_near_tie():
+    model = model_of(
+        """g (float[4, 16] x) => (y) { h = MatMul(x, w)  v, i = TopK(h, k)  t = ReduceMin(v, last)
+            m = Less(h, t)  f = Where(m, low, h)  y = Softmax(f) }""",
+        w=(16, 100),
+        k=[10],
+        last=[1],
+        low=np.float32(-np.inf),
+    )
+    feeds = {"x": normal(4, 16)}
+    assert diagnosed(model, feeds).verdict == "agree"
+    assert blamed(diagnosed(model, feeds, Scripted(own={"Less": lambda h, t: [h <= t]}))) == ["m"]
+
+
+def test_a_wrong_scalar_decision_is_named_through_the_real_reference():
+    text = """g (float[4, 16] x) => (y) { h = MatMul(x, w)  m = ReduceMax<keepdims = 0>(h)
+        c = Greater(m, least)  y = Where(c, h, least) }"""
+    model, engine = model_of(text, w=(16, 8), least=np.float32(0.2)), Scripted({"c": np.invert})
+    assert blamed(bisect_trt.run(model, normal(4, 16), candidate=engine)) == ["c"]

@@ -8,8 +8,12 @@ from dataclasses import replace
 from bisect_trt.diagnose.checks.result import CheckResult
 from bisect_trt.diagnose.checks.subject import Subject
 from bisect_trt.diagnose.classify import saturation
-from bisect_trt.diagnose.classify.export import ExportDiffers, compare_expected
-from bisect_trt.diagnose.explain import notes, reasons
+from bisect_trt.diagnose.classify.export import (
+    ExportDiffers,
+    compare_expected,
+    left_to_the_framework,
+)
+from bisect_trt.diagnose.explain import export, notes, reasons
 from bisect_trt.diagnose.reproduce import gaps
 from bisect_trt.diagnose.reproduce.observe import Reproduction, unrun
 from bisect_trt.inputs.bind import Sample
@@ -21,14 +25,20 @@ def check(subject: Subject, earlier: Sequence[CheckResult]) -> Iterator[CheckRes
     listener, all_close = subject.model.listener, True
     samples = [sample for sample in subject.model.problem.samples if sample.expected]
     differing: list[Sample] = []
+    agreeing: list[Sample] = []
     first = None
     for sample in samples:
         ours = on_sample(subject, sample)
         theirs = compare_expected(ours)
+        if theirs.symptom and (why := _not_comparable(ours, theirs)):
+            all_close = False
+            yield CheckResult("not done", ours, *why)
+            continue
         if theirs.symptom:
             differing.append(sample)
             first = first or (ours, theirs)
             continue
+        agreeing.append(sample)
         doubt = notes.doubt(theirs, tolerated=subject.model.problem.judge is not None)
         if any(not found.error and not found.right for found in theirs.comparisons.values()):
             yield CheckResult("not done", ours, notes.export_doubtful(doubt))
@@ -38,10 +48,17 @@ def check(subject: Subject, earlier: Sequence[CheckResult]) -> Iterator[CheckRes
                 listener.warn(notes.export_doubtful(doubt))
         all_close = all_close and not doubt
     if first:
-        agreeing = [sample for sample in samples if sample not in differing]
         yield _differs(*first, differing, agreeing)
     elif samples and all_close and not any(sample.inner for sample in samples):
         listener.note(notes.EXPORT_SOUND)
+
+
+def _not_comparable(ours: Reproduction, theirs: Observation) -> reasons.Said | None:
+    excused = left_to_the_framework(ours.model.trial(ours.setup.sample.feeds))
+    if not theirs.symptom.wrong.keys() <= excused.keys():
+        return None
+    name = next(iter(theirs.symptom.wrong))
+    return export.left_to_the_framework(name, ours.trial.graph.nodes[excused[name]])
 
 
 def on_sample(subject: Subject, sample: Sample) -> Reproduction:

@@ -11,6 +11,7 @@ from bisect_trt.diagnose.classify.export import (
     ExportDiffers,
     as_the_framework_rounds,
     compare_expected,
+    left_to_the_framework,
 )
 from bisect_trt.diagnose.classify.first_difference import first_difference
 from bisect_trt.diagnose.explain import export as words
@@ -41,7 +42,7 @@ def _compared(subject: Subject, sample: Sample, outputs: ExportDiffers | None) -
     """`outputs` is the fault that the outputs have shown, if they have."""
     ours, model = on_sample(subject, sample), subject.model
     trial = as_the_framework_rounds(model.trial(sample.feeds), {**sample.inner, **sample.expected})
-    values = FrameworkValues(trial, sample)
+    values = FrameworkValues(trial, sample, left_to_the_framework(trial))
     at = values.first_difference()
     # The user's own criterion has passed the outputs, and says what is good enough.
     is_tolerated = not outputs and model.problem.judge is not None and bool(sample.expected)
@@ -51,7 +52,7 @@ def _compared(subject: Subject, sample: Sample, outputs: ExportDiffers | None) -
             return CheckResult("failed", ours, words.INNER_DIFFERS, fault=fault)
     if outputs:
         return CheckResult("not done", ours, words.NOT_LOCATED)
-    if at and not sample.expected:
+    if at and not at.certain and not is_tolerated:
         return CheckResult("not done", ours, *words.may_differ(at))
     matched = len(values.values) - len(values.unmatched)
     if not values.agreeing and not is_tolerated:

@@ -13,6 +13,7 @@ from bisect_trt.experiment import Outcome, Status
 from bisect_trt.graph.types import PRECISION_TYPES, numpy_type
 from bisect_trt.inputs.bind import Sample
 from bisect_trt.numerics.compare import Comparison, State
+from bisect_trt.numerics.contenders import ranked_axis
 from bisect_trt.numerics.rounding import convert, is_float
 from bisect_trt.numerics.symptom import Symptom, WrongTensor
 from bisect_trt.thresholds import BLIND_ERROR
@@ -47,6 +48,41 @@ def compare_expected(ours: Reproduction) -> Observation:
         if differs(name, found)
     }
     return dataclasses.replace(theirs, symptom=Symptom(differing))
+
+
+def left_to_the_framework(trial: Trial) -> dict[str, int]:
+    """The tensors that a right export may give otherwise, each with the node that is why.
+
+    A framework draws its own random numbers, and orders equal scores in its own way. A Dropout is
+    not excused, since it draws only if it was left in training mode.
+    """
+    graph, found = trial.graph, dict[str, int]()
+    for index, node in enumerate(graph.nodes):
+        if index in graph.random and node.op_type != "Dropout":
+            starts = graph.writes[index]
+        elif node.op_type == "TopK" and _has_equal_scores(trial, index):
+            starts = graph.writes[index][1:]
+        else:
+            continue
+        below = graph.descendants(i for name in starts for i in graph.consumers.get(name, ()))
+        found = dict.fromkeys((*starts, *graph.written_by(below)), index) | found
+    return found
+
+
+def _has_equal_scores(trial: Trial, index: int) -> bool:
+    """Among those that are picked, and the first that is not."""
+    node = trial.graph.nodes[index]
+    known = {**trial.experiment.feeds, **trial.expected.values([node.input[0], node.output[0]])}
+    if not known.keys() >= {node.input[0], node.output[0]}:
+        return False
+    scores, top = (
+        np.moveaxis(known[n], ranked_axis(node), -1) for n in (node.input[0], node.output[0])
+    )
+    if not top.size:
+        return False
+    picked = (scores >= top.min(-1, keepdims=True)) & (scores <= top.max(-1, keepdims=True))
+    ordered = np.sort(top)
+    return bool(picked.sum() > top.size or (ordered[..., 1:] == ordered[..., :-1]).any())
 
 
 def as_the_framework_rounds(trial: Trial, given: Mapping[str, np.ndarray]) -> Trial:

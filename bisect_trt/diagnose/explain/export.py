@@ -5,12 +5,15 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
+import onnx
+
 from bisect_trt.diagnose.classify.export import ExportDiffers
 from bisect_trt.diagnose.classify.first_difference import BakedIn, FirstDifference
 from bisect_trt.diagnose.explain import describe, notes
 from bisect_trt.diagnose.explain.describe import Words, engines_agree, listing
 from bisect_trt.diagnose.locate.framework import Difference
 from bisect_trt.findings import Evidence, Finding
+from bisect_trt.graph.source import module_of
 from bisect_trt.inputs.bind import Sample
 from bisect_trt.inputs.recorded import MODULE, module_value
 from bisect_trt.numerics.symptom import WrongTensor
@@ -24,9 +27,17 @@ NOTHING_MATCHES = (
 )
 
 
+def left_to_the_framework(output: str, node: onnx.NodeProto) -> tuple[str, str]:
+    differs = f"The expected {output} differs, but a right export could give that"
+    if node.op_type == "TopK":
+        ties = f"{node.name} meets equal scores, which each framework orders in its own way"
+        return f"{differs}: {ties}.", "Try an input with no equal scores, or leave that output out."
+    return f"{differs}: {node.name} draws random numbers.", "Make the noise an input of the model."
+
+
 def may_differ(at: Difference) -> tuple[str, str]:
     differs = f"{at.tensor} differs from {_value(at)}, which may be the value of another tensor."
-    return differs, "Give the framework's outputs too."
+    return differs, "Try another input, on which the outputs may show it."
 
 
 def matched(sample: Sample, count: int, unmatched: Sequence[str]) -> str:
@@ -65,6 +76,8 @@ def _first_difference(fault: FirstDifference, finding: Finding) -> Finding:
     at, found = fault.at, fault.wrong.comparison
     if fault.nodes:
         summary = f"The export first differs from the framework at {_value(at)}."
+        if at.key == at.tensor and (module := module_of(fault.trial.graph.nodes[max(fault.nodes)])):
+            summary = f"{summary[:-1]}, in {module}."
         alone = "given the framework's values before it, this part is still wrong"
     else:
         summary = f"The export lacks the step from {at.tensor} to {_value(at)}."

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -42,7 +42,8 @@ class Difference:
 class FrameworkValues:
     """One sample's values from the framework, set beside the reference's tensors."""
 
-    def __init__(self, trial: Trial, sample: Sample) -> None:
+    def __init__(self, trial: Trial, sample: Sample, excused: Container[str]) -> None:
+        """`excused` are the tensors that may differ in a right export."""
         self.trial, self.graph = trial, trial.graph
         self._modules = Modules(trial.graph)
         inner = {key: value for key, value in sample.inner.items() if not key.startswith(INPUT)}
@@ -50,6 +51,7 @@ class FrameworkValues:
         self._order = {key: position for position, key in enumerate(self.values)}
         facts = trial.expected.facts
         made = [name for name in self.graph.written_by(trial.nodes) if name in facts]
+        made = [name for name in made if name not in excused]
         # A name that is a module's too, as `relu` may be, is taken for the module's.
         self.named = [
             name
@@ -106,9 +108,7 @@ class FrameworkValues:
     def first_difference(self) -> Difference | None:
         wrong = self.stretches().wrong if self.named else []
         wrong = sorted(set(wrong).intersection(self.named), key=self.graph.producer.__getitem__)
-        ends = wrong[:1] or self.trial.outputs
-        suspects = self.graph.ancestors(ends, self.agreeing, by_value=True)
-        leads = list(itertools.islice(self._leads(suspects - self.graph.literals), _MOST_SPLICES))
+        leads = list(itertools.islice(self._leads(wrong[:1]), _MOST_SPLICES))
         for lead in leads:
             if confirmed := self._confirmed(lead):
                 return confirmed
@@ -126,15 +126,30 @@ class FrameworkValues:
         floats = [name for name, key in self.agreeing.items() if is_float(self.values[key].dtype)]
         return self.graph.ancestors(floats, by_value=True)
 
-    def _leads(self, suspects: set[int]) -> Iterator[Difference]:
-        """In the graph's order. A tensor that agrees is one too, since a step may be missing."""
+    def _leads(self, wrong: list[str]) -> Iterator[Difference]:
+        """In the graph's order. Before a `wrong` tensor, one that agrees may lack its next step."""
         graph, facts = self.graph, self.trial.expected.facts
-        starts = [n for n in graph.read_by(suspects) if n in self.agreeing or n in graph.inputs]
-        tensors = [*starts, *(n for n in graph.written_by(suspects) if n not in self.named)]
+        if wrong:
+            suspects = graph.ancestors(wrong, self.agreeing, by_value=True) - graph.literals
+            read = graph.read_by(suspects)
+            tensors = [name for name in read if name in self.agreeing or name in graph.inputs]
+            tensors += [name for name in graph.written_by(suspects) if name in self._made]
+        else:  # A label, or a small weight, can keep a mistake from the outputs.
+            tensors = [name for name in self._made if name not in self.agreeing]
+            shapes = {self.values[key].shape for key in self.unmatched}
+            tensors = [name for name in tensors if facts[name].shape in shapes]
+        tensors = [name for name in tensors if name in self.agreeing or name not in self.named]
         for name in sorted(tensors, key=lambda name: graph.producer.get(name, -1)):
-            if name in facts:
-                for key in itertools.islice(self._values_for(name), _VALUES_A_TENSOR):
-                    yield Difference(name, key, certain=False)
+            keys = self._values_for(name) if name in facts else iter(())
+            if not wrong:
+                keys = (key for key in keys if self._is_likely(key, name))
+            for key in itertools.islice(keys, _VALUES_A_TENSOR):
+                yield Difference(name, key, certain=False)
+
+    def _is_likely(self, key: str, tensor: str) -> bool:
+        """With nothing known to be wrong, no splice is spent on a value that only fits in shape."""
+        is_its = self._near.get(tensor) == key or self._is_at_its_module(key, tensor)
+        return is_its and key in self.unmatched
 
     def _values_for(self, tensor: str) -> Iterator[str]:
         """Those of its own module, or else of a module that has no nodes and ran at that point."""

@@ -19,7 +19,7 @@ _LONGEST_STRETCH = 16  # Of nodes that round, one after another. Longer than any
 _MASK_TO_SOFTMAX = 3  # Nodes between them, such as a second mask, a Reshape or a Cast.
 _FLOATS = LOW_FLOATS | {TensorProto.FLOAT}
 _PICKS = frozenset({TensorProto.INT32, TensorProto.INT64, TensorProto.BOOL})
-_NO_NEAR_TIE = frozenset({"Equal", "Sign"})  # On floats these look for a mask or a zero.
+_NO_NEAR_TIE = frozenset({"Equal", "Sign"})  # Against a constant, these look for a mask or a zero.
 _HIDING = frozenset({"Concat", "Sigmoid", "Softmax"})  # Near an output, these drown a small value.
 
 
@@ -115,7 +115,10 @@ def _is_product(graph: Graph, index: int) -> bool:
 
 def _decides(graph: Graph, index: int) -> bool:
     node = graph.nodes[index]
-    if not noise.may_decide(node) or node.op_type in _NO_NEAR_TIE:
+    looks_for_a_constant = node.op_type in _NO_NEAR_TIE and (
+        len(node.input) == 1 or any(map(graph.is_derived, node.input))
+    )
+    if not noise.may_decide(node) or looks_for_a_constant:
         return False
     made = graph.element_type(graph.writes[index][0])
     to_float = node.op_type == "Cast" and made in (*_FLOATS, TensorProto.DOUBLE)

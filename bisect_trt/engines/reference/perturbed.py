@@ -14,6 +14,7 @@ import onnx
 from onnx import TensorProto
 
 from bisect_trt.engines.reference import bodies as inside
+from bisect_trt.engines.reference.exact_ties import with_itself
 from bisect_trt.engines.reference.kernels import Kernel
 from bisect_trt.graph.index import Graph, all_nodes, bodies
 from bisect_trt.graph.quantise_ops import QUANTISING
@@ -189,6 +190,9 @@ def perturbed_runs(
     runs = [rounded_run(run) for run in range(1, trials + 1)]
     if deciding or unordered or any(len(lanes) > trials + 1 for lanes in inputs):
         runs += [pushed_run(trials + 1, 1), pushed_run(trials + 2, -1)]
+    if formats.question.handed_over:
+        if (fixed := with_itself(graph, index, lane(inputs, 0))) is not None:
+            return [[np.where(fixed, exact[0], r[0])] if _like(r[0], fixed) else r for r in runs]
     return runs
 
 
