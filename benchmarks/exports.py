@@ -186,7 +186,9 @@ def export(case, path, dynamo):
 
 def plain_error(case, path):
     """Of the last sample's output, by code that shares nothing with the product."""
-    session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
     pairs = zip(session.get_inputs(), case.samples[-1], strict=False)
     got = session.run(None, {each.name: value.numpy() for each, value in pairs})[0]
     right = case.net(*case.samples[-1]).detach()

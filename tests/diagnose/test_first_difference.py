@@ -203,3 +203,19 @@ def test_swapped_output_names_are_told_and_shifted_input_names_are_not_followed(
     assert bisect_trt.run(model, right, candidate="onnxruntime").verdict == "agree"
     with pytest.raises(bisect_trt.BisectError, match="probably swapped"):
         bisect_trt.run(model, inputs | {"output:a": X, "output:b": X}, candidate="onnxruntime")
+
+
+def test_a_value_that_another_tensor_has_already_confirms_nothing():
+    """With the zeros in place of `x`, the sum would equal `bias`."""
+    model = model_of(
+        """g (float[4, 8] x) => (y) { a = MatMul(x, w0)  bias = Tanh(table)  s = Add(a, bias)
+            c = MatMul(s, w1)  d = Tanh(c)  y = Add(d, x) }""",
+        w0=W[0],
+        w1=W[1],
+        table=X[::-1],
+    )
+    bias = np.tanh(X[::-1])
+    c = 2 * (X @ W[0] + bias) @ W[1]
+    values = {"module:zeros": 0 * X, "module:bias": bias, "module:c": c, "module:d": np.tanh(c)}
+    (finding,) = run(model, {"input:x": X, **values, "output:0": np.tanh(c) + X}).findings
+    assert outputs_of(finding)[-1] == "c"

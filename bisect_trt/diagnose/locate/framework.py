@@ -209,7 +209,9 @@ class FrameworkValues:
         """If later tensors agree once the value is in its place."""
         value, expected = self.values[lead.key], self.trial.expected
         after = self._after(lead.tensor, value)
-        pairs = nearest(self._unnamed, after) | {n: n for n in self.named if n in after}
+        # A value that some tensor has already could come up again by chance, as beside zeros.
+        unmatched = {key: self.values[key] for key in self.unmatched}
+        pairs = nearest(unmatched, after) | {n: n for n in self.named if n in after}
         theirs = {n: self.values[pairs[n]] for n in after if n in pairs and n not in self.agreeing}
         end, gained = lead.tensor, False
         for name, old in expected.judge(theirs, thorough=False).items():
