@@ -320,6 +320,40 @@ class Recovery:
 
 
 @dataclass(frozen=True)
+class Headroom:
+    """The tensor in a 16-bit type that comes nearest to the end of that type's range."""
+
+    tensor: str
+    peak: float
+    share: float  # Of the type's largest value.
+    dtype: str
+
+
+@dataclass(frozen=True)
+class NodeGroup:
+    """Nodes of one module that a fix keeps in FP32 for one reason."""
+
+    reason: str
+    module: str  # With `*` for the number of a repeated block. Empty if the exporter left none.
+    nodes: tuple[str, ...]
+    sums_only: bool = False  # Products that read 16-bit operands, and add up in FP32.
+
+
+@dataclass(frozen=True)
+class Conversion:
+    """How far a model in FP16 or BF16 is from its FP32 original, over all samples."""
+
+    summary: str
+    outputs: tuple[Measurement, ...]
+    simulated: bool  # On the reference, with every Cast honoured, and not on the engine.
+    limit: float | None = None
+    headroom: Headroom | None = None
+    chosen_on: int = 0  # The rest is of a fix: so many samples chose its nodes,
+    held_out: int = 0  # and so many had no part in that.
+    held_out_error: float | None = None
+
+
+@dataclass(frozen=True)
 class Fix:
     status: Literal["fixed", "not needed", "not fixed", "unverified"]
     summary: str
@@ -342,6 +376,11 @@ class Fix:
     older_flags_verified: bool = False  # The original was built with them, and passed every check.
     timing_cache: str = ""  # The file beside the model, without which it may build wrongly.
     recovery: Recovery | None = None
+    converted_to: str = ""  # "FP16" or "BF16". `before` is then of a plain conversion.
+    simulated: bool = False  # `after` comes from the reference, since no engine ran.
+    float32_groups: tuple[NodeGroup, ...] = ()
+    headroom: Headroom | None = None
+    conversion: Conversion | None = None  # With --max-error or --float-model.
 
 
 @dataclass(frozen=True)
@@ -415,6 +454,7 @@ class Findings:
     unlisted_suspects: int = 0  # Those beyond the end of `suspects`.
     only_built: bool = False  # It passed --build-only, which says nothing of its values.
     checks: tuple[CheckRecord, ...] = ()  # All that the verdict rests on.
+    conversion: Conversion | None = None
 
     @property
     def label(self) -> str:

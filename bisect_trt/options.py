@@ -14,12 +14,13 @@ from typing import Any, NoReturn
 
 from bisect_trt.engines.table import ENGINES
 from bisect_trt.errors import InputError
+from bisect_trt.thresholds import RANGE_MARGIN
 
 NOT_SAVED = "(not saved)"
 _UNITS = {"b": 1, "k": 1 << 10, "m": 1 << 20, "g": 1 << 30}
 # The help's headings, by the row that each begins with.
 _HEADINGS = {"inputs": "inputs", "candidate": "engines", "atol": "search"}
-_HEADINGS["float_model"] = "quantised models"
+_HEADINGS["float_model"] = "FP16, BF16 and quantised models"
 _HEADINGS["trtexec"] = "your build (trtexec's spellings work too)"
 
 
@@ -86,8 +87,7 @@ class Request:
     model: Path
     inputs: Sequence[str] = _row((), "-i [NAME=]FILE",
         "a tensor file or a folder of samples; repeatable (default: seeded random data)")
-    expected: Sequence[str] = _row((), "[NAME=]FILE", "the outputs that your framework gave",
-        compares=True)
+    expected: Sequence[str] = _row((), "[NAME=]FILE", "the outputs that your framework gave")
     actual: Sequence[str] = _row((), "[NAME=]FILE", "those that your application or trtexec gave",
         compares=True)
     good: Path | None = _row(None, "MODEL", "another export of the network that works", Path)
@@ -151,10 +151,12 @@ class Request:
     use_profile: int | None = _row(None, "--useProfile N", "the profile to run a sample under",
         at_least(0), trtexec="--useProfile={}")
 
-    float_model: Path | None = _row(None, "FILE", "the model before quantisation", Path,
+    float_model: Path | None = _row(None, "FILE", "the model before conversion or quantisation", Path,
         compares=True)
     max_error: float | None = _row(None, "X",
-        "the relative error that quantisation may cost, over all samples", _ERROR, compares=True)
+        "the relative error that those may cost, over all samples", _ERROR, compares=True)
+    margin: float | None = _row(None, "X",
+        f"FP16 values need room to grow this many times ({RANGE_MARGIN:g})", at_least(1.0))
     calib: Path | None = _row(None, "FILE", "simulate implicit INT8 from this calibration cache",
         Path, trtexec="--calib={}", compares=True)
 

@@ -42,6 +42,9 @@ MOST_TRUSTED_BITS = 14
 # TensorRT adds up an FP16 product in FP16, which errs by 0.36% over 4,608 terms. That grows
 # with their root, so one bit is lost each time that this many are multiplied by four.
 HALF_SUM_TERMS = 48
+# In a simulation, such a sum errs by one rounding times the root of its terms over the first of
+# these. Longer sums than the second are split. That gives TensorRT-RTX's 6e-4 to 1.7e-3.
+HALF_SUM_STEP, HALF_SUM_SPLIT = 32, 2048
 
 # Faults that the outputs hide
 # The model is checked stretch by stretch unless its outputs would show a fault of this size.
@@ -85,6 +88,9 @@ MISTAKE_FACTOR = 5.0
 MISTAKE_DIGITS = 6.0
 
 # Number formats
+# A tensor stays in FP16 only if it could grow this many times and still fit. docs/benchmarks.md has
+# how far unseen inputs exceed a few samples on trained models.
+RANGE_MARGIN = 8.0
 # Ordinary nodes magnify noise by less than ten. A difference of near equals does far more.
 SUDDEN_GAIN = 20.0
 # Calibration clips a little on purpose, so only values this far beyond the range count.

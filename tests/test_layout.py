@@ -17,6 +17,7 @@ LAYERS = [
     ["experiment"],
     "graph numerics report".split(),
     "engines inputs quantisation trial".split(),
+    ["conversion"],
     ["diagnose"],
     ["session"],
     "fix bundle".split(),

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
+from bisect_trt.conversion.request import ConversionRequest
 from bisect_trt.experiment import BuildConfig, Profile, Shape
 from bisect_trt.graph.index import Graph
 from bisect_trt.inputs.bind import Sample
@@ -29,6 +30,7 @@ class Problem:
     covering: bool = False  # The profile is ours, made to hold samples that differ in shape.
     shapes: Mapping[str, Shape] = field(default_factory=dict)  # As given by --shapes.
     accuracy: Accuracy | None = None  # What was asked about the cost of quantisation.
+    conversion: ConversionRequest = field(default_factory=ConversionRequest)
     held_to_float: bool = False  # A fix is also judged against the float model, by its caller.
     used_profile: int = 0  # A sample runs under this one, if it holds the sample.
     actual: Mapping[str, Stored] = field(default_factory=dict)  # The user's, for the only sample.

@@ -95,6 +95,10 @@ class Record:
         self._results.append(result)
         if result.cost is not None:
             self.set(quantisation=result.cost)
+        if result.conversion is not None:
+            self.set(conversion=result.conversion)
+        for caution in result.cautions:
+            self.warn(caution)
         if result.fault is not None:
             self.keep(result.fault)
 
@@ -108,7 +112,7 @@ class Record:
     def adopt(self, saved: Findings) -> None:
         """Takes the findings of an earlier run, in place of a diagnosis."""
         kept = "findings outputs covers covered checks actual quantisation engine_layers".split()
-        self.set(**{name: getattr(saved, name) for name in kept})
+        self.set(**{name: getattr(saved, name) for name in (*kept, "conversion")})
         self._adopted_a_failure = saved.verdict == "fails"
         self._interrupted = not saved.complete
 
@@ -152,6 +156,10 @@ class Record:
 
     def warn(self, text: str) -> None:
         self.set(warnings=tuple(dict.fromkeys((*self._findings.warnings, text))))
+
+    def withdraw_cautions(self) -> None:
+        gone = {caution for result in self._results for caution in result.cautions}
+        self.set(warnings=tuple(each for each in self._findings.warnings if each not in gone))
 
     def note(self, text: str) -> None:
         self.set(notes=tuple(dict.fromkeys((*self._findings.notes, text))))

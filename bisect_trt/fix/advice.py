@@ -28,6 +28,10 @@ from bisect_trt.session.start import Session
 from bisect_trt.trial import Trial
 
 _BUNDLE = "`--bundle DIR` writes a bug report."
+CONVERT_THE_FLOAT_MODEL = (
+    "This model is quantised dynamically, and the better way is to give the float model to "
+    "`bisect-trt fix --fp16`: a fix of this one keeps all of its error and none of its speed."
+)
 _INTEGER_OPERATORS = ("QLinear", "MatMulInteger", "ConvInteger", "DynamicQuantize", "QGemm")
 _INDEXING = ("Gather", "GatherElements", "GatherND", "ScatterElements", "ScatterND")
 
@@ -60,9 +64,16 @@ def at_the_source(finding: Finding, graph: Graph, engine: EngineInfo) -> Iterato
     """How to export or quantise the model so that the engine does not refuse it."""
     if finding.kind != "unsupported":
         return
+    integers = any(node.op_type.startswith(_INTEGER_OPERATORS) for node in finding.nodes)
+    if integers and engine.kind.trtexec and is_quantised_dynamically(graph):
+        yield CONVERT_THE_FLOAT_MODEL
     domains = {node.name: node.domain for node in all_nodes(graph.nodes)}
     steps = (_for_node(node, domains.get(node.name, ""), engine) for node in finding.nodes)
     yield from dict.fromkeys(filter(None, steps))
+
+
+def is_quantised_dynamically(graph: Graph) -> bool:
+    return any(node.op_type.startswith("DynamicQuantize") for node in all_nodes(graph.nodes))
 
 
 def _for_node(node: NodeInfo, domain: str, engine: EngineInfo) -> str:

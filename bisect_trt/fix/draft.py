@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
 
 import onnx
 
+from bisect_trt.conversion.kept import Kept, Reason, in_float32, with_float32_sums
+from bisect_trt.conversion.study import whole
 from bisect_trt.diagnose.problem import Problem
-from bisect_trt.experiment import BuildConfig, Experiment
+from bisect_trt.experiment import BuildConfig
 from bisect_trt.findings import Finding
 from bisect_trt.fix.barriers import BARRIERS
 from bisect_trt.fix.edit import Editor
@@ -24,7 +26,7 @@ from bisect_trt.fix.site import Dimensions
 from bisect_trt.graph import precision, weights
 from bisect_trt.graph.annotations import drop_annotations
 from bisect_trt.graph.index import Graph
-from bisect_trt.graph.types import dimensions, onnx_type_named
+from bisect_trt.graph.types import PRECISION_TYPES, dimensions, onnx_type_named
 from bisect_trt.numerics.evaluation import Fact
 from bisect_trt.session.start import Session
 
@@ -35,10 +37,19 @@ class Draft:
     problem: Problem  # Still in the user's own types, so that it can be diagnosed in turn.
     graph: Graph  # With every Cast in place.
     config: BuildConfig  # To build `graph` with.
+    kept: Kept = field(default_factory=Kept)
 
 
 class Drafter:
-    def __init__(self, problem: Problem, session: Session, facts: Mapping[str, Fact]) -> None:
+    def __init__(
+        self,
+        problem: Problem,
+        session: Session,
+        facts: Mapping[str, Fact],
+        protect: Callable[[Graph], Kept] = lambda graph: Kept(),
+    ) -> None:
+        """`protect` gives the nodes that stay in FP32 whatever the plan."""
+        self._protect = protect
         self._engine = session.engine
         self._file = session.weight_file(problem.graph, "fixed.bin")
         self._convert = precision.weight_converter(problem.graph, self._file)
@@ -77,25 +88,41 @@ class Drafter:
         if problem is None:
             return None
         graph, config = problem.graph, problem.config
-        nodes = frozenset(range(len(graph.nodes)))
-        whole = Experiment(nodes, graph.outputs, {}, config=config, widened=problem.widened_nodes)
+        kept = self._kept(problem, plan)
+        problem = dataclasses.replace(problem, widened=problem.widened | kept.names)
         if problem.widened and "strongly_typed" in self._engine.lacks:
             graph, names = with_plain_names(graph, sorted(problem.widened))
-            return Draft(plan, problem, graph, constrained(config, graph, names))
+            return Draft(plan, problem, graph, constrained(config, graph, names), kept)
         by_flag = self._engine.lowers_by_flag(config) and not problem.widened
-        wanted = precision.node_types(graph, whole, lower=not by_flag)
+        wanted = precision.node_types(graph, whole(graph, config, problem.widened), not by_flag)
         if wanted or (config.precision and not by_flag):
             model = self._editor(graph).model
-            precision.retype(model, graph, wanted, self._convert)
+            summed = {
+                name: PRECISION_TYPES.get(config.precision)
+                or graph.element_type(graph.writes[graph.index[name]][0])
+                for name in kept.summed
+            }
+            wanted |= dict.fromkeys(summed, onnx.TensorProto.FLOAT)
+            precision.retype(model, graph, wanted, self._convert, summed)
             _forget_replaced(model.graph)
             graph = Graph(model, graph.weights_folder)
             config = config.converted(self._engine)
-        return Draft(plan, problem, graph, config)
+        return Draft(plan, problem, graph, config, kept)
+
+    def _kept(self, problem: Problem, plan: Plan) -> Kept:
+        kept = self._protect(problem.graph)
+        for remedy in plan:
+            if remedy.kind in ("float32", "sums"):
+                change = in_float32 if remedy.kind == "float32" else with_float32_sums
+                kept |= change(remedy.names, Reason.FAULT)
+        return kept.among(problem.graph.index)
 
     def _apply(self, problem: Problem, remedy: Remedy) -> Problem | None:
         if remedy.kind == "setting":
             config = problem.config.but(**dict(remedy.setting))
             return dataclasses.replace(problem, config=config)
+        if remedy.kind == "sums":  # Only the conversion heeds it.
+            return problem
         if remedy.kind == "profile":
             return dataclasses.replace(problem, profiles=remedy.profiles)
         if remedy.kind == "float32":

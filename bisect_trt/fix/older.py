@@ -19,7 +19,11 @@ _ANY_WEAKLY_TYPED = EngineInfo("", precision_flags=True)
 def with_older_flags(fix: Fix, result: Result, solver: Solver, engine: EngineInfo) -> Fix:
     """Where the engine at hand takes them, they are built and verified, or else left out."""
     problem, graph, wide = solver.problem, solver.problem.graph, fix.float32_nodes
-    if not wide or any(r.kind != "float32" for r in result.draft.plan) or not can_name(wide):
+    if (
+        not wide
+        or any(r.kind not in ("float32", "sums") for r in result.draft.plan)
+        or not can_name(wide)
+    ):
         return fix
     native = (k for k, t in PRECISION_TYPES.items() if t in map(graph.element_type, graph.producer))
     precision = problem.config.precision or next(native, "fp16")

@@ -18,10 +18,10 @@ from bisect_trt.diagnose.reproduce.whole_model import WholeModel
 from bisect_trt.errors import InconclusiveError
 from bisect_trt.experiment import Status
 from bisect_trt.findings import Attempt, Fix, Recovery
-from bisect_trt.fix.draft import Draft
 from bisect_trt.fix.remedy import short_listing
 from bisect_trt.fix.solve import Solver
-from bisect_trt.fix.verifier import Result, Verifier
+from bisect_trt.fix.timing import latency_as_it_is, latency_in_float
+from bisect_trt.fix.verifier import Result
 from bisect_trt.graph.index import Graph
 from bisect_trt.quantisation.blame import measurements
 from bisect_trt.quantisation.loss import Loss
@@ -142,7 +142,7 @@ class Recoverer:
             said = f"A changed model builds, and on the reference is {met}. It {unrun}"
             fix = dataclasses.replace(fix, summary=f"{said}: {self._session.engine.cannot_run}.")
         if fix.path and ran:
-            own = self._latency(self._model) if before else None
+            own = latency_as_it_is(self._model, self._session) if before else None
             fix = dataclasses.replace(fix, latency_before=own, latency_float32=self._in_float())
         steps = [fix.next_step, "It holds its own scales, so leave out --calib." * asked.simulated]
         if recovery.held_out < FEW_HELD_OUT:
@@ -159,6 +159,7 @@ class Recoverer:
             after=measurements(found.loss, study.limit),
             attempts=tuple(self.attempts),
             older_flags=(),
+            converted_to="",  # Its errors are those of quantisation, against the float model.
             recovery=recovery,
         )
 
@@ -194,18 +195,9 @@ class Recoverer:
             yield f"run {short_listing(recovery.float_layers)} in float"
 
     def _in_float(self) -> float | None:
-        """The latency of the float model, if it takes the same inputs and builds."""
-        problem, original = self._model.problem, self._study.original
-        if original is None or original.inputs != problem.graph.inputs:
+        if (original := self._study.original) is None:
             return None
-        aside = Record(self._record.budget, parent=self._record)
-        config = problem.config.but(precision="")
-        problem = dataclasses.replace(problem, graph=original, config=config)
-        return self._latency(WholeModel(self._session.context(original, aside), problem))
-
-    def _latency(self, model: WholeModel) -> float | None:
-        as_it_is = Draft((), model.problem, model.problem.graph, model.problem.config)
-        return Verifier(model, self._session).latency(as_it_is, as_deployed=True)
+        return latency_in_float(original, self._model.problem, self._session, self._record)
 
 
 def _refuses_zero_points(study: Study, record: Record) -> bool:

@@ -14,13 +14,18 @@ from bisect_trt.experiment import EngineInfo, Status
 from bisect_trt.findings import Fix
 from bisect_trt.fix import advice, quantised, timing_cache
 from bisect_trt.fix.flags import build_flags, takes_profiles
+from bisect_trt.fix.general import IN_FLOATS
+from bisect_trt.fix.kept_nodes import with_kept_nodes
 from bisect_trt.fix.older import with_older_flags
-from bisect_trt.fix.remedy import Remedy
+from bisect_trt.fix.remedy import short_listing
 from bisect_trt.fix.solve import Solver
 from bisect_trt.fix.split import Split, find_split
+from bisect_trt.fix.timing import timed
 from bisect_trt.fix.verifier import Grade, Result
+from bisect_trt.fix.within_limit import LimitSearch
 from bisect_trt.fix.write import check_free, staged
 from bisect_trt.graph.load import prepare, read_model
+from bisect_trt.report.text import error_of, worst_first
 from bisect_trt.session.start import Session
 
 _UNFINISHED = Fix("unverified", "The search for a fix did not end, so no model was written.")
@@ -69,8 +74,9 @@ def repair(
     if solver.is_right and not cached and not _needs_converting(solver, engine):
         record.set(fix=_nothing_to_do(solver, engine, record))
         return
+    limited = LimitSearch(model, solver, record) if model.problem.conversion.is_graded else None
     try:
-        result = solver.solve()
+        result = (limited or solver).solve()
     finally:  # An interrupted search still says what it tried.
         before = measurements(solver.original.grade.outputs)
         attempts = tuple(solver.search.attempts)
@@ -81,8 +87,12 @@ def repair(
     if result is not None:
         fix = _described(fix, result, solver, engine)
         fix = fix if cached else with_older_flags(fix, result, solver, engine)
+        fix = dataclasses.replace(fix, conversion=limited.conversion if limited else None)
         if may_write:
             fix = _written(fix, output, solver, result, session, record)
+    elif limited:  # The parts of a split could not be held to the limit.
+        record.set(fix=limited.failure(fix) or _no_remedy(fix, solver, engine, split=False))
+        return
     elif split and (found := find_split(solver, session, record)) is not None:
         fix = _described_split(fix, found, engine)
         if may_write:
@@ -92,7 +102,10 @@ def repair(
     else:
         record.set(fix=_no_remedy(fix, solver, engine, split))
         return
-    record.set(fix=_not_run(fix, engine) if engine.cannot_run else fix)
+    fix = _not_run(fix, engine) if engine.cannot_run else fix
+    if IN_FLOATS in fix.costs and advice.is_quantised_dynamically(model.problem.graph):
+        fix = dataclasses.replace(fix, summary=f"{advice.CONVERT_THE_FLOAT_MODEL} {fix.summary}")
+    record.set(fix=fix)
 
 
 def _recovered(
@@ -111,7 +124,7 @@ def _written(
     fix: Fix, output: Path, solver: Solver, result: Result, session: Session, record: Record
 ) -> Fix:
     record.step("measure")
-    fix, verifier = _measured(fix, solver, result), solver.verifier
+    fix, verifier = timed(fix, solver, result, session, record), solver.verifier
     record.step("verify the file")
     with staged(
         result.draft.graph, [c.trial.expected.facts for c in verifier.inputs], output
@@ -129,12 +142,15 @@ def _written(
             check_free(beside := timing_cache.cache_path(output))
             write_whole(beside, Path(draft.config.timing_cache).read_bytes())
             fix = timing_cache.told_of_cache(fix, beside, record.findings())
+    record.withdraw_cautions()
     return dataclasses.replace(_checked(fix, grade), path=str(output))
 
 
 def _checked(fix: Fix, grade: Grade) -> Fix:
-    after = measurements(grade.outputs) if grade.status is Status.RAN else ()
-    return dataclasses.replace(fix, after=after, covers=grade.covers)
+    """Of an engine that did not run, only a conversion's error can be told."""
+    simulated = grade.status is not Status.RAN and bool(fix.converted_to or fix.float32_nodes)
+    after = measurements(grade.outputs) if grade.status is Status.RAN or simulated else ()
+    return dataclasses.replace(fix, after=after, covers=grade.covers, simulated=simulated)
 
 
 def _needs_converting(solver: Solver, engine: EngineInfo) -> bool:
@@ -179,6 +195,9 @@ def _no_remedy(fix: Fix, solver: Solver, engine: EngineInfo, split: bool) -> Fix
 
 def _not_run(fix: Fix, engine: EngineInfo) -> Fix:
     summary = "A changed model builds, and equals the original on the reference. "
+    if fix.converted_to and fix.after:
+        error = error_of(worst_first(fix.after)[0])
+        summary = f"The {fix.converted_to} model builds, and in simulation is {error} from FP32. "
     if not fix.path:
         return dataclasses.replace(
             fix,
@@ -201,51 +220,46 @@ def _not_run(fix: Fix, engine: EngineInfo) -> Fix:
 
 def _described(fix: Fix, result: Result, solver: Solver, engine: EngineInfo) -> Fix:
     draft, problem = result.draft, solver.problem
-    wide = tuple(dict.fromkeys(n for r in draft.plan if r.kind == "float32" for n in r.names))
+    fix = with_kept_nodes(fix, draft, solver)
     config = dataclasses.replace(draft.config, timing_cache="")  # It holds for one machine only.
     flags = build_flags(config, draft.problem.profiles, engine, draft.graph)
     steps = ["Build it with the flags above." if flags else "Build it with no special flags."]
     if draft.problem.profiles[1:] and not takes_profiles(engine):
         steps.append("This version's trtexec takes one profile, so the flags give the first.")
-    changes = solver.drafter.words(draft.plan)
-    if problem.config.precision and not draft.config.precision:
-        changes.append(
-            f"convert {'the rest' if wide else 'it'} to {problem.config.precision.upper()}"
-        )
+    changes = solver.drafter.words(
+        tuple(r for r in draft.plan if r.kind not in ("float32", "sums"))
+    )
+    if wide := [name for name in fix.float32_nodes if name in draft.kept.wide]:
+        changes.append(f"keep {short_listing(wide)} in FP32")
+    if summed := [name for name in fix.float32_nodes if name in draft.kept.summed]:
+        changes.append(f"add up {short_listing(summed)} in FP32")
+    converted_to = "" if draft.config.precision else problem.config.precision.upper()
+    if converted_to:
+        changes.append(f"convert {'the rest' if draft.kept else 'it'} to {converted_to}")
         steps.append(f"It is converted already, so leave out --{problem.config.precision}.")
     if any(remedy.kind == "output" for remedy in draft.plan):
         steps.append("Give the new output a buffer, and ignore its values.")
-    return dataclasses.replace(
+    fix = dataclasses.replace(
         fix,
         status="fixed",
         summary="The changed model agrees with the original's reference.",
         next_step=" ".join(steps),
         changes=tuple(changes),
         costs=tuple(dict.fromkeys(remedy.cost for remedy in draft.plan if remedy.cost)),
-        float32_nodes=wide,
+        converted_to=converted_to,
         flags=flags,
     )
+    return _checked(fix, result.grade) if engine.cannot_run else fix
 
 
 def _described_split(fix: Fix, split: Split, engine: EngineInfo) -> Fix:
     fix = _described(fix, split.result, split.solver, engine)
     return dataclasses.replace(
         fix,
+        after=(),  # Any figures so far are those of the engine's part alone.
+        covers=(),
         summary="The model is split, and its parts together agree with the original's reference.",
         changes=(str(split), *fix.changes),
         costs=("Tensors cross to ONNX Runtime and back at every run.", *fix.costs),
         next_step=f"{fix.next_step} The Python file beside it chains the parts.",
-    )
-
-
-def _measured(fix: Fix, solver: Solver, result: Result) -> Fix:
-    """Back to back, so that the figures can be compared."""
-    original, verifier = solver.original, solver.verifier
-    everything = tuple(node.name for node in result.draft.problem.graph.nodes)
-    plan = (*result.draft.plan, Remedy("float32", everything))
-    wide = solver.drafter.draft(plan) if fix.float32_nodes else None
-    drafts = (result.draft, original.draft if original.grade.outputs else None, wide)
-    after, before, all_wide = (verifier.latency(d, as_deployed=True) if d else None for d in drafts)
-    return dataclasses.replace(
-        fix, latency_before=before, latency_after=after, latency_float32=all_wide
     )

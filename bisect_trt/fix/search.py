@@ -41,7 +41,7 @@ class Search:
         record: Record,
         forced: set[str],
     ) -> None:
-        """`forced` names the nodes that range analysis keeps in FP32."""
+        """`forced` names the nodes that every draft keeps in FP32."""
         self.attempts: list[Attempt] = []
         self._drafter = drafter
         self._verifier = verifier
@@ -136,10 +136,8 @@ class Search:
     def _tiers(self, base: Draft, findings: Sequence[Finding]) -> Iterator[list[Draft]]:
         """Each draft has one remedy for every finding: its next, or else its last."""
         engine, trial = self._session.engine, self._verifier.inputs[0].trial
-        faults: list[Finding | None] = list(findings)
-        if not findings or (self._forced and not base.plan):
-            faults = [*(f for f in findings if f.cause not in ("overflow", "clamped constant"))]
-            faults.append(next((f for f in findings if f not in faults), None))
+        of_range = [f for f in findings if f.cause in ("overflow", "clamped constant")]
+        faults: list[Finding | None] = [f for f in findings if f not in of_range[1:]] or [None]
         problem = self._drafter.problem(base.plan) or base.problem
         each = [remedies_for(f, problem, trial, self._forced, engine) for f in faults]
         latest: dict[int, Remedy] = {}

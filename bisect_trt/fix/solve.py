@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
-from bisect_trt.diagnose.classify.overflows import forced_by_range
+from bisect_trt.conversion.kept import Kept
+from bisect_trt.diagnose.explain import conversion
 from bisect_trt.diagnose.explain.describe import listing
 from bisect_trt.diagnose.problem import Problem
 from bisect_trt.diagnose.record import Record
 from bisect_trt.diagnose.reproduce.whole_model import WholeModel
 from bisect_trt.errors import InconclusiveError
+from bisect_trt.experiment import Status
 from bisect_trt.fix.draft import Drafter
+from bisect_trt.fix.protection import Protection
 from bisect_trt.fix.search import Search
 from bisect_trt.fix.verifier import Result, Verifier
 from bisect_trt.session.start import Session
@@ -21,26 +24,43 @@ class Solver:
         record.step("check the original")
         self.problem = problem = model.problem
         # The timing cache in the problem's config has dealt with a bad tactic.
-        self.findings = findings = [f for f in record.findings().findings if f.kind != "tactic"]
+        found = [f for f in record.findings().findings if f.kind != "tactic"]
+        too_far = [f for f in found if f.cause == conversion.CAUSE]  # `LimitSearch` sees to it.
+        self.findings = findings = [f for f in found if f not in too_far]
         self.verifier = verifier = Verifier(model, session)
         expected = verifier.inputs[0].trial.expected
         _check_verifiable(problem, list(expected.survey.gaps))
-        self.drafter = Drafter(problem, session, expected.facts)
         verifier.expect([finding.rate for finding in findings if finding.rate])
         named = any(finding.nodes for finding in findings)
         self.original = Result(*verifier.begin(any(f.nodes and not f.rate for f in findings)))
-        forced: set[str] = set()
         if expected.low_precision:
             record.step("ranges")
-            nodes = forced_by_range([check.trial for check in verifier.inputs])
-            forced = {problem.graph.nodes[index].name for index in nodes}
-        self.is_right = self.original.grade.passed and not forced and not named
-        self.search = Search(self.drafter, verifier, session, record, forced)
+        self.protection = Protection(problem, [each.trial for each in verifier.inputs], session)
+        self.drafter = Drafter(problem, session, expected.facts, self.protection)
+        safe = self.protection(problem.graph)
+        self.is_right = self.original.grade.passed and not (safe or named or too_far)
+        self._new_search = lambda: Search(self.drafter, verifier, session, record, set(safe.wide))
+        self.search = self._new_search()
+
+    def keep_too(self, kept: Kept) -> None:
+        """Starts the search again, with these nodes in FP32 in every draft."""
+        attempts = self.search.attempts
+        self.protection.for_limit = kept
+        self.search = self._new_search()
+        self.search.attempts += attempts
 
     def solve(self) -> Result | None:
-        if self.is_right:
-            return self.search.converted_only()
+        if self._may_need_no_remedy() and (result := self.search.converted_only()):
+            return result
         return self.search.run(self.original, self.findings)
+
+    def _may_need_no_remedy(self) -> bool:
+        """Beyond the nodes that every draft keeps in FP32."""
+        if self.original.grade.passed and not any(finding.nodes for finding in self.findings):
+            return True
+        of_types = all(f.kind == "precision" and f.cause != "saturation" for f in self.findings)
+        builds = self.original.grade.status in (Status.RAN, Status.BUILT)
+        return builds and of_types and bool(self.protection(self.problem.graph))
 
 
 def _check_verifiable(problem: Problem, gaps: list[str]) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Iterable, Sequence
 
+from bisect_trt.conversion.study import like_the_engine
 from bisect_trt.diagnose.classify.saved_file import stale_in
 from bisect_trt.diagnose.explain.describe import listing
 from bisect_trt.diagnose.explain.saved_file import remedy_of
@@ -20,6 +21,7 @@ from bisect_trt.fix.remedy import Remedy
 from bisect_trt.fix.rewrites import registry
 from bisect_trt.graph.annotations import annotated
 from bisect_trt.graph.index import Graph, all_nodes, clusters
+from bisect_trt.numerics.noise import PRODUCTS
 from bisect_trt.trial import Trial
 
 Tiers = list[list[Remedy]]
@@ -42,7 +44,7 @@ def remedies_for(
     graph, low = problem.graph, trial.expected.low_precision
     named = [node.name for node in finding.nodes] if finding else []
     if low and (finding is None or finding.kind == "precision"):
-        ladder = _float32_ladder(trial, named, forced)
+        ladder = _float32_sums(trial, finding) + _float32_ladder(trial, named, forced)
         return [[remedy] for remedy in ladder] + ([] if finding else [_settings(problem, engine)])
     if finding is None:
         return [_settings(problem, engine)]
@@ -100,6 +102,24 @@ def _saved_again(finding: Finding, graph: Graph, trial: Trial) -> list[Remedy]:
     if everything := tuple(value.name for value in annotated(graph.model.graph)):
         changes["annotations"] = FileChange("annotations", everything)
     return [fewest, remedy()]
+
+
+def _float32_sums(trial: Trial, finding: Finding | None) -> list[Remedy]:
+    """For rounding in products, or all through the model, on an engine that adds up in FP16."""
+    graph, config = trial.graph, trial.experiment.config
+    if finding is None or finding.cause not in ("rounding", "drift", "cancellation", "tolerance"):
+        return []
+    if not like_the_engine(trial.engine, trial.context.rounding(graph, config)).half_sums:
+        return []
+    products = [
+        graph.nodes[index].name
+        for index, dtype in trial.expected.formats.items()
+        if graph.nodes[index].op_type in PRODUCTS and dtype.name == "float16"
+    ]
+    named = [node.name for node in finding.nodes]
+    if not products or not set(named) <= set(products):
+        return []
+    return [Remedy("sums", tuple(named or products))]
 
 
 def _float32_ladder(trial: Trial, named: Sequence[str], forced: set[str]) -> list[Remedy]:

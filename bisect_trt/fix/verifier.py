@@ -8,6 +8,7 @@ import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
+from bisect_trt.conversion.study import like_the_engine, whole
 from bisect_trt.diagnose.checks import run_checks
 from bisect_trt.diagnose.checks.result import CheckResult
 from bisect_trt.diagnose.checks.subject import Origin, Subject
@@ -28,7 +29,7 @@ from bisect_trt.fix.perturb import perturbed
 from bisect_trt.inputs.bind import Sample
 from bisect_trt.inputs.interface import interface_of
 from bisect_trt.numerics.compare import Comparison
-from bisect_trt.numerics.evaluation import Question, Tensors
+from bisect_trt.numerics.evaluation import Evaluation, Question, Tensors
 from bisect_trt.numerics.symptom import Symptom
 from bisect_trt.session.start import Session
 from bisect_trt.thresholds import PATIENCE_WITH_A_RACE, PATIENCE_WITH_NO_RACE
@@ -79,6 +80,9 @@ class Verifier:
         self._model = keeping_ties(model)
         self._session, self._engines = session, session.engines
         self.equivalence = Equivalence(session)
+        self._reference_of = functools.cache(
+            lambda graph: session.reference(graph, session.engine.float32_bits)
+        )
         self._oracles: dict[Draft, Oracle] = {}
         self._ruined: set[str] = set()  # Outputs that rounding alone ruins in the original.
         self._repeats = Repeats()
@@ -184,12 +188,14 @@ class Verifier:
         kept = experiment and dataclasses.replace(experiment, keeps_cache=True)
         return self._oracle(draft)(kept).timing_cache if kept else ""
 
-    def outputs(self, draft: Draft) -> dict[int, Tensors]:
+    def outputs(self, draft: Draft, simulated: bool = False) -> dict[int, Tensors]:
         """Of a draft that has passed, by the position of each of the user's samples."""
         samples, found = self._model.problem.samples, {}
         for each in (each for each in self.inputs if each.given):
             position = next(i for i, sample in enumerate(samples) if sample is each.setup.sample)
-            if experiment := self._experiment(draft, each):
+            if simulated:
+                found[position] = self._held(draft, each, self._like_the_engine).tensors
+            elif experiment := self._experiment(draft, each):
                 found[position] = self._oracle(draft)(experiment).tensors
         return found
 
@@ -204,7 +210,20 @@ class Verifier:
         grade, seen = self._by_outputs(draft, list(self.inputs))
         if grade.passed and (unlike := self.likeness(draft).objection):
             return Grade(grade.status, unlike, self.inputs[0]), seen
+        if grade.passed and grade.status is Status.RAN and draft.graph is not draft.problem.graph:
+            return self._with_every_cast(draft, list(seen.values())) or grade, seen
         return grade, seen
+
+    def _with_every_cast(self, draft: Draft, inputs: Sequence[Input]) -> Grade | None:
+        """Any objection to a converted model that ran. The next build may keep a Cast that this
+        one skipped."""
+        for each in inputs:
+            grade, _ = self._as_typed(draft, each, Question(narrow=True))
+            if not grade.passed:
+                self.inputs.insert(0, self.inputs.pop(self.inputs.index(each)))
+                said = f"with every Cast honoured, {grade.objection}"
+                return dataclasses.replace(grade, status=Status.RAN, objection=said, failed_on=each)
+        return None
 
     def _by_outputs(
         self, draft: Draft, inputs: Sequence[Input]
@@ -292,12 +311,29 @@ class Verifier:
             return Grade(Status.BUILT), None
         if unlike := self.equivalence(draft.problem.graph, each.trial).objection:
             return Grade(Status.BUILT, unlike), None
-        feeds = each.trial.experiment.feeds
-        held = self.equivalence.evaluate(draft.graph, feeds, Question(narrow=True))
+        is_low = each.trial.expected.low_precision
+        return self._as_typed(
+            draft, each, self._like_the_engine if is_low else Question(narrow=True)
+        )
+
+    def _as_typed(
+        self, draft: Draft, each: Input, question: Question
+    ) -> tuple[Grade, Reproduction | None]:
+        held = self._held(draft, each, question)
         if held.gaps:
             return Grade(Status.BUILT, f"the reference cannot run {listing(held.gaps)}"), None
         seen = self._seen(each, Outcome(Status.RAN, held.tensors))
         return dataclasses.replace(self._graded(seen), status=Status.BUILT), seen
+
+    def _held(self, draft: Draft, each: Input, question: Question) -> Evaluation:
+        feeds = {name: each.trial.experiment.feeds[name] for name in draft.graph.inputs}
+        experiment = dataclasses.replace(whole(draft.graph, draft.config), feeds=feeds)
+        return self._reference_of(draft.graph)(experiment, question)
+
+    @functools.cached_property
+    def _like_the_engine(self) -> Question:
+        context, config = self._model.context, self._model.problem.config
+        return like_the_engine(context.engine, context.rounding(context.graph, config))
 
     def _subject(
         self,

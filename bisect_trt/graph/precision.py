@@ -36,6 +36,17 @@ def node_types(graph: Graph, experiment: Experiment, lower: bool = True) -> dict
     return wanted
 
 
+def low_nodes(graph: Graph, experiment: Experiment) -> dict[int, np.dtype]:
+    """The nodes that compute in a 16-bit type, in order."""
+    retyped = node_types(graph, experiment)
+    elements = {
+        index: retyped.get(graph.nodes[index].name) or graph.element_type(graph.writes[index][0])
+        for index in sorted(experiment.nodes - graph.literals)
+        if graph.writes[index]
+    }
+    return {i: numpy_type(element) for i, element in elements.items() if element in LOW_FLOATS}
+
+
 def pinned_nodes(graph: Graph, config: BuildConfig) -> frozenset[int]:
     """Those that the user's layer precisions hold in FP32."""
     return frozenset(graph.index[name] for name in config.pinned if name in graph.index)
@@ -84,9 +95,17 @@ def weight_converter(graph: Graph, file: WeightFile | None) -> WeightConverter:
 
 
 def retype(
-    model: onnx.ModelProto, graph: Graph, wanted: Mapping[str, int], convert: WeightConverter
+    model: onnx.ModelProto,
+    graph: Graph,
+    wanted: Mapping[str, int],
+    convert: WeightConverter,
+    summed: Mapping[str, int] | None = None,
 ) -> None:
-    """Rewrites `model`, an extract of `graph`, in place."""
+    """Rewrites `model`, an extract of `graph`, in place.
+
+    `summed` gives products in FP32 a 16-bit type for their two operands. TensorRT takes the Casts
+    from there as a request for its 16-bit kernel with FP32 sums.
+    """
     if not wanted:
         return
     part = model.graph
@@ -120,6 +139,15 @@ def retype(
                 )
         return copy
 
+    def widened_from(name: str, element_type: int) -> str:
+        narrow, copy = view(name, element_type), f"{name}/widened"
+        if copy not in copies:
+            copies.add(copy)
+            nodes.append(
+                helper.make_node("Cast", [narrow], [copy], f"{copy}/cast", to=TensorProto.FLOAT)
+            )
+        return copy
+
     for original in part.node:
         node = onnx.NodeProto()
         node.CopyFrom(original)
@@ -135,7 +163,9 @@ def retype(
         schema = schema_of(model, node)
         assert schema is not None
         for position, name in enumerate(node.input):
-            if name and declared(name) in _FLOATS:
+            if summed and node.name in summed and position < 2:
+                node.input[position] = widened_from(name, summed[node.name])
+            elif name and declared(name) in _FLOATS:
                 free = _takes_any_float(schema.inputs, position)
                 own = held.get(name, declared(name)) if node.op_type == "Cast" else target
                 node.input[position] = view(name, own if free else declared(name))

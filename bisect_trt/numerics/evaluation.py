@@ -70,6 +70,10 @@ class Question:
     # What is fed in place of a node's result is the engine's own, and so is off by one rounding.
     handed_over: bool = False
     keep_runs: bool = False
+    # The rest go with `narrow`, to give the error that an engine would have.
+    summed: Sequence[str] = ()  # Products in FP32 that read their operands in 16 bits.
+    half_sums: bool = False  # An FP16 product adds up in FP16.
+    product_bits: int = 23  # What an FP32 product keeps of its operands.
 
 
 class Reference(Protocol):

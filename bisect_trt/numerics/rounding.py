@@ -107,7 +107,7 @@ def round_mantissa(
     return rounded.view(np.float32).reshape(array.shape).astype(array.dtype, copy=False)
 
 
-def jitter(array: np.ndarray, bits: int, seed: int) -> np.ndarray:
+def jitter(array: np.ndarray, bits: float, seed: int) -> np.ndarray:
     """Moves every value by up to half a unit, even one that fits."""
     source = array.reshape(-1)
     draws = np.roll(_dither(16), seed * 40503)[: source.size].astype(np.float32)

@@ -7,53 +7,31 @@ pairs that no layer needs, and last whole layers. No pair is ever added or moved
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass
 
 from bisect_trt.findings import Recovery, finite_or_none
 from bisect_trt.graph.index import Graph
 from bisect_trt.quantisation.blame import likeliest_first
-from bisect_trt.quantisation.loss import Limit, Loss
+from bisect_trt.quantisation.held_out import Repair, cautious_plans
+from bisect_trt.quantisation.loss import Limit
 from bisect_trt.quantisation.quantisers import Quantiser, find_quantisers, helps_fusion, operands
 from bisect_trt.quantisation.ranking import fewest
 from bisect_trt.quantisation.scales import better_scale, per_channel
 from bisect_trt.quantisation.study import Study
 from bisect_trt.quantisation.variants import Plan
 
-# Room for the engine's rounding, and for the luck that picking the best of many plans brings.
-_MARGIN = 0.9
 _COST_OF_A_FUSION = 0.5  # In layers. An embedding table counts for the same.
 
 
-@dataclass(frozen=True, eq=False)
-class Repair:
-    plan: Plan
-    chosen_on: Sequence[int]
-    held_out: Sequence[int]  # Samples that had no part in choosing the plan.
-    held_out_loss: Loss | None
-    loss: Loss  # Over all samples.
+def repairs(study: Study) -> Iterator[Repair[Plan]]:
+    """Plans that meet the limit on the reference, each more cautious than the one before."""
+    return cautious_plans(
+        study.everything, study.limit, functools.partial(choose, study), study.loss
+    )
 
 
-def repairs(study: Study) -> Iterator[Repair]:
-    """Plans that meet the limit on the reference, each more cautious than the one before.
-
-    Half of the samples choose and the others judge. If those refuse, half of them join the
-    choosers, so that a plan is never judged on a sample that shaped it.
-    """
-    choosing, held_out = list(study.everything[::2]), list(study.everything[1::2])
-    for attempt in range(1, 5):
-        plan = choose(study, choosing, study.limit.times(_MARGIN**attempt))
-        if plan is not None:
-            unseen = study.loss(plan, held_out) if held_out else None
-            overall = study.loss(plan, study.everything)
-            if study.limit.allows(overall) and (unseen is None or study.limit.allows(unseen)):
-                yield Repair(plan, choosing, held_out, unseen, overall)
-                continue
-        joining = held_out[::2] if attempt < 3 else held_out
-        choosing, held_out = choosing + joining, [i for i in held_out if i not in joining]
-
-
-def recovery_of(study: Study, repair: Repair) -> Recovery:
+def recovery_of(study: Study, repair: Repair[Plan]) -> Recovery:
     plan, graph = repair.plan, study.graph
     own = [q for q in study.quantisers if not q.is_bias]
     own.sort(key=lambda q: q.is_weight)

@@ -112,7 +112,9 @@ class Study:
             run = self._reference(bare.to_simulate({}, [*outputs.values()]), bare.folder)
             for index in missing:
                 feeds = self.samples[index]
-                given = run({new: _for(original, new, feeds[old]) for old, new in inputs.items()})
+                given = run(
+                    {new: as_input_of(original, new, feeds[old]) for old, new in inputs.items()}
+                )
                 self._expected[index] = {n: given[t] for n, t in outputs.items() if t in given}
         return [self._expected[index] for index in samples]
 
@@ -192,7 +194,7 @@ class Study:
 
 def check_same_interface(graph: Graph, original: Graph) -> None:
     """Refuses a float model that cannot take the quantised model's samples, or give its outputs."""
-    hint = "Give --float-model the file that was quantised."
+    hint = "Give --float-model the file that was converted or quantised."
     inputs = paired_names(list(graph.inputs), list(original.inputs))
     outputs = paired_names(graph.outputs, original.outputs)
     if len(inputs) != len(original.inputs) or len(inputs) != len(graph.inputs) or not outputs:
@@ -213,7 +215,7 @@ def check_same_interface(graph: Graph, original: Graph) -> None:
             )
 
 
-def _for(graph: Graph, name: str, value: np.ndarray) -> np.ndarray:
+def as_input_of(graph: Graph, name: str, value: np.ndarray) -> np.ndarray:
     """A quantiser may have made the inputs FP16, or INT32. The reference widens floats itself."""
     dtype = numpy_type(graph.element_type(name))
     return value if is_float(dtype) and dtype.itemsize < 4 else value.astype(dtype, copy=False)

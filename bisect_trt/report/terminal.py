@@ -12,7 +12,9 @@ from bisect_trt.findings import Finding, Findings
 from bisect_trt.report import text as words
 from bisect_trt.report.cells import LABEL_WIDTH, first_lines, grid, text
 from bisect_trt.report.console import TrimmingConsole
+from bisect_trt.report.conversion import conversion_rows
 from bisect_trt.report.finding_rows import finding_rows
+from bisect_trt.report.fix_rows import fix_rows
 from bisect_trt.report.quantisation import quantisation_rows
 from bisect_trt.report.run_rows import ROOMS, run_rows
 
@@ -34,12 +36,16 @@ def make_console(stderr: bool = False) -> Console:
 def draw(findings: Findings, console: Console, footer: str = "") -> None:
     width = min(console.width, _WIDEST)
     parts = [_headline(findings.label, findings.summary), *_findings(findings, width)]
+    if findings.conversion and not (findings.fix and findings.fix.conversion):
+        rows = conversion_rows(findings.conversion)
+        parts += [Text(), grid((k, first_lines(v, 4, "conversion")) for k, v in rows)]
     if findings.quantisation:
         rows = quantisation_rows(findings.quantisation, most_characters=600, most_ranked=3)
         parts += [Text(), grid((k, first_lines(v, 4, "quantisation")) for k, v in rows)]
     if fix := findings.fix:
-        fixed = grid((k, first_lines(v, 10, "fix")) for k, v in words.fix_rows(fix, findings))
-        parts += [Text(), _headline(fix.status, fix.summary), fixed]
+        fixed = grid((k, first_lines(v, 10, "fix")) for k, v in fix_rows(fix, findings))
+        parts = [] if words.leads_with_fix(findings) else [*parts, Text()]
+        parts += [_headline(fix.status, fix.summary), fixed]
 
     def height(part: Text | Table) -> int:
         return len(console.render_lines(part, console.options.update(width=width), pad=False))
@@ -66,7 +72,7 @@ def _findings(findings: Findings, width: int) -> list[Text | Table]:
     for position, finding in enumerate(found[:_BRIEF_FINDINGS], 1):
         parts += [Text(), *[text(f"{position}. {finding.summary}", "bold")] * several]
         rows = finding_rows(finding, several, brief, width - LABEL_WIDTH)
-        if findings.fix and findings.fix.status == "fixed":
+        if findings.fix and (findings.fix.status == "fixed" or findings.fix.path):
             kept = (*_ONCE_FIXED, *["Proof"] * (not finding.proven))
             rows = (row for row in rows if row[0] in kept)
         elif words.is_superseded(findings):

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import itertools
 import math
-import shlex
 import unicodedata
 from collections import Counter
 from collections.abc import Collection, Iterable
@@ -14,12 +12,10 @@ from bisect_trt.findings import (
     Evidence,
     Finding,
     Findings,
-    Fix,
     Measurement,
     NodeInfo,
     Point,
     Reach,
-    Recovery,
     TensorInfo,
 )
 
@@ -206,81 +202,7 @@ def is_superseded(findings: Findings) -> bool:
     return findings.fix is not None and bool(findings.fix.next_step)
 
 
-def fix_rows(
-    fix: Fix, findings: Findings, most_characters: int = 300
-) -> list[tuple[str, list[str]]]:
-    """A label and its lines, for each thing that there is to say of a fix."""
-    before = {found.tensor: error_of(found) for found in fix.before}
-    errors = [
-        f"{found.tensor}: {before.get(found.tensor, 'no result')} before, {error_of(found)} after"
-        for found in worst_first(fix.after)
-    ]
-    timings = {
-        "before": fix.latency_before,
-        "after": fix.latency_after,
-        "all in FP32": fix.latency_float32,
-    }
-    latency = ", ".join(f"{1e3 * s:.3g} ms {when}" for when, s in timings.items() if s)
-    total = findings.model.get("nodes", "?")
-    share = f"{len(fix.float32_nodes)} of {total} node{'s' * (total != '1')}"
-    checked = "; ".join(fix.covers)
-    if len(checked) > most_characters:
-        checked = f"{counted(len(fix.covers), 'input')}, {where('fix.covers')}"
-    changes, tried = _changes_and_attempts(fix)
-    older = shlex.join(fix.older_flags)
-    if older and fix.older_flags == fix.flags:
-        older = "the same flags"
-    if len(older) > most_characters:
-        older = f"the flags {where('fix.older_flags')}"
-    how = "on weakly typed TensorRT, build the original (not checked)"
-    how = "build the original (built and checked)" if fix.older_flags_verified else how
-    rows = {
-        "Model": [fix.path],
-        "Beside": [*fix.parts, *filter(None, [fix.timing_cache])],
-        "Changes": changes,
-        "Cost": [*fix.costs],
-        "FP32": [share] if fix.float32_nodes else [],
-        "Left": _left(fix.recovery) if fix.recovery else [],
-        "Error": [*errors, *(_held_out(fix.recovery) if fix.recovery else ())],
-        "Latency": [latency],
-        "Checked": [checked],
-        "Unknown": [*fix.unchecked],
-        "Tried": tried,
-        "Flags": [shlex.join(fix.flags)],
-        "Or": [f"{how} with: {older}"] if older else [],
-        "Next": [fix.next_step],
-    }
-    return [(label, lines) for label, lines in rows.items() if any(lines)]
-
-
-def _changes_and_attempts(fix: Fix) -> tuple[list[str], list[str]]:
-    """Attempts share most of their steps. One that recurs is spelt once, and then by its number."""
-    failed = [each for each in fix.attempts if each.result not in ("works", "builds")]
-    plans = [each.remedy.split("; ") for each in failed]
-    uses = Counter(itertools.chain(fix.changes, *plans))
-    numbers: dict[str, int] = {}
-
-    def told(step: str) -> str:
-        if step in numbers:
-            return f"({numbers[step]})"
-        if uses[step] == 1:
-            return step
-        numbers[step] = len(numbers) + 1
-        return f"({numbers[step]}) {step}"
-
-    changes = [told(step) for step in fix.changes]
-    said = ["; ".join(map(told, plan)) for plan in plans]
-    return changes, [f"{plan}: {each.result}" for plan, each in zip(said, failed, strict=True)]
-
-
-def _left(recovery: Recovery) -> list[str]:
-    quantisers = f"{recovery.quantisers_left} of {counted(recovery.quantisers, 'quantiser')}"
-    return [f"{quantisers}, and {recovery.layers_left} of {counted(recovery.layers, 'layer')}"]
-
-
-def _held_out(recovery: Recovery) -> list[str]:
-    chosen = f"chosen on {counted(recovery.chosen_on, 'sample')}"
-    if not recovery.held_out:
-        return [f"{chosen}, with none held out"]
-    unseen = f"{size_of(recovery.held_out_error)} on the {recovery.held_out} held out"
-    return [f"{chosen}; on the reference, {unseen}"]
+def leads_with_fix(findings: Findings) -> bool:
+    """With no GPU the diagnosis says only that nothing ran, which the fix says too."""
+    fix = findings.fix
+    return fix is not None and bool(fix.changes) and findings.verdict == "inconclusive"

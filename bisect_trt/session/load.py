@@ -8,7 +8,6 @@ from pathlib import Path
 
 import onnx
 
-from bisect_trt.diagnose.explain.build_only import EXPECTED_UNUSED
 from bisect_trt.diagnose.explain.describe import listing
 from bisect_trt.diagnose.problem import Problem
 from bisect_trt.diagnose.record import Record
@@ -38,6 +37,7 @@ from bisect_trt.inputs.trtexec import TrtexecCommand, parse_trtexec, refuse
 from bisect_trt.numerics.compare import Judge, Tolerance
 from bisect_trt.options import Request, check_build_only, flag_of
 from bisect_trt.session.accuracy import read_accuracy
+from bisect_trt.session.conversion import read_conversion
 from bisect_trt.session.start import budget_of
 
 _SAMPLES_FILE_BYTES = 1 << 29  # Each scratch file stays open, so there must be few.
@@ -62,7 +62,7 @@ def read_problem(
 ) -> Problem:
     command = parse_trtexec(request.trtexec, request.model)
     request = _with_trtexec(request, command, notes)
-    check_build_only(request, [n for n in ("expected", "actual", "judge") if getattr(given, n)])
+    check_build_only(request, [n for n in ("actual", "judge") if getattr(given, n)])
     if request.candidate and ENGINES[request.candidate].is_provider:
         request = dataclasses.replace(request, **as_flags(request.provider_option))
     config = _config(request)
@@ -85,9 +85,6 @@ def read_problem(
     names = [slot.name for slot in interface.inputs]
     shapes = parse_shapes(",".join(request.shapes), names)[0] if request.shapes else {}
     samples = _samples(request, given, interface, profiles[used:], shapes, notes)
-    if request.build_only and any(sample.expected for sample in samples):
-        samples = [dataclasses.replace(sample, expected={}) for sample in samples]
-        notes.append(EXPECTED_UNUSED)
     if not request.build_only:
         largest = max(samples, key=lambda sample: size_of(sample.feeds))
         check_inner_tensors(graph, shapes_of(largest.feeds))
@@ -97,7 +94,10 @@ def read_problem(
         judge = Tolerance(request.atol or 0.0, request.rtol or 0.0)
     engine_file = _existing(request.engine, "engine")
     original = _load(request.float_model, request, scratch, [])[0] if request.float_model else None
-    accuracy = read_accuracy(request, graph, original, samples, judge)
+    conversion = read_conversion(request, graph, original, samples, judge)
+    accuracy = None
+    if not conversion.is_graded:
+        accuracy = read_accuracy(request, graph, original, samples, judge)
     return Problem(
         graph,
         samples,
@@ -112,6 +112,7 @@ def read_problem(
         shapes=shapes,
         actual=load_actual(request.actual, interface, given.actual, notes),
         accuracy=accuracy,
+        conversion=conversion,
         build_only=request.build_only,
     )
 

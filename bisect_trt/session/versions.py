@@ -8,6 +8,8 @@ from collections.abc import Callable, Sequence
 
 from bisect_trt.diagnose import diagnose, our_build
 from bisect_trt.diagnose.checks import run_checks
+from bisect_trt.diagnose.classify.conversion import ConversionLoss
+from bisect_trt.diagnose.classify.out_of_range import OutOfRange
 from bisect_trt.diagnose.classify.quantisation import QuantisationLoss
 from bisect_trt.diagnose.classify.saturation import Saturation
 from bisect_trt.diagnose.fault import Fault
@@ -54,7 +56,7 @@ def diagnose_under_each(
 
 
 def _is_the_engines(fault: Fault) -> bool:
-    by_reference = isinstance(fault, QuantisationLoss | Saturation)
+    by_reference = isinstance(fault, QuantisationLoss | Saturation | ConversionLoss | OutOfRange)
     return not by_reference and fault.kind not in ("model", "export", "caller")
 
 

@@ -131,15 +131,7 @@ class Expected:
     @functools.cached_property
     def formats(self) -> dict[int, np.dtype]:
         """The nodes that compute in a 16-bit type, in order."""
-        graph = self._context.graph
-        retyped = precision.node_types(graph, self._experiment)
-        elements = {
-            index: retyped.get(graph.nodes[index].name)
-            or graph.element_type(graph.writes[index][0])
-            for index in sorted(self._experiment.nodes - graph.literals)
-            if graph.writes[index]
-        }
-        return {i: numpy_type(element) for i, element in elements.items() if element in LOW_FLOATS}
+        return precision.low_nodes(self._context.graph, self._experiment)
 
     def must_mark(self, names: Iterable[str]) -> None:
         """Stops the run if the user's limit has no room for these, since fewer would see less."""

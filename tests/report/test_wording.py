@@ -22,6 +22,7 @@ from bisect_trt.experiment import EngineInfo, Outcome, Status
 from bisect_trt.findings import Attempt, Findings, Fix, Quantisation, QuantiserInfo, Reach
 from bisect_trt.inputs.bind import Sample
 from bisect_trt.report import text
+from bisect_trt.report.fix_rows import fix_rows
 from bisect_trt.report.terminal import as_text
 from tests.support import parse, swapping
 
@@ -107,7 +108,7 @@ def test_one_of_a_thing_is_singular(fault):
 def test_a_step_that_attempts_share_is_spelt_once():
     tried = (Attempt("cast a; pad b; split c", "parse error"), Attempt("cast a; pad b", "wrong"))
     fix = Fix("fixed", "", changes=("cast a", "fold d"), attempts=tried)
-    rows = dict(text.fix_rows(fix, Findings("diverge")))
+    rows = dict(fix_rows(fix, Findings("diverge")))
     assert rows["Changes"] == ["(1) cast a", "fold d"]
     assert rows["Tried"] == ["(1); (2) pad b; split c: parse error", "(1); (2): wrong"]
 

@@ -13,6 +13,7 @@ from dataclasses import dataclass, replace
 from bisect_trt.diagnose.checks import (
     actual,
     builds,
+    conversion,
     criterion,
     expected,
     flags,
@@ -53,8 +54,11 @@ CHECKS = (
     Check("actual", actual.check, _OUR_BUILD, needs_right_engine=True),
     Check("flags", flags.check, _OUR_BUILD),
 )
-# This takes many passes over all samples, so it waits until the engine's faults are found.
-LAST_CHECKS = (Check("quantisation", quantisation.check, _OUR_BUILD),)
+# These take many passes over all samples, so they wait until the engine's faults are found.
+LAST_CHECKS = (
+    Check("quantisation", quantisation.check, _OUR_BUILD),
+    Check("conversion", conversion.check, _OUR_BUILD),
+)
 
 
 def run_checks(subject: Subject, table: Sequence[Check] = CHECKS) -> Iterator[CheckResult]:

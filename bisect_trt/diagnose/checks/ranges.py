@@ -4,17 +4,46 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
+from bisect_trt.conversion.margin import nearest_limit
 from bisect_trt.diagnose.checks.result import CheckResult
 from bisect_trt.diagnose.checks.subject import Subject
 from bisect_trt.diagnose.classify import number_formats, saturation
+from bisect_trt.diagnose.classify.conversion import peak_over
+from bisect_trt.diagnose.classify.out_of_range import out_of_range
+from bisect_trt.diagnose.explain import conversion as words
+from bisect_trt.diagnose.reproduce.observe import Reproduction, unrun
+from bisect_trt.experiment import Status
 
 
 def check(subject: Subject, earlier: Sequence[CheckResult]) -> Iterator[CheckResult]:
-    """A value beyond its range that the outputs do not show is told in a warning."""
-    if subject.not_run or subject.model.problem.build_only:
+    """Where the engine ran and its outputs were right, a value beyond its range is a warning.
+
+    Where it did not run, the reference stands in for it on each of the user's samples.
+    """
+    if subject.not_run:
         return
-    for seen in subject.seen:
-        if seen.trial.expected.low_precision:
-            number_formats.warn_of_ranges(seen.trial)
-            yield CheckResult("passed", seen)
-    saturation.warn(subject.seen[0].trial)
+    model, inputs = subject.model, _inputs(subject)
+    low = [seen for seen in inputs if seen.trial.expected.low_precision]
+    for seen in low:
+        sample, ran = seen.setup.sample, seen.observation.outcome.status is Status.RAN
+        given = seen.setup.origin is None and not sample.random
+        if given and not ran and (fault := out_of_range(seen.trial, sample.label)):
+            yield CheckResult("failed", seen, words.out_of_range(fault), fault=fault)
+            return
+        yield CheckResult("passed", seen, cautions=number_formats.cautions(seen.trial))
+    if real := [seen.trial for seen in low if not seen.setup.sample.random]:
+        nearest = nearest_limit(model.context.graph, real[0].expected.formats, peak_over(real))
+        if nearest and 1 / model.problem.conversion.margin < nearest.share <= 1:
+            yield CheckResult("passed", cautions=(words.little_room(nearest),))
+    if not model.problem.build_only:
+        saturation.warn(subject.seen[0].trial)
+
+
+def _inputs(subject: Subject) -> list[Reproduction]:
+    """One build serves many samples. With none given, --build-only needs no reference."""
+    problem = subject.model.problem
+    if any(subject.that_ran()):
+        return list(subject.seen)
+    seen = [] if problem.build_only else list(subject.seen)
+    others = (s for s in problem.samples if all(each.setup.sample is not s for each in seen))
+    return seen + [unrun(subject.model, sample) for sample in others if not sample.random]

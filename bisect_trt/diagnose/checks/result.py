@@ -9,7 +9,7 @@ from bisect_trt.diagnose.fault import Fault
 from bisect_trt.diagnose.locate.stretches import Growth
 from bisect_trt.diagnose.reproduce.closer_look import CloserLook
 from bisect_trt.diagnose.reproduce.observe import Reproduction
-from bisect_trt.findings import CheckState, Covered, Quantisation, Reach
+from bisect_trt.findings import CheckState, Conversion, Covered, Quantisation, Reach
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,6 +33,8 @@ class CheckResult:
     reach: Reach | None = None
     growth: Growth | None = None
     cost: Quantisation | None = None
+    conversion: Conversion | None = None
+    cautions: tuple[str, ...] = ()  # Warnings that are not true of a model which `fix` writes.
 
     @property
     def shows_symptom(self) -> bool:

@@ -41,7 +41,7 @@ def cause_of(cut: Cut, cured_by_float32: bool) -> Cause | None:
         widened = trial.observe(widened=trial.nodes)
         if widened.outcome.failed or widened.symptom:
             return None
-    causes = (*overflows(trial), *clamped_constants(trial), *_underflows(trial))
+    causes = (*overflows(trial), *clamped_constants(trial), *underflows(trial))
     return causes[0] if causes else Cause("rounding", min(cut.part.nodes))
 
 
@@ -126,17 +126,17 @@ def out_of_range(trial: Trial) -> set[int]:
     }
 
 
-def warn_of_ranges(trial: Trial) -> None:
-    """Needs only the reference, so it also works with no GPU."""
-    if not trial.expected.low_precision:
-        return
+def cautions(trial: Trial) -> tuple[str, ...]:
+    """Values beyond their type. This needs only the reference, so it also works with no GPU."""
+    said = []
     if found := overflows(trial):
-        trial.listener.warn(words.hidden_overflows(trial, found))
+        said.append(words.hidden_overflows(trial, found))
     if trial.experiment.config.precision and (found := clamped_constants(trial)):
-        trial.listener.warn(words.clamped_constants(trial, found))
+        said.append(words.clamped_constants(trial, found))
+    return tuple(said)
 
 
-def _underflows(trial: Trial) -> list[Cause]:
+def underflows(trial: Trial) -> list[Cause]:
     graph = trial.graph
     causes = []
     for index, dtype in trial.expected.formats.items():

@@ -37,7 +37,7 @@ def forced_by_range(trials: Sequence[Trial]) -> set[int]:
     kept = set().union(*touching)
     for region in _regions(trials[0].graph, kept):
         trial = trials[max(range(len(trials)), key=lambda i: len(touching[i] & region))]
-        found = _held_strictly(trial, kept - region).comparisons
+        found = held_strictly(trial, kept - region).comparisons
         if len(found) == len(trial.outputs) and all(each.right for each in found.values()):
             kept -= region
     return kept
@@ -63,7 +63,7 @@ def widen_all(
     if after.match(seen.symptom) in (Match.SAME, Match.BROKEN):
         return [], trial, seen
 
-    alike = _held_strictly(trial, set()).match(seen.symptom) is Match.SAME
+    alike = held_strictly(trial, set()).match(seen.symptom) is Match.SAME
     more, culprits = bool(after.symptom), frozenset(cause.node for cause in causes)
     fault = Overflows(trial, "precision", culprits, alike and not more, seen, shapes=about.shapes)
     fault = replace(fault, cut=trial.cut([causes[0].node]), cause=causes[0], causes=tuple(causes))
@@ -81,6 +81,6 @@ def _regions(graph: Graph, nodes: set[int]) -> list[set[int]]:
     return list(alike.values())
 
 
-def _held_strictly(trial: Trial, widened: set[int]) -> Observation:
+def held_strictly(trial: Trial, widened: set[int]) -> Observation:
     tensors = trial.expected.held_strictly(frozenset(widened))
     return trial.judge(Outcome(Status.RAN, tensors))

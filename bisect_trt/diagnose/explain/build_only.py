@@ -10,7 +10,6 @@ from bisect_trt.errors import InconclusiveError as Stop
 from bisect_trt.experiment import EngineInfo, Shape
 
 NOT_RUN = "--build-only was given"
-EXPECTED_UNUSED = "The expected outputs beside the inputs were not checked."
 
 
 def builds(engines: Sequence[EngineInfo]) -> tuple[str, str]:

@@ -11,7 +11,7 @@ from bisect_trt.diagnose.fault import Cause
 from bisect_trt.numerics.rounding import largest_finite
 from bisect_trt.trial import Trial
 
-_TITLES = {"float16": "FP16", "bfloat16": "BF16"}
+TITLES = {"float16": "FP16", "bfloat16": "BF16"}
 
 
 def message(trial: Trial, cause: Cause) -> str:
@@ -27,7 +27,7 @@ def message(trial: Trial, cause: Cause) -> str:
         return f"{node} makes its inputs' {larger}"
     if cause.dtype is None:
         return f"{node} needs more digits than its type has"
-    title, end = _TITLES[cause.dtype.name], f"{largest_finite(cause.dtype):.5g}"
+    title, end = TITLES[cause.dtype.name], f"{largest_finite(cause.dtype):.5g}"
     if cause.divisors:
         smaller = listing(f"{name} divided by {by}" for name, by in cause.divisors)
         right = f"it is right in FP32, and with {smaller}"

@@ -8,6 +8,7 @@ from dataclasses import replace
 from bisect_trt.diagnose.explain import (
     actual,
     causes,
+    conversion,
     describe,
     precision,
     quantisation,
@@ -28,6 +29,7 @@ _WORDS = {
     **actual.WORDS,
     **tactics.WORDS,
     **quantisation.WORDS,
+    **conversion.WORDS,
 }
 
 

@@ -11,6 +11,7 @@ import numpy as np
 import onnx
 
 from bisect_trt.engines.keys import tensors_digest
+from bisect_trt.engines.reference import products
 from bisect_trt.engines.reference.kernels import Kernels, NoResultError
 from bisect_trt.engines.reference.operators import learn_types
 from bisect_trt.engines.reference.perturbed import (
@@ -169,6 +170,7 @@ class _Pass:
                 self._narrow_input(index, *pair)
                 for pair in zip(graph.reads[index], values, strict=True)
             ]
+            values = products.operands(self.formats, index, values)
         try:
             results, kernel, substituted = self.interpreter.kernels.run(
                 self.interpreter.promoted(index), values, graph.model, graph.types
@@ -182,6 +184,7 @@ class _Pass:
             results = self.interpreter.first_draw(index, values, results)
         results = [widen(result) for result in results]
         if self.question.narrow:
+            results = products.results(self.formats, index, values, results)
             formats = [self.formats.type_of(index, name) for name in writes]
             results = [_hold(*pair) for pair in zip(results, formats, strict=True)]
 

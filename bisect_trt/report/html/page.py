@@ -9,6 +9,8 @@ from xml.etree.ElementTree import Element, tostring
 from bisect_trt.findings import Finding, Findings, Measurement, NodeInfo, Picture
 from bisect_trt.options import without_secrets
 from bisect_trt.report import text
+from bisect_trt.report.conversion import conversion_rows
+from bisect_trt.report.fix_rows import fix_rows
 from bisect_trt.report.html.depth import depth_chart
 from bisect_trt.report.html.graph import graphs
 from bisect_trt.report.html.markup import Child, table, tag
@@ -46,12 +48,18 @@ def document(title: str, sections: Iterable[Child], more_style: str = "") -> str
 
 
 def _sections(findings: Findings) -> Iterator[Child]:
-    yield _headline("h1", findings.label, findings.summary)
+    fix, fix_first = findings.fix, text.leads_with_fix(findings)
+    if fix and fix_first:
+        yield _headline("h1", fix.status, fix.summary)
+    else:
+        yield _headline("h1", findings.label, findings.summary)
     where = (findings.model.get("path"), findings.environment.get("gpu"), text.spent(findings.cost))
     yield tag("p", " · ".join(filter(None, where)), class_="quiet")
-    if fix := findings.fix:
-        rows = text.fix_rows(fix, findings, most_characters=1 << 20)
-        yield tag("section", _headline("h2", fix.status, fix.summary), _facts(rows))
+    if fix:
+        heading = tag("h2", "The fix") if fix_first else _headline("h2", fix.status, fix.summary)
+        yield tag("section", heading, _facts(fix_rows(fix, findings, most_characters=1 << 20)))
+    if findings.conversion:
+        yield tag("section", tag("h2", "Conversion"), _facts(conversion_rows(findings.conversion)))
     fixed = text.is_superseded(findings)
     for position, finding in enumerate(findings.findings, 1):
         title = f"{position}. {finding.summary}" if len(findings.findings) > 1 else "The fault"

@@ -1,0 +1,92 @@
+"""The lines about FP16 and BF16 that the terminal and the HTML page share."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+
+from bisect_trt.findings import Conversion, Fix, Headroom, NodeGroup
+from bisect_trt.report.text import counted, error_of, listing, number, size_of, worst_first
+
+_MOST_MODULES = 3
+_REASONS = {
+    "range": "for values that come near the end of the range",
+    "guard": "for an epsilon or a bound, and what it guards",
+    "mask": "for a mask's fill",
+    "position": "for ids, positions and angles",
+    "limit": "for your limit",
+    "fault": "for the outputs to agree",
+}
+
+
+def conversion_rows(conversion: Conversion) -> list[tuple[str, list[str]]]:
+    errors = [f"{each.tensor}: {error_of(each)}" for each in worst_first(conversion.outputs)]
+    rows = {
+        "16 bits": [conversion.summary],
+        "Error": errors if len(errors) > 1 else [],
+        "Range": headroom_lines(conversion.headroom),
+    }
+    return [(label, lines) for label, lines in rows.items() if lines]
+
+
+def headroom_lines(room: Headroom | None) -> list[str]:
+    if room is None or room.dtype == "BF16":  # Its range is that of FP32.
+        return []
+    share = f"{number(100 * room.share)}%" if room.share >= 0.001 else "under 0.1%"
+    share += f" of {room.dtype}'s limit"
+    return [f"nearest is {room.tensor}, which reaches {number(room.peak)}: {share}"]
+
+
+def kept_lines(fix: Fix, total: str) -> list[str]:
+    """A line for each reason, which names the modules with the most nodes."""
+    if not fix.float32_nodes:
+        return []
+    by_reason: dict[tuple[str, bool], list[NodeGroup]] = defaultdict(list)
+    for group in sorted(fix.float32_groups, key=lambda group: -len(group.nodes)):
+        by_reason[group.reason, group.sums_only].append(group)
+    lines = [f"{len(fix.float32_nodes)} of {total} node{'' if total == '1' else 's'}"]
+    for (reason, sums_only), groups in by_reason.items():
+        names = [name for group in groups for name in group.nodes]
+        what = f"the sums of {counted(len(names), 'product')}" if sums_only else str(len(names))
+        modules = [f"{group.module} ({len(group.nodes)})" for group in groups if group.module]
+        where = listing(modules or names, _MOST_MODULES)
+        lines.append(f"{what} {_REASONS.get(reason, reason)}: {where}")
+    return lines
+
+
+def error_lines(fix: Fix) -> list[str]:
+    """Against the FP32 original, of a model that `fix` converted."""
+    plain = {each.tensor: error_of(each) for each in fix.before} if fix.float32_nodes else {}
+    lines = []
+    for each in worst_first(fix.after):
+        line = f"{each.tensor}: {error_of(each)} from the FP32 original"
+        line += ", simulated" if fix.simulated else ""
+        lines.append(
+            line + (f" (plain conversion: {plain[each.tensor]})" if each.tensor in plain else "")
+        )
+    return lines
+
+
+def limit_lines(conversion: Conversion | None) -> list[str]:
+    if conversion is None:
+        return []
+    chosen = f"Chosen on {counted(conversion.chosen_on, 'sample')}"
+    unseen = f"{size_of(conversion.held_out_error)} on the {conversion.held_out} held out"
+    held_out = f"; on the reference, {unseen}" if conversion.held_out else ", with none held out"
+    return [conversion.summary, f"{chosen}{held_out}."]
+
+
+def speed_line(fix: Fix) -> str:
+    """Of a model that `fix` converted."""
+    if not fix.latency_after:
+        return ""
+    line = _milliseconds(fix.latency_after)
+    if wide := fix.latency_float32:
+        times = f"{wide / fix.latency_after:.2f} times the speed"
+        line += f", {times} of the FP32 original ({_milliseconds(wide)})"
+    if fix.latency_before:
+        line += f"; a plain conversion takes {_milliseconds(fix.latency_before)}"
+    return line
+
+
+def _milliseconds(seconds: float) -> str:
+    return f"{1e3 * seconds:.3g} ms"

@@ -1,0 +1,100 @@
+"""What is said of a fix, in the terminal and on the HTML page."""
+
+from __future__ import annotations
+
+import itertools
+import shlex
+from collections import Counter
+
+from bisect_trt.findings import Findings, Fix, Recovery
+from bisect_trt.report import conversion
+from bisect_trt.report.text import counted, error_of, size_of, where, worst_first
+
+
+def fix_rows(
+    fix: Fix, findings: Findings, most_characters: int = 300
+) -> list[tuple[str, list[str]]]:
+    """A label and its lines, for each thing that there is to say of a fix."""
+    checked = "; ".join(fix.covers)
+    if len(checked) > most_characters:
+        checked = f"{counted(len(fix.covers), 'input')}, {where('fix.covers')}"
+    changes, tried = _changes_and_attempts(fix)
+    older = shlex.join(fix.older_flags)
+    if older and fix.older_flags == fix.flags:
+        older = "the same flags"
+    if len(older) > most_characters:
+        older = f"the flags {where('fix.older_flags')}"
+    how = "on weakly typed TensorRT, build the original (not checked)"
+    how = "build the original (built and checked)" if fix.older_flags_verified else how
+    rows = {
+        "Model": [fix.path],
+        "Beside": [*fix.parts, *filter(None, [fix.timing_cache])],
+        "Changes": changes,
+        "Cost": [*fix.costs],
+        "FP32": conversion.kept_lines(fix, findings.model.get("nodes", "?")),
+        "Range": conversion.headroom_lines(fix.headroom),
+        "Left": _left(fix.recovery) if fix.recovery else [],
+        "Error": [*_errors(fix), *(_held_out(fix.recovery) if fix.recovery else ())],
+        "Limit": conversion.limit_lines(fix.conversion),
+        "Latency": [conversion.speed_line(fix) if fix.converted_to else _latency(fix)],
+        "Checked": [checked],
+        "Unknown": [*fix.unchecked],
+        "Tried": tried,
+        "Flags": [shlex.join(fix.flags)],
+        "Or": [f"{how} with: {older}"] if older else [],
+        "Next": [fix.next_step],
+    }
+    return [(label, lines) for label, lines in rows.items() if any(lines)]
+
+
+def _errors(fix: Fix) -> list[str]:
+    if fix.converted_to:
+        return conversion.error_lines(fix)
+    before = {found.tensor: error_of(found) for found in fix.before}
+    after = "after, simulated" if fix.simulated else "after"
+    return [
+        f"{found.tensor}: {before.get(found.tensor, 'no result')} before, {error_of(found)} {after}"
+        for found in worst_first(fix.after)
+    ]
+
+
+def _latency(fix: Fix) -> str:
+    timings = {
+        "before": fix.latency_before,
+        "after": fix.latency_after,
+        "all in FP32": fix.latency_float32,
+    }
+    return ", ".join(f"{1e3 * s:.3g} ms {when}" for when, s in timings.items() if s)
+
+
+def _changes_and_attempts(fix: Fix) -> tuple[list[str], list[str]]:
+    """Attempts share most of their steps. One that recurs is spelt once, and then by its number."""
+    failed = [each for each in fix.attempts if each.result not in ("works", "builds")]
+    plans = [(each.remedy or "no other change").split("; ") for each in failed]
+    uses = Counter(itertools.chain(fix.changes, *plans))
+    numbers: dict[str, int] = {}
+
+    def told(step: str) -> str:
+        if step in numbers:
+            return f"({numbers[step]})"
+        if uses[step] == 1:
+            return step
+        numbers[step] = len(numbers) + 1
+        return f"({numbers[step]}) {step}"
+
+    changes = [told(step) for step in fix.changes]
+    said = ["; ".join(map(told, plan)) for plan in plans]
+    return changes, [f"{plan}: {each.result}" for plan, each in zip(said, failed, strict=True)]
+
+
+def _left(recovery: Recovery) -> list[str]:
+    quantisers = f"{recovery.quantisers_left} of {counted(recovery.quantisers, 'quantiser')}"
+    return [f"{quantisers}, and {recovery.layers_left} of {counted(recovery.layers, 'layer')}"]
+
+
+def _held_out(recovery: Recovery) -> list[str]:
+    chosen = f"chosen on {counted(recovery.chosen_on, 'sample')}"
+    if not recovery.held_out:
+        return [f"{chosen}, with none held out"]
+    unseen = f"{size_of(recovery.held_out_error)} on the {recovery.held_out} held out"
+    return [f"{chosen}; on the reference, {unseen}"]
