@@ -17,12 +17,14 @@ import json
 import math
 import subprocess
 import sys
+from collections import defaultdict
 from pathlib import Path
 
 import numpy as np
 import onnx
 
 from bisect_trt.conversion.guards import masked_tensors
+from bisect_trt.conversion.margin import nearest_limit, protected
 from bisect_trt.conversion.study import like_the_engine, whole
 from bisect_trt.engines.reference.interpreter import Interpreter
 from bisect_trt.engines.reference.kernels import Kernels
@@ -34,10 +36,11 @@ from bisect_trt.graph.weights import all_tensors
 from bisect_trt.numerics.evaluation import Question, Rounding
 from bisect_trt.numerics.noise import PRODUCTS
 from bisect_trt.scratch import scratch_folder
+from bisect_trt.thresholds import RANGE_MARGIN
 
 CONVERTERS = ("plain", "autocast", "ours")
 STRIPPED = "stripped"  # The doc string of a weight that has lost its values.
-_LARGE_WEIGHT = 256  # Elements.
+_LARGE_WEIGHT = 2048  # Elements.
 _BATCH = 20
 _FLOATS = (onnx.TensorProto.FLOAT, onnx.TensorProto.FLOAT16)
 _NOTABLE_PEAK = 16  # A smaller value would have to grow 4,000 times to overflow.
@@ -75,7 +78,7 @@ def _evaluations(path, batches, question):
         interpreter = Interpreter(graph, Kernels("cpu"), 23)
         for feeds in batches:
             experiment = dataclasses.replace(whole(graph, BuildConfig()), feeds=feeds)
-            yield graph, interpreter(experiment, question)
+            yield interpreter(experiment, question)
 
 
 def _batches(folder):
@@ -85,7 +88,7 @@ def _batches(folder):
 
 
 def _outputs(path, batches, question):
-    parts = [found.tensors for _, found in _evaluations(path, batches, question)]
+    parts = [found.tensors for found in _evaluations(path, batches, question)]
     return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
 
 
@@ -127,10 +130,10 @@ def growth(folder, arguments):
     runs = list(
         _evaluations(folder / "fp32.onnx", samples + _batches(folder), Question(ranges=True))
     )
-    graph = runs[0][0]
+    graph = Graph(onnx.load(folder / "fp32.onnx"), folder)
     masks = masked_tensors(graph)
     names = [n for n in graph.producer if not graph.is_derived(n) and n not in masks]
-    peaks = np.array([[found.facts[name].peak for name in names] for _, found in runs])
+    peaks = np.array([[found.facts[name].peak for name in names] for found in runs])
     given, later = peaks[: len(samples)], peaks[len(samples) :].max(axis=0)
     notable = later > _NOTABLE_PEAK
     ratios = later[notable] / np.maximum(given[:, notable], 1e-9)
@@ -138,6 +141,16 @@ def growth(folder, arguments):
     worst = np.array(names)[notable][from_all.argmax()]
     from_one = ", ".join(f"{ratio:.1f}" for ratio in sorted(ratios.max(axis=1)))
     print(f"{folder.name}: {from_all.max():.1f} times, in {worst}; from one sample {from_one}")
+
+    formats = precision.low_nodes(graph, whole(graph, BuildConfig("fp16")))
+    unseen_peaks, shares = defaultdict(float, zip(names, later, strict=True)), []
+    for row, found in zip(given, runs, strict=False):
+        peaks = defaultdict(float, zip(names, row, strict=True))
+        kept = protected(graph, formats, peaks.__getitem__, found.facts, RANGE_MARGIN)
+        low = {i: dtype for i, dtype in formats.items() if graph.nodes[i].name not in kept.wide}
+        summed = {graph.index[name] for name in kept.summed}
+        shares.append(nearest_limit(graph, low, unseen_peaks.__getitem__, summed).share)
+    print(f"  converted from any one sample, it reaches at most {max(shares):.0%} of the range")
 
 
 def strip(folder, arguments):

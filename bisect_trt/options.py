@@ -151,8 +151,8 @@ class Request:
     use_profile: int | None = _row(None, "--useProfile N", "the profile to run a sample under",
         at_least(0), trtexec="--useProfile={}")
 
-    float_model: Path | None = _row(None, "FILE", "the model before conversion or quantisation", Path,
-        compares=True)
+    float_model: Path | None = _row(None, "FILE", "the model before conversion or quantisation",
+        Path, compares=True)
     max_error: float | None = _row(None, "X",
         "the relative error that those may cost, over all samples", _ERROR, compares=True)
     margin: float | None = _row(None, "X",

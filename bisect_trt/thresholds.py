@@ -88,9 +88,9 @@ MISTAKE_FACTOR = 5.0
 MISTAKE_DIGITS = 6.0
 
 # Number formats
-# A tensor stays in FP16 only if it could grow this many times and still fit. docs/benchmarks.md has
-# how far unseen inputs exceed a few samples on trained models.
-RANGE_MARGIN = 8.0
+# A tensor stays in FP16 only if it could grow this many times and still fit. On six trained
+# models, 200 unseen inputs took a tensor to at most six times its peak on five samples.
+RANGE_MARGIN = 16.0
 # Ordinary nodes magnify noise by less than ten. A difference of near equals does far more.
 SUDDEN_GAIN = 20.0
 # Calibration clips a little on purpose, so only values this far beyond the range count.

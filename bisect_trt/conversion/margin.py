@@ -3,19 +3,20 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
 
 import numpy as np
 
 from bisect_trt.conversion.guards import BOUNDS, guarded, masked_tensors
 from bisect_trt.conversion.kept import Kept, Reason, in_float32, with_float32_sums
-from bisect_trt.graph.index import Graph
+from bisect_trt.graph.index import Graph, clusters
 from bisect_trt.graph.types import LOW_FLOATS
 from bisect_trt.numerics.evaluation import Fact
 from bisect_trt.numerics.noise import PRODUCTS
 from bisect_trt.numerics.rounding import largest_finite
 
+_LINKS = frozenset("Add Cast Identity Reshape Sum Transpose".split())
 Peak = Callable[[str], float]  # A tensor's largest finite magnitude, over all inputs.
 Formats = Mapping[int, np.dtype]  # The nodes that compute in a 16-bit type.
 
@@ -48,11 +49,12 @@ def protected(
     }
     kept = guarded(graph, next(iter(lowered.values())), facts).among(lowered) if lowered else Kept()
     exempt = _exempt(graph)
+    reach = _along_sums(graph, peak, exempt)
     wide, summed = [], []
     for index, dtype in formats.items():
         node, end = graph.nodes[index], largest_finite(dtype)
         names = [n for n in (*graph.reads[index], *graph.writes[index]) if n not in exempt]
-        near = {n for n in names if not _is_stored(graph, n) and peak(n) * margin > end}
+        near = {n for n in names if not _is_stored(graph, n) and reach(n) * margin > end}
         if node.op_type not in BOUNDS:  # A bound beyond the range does the same once it is clamped.
             near |= {name for name in names if peak(name) > end}
         if near and node.op_type in PRODUCTS and near.isdisjoint(graph.reads[index]):
@@ -74,6 +76,33 @@ def nearest_limit(
         if name not in exempt and not _is_stored(graph, name) and 0 < peak(name) < math.inf
     ]
     return max(readings, key=lambda reading: reading.share, default=None)
+
+
+def _along_sums(graph: Graph, peak: Peak, exempt: Collection[str]) -> Peak:
+    """Gives every tensor of a residual stream, and every product that adds to it, its highest peak.
+
+    One token can make a block write a hundred times its usual values there, which no margin covers.
+    A model that does so in one block on the samples may do so in any other.
+    """
+
+    def joins(name: str) -> bool:
+        if name in exempt or name not in graph.producer or graph.is_derived(name):
+            return False
+        op_type = graph.nodes[graph.producer[name]].op_type
+        return op_type in _LINKS or op_type in PRODUCTS
+
+    def linked(index: int) -> Iterator[int]:
+        if graph.nodes[index].op_type in _LINKS:
+            yield from (graph.producer[name] for name in graph.reads[index] if joins(name))
+        yield from (i for i in graph.readers(index) if graph.nodes[i].op_type in _LINKS)
+
+    highest: dict[str, float] = {}
+    for stream in clusters(
+        (graph.producer[name] for name in graph.producer if joins(name)), linked
+    ):
+        names = graph.written_by(stream)
+        highest.update(dict.fromkeys(names, max(map(peak, names))))
+    return lambda name: highest[name] if name in highest else peak(name)
 
 
 def _exempt(graph: Graph) -> set[str]:
