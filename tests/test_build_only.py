@@ -92,12 +92,12 @@ def test_a_check_of_values_is_refused_and_not_dropped(tmp_path, flags, given, na
         read_problem(Request(MODEL, build_only=True, **flags), tmp_path, [], given)
 
 
-def test_outputs_beside_the_inputs_are_set_aside_and_a_provider_is_refused(tmp_path):
+def test_outputs_beside_the_inputs_are_kept_and_a_provider_is_refused(tmp_path):
     (tmp_path / "m.onnx").write_bytes(parse(CHAIN).SerializeToString())
     np.savez(tmp_path / "m.npz", x=X, y=X)
     request = Request(tmp_path / "m.onnx", [str(tmp_path / "m.npz")], build_only=True)
-    problem = read_problem(request, tmp_path, notes := [])
-    assert not problem.has_outputs_to_check and "were not checked" in notes[-1]
+    problem = read_problem(request, tmp_path, [])
+    assert problem.has_outputs_to_check
     with pytest.raises(InputError, match="first run"):
         for_engine(problem, EngineInfo("", kind=ENGINES["onnxruntime-tensorrt"]), [], None)
 

@@ -211,19 +211,24 @@ class Verifier:
         if grade.passed and (unlike := self.likeness(draft).objection):
             return Grade(grade.status, unlike, self.inputs[0]), seen
         if grade.passed and grade.status is Status.RAN and draft.graph is not draft.problem.graph:
-            return self._with_every_cast(draft, list(seen.values())) or grade, seen
+            return self._with_every_cast(draft, grade, seen), seen
         return grade, seen
 
-    def _with_every_cast(self, draft: Draft, inputs: Sequence[Input]) -> Grade | None:
-        """Any objection to a converted model that ran. The next build may keep a Cast that this
-        one skipped."""
-        for each in inputs:
-            grade, _ = self._as_typed(draft, each, Question(narrow=True))
-            if not grade.passed:
+    def _with_every_cast(
+        self, draft: Draft, grade: Grade, ran: Mapping[Reproduction, Input]
+    ) -> Grade:
+        """For a converted model that has passed, since another build may keep a Cast that this
+        one skipped. An engine on the CPU skips so many that its own error would mislead."""
+        evidence = list(ran)
+        for each in ran.values():
+            held, seen = self._as_typed(draft, each, Question(narrow=True))
+            if not held.passed:
                 self.inputs.insert(0, self.inputs.pop(self.inputs.index(each)))
-                said = f"with every Cast honoured, {grade.objection}"
-                return dataclasses.replace(grade, status=Status.RAN, objection=said, failed_on=each)
-        return None
+                said = f"with every Cast honoured, {held.objection}"
+                return dataclasses.replace(held, status=Status.RAN, objection=said, failed_on=each)
+            if seen and not each.trial.engine.gpu:
+                evidence.append(seen)
+        return dataclasses.replace(grade, outputs=worst_outputs(evidence))
 
     def _by_outputs(
         self, draft: Draft, inputs: Sequence[Input]

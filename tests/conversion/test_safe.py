@@ -1,0 +1,99 @@
+"""What `fix --fp16` writes holds on inputs that it never saw, and the report says why."""
+
+import numpy as np
+import pytest
+
+from bisect_trt.conversion.kept import Kept
+from bisect_trt.conversion.request import ConversionRequest
+from bisect_trt.engines.custom import CustomEngine
+from bisect_trt.report.terminal import as_text
+from tests.conversion.support import Typed, converted, error_on, model_of, normal
+from tests.support import ON_ORT, TamperedEngine, parse
+
+SQUARES = """g (float[4,8] x) => (float[4,8] y) <int64[1] last = {-1}> {
+    square = Mul(x, x)  mean = ReduceMean(square, last)  root = Sqrt(mean)  y = Div(x, root) }"""
+NORMALISED = """g (float[4,8] x) => (float[4,8] y) <int64[1] last = {-1}, float tiny = {1e-12}> {
+    sizes = Abs(x)  norm = ReduceSum(sizes, last)  floor = Max(norm, tiny)  y = Div(x, floor) }"""
+X = normal(4, 8)
+PADDED = X * np.float32([[1], [1], [1], [0]])
+
+
+def test_a_sample_near_the_limit_leaves_room_for_a_larger_one(tmp_path):
+    found, written = converted(tmp_path, model := parse(SQUARES), [{"x": 40 * X}])
+    assert found.fix.float32_nodes == ("square", "mean") and not found.warnings
+    assert error_on({"x": 150 * X}, model, written) < 1e-3
+    room = found.fix.headroom
+    assert room.tensor == "mean" and room.share == pytest.approx(room.peak / 65504)
+    assert "nearest is mean" in as_text(found)
+
+
+def test_the_margin_can_be_changed(tmp_path):
+    asked = ConversionRequest(margin=2)
+    found, _ = converted(tmp_path, parse(SQUARES), [{"x": 40 * X}], conversion=asked)
+    assert not found.fix.float32_nodes and found.fix.headroom.tensor == "square"
+
+
+def test_a_stream_that_is_large_in_one_block_is_protected_in_all(tmp_path):
+    text = """g (float[4,8] x) => (float[4,8] y) {
+        a = MatMul(x, w)  s = Add(x, a)  n = Tanh(s)  b = MatMul(n, v)  y = Add(s, b) }"""
+    model = model_of(text, w=normal(8, 8, scale=100), v=normal(8, 8, scale=2000, seed=1))
+    found, written = converted(tmp_path, model, [{"x": X}])
+    summed = [name for g in found.fix.float32_groups if g.sums_only for name in g.nodes]
+    assert summed == ["a", "b"] and error_on({"x": 500 * X}, model, written) < 1e-3
+    assert {weight.data_type for weight in written.graph.initializer} == {10}
+
+
+@pytest.mark.parametrize("precision", ["fp16", "bf16"])
+def test_a_row_that_is_masked_throughout_is_the_originals(tmp_path, precision):
+    text = """g (float[4,8] x, float[4,8] mask) => (float[4,8] y) <float fill = {-3.4028e38}> {
+        bias = Mul(mask, fill)  scores = Add(x, bias)  y = Softmax(scores) }"""
+    sample = {"x": X - 30, "mask": np.zeros_like(X)}
+    _, written = converted(tmp_path, model := parse(text), [sample], precision=precision)
+    assert error_on({**sample, "mask": np.ones_like(X)}, model, written) == 0
+
+
+def test_an_engine_that_skips_casts_cannot_pass_a_model_that_needs_it_to(tmp_path, monkeypatch):
+    """Without the margin, only the reference stands between the overflow and the file."""
+    monkeypatch.setattr("bisect_trt.fix.protection.protected", lambda *_: Kept())
+    model, sample = parse(SQUARES), {"x": 300 * X}
+    found, written = converted(tmp_path, model, [sample], TamperedEngine())
+    assert found.fix.attempts[0].result.startswith("with every Cast honoured")
+    assert error_on(sample, model, written) < 1e-3
+
+
+def test_nodes_that_replace_a_refused_one_are_protected_too(tmp_path):
+    class Picky(Typed):
+        def build(self, model):
+            if any(
+                node.op_type == "Einsum" and "N" in str(node.attribute[0].s)
+                for node in model.graph.node
+            ):
+                raise ValueError("no capital letters")
+            return super().build(model)
+
+    text = """g (float[4,8] x) => (float[4] y) {
+        square = Einsum<equation = "Nc,Nc->N">(x, x)  y = Sqrt(square) }"""
+    _, written = converted(tmp_path, model := parse(text), [{"x": 40 * X}], CustomEngine(Picky()))
+    assert error_on({"x": 400 * X}, model, written) < 1e-3
+
+
+def test_the_speed_is_told_against_the_fp32_original(command, tmp_path):
+    (tmp_path / "m.onnx").write_bytes(parse(SQUARES).SerializeToString())
+    np.save(tmp_path / "x.npy", X)
+    result = command("fix", "m.onnx", "-i", "x.npy", "--fp16", *ON_ORT, "-o", "f.onnx")
+    fix = result.json["fix"]
+    assert fix["latency_float32"] and fix["latency_after"] and fix["latency_before"] is None
+    assert "times the speed of the FP32 original" in result.text
+    assert 1e-4 < fix["after"][0]["error"] < 1e-3
+
+
+@pytest.mark.builder
+def test_with_no_gpu_the_report_opens_with_the_model_and_its_simulated_error(command, tmp_path):
+    (tmp_path / "m.onnx").write_bytes(parse(NORMALISED).SerializeToString())
+    np.save(tmp_path / "x.npy", X)
+    flags = ("-i", "x.npy", "--fp16", "--allow-unverified", "-o", "f.onnx")
+    result = command("fix", "m.onnx", *flags, CUDA_VISIBLE_DEVICES="")
+    assert result.status == 0 and result.out.startswith("UNVERIFIED  The FP16 model builds")
+    fix = result.json["fix"]
+    assert fix["simulated"] and 1e-4 < fix["after"][0]["error"] < 1e-3
+    assert "3 for an epsilon or a bound" in result.text and "INCONCLUSIVE" not in result.out
