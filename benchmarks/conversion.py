@@ -1,7 +1,7 @@
 """Sets `fix --fp16` beside AutoCast and a plain conversion, on what `trained_models` exported.
 
     python -m benchmarks.conversion convert FOLDER --autocast PYTHON
-    python -m benchmarks.conversion unseen FOLDER
+    python -m benchmarks.conversion unseen FOLDER [--candidate tensorrt-rtx]
     python -m benchmarks.conversion growth FOLDER
     python -m benchmarks.conversion strip FOLDER --to SMALL
 
@@ -12,6 +12,7 @@ that the graphs can be taken to a GPU for `benchmarks.latency`.
 """
 
 import argparse
+import contextlib
 import dataclasses
 import json
 import math
@@ -26,6 +27,7 @@ import onnx
 from bisect_trt.conversion.guards import masked_tensors
 from bisect_trt.conversion.margin import nearest_limit, protected
 from bisect_trt.conversion.study import like_the_engine, whole
+from bisect_trt.diagnose.record import Record
 from bisect_trt.engines.reference.interpreter import Interpreter
 from bisect_trt.engines.reference.kernels import Kernels
 from bisect_trt.experiment import BuildConfig, EngineInfo
@@ -35,7 +37,9 @@ from bisect_trt.graph.load import prepare, read_model
 from bisect_trt.graph.weights import all_tensors
 from bisect_trt.numerics.evaluation import Question, Rounding
 from bisect_trt.numerics.noise import PRODUCTS
+from bisect_trt.options import Request
 from bisect_trt.scratch import scratch_folder
+from bisect_trt.session.start import budget_of, start_sessions
 from bisect_trt.thresholds import RANGE_MARGIN
 
 CONVERTERS = ("plain", "autocast", "ours")
@@ -87,9 +91,25 @@ def _batches(folder):
     return [{n: v[at : at + _BATCH] for n, v in inputs.items()} for at in range(0, count, _BATCH)]
 
 
-def _outputs(path, batches, question):
-    parts = [found.tensors for found in _evaluations(path, batches, question)]
+def _outputs(path, batches, question, candidate=None):
+    if candidate:
+        with on_engine(path, candidate) as run:
+            parts = [{n: v.copy() for n, v in run(feeds).tensors.items()} for feeds in batches]
+    else:
+        parts = [found.tensors for found in _evaluations(path, batches, question)]
     return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+
+
+@contextlib.contextmanager
+def on_engine(path, candidate):
+    """Gives a function from feeds, and other fields of an experiment, to the outcome."""
+    with scratch_folder() as scratch, contextlib.ExitStack() as stack:
+        request = Request(path, candidate=candidate, workers=1, no_journal=True)
+        record = Record(budget_of(request))
+        session = start_sessions(request, record, scratch, stack)[0]
+        graph = prepare(read_model(path), path, scratch)
+        oracle, everything = session.context(graph, record).oracle, whole(graph, BuildConfig())
+        yield lambda feeds, **more: oracle(dataclasses.replace(everything, feeds=feeds, **more))
 
 
 def errors_by_input(right, found):
@@ -115,7 +135,8 @@ def unseen(folder, arguments):
     right = _outputs(folder / "fp32.onnx", batches, Question())
     as_tensorrt = like_the_engine(EngineInfo("TensorRT"), Rounding())
     for name in arguments.converters:
-        errors = errors_by_input(right, _outputs(folder / f"{name}.onnx", batches, as_tensorrt))
+        found = _outputs(folder / f"{name}.onnx", batches, as_tensorrt, arguments.candidate)
+        errors = errors_by_input(right, found)
         line = f"{folder.name} {name}: {summary(errors)}"
         if name == "ours":
             fix = json.loads((folder / "ours.json").read_text())["fix"]
@@ -174,6 +195,7 @@ def main():
     parser.add_argument("--models", nargs="+", help="default: all in the folder")
     parser.add_argument("--converters", nargs="+", default=CONVERTERS)
     parser.add_argument("--autocast", metavar="PYTHON")
+    parser.add_argument("--candidate", help="for `unseen`: this engine, and not the simulation")
     parser.add_argument("--to", type=Path)
     arguments = parser.parse_args()
     for name in arguments.models or sorted(path.name for path in arguments.folder.iterdir()):

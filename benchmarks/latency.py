@@ -8,7 +8,6 @@ engines are built side by side, and then timed one at a time as `fix` times them
 
 import argparse
 import contextlib
-import dataclasses
 import math
 import multiprocessing
 import tempfile
@@ -17,16 +16,9 @@ from pathlib import Path
 import numpy as np
 import onnx
 
-from benchmarks.conversion import STRIPPED
-from bisect_trt.conversion.study import whole
-from bisect_trt.diagnose.record import Record
-from bisect_trt.experiment import BuildConfig
-from bisect_trt.graph.load import prepare, read_model
+from benchmarks.conversion import STRIPPED, on_engine
 from bisect_trt.graph.types import numpy_type
 from bisect_trt.graph.weights import all_tensors
-from bisect_trt.options import Request
-from bisect_trt.scratch import scratch_folder
-from bisect_trt.session.start import budget_of, start_sessions
 
 _ROUNDS = 3
 _DEADLINE = 300  # Seconds, for the slowest build.
@@ -46,23 +38,17 @@ def filled(path, to):
 def _time(path, arguments, built, turn, results):
     sample = np.load(path.with_name("input.npz"))
     feeds = {name: value.repeat(arguments.batch, axis=0) for name, value in sample.items()}
-    with scratch_folder() as scratch, contextlib.ExitStack() as stack:
+    with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
         try:
-            file = Path(stack.enter_context(tempfile.TemporaryDirectory()), path.name)
-            filled(path, file)
-            request = Request(file, candidate=arguments.candidate, workers=1, no_journal=True)
-            record = Record(budget_of(request))
-            session = start_sessions(request, record, scratch, stack)[0]
-            graph = prepare(read_model(file), file, scratch)
-            oracle = session.context(graph, record).oracle
-            run = dataclasses.replace(whole(graph, BuildConfig()), feeds=feeds, specialized=True)
-            if (outcome := oracle(run)).failed:
+            filled(path, file := Path(folder, path.name))
+            run = stack.enter_context(on_engine(file, arguments.candidate))
+            if (outcome := run(feeds, specialized=True)).failed:
                 print(f"{path}: {outcome.message[:300]}", flush=True)
         finally:
             built.wait(_DEADLINE)
         for _ in range(0 if outcome.failed else _ROUNDS):
             with turn:
-                latency = oracle(dataclasses.replace(run, timed=True)).latency
+                latency = run(feeds, specialized=True, timed=True).latency
             results.append((path.parent.name, path.stem, latency))
 
 

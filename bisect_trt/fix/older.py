@@ -10,6 +10,7 @@ from bisect_trt.fix.draft import Draft
 from bisect_trt.fix.flags import build_flags, can_name, constrained
 from bisect_trt.fix.solve import Solver
 from bisect_trt.fix.verifier import Result
+from bisect_trt.graph.precision import can_widen
 from bisect_trt.graph.types import PRECISION_TYPES
 from bisect_trt.session.commands import format_flags, trtexec_flags
 
@@ -18,7 +19,8 @@ _ANY_WEAKLY_TYPED = EngineInfo("", precision_flags=True)
 
 def with_older_flags(fix: Fix, result: Result, solver: Solver, engine: EngineInfo) -> Fix:
     """Where the engine at hand takes them, they are built and verified, or else left out."""
-    problem, graph, wide = solver.problem, solver.problem.graph, fix.float32_nodes
+    problem, graph = solver.problem, solver.problem.graph
+    wide = [n for n in fix.float32_nodes if n in graph.index and can_widen(graph, graph.index[n])]
     if (
         not wide
         or any(r.kind not in ("float32", "sums") for r in result.draft.plan)
