@@ -24,7 +24,7 @@ def read_conversion(
     judge: Judge | None,
 ) -> ConversionRequest:
     """In a quantised model, --float-model and --max-error are about quantisation."""
-    converting, converted = request.fp16 or request.bf16, _in_16_bits(graph)
+    converting, converted = request.fp16 or request.bf16, in_16_bits(graph)
     if request.margin is not None and not (converting or converted):
         raise InputError(
             "--margin is about FP16's range, and nothing in the model has 16 bits.",
@@ -47,7 +47,7 @@ def read_conversion(
         )
     if original is not None:
         check_same_interface(graph, original)
-        if _in_16_bits(original) >= max(converted, 1):
+        if in_16_bits(original) >= max(converted, 1):
             raise InputError(
                 "The float model has 16-bit types too.",
                 "Give --float-model the FP32 file that was converted.",
@@ -61,6 +61,6 @@ def read_conversion(
     return ConversionRequest(margin, original, limit)
 
 
-def _in_16_bits(graph: Graph) -> int:
+def in_16_bits(graph: Graph) -> int:
     """How many of the nodes' results are."""
     return sum(graph.element_type(name) in LOW_FLOATS for name in graph.producer)

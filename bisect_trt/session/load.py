@@ -37,7 +37,7 @@ from bisect_trt.inputs.trtexec import TrtexecCommand, parse_trtexec, refuse
 from bisect_trt.numerics.compare import Judge, Tolerance
 from bisect_trt.options import Request, check_build_only, flag_of
 from bisect_trt.session.accuracy import read_accuracy
-from bisect_trt.session.conversion import read_conversion
+from bisect_trt.session.conversion import in_16_bits, read_conversion
 from bisect_trt.session.start import budget_of
 
 _SAMPLES_FILE_BYTES = 1 << 29  # Each scratch file stays open, so there must be few.
@@ -85,7 +85,8 @@ def read_problem(
     names = [slot.name for slot in interface.inputs]
     shapes = parse_shapes(",".join(request.shapes), names)[0] if request.shapes else {}
     samples = _samples(request, given, interface, profiles[used:], shapes, notes)
-    if not request.build_only:
+    has_ranges = not samples[0].random and bool(config.precision or in_16_bits(graph))
+    if not request.build_only or has_ranges or any(sample.expected for sample in samples):
         largest = max(samples, key=lambda sample: size_of(sample.feeds))
         check_inner_tensors(graph, shapes_of(largest.feeds))
     covering = () if profiles else covering_profile(samples)
