@@ -27,9 +27,13 @@ from bisect_trt.fix.write import check_free, staged
 from bisect_trt.graph.load import prepare, read_model
 from bisect_trt.report.text import error_of, worst_first
 from bisect_trt.session.start import Session
+from bisect_trt.thresholds import NOTABLE_ERROR
 
 _UNFINISHED = Fix("unverified", "The search for a fix did not end, so no model was written.")
 _ON_A_GPU = "Run the same command on a machine with an NVIDIA GPU"
+_ASK_FOR_LESS = (
+    f"Rounding moves an output by over {NOTABLE_ERROR:.0%}. If that is too much, add --max-error X."
+)
 _NONE_WORKS = {
     0: "No remedy is known for this fault",
     1: "The only remedy that was tried does not work",
@@ -143,7 +147,13 @@ def _written(
             write_whole(beside, Path(draft.config.timing_cache).read_bytes())
             fix = timing_cache.told_of_cache(fix, beside, record.findings())
     record.withdraw_cautions()
-    return dataclasses.replace(_checked(fix, grade), path=str(output))
+    fix = dataclasses.replace(_checked(fix, grade), path=str(output))
+    unjudged = fix.converted_to and not (
+        fix.conversion or solver.problem.judge or solver.problem.held_to_float
+    )
+    if unjudged and any((each.error or 0) > NOTABLE_ERROR for each in fix.after):
+        record.warn(_ASK_FOR_LESS)
+    return fix
 
 
 def _checked(fix: Fix, grade: Grade) -> Fix:

@@ -44,7 +44,7 @@ def read_accuracy(
     quantisers = find_quantisers(graph)
     if not quantisers:
         raise InputError(
-            "The model has no 16-bit type, and no Q/DQ pair with a constant scale outside bodies.",
+            "The model has no Q/DQ pair with a constant scale outside bodies, and no 16-bit type.",
             "To convert it, add --fp16 or --bf16. Or give a model that is converted, or quantised "
             "statically in the QDQ format. For implicit INT8, give --calib. Dynamic quantisation "
             "is not covered: for that, leave out --float-model and --max-error.",

@@ -93,7 +93,7 @@ MASKS = {
 }
 
 
-def warnings_of(mask, gain, hidden=(0, 0, 1, 1)):
+def without_gpu(mask, gain, hidden=(0, 0, 1, 1)):
     model = parse(f"""g (float16[4,4] x, float[4] hidden, float16 gain) => (float16[4,4] y)
         <float lowest = {{-3.4e38}}> {{ {MASKS[mask]}
         scores = MatMul(x, x)  masked = Add(scores, mask)  weights = Softmax(masked)
@@ -104,15 +104,17 @@ def warnings_of(mask, gain, hidden=(0, 0, 1, 1)):
     engine = TamperedEngine()
     engine.info = type(engine.info)("builder", cannot_run="no GPU")
     engine.run = lambda feeds, experiment: engine.build(engine.builds[-1])
-    return simulate(model, feeds, engine).warnings
+    return simulate(model, feeds, engine)
 
 
 @pytest.mark.parametrize("mask", MASKS)
 def test_a_mask_is_no_overflow_and_hides_none(mask):
-    assert warnings_of(mask, gain=1) == ()
-    assert warnings_of(mask, gain=1000) == ("square reaches 2.5e+05; FP16 ends at 65504.",)
+    quiet = without_gpu(mask, gain=1)
+    assert (quiet.findings, quiet.warnings) == ((), ())
+    said = without_gpu(mask, gain=1000).summary
+    assert said == "On sample, square reaches 2.5e+05; FP16 ends at 65504."
 
 
 def test_a_mask_that_makes_a_whole_row_infinite_is_told_after_the_real_overflow():
-    (warning,) = warnings_of("cast from FP32", gain=4000, hidden=(1, 1, 1, 1))
-    assert warning.startswith("square reaches") and "2 nodes overflow in all: square" in warning
+    (finding,) = without_gpu("cast from FP32", gain=4000, hidden=(1, 1, 1, 1)).findings
+    assert finding.message.startswith("square reaches") and len(finding.nodes) == 2
