@@ -45,7 +45,7 @@ from bisect_trt.thresholds import RANGE_MARGIN
 CONVERTERS = ("plain", "autocast", "ours")
 STRIPPED = "stripped"  # The doc string of a weight that has lost its values.
 _LARGE_WEIGHT = 2048  # Elements.
-_BATCH = 20
+_BATCH = 40
 _FLOATS = (onnx.TensorProto.FLOAT, onnx.TensorProto.FLOAT16)
 _NOTABLE_PEAK = 16  # A smaller value would have to grow 4,000 times to overflow.
 
@@ -132,11 +132,14 @@ def summary(errors):
 
 def unseen(folder, arguments):
     batches = _batches(folder)
-    right = _outputs(folder / "fp32.onnx", batches, Question())
+    if not (saved := folder / "unseen_outputs.npz").exists():
+        np.savez(saved, **_outputs(folder / "fp32.onnx", batches, Question()))
+    right = dict(np.load(saved))
     as_tensorrt = like_the_engine(EngineInfo("TensorRT"), Rounding())
     for name in arguments.converters:
         found = _outputs(folder / f"{name}.onnx", batches, as_tensorrt, arguments.candidate)
         errors = errors_by_input(right, found)
+        np.save(folder / f"{name}.errors.npy", errors)
         line = f"{folder.name} {name}: {summary(errors)}"
         if name == "ours":
             fix = json.loads((folder / "ours.json").read_text())["fix"]
