@@ -91,6 +91,8 @@ MISTAKE_DIGITS = 6.0
 # A tensor stays in FP16 only if it could grow this many times and still fit. On six trained
 # models, 200 unseen inputs took a tensor to at most six times its peak on five samples.
 RANGE_MARGIN = 16.0
+# Scores that a 16-bit type holds only in steps of this size move a Softmax's weights by over 10%.
+COARSE_SCORES = 0.25
 # Ordinary nodes magnify noise by less than ten. A difference of near equals does far more.
 SUDDEN_GAIN = 20.0
 # Calibration clips a little on purpose, so only values this far beyond the range count.

@@ -14,6 +14,7 @@ class Reason(enum.Enum):
     MASK = "mask"
     POSITION = "position"
     RANGE = "range"
+    SCORES = "scores"
     LIMIT = "limit"
     FAULT = "fault"
 

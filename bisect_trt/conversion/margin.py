@@ -10,6 +10,7 @@ import numpy as np
 
 from bisect_trt.conversion.guards import BOUNDS, guarded, masked_tensors
 from bisect_trt.conversion.kept import Kept, Reason, in_float32, with_float32_sums
+from bisect_trt.conversion.scores import large_scores
 from bisect_trt.graph.index import Graph, clusters
 from bisect_trt.graph.types import LOW_FLOATS
 from bisect_trt.numerics.evaluation import Fact
@@ -61,7 +62,8 @@ def protected(
             summed.append(node.name)
         elif near:
             wide.append(node.name)
-    return kept | in_float32(wide, Reason.RANGE) | with_float32_sums(summed, Reason.RANGE)
+    kept |= in_float32(wide, Reason.RANGE) | with_float32_sums(summed, Reason.RANGE)
+    return kept | large_scores(graph, formats, peak, exempt)
 
 
 def nearest_limit(

@@ -13,6 +13,7 @@ _REASONS = {
     "guard": "for an epsilon or a bound, and what it guards",
     "mask": "for a mask's fill",
     "position": "for ids, positions and angles",
+    "scores": "for large scores before a Softmax",
     "limit": "for your limit",
     "fault": "for the outputs to agree",
 }

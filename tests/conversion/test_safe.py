@@ -97,3 +97,13 @@ def test_with_no_gpu_the_report_opens_with_the_model_and_its_simulated_error(com
     fix = result.json["fix"]
     assert fix["simulated"] and 1e-4 < fix["after"][0]["error"] < 1e-3
     assert "3 for an epsilon or a bound" in result.text and "INCONCLUSIVE" not in result.out
+
+
+@pytest.mark.parametrize(("offset", "kept"), [(30, ()), (3000, ("scores", "scaled", "y"))])
+def test_scores_that_are_too_large_for_their_softmax_stay_in_fp32(tmp_path, offset, kept):
+    text = """g (float[4,8] x) => (float[4,8] y) <float half = {0.5}> {
+        scores = MatMul(x, w)  scaled = Mul(scores, half)  y = Softmax(scaled) }"""
+    weights, x = normal(8, 8, seed=1), X.copy()
+    weights[0], x[:, 0] = offset, 1
+    found, written = converted(tmp_path, model := model_of(text, w=weights), [{"x": x}])
+    assert found.fix.float32_nodes == kept and error_on({"x": x}, model, written) < 0.01
