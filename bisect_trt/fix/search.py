@@ -72,6 +72,12 @@ class Search:
         self._record.step("trim")
         return self._with_fewest_float32(self._without_needless(result, len(findings)))
 
+    def start_over(self, because: Attempt) -> None:
+        """The drafts have changed, so a plan that failed may now pass."""
+        self._attempts.append(because)
+        self._tried.clear()
+        self._failed.clear()
+
     def converted_only(self) -> Result | None:
         draft = self._drafter.draft(())
         return self._verified(draft, 0.0, []) if draft else None

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from bisect_trt.conversion.kept import Kept
 from bisect_trt.diagnose.explain import conversion
 from bisect_trt.diagnose.explain.describe import listing
 from bisect_trt.diagnose.problem import Problem
@@ -39,15 +38,7 @@ class Solver:
         self.drafter = Drafter(problem, session, expected.facts, self.protection)
         safe = self.protection(problem.graph)
         self.is_right = self.original.grade.passed and not (safe or named or too_far)
-        self._new_search = lambda: Search(self.drafter, verifier, session, record, set(safe.wide))
-        self.search = self._new_search()
-
-    def keep_too(self, kept: Kept) -> None:
-        """Starts the search again, with these nodes in FP32 in every draft."""
-        attempts = self.search.attempts
-        self.protection.for_limit = kept
-        self.search = self._new_search()
-        self.search.attempts += attempts
+        self.search = Search(self.drafter, verifier, session, record, set(safe.wide))
 
     def solve(self) -> Result | None:
         if self._may_need_no_remedy() and (result := self.search.converted_only()):

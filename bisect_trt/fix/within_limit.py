@@ -41,7 +41,7 @@ class LimitSearch:
             return chooser(samples, limit.times(self._caution))
 
         for repair in cautious_plans(study.everything, study.limit, choose, study.loss):
-            solver.keep_too(repair.plan)
+            solver.protection.for_limit = repair.plan
             if (result := solver.solve()) is None:
                 return None  # Another plan would meet the same fault.
             loss, simulated = self._loss_of(result)
@@ -52,7 +52,7 @@ class LimitSearch:
             refused = (
                 "your judge refuses it" if loss.rejected else f"the error is {number(loss.error)}"
             )
-            solver.search.attempts.append(Attempt(tried, refused))
+            solver.search.start_over(Attempt(tried, refused))
             self._caution = min(self._caution, share_shown(repair.loss, loss))
         self._out_of_reach = True
         return None
