@@ -16,6 +16,8 @@ from bisect_trt.bundle.anonymize import anonymize
 from bisect_trt.bundle.reduce import reduce
 from bisect_trt.bundle.reproducer import Gate, Reproducer, lift
 from bisect_trt.destinations import behind_links, is_stream, refusing
+from bisect_trt.diagnose.classify.conversion import ConversionLoss
+from bisect_trt.diagnose.classify.out_of_range import OutOfRange
 from bisect_trt.diagnose.classify.quantisation import QuantisationLoss
 from bisect_trt.diagnose.fault import Fault
 from bisect_trt.diagnose.record import Record
@@ -72,7 +74,8 @@ def write_bundles(
     folder: Path, anonymous: bool, model: WholeModel, session: Session, record: Record
 ) -> None:
     faults = [fault for fault in record.faults if fault.kind != "caller"]
-    if not (faults := [fault for fault in faults if not isinstance(fault, QuantisationLoss)]):
+    no_engine = QuantisationLoss | ConversionLoss | OutOfRange
+    if not (faults := [fault for fault in faults if not isinstance(fault, no_engine)]):
         why = "no engine is at fault" if record.faults else "there is no finding"
         record.note(f"No bundle was written, as {why}.")
         return
