@@ -19,10 +19,10 @@ _REASONS = {
 }
 
 
-def conversion_rows(conversion: Conversion) -> list[tuple[str, list[str]]]:
+def conversion_rows(conversion: Conversion, said: str = "") -> list[tuple[str, list[str]]]:
     errors = [f"{each.tensor}: {error_of(each)}" for each in worst_first(conversion.outputs)]
     rows = {
-        "16 bits": [conversion.summary],
+        "16 bits": [] if conversion.summary == said else [conversion.summary],
         "Error": errors if len(errors) > 1 else [],
         "Range": headroom_lines(conversion.headroom),
     }
@@ -56,14 +56,16 @@ def kept_lines(fix: Fix, total: str) -> list[str]:
 
 def error_lines(fix: Fix) -> list[str]:
     """Against the FP32 original, of a model that `fix` converted."""
-    plain = {each.tensor: error_of(each) for each in fix.before} if fix.float32_nodes else {}
+    plain = {each.tensor: each for each in fix.before}
     lines = []
     for each in worst_first(fix.after):
         line = f"{each.tensor}: {error_of(each)} from the FP32 original"
-        line += ", simulated" if fix.simulated else ""
-        lines.append(
-            line + (f" (plain conversion: {plain[each.tensor]})" if each.tensor in plain else "")
-        )
+        if fix.simulated:
+            line += ", simulated"
+        before = plain.get(each.tensor)
+        if before and (before.error is None or before.error > (each.error or 0)):
+            line += f" (plain conversion: {error_of(before)})"
+        lines.append(line)
     return lines
 
 

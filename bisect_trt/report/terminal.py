@@ -37,7 +37,7 @@ def draw(findings: Findings, console: Console, footer: str = "") -> None:
     width = min(console.width, _WIDEST)
     parts = [_headline(findings.label, findings.summary), *_findings(findings, width)]
     if findings.conversion and not (findings.fix and findings.fix.conversion):
-        rows = conversion_rows(findings.conversion)
+        rows = conversion_rows(findings.conversion, findings.summary)
         parts += [Text(), grid((k, first_lines(v, 4, "conversion")) for k, v in rows)]
     if findings.quantisation:
         rows = quantisation_rows(findings.quantisation, most_characters=600, most_ranked=3)

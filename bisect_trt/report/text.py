@@ -205,4 +205,6 @@ def is_superseded(findings: Findings) -> bool:
 def leads_with_fix(findings: Findings) -> bool:
     """With no GPU the diagnosis says only that nothing ran, which the fix says too."""
     fix = findings.fix
-    return fix is not None and bool(fix.changes) and findings.verdict == "inconclusive"
+    if fix is None or findings.verdict != "inconclusive":
+        return False
+    return fix.status == "unverified" and bool(fix.changes)

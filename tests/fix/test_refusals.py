@@ -109,5 +109,6 @@ def test_the_command_gets_a_quantised_model_past_the_real_parser(command, tmp_pa
     flags = ("-o", "f.onnx", "--allow-unverified", "--workers", 1)
     result = command("fix", "m.onnx", *flags, CUDA_VISIBLE_DEVICES="")
     assert result.status == 0 and "UNVERIFIED" in result.out and "never run" in result.text
+    assert result.json["fix"]["summary"].startswith("This model is quantised dynamically")
     assert "can try" not in result.text and "no longer run in integers" in result.text
     assert_same(model, onnx.load(tmp_path / "f.onnx"), X)

@@ -59,7 +59,8 @@ def _sections(findings: Findings) -> Iterator[Child]:
         heading = tag("h2", "The fix") if fix_first else _headline("h2", fix.status, fix.summary)
         yield tag("section", heading, _facts(fix_rows(fix, findings, most_characters=1 << 20)))
     if findings.conversion:
-        yield tag("section", tag("h2", "Conversion"), _facts(conversion_rows(findings.conversion)))
+        rows = conversion_rows(findings.conversion)
+        yield tag("section", tag("h2", "Conversion"), _facts(rows))
     fixed = text.is_superseded(findings)
     for position, finding in enumerate(findings.findings, 1):
         title = f"{position}. {finding.summary}" if len(findings.findings) > 1 else "The fault"
