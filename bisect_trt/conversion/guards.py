@@ -24,7 +24,7 @@ from bisect_trt.numerics.evaluation import Fact
 from bisect_trt.numerics.rounding import convert
 from bisect_trt.thresholds import MASK_MAGNITUDE
 
-_FLOATS = LOW_FLOATS | {TensorProto.FLOAT}
+_FLOATS = LOW_FLOATS | {TensorProto.FLOAT, TensorProto.DOUBLE}
 _WIDE_NUMBERS = frozenset(
     getattr(TensorProto, name) for name in "INT16 INT32 INT64 UINT16 UINT32 UINT64".split()
 )
@@ -33,6 +33,7 @@ _ADDERS = frozenset("Add CumSum ReduceMean ReduceSum Sub Sum".split())
 _SCALERS = frozenset("Ceil Div Floor Mod Mul Pow Reciprocal Round Sqrt".split())
 _ARITHMETIC = _MOVERS | _ADDERS | _SCALERS
 BOUNDS = frozenset("Clip Max Min".split())
+_KEEP_THE_SIZE = (_MOVERS - BOUNDS) | {"Mul"}  # A tiny value is still one after these.
 _NORMS = frozenset("ReduceL1 ReduceL2 ReduceMax ReduceMean ReduceSum ReduceSumSquare".split())
 # An error in the last digit of what these read can be the whole of their result.
 _NEED_EVERY_DIGIT = frozenset("Ceil Cos Floor Mod Round Sin Tan".split())
@@ -71,27 +72,31 @@ def masked_tensors(graph: Graph) -> set[str]:
 def _guards(graph: Graph, constants: Mapping[str, float], dtype: np.dtype) -> set[int]:
     """Tiny constants, and bounds such as 1 - 1e-7 that round to the number which they avoid."""
     smallest = float(ml_dtypes.finfo(dtype).smallest_normal)
-    lost = {
-        name
-        for name, value in constants.items()
-        if value < smallest or (value != 1 and _rounded(value, dtype) == 1)
-    }
-    constant = _readers(graph, lost) & graph.derived
-    folded = spread(
-        constant, lambda index: _readers(graph, _floats_made(graph, index)) & graph.derived
-    )
-    folded = {index for index in folded if _floats_made(graph, index)}
-    for index in sorted(folded):  # An epsilon that was added to a weight has done its work.
-        if all(name in lost or name in constants for name in _floats_read(graph, index)):
-            lost.update(graph.writes[index])
-    starts = _readers(graph, lost) - graph.derived
-    guards = {index for index in starts if _is_arithmetic(graph, index)}
-    nodes = starts | _followed(graph, graph.written_by(guards), mixing=())
+
+    def is_lost(value: float) -> bool:
+        return 0 < value < smallest or (value != 1 and _rounded(value, dtype) == 1)
+
+    lost = {name for name, value in constants.items() if is_lost(value)}
+    nodes: set[int] = set()
     for index, node in enumerate(graph.nodes):
-        epsilon = next((a.f for a in node.attribute if a.name == "epsilon"), 0.0)
-        if node.op_type in _NARROW_EPSILON and epsilon and not _rounded(epsilon, dtype):
+        read = _floats_read(graph, index)
+        stated = {attribute.name: abs(attribute.f) for attribute in node.attribute}
+        if not lost.isdisjoint(read):
             nodes.add(index)
-    return folded | _with_norms_before(graph, nodes)
+            of_constants = all(name in lost or name in constants for name in read)
+            if node.op_type in _KEEP_THE_SIZE or of_constants:
+                lost.update(_floats_made(graph, index))
+        elif node.op_type == "Clip" and any(map(is_lost, stated.values())):  # Before opset 11.
+            nodes.add(index)
+        elif node.op_type in _NARROW_EPSILON and (epsilon := stated.get("epsilon")):
+            if not _rounded(epsilon, dtype):
+                nodes.add(index)
+
+    # An epsilon that was added to a weight has done its work once the weight is folded.
+    folded = spread(nodes & graph.derived, lambda i: graph.derived.intersection(_users(graph, i)))
+    applying = [i for i in nodes - folded if graph.nodes[i].op_type in _ADDERS | BOUNDS | {"Where"}]
+    nodes |= _followed(graph, graph.written_by(applying), mixing=())
+    return folded | _with_norms_before(graph, nodes - folded)
 
 
 def _with_norms_before(graph: Graph, guards: Collection[int]) -> set[int]:
@@ -113,10 +118,29 @@ def _with_norms_before(graph: Graph, guards: Collection[int]) -> set[int]:
 def _masks(graph: Graph, constants: Mapping[str, float]) -> set[int]:
     """A clamped fill overflows once a score is added, and a row of nothing else is then NaN."""
     fills = {name for name, value in constants.items() if value >= MASK_MAGNITUDE}
-    filling = (_MOVERS - BOUNDS) | {"Add", "Mul", "Sub"}
+    filling = _KEEP_THE_SIZE | {"Add", "Sub"}
     starts = {index for index in _readers(graph, fills) if graph.nodes[index].op_type in filling}
     starts = {index for index in starts if _floats_made(graph, index)}
-    return starts | _followed(graph, graph.written_by(starts), mixing=_ARITHMETIC)
+    return starts | _followed(graph, graph.written_by(starts), _ARITHMETIC) | _given_masks(graph)
+
+
+def _given_masks(graph: Graph) -> set[int]:
+    """An input that is added to a Softmax's scores is a mask, even if the samples hide nothing."""
+
+    def moves(index: int) -> bool:
+        return graph.nodes[index].op_type in _MOVERS and len(_floats_read(graph, index)) == 1
+
+    given, nodes = set(graph.inputs), set()
+    for index, node in enumerate(graph.nodes):
+        if given.isdisjoint(_floats_read(graph, index)):
+            continue
+        softmaxes = {i for i in _users(graph, index) if graph.nodes[i].op_type == "Softmax"}
+        if moves(index):
+            given.update(_floats_made(graph, index))
+        elif node.op_type == "Add" and softmaxes:
+            on_the_way = graph.ancestors(given.intersection(graph.reads[index]), by_value=True)
+            nodes |= {index, *softmaxes, *filter(moves, on_the_way)}
+    return nodes
 
 
 def _whole_numbers(graph: Graph) -> set[int]:
@@ -176,7 +200,7 @@ def _followed(graph: Graph, values: Collection[str], mixing: Collection[str]) ->
             alone = all(n in carriers or graph.is_derived(n) for n in _floats_read(graph, index))
             if alone or node.op_type in mixing:
                 carriers.update(_floats_made(graph, index))
-                nodes |= _readers(graph, _floats_made(graph, index))
+                nodes |= _users(graph, index)
     return nodes
 
 
@@ -217,6 +241,10 @@ def _rounded(value: float, dtype: np.dtype) -> float:
 
 def _readers(graph: Graph, tensors: Collection[str]) -> set[int]:
     return {reader for name in tensors for reader in graph.consumers.get(name, ())}
+
+
+def _users(graph: Graph, index: int) -> set[int]:
+    return _readers(graph, _floats_made(graph, index))
 
 
 def _is_arithmetic(graph: Graph, index: int) -> bool:

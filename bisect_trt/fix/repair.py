@@ -75,10 +75,11 @@ def repair(
         model, split = good, False  # The parts of a split would need caches of their own.
 
     solver = Solver(model, session, record)
-    if solver.is_right and not cached and not _needs_converting(solver, engine):
+    limited = LimitSearch(model, solver, record) if model.problem.conversion.is_graded else None
+    is_right = solver.is_right and not cached and not _needs_converting(solver, engine)
+    if is_right and (limited is None or limited.is_met_already()):
         record.set(fix=_nothing_to_do(solver, engine, record))
         return
-    limited = LimitSearch(model, solver, record) if model.problem.conversion.is_graded else None
     try:
         result = (limited or solver).solve()
     finally:  # An interrupted search still says what it tried.

@@ -31,6 +31,10 @@ class LimitSearch:
         self._study = next(earlier, None) or study_of(model)
         self._caution = 1.0  # Under one, once the engine has erred more than the simulation.
 
+    def is_met_already(self) -> bool:
+        """Saved findings may come from a run with another limit, or with none."""
+        return self._study.limit.allows(self._loss_of(self._solver.original)[0])
+
     def solve(self) -> Result | None:
         study, solver = self._study, self._solver
         facts = solver.verifier.inputs[0].trial.expected.facts

@@ -13,7 +13,8 @@ from tests.conversion.support import model_of, normal
 
 HEAD = """g (float[4,8] x, int64[4,8] ids, float[4,8] mask, float[4,1] t) => (float[4,8] y)
     <int64[1] last = {-1}, float one = {1}, float tiny = {1e-12}, float small = {1e-6},
-     float almost = {0.9999999}, float fill = {-1e9}, float large = {1e4}>"""
+     float almost = {0.9999999}, float fill = {-1e9}, float large = {1e4},
+     double wide = {1e-12}>"""
 CASES = {
     "normalise": ("guard", "n = ReduceL2(h, last)  c = Clip(n, tiny)  z = Div(h, c)", "n c z"),
     "rms norm": (
@@ -34,6 +35,17 @@ CASES = {
         "b c z",
     ),
     "frozen batch norm": ("guard", "a = Add(v, tiny)  r = Sqrt(a)  z = Div(h, r)", "a r"),
+    "epsilon of another type": (
+        "guard",
+        "e = CastLike(wide, h)  a = Add(h, e)  r = Sqrt(a)  z = Div(x, r)",
+        "e a r z",
+    ),
+    "epsilon where it is needed": (
+        "guard",
+        "e = Mul(mask, tiny)  a = Add(h, e)  z = Div(x, a)",
+        "e a z",
+    ),
+    "given mask": ("mask", "i = Identity(mask)  a = Add(h, i)  z = Softmax(a)", "i a z"),
     "added mask": (
         "mask",
         "o = Sub(one, mask)  f = Mul(o, fill)  a = Add(h, f)  z = Softmax(a)",

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import bisect_trt
@@ -13,7 +14,7 @@ from bisect_trt.numerics.compare import Tolerance
 from bisect_trt.quantisation.loss import Limit
 from tests.conversion.support import Typed, converted, error_on, model_of, normal
 from tests.conversion.test_safe import NORMALISED, PADDED, X
-from tests.support import named, parse
+from tests.support import ON_ORT, named, parse
 
 LONG_SUM = model_of(
     """g (float[16,2048] x) => (float[16,16] y) {
@@ -98,3 +99,12 @@ def test_a_flag_that_cannot_be_honoured_is_refused(half, flags, words):
     with pytest.raises(InputError) as error:
         bisect_trt.run(model, **{"inputs": X, "candidate": Typed(), **flags})
     assert words in f"{error.value.problem} {error.value.next_step}"
+
+
+def test_a_limit_that_saved_findings_never_had_is_met_too(command, tmp_path):
+    for name, model in {"float": OFFSET, "half": plainly_converted(OFFSET)}.items():
+        (tmp_path / f"{name}.onnx").write_bytes(model.SerializeToString())
+    np.savez(tmp_path / "x.npz", **SAMPLES[0])
+    assert command("run", "half.onnx", "-i", "x.npz", *ON_ORT, "--json", "a.json").status == 0
+    flags = ("--float-model", "float.onnx", "--max-error", 2e-3, "--json", "b.json")
+    assert "keep up and down in FP32" in command("fix", "a.json", *flags, "-o", "f.onnx").text
