@@ -171,9 +171,7 @@ def growth(folder, arguments):
     for row, found in zip(given, runs, strict=False):
         peaks = defaultdict(float, zip(names, row, strict=True))
         kept = protected(graph, formats, peaks.__getitem__, found.facts, RANGE_MARGIN)
-        low = {i: dtype for i, dtype in formats.items() if graph.nodes[i].name not in kept.wide}
-        summed = {graph.index[name] for name in kept.summed}
-        shares.append(nearest_limit(graph, low, unseen_peaks.__getitem__, summed).share)
+        shares.append(nearest_limit(graph, formats, unseen_peaks.__getitem__, kept).share)
     print(f"  converted from any one sample, it reaches at most {max(shares):.0%} of the range")
 
 

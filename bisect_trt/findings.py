@@ -336,7 +336,8 @@ class NodeGroup:
     reason: str
     module: str  # With `*` for the number of a repeated block. Empty if the exporter left none.
     nodes: tuple[str, ...]
-    sums_only: bool = False  # Products that read 16-bit operands, and add up in FP32.
+    # "float32" throughout. For products also "sums", or "scaled" down with only the result in FP32.
+    how: str = "float32"
 
 
 @dataclass(frozen=True)

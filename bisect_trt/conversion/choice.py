@@ -1,7 +1,8 @@
 """The cheapest changes to a conversion that meet the user's limit.
 
-FP32 sums come first, since the product still runs on its 16-bit kernel. Then go the nodes whose
-rounding moves the outputs most for the time that they take.
+Nodes that are no products come first, since the engine fuses them and FP32 costs them little. Then
+come FP32 sums, and last whole products. Within each, those go that move the outputs most for the
+time that they take.
 """
 
 from __future__ import annotations
@@ -20,8 +21,9 @@ from bisect_trt.quantisation.loss import Limit
 from bisect_trt.quantisation.ranking import fewest
 
 Group = tuple[str, ...]
+Change = Callable[[Sequence[str], Reason], Kept]
 # Rounding is spread over all nodes, and ranking each alone would take a pass of the reference.
-_MOST_GROUPS = 8
+_MOST_GROUPS = 12
 _TERMS_AN_ELEMENT = 200  # A GPU multiplies about so many in the time that it moves one value.
 
 
@@ -30,43 +32,49 @@ class Chooser:
 
     def __init__(self, study: ConversionStudy, safe: Kept, facts: Mapping[str, Fact]) -> None:
         self._study, self._safe, self._facts = study, safe, facts
-        graph = study.graph
-        self._low = [graph.nodes[i].name for i in study.formats]
-        self._low = [name for name in self._low if name not in safe.wide]
-        self._half_sums = [
-            graph.nodes[index].name
-            for index, dtype in study.formats.items()
-            if study.question.half_sums and dtype == np.float16
-            if self._is_product(graph.nodes[index].name)
-            if graph.nodes[index].name not in safe.names
+        low = {study.graph.nodes[index].name: dtype for index, dtype in study.formats.items()}
+        products = [name for name in low if self._is_product(name) and name not in safe.wide]
+        others = [name for name in low if not self._is_product(name) and name not in safe.wide]
+        half_sums = [
+            name
+            for name in products
+            if study.question.half_sums and low[name] == np.float16 and name not in safe.summed
+        ]
+        self._steps: list[tuple[Change, Sequence[str]]] = [
+            (in_float32, others),
+            (with_float32_sums, half_sums),
+            (in_float32, products),
         ]
 
     def __call__(self, samples: Sequence[int], limit: Limit) -> Kept | None:
-        """None if not even FP32 throughout meets the user's limit."""
-        study, kept = self._study, self._safe
+        """None if not even FP32 throughout meets the user's limit.
+
+        Takes whole steps until the limit is met, and then trims each, the dearest first.
+        """
+        study = self._study
 
         def meets(plan: Kept) -> bool:
             return limit.allows(study.loss_at_worst(plan, samples))
 
-        if meets(kept):
-            return kept
-        all_sums = with_float32_sums(self._half_sums, Reason.LIMIT)
-        if not meets(kept | all_sums):
-            everything = kept | in_float32(self._low, Reason.LIMIT)
-            if not meets(everything):
-                return everything if study.limit.allows(study.loss(everything, samples)) else None
-            wide = self._fewest(self._low, in_float32, kept | all_sums, samples, limit)
-            kept |= in_float32(wide, Reason.LIMIT)
-            if meets(kept):
-                return kept
-        products = [name for name in self._half_sums if name not in kept.wide]
-        summed = self._fewest(products, with_float32_sums, kept, samples, limit)
-        return kept | with_float32_sums(summed, Reason.LIMIT)
+        plans = [self._safe]  # With none of the steps, with one, and so on.
+        for change, names in self._steps:
+            if meets(plans[-1]):
+                break
+            plans.append(plans[-1] | change(names, Reason.LIMIT))
+        if not meets(plans[-1]):
+            return plans[-1] if study.limit.allows(study.loss(plans[-1], samples)) else None
+
+        needed = Kept()
+        for (change, names), before in reversed(list(zip(self._steps, plans[:-1], strict=False))):
+            if not meets(base := before | needed):
+                left = [name for name in names if name not in needed.wide]
+                needed |= change(self._fewest(left, change, base, samples, limit), Reason.LIMIT)
+        return self._safe | needed
 
     def _fewest(
         self,
         names: Sequence[str],
-        change: Callable[[Sequence[str], Reason], Kept],
+        change: Change,
         base: Kept,
         samples: Sequence[int],
         limit: Limit,
@@ -83,7 +91,7 @@ class Chooser:
 
         while len(names) > 1:
             needed = fewest(
-                self._groups(names),
+                _groups(names),
                 effect_without,
                 lambda gone: study.loss_at_worst(changed(gone), samples),
                 limit,
@@ -94,15 +102,6 @@ class Chooser:
             if 2 * len(names) > before or all(len(group) == 1 for group in needed.items):
                 break
         return names
-
-    def _groups(self, names: Sequence[str]) -> list[Group]:
-        """Runs of neighbours, which need few Casts. Products cost far more, and so go apart."""
-        groups: list[Group] = []
-        for is_product in (False, True):
-            alike = [name for name in names if self._is_product(name) == is_product]
-            size = max(math.ceil(len(alike) / _MOST_GROUPS), 1)
-            groups += [tuple(alike[at : at + size]) for at in range(0, len(alike), size)]
-        return groups
 
     def _is_product(self, name: str) -> bool:
         graph = self._study.graph
@@ -116,6 +115,12 @@ class Chooser:
         if self._is_product(name) and all(shapes[:2]):
             return elements * (1 + noise.terms_of(node, shapes) / _TERMS_AN_ELEMENT)
         return elements
+
+
+def _groups(names: Sequence[str]) -> list[Group]:
+    """Runs of neighbours, which need few Casts."""
+    size = math.ceil(len(names) / _MOST_GROUPS)
+    return [tuple(names[at : at + size]) for at in range(0, len(names), size)]
 
 
 def _members(groups: Sequence[Group]) -> list[str]:

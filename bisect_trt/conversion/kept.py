@@ -21,30 +21,38 @@ class Reason(enum.Enum):
 
 @dataclass(frozen=True, eq=False)
 class Kept:
-    """By node name. No node is in both."""
+    """The nodes whose results are FP32, by name. No node is in two of these."""
 
     wide: Mapping[str, Reason] = field(default_factory=dict)  # In FP32 throughout.
     # Products that read 16-bit operands, and add up in FP32.
     summed: Mapping[str, Reason] = field(default_factory=dict)
+    # Products in FP16 whose weights are divided by this, and whose results are multiplied back.
+    scaled: Mapping[str, int] = field(default_factory=dict)
+
+    @property
+    def reasons(self) -> dict[str, Reason]:
+        return {**self.wide, **self.summed, **dict.fromkeys(self.scaled, Reason.RANGE)}
 
     @property
     def names(self) -> frozenset[str]:
-        return frozenset((*self.wide, *self.summed))
+        return frozenset(self.reasons)
 
     def among(self, names: Container[str]) -> Kept:
         return Kept(
             {name: why for name, why in self.wide.items() if name in names},
             {name: why for name, why in self.summed.items() if name in names},
+            {name: divisor for name, divisor in self.scaled.items() if name in names},
         )
 
     def __bool__(self) -> bool:
-        return bool(self.wide or self.summed)
+        return bool(self.reasons)
 
     def __or__(self, other: Kept) -> Kept:
-        """A node keeps its first reason, and FP32 throughout wins over FP32 sums."""
+        """A node gets the more exact of two treatments, and else keeps its first reason."""
         wide = {**other.wide, **self.wide}
-        summed = {**other.summed, **self.summed}
-        return Kept(wide, {name: why for name, why in summed.items() if name not in wide})
+        summed = {n: why for n, why in {**other.summed, **self.summed}.items() if n not in wide}
+        scaled = {**other.scaled, **self.scaled}
+        return Kept(wide, summed, {n: scaled[n] for n in scaled if n not in wide | summed})
 
 
 def in_float32(names: Iterable[str], reason: Reason) -> Kept:

@@ -10,6 +10,7 @@ import numpy as np
 
 from bisect_trt.conversion.guards import BOUNDS, guarded, masked_tensors
 from bisect_trt.conversion.kept import Kept, Reason, in_float32, with_float32_sums
+from bisect_trt.conversion.scaling import divisor_for
 from bisect_trt.conversion.scores import large_scores
 from bisect_trt.graph.index import Graph, clusters
 from bisect_trt.graph.types import LOW_FLOATS
@@ -51,32 +52,44 @@ def protected(
     kept = guarded(graph, next(iter(lowered.values())), facts).among(lowered) if lowered else Kept()
     exempt = _exempt(graph)
     reach = _along_sums(graph, peak, exempt)
-    wide, summed = [], []
+    wide, summed, scaled = [], [], {}
     for index, dtype in formats.items():
         node, end = graph.nodes[index], largest_finite(dtype)
         names = [n for n in (*graph.reads[index], *graph.writes[index]) if n not in exempt]
         near = {n for n in names if not _is_stored(graph, n) and reach(n) * margin > end}
         if node.op_type not in BOUNDS:  # A bound beyond the range does the same once it is clamped.
             near |= {name for name in names if peak(name) > end}
-        if near and node.op_type in PRODUCTS and near.isdisjoint(graph.reads[index]):
-            summed.append(node.name)
-        elif near:
+        if not near:
+            continue
+        excess = max(map(reach, near)) * margin / end
+        if node.op_type not in PRODUCTS or not near.isdisjoint(graph.reads[index]):
             wide.append(node.name)
+        elif dtype == np.float16 and (divisor := divisor_for(graph, index, excess)):
+            scaled[node.name] = divisor
+        else:
+            summed.append(node.name)
     kept |= in_float32(wide, Reason.RANGE) | with_float32_sums(summed, Reason.RANGE)
-    return kept | large_scores(graph, formats, peak, exempt)
+    return kept | Kept(scaled=scaled) | large_scores(graph, formats, peak, exempt)
 
 
 def nearest_limit(
-    graph: Graph, formats: Formats, peak: Peak, summed: Collection[int] = ()
+    graph: Graph, formats: Formats, peak: Peak, kept: Kept | None = None
 ) -> Reading | None:
-    """Of the tensors that depend on the input. Only the operands of `summed` have 16 bits."""
-    exempt = _exempt(graph)
-    readings = [
-        Reading(name, peak(name), dtype)
-        for index, dtype in formats.items()
-        for name in (*graph.reads[index], *(() if index in summed else graph.writes[index]))
-        if name not in exempt and not _is_stored(graph, name) and 0 < peak(name) < math.inf
-    ]
+    """Of the tensors that depend on the input, and that have 16 bits once `kept` is applied."""
+    exempt, kept = _exempt(graph), kept or Kept()
+    readings = []
+    for index, dtype in formats.items():
+        node = graph.nodes[index].name
+        if node in kept.wide:
+            continue
+        peaks = {name: peak(name) for name in graph.reads[index] if not _is_stored(graph, name)}
+        if node not in kept.summed:
+            peaks |= {name: peak(name) / kept.scaled.get(node, 1) for name in graph.writes[index]}
+        readings += [
+            Reading(name, value, dtype)
+            for name, value in peaks.items()
+            if name not in exempt and 0 < value < math.inf
+        ]
     return max(readings, key=lambda reading: reading.share, default=None)
 
 

@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 
 import numpy as np
 
-from bisect_trt.conversion.kept import Kept
+from bisect_trt.conversion.kept import Kept, Reason, in_float32
 from bisect_trt.errors import InconclusiveError
 from bisect_trt.experiment import BuildConfig, EngineInfo, Experiment
 from bisect_trt.graph.index import Graph
@@ -62,7 +62,7 @@ class ConversionStudy:
         self.question = like_the_engine(context.engine, context.rounding(self.graph, config))
         self._context, self._config, self._original = context, config, original
         self._samples = samples
-        self._losses: dict[tuple[frozenset[str], frozenset[str], int], Loss] = {}
+        self._losses: dict[tuple[tuple[frozenset[str], ...], int], Loss] = {}
         self._exact = functools.cache(self._in_float32)
 
     def loss(self, kept: Kept, samples: Sequence[int]) -> Loss:
@@ -86,29 +86,27 @@ class ConversionStudy:
         question = dataclasses.replace(self.question, product_bits=23)
 
         def effect(group: Collection[str]) -> float:
-            summed = kept.summed.keys() & group
-            actual = self._simulated(names.difference(group) | summed, summed, worst, question)
+            others = in_float32(names.difference(group), Reason.LIMIT)
+            actual = self._simulated(others | kept, worst, question)
             return loss_of(self._exact(self._context.graph, worst), actual).error
 
         return effect
 
     def _measured(self, kept: Kept, samples: Sequence[int]) -> list[Loss]:
-        key = kept.names, frozenset(kept.summed)
+        key = tuple(map(frozenset, (kept.wide, kept.summed, kept.scaled)))
         for index in samples:
-            if (*key, index) not in self._losses:
-                actual = self._simulated(*key, index, self.question)
-                self._losses[(*key, index)] = self._loss_of(index, actual)
-        return [self._losses[(*key, index)] for index in samples]
+            if (key, index) not in self._losses:
+                actual = self._simulated(kept, index, self.question)
+                self._losses[key, index] = self._loss_of(index, actual)
+        return [self._losses[key, index] for index in samples]
 
     def _loss_of(self, index: int, actual: Tensors) -> Loss:
         expected = self._exact((self._original or self._context).graph, index)
         return loss_of(expected, actual, self.limit.judge)
 
-    def _simulated(
-        self, widened: Collection[str], summed: Collection[str], index: int, question: Question
-    ) -> Tensors:
-        experiment = whole(self.graph, self._config, widened)
-        question = dataclasses.replace(question, summed=sorted(summed))
+    def _simulated(self, kept: Kept, index: int, question: Question) -> Tensors:
+        experiment = whole(self.graph, self._config, kept.names)
+        question = dataclasses.replace(question, summed=[*kept.summed], scaled=[*kept.scaled])
         return _outputs(self._context, experiment, self._samples[index], question)
 
     def _in_float32(self, graph: Graph, index: int) -> Tensors:

@@ -94,7 +94,8 @@ class Drafter:
         problem = dataclasses.replace(problem, widened=problem.widened | kept.names)
         if problem.widened and "strongly_typed" in self._engine.lacks:
             graph, names = with_plain_names(graph, sorted(problem.widened))
-            return Draft(plan, problem, graph, constrained(config, graph, names), kept)
+            config = constrained(config, graph, names)  # Which holds a layer in FP32 throughout.
+            return Draft(plan, problem, graph, config, Kept(kept.reasons))
         by_flag = self._engine.lowers_by_flag(config) and not problem.widened
         wanted = precision.node_types(graph, whole(graph, config, problem.widened), not by_flag)
         if wanted or (config.precision and not by_flag):
@@ -104,8 +105,8 @@ class Drafter:
                 or graph.element_type(graph.writes[graph.index[name]][0])
                 for name in kept.summed
             }
-            wanted |= dict.fromkeys(summed, onnx.TensorProto.FLOAT)
-            precision.retype(model, graph, wanted, self._convert, summed)
+            wanted |= dict.fromkeys((*summed, *kept.scaled), onnx.TensorProto.FLOAT)
+            precision.retype(model, graph, wanted, self._convert, summed, kept.scaled)
             _forget_replaced(model.graph)
             graph = Graph(model, graph.weights_folder)
             config = config.converted(self._engine)

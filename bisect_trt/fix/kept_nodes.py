@@ -16,15 +16,18 @@ from bisect_trt.graph.source import scope_of
 
 def with_kept_nodes(fix: Fix, draft: Draft, solver: Solver) -> Fix:
     graph, kept = draft.problem.graph, draft.kept
-    reasons = {**kept.wide, **kept.summed}
+    reasons = kept.reasons
+    how = dict.fromkeys(kept.summed, "sums") | dict.fromkeys(kept.scaled, "scaled")
     names = [node.name for node in graph.nodes if node.name in reasons]
-    alike: dict[tuple[Reason, bool, str], list[str]] = defaultdict(list)
+    alike: dict[tuple[Reason, str, str], list[str]] = defaultdict(list)
     for name in names:
         module = scope_of(graph.nodes[graph.index[name]])
-        alike[reasons[name], name in kept.summed, re.sub(r"\.\d+\b", ".*", module)].append(name)
+        alike[reasons[name], how.get(name, "float32"), re.sub(r"\.\d+\b", ".*", module)].append(
+            name
+        )
     groups = [
-        NodeGroup(reason.value, module, tuple(members), sums_only)
-        for (reason, sums_only, module), members in alike.items()
+        NodeGroup(reason.value, module, tuple(members), treatment)
+        for (reason, treatment, module), members in alike.items()
     ]
     return dataclasses.replace(
         fix,

@@ -39,12 +39,8 @@ class Protection:
         """The tensor with the least room, of those that the draft holds in 16 bits."""
         if not self._trials[0].expected.low_precision:
             return None
-        graph, kept = draft.problem.graph, draft.kept
-        formats = {
-            i: t for i, t in self._formats(graph).items() if graph.nodes[i].name not in kept.wide
-        }
-        summed = {graph.index[name] for name in kept.summed}
-        return nearest_limit(graph, formats, self._peak(graph), summed)
+        graph = draft.problem.graph
+        return nearest_limit(graph, self._formats(graph), self._peak(graph), draft.kept)
 
     def _protected(self, graph: Graph) -> Kept:
         facts = {**self._survey(graph).facts, **self._trials[0].expected.facts}

@@ -244,6 +244,8 @@ def _described(fix: Fix, result: Result, solver: Solver, engine: EngineInfo) -> 
         changes.append(f"keep {short_listing(wide)} in FP32")
     if summed := [name for name in fix.float32_nodes if name in draft.kept.summed]:
         changes.append(f"add up {short_listing(summed)} in FP32")
+    if scaled := [name for name in fix.float32_nodes if name in draft.kept.scaled]:
+        changes.append(f"scale {short_listing(scaled)} down, and back up in FP32")
     converted_to = "" if draft.config.precision else problem.config.precision.upper()
     if converted_to:
         changes.append(f"convert {'the rest' if draft.kept else 'it'} to {converted_to}")

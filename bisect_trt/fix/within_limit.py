@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from bisect_trt.conversion.choice import Chooser
 from bisect_trt.conversion.kept import Kept
@@ -18,6 +18,7 @@ from bisect_trt.fix.verifier import Result
 from bisect_trt.quantisation.held_out import Repair, cautious_plans
 from bisect_trt.quantisation.loss import Limit, Loss
 from bisect_trt.report.text import counted, number
+from bisect_trt.thresholds import RUINOUS_ERROR
 
 
 class LimitSearch:
@@ -37,14 +38,7 @@ class LimitSearch:
 
     def solve(self) -> Result | None:
         study, solver = self._study, self._solver
-        facts = solver.verifier.inputs[0].trial.expected.facts
-        chooser = Chooser(study, solver.protection.safe(study.graph), facts)
-
-        def choose(samples: Sequence[int], limit: Limit) -> Kept | None:
-            self._record.step("choose precisions")
-            return chooser(samples, limit.times(self._caution))
-
-        for repair in cautious_plans(study.everything, study.limit, choose, study.loss):
+        for repair in self._plans():
             solver.protection.for_limit = repair.plan
             if (result := solver.solve()) is None:
                 return None  # Another plan would meet the same fault.
@@ -60,6 +54,20 @@ class LimitSearch:
             self._caution = min(self._caution, share_shown(repair.loss, loss))
         self._out_of_reach = True
         return None
+
+    def _plans(self) -> Iterator[Repair[Kept]]:
+        """A GPU may do better than the simulation, so it gets the fastest safe model first."""
+        study, trial = self._study, self._solver.verifier.inputs[0].trial
+        safe = self._solver.protection.safe(study.graph)
+        chooser = Chooser(study, safe, trial.expected.facts)
+
+        def choose(samples: Sequence[int], limit: Limit) -> Kept | None:
+            self._record.step("choose precisions")
+            return chooser(samples, limit.times(self._caution))
+
+        if trial.engine.gpu and (loss := study.loss(safe, study.everything)).error <= RUINOUS_ERROR:
+            yield Repair(safe, (), (), None, loss)
+        yield from cautious_plans(study.everything, study.limit, choose, study.loss)
 
     def failure(self, fix: Fix) -> Fix | None:
         """None if a fault of the engine stood in the way, and not the limit."""

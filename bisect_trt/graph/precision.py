@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from typing import Protocol
 
 import ml_dtypes
 import numpy as np
@@ -18,7 +19,10 @@ from bisect_trt.graph.weights import WeightFile, read_tensor
 _FLOATS = LOW_FLOATS | {TensorProto.FLOAT}
 # The last three read a type off an attribute or an input that conversion does not follow.
 _NEVER_RETYPED = frozenset({"Constant", "Shape", "Size", "EyeLike", "CastLike", "BitCast"})
-WeightConverter = Callable[[TensorProto, int], TensorProto]
+
+
+class WeightConverter(Protocol):
+    def __call__(self, tensor: TensorProto, element_type: int, divisor: int = 1) -> TensorProto: ...
 
 
 def node_types(graph: Graph, experiment: Experiment, lower: bool = True) -> dict[str, int]:
@@ -80,13 +84,14 @@ def clamp(array: np.ndarray, element_type: int) -> np.ndarray:
 
 def weight_converter(graph: Graph, file: WeightFile | None) -> WeightConverter:
     """With a file, each large weight is converted once and then shared by all experiments."""
-    stored: dict[tuple[bytes, int], TensorProto] = {}
+    stored: dict[tuple[bytes, int, int], TensorProto] = {}
 
-    def convert(tensor: TensorProto, element_type: int) -> TensorProto:
-        key = (tensor.SerializeToString(), element_type)
+    def convert(tensor: TensorProto, element_type: int, divisor: int = 1) -> TensorProto:
+        key = (tensor.SerializeToString(), element_type, divisor)
         if key in stored:
             return stored[key]
-        array = clamp(read_tensor(tensor, graph.weights_folder), element_type)
+        array = read_tensor(tensor, graph.weights_folder)
+        array = clamp(array if divisor == 1 else array.astype(np.float32) / divisor, element_type)
         if file is None or not tensor.external_data:
             return numpy_helper.from_array(array)
         return stored.setdefault(key, file.store("", array))
@@ -100,11 +105,12 @@ def retype(
     wanted: Mapping[str, int],
     convert: WeightConverter,
     summed: Mapping[str, int] | None = None,
+    scaled: Mapping[str, int] | None = None,
 ) -> None:
     """Rewrites `model`, an extract of `graph`, in place.
 
-    `summed` gives products in FP32 a 16-bit type for their two operands. TensorRT takes the Casts
-    from there as a request for its 16-bit kernel with FP32 sums.
+    Both of the last are about products that `wanted` has in FP32. `summed` gives a 16-bit type for
+    their two operands. `scaled` gives a divisor for their weights, with which they run in FP16.
     """
     if not wanted:
         return
@@ -148,6 +154,26 @@ def retype(
             )
         return copy
 
+    def scaled_down(node: onnx.NodeProto, divisor: int) -> list[onnx.NodeProto]:
+        result, half, wide = node.output[0], TensorProto.FLOAT16, TensorProto.FLOAT
+        node.input[0] = view(node.input[0], half)
+        for position, name in enumerate(node.input[1:], 1):
+            node.input[position] = name and f"{name}/over{divisor}"
+            if name and node.input[position] not in copies:
+                copies.add(node.input[position])
+                part.initializer.append(convert(constants[name], half, divisor))
+                part.initializer[-1].name = node.input[position]
+        small, widened, factor = (
+            f"{result}/{step}" for step in ("scaled", "scaled/float32", "factor")
+        )
+        part.initializer.append(numpy_helper.from_array(np.array(divisor, np.float32), factor))
+        node.output[0], held[result] = small, wide
+        return [
+            node,
+            helper.make_node("Cast", [small], [widened], f"{small}/cast", to=wide),
+            helper.make_node("Mul", [widened, factor], [spelled(result, wide)], f"{small}/undo"),
+        ]
+
     for original in part.node:
         node = onnx.NodeProto()
         node.CopyFrom(original)
@@ -159,6 +185,10 @@ def retype(
                 for name in filter(held.__contains__, reads_of(node)):
                     view(name, declared(name))
             nodes.append(node)
+            continue
+        if scaled and node.name in scaled:
+            replacement = scaled_down(node, scaled[node.name])  # It may add a Cast first.
+            nodes.extend(replacement)
             continue
         schema = schema_of(model, node)
         assert schema is not None

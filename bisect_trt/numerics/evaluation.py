@@ -72,6 +72,7 @@ class Question:
     keep_runs: bool = False
     # The rest go with `narrow`, to give the error that an engine would have.
     summed: Sequence[str] = ()  # Products in FP32 that read their operands in 16 bits.
+    scaled: Sequence[str] = ()  # Products in FP32 that have only its range, and FP16's digits.
     half_sums: bool = False  # An FP16 product adds up in FP16.
     product_bits: int = 23  # What an FP32 product keeps of its operands.
 

@@ -41,13 +41,16 @@ def kept_lines(fix: Fix, total: str) -> list[str]:
     """A line for each reason, which names the modules with the most nodes."""
     if not fix.float32_nodes:
         return []
-    by_reason: dict[tuple[str, bool], list[NodeGroup]] = defaultdict(list)
+    by_reason: dict[tuple[str, str], list[NodeGroup]] = defaultdict(list)
     for group in sorted(fix.float32_groups, key=lambda group: -len(group.nodes)):
-        by_reason[group.reason, group.sums_only].append(group)
+        by_reason[group.reason, group.how].append(group)
     lines = [f"{len(fix.float32_nodes)} of {total} node{'' if total == '1' else 's'}"]
-    for (reason, sums_only), groups in by_reason.items():
+    for (reason, how), groups in by_reason.items():
         names = [name for group in groups for name in group.nodes]
-        what = f"the sums of {counted(len(names), 'product')}" if sums_only else str(len(names))
+        products = counted(len(names), "product")
+        what = {"sums": f"the sums of {products}", "scaled": f"{products} scaled down"}.get(
+            how, len(names)
+        )
         modules = [f"{group.module} ({len(group.nodes)})" for group in groups if group.module]
         where = listing(modules or names, _MOST_MODULES)
         lines.append(f"{what} {_REASONS.get(reason, reason)}: {where}")
@@ -72,6 +75,8 @@ def error_lines(fix: Fix) -> list[str]:
 def limit_lines(conversion: Conversion | None) -> list[str]:
     if conversion is None:
         return []
+    if not conversion.chosen_on:
+        return [conversion.summary]
     chosen = f"Chosen on {counted(conversion.chosen_on, 'sample')}"
     unseen = f"{size_of(conversion.held_out_error)} on the {conversion.held_out} held out"
     held_out = f"; on the reference, {unseen}" if conversion.held_out else ", with none held out"

@@ -38,8 +38,8 @@ def within(error):
 
 def test_fp32_sums_are_chosen_where_they_suffice(tmp_path):
     found, written = converted(tmp_path, LONG_SUM, LONG_SAMPLES, conversion=within(1e-3))
-    assert [(g.reason, g.nodes, g.sums_only) for g in found.fix.float32_groups] == [
-        ("limit", ("long",), True)
+    assert [(g.reason, g.nodes, g.how) for g in found.fix.float32_groups] == [
+        ("limit", ("long",), "sums")
     ]
     assert error_on({"x": normal(16, 2048, seed=9)}, LONG_SUM, written) < 1e-3
     assert (found.fix.conversion.held_out, named(found)) == (2, [["long"]])

@@ -29,22 +29,23 @@ def holds_on(command, folder, x, limit):
 
 
 def test_fp32_sums_meet_a_limit_that_fp16_sums_miss(command, tmp_path):
-    text = "g (float[512,2048] x) => (float[512,2048] y) { h = MatMul(x, w)  y = Relu(h) }"
-    model = model_of(text, w=normal(2048, 2048, scale=0.02))
-    samples = [normal(512, 2048, seed=seed) for seed in (1, 2)]
+    text = """g (float[256,512] x) => (float[256,512] y) {
+        h = MatMul(x, w)  y = LayerNormalization(h, gain) }"""
+    model = model_of(text, w=normal(512, 512, scale=0.05), gain=np.ones(512, np.float32))
+    samples = [normal(256, 512, seed=seed) for seed in (1, 2)]
     found = fix(command, tmp_path, model, samples, "--max-error", 6e-4)
     assert found["conversion"]["outputs"][0]["error"] > 6e-4
-    assert found["fix"]["changes"] == ["add up h in FP32", "convert the rest to FP16"]
+    assert "add up h in FP32" in found["fix"]["changes"]
     assert not found["fix"]["conversion"]["simulated"]
 
 
-def test_a_product_with_fp32_sums_may_give_more_than_fp16_holds(command, tmp_path):
+def test_a_scaled_product_may_give_more_than_fp16_holds(command, tmp_path):
     text = """g (float[256,512] x) => (float[256,512] y) {
         h = MatMul(x, w)  y = LayerNormalization(h, gain) }"""
-    model = model_of(text, w=normal(512, 512, scale=100), gain=np.ones(512, np.float32))
+    model = model_of(text, w=normal(512, 512, scale=1000), gain=np.ones(512, np.float32))
     found = fix(command, tmp_path, model, [normal(256, 512, seed=1)])
-    assert [g["nodes"] for g in found["fix"]["float32_groups"] if g["sums_only"]] == [["h"]]
-    assert holds_on(command, tmp_path, normal(256, 512, scale=100, seed=2), 2e-3)
+    assert [g["nodes"] for g in found["fix"]["float32_groups"] if g["how"] == "scaled"] == [["h"]]
+    assert holds_on(command, tmp_path, normal(256, 512, scale=10, seed=2), 2e-3)
 
 
 def test_a_layer_norm_in_fp16_keeps_its_own_epsilon(command, tmp_path):

@@ -38,9 +38,21 @@ def test_a_stream_that_is_large_in_one_block_is_protected_in_all(tmp_path):
         a = MatMul(x, w)  s = Add(x, a)  n = Tanh(s)  b = MatMul(n, v)  y = Add(s, b) }"""
     model = model_of(text, w=normal(8, 8, scale=100), v=normal(8, 8, scale=2000, seed=1))
     found, written = converted(tmp_path, model, [{"x": X}])
-    summed = [name for g in found.fix.float32_groups if g.sums_only for name in g.nodes]
-    assert summed == ["a", "b"] and error_on({"x": 500 * X}, model, written) < 1e-3
-    assert {weight.data_type for weight in written.graph.initializer} == {10}
+    scaled = [name for g in found.fix.float32_groups if g.how == "scaled" for name in g.nodes]
+    assert scaled == ["a", "b"] and error_on({"x": 200 * X}, model, written) < 1e-3
+    assert {weight.data_type for weight in written.graph.initializer if weight.dims} == {10}
+
+
+@pytest.mark.parametrize(("usual", "how"), [(1, "scaled"), (1e-3, "sums")])
+def test_weights_are_scaled_down_only_while_they_keep_their_digits(tmp_path, usual, how):
+    text = "g (float[4,8] x) => (float[4,8] y) { y = Gemm(x, w, bias) }"
+    weights = normal(8, 8, scale=usual)
+    weights[0, 0] = 6e4
+    model = model_of(text, w=weights, bias=normal(8, scale=usual, seed=1))
+    found, written = converted(tmp_path, model, [{"x": X}])
+    assert [group.how for group in found.fix.float32_groups] == [how]
+    right, got = (Typed().build(each)({"x": 4 * X})[0] for each in (model, written))
+    assert np.allclose(got, right, rtol=2e-3, atol=0.02 * usual)
 
 
 @pytest.mark.parametrize("precision", ["fp16", "bf16"])

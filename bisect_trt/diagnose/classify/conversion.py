@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from bisect_trt.conversion.choice import Chooser
@@ -52,7 +52,7 @@ def conversion_loss(
     facts, margin = trials[0].expected.facts, model.problem.conversion.margin
     safe = protected(study.graph, study.formats, peak_over(trials), facts, margin)
     cure = Chooser(study, safe, facts)(study.everything, limit)
-    reasons: Mapping[str, Reason] = {**cure.wide, **cure.summed} if cure else {}
+    reasons = cure.reasons if cure else {}
     names = [name for name, why in reasons.items() if why is Reason.LIMIT] or list(reasons)
     nodes = frozenset(study.graph.index[name] for name in names)
     proven = bool(nodes) and not study.limit.allows(study.loss(Kept(), study.everything))

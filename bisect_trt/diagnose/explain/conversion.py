@@ -87,6 +87,8 @@ def _conversion_loss(fault: ConversionLoss, finding: Finding) -> Finding:
         changes = [f"{counted(len(cure.wide), 'node')} in FP32"] if cure.wide else []
         if cure.summed:
             changes.append(f"FP32 sums in {counted(len(cure.summed), 'product')}")
+        if cure.scaled:
+            changes.append(f"{counted(len(cure.scaled), 'product')} scaled down")
         detail = f"with {listing(changes) or 'no change'}, the reference meets the limit"
         evidence = [Evidence("float32_cures", True, detail)]
         if not fault.proven:

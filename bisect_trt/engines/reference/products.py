@@ -15,6 +15,7 @@ from bisect_trt.thresholds import HALF_SUM_SPLIT, HALF_SUM_STEP
 
 # In powers of two, how much more `jitter` moves a value than rounding to as many bits does.
 _JITTER_OVER_ROUNDING = 0.45
+_HALF_BITS = MANTISSA_BITS["float16"]
 
 
 def operands(formats: Formats, index: int, values: list[Any]) -> list[Any]:
@@ -27,6 +28,8 @@ def operands(formats: Formats, index: int, values: list[Any]) -> list[Any]:
     in_float32 = formats.type_of(index, node.output[0]) == TensorProto.FLOAT
 
     def rounded(value: Any) -> Any:
+        if node.name in question.scaled:
+            return round_mantissa(value, _HALF_BITS, None)
         if node.name in question.summed:
             low = PRECISION_TYPES.get(formats.precision) or graph.element_type(node.output[0])
             return through(value, numpy_type(low))
@@ -42,14 +45,16 @@ def operands(formats: Formats, index: int, values: list[Any]) -> list[Any]:
 
 def results(formats: Formats, index: int, values: list[Any], exact: list[Any]) -> list[Any]:
     """Seeded noise stands in for the roundings of a sum in FP16."""
-    node = formats.graph.nodes[index]
-    if not formats.question.half_sums or node.op_type not in noise.PRODUCTS:
+    node, question = formats.graph.nodes[index], formats.question
+    if node.op_type not in noise.PRODUCTS:
         return exact
-    if formats.type_of(index, node.output[0]) != TensorProto.FLOAT16:
+    is_scaled = node.name in question.scaled
+    if not is_scaled and formats.type_of(index, node.output[0]) != TensorProto.FLOAT16:
         return exact
     given = dict(zip(formats.graph.reads[index], values, strict=True))
     terms = noise.terms_of(node, [given[name].shape for name in node.input if name])
-    if terms <= HALF_SUM_STEP:
-        return exact
-    lost = math.log2(min(terms, HALF_SUM_SPLIT) / HALF_SUM_STEP) / 2
-    return [jitter(exact[0], MANTISSA_BITS["float16"] + _JITTER_OVER_ROUNDING - lost, index)]
+    (result,) = exact
+    if question.half_sums and terms > HALF_SUM_STEP:
+        lost = math.log2(min(terms, HALF_SUM_SPLIT) / HALF_SUM_STEP) / 2
+        result = jitter(result, _HALF_BITS + _JITTER_OVER_ROUNDING - lost, index)
+    return [round_mantissa(result, _HALF_BITS, None) if is_scaled else result]
