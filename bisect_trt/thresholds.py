@@ -31,6 +31,8 @@ MASK_MAGNITUDE = 1e4
 FILL_SPREAD, FILL_GAP = 0.2, 4.0
 # Values that lie this many times further from zero than from each other are mostly an offset.
 OFFSET_DOMINATES = 8.0
+# In a sum this many times its size, a term that is 30% off moves the result by under 1%.
+DROWNED = 32.0
 # Two runs underrate a part's noise fiftyfold once in 2,500 times, and eight runs never do.
 SMALL_PART_MARGIN = 5.0
 # A reach is stated for this share of a tensor's parts. The rest are mostly close to zero.
@@ -126,3 +128,7 @@ RUNS_FOR_A_RATE, BUILDS_FOR_A_RATE = 48, 16
 MOST_REPEATS = {"run": 400, "build": 40}
 # A builder that picks kernels by timing may be wrong in some builds only. A cut is cheaper.
 REBUILDS_OF_A_MODEL, REBUILDS_OF_A_CUT = 3, 4
+
+# A framework's value is a tensor's own if, in its place, it brings a later tensor this many times
+# nearer to the framework. Another value of that shape leaves the error about as it was.
+SPLICE_GAIN = 10.0

@@ -26,6 +26,7 @@ class Fact:
     peak: float = 0.0  # The largest finite magnitude, when ranges were asked for.
     noise: float = 0.0  # Its envelope's bulk, when ranges and rounded runs were.
     nans: int = 0  # How many of its elements are NaN.
+    typical: float = 0.0  # The mean magnitude of a few of its elements, if they are floats.
 
     @property
     def size(self) -> int:
@@ -70,6 +71,8 @@ class Question:
     # What is fed in place of a node's result is the engine's own, and so is off by one rounding.
     handed_over: bool = False
     keep_runs: bool = False
+    # If given, the only nodes for ONNX's evaluator. It is slow, and takes much that is invalid.
+    substitutes: Sequence[str] | None = None
     # The rest go with `narrow`, to give the error that an engine would have.
     summed: Sequence[str] = ()  # Products in FP32 that read their operands in 16 bits.
     scaled: Sequence[str] = ()  # Products in FP32 that have only its range, and FP16's digits.

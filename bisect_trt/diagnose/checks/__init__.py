@@ -17,6 +17,7 @@ from bisect_trt.diagnose.checks import (
     criterion,
     expected,
     flags,
+    inner,
     outputs,
     quantisation,
     ranges,
@@ -51,6 +52,7 @@ CHECKS = (
     Check("ranges", ranges.check, _OUR_BUILD, needs_right_engine=True),
     Check("rounding", rounding.check, needs_right_engine=True),
     Check("expected", expected.check, _OUR_BUILD),
+    Check("inner", inner.check, _OUR_BUILD),
     Check("actual", actual.check, _OUR_BUILD, needs_right_engine=True),
     Check("flags", flags.check, _OUR_BUILD),
 )

@@ -40,6 +40,7 @@ from bisect_trt.numerics.rounding import (
 )
 
 _MOST_VALUES_IN_A_SHAPE = 16
+_SAMPLED = 500
 Spill = Callable[[np.ndarray], np.ndarray]
 Deliver = Callable[[str, np.ndarray], None]
 
@@ -171,9 +172,10 @@ class _Pass:
                 for pair in zip(graph.reads[index], values, strict=True)
             ]
             values = products.operands(self.formats, index, values)
+        may_substitute = self.question.substitutes is None or node.name in self.question.substitutes
         try:
             results, kernel, substituted = self.interpreter.kernels.run(
-                self.interpreter.promoted(index), values, graph.model, graph.types
+                self.interpreter.promoted(index), values, graph.model, graph.types, may_substitute
             )
         except NoResultError as error:
             self.gaps[node.name] = error.gap
@@ -189,7 +191,7 @@ class _Pass:
             results = [_hold(*pair) for pair in zip(results, formats, strict=True)]
 
         runs = [results := [self._keep(result) for result in results]]
-        if self.question.rounded_runs:
+        if self.question.rounded_runs and index not in graph.random:  # A new draw is no rounding.
             if any(bodies(node)):
                 runs += self._runs_of_bodies(index, inputs)
             else:
@@ -273,7 +275,16 @@ class _Pass:
         has_nan = is_wide_float(exact) and np.isnan(exact.max(initial=0))
         nans = int(np.isnan(exact).sum()) if has_nan else 0
         dtype = name_of(exact.dtype)
-        self.facts[name] = Fact(exact.shape, dtype, values, peak, envelope.bulk, nans)
+        self.facts[name] = Fact(
+            exact.shape, dtype, values, peak, envelope.bulk, nans, _typical(exact)
+        )
+
+
+def _typical(value: np.ndarray) -> float:
+    if not is_wide_float(value) or not value.size:
+        return 0.0
+    sample = value.flat[:: value.size // _SAMPLED | 1]
+    return float(np.abs(sample).mean(dtype=np.float64))
 
 
 def _hold(value: Any, element: int) -> Any:
