@@ -250,6 +250,9 @@ def _described(fix: Fix, result: Result, solver: Solver, engine: EngineInfo) -> 
     if converted_to:
         changes.append(f"convert {'the rest' if draft.kept else 'it'} to {converted_to}")
         steps.append(f"It is converted already, so leave out --{problem.config.precision}.")
+    costs = [remedy.cost for remedy in draft.plan if remedy.cost]
+    if converted_to and draft.kept and fix.headroom is None:
+        costs.append(f"Nothing is left to run in {converted_to}, so it gains no speed.")
     if any(remedy.kind == "output" for remedy in draft.plan):
         steps.append("Give the new output a buffer, and ignore its values.")
     fix = dataclasses.replace(
@@ -258,7 +261,7 @@ def _described(fix: Fix, result: Result, solver: Solver, engine: EngineInfo) -> 
         summary="The changed model agrees with the original's reference.",
         next_step=" ".join(steps),
         changes=tuple(changes),
-        costs=tuple(dict.fromkeys(remedy.cost for remedy in draft.plan if remedy.cost)),
+        costs=tuple(dict.fromkeys(costs)),
         converted_to=converted_to,
         flags=flags,
     )

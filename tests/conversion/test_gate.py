@@ -30,7 +30,9 @@ def test_an_epsilon_that_a_sample_needs_fails_it():
 
 
 def test_samples_that_fit_pass_and_little_room_is_a_warning():
-    assert [(r.exit_status, r.warnings) for r in [gate(SQUARES, X)]] == [(0, ())]
+    fits = gate(SQUARES, [X, -X])
+    assert (fits.exit_status, fits.warnings) == (0, ()) and "on 2 samples" in fits.notes[-1]
+    assert "was not looked for" in gate(SQUARES, None).notes[-1]
     near = gate(SQUARES, 60 * X)
     assert near.exit_status == 0 and "of FP16's range" in near.warnings[0]
 

@@ -37,6 +37,8 @@ def check(subject: Subject, earlier: Sequence[CheckResult]) -> Iterator[CheckRes
             yield CheckResult("passed", cautions=(words.little_room(nearest),))
     if not model.problem.build_only:
         saturation.warn(subject.seen[0].trial)
+    elif subject.seen[0].trial.expected.low_precision:
+        model.listener.note(words.gate_passed(len(low)))
 
 
 def _inputs(subject: Subject) -> list[Reproduction]:

@@ -34,6 +34,12 @@ def little_room(nearest: Reading) -> str:
     )
 
 
+def gate_passed(samples: int) -> str:
+    if not samples:
+        return "Overflow of 16 bits was not looked for: that takes real samples, with --input."
+    return f"On the reference, no overflow spoils an output on {counted(samples, 'sample')}."
+
+
 def graded(
     problem: Problem, study: ConversionStudy, loss: Loss, simulated: bool, nearest: Reading | None
 ) -> Conversion:
