@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from typing import Protocol
 
 import ml_dtypes
 import numpy as np
@@ -18,7 +19,10 @@ from bisect_trt.graph.weights import WeightFile, read_tensor
 _FLOATS = LOW_FLOATS | {TensorProto.FLOAT}
 # The last three read a type off an attribute or an input that conversion does not follow.
 _NEVER_RETYPED = frozenset({"Constant", "Shape", "Size", "EyeLike", "CastLike", "BitCast"})
-WeightConverter = Callable[[TensorProto, int], TensorProto]
+
+
+class WeightConverter(Protocol):
+    def __call__(self, tensor: TensorProto, element_type: int, divisor: int = 1) -> TensorProto: ...
 
 
 def node_types(graph: Graph, experiment: Experiment, lower: bool = True) -> dict[str, int]:
@@ -34,6 +38,17 @@ def node_types(graph: Graph, experiment: Experiment, lower: bool = True) -> dict
         if _can_retype(graph, index, LOW_FLOATS):
             wanted[graph.nodes[index].name] = TensorProto.FLOAT
     return wanted
+
+
+def low_nodes(graph: Graph, experiment: Experiment) -> dict[int, np.dtype]:
+    """The nodes that compute in a 16-bit type, in order."""
+    retyped = node_types(graph, experiment)
+    elements = {
+        index: retyped.get(graph.nodes[index].name) or graph.element_type(graph.writes[index][0])
+        for index in sorted(experiment.nodes - graph.literals)
+        if graph.writes[index]
+    }
+    return {i: numpy_type(element) for i, element in elements.items() if element in LOW_FLOATS}
 
 
 def pinned_nodes(graph: Graph, config: BuildConfig) -> frozenset[int]:
@@ -69,13 +84,14 @@ def clamp(array: np.ndarray, element_type: int) -> np.ndarray:
 
 def weight_converter(graph: Graph, file: WeightFile | None) -> WeightConverter:
     """With a file, each large weight is converted once and then shared by all experiments."""
-    stored: dict[tuple[bytes, int], TensorProto] = {}
+    stored: dict[tuple[bytes, int, int], TensorProto] = {}
 
-    def convert(tensor: TensorProto, element_type: int) -> TensorProto:
-        key = (tensor.SerializeToString(), element_type)
+    def convert(tensor: TensorProto, element_type: int, divisor: int = 1) -> TensorProto:
+        key = (tensor.SerializeToString(), element_type, divisor)
         if key in stored:
             return stored[key]
-        array = clamp(read_tensor(tensor, graph.weights_folder), element_type)
+        array = read_tensor(tensor, graph.weights_folder)
+        array = clamp(array if divisor == 1 else array.astype(np.float32) / divisor, element_type)
         if file is None or not tensor.external_data:
             return numpy_helper.from_array(array)
         return stored.setdefault(key, file.store("", array))
@@ -84,9 +100,18 @@ def weight_converter(graph: Graph, file: WeightFile | None) -> WeightConverter:
 
 
 def retype(
-    model: onnx.ModelProto, graph: Graph, wanted: Mapping[str, int], convert: WeightConverter
+    model: onnx.ModelProto,
+    graph: Graph,
+    wanted: Mapping[str, int],
+    convert: WeightConverter,
+    summed: Mapping[str, int] | None = None,
+    scaled: Mapping[str, int] | None = None,
 ) -> None:
-    """Rewrites `model`, an extract of `graph`, in place."""
+    """Rewrites `model`, an extract of `graph`, in place.
+
+    Both of the last are about products that `wanted` has in FP32. `summed` gives a 16-bit type for
+    their two operands. `scaled` gives a divisor for their weights, with which they run in FP16.
+    """
     if not wanted:
         return
     part = model.graph
@@ -120,6 +145,35 @@ def retype(
                 )
         return copy
 
+    def widened_from(name: str, element_type: int) -> str:
+        narrow, copy = view(name, element_type), f"{name}/widened"
+        if copy not in copies:
+            copies.add(copy)
+            nodes.append(
+                helper.make_node("Cast", [narrow], [copy], f"{copy}/cast", to=TensorProto.FLOAT)
+            )
+        return copy
+
+    def scaled_down(node: onnx.NodeProto, divisor: int) -> list[onnx.NodeProto]:
+        result, half, wide = node.output[0], TensorProto.FLOAT16, TensorProto.FLOAT
+        node.input[0] = view(node.input[0], half)
+        for position, name in enumerate(node.input[1:], 1):
+            node.input[position] = name and f"{name}/over{divisor}"
+            if name and node.input[position] not in copies:
+                copies.add(node.input[position])
+                part.initializer.append(convert(constants[name], half, divisor))
+                part.initializer[-1].name = node.input[position]
+        small, widened, factor = (
+            f"{result}/{step}" for step in ("scaled", "scaled/float32", "factor")
+        )
+        part.initializer.append(numpy_helper.from_array(np.array(divisor, np.float32), factor))
+        node.output[0], held[result] = small, wide
+        return [
+            node,
+            helper.make_node("Cast", [small], [widened], f"{small}/cast", to=wide),
+            helper.make_node("Mul", [widened, factor], [spelled(result, wide)], f"{small}/undo"),
+        ]
+
     for original in part.node:
         node = onnx.NodeProto()
         node.CopyFrom(original)
@@ -132,10 +186,16 @@ def retype(
                     view(name, declared(name))
             nodes.append(node)
             continue
+        if scaled and node.name in scaled:
+            replacement = scaled_down(node, scaled[node.name])  # It may add a Cast first.
+            nodes.extend(replacement)
+            continue
         schema = schema_of(model, node)
         assert schema is not None
         for position, name in enumerate(node.input):
-            if name and declared(name) in _FLOATS:
+            if summed and node.name in summed and position < 2:
+                node.input[position] = widened_from(name, summed[node.name])
+            elif name and declared(name) in _FLOATS:
                 free = _takes_any_float(schema.inputs, position)
                 own = held.get(name, declared(name)) if node.op_type == "Cast" else target
                 node.input[position] = view(name, own if free else declared(name))
