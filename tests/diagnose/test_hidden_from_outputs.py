@@ -102,3 +102,21 @@ def test_a_wrong_scalar_decision_is_named_through_the_real_reference():
         c = Greater(m, least)  y = Where(c, h, least) }"""
     model, engine = model_of(text, w=(16, 8), least=np.float32(0.2)), Scripted({"c": np.invert})
     assert blamed(bisect_trt.run(model, normal(4, 16), candidate=engine)) == ["c"]
+
+
+def test_a_faint_fault_in_fp16_is_not_taken_for_a_harmless_overflow():
+    block = "m{0} = MatMul(x{0}, w)  t{0} = Tanh(m{0})  x{1} = Add(x{0}, t{0})"
+    body = "  ".join(block.format(n, n + 1) for n in range(8))
+    weight = (normal(16, 16) / 4).astype(np.float16)
+    model = model_of(f"g (float16[64, 16] x0) => (x8) {{ {body} }}", w=weight)
+    feeds, one_row = {"x0": normal(64, 16, dtype=np.float16)}, np.arange(64)[:, None] == 5
+    assert diagnosed(model, feeds).verdict == "agree"
+    faulty = Scripted({"x3": lambda y: y * np.where(one_row, 1.006, 1)})
+    assert diagnosed(model, feeds, faulty).verdict != "agree"
+
+
+def test_a_layer_scale_that_underflows_fp16_is_no_fault():
+    text = """g (float16[12, 16] x) => (y) {
+        a = MatMul(x, w)  weak = Mul(a, scale)  s = Add(x, weak)  y = MatMul(s, w) }"""
+    model = model_of(text, w=(normal(16, 16) / 4).astype(np.float16), scale=np.float16(1e-6))
+    assert diagnosed(model, {"x": normal(12, 16, dtype=np.float16)}).verdict == "agree"

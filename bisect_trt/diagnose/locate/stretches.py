@@ -20,6 +20,9 @@ from bisect_trt.thresholds import FAINT_EXCESS, STRETCH_BYTES
 from bisect_trt.trial import Observation, Trial, flaky
 from bisect_trt.trial.expected import Expected
 
+# Below this, part of a tensor is subnormal in FP16. In a drowned term that loses nothing of use.
+_LEAST_IN_FP16 = 4e-3
+
 
 @dataclass(frozen=True, eq=False)
 class Stretches:
@@ -152,5 +155,11 @@ def _handovers(trial: Trial, outputs: Iterable[str]) -> dict[str, bool]:
 
 def _drowned(trial: Trial, outputs: Iterable[str]) -> list[str]:
     nodes = trial.graph.ancestors(outputs, trial.given, by_value=True)
-    found = drowned(trial.graph, nodes, trial.expected.facts)
+    facts, formats = trial.expected.facts, trial.expected.formats
+
+    def underflows(name: str) -> bool:
+        is_fp16 = formats.get(trial.graph.producer[name]) == np.dtype(np.float16)
+        return is_fp16 and facts[name].typical < _LEAST_IN_FP16
+
+    found = [name for name in drowned(trial.graph, nodes, facts) if not underflows(name)]
     return [name for name in found if name not in (*trial.outputs, *trial.given)]

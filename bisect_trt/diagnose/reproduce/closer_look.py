@@ -12,7 +12,7 @@ from bisect_trt.diagnose.locate.stretches import Stretches, check_stretches, str
 from bisect_trt.diagnose.reproduce.observe import Reproduction
 from bisect_trt.experiment import Form
 from bisect_trt.numerics.compare import Comparison, State
-from bisect_trt.numerics.rounding import is_float
+from bisect_trt.numerics.rounding import is_float, largest_finite
 from bisect_trt.trial import Observation, Trial
 from bisect_trt.trial.expected import Strict
 
@@ -124,6 +124,10 @@ def _harmless_overflows(stretches: Stretches) -> Iterator[str]:
         return
     held = stretches.expected.held_strictly(frozenset())
     for end in stretches.wrong:
+        dtype = stretches.expected.formats.get(stretches.trial.graph.producer[end])
+        is_large = dtype is not None and stretches.expected.peak(end) > largest_finite(dtype)
+        if not is_large and stretches.ends[end].state is not State.NON_FINITE:
+            continue
         own, noise = stretches.outcome.tensors[end], stretches.ends[end].noise
         if end in held and stretches.expected.between(end, held[end], own, noise).right:
             if all(found.right for found in stretches.replay(end).comparisons.values()):
