@@ -210,7 +210,9 @@ class Verifier:
         grade, seen = self._by_outputs(draft, list(self.inputs))
         if grade.passed and (unlike := self.likeness(draft).objection):
             return Grade(grade.status, unlike, self.inputs[0]), seen
-        if grade.passed and grade.status is Status.RAN and draft.graph is not draft.problem.graph:
+        is_low = self.inputs[0].trial.expected.low_precision
+        is_converted = is_low and draft.graph is not draft.problem.graph
+        if grade.passed and grade.status is Status.RAN and is_converted:
             return self._with_every_cast(draft, grade, seen), seen
         return grade, seen
 

@@ -84,6 +84,7 @@ def test_a_failure_under_a_profile_is_shrunk_with_the_profile_kept(command, tmp_
 
 @pytest.mark.skipif("gpu" in describe_gpu(), reason="this machine has a GPU")
 def test_with_no_gpu_a_clean_build_is_inconclusive_but_ranges_are_checked(run_fixture):
-    result = run_fixture("square_overflow", *RTX)
+    result = run_fixture("healthy_half", *RTX)
     assert result.status == 3 and "cannot compare" in result.text
-    assert "FP16 ends at 65504" in result.json["warnings"][0]
+    result = run_fixture("square_overflow", *RTX)
+    assert result.status == 1 and "FP16 ends at 65504" in result.finding["summary"]
