@@ -219,3 +219,14 @@ def test_a_value_that_another_tensor_has_already_confirms_nothing():
     values = {"module:zeros": 0 * X, "module:bias": bias, "module:c": c, "module:d": np.tanh(c)}
     (finding,) = run(model, {"input:x": X, **values, "output:0": np.tanh(c) + X}).findings
     assert outputs_of(finding)[-1] == "c"
+
+
+@pytest.mark.parametrize(("weight", "named"), [(1, ["s", "y"]), (1e-7, ["a", "s", "y"])])
+def test_a_skip_is_cleared_only_by_a_tensor_that_would_show_its_error(weight, named):
+    text = """g (float[4, 8] x) => (y) { a = MatMul(x, w0)  part = Mul(a, weight)  b = Add(part, x)
+        s = Add(a, b)  y = Relu(s) }"""
+    a = X @ W[0]
+    b = weight * a + X
+    model = model_of(text, w0=W[0], weight=np.float32(weight))
+    (finding,) = run(model, {"input:x": X, "module:mix": b, "output:0": np.abs(a + b)}).findings
+    assert outputs_of(finding) == named

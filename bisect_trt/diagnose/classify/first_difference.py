@@ -65,8 +65,8 @@ def first_difference(
     else:
         stretches = values.stretches(at)
         assert stretches.expected is not None
-        expected, nodes = stretches.expected, values.nodes_before(at.tensor)
-        found = stretches.ends[at.tensor]
+        expected, found = stretches.expected, stretches.ends[at.tensor]
+        nodes = values.nodes_before(at.tensor, found.error)
     own = expected.values([at.tensor]).get(at.tensor, value)
     changed = list(_changed_traits(outputs))
     return FirstDifference(

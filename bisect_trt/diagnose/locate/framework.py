@@ -22,12 +22,13 @@ from bisect_trt.inputs.recorded import INPUT, module_value
 from bisect_trt.numerics.evaluation import Question
 from bisect_trt.numerics.likeness import nearest
 from bisect_trt.numerics.rounding import is_float
-from bisect_trt.thresholds import SPLICE_GAIN
+from bisect_trt.thresholds import NOTABLE_ERROR, SPLICE_GAIN
 from bisect_trt.trial import Trial
 
 _MOST_SPLICES = 64  # Each is a pass of the reference over the next few layers.
 _NODES_AFTER_A_SPLICE = 300  # A transformer's layer with its shape arithmetic has about 150.
 _VALUES_A_TENSOR = 4
+_MOST_SKIPS = 8  # Each costs a pass too.
 
 
 @dataclass(frozen=True)
@@ -95,10 +96,14 @@ class FrameworkValues:
         tensors = {name: self.values[key] for name, key in pairs.items()}
         return judge_stretches(self.trial, Outcome(Status.RAN, tensors))
 
-    def nodes_before(self, tensor: str) -> frozenset[int]:
-        """Those between it and the tensors that agree."""
-        stops = self.agreeing.keys() - {tensor}
-        nodes = self.graph.ancestors([tensor], stops, by_value=True) - self.graph.literals
+    def nodes_before(self, tensor: str, error: float) -> frozenset[int]:
+        """Those between it and the tensors that agree, or that cannot be off by its `error`."""
+        graph, stops = self.graph, self.agreeing.keys() - {tensor}
+        nodes = graph.ancestors([tensor], stops, by_value=True)
+        read = graph.read_by(nodes - self._cleared)
+        skips = [name for name in read if graph.producer.get(name) in nodes & self._cleared]
+        stops |= {name for name in skips[:_MOST_SKIPS] if self._would_show(name, error)}
+        nodes = graph.ancestors([tensor], stops, by_value=True) - graph.literals
         # TorchScript hands a shared weight on through an Identity.
         aliases = {
             i for i in nodes & self.graph.derived if self.graph.nodes[i].op_type == "Identity"
@@ -224,6 +229,16 @@ class FrameworkValues:
             # A Reshape or a Transpose would pass any value on, and so shows nothing.
             gained |= name in self.named or not _same_elements(right, value)
         return Difference(end, lead.key, certain=True) if gained else None
+
+    def _would_show(self, tensor: str, error: float) -> bool:
+        """Whether a tensor that agrees would not, if this one were that far off."""
+        right = self.trial.expected.values([tensor]).get(tensor)
+        if right is None or not is_float(right.dtype):
+            return False
+        signs = np.random.default_rng(0).choice([-1.0, 1.0], right.shape)
+        after = self._after(tensor, np.asarray(right * (1 + min(error, NOTABLE_ERROR) * signs)))
+        moved = {name: value for name, value in after.items() if name in self.agreeing}
+        return any(found.wrong for found in self.trial.expected.judge(moved, False).values())
 
     def _after(self, tensor: str, value: np.ndarray) -> Mapping[str, np.ndarray]:
         """What the next nodes give with this value for the tensor."""
