@@ -140,7 +140,7 @@ def unknown_nodes(nodes: Sequence[str]) -> Said:
 
 
 def random_outputs(outputs: Sequence[str]) -> Said:
-    drawn = f"{listing(outputs)} is drawn at random, so it cannot be compared."
+    drawn = f"A random operator draws {listing(outputs)}, so there is nothing to compare."
     return f"{drawn} No fault was found elsewhere.", "Cut the model before the random operator."
 
 
