@@ -8,7 +8,6 @@ from __future__ import annotations
 import math
 
 import numpy as np
-from onnx import TensorProto
 
 from bisect_trt.graph.index import Graph
 from bisect_trt.graph.weights import read_tensor
@@ -23,7 +22,7 @@ _WEIGHTS_LOOKED_AT = 1 << 14
 def divisor_for(graph: Graph, index: int, excess: float) -> int | None:
     """`excess` is how many times too large its results may get. None if no divisor will do."""
     node = graph.nodes[index]
-    stored = [stored_tensor(graph, name) for name in node.input[1:] if name]
+    stored = [graph.stored_tensor(name) for name in node.input[1:] if name]
     if node.op_type not in _WEIGHTS_SECOND or any(tensor is None for tensor in stored):
         return None
     assert stored[0] is not None
@@ -33,11 +32,3 @@ def divisor_for(graph: Graph, index: int, excess: float) -> int | None:
     divisor = 1 << math.ceil(math.log2(excess))
     has_room = sizes.any() and np.median(sizes[sizes > 0]) / divisor >= _LEAST_USUAL_WEIGHT
     return divisor if has_room else None
-
-
-def stored_tensor(graph: Graph, name: str) -> TensorProto | None:
-    """An initializer, or the tensor of a Constant."""
-    if (producer := graph.producer.get(name)) in graph.literals:
-        attribute = graph.nodes[producer].attribute[0]
-        return attribute.t if attribute.name == "value" else None
-    return graph.initializers.get(name)

@@ -102,6 +102,13 @@ class Graph:
         """Zero if it is unknown, or not a tensor."""
         return self.types[tensor].tensor_type.elem_type if tensor in self.types else 0
 
+    def stored_tensor(self, name: str) -> onnx.TensorProto | None:
+        """An initializer, or the tensor of a Constant that has the form `value`."""
+        if (source := self.producer.get(name)) in self.literals:
+            attribute = self.nodes[source].attribute[0]
+            return attribute.t if attribute.t.data_type else None
+        return self.initializers.get(name)
+
     def can_cut(self, tensor: str) -> bool:
         """A quantise pair stays with the operator that it feeds; a sequence cannot be fed."""
         is_tensor = tensor not in self.types or self.types[tensor].HasField("tensor_type")
@@ -177,11 +184,8 @@ class Graph:
         return any(inner.op_type in _RANDOM_OPS for inner in all_nodes([node]))
 
     def _is_zero(self, scalar: str) -> bool:
-        value = self.initializers.get(scalar)
-        if (source := self.producer.get(scalar)) in self.literals:
-            value = self.nodes[source].attribute[0].t
-        # A Constant in another form than `value` has no tensor, and external data is not read.
-        if value is None or not value.data_type or value.external_data:
+        value = self.stored_tensor(scalar)
+        if value is None or value.external_data:  # External data is not read.
             return False
         return not onnx.numpy_helper.to_array(value).any()
 

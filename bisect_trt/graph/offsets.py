@@ -17,10 +17,8 @@ def added_constant(graph: Graph, index: int) -> np.ndarray | None:
     node = graph.nodes[index]
     operands = {"Add": node.input, "Sub": node.input, "Gemm": node.input[2:]}.get(node.op_type, ())
     for position, name in enumerate(operands):
-        tensor = graph.initializers.get(name)
-        if graph.producer.get(name) in graph.literals:
-            tensor = graph.nodes[graph.producer[name]].attribute[0].t
-        if tensor is not None and tensor.data_type and math.prod(tensor.dims) <= _MOST_ELEMENTS:
+        tensor = graph.stored_tensor(name)
+        if tensor is not None and math.prod(tensor.dims) <= _MOST_ELEMENTS:
             value = read_tensor(tensor, graph.weights_folder).astype(np.float64)
             return -value if node.op_type == "Sub" and position else value
     return None

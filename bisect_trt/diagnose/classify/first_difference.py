@@ -47,9 +47,13 @@ class FirstDifference(ExportDiffers):
 
     at: Difference
     wrong: WrongTensor
-    wrong_alone: bool  # It is still wrong on the framework's own values before it.
     baked: BakedIn | None = None
     dropped_inputs: tuple[str, ...] = ()  # The samples differ in them, and the model lacks them.
+
+    @property
+    def wrong_alone(self) -> bool:
+        """It is still wrong on the framework's own values before it."""
+        return self.wrong.comparison.wrong
 
 
 def first_difference(
@@ -81,7 +85,6 @@ def first_difference(
         agreeing=outputs.agreeing,
         at=at,
         wrong=WrongTensor(value, own, found),
-        wrong_alone=found.wrong,
         baked=_baked_in(trial.graph, nodes, changed),
         dropped_inputs=tuple({t.input: 0 for t, _, _ in changed if t.input not in trial.given}),
     )
@@ -127,10 +130,8 @@ def _constants(graph: Graph, index: int) -> set[float]:
         return set()
     numbers: set[float] = set()
     for name in node.input[: _AXES_FROM.get(node.op_type)]:
-        tensor = graph.initializers.get(name)
-        if graph.producer.get(name) in graph.literals:
-            tensor = graph.nodes[graph.producer[name]].attribute[0].t
-        if tensor is not None and tensor.data_type and math.prod(tensor.dims) <= _FEW_VALUES:
+        tensor = graph.stored_tensor(name)
+        if tensor is not None and math.prod(tensor.dims) <= _FEW_VALUES:
             if (value := read_tensor(tensor, graph.weights_folder)).dtype.kind in "iuf":
                 numbers.update(value.astype(np.float64).flat)
     return numbers

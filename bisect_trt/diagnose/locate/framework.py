@@ -244,8 +244,9 @@ class FrameworkValues:
         """What the next nodes give with this value for the tensor."""
         graph, expected = self.graph, self.trial.expected
         below = graph.descendants(graph.consumers.get(tensor, ())) & self.trial.nodes
-        made = graph.written_by(sorted(below)[:_NODES_AFTER_A_SPLICE])
-        read = set(graph.read_by(sorted(below)[:_NODES_AFTER_A_SPLICE])) - set(made)
+        nodes = sorted(below)[:_NODES_AFTER_A_SPLICE]
+        made = graph.written_by(nodes)
+        read = set(graph.read_by(nodes)) - set(made)
         start = expected.values(name for name in read if name in graph.producer)
         start[tensor] = self.trial.as_fed(tensor, value)
         found = expected.ask(made, Question(), start).tensors

@@ -69,7 +69,8 @@ def drowned(graph: Graph, nodes: Collection[int], facts: Mapping[str, Fact]) -> 
         for name in graph.reads[index]:
             is_computed = name in facts and name in graph.producer and graph.can_mark(name)
             if is_computed and 0 < DROWNED * facts[name].typical < total.typical:
-                found += [] if _reaches_a_softmax(graph, index) else [name]
+                if not _reaches_a_softmax(graph, index):
+                    found.append(name)
     return found
 
 
