@@ -22,6 +22,7 @@ from bisect_trt.graph.types import LOW_FLOATS, numpy_type
 from bisect_trt.graph.weights import byte_size, read_tensor
 from bisect_trt.numerics import noise
 from bisect_trt.numerics.compare import ONE_ROUNDING, Comparison, Judge, Margin, State, compare
+from bisect_trt.numerics.contenders import picks_twice
 from bisect_trt.numerics.envelope import Envelope
 from bisect_trt.numerics.evaluation import Evaluation, Fact, Question, Rounding
 from bisect_trt.numerics.offsets import offset_bits
@@ -206,7 +207,7 @@ class Expected:
         ordered = dict(tensors)
         for name in tensors.keys() & self._envelopes:
             envelope = self._envelopes[name][1]
-            if envelope.ranking is None:
+            if envelope.ranking is None or self._picks_twice(name, tensors[name]):
                 continue
             right = self.values([name])[name]
             if envelope.contenders is None or envelope.contenders.allow(right, tensors[name]):
@@ -302,6 +303,8 @@ class Expected:
     def _compare(
         self, name: str, right: np.ndarray, actual: np.ndarray, envelope: Envelope
     ) -> Comparison:
+        if self._picks_twice(name, actual):
+            return compare(right, actual, self.bits(name))
         fine = self.bits(name, self._rounding.results)
         if self.strict is None or name not in self.strict.outputs:
             margin = _OF_A_STRETCH if self._handed_over else Margin()
@@ -314,6 +317,10 @@ class Expected:
             state = State.VALUES if right.shape == actual.shape else State.SHAPE
             return dataclasses.replace(found, state=state, excess=1.0)
         return found
+
+    def _picks_twice(self, name: str, actual: np.ndarray) -> bool:
+        graph = self._context.graph
+        return name in graph.producer and picks_twice(graph.nodes[graph.producer[name]], actual)
 
     def _asked(self, question: Question) -> Question:
         return dataclasses.replace(

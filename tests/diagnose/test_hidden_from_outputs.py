@@ -46,6 +46,8 @@ def test_no_tie_excuses_the_loss_of_the_best_box(seed, most):
     feeds = {"x": normal(1, 200, 16, seed=seed), "boxes": np.dstack([corners, corners + 20])}
     assert diagnosed(model, feeds).verdict == "agree"
     assert diagnosed(model, feeds, Scripted({"keep": lambda y: y[1:]})).verdict != "agree"
+    twice = Scripted({"keep": lambda y: np.concatenate([y, y[:1]])})
+    assert blamed(diagnosed(model, feeds, twice)) == ["keep"]
 
 
 @pytest.mark.parametrize("dead", ["a", "d"])
@@ -55,6 +57,14 @@ def test_a_large_skip_hides_no_dead_branch(dead):
     model, feeds = model_of(text, w=normal(16, 16) / 4000, v=(16, 16)), {"x": 900 * normal(12, 16)}
     assert diagnosed(model, feeds).verdict == "agree"
     assert blamed(diagnosed(model, feeds, Scripted({dead: np.zeros_like}))) == [dead]
+
+
+def test_a_nearly_flat_gate_hides_no_dead_product():
+    text = """g (float[8, 32] x) => (y) {
+        a = MatMul(x, w)  s = Sigmoid(a)  c = MatMul(x, v)  y = Mul(c, s) }"""
+    model, feeds = model_of(text, w=normal(32, 32) / 3000, v=(32, 32)), {"x": normal(8, 32)}
+    assert diagnosed(model, feeds).verdict == "agree"
+    assert blamed(diagnosed(model, feeds, Scripted({"a": np.zeros_like}))) == ["a"]
 
 
 def test_an_index_that_is_given_as_a_float_is_still_exact():

@@ -21,6 +21,15 @@ _FLOATS = LOW_FLOATS | {TensorProto.FLOAT}
 _PICKS = frozenset({TensorProto.INT32, TensorProto.INT64, TensorProto.BOOL})
 _NO_NEAR_TIE = frozenset({"Equal", "Sign"})  # Against a constant, these look for a mask or a zero.
 _HIDING = frozenset({"Concat", "Sigmoid", "Softmax"})  # Near an output, these drown a small value.
+# Near zero, each of these is a multiple of its input plus this: Sigmoid is (x + 2) / 4.
+_OFFSET_NEAR_ZERO = {
+    "Sigmoid": 2.0,
+    "HardSigmoid": 3.0,
+    "Softplus": 1.4,
+    "Exp": 1.0,
+    "Softmax": 1.0,
+    "LogSoftmax": 1.0,
+}
 
 
 def handovers(graph: Graph, nodes: Collection[int]) -> dict[str, bool]:
@@ -63,15 +72,22 @@ def drowned(graph: Graph, nodes: Collection[int], facts: Mapping[str, Fact]) -> 
     """Tensors that are added to something far larger, as a weak branch is to its skip."""
     found = []
     for index in sorted(set(nodes) - graph.derived):
-        total = facts.get(graph.writes[index][0]) if graph.writes[index] else None
-        if graph.nodes[index].op_type not in ("Add", "Sub", "Sum") or total is None:
-            continue
+        total = _size_of_sum(graph, index, facts)
         for name in graph.reads[index]:
             is_computed = name in facts and name in graph.producer and graph.can_mark(name)
-            if is_computed and 0 < DROWNED * facts[name].typical < total.typical:
-                if not _reaches_a_softmax(graph, index):
-                    found.append(name)
+            if is_computed and 0 < DROWNED * facts[name].typical < total:
+                found.append(name)
     return found
+
+
+def _size_of_sum(graph: Graph, index: int, facts: Mapping[str, Fact]) -> float:
+    """Zero for a node that adds nothing to what it reads."""
+    op_type, made = graph.nodes[index].op_type, graph.writes[index]
+    if op_type in _OFFSET_NEAR_ZERO:
+        return _OFFSET_NEAR_ZERO[op_type]
+    if op_type not in ("Add", "Sub", "Sum") or made[0] not in facts:
+        return 0.0
+    return 0.0 if _reaches_a_softmax(graph, index) else facts[made[0]].typical
 
 
 def _reaches_a_softmax(graph: Graph, index: int) -> bool:
