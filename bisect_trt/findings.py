@@ -268,6 +268,7 @@ class Finding:
     picture: Picture | None = None
     cured_by: tuple[FileChange, ...] = ()
     tactics: tuple[Tactic, ...] = ()
+    places: tuple[tuple[str, ...], ...] = ()  # The nodes of each, if the fault has several.
 
     def __repr__(self) -> str:
         proven = "proven" if self.proven else "not proven"

@@ -70,7 +70,8 @@ def execute(arguments: argparse.Namespace) -> int:
         )
     for path in split_paths(behind_links(arguments.output)) if arguments.split else ():
         check_free(path)
-    fix = conduct(request, arguments, functools.partial(_repair, arguments), saved).fix
+    repair = functools.partial(_repair, arguments)
+    fix = conduct(request, arguments, repair, saved, to_cure=True).fix
     return 0 if fix and fix.path else _EXIT_STATUS[fix.status if fix else "unverified"]
 
 

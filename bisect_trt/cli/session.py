@@ -27,6 +27,8 @@ def conduct(
     arguments: argparse.Namespace,
     afterwards: Afterwards | None,
     saved: Findings | None = None,
+    *,
+    to_cure: bool = False,
 ) -> Findings:
     flags = ("json", "html", "bundle", "output")
     progress, console = consoles({f"--{flag}": getattr(arguments, flag, None) for flag in flags})
@@ -50,6 +52,7 @@ def conduct(
                 saved,
                 full_pictures=pictures,
                 advise=advise,
+                to_cure=to_cure,
             )
         except KeyboardInterrupt:
             signal.signal(signal.SIGINT, signal.SIG_IGN)

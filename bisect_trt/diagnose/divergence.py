@@ -2,28 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+import itertools
+from collections.abc import Generator, Iterable, Iterator
 from dataclasses import replace
-from typing import TypeVar
 
 from bisect_trt.diagnose.classify.overflows import widen_all
-from bisect_trt.diagnose.classify.race import follow_race
+from bisect_trt.diagnose.classify.race import Race, follow_race
 from bisect_trt.diagnose.classify.wrong_values import WrongValues, classify
 from bisect_trt.diagnose.explain import notes, stops
 from bisect_trt.diagnose.fault import Circumstances, Fault
 from bisect_trt.diagnose.hunt import hunt, set_aside
-from bisect_trt.diagnose.locate.locator import Lead
+from bisect_trt.diagnose.locate.lead import Lead
 from bisect_trt.diagnose.locate.races import has_blocks
 from bisect_trt.diagnose.prove import Standing, prove, without_fault
-from bisect_trt.diagnose.reduce.alike import nodes_of
-from bisect_trt.diagnose.reduce.places import Places
+from bisect_trt.diagnose.reduce.places import Pattern, hiders_in_all_places, in_all_places
 from bisect_trt.errors import InconclusiveError
 from bisect_trt.numerics.evaluation import Question
 from bisect_trt.numerics.symptom import Symptom
 from bisect_trt.trial import Observation, Trial
 
 _MOST_FAULTS = 10
-_Kind = TypeVar("_Kind", bound=Fault)
 
 
 def find_wrong_values(
@@ -34,16 +32,8 @@ def find_wrong_values(
         raise stops.unsteady_reference()
     overflows, trial, seen = widen_all(trial, seen, about)
     yield from overflows
-    leads: Iterable[Lead] | None = first
-    race = None
-    if seen.symptom and trial.repeats.runs_differ and has_blocks(trial):
-        race, leads = yield from follow_race(trial, seen, about)
-    beside = trial.repeats.comes_and_goes and not about.rate  # Another fault is in every run.
-    if seen.symptom and (leads is not None or beside):
-        for fault in _Search(trial, about, overflows).run(seen, leads or ()):
-            yield fault
-            if race and not race.withdrawn and (fault.rate or not beside):  # This says more.
-                yield (race := replace(race, withdrawn=True))
+    if seen.symptom:
+        yield from _Search(trial, about, overflows).run(seen, first)
 
 
 class _Search:
@@ -52,18 +42,160 @@ class _Search:
     def __init__(self, whole: Trial, about: Circumstances, earlier: Iterable[Fault]) -> None:
         self.whole, self.about = whole, about
         self.faults = {fault.identity: fault for fault in earlier}
-        self.masked: list[WrongValues] = []  # Putting one of these right changed nothing.
-        self.found: list[frozenset[int]] = []
-        self.patterns: list[Places] = []
+        self.patterns: dict[object, list[Pattern]] = {}  # By the identity of their fault.
+        self.found: list[list[frozenset[int]]] = []  # For each search, the places that it led to.
+        self.masked: list[tuple[WrongValues, Pattern | None]] = []  # To cure one changed nothing.
         self.aside: dict[frozenset[int], Fault | str] = {}  # Nodes that are not the cause.
+        self.race: Race | None = None  # The latest, as far as comparing runs has placed it.
+        self.beside_a_race = whole.repeats.comes_and_goes and not about.rate
 
     def run(self, observation: Observation, leads: Iterable[Lead]) -> Iterator[Fault]:
         try:
             yield from self._one_by_one(observation, leads)
+            for fault, pattern in self.masked:
+                if not any(fault.nodes <= other.nodes for other in self.faults.values()):
+                    yield from self._unmask(fault, pattern)
+            if not self.faults and not self.race:
+                raise stops.none_tied_to_outputs()
+            yield from self._last_touches(observation.symptom)
         except InconclusiveError:
             yield from self._still_aside()
             raise
         yield from self._still_aside()
+
+    def _one_by_one(self, observation: Observation, first: Iterable[Lead]) -> Iterator[Fault]:
+        pending = [(self.whole, observation, observation.symptom, True)]
+        earlier = len(self.faults)
+        while pending:
+            trial, seen, symptom, users_outputs = pending.pop()
+            trial = trial.repeating(self.whole.repeats)
+            trial, seen, symptom = self._put_right(trial, seen, symptom)
+            if not symptom:
+                continue
+            if earlier + len(self.found) >= _MOST_FAULTS:
+                raise stops.too_many_faults(_MOST_FAULTS)
+            leads = yield from self._first_leads(trial, seen, first)
+            if leads is None:
+                continue
+            if not (fault := hunt(trial, seen, symptom, self.about, leads, self.aside)):
+                raise stops.no_node_shown(symptom)
+            if (proof := fault.proof).cured is not None:  # It may have uncovered a race.
+                self.whole = self.whole.repeating(proof.cured.repeats)
+            # Upstream of another fault we compare at tensors of our own choosing, which are marks.
+            at_the_end = not set(trial.outputs).isdisjoint(trial.graph.written_by(fault.nodes))
+            yield from self._take(replace(fault, through_mark=at_the_end and not users_outputs))
+            if self.about.to_cure and self.faults and len(self.found[-1]) > 1:
+                return  # A remedy in all its places will show whether there is more.
+
+            if proof.cured is not None and proof.remaining:
+                pending.append((proof.cured, proof.cured.observe(), proof.remaining, users_outputs))
+            if proof.more_upstream and (above := _upstream(fault)):
+                pending.append((*above, above[1].symptom, False))
+
+    def _first_leads(
+        self, trial: Trial, seen: Observation, given: Iterable[Lead]
+    ) -> Generator[Fault, None, Iterable[Lead] | None]:
+        """A race is followed by comparing runs. None if that has said all there is to say."""
+        is_first = not self.found
+        if not (trial.repeats.runs_differ and has_blocks(trial) and (is_first or self.about.rate)):
+            return given if is_first else ()
+        about = replace(self.about, to_cure=False) if self.beside_a_race else self.about
+        self.race, leads = yield from follow_race(trial, seen, about)
+        return (leads or ()) if self.beside_a_race else leads
+
+    def _take(self, fault: WrongValues) -> Iterator[Fault]:
+        """Finds a fault's other places, and names it unless another fault masks it."""
+        known = [nodes for places in self.found for nodes in places]
+        is_masked = fault.proof.standing is Standing.MASKED
+        if fault.nodes in known:
+            self.found.append([fault.nodes])
+            return
+        if not is_masked:  # At once, in case the time runs out.
+            yield from self._kept(itertools.islice(classify(fault), 1))
+        pattern = Pattern.of(self.whole, fault, fault.nodes.union(*known))
+        self.found.append([p.part.nodes for p in pattern.places] if pattern else [fault.nodes])
+        if not is_masked:
+            yield from self._name(fault, pattern)
+            return
+        self.masked.append((fault, pattern))
+        if pattern and pattern.places[1:]:  # In a chain, only the last place reaches the outputs.
+            last = pattern.cuts[max(pattern.places, key=lambda place: place.order)]
+            there = replace(fault, nodes=last.part.nodes, isolated=last, cut=last.trial)
+            self.masked.append((replace(there, target=last.target), pattern))
+
+    def _name(self, fault: WrongValues, pattern: Pattern | None) -> Iterator[Fault]:
+        """Classifies a fault. If it is an earlier one's bug again, it becomes part of that."""
+        if pattern is None:
+            yield from self._kept(classify(fault))
+            return
+        for named in classify(replace(fault, has_likes=bool(pattern.places[1:]))):
+            yield from self._kept([in_all_places(named, [pattern], self.whole)])
+        for identity, patterns in self.patterns.items():
+            same = self.faults[identity]
+            if same.proven and named.proven and same.kind == named.kind:
+                if isinstance(same, WrongValues) and patterns[0].resembles(pattern):
+                    patterns.append(pattern)
+                    joined = in_all_places(same, patterns, self.whole)
+                    yield from self._kept([joined, replace(named, withdrawn=True)])
+                    return
+        self.patterns[fault.identity] = [pattern]
+
+    def _kept(self, faults: Iterable[Fault]) -> Iterator[Fault]:
+        for fault in faults:
+            self.faults[fault.identity] = fault
+            if fault.withdrawn:
+                del self.faults[fault.identity]
+            self.whole = self.whole.repeating(self.whole.repeats.after(fault.rate))
+            yield fault
+            if self.race and not self.race.withdrawn and (fault.rate or not self.beside_a_race):
+                self.race = replace(self.race, withdrawn=True)  # The fault says more.
+                yield self.race
+
+    def _put_right(
+        self, trial: Trial, seen: Observation, symptom: Symptom
+    ) -> tuple[Trial, Observation, Symptom]:
+        """A fault that was found in another trial may reach this one's outputs by another path."""
+        cured = trial
+        for places in self.found if symptom else ():
+            left = [n for n in places if n <= cured.nodes and not n <= cured.experiment.widened]
+            if left:
+                cured = without_fault(cured, frozenset().union(*left))[0] or cured
+        if cured is trial or (after := cured.observe()).outcome.failed:
+            return trial, seen, symptom
+        return cured, after, after.symptom.within(symptom)
+
+    def _unmask(self, fault: WrongValues, pattern: Pattern | None) -> Iterator[Fault]:
+        """Another fault gave the same symptom. With all others put right, this must show alone."""
+        alone: Trial | None = self.whole
+        earlier = [[f.nodes] for f in self.faults.values() if not isinstance(f, WrongValues)]
+        for places in (*earlier, *self.found):
+            others = [nodes for nodes in places if nodes != fault.nodes]
+            if alone and (left := [nodes for nodes in others if nodes <= alone.nodes]):
+                alone = without_fault(alone, frozenset().union(*left))[0]
+        cut = fault.isolated
+        if alone and cut and fault.nodes <= alone.nodes and (seen := alone.observe()).symptom:
+            proof = prove(alone, seen.symptom, fault.nodes, cut.values, cut.part.keep)
+            if proof.standing is Standing.CAUSE:
+                shown = replace(fault, trial=alone, observation=seen, proof=proof)
+                yield from self._name(replace(shown, through_mark=False), pattern)
+                return
+        self.aside[fault.nodes] = set_aside(fault.proof, cut, notes.masked(fault.target))
+
+    def _last_touches(self, symptom: Symptom) -> Iterator[Fault]:
+        """What can only be told once every fault is known."""
+        if self.about.unsteady and any(fault.rate for fault in self.faults.values()):
+            steady = replace(self.about, unsteady=False)  # The race is why the runs differ.
+            faults = [each for each in self.faults.values() if isinstance(each, WrongValues)]
+            for fault in faults:
+                self.faults[fault.identity] = replace(fault, about=steady)
+                yield self.faults[fault.identity]
+        for identity, patterns in () if self.about.to_cure else self.patterns.items():
+            named = self.faults[identity]
+            if named.kind != "precision" and (patterns[1:] or patterns[0].places[1:]):
+                others = len(self.faults) > 1
+                marks = hiders_in_all_places(self.whole, patterns, symptom, other_faults=others)
+                self.faults[identity] = replace(named, hiders=marks)
+                yield self.faults[identity]
 
     def _still_aside(self) -> Iterator[Fault]:
         """Nodes that were set aside beside another fault may have been proven since."""
@@ -75,94 +207,6 @@ class _Search:
             elif named.isdisjoint(nodes):
                 named |= nodes
                 yield aside
-
-    def _one_by_one(self, observation: Observation, leads: Iterable[Lead]) -> Iterator[Fault]:
-        pending = [(self.whole, observation, observation.symptom, True)]
-        count = len(self.faults)
-        while pending:
-            trial, seen, symptom, users_outputs = pending.pop()
-            trial, seen, symptom = self._put_right(
-                trial.repeating(self.whole.repeats), seen, symptom
-            )
-            if not symptom:
-                continue
-            known = (each.next_fault(trial, seen, symptom, self.about) for each in self.patterns)
-            if not (fault := next(filter(None, known), None)) and count >= _MOST_FAULTS:
-                raise stops.too_many_faults(_MOST_FAULTS)
-            if not (fault := fault or hunt(trial, seen, symptom, self.about, leads, self.aside)):
-                raise stops.no_node_shown(symptom)
-            pattern = next((each for each in self.patterns if each.place_of(fault)), None)
-            count, leads = count + (pattern is None or fault.nodes in self.found), []
-            if (proof := fault.proof).cured is not None:  # It may have uncovered a race.
-                self.whole = self.whole.repeating(proof.cured.repeats)
-            yield from self._take(fault, pattern, users_outputs)
-
-            if proof.cured is not None and proof.remaining:
-                pending.append((proof.cured, proof.cured.observe(), proof.remaining, users_outputs))
-            if proof.more_upstream and (above := _upstream(fault)):
-                pending.append((*above, above[1].symptom, False))
-        for pattern in self.patterns:
-            yield from self._kept(pattern.finish(observation.symptom, len(self.faults) > 1))
-        for fault in self.masked:
-            if not any(fault.nodes <= other.nodes for other in self.faults.values()):
-                yield from self._unmask(fault)
-        if not self.faults:
-            raise stops.none_tied_to_outputs()
-        if self.about.unsteady and any(fault.rate for fault in self.faults.values()):
-            steady = replace(self.about, unsteady=False)  # The race is why the runs differ.
-            faults = [each for each in self.faults.values() if isinstance(each, WrongValues)]
-            yield from self._kept(replace(each, about=steady) for each in faults)
-
-    def _take(self, fault: WrongValues, pattern: Places | None, users: bool) -> Iterator[Fault]:
-        """Classifies a new fault, or adds it to the one that it repeats."""
-        proof, is_new = fault.proof, fault.nodes not in self.found
-        self.found.append(fault.nodes)
-        if pattern is None and is_new and (proof.remaining or proof.more_upstream):
-            taken = nodes_of(place for each in self.patterns for place in each.cuts)
-            if pattern := Places.of(self.whole, fault, taken.union(*self.found)):
-                self.patterns.append(pattern)
-        if proof.standing is Standing.MASKED:
-            self.masked.append(fault)
-        elif is_new:
-            # Upstream of another fault we compare at tensors of our own choosing, which are marks.
-            own = not set(fault.trial.outputs).isdisjoint(fault.trial.graph.written_by(fault.nodes))
-            if pattern is None or not pattern.shown:
-                yield from self._kept(classify(replace(fault, through_mark=own and not users)))
-            if pattern and (place := pattern.place_of(fault)):
-                yield from self._kept(pattern.add(place, self.faults.get(fault.identity, fault)))
-
-    def _kept(self, faults: Iterable[_Kind]) -> Iterator[_Kind]:
-        for fault in faults:
-            self.faults[fault.identity] = fault
-            self.whole = self.whole.repeating(self.whole.repeats.after(fault.rate))
-            yield fault
-
-    def _put_right(
-        self, trial: Trial, seen: Observation, symptom: Symptom
-    ) -> tuple[Trial, Observation, Symptom]:
-        """A fault that was found in another trial may reach this one's outputs by another path."""
-        cured = trial
-        for nodes in self.found if symptom else ():
-            if nodes <= cured.nodes and not nodes <= cured.experiment.widened:
-                cured = without_fault(cured, nodes)[0] or cured
-        if cured is trial or (after := cured.observe()).outcome.failed:
-            return trial, seen, symptom
-        return cured, after, after.symptom.within(symptom)
-
-    def _unmask(self, fault: WrongValues) -> Iterator[Fault]:
-        """Another fault gave the same symptom. With all others put right, this must show alone."""
-        alone: Trial | None = self.whole
-        for other in (*self.faults.values(), *self.masked):
-            if alone and other.nodes != fault.nodes and other.nodes <= alone.nodes:
-                alone = without_fault(alone, other.nodes)[0]
-        cut = fault.isolated
-        if alone and cut and fault.nodes <= alone.nodes and (seen := alone.observe()).symptom:
-            proof = prove(alone, seen.symptom, fault.nodes, cut.values, cut.part.keep)
-            if proof.standing is Standing.CAUSE:
-                shown = replace(fault, trial=alone, observation=seen, proof=proof)
-                yield from self._kept(classify(shown))
-                return
-        self.aside[fault.nodes] = set_aside(fault.proof, cut, notes.masked(fault.target))
 
 
 def _upstream(fault: WrongValues) -> tuple[Trial, Observation] | None:

@@ -91,3 +91,4 @@ class Circumstances:
     on_random: Trial | None = None  # The model on random data, if it is right there.
     tried_random: bool = False
     unsteady: bool = False  # Always wrong, but not always in the same way.
+    to_cure: bool = False  # As in `Problem`.

@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 
 from bisect_trt.diagnose.classify.wrong_alone import wrong_alone
 from bisect_trt.diagnose.classify.wrong_values import WrongValues
 from bisect_trt.diagnose.explain import notes
 from bisect_trt.diagnose.fault import Circumstances, Fault
 from bisect_trt.diagnose.locate.hiding import likely_hiders
-from bisect_trt.diagnose.locate.locator import Lead, Locator
-from bisect_trt.diagnose.locate.triggers import triggers_of, victim_of
+from bisect_trt.diagnose.locate.lead import Lead
+from bisect_trt.diagnose.locate.locator import Locator
+from bisect_trt.diagnose.locate.sources import SOURCES, Clues
 from bisect_trt.diagnose.prove import Proof, Standing, lost_in_rounding, prove
 from bisect_trt.diagnose.reduce.isolate import Cut, isolate
 from bisect_trt.numerics.symptom import Symptom
@@ -30,24 +31,14 @@ def hunt(
     aside: dict[frozenset[int], Fault | str],
 ) -> WrongValues | None:
     """Nodes that are wrong but not shown to be the cause go into `aside`."""
-    listener, good = trial.listener, about.good
+    listener, locator = trial.listener, Locator(trial, symptom)
     listener.step("locate")  # 2. Locate.
-    locator = Locator(trial, symptom)
+    clues = Clues(trial, symptom, about.good, locator)
+    leads = itertools.chain(first, *(source(clues) for source in SOURCES))
     innocent: set[int] = set()
-    triggers: list[str] = []
-
-    def leads() -> Iterator[Lead]:
-        yield from first
-        if not good.extra_outputs and not good.own_nodes:
-            yield from locator.leads_in_pieces()
-        victim = victim_of(trial, symptom.wrong)  # To build it alone is a whole build.
-        triggers.extend(triggers_of(trial, victim, Symptom({}), good.extra_outputs))
-        yield from good.leads(trial, triggers)
-        yield from locator.leads()
-
-    for lead in itertools.islice(leads(), _MOST_LEADS):
+    for lead in itertools.islice(leads, _MOST_LEADS):
         listener.step("cut out")  # 3. Reduce.
-        if cut := isolate(trial, lead, seen.outcome.layers, triggers, innocent):
+        if cut := isolate(trial, lead, seen.outcome.layers, clues.triggers, innocent):
             nodes, keep, wrong, target = cut.part.nodes, cut.part.keep, cut.values, cut.target
         elif lead.final and lead.target is not None:
             nodes, keep, target = lead.nodes - trial.graph.derived or lead.nodes, (), lead.target

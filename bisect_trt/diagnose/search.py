@@ -16,7 +16,7 @@ from bisect_trt.diagnose.explain import notes
 from bisect_trt.diagnose.explain.stops import NoNodeError
 from bisect_trt.diagnose.fault import Circumstances, Fault
 from bisect_trt.diagnose.locate.good_model import GoodModel, study_good_model
-from bisect_trt.diagnose.locate.locator import leads_in, leads_in_piece
+from bisect_trt.diagnose.locate.lead import leads_in, leads_in_piece
 from bisect_trt.diagnose.refusals import find_refusals
 from bisect_trt.diagnose.reproduce import shapes
 from bisect_trt.diagnose.reproduce.closer_look import CloserLook, look_closer
@@ -70,6 +70,7 @@ def _behind_outputs(bad: Reproduction, inside: LookInside) -> Iterator[Fault]:
         unsteady = bad.rate is not None and bad.rate.wrong == bad.rate.trials
         rate = None if unsteady else bad.rate
         about = Circumstances(good, inside, rate, by_shape, on_random, tried_random, unsteady)
+    about = replace(about, to_cure=bad.model.problem.to_cure)
     if base.observation.outcome.failed:
         search: Callable[..., Iterator[Fault]] = find_refusals
     else:

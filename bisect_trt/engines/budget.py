@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import time
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from bisect_trt.errors import InconclusiveError
@@ -39,8 +41,22 @@ class Budget:
         left = math.inf if self.time_limit is None else self.time_limit - self.seconds
         return min(own.get(stage, min(self.build_timeout, scaled)), left)
 
+    @property
+    def is_out_of_time(self) -> bool:
+        return self.time_limit is not None and self.seconds >= self.time_limit
+
+    @contextlib.contextmanager
+    def lifted(self) -> Iterator[None]:
+        """For the few builds that it takes to hand over a result that is in hand."""
+        limits = self.max_builds, self.time_limit
+        self.max_builds = self.time_limit = None
+        try:
+            yield
+        finally:
+            self.max_builds, self.time_limit = limits
+
     def check_time(self) -> None:
-        if self.time_limit is not None and self.seconds >= self.time_limit:
+        if self.is_out_of_time:
             raise InconclusiveError(
                 f"The time limit of {self.time_limit:g} s ran out.", "Raise --time-limit."
             )

@@ -21,7 +21,7 @@ from bisect_trt.fix.general.quantised import QUANTISERS
 from bisect_trt.fix.inner import with_inner_names
 from bisect_trt.fix.optimisers import guilty_optimisers
 from bisect_trt.fix.partition import SIZED_BY_DATA, partition
-from bisect_trt.fix.suggest import changes_of, names_in
+from bisect_trt.fix.suggest import changes_of, is_race, names_in
 from bisect_trt.graph.index import Graph, all_nodes
 from bisect_trt.numerics.evaluation import Question
 from bisect_trt.session.start import Session
@@ -49,7 +49,8 @@ def advise(model: WholeModel, session: Session, record: Record) -> None:
             continue  # Another version is the better way out.
         steps = list(at_the_source(finding, problem.graph, engine))
         with contextlib.suppress(InconclusiveError):  # The verdict stands without it.
-            if engine.kind.has_optimizers and (names := guilty_optimisers(fault, finding)):
+            is_wanted = engine.kind.has_optimizers and not problem.to_cure
+            if is_wanted and (names := guilty_optimisers(fault, finding)):
                 steps.append(
                     f"ONNX Runtime's {listing(names)} does this: give InferenceSession "
                     f"`disabled_optimizers={names!r}` (built and checked)."
@@ -102,7 +103,9 @@ def _what_fix_can_do(fault: Fault, problem: Problem, session: Session, record: R
     trial = _whole(fault, record)
     if trial.expected.survey.gaps or graph.random or problem.unhonoured:
         return ""  # No fix could be verified.
-    if finding.hidden_by or finding.cured_by:
+    if is_race(finding):
+        return "`bisect-trt fix` can try barriers between these nodes, here and in like places."
+    if finding.hidden_by or finding.cured_by or finding.kind == "fusion":
         return "`bisect-trt fix` can try to avoid it with the same inputs and outputs."
     drafter = Drafter(problem, session, trial.expected.facts)
     drafter.learn([finding])

@@ -57,3 +57,5 @@ BARRIERS: dict[str, Callable[[Site, str], str]] = {
     "a Gather of all rows": gather_of_all_rows,
     "an If": branch,
 }
+# Pointwise operators join the kernel before them, and so only make a race on TensorRT-RTX rarer.
+BARRIERS_TO_A_RACE = ("a Gather of all rows", "two reversals", "an If", "two negations")

@@ -25,6 +25,9 @@ class Remedy:
     profiles: tuple[Profile, ...] = field(default=(), compare=False)
     # For FP32, the nodes that range analysis showed to be needed. The rest may not be.
     needed: frozenset[str] = field(default=frozenset(), compare=False)
+    # Why it is believed to help, whatever the whole model shows: it cured the fault's cut, or the
+    # fault is a race, whose error says nothing of how many places are left.
+    grounds: Literal["", "cut", "race"] = field(default="", compare=False)
 
     def __str__(self) -> str:
         names = short_listing(self.names)
@@ -39,6 +42,11 @@ class Remedy:
             "output": f"add {names} to the model's outputs",
             "save": self.how,
         }.get(self.kind, f"build {self.how}")
+
+    @property
+    def keeps_interface(self) -> bool:
+        """Whether the user can build and call the model as before."""
+        return self.kind not in ("output", "setting", "profile")
 
     @property
     def cost(self) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 from pathlib import Path
 
@@ -39,6 +40,15 @@ _NONE_WORKS = {
     1: "The only remedy that was tried does not work",
     2: "Neither remedy that was tried works",
 }
+
+
+class _FileFailsError(InconclusiveError):
+    """The written file fails a check that its draft had passed."""
+
+    def __init__(self, grade: Grade) -> None:
+        problem = f"The changed model passed, but its file does not: {grade.objection}."
+        super().__init__(problem, "Report it with `run --bundle DIR`.")
+        self.grade = grade
 
 
 def repair(
@@ -80,6 +90,44 @@ def repair(
     if is_right and (limited is None or limited.is_met_already()):
         record.set(fix=_nothing_to_do(solver, engine, record))
         return
+    may_write = allow_unverified or not engine.cannot_run
+    while True:
+        fix, result = _searched(solver, limited, record)
+        if result is None:
+            break
+        fix = _described(fix, result, solver, engine)
+        fix = dataclasses.replace(fix, conversion=limited.conversion if limited else None)
+        try:
+            with session.engines.budget.lifted():
+                fix = fix if cached else with_older_flags(fix, result, solver, engine)
+            fix = _written(fix, output, solver, result, session, record) if may_write else fix
+            break
+        except _FileFailsError as error:
+            if not solver.verifier.expects_a_race or not result.draft.plan:
+                raise
+            solver.search.reject(result.draft, error.grade)
+
+    if result is None and limited:  # The parts of a split could not be held to the limit.
+        record.set(fix=limited.failure(fix) or _no_remedy(fix, solver, engine, split=False))
+        return
+    if result is None and split and (found := find_split(solver, session, record)) is not None:
+        fix = _described_split(fix, found, engine)
+        if may_write:
+            record.step("verify the files")
+            grade, files = found.write(output)
+            fix = dataclasses.replace(_checked(fix, grade), path=str(output), parts=files)
+    elif result is None:
+        record.set(fix=_no_remedy(fix, solver, engine, split))
+        return
+    fix = _not_run(fix, engine) if engine.cannot_run else fix
+    if IN_FLOATS in fix.costs and advice.is_quantised_dynamically(model.problem.graph):
+        fix = dataclasses.replace(fix, summary=f"{advice.CONVERT_THE_FLOAT_MODEL} {fix.summary}")
+    record.set(fix=fix)
+
+
+def _searched(
+    solver: Solver, limited: LimitSearch | None, record: Record
+) -> tuple[Fix, Result | None]:
     try:
         result = (limited or solver).solve()
     finally:  # An interrupted search still says what it tried.
@@ -87,30 +135,7 @@ def repair(
         attempts = tuple(solver.search.attempts)
         fix = dataclasses.replace(_UNFINISHED, attempts=attempts, before=before)
         record.set(fix=fix)
-
-    may_write = allow_unverified or not engine.cannot_run
-    if result is not None:
-        fix = _described(fix, result, solver, engine)
-        fix = fix if cached else with_older_flags(fix, result, solver, engine)
-        fix = dataclasses.replace(fix, conversion=limited.conversion if limited else None)
-        if may_write:
-            fix = _written(fix, output, solver, result, session, record)
-    elif limited:  # The parts of a split could not be held to the limit.
-        record.set(fix=limited.failure(fix) or _no_remedy(fix, solver, engine, split=False))
-        return
-    elif split and (found := find_split(solver, session, record)) is not None:
-        fix = _described_split(fix, found, engine)
-        if may_write:
-            record.step("verify the files")
-            grade, files = found.write(output)
-            fix = dataclasses.replace(_checked(fix, grade), path=str(output), parts=files)
-    else:
-        record.set(fix=_no_remedy(fix, solver, engine, split))
-        return
-    fix = _not_run(fix, engine) if engine.cannot_run else fix
-    if IN_FLOATS in fix.costs and advice.is_quantised_dynamically(model.problem.graph):
-        fix = dataclasses.replace(fix, summary=f"{advice.CONVERT_THE_FLOAT_MODEL} {fix.summary}")
-    record.set(fix=fix)
+    return fix, result
 
 
 def _recovered(
@@ -129,20 +154,18 @@ def _written(
     fix: Fix, output: Path, solver: Solver, result: Result, session: Session, record: Record
 ) -> Fix:
     record.step("measure")
-    fix, verifier = timed(fix, solver, result, session, record), solver.verifier
+    with contextlib.suppress(InconclusiveError):  # The model matters more than its latency.
+        fix = timed(fix, solver, result, session, record)
     record.step("verify the file")
-    with staged(
-        result.draft.graph, [c.trial.expected.facts for c in verifier.inputs], output
-    ) as file:
+    verifier = solver.verifier
+    surveys = [each.trial.expected.facts for each in verifier.inputs]
+    with session.engines.budget.lifted(), staged(result.draft.graph, surveys, output) as file:
         as_saved = prepare(read_model(file), file, session.scratch)
         draft = dataclasses.replace(result.draft, graph=as_saved)
         if cached := timing_cache.needs_cache(record.findings().findings):
             draft = timing_cache.with_own_cache(draft, verifier)
         if not (grade := verifier.full(draft)).passed:
-            raise InconclusiveError(
-                f"The changed model works until it is saved as a file: {grade.objection}.",
-                "Report it with `run --bundle DIR`.",
-            )
+            raise _FileFailsError(grade)
         if cached:
             check_free(beside := timing_cache.cache_path(output))
             write_whole(beside, Path(draft.config.timing_cache).read_bytes())

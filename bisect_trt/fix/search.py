@@ -1,38 +1,56 @@
-"""Finds the cheapest remedies that pass the verifier.
+"""Finds remedies that pass the verifier: a cure first, and a cheaper one if there is time.
 
-Tiers are tried in order, and within a tier the fastest engine wins. A remedy can uncover another
-fault, as when a model first builds and is then wrong: that draft is diagnosed in turn. At the end,
-whatever the fix can do without is taken out again.
+One loop works through a queue of drafts. A remedy that helps is tried in more places before it is
+dropped. One that uncovers another fault, as when a model first builds and is then wrong, has its
+draft diagnosed, and the remedies for that fault go to the front of the queue.
 """
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
+import functools
 import itertools
 import math
+from collections import deque
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 
 from bisect_trt.diagnose import diagnose
 from bisect_trt.diagnose.record import Record
-from bisect_trt.diagnose.reduce.minimal import minimal_subset
 from bisect_trt.diagnose.reproduce.whole_model import size_of
+from bisect_trt.errors import InconclusiveError
 from bisect_trt.experiment import Status
 from bisect_trt.findings import Attempt, Finding
+from bisect_trt.fix import places
 from bisect_trt.fix.draft import Draft, Drafter
+from bisect_trt.fix.first_place import FirstPlace
 from bisect_trt.fix.refusals import REFUSED, RefusalSearch
 from bisect_trt.fix.remedy import Plan, Remedy, show_plan
-from bisect_trt.fix.suggest import remedies_for
+from bisect_trt.fix.suggest import is_race, remedies_for
+from bisect_trt.fix.trim import Trimmer
 from bisect_trt.fix.verifier import Grade, Result, Verifier
 from bisect_trt.session.start import Session
 
 _STAGES = (Status.PARSE_ERROR, Status.BUILD_ERROR, Status.START_ERROR, Status.RUN_ERROR)
-_MOST_DIAGNOSES = 4
+_MOST_DIAGNOSES = 6
 _MOST_REFUSALS_DIAGNOSED = 8  # These run no engine, and so cost less.
-_MOST_TRIMMING_BUILDS = 24
-_NOTICEABLY = 1.1  # Latencies closer than this are equal, and the earlier remedy wins.
+_HELPS = 0.9  # The share of the error that is left. Rounding moves a fault's error by far less.
+
+
+@dataclass(eq=False)
+class _Faulty:
+    """A draft that fails, with its faults and the remedies for them that are still to be tried."""
+
+    result: Result
+    findings: Sequence[Finding]
+    tiers: Iterator[list[Draft]]
+    failures: list[Result] = field(default_factory=list)  # Of its remedies. Not yet diagnosed.
 
 
 class Search:
+    """The search for one model's fix. It remembers what has failed from one call to the next."""
+
     def __init__(
         self,
         drafter: Drafter,
@@ -48,10 +66,10 @@ class Search:
         self._session = session
         self._record = record
         self._forced = forced
-        self._tried: set[Plan] = set()
         self._failed: set[Plan] = set()
-        self._diagnoses = 0
+        self._diagnosed: list[Result] = []
         self._refusals_diagnosed = 0
+        self._best: Result | None = None
         self._refusals = RefusalSearch(drafter, verifier, self._refusals_in, self._attempted)
 
     @property
@@ -66,72 +84,118 @@ class Search:
         return self._refusals.beyond
 
     def run(self, original: Result, findings: Sequence[Finding]) -> Result | None:
-        result = self._from(original, findings, self._latency(original))
-        if result is None:
-            return None
-        self._record.step("trim")
-        return self._with_fewest_float32(self._without_needless(result, len(findings)))
+        """Once any draft has passed, a budget that runs out only ends the search for a better."""
+        self._best = None
+        try:
+            self._cure(original, findings)
+        except InconclusiveError:
+            if self._best is None:
+                raise
+            return self._best
+        return self._best and self._trimmed(self._best, original, len(findings))
 
     def start_over(self, because: Attempt) -> None:
         """The drafts have changed, so a plan that failed may now pass."""
         self._attempts.append(because)
-        self._tried.clear()
         self._failed.clear()
 
+    def reject(self, draft: Draft, grade: Grade) -> None:
+        """For a draft that had passed by luck."""
+        plan = show_plan(draft.plan)
+        self._attempts = [attempt for attempt in self._attempts if attempt.remedy != plan]
+        self._attempted(draft, grade)
+
     def converted_only(self) -> Result | None:
-        draft = self._drafter.draft(())
-        return self._verified(draft, 0.0, []) if draft else None
+        self._record.step("verify")
+        if (draft := self._drafter.draft(())) is None:
+            return None
+        result = self._attempted(draft, self._verifier.full(draft))
+        return result if result.grade.passed else None
 
-    def _from(self, base: Result, findings: Sequence[Finding], baseline: float) -> Result | None:
-        self._drafter.learn(findings)
-        self._verifier.expect([finding.rate for finding in findings if finding.rate])
-        # A failure that a mark hides lies in fusion, where a barrier changes less.
-        if base.grade.status in REFUSED and not all(f.hidden_by for f in findings):
-            if all(finding.nodes and not finding.cured_by for finding in findings):
-                if result := self._past_refusals(base, findings, baseline):
-                    return result
-        failures: list[Result] = []
-        for drafts in self._tiers(base.draft, findings):
-            self._record.step("try remedies")
-            tier: list[Result] = []
-            if winner := self._best_of(drafts, baseline, tier):
-                return winner
-            onward = [result for result in tier if _has_advanced(base.grade, result.grade)]
-            if onward and (result := self._deeper(onward, findings, baseline, True)):
-                return result
-            for refused in (r for r in tier if r not in onward and _may_be_mended(r, base)):
-                if result := self._past_refusals(refused, (), baseline):
-                    return result
-            failures += [result for result in tier if result not in onward]
-        changed = [r for r in failures if _error(r) < _error(base) / 2]
-        # One remedy cannot cure two faults, and the second may not have been found or may be worse.
-        return self._deeper(
-            changed or [r for r in failures if r.grade.outputs][:1], findings, baseline, False
-        )
+    def _cure(self, original: Result, findings: Sequence[Finding]) -> None:
+        queue = deque([self._faulty(original, findings)])
+        while queue:
+            faulty = queue[0]
+            if (tier := next(faulty.tiers, None)) is None:
+                queue.popleft()
+                onward = self._last_resort(faulty)
+            else:
+                failures = self._try(tier, faulty)
+                if self._best and _keeps_interface(self._best.draft.plan):
+                    return
+                onward = self._onward(faulty, failures)
+            queue.extendleft(reversed(onward))
 
-    def _past_refusals(
-        self, base: Result, findings: Sequence[Finding], baseline: float
-    ) -> Result | None:
+    def _try(self, tier: list[Draft], faulty: _Faulty) -> list[Result]:
+        """Until one passes, which becomes the best. Returns those that failed."""
         self._record.step("try remedies")
-        for built in self._refusals.drafts(base, findings):
-            failed = [] if built.grade.passed else [self._attempted(built.draft, built.grade)]
-            if not failed and (result := self._verified(built.draft, 0.0, failed)):
-                return result
-            if self._verifier.likeness(built.draft).objection:
+        waiting, failures = deque(tier), []
+        while waiting:
+            draft = waiting.popleft()
+            if draft.plan in self._failed or (self._best and not _keeps_interface(draft.plan)):
                 continue
-            if result := self._deeper(failed, findings, baseline, advanced=bool(findings)):
-                return result
-        return None
+            self._verifier.prefetch(list(waiting))
+            if (grade := self._verifier.first(draft)).passed:
+                self._record.step("verify")
+                grade = self._verifier.full(draft)
+            result = self._attempted(draft, grade)
+            if grade.passed:
+                self._best = result
+                break
+            failures.append(result)
+            if _helps(result, faulty.result) and (wider := self._widened(draft, faulty)):
+                waiting.appendleft(wider)
+        return failures
 
-    def _refusals_in(self, result: Result) -> Sequence[Finding]:
-        self._refusals_diagnosed += 1
-        if self._refusals_diagnosed > _MOST_REFUSALS_DIAGNOSED:
-            return ()
-        findings = self._diagnosed(result).findings().findings
-        self._drafter.learn(findings)
-        return findings
+    def _widened(self, draft: Draft, faulty: _Faulty) -> Draft | None:
+        base = faulty.result.draft
+        added = draft.plan[len(base.plan) :]
+        wider = tuple(places.widened(base.problem.graph, each) or each for each in added)
+        return None if wider == added else self._drafter.draft((*base.plan, *wider))
 
-    def _diagnosed(self, result: Result) -> Record:
+    def _onward(self, faulty: _Faulty, failures: list[Result]) -> list[_Faulty]:
+        """What a tier's failures have left to be cured, where they did cure something."""
+        base = faulty.result
+        advanced = [each for each in failures if self._has_advanced(base, each)]
+        refused = [each for each in failures if each not in advanced and _may_be_mended(each, base)]
+        cured_a_cut = [each for each in failures if _has_grounds(each, base, "cut")]
+        cured_a_cut = [each for each in cured_a_cut if each.grade.outputs]
+        # Only a draft that has advanced is sure to show a fault that is not of our making.
+        ours = not advanced or not faulty.findings
+        deeper = self._diagnose(advanced or cured_a_cut, faulty, report=not ours)
+        faulty.failures += [each for each in failures if each not in advanced]
+        return [*deeper, *(_Faulty(each, (), self._past_refusals(each, ())) for each in refused)]
+
+    def _last_resort(self, faulty: _Faulty) -> list[_Faulty]:
+        """One remedy cannot cure two faults, and the second may not have been found."""
+        base = faulty.result
+        changed = [each for each in faulty.failures if _error(each) < _error(base) / 2]
+        placed_roughly = any(is_race(each) and not each.proven for each in faulty.findings)
+        if base.draft.problem.to_cure and placed_roughly and not changed:
+            return self._diagnose([base], faulty, report=False)
+        ran = [each for each in faulty.failures if each.grade.outputs]
+        return self._diagnose(changed or ran[:1], faulty, report=False)
+
+    def _diagnose(self, failures: list[Result], before: _Faulty, *, report: bool) -> list[_Faulty]:
+        """The least wrong of these drafts, if it has a fault that is new."""
+        if self._best or not failures or len(self._diagnosed) >= _MOST_DIAGNOSES:
+            return []
+        result = min(failures, key=_error)
+        in_full = result is before.result
+        if self._diagnosed.count(result) > in_full:
+            return []
+        self._diagnosed.append(result)
+        aside = self._diagnosis(result, to_cure=not in_full)
+        found, known = aside.findings().findings, [_fault(each) for each in before.findings]
+        if found and all(_fault(finding) in known for finding in found):
+            return []
+        for fault in aside.faults if report else ():
+            if _fault(aside.finding(fault)) not in known:
+                after = show_plan(result.draft.plan)
+                self._record.keep(dataclasses.replace(fault, uncovered_by=after))
+        return [self._faulty(result, found)]
+
+    def _diagnosis(self, result: Result, *, to_cure: bool) -> Record:
         """On the input that it failed on. A smaller one goes first, to lend its envelope."""
         assert result.grade.failed_on is not None
         failed, origin = result.grade.failed_on.setup.sample, result.grade.failed_on.setup.origin
@@ -140,137 +204,119 @@ class Search:
         problem = dataclasses.replace(
             result.draft.problem, samples=samples, good=None, engine_file="", actual={}
         )
+        problem = dataclasses.replace(problem, to_cure=problem.to_cure and to_cure)
         aside = Record(self._record.budget, parent=self._record)
         diagnose(problem, self._session.context(problem.graph, aside), aside)
         self._session.engines.budget.check_time()
         return aside
 
-    def _tiers(self, base: Draft, findings: Sequence[Finding]) -> Iterator[list[Draft]]:
+    def _faulty(self, result: Result, findings: Sequence[Finding]) -> _Faulty:
+        self._drafter.learn(findings)
+        self._verifier.expect(findings)
+        tiers = self._tiers(result, findings)
+        # A failure that a mark hides lies in fusion, where a barrier changes less.
+        if result.grade.status in REFUSED and not all(f.hidden_by for f in findings):
+            if all(finding.nodes and not finding.cured_by for finding in findings):
+                tiers = itertools.chain(self._past_refusals(result, findings), tiers)
+        return _Faulty(result, findings, tiers)
+
+    def _past_refusals(self, base: Result, findings: Sequence[Finding]) -> Iterator[list[Draft]]:
+        self._record.step("try remedies")
+        yield from ([built.draft] for built in self._refusals.drafts(base, findings))
+
+    def _refusals_in(self, result: Result) -> Sequence[Finding]:
+        self._refusals_diagnosed += 1
+        if self._refusals_diagnosed > _MOST_REFUSALS_DIAGNOSED:
+            return ()
+        findings = self._diagnosis(result, to_cure=True).findings().findings
+        self._drafter.learn(findings)
+        return findings
+
+    def _tiers(self, base: Result, findings: Sequence[Finding]) -> Iterator[list[Draft]]:
         """Each draft has one remedy for every finding: its next, or else its last."""
-        engine, trial = self._session.engine, self._verifier.inputs[0].trial
+        plan = base.draft.plan
         of_range = [f for f in findings if f.cause in ("overflow", "clamped constant")]
         faults: list[Finding | None] = [f for f in findings if f not in of_range[1:]] or [None]
-        problem = self._drafter.problem(base.plan) or base.problem
-        each = [remedies_for(f, problem, trial, self._forced, engine) for f in faults]
         latest: dict[int, Remedy] = {}
-        for tier in itertools.zip_longest(*each, fillvalue=()):
-            usable = [[r for r in options if self._applies(base, r)] for options in tier]
+        for tier in itertools.zip_longest(*(self._remedies(base, f) for f in faults), fillvalue=()):
             plans = []
-            for row in itertools.zip_longest(*usable):
+            for row in itertools.zip_longest(*tier):
                 latest.update((i, remedy) for i, remedy in enumerate(row) if remedy)
-                plans.append((*base.plan, *dict.fromkeys(latest[i] for i in sorted(latest))))
-            latest.update((i, options[0]) for i, options in enumerate(usable) if options)
-            fresh = [
-                plan for plan in dict.fromkeys(plans) if plan not in self._tried | self._failed
-            ]
-            self._tried.update(fresh)
-            yield [draft for plan in fresh if (draft := self._drafter.draft(plan))]
+                plans.append((*plan, *dict.fromkeys(latest[i] for i in sorted(latest))))
+            latest.update((i, options[0]) for i, options in enumerate(tier) if options)
+            fresh = [each for each in dict.fromkeys(plans) if each not in self._failed]
+            yield [draft for each in fresh if (draft := self._drafter.draft(each))]
 
-    def _applies(self, base: Draft, remedy: Remedy) -> bool:
-        return remedy not in base.plan and bool(self._drafter.problem((*base.plan, remedy)))
+    def _remedies(self, base: Result, finding: Finding | None) -> Iterator[list[Remedy]]:
+        """The tiers of those that apply."""
+        plan, trial = base.draft.plan, self._verifier.inputs[0].trial
+        problem = self._drafter.problem(plan) or base.draft.problem
+        place = None
+        if finding is not None and base.grade.status is Status.RAN:
+            place = FirstPlace.of(finding, trial, plan, self._drafter, self._session)
+        engine = self._session.engine
+        for tier in remedies_for(finding, problem, trial, self._forced, engine, place):
+            if base.grade.status is Status.PARSE_ERROR:  # The parser reads no build flags.
+                tier = [remedy for remedy in tier if remedy.kind != "setting"]
+            if usable := [r for r in tier if r not in plan and self._drafter.problem((*plan, r))]:
+                yield usable
 
-    def _best_of(self, drafts: list[Draft], baseline: float, failed: list[Result]) -> Result | None:
-        promising: list[tuple[float, Draft]] = []
-        for position, draft in enumerate(drafts):
-            self._verifier.prefetch(drafts[position + 1 :])
-            grade = self._verifier.first(draft)
-            if not grade.passed:
-                failed.append(self._attempted(draft, grade))
-                continue
-            latency = self._latency(Result(draft, grade))
-            if latency > _NOTICEABLY * baseline:
-                promising.append((latency, draft))
-            elif (result := self._verified(draft, latency, failed)) is not None:
-                return result  # As fast as the original, so nothing can be much better.
-        while promising:
-            fastest = min(latency for latency, _ in promising)
-            choice = next(pair for pair in promising if pair[0] <= _NOTICEABLY * fastest)
-            promising.remove(choice)
-            if (result := self._verified(choice[1], choice[0], failed)) is not None:
-                for latency, draft in promising:
-                    self._attempts.append(Attempt(show_plan(draft.plan), "no faster", latency))
-                return result
-        return None
+    def _trimmed(self, cure: Result, original: Result, faults: int) -> Result:
+        self._record.step("trim")
+        trimmer = Trimmer(cure, self._drafter, self._verifier, self._passing)
 
-    def _latency(self, result: Result) -> float:
-        """Zero if it does not run."""
-        return (self._verifier.latency(result.draft) if result.grade.outputs else None) or 0.0
+        @functools.cache
+        def baseline() -> float:
+            """Of the first model that runs."""
+            ran = next((each for each in (original, *self._diagnosed) if each.grade.outputs), None)
+            return (ran and self._verifier.latency(ran.draft)) or 0.0
 
-    def _verified(self, draft: Draft, latency: float, failed: list[Result]) -> Result | None:
-        self._record.step("verify")
-        result = self._attempted(draft, self._verifier.full(draft), latency or None)
-        if not result.grade.passed:
-            failed.append(result)
-        return result if result.grade.passed else None
+        with contextlib.suppress(InconclusiveError):
+            # A remedy can be left over from a first guess only if another followed it.
+            if self._diagnosed or len(cure.draft.plan) > max(faults, 1):
+                trimmer.drop_needless_remedies()
+            trimmer.keep_fewest_in_float32()
+            trimmer.lighten_barriers(baseline)
+        return trimmer.best
 
-    def _attempted(self, draft: Draft, grade: Grade, latency: float | None = None) -> Result:
+    def _passing(self, plan: Plan) -> Result | None:
+        if plan in self._failed or (draft := self._drafter.draft(plan)) is None:
+            return None
+        grade = self._verifier.full(draft)
+        return self._attempted(draft, grade) if grade.passed else None
+
+    def _attempted(self, draft: Draft, grade: Grade) -> Result:
         if not grade.passed:
             self._failed.add(draft.plan)
         passed = "works" if grade.status is Status.RAN else "builds"
-        self._attempts.append(Attempt(show_plan(draft.plan), grade.objection or passed, latency))
+        self._attempts.append(Attempt(show_plan(draft.plan), grade.objection or passed))
         return Result(draft, grade)
 
-    def _deeper(
-        self, failures: Sequence[Result], before: Sequence[Finding], baseline: float, advanced: bool
-    ) -> Result | None:
-        """Diagnoses the least wrong of these drafts.
+    def _has_advanced(self, base: Result, result: Result) -> bool:
+        """Whether what was wrong is gone, and something else stands in the way."""
+        before, after = base.grade, result.grade
+        if before.status in (Status.RAN, Status.BUILT):
+            if after.status is not Status.RAN:
+                return False
+            return after.failed_on is not before.failed_on or _wrong(after) < _wrong(before)
+        later = _STAGES[_STAGES.index(before.status) + 1 :] if before.status in _STAGES else ()
+        if after.status not in (Status.RAN, Status.BUILT, *later):
+            return False
+        return not self._verifier.likeness(result.draft).objection
 
-        What that finds is reported only if the draft has `advanced`: else we may have caused it.
-        """
-        if not failures or self._diagnoses >= _MOST_DIAGNOSES:
-            return None
-        self._diagnoses += 1
-        base = min(failures, key=_error)
-        baseline = baseline or self._latency(base)  # Of the first model that runs.
-        aside = self._diagnosed(base)
-        found = aside.findings()
-        known = [_fault(finding) for finding in before]
-        if found.findings and all(_fault(finding) in known for finding in found.findings):
-            return None
-        for fault in aside.faults if advanced else ():
-            if _fault(aside.finding(fault)) not in known:
-                after = show_plan(base.draft.plan)
-                self._record.keep(dataclasses.replace(fault, uncovered_by=after))
-        return self._from(base, found.findings, baseline)
 
-    def _without_needless(self, result: Result, faults: int) -> Result:
-        """A remedy can be left over from a first guess only if another followed it."""
-        followed = self._diagnoses or len(result.draft.plan) > max(faults, 1)
-        for remedy in result.draft.plan if followed else ():
-            if not remedy.needed:
-                rest = tuple(other for other in result.draft.plan if other != remedy)
-                result = (self._passing(rest, result) if rest else None) or result
-        return result
+def _keeps_interface(plan: Plan) -> bool:
+    return all(remedy.keeps_interface for remedy in plan)
 
-    def _with_fewest_float32(self, result: Result) -> Result:
-        plan = result.draft.plan
-        wide = [remedy for remedy in plan if remedy.kind == "float32"]
-        needed = frozenset().union(*(remedy.needed for remedy in wide))
-        names = list(dict.fromkeys(name for remedy in wide for name in remedy.names))
-        optional = [name for name in names if name not in needed]
-        builds = itertools.count()
 
-        def with_only(kept: Sequence[str]) -> Plan:
-            chosen = needed.union(kept)
-            fewer = Remedy("float32", tuple(n for n in names if n in chosen), needed=needed)
-            return (*(remedy for remedy in plan if remedy not in wide), fewer)
+def _has_grounds(result: Result, base: Result, *grounds: str) -> bool:
+    return any(remedy.grounds in grounds for remedy in result.draft.plan[len(base.draft.plan) :])
 
-        def holds(kept: list[str]) -> bool:
-            affordable = next(builds) < _MOST_TRIMMING_BUILDS
-            draft = self._drafter.draft(with_only(kept)) if affordable else None
-            return draft is not None and self._verifier.by_outputs(draft).passed
 
-        if len(optional) < 2:
-            return result
-        return self._passing(with_only(minimal_subset(optional, holds)), result) or result
-
-    def _passing(self, plan: Plan, before: Result) -> Result | None:
-        if plan == before.draft.plan or plan in self._failed:
-            return None
-        draft = self._drafter.draft(plan)
-        if draft is None or not (grade := self._verifier.full(draft)).passed:
-            return None
-        return self._attempted(draft, grade)
+def _helps(result: Result, base: Result) -> bool:
+    if not result.grade.outputs:
+        return False
+    return _has_grounds(result, base, "cut", "race") or _error(result) < _HELPS * _error(base)
 
 
 def _may_be_mended(result: Result, base: Result) -> bool:
@@ -278,16 +324,6 @@ def _may_be_mended(result: Result, base: Result) -> bool:
     added = result.draft.plan[len(base.draft.plan) :]
     replaced = any(remedy.kind in ("rewrite", "general", "save") for remedy in added)
     return replaced and result.grade.status in REFUSED
-
-
-def _has_advanced(before: Grade, after: Grade) -> bool:
-    """Whether what was wrong is gone, and something else stands in the way."""
-    if before.status not in (Status.RAN, Status.BUILT):
-        later = _STAGES[_STAGES.index(before.status) + 1 :] if before.status in _STAGES else ()
-        return after.status is Status.RAN or after.status in later
-    if after.status is not Status.RAN:
-        return False
-    return after.failed_on is not before.failed_on or _wrong(after) < _wrong(before)
 
 
 def _wrong(grade: Grade) -> set[str]:

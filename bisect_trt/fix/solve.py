@@ -29,7 +29,7 @@ class Solver:
         self.verifier = verifier = Verifier(model, session)
         expected = verifier.inputs[0].trial.expected
         _check_verifiable(problem, list(expected.survey.gaps))
-        verifier.expect([finding.rate for finding in findings if finding.rate])
+        verifier.expect(findings)
         named = any(finding.nodes for finding in findings)
         self.original = Result(*verifier.begin(any(f.nodes and not f.rate for f in findings)))
         if expected.low_precision:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from bisect_trt.conversion.study import like_the_engine
 from bisect_trt.diagnose.classify.saved_file import stale_in
@@ -14,54 +14,97 @@ from bisect_trt.diagnose.problem import Problem
 from bisect_trt.diagnose.reproduce.shapes import other_profile
 from bisect_trt.experiment import EngineInfo, Span
 from bisect_trt.findings import FileChange, Finding
-from bisect_trt.fix import float32
-from bisect_trt.fix.barriers import BARRIERS
+from bisect_trt.fix import float32, places
+from bisect_trt.fix.barriers import BARRIERS, BARRIERS_TO_A_RACE
+from bisect_trt.fix.first_place import FirstPlace
 from bisect_trt.fix.general import AFTER_REWRITES, BEFORE_REWRITES
 from bisect_trt.fix.remedy import Remedy
 from bisect_trt.fix.rewrites import registry
 from bisect_trt.graph.annotations import annotated
-from bisect_trt.graph.index import Graph, all_nodes, clusters
+from bisect_trt.graph.index import Graph, all_nodes
 from bisect_trt.numerics.noise import PRODUCTS
 from bisect_trt.trial import Trial
 
-Tiers = list[list[Remedy]]
-_MOST_BARRIER_PLACES = 4
 _OPTIMIZATION_LEVELS = (2, 0)
 
 
 def remedies_for(
-    finding: Finding | None, problem: Problem, trial: Trial, forced: set[str], engine: EngineInfo
-) -> Tiers:
+    finding: Finding | None,
+    problem: Problem,
+    trial: Trial,
+    forced: set[str],
+    engine: EngineInfo,
+    place: FirstPlace | None = None,
+) -> Iterator[list[Remedy]]:
     """`trial` is the original on a failing input. None stands for a fault that has no node."""
-    if finding is not None and finding.cured_by:
-        plain = dataclasses.replace(finding, cured_by=())
-        later = remedies_for(plain, problem, trial, forced, engine) if finding.nodes else []
-        return [*([remedy] for remedy in _saved_again(finding, problem.graph, trial)), *later]
-    if finding is not None and finding.kind in ("model", "export"):
-        return []
-    if finding is not None and finding.cause == "saturation":
-        return []
-    graph, low = problem.graph, trial.expected.low_precision
+    graph, is_low = problem.graph, trial.expected.low_precision
     named = [node.name for node in finding.nodes] if finding else []
-    if low and (finding is None or finding.kind == "precision"):
+    if finding is not None and finding.cured_by:
+        yield from ([remedy] for remedy in _saved_again(finding, graph, trial))
+        if not finding.nodes:
+            return
+    if finding is not None and (
+        finding.kind in ("model", "export") or finding.cause == "saturation"
+    ):
+        return
+    if is_low and (finding is None or finding.kind == "precision"):
         ladder = _float32_sums(trial, finding) + _float32_ladder(trial, named, forced)
-        return [[remedy] for remedy in ladder] + ([] if finding else [_settings(problem, engine)])
+        yield from ([remedy] for remedy in ladder)
+        if finding is not None:
+            return
     if finding is None:
-        return [_settings(problem, engine)]
+        yield _settings(problem, engine)
+        return
 
-    hiders = [name for name in finding.hidden_by if name in graph.producer]
-    others = [name for name in _inner_tensors(graph, finding) if name not in hiders]
-    wide = [Remedy("float32", tuple(named))] if low else []
+    in_float32 = [Remedy("float32", tuple(named))] if is_low else []
     if finding.cause == "parse error":
-        return [[], wide]  # A refusal's own search has tried the rest.
-    return [
-        _rewrites(graph, named) + barriers(hiders),
-        barriers(others) + _rewrites(graph, _lookalikes(graph, named)) + wide,
+        yield in_float32  # A refusal's own search has tried the rest.
+        return
+    if is_race(finding):
+        yield from _against_a_race(graph, finding)
+    else:
+        yield from _against_a_steady_fault(graph, finding, place, in_float32)
+    yield _settings(problem, engine) + _other_profile(finding, problem, trial)
+    yield _smaller_profile(finding, problem)
+
+
+def is_race(finding: Finding) -> bool:
+    by_build = finding.rate is not None and finding.rate.varies == "build"
+    return finding.kind == "nondeterministic" and not by_build
+
+
+def _against_a_race(graph: Graph, finding: Finding) -> Iterator[list[Remedy]]:
+    """No rewrite: the operators are right, and the order in which their kernels run is not."""
+    hiders = [name for name in finding.hidden_by if name in graph.producer]
+    choices = places.ends_of_branches(graph, finding), hiders, places.inner_tensors(graph, finding)
+    sets = [tuple(places.wherever_it_could_race(graph, each)) for each in choices if each]
+    for names in sets:
+        yield [Remedy("barrier", names, key, grounds="race") for key in BARRIERS_TO_A_RACE]
+    yield [Remedy("output", names, grounds="race") for names in sets]
+
+
+def _against_a_steady_fault(
+    graph: Graph, finding: Finding, place: FirstPlace | None, in_float32: list[Remedy]
+) -> Iterator[list[Remedy]]:
+    """What cures the first place's cut comes first, and what does not comes after the outputs."""
+    hiders = [name for name in finding.hidden_by if name in graph.producer]
+    if place and not hiders:
+        hiders = places.in_each_place(graph, finding, place.hiders())
+    others = [name for name in places.inner_tensors(graph, finding) if name not in hiders]
+    outputs = [Remedy("output", tuple(names)) for names in (hiders, others) if names]
+    tiers = [
+        barriers(hiders),
+        _rewrites(graph, [node.name for node in finding.nodes]),
+        barriers(others) + in_float32,
         changes_of(graph, names_in(finding)),
-        [Remedy("output", tuple(names)) for names in (hiders, others) if names],
-        _settings(problem, engine) + _other_profile(finding, problem, trial),
-        _smaller_profile(finding, problem),
     ]
+    if place is None:
+        yield from (*tiers, outputs)
+        return
+    for tier in tiers:
+        cures = place.cures(tier)
+        yield from (cures[:1], cures[1:]) if cures else ()
+    yield from (outputs, *tiers)
 
 
 def names_in(finding: Finding) -> tuple[str, ...]:
@@ -142,27 +185,8 @@ def _rewrites(graph: Graph, names: Iterable[str]) -> list[Remedy]:
     ]
 
 
-def _lookalikes(graph: Graph, names: Sequence[str]) -> list[str]:
-    """An operator that is wrong in one place is often wrong wherever it is used."""
-    kinds = {node.op_type for node in all_nodes(graph.nodes) if node.name in names}
-    alike = [node.name for node in all_nodes(graph.nodes) if node.op_type in kinds]
-    return alike if len(alike) > len(names) else []
-
-
 def barriers(tensors: Sequence[str]) -> list[Remedy]:
     return [Remedy("barrier", tuple(tensors), key) for key in BARRIERS if tensors]
-
-
-def _inner_tensors(graph: Graph, finding: Finding) -> list[str]:
-    """In each place: between the nodes, or else on both sides of the one. And at any trigger."""
-    named = {graph.index[node.name] for node in finding.nodes if node.name in graph.index}
-    tensors = []
-    for nodes in clusters(named, graph.neighbours):
-        made, read = graph.written_by(nodes), graph.read_by(nodes)
-        inner = [name for name in made if name in read] or [*read, *made]
-        places = [name for name in inner if name in graph.producer and graph.can_mark(name)]
-        tensors += places[-_MOST_BARRIER_PLACES:]
-    return list(dict.fromkeys([*tensors, *finding.triggered_by]))
 
 
 def _settings(problem: Problem, engine: EngineInfo) -> list[Remedy]:

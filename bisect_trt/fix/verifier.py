@@ -22,10 +22,11 @@ from bisect_trt.diagnose.reproduce.whole_model import Setup, WholeModel, holds, 
 from bisect_trt.diagnose.verdict import objection
 from bisect_trt.errors import InconclusiveError, first_line
 from bisect_trt.experiment import Experiment, Oracle, Outcome, Status
-from bisect_trt.findings import Rate
+from bisect_trt.findings import Finding
 from bisect_trt.fix.draft import Draft
 from bisect_trt.fix.equivalence import Equivalence, Likeness
 from bisect_trt.fix.perturb import perturbed
+from bisect_trt.graph.index import Graph, all_nodes
 from bisect_trt.inputs.bind import Sample
 from bisect_trt.inputs.interface import interface_of
 from bisect_trt.numerics.compare import Comparison
@@ -89,10 +90,16 @@ class Verifier:
         self._raced: set[Input] = set()
         self.inputs = self._inputs()
 
-    def expect(self, rates: Sequence[Rate]) -> None:
+    @property
+    def expects_a_race(self) -> bool:
+        return self._repeats.runs_differ
+
+    def expect(self, findings: Sequence[Finding]) -> None:
         """A fault that came and went has to stay away for as long as it takes to be sure."""
-        for rate in rates:
-            self._repeats = self._repeats.after(rate)
+        for finding in findings:
+            self._repeats = self._repeats.after(finding.rate)
+            if finding.kind == "nondeterministic" and finding.rate is None:  # No run was right.
+                self._repeats = dataclasses.replace(self._repeats, runs_differ=True)
 
     def begin(self, faulty: bool = False) -> tuple[Draft, Grade]:
         """Grades the model as it is, and adds inputs near the one that it fails on.
@@ -289,10 +296,13 @@ class Verifier:
 
     def _apart(self, trial: Trial, first: Outcome, other: Outcome) -> dict[str, Comparison]:
         """Two runs can differ by more than rounding, and each still lie inside the envelope."""
-        if other.failed or not self._engines.engine.info.repeatable_builds:
+        needs_same_bits = self.expects_a_race and self._repeats.builds == 1
+        if other.failed or not (needs_same_bits or self._engines.engine.info.repeatable_builds):
             return {}
         outputs = {name: first.tensors[name] for name in trial.outputs if name in first.tensors}
         found = flaky.differences(trial, outputs, other.tensors)
+        if needs_same_bits and not _adds_in_any_order(trial.graph):
+            return found  # A remedy may have made the race smaller, and not cured it.
         return {name: apart for name, apart in found.items() if apart.wrong}
 
     def _seen(self, each: Input, outcome: Outcome) -> Reproduction:
@@ -405,6 +415,12 @@ class Verifier:
         if draft not in self._oracles:
             self._oracles[draft] = self._engines.oracle(draft.graph)
         return self._oracles[draft]
+
+
+def _adds_in_any_order(graph: Graph) -> bool:
+    """A GPU adds up scattered updates as they come, so such a model's last bits always vary."""
+    scatters = (node for node in all_nodes(graph.nodes) if node.op_type.startswith("Scatter"))
+    return any(each.s in (b"add", b"mul") for node in scatters for each in node.attribute)
 
 
 def _is_our_near_tie(each: Input, seen: Reproduction) -> bool:

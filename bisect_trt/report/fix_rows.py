@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import itertools
 import shlex
-from collections import Counter
 
 from bisect_trt.findings import Findings, Fix, Recovery
 from bisect_trt.report import conversion
@@ -18,7 +16,6 @@ def fix_rows(
     checked = "; ".join(fix.covers)
     if len(checked) > most_characters:
         checked = f"{counted(len(fix.covers), 'input')}, {where('fix.covers')}"
-    changes, tried = _changes_and_attempts(fix)
     older = shlex.join(fix.older_flags)
     if older and fix.older_flags == fix.flags:
         older = "the same flags"
@@ -29,7 +26,7 @@ def fix_rows(
     rows = {
         "Model": [fix.path],
         "Beside": [*fix.parts, *filter(None, [fix.timing_cache])],
-        "Changes": changes,
+        "Changes": [*fix.changes],
         "Cost": [*fix.costs],
         "FP32": conversion.kept_lines(fix, findings.model.get("nodes", "?")),
         "Range": conversion.headroom_lines(fix.headroom),
@@ -39,7 +36,7 @@ def fix_rows(
         "Latency": [conversion.speed_line(fix) if fix.converted_to else _latency(fix)],
         "Checked": [checked],
         "Unknown": [*fix.unchecked],
-        "Tried": tried,
+        "Tried": _tried(fix),
         "Flags": [shlex.join(fix.flags)],
         "Or": [f"{how} with: {older}"] if older else [],
         "Next": [fix.next_step],
@@ -67,24 +64,22 @@ def _latency(fix: Fix) -> str:
     return ", ".join(f"{1e3 * s:.3g} ms {when}" for when, s in timings.items() if s)
 
 
-def _changes_and_attempts(fix: Fix) -> tuple[list[str], list[str]]:
-    """Attempts share most of their steps. One that recurs is spelt once, and then by its number."""
-    failed = [each for each in fix.attempts if each.result not in ("works", "builds")]
-    plans = [(each.remedy or "no other change").split("; ") for each in failed]
-    uses = Counter(itertools.chain(fix.changes, *plans))
-    numbers: dict[str, int] = {}
-
-    def told(step: str) -> str:
-        if step in numbers:
-            return f"({numbers[step]})"
-        if uses[step] == 1:
-            return step
-        numbers[step] = len(numbers) + 1
-        return f"({numbers[step]}) {step}"
-
-    changes = [told(step) for step in fix.changes]
-    said = ["; ".join(map(told, plan)) for plan in plans]
-    return changes, [f"{plan}: {each.result}" for plan, each in zip(said, failed, strict=True)]
+def _tried(fix: Fix) -> list[str]:
+    """Attempts share most of their steps, so each line tells how it differs from the one before."""
+    lines: list[str] = []
+    before: list[str] = []
+    for attempt in fix.attempts:
+        if attempt.result in ("works", "builds"):
+            continue
+        steps = (attempt.remedy or "no other change").split("; ")
+        new = [step for step in steps if step not in before]
+        said = "; ".join(steps)
+        if new and len(new) < len(steps):
+            how = "as above, and also" if set(before) < set(steps) else "as above, but instead"
+            said = f"{how} {'; '.join(new)}"
+        lines.append(f"{said}: {attempt.result}")
+        before = steps
+    return lines
 
 
 def _left(recovery: Recovery) -> list[str]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 
 from bisect_trt.diagnose import diagnose_without_engine
@@ -34,6 +35,8 @@ def investigate(
     given: Given = NOTHING_GIVEN,
     full_pictures: bool = False,
     advise: Afterwards = lambda model, session, record: None,
+    *,
+    to_cure: bool = False,
 ) -> Findings:
     """`afterwards` runs while the engines are still up. `saved` stands in for the diagnosis."""
     notes: list[str] = []
@@ -44,7 +47,7 @@ def investigate(
         except BisectError as error:
             failure = error
         in_background(hash_ahead, request.model)
-        problem = read_problem(request, scratch, notes, given)
+        problem = replace(read_problem(request, scratch, notes, given), to_cure=to_cure)
         try:
             if failure:
                 raise failure

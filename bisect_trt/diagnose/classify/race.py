@@ -6,7 +6,7 @@ from collections.abc import Generator
 from dataclasses import dataclass, replace
 
 from bisect_trt.diagnose.fault import Circumstances, Fault
-from bisect_trt.diagnose.locate.locator import Lead
+from bisect_trt.diagnose.locate.lead import Lead
 from bisect_trt.diagnose.locate.races import RaceSearch, compare_runs
 from bisect_trt.diagnose.locate.triggers import victim_of
 from bisect_trt.diagnose.reduce.isolate import isolate
@@ -41,6 +41,8 @@ def follow_race(
 
     if not (race := narrowed()).withdrawn:
         yield race
+        if about.to_cure:
+            return race, None
     trial.listener.step("cut out")
     search.prefetch_narrowing()
     lead = Lead(race.nodes, search.target, growth=1)

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from bisect_trt.diagnose.fault import Fault
-from bisect_trt.diagnose.locate.locator import leads_in_stretch
+from bisect_trt.diagnose.locate.lead import leads_in_stretch
 from bisect_trt.diagnose.locate.stretches import Stretches
 from bisect_trt.diagnose.reduce.isolate import Cut, isolate
 from bisect_trt.experiment import Form

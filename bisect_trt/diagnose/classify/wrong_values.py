@@ -10,7 +10,7 @@ from dataclasses import dataclass, field, replace
 from bisect_trt.diagnose.classify import number_formats
 from bisect_trt.diagnose.fault import Circumstances, Fault
 from bisect_trt.diagnose.locate.builds import compare_builds, is_right
-from bisect_trt.diagnose.locate.hiding import hiders_of_a_race, hiding_marks
+from bisect_trt.diagnose.locate.hiding import hiders_of_a_cut, hiding_marks
 from bisect_trt.diagnose.locate.triggers import triggers_of, victim_of
 from bisect_trt.diagnose.prove import Proof, Standing, right_inputs
 from bisect_trt.diagnose.reduce.alike import Place
@@ -37,7 +37,7 @@ class WrongValues(Fault):
     proof: Proof
     target: str  # The first wrong tensor.
     hiding_sets: Sequence[Sequence[str]] = ()  # Marks that lost the symptom on the way.
-    hiders_of_cut: tuple[str, ...] = ()  # For a race: each of these marks cures its cut.
+    has_likes: bool = False  # Other places are wrong in the same way, so no mark cures it alone.
     through_mark: bool = False  # Another fault covers it, so only a mark of ours showed it.
     path: Mapping[str, Comparison] = field(default_factory=dict)
     victim: str = ""  # The output that the triggers spoil.
@@ -91,9 +91,8 @@ def classify(fault: WrongValues) -> Iterator[WrongValues]:
         cured = fault.proof.symptom.wrong.keys() - proof.remaining.wrong.keys()
         victim = victim_of(trial, {*proof.affected, *cured})
         yield (fault := replace(fault, victim=victim, triggers=_triggers(fault, victim)))
-        if cut and trial.repeats.comes_and_goes:
-            fault = replace(fault, hiders_of_cut=hiders_of_a_race(cut.trial))
-        yield (fault := replace(fault, hiders=_hiders(fault) if fault.kind != "precision" else ()))
+        if fault.kind != "precision" and not fault.has_likes:
+            yield (fault := replace(fault, hiders=_hiders(fault)))
         yield (fault := replace(fault, right_layers=_right_layers(fault)))
     if inner := about.look_inside(fault):
         yield replace(fault, inner=inner)
@@ -160,8 +159,10 @@ def _hiders(fault: WrongValues) -> tuple[str, ...]:
         match = trial.observe(marks).match(remaining)
         return match is Match.GONE or (match is Match.SAME and bool(remaining))
 
-    if trial.repeats.comes_and_goes and fault.isolated:  # Beside another race, no cure can be seen.
-        cure = (name for name in fault.hiders_of_cut if not remaining and cures([name]))
+    if trial.repeats.comes_and_goes and fault.isolated:
+        if remaining:
+            return ()  # Beside another race, no cure can be seen.
+        cure = (name for name in hiders_of_a_cut(fault.isolated.trial) if cures([name]))
         return tuple(itertools.islice(cure, 1))
     known = [*fault.hiding_sets, fault.about.good.taps]
     return tuple(_its_own(fault, hiding_marks(trial, fault.nodes, cures, known)))

@@ -51,6 +51,7 @@ def _wrong_values(fault: WrongValues, finding: Finding) -> Finding:
         fusion=_fusion(fault),
         only_on_given_input=about.on_random is not None if about.tried_random else None,
         remarks=(*_remarks(fault, inputs), *finding.remarks),
+        places=_names_by_place(fault, fault.places),
     )
     subject, several = _subject(finding), sum(not n.supporting for n in finding.nodes) > 1
     if why := fault.left_open:
@@ -141,6 +142,7 @@ def _unsupported(fault: Unsupported, finding: Finding) -> Finding:
         message=f"{opening} {buried_reason(said)}".strip()[: describe.LONGEST_MESSAGE],
         evidence=tuple(evidence),
         remarks=(*_good_remark(fault), *finding.remarks),
+        places=_names_by_place(fault, fault.places),
     )
     subject = " ".join(_pattern(fault, fault.places)) if fault.places[1:] else _subject(finding)
     if verb := {Status.CRASH: "crashes", Status.TIMEOUT: "hangs"}.get(outcome.status):
@@ -152,6 +154,8 @@ def _unsupported(fault: Unsupported, finding: Finding) -> Finding:
 
 def _concluded(fault: Fault, finding: Finding, summary: str) -> Finding:
     step = "Write that part with other operators."
+    if fault.kind == "nondeterministic":
+        step = ""  # The operators are right, and no other form of them is known to help.
     if fault.hiders:
         step = f"Add {listing(fault.hiders)} to the model's outputs to avoid it."
     elif fault.triggers:
@@ -171,6 +175,11 @@ def _subject(finding: Finding) -> str:
     names = [node.name for node in nodes]
     subject = f"{len(names)} nodes from {names[0]} to {names[-1]}" if names[4:] else listing(names)
     return f"{subject} inside {nodes[0].inside[-1]}" if nodes and nodes[0].inside else subject
+
+
+def _names_by_place(fault: Fault, places: Sequence[Place]) -> tuple[tuple[str, ...], ...]:
+    names = tuple(tuple(fault.trial.names(place.order)) for place in places)
+    return names if len(names) > 1 else ()
 
 
 def _pattern(fault: Fault, places: Sequence[Place]) -> tuple[str, str]:

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from bisect_trt.diagnose.explain import notes
-from bisect_trt.diagnose.locate.locator import Lead
+from bisect_trt.diagnose.locate.lead import Lead
 from bisect_trt.diagnose.locate.triggers import heads_of
 from bisect_trt.diagnose.problem import Problem
 from bisect_trt.diagnose.reduce.minimal import minimal_subset

@@ -8,6 +8,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from bisect_trt.diagnose.locate.builds import is_right
 from bisect_trt.diagnose.reduce.minimal import minimal_subset
 from bisect_trt.experiment import Experiment
+from bisect_trt.graph.index import Graph
 from bisect_trt.trial import Trial
 
 _SINGLE_TRIES = 3
@@ -30,8 +31,8 @@ def hiding_marks(
     return [] if found is None else minimal_subset(found, cures)
 
 
-def hiders_of_a_race(cut: Trial) -> tuple[str, ...]:
-    """Single marks that cure a cut. Many marks slow an engine down, which only makes it rarer."""
+def hiders_of_a_cut(cut: Trial) -> tuple[str, ...]:
+    """Single marks that cure a cut. Many marks slow an engine down, which hides any race."""
     inner = _own_marks(cut, cut.nodes)[0][::-1]
     cures = (name for name in inner if is_right(cut.observe([name])))
     return tuple(itertools.islice(cures, _SINGLE_TRIES))
@@ -46,6 +47,14 @@ def _own_marks(trial: Trial, nodes: Collection[int]) -> tuple[list[str], list[st
     """The tensors between these nodes, the likeliest cure first, and all that they make."""
     graph = trial.graph
     read = set(graph.read_by(nodes))
-    own = [n for n in graph.written_by(nodes) if graph.can_mark(n) and n not in trial.outputs]
+    own = [n for n in graph.written_by(nodes) if _may_hide(graph, n) and n not in trial.outputs]
     # A tensor that several nodes read is the likeliest to be written out anyway.
     return sorted(filter(read.__contains__, own), key=lambda n: -len(graph.consumers[n])), own
+
+
+def _may_hide(graph: Graph, tensor: str) -> bool:
+    """A quantise pair is never parted from the operator that it feeds, but may be from a pair."""
+    readers = graph.consumers.get(tensor, ())
+    between_pairs = graph.producer[tensor] in graph.dequantizers and bool(readers)
+    between_pairs = between_pairs and graph.quantizers.issuperset(readers)
+    return graph.can_mark(tensor) or (between_pairs and not graph.is_derived(tensor))

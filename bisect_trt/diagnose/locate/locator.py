@@ -8,17 +8,14 @@ build are found and never used again. All that comes out is a lead: the proof de
 
 from __future__ import annotations
 
-import itertools
 import math
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
 
 import numpy as np
 
 from bisect_trt.diagnose.explain import notes
 from bisect_trt.diagnose.locate import marks as choose
-from bisect_trt.diagnose.locate.pieces import Piece, wrong_pieces
-from bisect_trt.diagnose.locate.stretches import Stretches, check_stretches, is_faint
+from bisect_trt.diagnose.locate.lead import Lead
 from bisect_trt.diagnose.locate.unfused import look_unfused
 from bisect_trt.numerics.compare import Comparison
 from bisect_trt.numerics.symptom import Match, Symptom
@@ -31,46 +28,6 @@ _MOST_SPARSE_MARKS = 40
 _MOST_BANNED = 12
 _MOST_MENTIONED = 3
 _REDRAWS = 3
-_MOST_STRETCHES_TRIED = 4
-_MOST_PIECES_TRIED = 2
-
-
-@dataclass(frozen=True)
-class Lead:
-    """Nodes that are worth cutting out, and the wrong tensor that points at them."""
-
-    nodes: frozenset[int]
-    target: str | None = None
-    growth: int = 2  # How many times the cut may double in radius before the lead is given up.
-    final: bool = False  # Its inputs were seen right, and no mark can narrow it further.
-    cleared: frozenset[int] = frozenset()  # Other nodes, which were right in their pieces.
-
-
-def leads_in(trial: Trial, stretches: Stretches | None) -> Iterator[Lead]:
-    if stretches is not None:
-        for end in stretches.wrong[:_MOST_STRETCHES_TRIED]:
-            yield from leads_in_stretch(trial, stretches, end)
-
-
-def leads_in_stretch(trial: Trial, stretches: Stretches, end: str) -> Iterator[Lead]:
-    return _leads_among(trial, Lead(stretches.nodes(end) - stretches.excused, end, growth=1))
-
-
-def leads_in_piece(trial: Trial, piece: Piece | None) -> Iterator[Lead]:
-    if piece is not None:
-        yield from _leads_among(trial, Lead(piece.nodes, piece.end, 0, cleared=piece.cleared))
-
-
-def _leads_among(trial: Trial, lead: Lead) -> Iterator[Lead]:
-    """First a node that is wrong by itself, where no other dilutes the error."""
-    graph = trial.graph
-    computing = lead.nodes - graph.derived
-    made = graph.written_by(computing)
-    ends = [name for name in made if name == lead.target]
-    if len(computing) > 1 and (apart := trial.cut(computing, ends, made)):
-        for name in list(apart.observe().symptom.wrong)[:1]:
-            yield replace(lead, nodes=frozenset({graph.producer[name]}), target=name, growth=0)
-    yield lead
 
 
 class Locator:
@@ -92,16 +49,7 @@ class Locator:
         self._strict = False
         self._doubted: set[str] = set()
 
-    def leads_in_pieces(self) -> Iterator[Lead]:
-        pieces = wrong_pieces(self.trial, self.symptom)
-        for piece in itertools.islice(pieces, _MOST_PIECES_TRIED):
-            yield from leads_in_piece(self.trial, piece)
-
     def leads(self) -> Iterator[Lead]:
-        if not self.trial.context.options.binary:
-            if is_faint(self.symptom) and not self.trial.repeats.runs_differ:
-                yield from leads_in(self.trial, check_stretches(self.trial, self.symptom.wrong))
-            yield from self._first_look()
         offered: set[Lead] = set()
         while (target := self._target()) is not None:
             order, unseen = self._suspects(target)
@@ -149,7 +97,8 @@ class Locator:
             self.seen.pop(name, None)
             self.wrong_values.pop(name, None)
 
-    def _first_look(self) -> Iterator[Lead]:
+    def unfused_leads(self) -> Iterator[Lead]:
+        """Whatever the engine's unfused tensors clear stays cleared for the marks."""
         found = look_unfused(self.trial, self.symptom)
         if found is None:
             return

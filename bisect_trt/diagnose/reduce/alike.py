@@ -74,6 +74,37 @@ def among_neighbours(trial: Trial, nodes: Collection[int], others: Collection[in
     return trial.cut(near, trial.outputs, untied=True)
 
 
+def wiring(graph: Graph, tensor: str) -> tuple[object, object, object]:
+    """The operators around a tensor, in three rings. Like tensors agree in the inner ones.
+
+    First come its producer and readers. Then comes what else those readers read, in running order.
+    Last comes what the producer reads.
+    """
+
+    def producers(index: int) -> list[int]:
+        data = (name for name in graph.reads[index] if not graph.is_derived(name))
+        return sorted(graph.producer[name] for name in data if name in graph.producer)
+
+    def operators(nodes: Iterable[int]) -> tuple[str, ...]:
+        return tuple(graph.nodes[index].op_type for index in nodes)
+
+    own = graph.producer[tensor]
+    readers = [index for index in graph.consumers.get(tensor, ()) if index not in graph.derived]
+    joined = [(operators(producers(r)), sum(i < own for i in producers(r))) for r in readers]
+    nearest = operators([own]), tuple(sorted(operators(readers)))
+    return nearest, tuple(sorted(joined)), operators(producers(own))
+
+
+def like_tensors(
+    graph: Graph, tensors: Collection[str], rings: int, among: Iterable[int]
+) -> list[str]:
+    """These, and what the nodes in `among` make that has their wiring in so many rings."""
+    wanted = {wiring(graph, name)[:rings] for name in tensors if name in graph.producer}
+    made = (name for name in graph.written_by(among) if not graph.is_derived(name))
+    like = (name for name in made if graph.can_cut(name) and wiring(graph, name)[:rings] in wanted)
+    return list(dict.fromkeys([*tensors, *like]))
+
+
 def _counterparts(
     graph: Graph, tensors: Collection[str], ours: Iterable[int], theirs: Iterable[int]
 ) -> Iterator[str]:

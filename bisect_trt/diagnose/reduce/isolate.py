@@ -13,7 +13,7 @@ from dataclasses import dataclass
 import numpy as np
 from onnx import TensorProto
 
-from bisect_trt.diagnose.locate.locator import Lead
+from bisect_trt.diagnose.locate.lead import Lead
 from bisect_trt.diagnose.locate.triggers import heads_of
 from bisect_trt.diagnose.reduce.shrink import Part, shrink, without_readers
 from bisect_trt.experiment import Layer

@@ -1,0 +1,80 @@
+"""Where in a model a remedy goes: at a finding's own tensors, and at those that resemble them."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+
+from bisect_trt.diagnose.reduce.alike import like_tensors, wiring
+from bisect_trt.findings import Finding
+from bisect_trt.fix.remedy import Remedy
+from bisect_trt.graph.index import Graph, all_nodes, clusters
+
+_MOST_TENSORS_A_PLACE = 4
+_RINGS = (3, 2, 1)  # Of a tensor's wiring. The fewer that must agree, the more tensors are alike.
+# What a race needs is two branches that meet. What lies further up each branch does not matter.
+_RINGS_OF_A_RACE = 2
+
+
+def nodes_in(graph: Graph, finding: Finding) -> set[int]:
+    return {graph.index[node.name] for node in finding.nodes if node.name in graph.index}
+
+
+def in_each_place(graph: Graph, finding: Finding, tensors: Sequence[str]) -> list[str]:
+    """These tensors of the finding's first place, and their counterparts in the others."""
+    if not finding.places:
+        return list(tensors)
+    others = {graph.index[n] for place in finding.places[1:] for n in place if n in graph.index}
+    return like_tensors(graph, tensors, 2, others)
+
+
+def inner_tensors(graph: Graph, finding: Finding) -> list[str]:
+    """In each place: between the nodes, or else on both sides of the one. And at any trigger."""
+    tensors = []
+    for nodes in clusters(nodes_in(graph, finding), graph.neighbours):
+        made, read = graph.written_by(nodes), graph.read_by(nodes)
+        inner = [name for name in made if name in read] or [*read, *made]
+        usable = [name for name in inner if name in graph.producer and graph.can_mark(name)]
+        tensors += usable[-_MOST_TENSORS_A_PLACE:]
+    return list(dict.fromkeys([*tensors, *finding.triggered_by]))
+
+
+def ends_of_branches(graph: Graph, finding: Finding) -> list[str]:
+    """The tensors by which two branches meet among the finding's nodes."""
+    nodes, ends = nodes_in(graph, finding), []
+    for index in sorted(nodes):
+        data = [n for n in graph.reads[index] if n in graph.producer and graph.can_mark(n)]
+        if len(data) > 1:
+            ends += [name for name in data if graph.producer[name] in nodes]
+    return list(dict.fromkeys(ends))
+
+
+def wherever_it_could_race(graph: Graph, tensors: Sequence[str]) -> list[str]:
+    """A like place that was steady for some seconds may still race under another load."""
+    return like_tensors(graph, tensors, _RINGS_OF_A_RACE, range(len(graph.nodes)))
+
+
+def widened(graph: Graph, remedy: Remedy) -> Remedy | None:
+    """The same remedy in the next larger set of like places, if there is one."""
+    if remedy.kind in ("barrier", "output"):
+        everywhere = range(len(graph.nodes))
+        sets = [like_tensors(graph, remedy.names, rings, everywhere) for rings in _RINGS]
+    elif remedy.kind in ("rewrite", "general"):
+        nodes = list(all_nodes(graph.nodes))
+        operators = {node.op_type for node in nodes if node.name in remedy.names}
+        sets = [[node.name for node in nodes if node.op_type in operators]]
+    else:
+        return None
+    for names in sets:
+        if len(names) > len(remedy.names):
+            return dataclasses.replace(remedy, names=tuple(names))
+    return None
+
+
+def like_groups(graph: Graph, tensors: Sequence[str]) -> list[list[str]]:
+    """The tensors of a race's remedy by their wiring. The smallest and earliest group is first."""
+    groups: dict[object, list[str]] = {}
+    for name in sorted(tensors, key=lambda name: graph.producer.get(name, -1)):
+        key = wiring(graph, name)[:_RINGS_OF_A_RACE] if name in graph.producer else name
+        groups.setdefault(key, []).append(name)
+    return sorted(groups.values(), key=len)
