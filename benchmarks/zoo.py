@@ -28,7 +28,7 @@ def _timm(name):
     return timm.create_model(name), {"x": IMAGE}
 
 
-def _transformer(build, inputs, outputs=("last_hidden_state",), **fixed):
+def transformer(build, inputs, outputs=("last_hidden_state",), **fixed):
     import torch
     import transformers
 
@@ -89,12 +89,12 @@ ARCHITECTURES = {
     "maxvit": lambda: _torchvision("maxvit_t"),
     "vit": lambda: _timm("vit_small_patch16_224"),
     "efficientnet": lambda: _timm("efficientnet_b0"),
-    "detr": lambda: _transformer(_detr, {"pixel_values": IMAGE}, ("logits", "pred_boxes")),
-    "bert": lambda: _transformer(lambda t: t.BertModel(_eager(t.BertConfig())), TEXT),
-    "gpt2": lambda: _transformer(
+    "detr": lambda: transformer(_detr, {"pixel_values": IMAGE}, ("logits", "pred_boxes")),
+    "bert": lambda: transformer(lambda t: t.BertModel(_eager(t.BertConfig())), TEXT),
+    "gpt2": lambda: transformer(
         lambda t: t.GPT2Model(_eager(t.GPT2Config())), TEXT, use_cache=False
     ),
-    "whisper_encoder": lambda: _transformer(
+    "whisper_encoder": lambda: transformer(
         lambda t: t.WhisperModel(_eager(t.WhisperConfig())).encoder,
         {"input_features": (1, 80, 3000)},
     ),
@@ -104,7 +104,7 @@ SHALLOW = {"alexnet": lambda: _torchvision("alexnet")}
 
 # Exported by PyTorch's default exporter, with its own opset and its weights in a second file.
 BY_DEFAULT_EXPORTER = {
-    "rt_detr": lambda: _transformer(
+    "rt_detr": lambda: transformer(
         _rt_detr, {"pixel_values": (1, 3, 512, 512)}, ("logits", "pred_boxes")
     ),
 }
@@ -116,7 +116,7 @@ def export(name, folder):
 
     torch.manual_seed(0)
     module, shapes = (ARCHITECTURES | SHALLOW | BY_DEFAULT_EXPORTER)[name]()
-    feeds = {key: _sample(torch, key, shape) for key, shape in shapes.items()}
+    feeds = {key: sample(torch, key, shape) for key, shape in shapes.items()}
     settle(torch, module, feeds)
     path = Path(folder) / f"{name}.onnx"
     with warnings.catch_warnings(), torch.no_grad():
@@ -141,7 +141,7 @@ def lower_case_einsums(source, target):
     onnx.save(model, target)
 
 
-def _sample(torch, name, shape):
+def sample(torch, name, shape):
     if name == "input_ids":
         return torch.randint(1000, 20000, shape)
     if name == "attention_mask":

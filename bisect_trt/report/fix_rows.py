@@ -74,6 +74,8 @@ def _tried(fix: Fix) -> list[str]:
         steps = (attempt.remedy or "no other change").split("; ")
         new = [step for step in steps if step not in before]
         said = "; ".join(steps)
+        if not new and (dropped := [step for step in before if step not in steps]):
+            said = f"as above, but do not {'; '.join(dropped)}"
         if new and len(new) < len(steps):
             how = "as above, and also" if set(before) < set(steps) else "as above, but instead"
             said = f"{how} {'; '.join(new)}"

@@ -59,7 +59,8 @@ def under_a_profile(engine, afterwards):
 def test_it_is_bounded_located_and_fixed_with_no_envelope_at_that_batch(tmp_path, passes, batches):
     found = under_a_profile(Racing(batches), functools.partial(repair, tmp_path / "fixed.onnx"))
     assert found.findings[0].shapes.summary == "Right up to batch 7, wrong from 8."
-    assert found.fix.changes == ("put two negations after t79, as a barrier to fusion",)
+    (change,) = found.fix.changes
+    assert change.startswith("put a Gather of all rows after t79")
     assert "sample at opt, distinct rows" in found.fix.covers
     assert max(batch for batch, rounded in passes if rounded) == 8
 

@@ -108,12 +108,16 @@ def test_one_of_a_thing_is_singular(fault):
     assert said == "a makes its inputs' rounding errors 40 times larger"
 
 
-def test_a_step_that_attempts_share_is_spelt_once():
-    tried = (Attempt("cast a; pad b; split c", "parse error"), Attempt("cast a; pad b", "wrong"))
-    fix = Fix("fixed", "", changes=("cast a", "fold d"), attempts=tried)
-    rows = dict(fix_rows(fix, Findings("diverge")))
-    assert rows["Changes"] == ["(1) cast a", "fold d"]
-    assert rows["Tried"] == ["(1); (2) pad b; split c: parse error", "(1); (2): wrong"]
+def test_an_attempt_is_told_by_how_it_differs_from_the_one_before():
+    plans = ("cast a; pad b", "cast a; pad b; split c", "cast a; fold d", "cast a", "pad b")
+    fix = Fix("not fixed", "", attempts=tuple(Attempt(plan, "wrong") for plan in plans))
+    assert dict(fix_rows(fix, Findings("diverge")))["Tried"] == [
+        "cast a; pad b: wrong",
+        "as above, and also split c: wrong",
+        "as above, but instead fold d: wrong",
+        "as above, but do not fold d: wrong",
+        "pad b: wrong",
+    ]
 
 
 def test_a_build_that_cannot_run_points_to_build_only():
