@@ -3,6 +3,7 @@
     python -m benchmarks.cures FOLDER [--jobs 7] [--only PATTERN]
 
 The check, the floor and the latencies come from `benchmarks.steady`, which has none of our code.
+A try whose result is in FOLDER is not made again.
 """
 
 import argparse
@@ -104,16 +105,22 @@ def _baseline(case, model):
 
 
 def _try(case, number, model, limit):
-    flags = [
-        "--workers",
-        "1",
-        *(["--fp16"] if case.fp16 else []),
-        *(BATCH_32 if case.batch else []),
-    ]
-    flags += ["--time-limit", str(limit)]
-    written, seconds, findings = fix(model.result(), f"{case.name}.{number}", flags)
-    print(f"{case.name}, {seconds:.0f} s: {what_it_did(findings)}", file=sys.stderr, flush=True)
-    return written, seconds, findings
+    """The floor is taken just before, so that both have the same load beside them."""
+    title = f"{case.name}.{number}"
+    timings = (model := model.result()).with_name(f"{title}.seconds")
+    if not timings.exists():
+        precision = ["--fp16"] if case.fp16 else []
+        plain = [*_baseline(case, model), *precision, "--runs", "1", "--batch", str(case.batch)]
+        began = time.perf_counter()
+        subprocess.run([sys.executable, "-m", "benchmarks.steady", *plain], capture_output=True)
+        floor = time.perf_counter() - began
+        flags = [*precision, *(BATCH_32 if case.batch else [])]
+        _, seconds, findings = fix(model, title, [*flags, "--workers", "1", "--time-limit", limit])
+        timings.write_text(json.dumps([seconds, floor]))
+        print(f"{title}, {seconds:.0f} s, floor {floor:.0f} s: {what_it_did(findings)}", flush=True)
+    written = model.with_name(f"{title}.fixed.onnx")
+    findings = json.loads(model.with_name(f"{title}.json").read_text())
+    return written if written.exists() else None, *json.loads(timings.read_text()), findings
 
 
 def _digest(path):
@@ -125,7 +132,8 @@ def main():
     parser.add_argument("folder", type=Path)
     parser.add_argument("--jobs", type=int, default=7)
     parser.add_argument("--only", default="", help="a pattern for the networks' names")
-    parser.add_argument("--time-limit", type=float, default=600, help="for each `fix`")
+    parser.add_argument("--time-limit", default="900", help="for each `fix`")
+    parser.add_argument("--no-check", action="store_true", help="leave that to a later call")
     arguments = parser.parse_args()
     arguments.folder.mkdir(exist_ok=True)
     cases = [case for case in CASES if re.search(arguments.only, case.name)]
@@ -138,6 +146,8 @@ def main():
             (case, pool.submit(_try, case, n, models[case], arguments.time_limit))
             for n, case in wanted
         ]
+    if arguments.no_check:
+        return
 
     jobs = {}
     for case in cases:
@@ -150,8 +160,8 @@ def main():
 
     print("| Network | Before | Seconds | Times the floor | After | Latency | Change |")
     for case, tried in sorted(tries, key=lambda pair: cases.index(pair[0])):
-        (written, seconds, findings), before = tried.result(), seen[case]
-        cells = [case.name, _runs(before), f"{seconds:.0f}", f"{seconds / before['floor']:.1f}"]
+        (written, seconds, floor, findings), before = tried.result(), seen[case]
+        cells = [case.name, _runs(before), f"{seconds:.0f}", f"{seconds / floor:.1f}"]
         if written:
             after = seen[_digest(written)]
             cost = after["latency"] / before["latency"] - 1

@@ -6,7 +6,6 @@ It prints what it saw as JSON.
 """
 
 import argparse
-import contextlib
 import json
 import os
 import sys
@@ -64,24 +63,24 @@ def latency_of(runner):
 
 def measure(path, sample, original=None, *, fp16=False, runs=2000, batch=0, alone=None):
     """`alone` is a context in which nothing else uses the GPU. The latency is taken there."""
-    began, feeds = time.perf_counter(), dict(np.load(sample))
+    feeds = dict(np.load(sample))
     output, right = reference(original or path, feeds)
     model = onnx.load(path)
     with engine_of(in_fp16(model) if fp16 else model, batch) as runner:
         results = [runner.infer(feeds, check_inputs=False)[output].copy()]
-        floor = time.perf_counter() - began
         for _ in range(runs - 1):
             result = runner.infer(feeds, check_inputs=False)[output]
             if not np.array_equal(result, results[0], equal_nan=True):
                 results.append(result.copy())
-        with alone or contextlib.nullcontext():
-            latency = latency_of(runner)
+        latency = None
+        if alone:
+            with alone:
+                latency = latency_of(runner)
     errors = [float(np.linalg.norm(each - right) / np.linalg.norm(right)) for each in results]
     return {
         "runs": runs,
         "unlike the first": len(results) - 1,
         "error": float(np.nan_to_num(np.max(errors), nan=np.inf, posinf=np.inf)),
-        "floor": floor,
         "latency": latency,
     }
 

@@ -118,6 +118,7 @@ class Experiment:
     build_repeat: int = 0
     runs: int = 1  # At least this many back to back,
     seconds: float = 0.0  # and for at least this long.
+    shares_gpu: bool = False  # Other work interrupts those runs.
     profile: int = 0
     specialized: bool = False  # Kernels compiled for this very shape, where the engine has them.
     timed: bool = False  # Also measure the engine's latency.

@@ -120,7 +120,8 @@ STRAYING_SHARE = 0.3
 REORDERED_SUMS = 1e-5
 # Stale memory can change the first run or two of a burst. A race strays in at least this share.
 LEAST_STRAYING = 0.01
-# A fix runs for this many times as long. A change can make a race rarer without curing it.
+# A fix runs for this many times as long, alone and again beside other work. A change can make a
+# race rarer without curing it.
 PATIENCE_WITH_A_RACE, PATIENCE_WITH_NO_RACE = 3.0, 0.2
 # These give a rate to within about 15 and 25 points.
 RUNS_FOR_A_RATE, BUILDS_FOR_A_RATE = 48, 16

@@ -147,6 +147,7 @@ class WorkerEngine:
             profile=experiment.profile,
             specialized=experiment.specialized,
             timed=experiment.timed,
+            shares_gpu=experiment.shares_gpu,
             runs=experiment.runs,
             seconds=experiment.seconds,
             unfused_bytes=self._budget.memory.room,

@@ -64,6 +64,7 @@ def run_key(engine: str, experiment: Experiment) -> str:
         experiment.timed,
         tensors_digest(experiment.feeds),
         experiment.seconds,
+        experiment.shares_gpu,
     )
 
 

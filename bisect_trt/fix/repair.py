@@ -91,6 +91,7 @@ def repair(
         record.set(fix=_nothing_to_do(solver, engine, record))
         return
     may_write = allow_unverified or not engine.cannot_run
+    solver.search.file_is_checked = may_write
     while True:
         fix, result = _searched(solver, limited, record)
         if result is None:

@@ -17,8 +17,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from bisect_trt.diagnose import diagnose
+from bisect_trt.diagnose.classify.race import race_in
 from bisect_trt.diagnose.record import Record
-from bisect_trt.diagnose.reproduce.whole_model import size_of
+from bisect_trt.diagnose.reproduce.whole_model import WholeModel, size_of
 from bisect_trt.errors import InconclusiveError
 from bisect_trt.experiment import Status
 from bisect_trt.findings import Attempt, Finding
@@ -70,6 +71,8 @@ class Search:
         self._diagnosed: list[Result] = []
         self._refusals_diagnosed = 0
         self._best: Result | None = None
+        # Set by a caller who puts the written file to every check, and calls `reject` if it fails.
+        self.file_is_checked = False
         self._refusals = RefusalSearch(drafter, verifier, self._refusals_in, self._attempted)
 
     @property
@@ -100,7 +103,8 @@ class Search:
         self._failed.clear()
 
     def reject(self, draft: Draft, grade: Grade) -> None:
-        """For a draft that had passed by luck."""
+        """For a draft whose file has failed, as when a race had only become rare."""
+        self.file_is_checked = False
         plan = show_plan(draft.plan)
         self._attempts = [attempt for attempt in self._attempts if attempt.remedy != plan]
         self._attempted(draft, grade)
@@ -137,7 +141,7 @@ class Search:
             self._verifier.prefetch(list(waiting))
             if (grade := self._verifier.first(draft)).passed:
                 self._record.step("verify")
-                grade = self._verifier.full(draft)
+                grade = self._verified(draft)
             result = self._attempted(draft, grade)
             if grade.passed:
                 self._best = result
@@ -206,7 +210,13 @@ class Search:
         )
         problem = dataclasses.replace(problem, to_cure=problem.to_cure and to_cure)
         aside = Record(self._record.budget, parent=self._record)
-        diagnose(problem, self._session.context(problem.graph, aside), aside)
+        context = self._session.context(problem.graph, aside)
+        if problem.to_cure and result.grade.runs_differ:
+            trial = WholeModel(context, problem).trial_of(result.grade.failed_on.setup)
+            if race := race_in(trial, result.grade.outputs):
+                aside.keep(race)
+                return aside
+        diagnose(problem, context, aside)
         self._session.engines.budget.check_time()
         return aside
 
@@ -282,8 +292,14 @@ class Search:
     def _passing(self, plan: Plan) -> Result | None:
         if plan in self._failed or (draft := self._drafter.draft(plan)) is None:
             return None
-        grade = self._verifier.full(draft)
+        grade = self._verified(draft)
         return self._attempted(draft, grade) if grade.passed else None
+
+    def _verified(self, draft: Draft) -> Grade:
+        """A race takes several drafts, so the look inside is left to the file, until that fails."""
+        if any(remedy.grounds == "race" for remedy in draft.plan) and self.file_is_checked:
+            return self._verifier.by_outputs(draft)
+        return self._verifier.full(draft)
 
     def _attempted(self, draft: Draft, grade: Grade) -> Result:
         if not grade.passed:

@@ -19,7 +19,7 @@ _NOTICEABLY = 1.03  # Latencies closer than this are equal.
 
 
 class Trimmer:
-    """Invariant: `best` has passed every check, so the work can end at any moment."""
+    """Invariant: `best` has been verified, so the work can end at any moment."""
 
     def __init__(
         self,
@@ -28,7 +28,7 @@ class Trimmer:
         verifier: Verifier,
         passing: Callable[[Plan], Result | None],
     ) -> None:
-        """`passing` verifies a plan in full."""
+        """`passing` verifies a plan."""
         self.best = best
         self._drafter, self._verifier, self._passing = drafter, verifier, passing
         self._builds = itertools.count()
@@ -56,37 +56,41 @@ class Trimmer:
             self._adopt(with_only(fewest))
 
     def lighten_barriers(self, baseline: Callable[[], float]) -> None:
-        """`baseline` gives the latency without them, or zero if that is unknown."""
-        for position in range(len(self.best.draft.plan)):
-            remedy = self.best.draft.plan[position]
-            if remedy.grounds == "race":
-                self._keep_fewest_groups(position)
+        """For as long as they cost too much. `baseline` gives the latency without them, or zero.
+
+        A barrier that costs little stays, even where no fault was seen: another load or another
+        shape could bring one out there.
+        """
+        for position, remedy in enumerate(self.best.draft.plan):
             # A barrier that cured its cut was the fastest there.
-            if remedy.kind == "barrier" and remedy.grounds != "cut":
-                self._try_faster_barriers(position, baseline())
+            if remedy.kind == "barrier" and remedy.grounds != "cut" and baseline():
+                self._lighten(position, _AFFORDABLE * baseline())
 
-    def _keep_fewest_groups(self, position: int) -> None:
-        """Like places stay or go together, since a race can be rare in any one of them."""
-        draft = self.best.draft
-        before = self._drafter.problem(draft.plan[:position]) or draft.problem
-
-        def with_only(groups: list[list[str]]) -> Plan:
-            return self._changed(position, names=tuple(itertools.chain(*groups)))
-
-        groups = places.like_groups(before.graph, draft.plan[position].names)
-        if len(groups) > 1:
-            fewest = minimal_subset(groups, lambda some: self._seems_right(with_only(some)))
-            self._adopt(with_only(fewest))
-
-    def _try_faster_barriers(self, position: int, baseline: float) -> None:
+    def _lighten(self, position: int, affordable: float) -> None:
+        latency = self._verifier.latency(self.best.draft) or 0.0
+        for plan in self._with_fewer_groups(position):
+            if latency <= affordable:
+                return
+            if self._adopt(plan):
+                latency = self._verifier.latency(self.best.draft) or 0.0
         for plan in self._with_other_barriers(position):
-            latency = self._verifier.latency(self.best.draft) or 0.0
-            if not baseline or latency <= _AFFORDABLE * baseline:
+            if latency <= affordable:
                 return
             draft = self._drafter.draft(plan)
             other = self._verifier.latency(draft) if draft else None
-            if other and _NOTICEABLY * other < latency:
-                self._adopt(plan)
+            if other and _NOTICEABLY * other < latency and self._adopt(plan):
+                latency = other
+
+    def _with_fewer_groups(self, position: int) -> Iterator[Plan]:
+        """Like places stay or go together, since a race can be rare in any one of them."""
+        plan = self.best.draft.plan
+        before = self._drafter.problem(plan[:position])
+        if before is None or plan[position].grounds != "race":
+            return
+        for group in reversed(places.like_groups(before.graph, plan[position].names)):
+            names = self.best.draft.plan[position].names
+            if rest := tuple(name for name in names if name not in group):
+                yield self._changed(position, names=rest)
 
     def _with_other_barriers(self, position: int) -> Iterator[Plan]:
         """Those before it in its table have failed. The last for a race is only a last resort."""
@@ -104,10 +108,10 @@ class Trimmer:
     def _seems_right(self, plan: Plan) -> bool:
         if next(self._builds) >= _MOST_BUILDS or (draft := self._drafter.draft(plan)) is None:
             return False
-        # Every input would run a race for seconds, and `_adopt` does that once.
-        is_race = any(remedy.grounds == "race" for remedy in plan)
-        return (self._verifier.first if is_race else self._verifier.by_outputs)(draft).passed
+        return self._verifier.by_outputs(draft).passed
 
-    def _adopt(self, plan: Plan) -> None:
-        if plan != self.best.draft.plan:
-            self.best = self._passing(plan) or self.best
+    def _adopt(self, plan: Plan) -> bool:
+        if plan == self.best.draft.plan or (result := self._passing(plan)) is None:
+            return False
+        self.best = result
+        return True

@@ -59,6 +59,7 @@ class Grade:
     outputs: Mapping[str, Comparison] = field(default_factory=dict)  # The worst of each.
     covers: tuple[str, ...] = ()
     named: frozenset[str] = frozenset()  # The nodes that the parser refused.
+    runs_differ: bool = False  # Then `outputs` compares two runs with each other.
 
     @property
     def passed(self) -> bool:
@@ -320,7 +321,8 @@ class Verifier:
             named = frozenset(outcome.named_nodes)
             return Grade(outcome.status, outcome.status.value, named=named)
         against = objection(run_checks(self._subject([seen])))
-        return Grade(outcome.status, _in_brief(against) if against else "", outputs=outputs)
+        said = _in_brief(against) if against else ""
+        return Grade(outcome.status, said, outputs=outputs, runs_differ=bool(seen.apart))
 
     def _on_the_reference(self, draft: Draft, each: Input) -> tuple[Grade, Reproduction | None]:
         """With every node held to its own type, so that an overflow shows."""
@@ -384,16 +386,21 @@ class Verifier:
             return
         runs = max(self._repeats.runs, flaky.runs_to_agree(trial, first))
         bursts = Repeats(runs).bursts(self._patience(trial) * trial.engine.repeat_seconds)
+        if self.expects_a_race and trial is self.inputs[0].trial and trial.engine.gpu:
+            bursts.append({**bursts[-1], "shares_gpu": True})
         for build, burst in itertools.product(range(self._repeats.builds), bursts):
             again = oracle(dataclasses.replace(experiment, build_repeat=build, **burst))
             yield from (r for r in again.results if r.failed or not flaky.same_outcome(first, r))
 
     def _patience(self, trial: Trial) -> float:
         """A race hangs on the shapes. Those that it was not seen at run as long as in `run`."""
-        if not self._repeats.runs_differ:
+        if not self.expects_a_race:
             return PATIENCE_WITH_NO_RACE
-        raced = [shapes_of(each.trial.experiment.feeds) for each in {self.inputs[0], *self._raced}]
-        return PATIENCE_WITH_A_RACE if shapes_of(trial.experiment.feeds) in raced else 1.0
+        raced = {each.trial for each in (self.inputs[0], *self._raced)}
+        if trial in raced:
+            return PATIENCE_WITH_A_RACE
+        shapes = [shapes_of(each.experiment.feeds) for each in raced]
+        return PATIENCE_WITH_NO_RACE if shapes_of(trial.experiment.feeds) in shapes else 1.0
 
     def _experiment(self, draft: Draft, each: Input) -> Experiment | None:
         """None if the draft's profiles do not hold the input's shapes."""

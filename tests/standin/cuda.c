@@ -60,6 +60,7 @@ int cuDeviceGetAttribute(int *value, int attribute, int device) {
     return *value = attribute == CAPABILITY_MAJOR ? 8 : 6, OK;
 }
 int cuDevicePrimaryCtxRetain(void **context, int device) { return *context = &has_context, OK; }
+int cuCtxCreate_v2(void **context, unsigned flags, int device) { return INVALID_VALUE; }
 int cuCtxSetCurrent(void *context) { return has_context = context == &has_context, OK; }
 int cuCtxSynchronize(void) { return has_context ? OK : INVALID_CONTEXT; }
 int cuStreamCreate(void **stream, unsigned flags) {

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Generator
+from collections.abc import Collection, Generator
 from dataclasses import dataclass, replace
 
 from bisect_trt.diagnose.fault import Circumstances, Fault
 from bisect_trt.diagnose.locate.lead import Lead
-from bisect_trt.diagnose.locate.races import RaceSearch, compare_runs
+from bisect_trt.diagnose.locate.races import RaceSearch, compare_runs, has_blocks
 from bisect_trt.diagnose.locate.triggers import victim_of
 from bisect_trt.diagnose.reduce.isolate import isolate
-from bisect_trt.trial import Observation, Trial
+from bisect_trt.experiment import Form
+from bisect_trt.trial import Observation, Repeats, Trial
 
 _MOST_NAMED = 48  # A longer list helps nobody, and the ordinary search may still do better.
 
@@ -58,6 +59,20 @@ def follow_race(
     if cure := next((name for name in search.hiders if _cures(trial, name)), None):
         yield replace(race, hiders=(cure,))
     return race, None
+
+
+def race_in(trial: Trial, outputs: Collection[str]) -> Race | None:
+    """Places a race in one block, where these outputs are already known to differ between runs.
+
+    That needs no envelope, which at a large batch takes the reference longer than any build.
+    """
+    trial = trial.but(form=Form.COPY).repeating(Repeats(runs_differ=True))
+    trial.listener.step("locate")
+    search = RaceSearch(trial, victim_of(trial, outputs))
+    if not has_blocks(trial) or not search.find_block():
+        return None
+    nodes, seen = frozenset(search.suspects), dict(search.moved)
+    return Race(trial, "nondeterministic", nodes, seen=seen, target=search.target)
 
 
 def _cures(trial: Trial, mark: str) -> bool:

@@ -60,7 +60,7 @@ class Pattern:
         ours, theirs = (
             {graph.nodes[index].op_type for index in each.places[0].order} for each in (self, other)
         )
-        if not (ours <= theirs or theirs <= ours):
+        if 2 * len(ours & theirs) < len(ours | theirs):  # Most of their operators differ.
             return False
         cures = {alike.wiring(graph, name)[:2] for name in self.hiders}
         return any(alike.wiring(graph, name)[:2] in cures for name in other.hiders)

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
-import itertools
 from typing import Any, Callable, Mapping
 
 import numpy as np
@@ -14,15 +12,11 @@ from .tally import Tally
 _BATCH_BYTES = 1 << 26
 _MOST_IN_A_BATCH = 32
 _ALIGNMENT = 256
-_COPIED_BYTES, _COPIES_A_RUN = 1 << 24, 8
 PACKED = ("int4", "float4_e2m1fn")  # Two to a byte on the GPU, where NumPy has one.
 
 
 def repeat(runner: Any, infer: Callable[[], Mapping[str, wire.Raw]], tally: Tally) -> None:
-    """By turns as a caller who waits for each result, and as one who queues many runs.
-
-    Every second queue shares the GPU with copies on another stream, as it would with other work.
-    """
+    """By turns as a caller who waits for each result, and as one who queues many runs."""
     from polygraphy import cuda
 
     first = tally.results[0]
@@ -33,20 +27,12 @@ def repeat(runner: Any, infer: Callable[[], Mapping[str, wire.Raw]], tally: Tall
     # An output that shares an input's memory needs that input copied in again.
     queues = batch > 1 and size and first.keys() <= runner.output_allocator.buffers.keys()
     queues = queues and not any(value.dtype in PACKED for value in first.values())
-    with contextlib.ExitStack() as stack:
-        store = stack.enter_context(cuda.DeviceArray.raw((batch * size if queues else 0,)))
-        spare = stack.enter_context(cuda.DeviceArray.raw((2 * _COPIED_BYTES if queues else 0,)))
-        aside = stack.enter_context(cuda.Stream())
-        stack.callback(aside.synchronize)
-        shared = itertools.cycle((False, True))
+    with cuda.DeviceArray.raw((batch * size if queues else 0,)) as store:
         while tally.left:
             for _ in range(min(tally.left, _MOST_IN_A_BATCH)):
                 tally.add(infer())
             count = min(tally.left, batch) if queues else 0
-            copies, done = _COPIES_A_RUN if next(shared) else 0, 0
-            for number in range(count):
-                done += _queue(runner, first, places, store.ptr + number * size)
-                _copy(spare.ptr, aside.ptr, copies)
+            done = sum(_queue(runner, first, places, store.ptr + n * size) for n in range(count))
             if done < count:  # A plain run then shows the other shape, or raises the error.
                 queues = False
             elif count:
@@ -69,14 +55,6 @@ def _queue(runner: Any, like: Mapping[str, wire.Raw], places: Mapping[str, int],
         source, kind = allocator.buffers[name].ptr, cuda.MemcpyKind.DeviceToDevice
         cuda.wrapper().memcpy(to + places[name], source, value.data.nbytes, kind, stream)
     return True
-
-
-def _copy(spare: int, stream: int, times: int) -> None:
-    from polygraphy import cuda
-
-    kind = cuda.MemcpyKind.DeviceToDevice
-    for _ in range(times):
-        cuda.wrapper().memcpy(spare + _COPIED_BYTES, spare, _COPIED_BYTES, kind, stream)
 
 
 def _at(row: np.ndarray, place: int, like: wire.Raw) -> wire.Raw:

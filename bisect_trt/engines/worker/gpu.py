@@ -19,7 +19,7 @@ def use_gpu(number: int) -> None:
 
 def describe_gpu() -> dict[str, str]:
     """`gpu` and `driver`, or else `cannot_run` with the reason."""
-    cuda = _driver()
+    cuda = load_driver()
     if cuda is None:
         return {"cannot_run": "no NVIDIA driver is installed"}
     device = ctypes.c_int()
@@ -57,12 +57,12 @@ def driver_release() -> str:
 
 
 def count_gpus() -> int:
-    cuda, count = _driver(), ctypes.c_int()
+    cuda, count = load_driver(), ctypes.c_int()
     failed = cuda is None or cuda.cuInit(0) or cuda.cuDeviceGetCount(ctypes.byref(count))
     return 0 if failed else count.value
 
 
-def _driver() -> ctypes.CDLL | None:
+def load_driver() -> ctypes.CDLL | None:
     try:
         return ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
     except OSError:

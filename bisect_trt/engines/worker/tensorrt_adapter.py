@@ -17,6 +17,7 @@ import numpy as np
 from . import back_to_back, builder_settings, wire
 from .gpu import describe_gpu
 from .kernel_cache import KernelCache
+from .other_work import other_work
 from .serve import Channel, EngineError
 from .stopwatch import seconds_a_run
 from .tally import Tally
@@ -148,9 +149,10 @@ class Adapter:
         with wire.Writer(request["out"] + ".unfused") as unfused:
             if self.unfused:
                 self.listener = self._listen(unfused, request["unfused_bytes"])
-            tally = Tally(request["runs"], request["seconds"], infer(), request["held"])
-            if tally.left:
-                self._attempt(back_to_back.repeat, self.runner, infer, tally)
+            with other_work() if request["shares_gpu"] else contextlib.nullcontext():
+                tally = Tally(request["runs"], request["seconds"], infer(), request["held"])
+                if tally.left:
+                    self._attempt(back_to_back.repeat, self.runner, infer, tally)
         reply = {**tally.reply(request["out"]), "unfused": unfused.manifest}
         return {**reply, "latency": self._latency() if request["timed"] else None}
 

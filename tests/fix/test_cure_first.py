@@ -1,0 +1,183 @@
+"""One bug in many like blocks: one finding, one remedy in all of them, and a model in time."""
+
+import dataclasses
+import functools
+
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+
+from benchmarks.simulation.harness import simulate
+from bisect_trt.engines.budget import Budget
+from bisect_trt.engines.custom import CustomEngine
+from bisect_trt.fix.repair import repair
+from tests.diagnose.scripted import Scripted, model_of, normal
+
+WIDTHS = (8, 8, 12, 12, 16, 16)
+
+
+def blocks(widths=WIDTHS, plain_from=None):
+    """Each has two branches that meet. From `plain_from` on, an Abs takes the place of a Relu."""
+    lines, weights, last, before = [], {}, "x", widths[0]
+    for n, width in enumerate(widths):
+        first = "Relu" if plain_from is None or n < plain_from else "Abs"
+        lines += [
+            f"a{n} = MatMul({last}, u{n})  r{n} = {first}(a{n})  s{n} = Softsign(r{n})",
+            f"t{n} = Sin(s{n})  b{n} = MatMul({last}, v{n})  y{n} = Add(t{n}, b{n})",
+        ]
+        weights |= {f"u{n}": (before, width), f"v{n}": (before, width)}
+        last, before = f"y{n}", width
+    text = f"g (float[4, {widths[0]}] x) => (float[4, {before}] {last}) {{ {' '.join(lines)} }}"
+    return model_of(text, **weights)
+
+
+class Fusing:
+    """Spoils a node of type `second` that reads a `first` directly, unless that is an output.
+
+    It sees through the operators in `folds`. Given `every`, it spoils only every so many runs.
+    """
+
+    name = "fusing"
+
+    def __init__(self, first, second, folds=(), every=1, size=0.5):
+        self.pair, self.folds, self.every, self.size = (first, second), folds, every, size
+
+    def build(self, model):
+        makers = {name: node for node in model.graph.node for name in node.output}
+        outputs = {value.name for value in model.graph.output}
+
+        def source(name):
+            while name in makers and name not in outputs and makers[name].op_type in self.folds:
+                name = makers[name].input[0]
+            return makers[name].op_type if name in makers and name not in outputs else ""
+
+        wrong = [
+            node.name
+            for node in model.graph.node
+            if node.op_type == self.pair[1] and self.pair[0] in map(source, node.input)
+        ]
+        spoil = dict.fromkeys(wrong, lambda value: value * (1 + self.size))
+        right, spoilt, runs = Scripted().build(model), Scripted(spoil).build(model), [0]
+
+        def run(feeds):
+            runs[0] += 1
+            return (spoilt if runs[0] % self.every == 0 else right)(feeds)
+
+        return run
+
+
+def diagnosed(model, engine, path=None, **given):
+    engine = CustomEngine(engine)
+    engine.info = dataclasses.replace(engine.info, repeat_seconds=0.0)
+    afterwards = path and functools.partial(repair, path)
+    feeds = {"x": normal(4, 8)}
+    return simulate(model, feeds, engine, afterwards=afterwards, to_cure=bool(path), **given)
+
+
+def test_places_of_any_size_are_one_finding_after_one_search():
+    found = diagnosed(blocks(), Fusing("Softsign", "Sin"))
+    (finding,) = found.findings
+    assert finding.proven and sorted(finding.places) == [(f"s{n}", f"t{n}") for n in range(6)]
+    assert sorted(finding.hidden_by) == [f"s{n}" for n in range(6)]
+    steps = [build.step for build in found.experiments]
+    assert "locate" not in steps[steps.index("prove") :]
+
+
+def test_a_nan_in_every_block_is_one_finding():
+    (finding,) = diagnosed(blocks(), Fusing("Softsign", "Sin", size=np.nan)).findings
+    assert finding.proven and len(finding.places) == 6
+
+
+def test_one_barrier_is_chosen_on_the_cut_and_put_in_every_place(tmp_path):
+    found = diagnosed(blocks(), Fusing("Softsign", "Sin", folds=["Neg"]), tmp_path / "f.onnx")
+    (change,) = found.fix.changes
+    assert change.startswith("put two reversals after s0, s1, s2 and 3 more")
+    assert [attempt.result for attempt in found.fix.attempts] == ["works"]
+
+
+class FusingThree(Fusing):
+    """The bug needs a Relu or an Abs before the pair too, so that its cuts differ."""
+
+    def build(self, model):
+        copy = onnx.ModelProto.FromString(model.SerializeToString())
+        made = {node.output[0]: node.op_type for node in copy.graph.node}
+        for node in copy.graph.node:
+            if node.op_type == "Softsign" and made.get(node.input[0]) not in ("Relu", "Abs"):
+                copy.graph.output.add(name=node.output[0])
+        run, count = super().build(copy), len(model.graph.output)
+        return lambda feeds: run(feeds)[:count]
+
+
+def test_a_remedy_that_helps_is_widened_with_no_second_search(tmp_path):
+    found = diagnosed(blocks(plain_from=3), FusingThree("Softsign", "Sin"), tmp_path / "f.onnx")
+    assert len(found.findings[0].places) == 3 and "and 3 more" in found.fix.changes[0]
+    steps = [build.step for build in found.experiments]
+    assert "locate" not in steps[steps.index("try remedies") :]
+
+
+def test_cuts_that_differ_but_share_their_cure_are_one_finding():
+    (finding,) = diagnosed(blocks(plain_from=3), FusingThree("Softsign", "Sin")).findings
+    assert len(finding.places) == 6
+
+
+def test_a_race_is_cured_wherever_branches_meet_with_no_proof(tmp_path):
+    found = diagnosed(blocks((8,) * 12), Fusing("Sin", "Add", every=3), tmp_path / "f.onnx")
+    assert found.fix.status == "fixed" and "Gather" in found.fix.changes[0]
+    assert not {"shrink", "prove"} & {build.step for build in found.experiments}
+    makers = {node.output[0]: node.op_type for node in onnx.load(tmp_path / "f.onnx").graph.node}
+    assert {makers[f"t{n}"] for n in range(12)} == {"Gather"}
+
+
+def test_a_race_that_a_barrier_only_makes_smaller_is_not_cured(tmp_path):
+    class Shrinking(Fusing):
+        def build(self, model):
+            gathers = any(node.op_type == "Gather" for node in model.graph.node)
+            return Fusing("Sin", "Add", ["Gather"], 3, 1e-5 if gathers else 0.5).build(model)
+
+    found = diagnosed(blocks((8,) * 12), Shrinking("", ""), tmp_path / "f.onnx")
+    assert "differs from run to run" in found.fix.attempts[0].result
+    assert "two reversals" in found.fix.changes[0]
+
+
+@pytest.mark.parametrize("limited", [False, True])
+def test_extra_outputs_are_written_if_nothing_better_is_found_in_time(tmp_path, limited):
+    budget = Budget()
+
+    class Stubborn(Fusing):
+        def build(self, model):
+            names = [value.name for value in model.graph.output]
+            if limited and names == ["y5", *(f"s{n}" for n in range(6))]:
+                budget.max_builds = budget.builds + 1  # The stretches may follow.
+            if any(node.op_type in ("If", "Div") for node in model.graph.node):
+                raise RuntimeError("not supported")
+            return super().build(model)
+
+    engine = Stubborn("Softsign", "Sin", folds=["Neg", "Slice", "Gather"])
+    found = diagnosed(blocks(), engine, tmp_path / "f.onnx", budget=budget)
+    assert found.fix.status == "fixed" and "to the model's outputs" in found.fix.changes[0]
+    assert len(onnx.load(tmp_path / "f.onnx").graph.output) == 7
+    assert (found.fix.attempts[-1].result == "works") == limited
+
+
+def test_a_mark_between_two_quantise_pairs_is_named_as_hiding_a_real_fault():
+    """ONNX Runtime merges the pairs, and so loses the coarse one's rounding."""
+    model = model_of(
+        """g (float[4, 8] x) => (float[4, 8] y) { a = Tanh(x)
+            q = QuantizeLinear(a, coarse, zero)  between = DequantizeLinear(q, coarse, zero)
+            r = QuantizeLinear(between, fine, zero)  b = DequantizeLinear(r, fine, zero)
+            y = Sin(b) }""",
+        coarse=np.float32(0.5),
+        fine=np.float32(0.01),
+        zero=np.int8(0),
+    )
+
+    class Optimising:
+        name = "optimising"
+
+        def build(self, model):
+            session = onnxruntime.InferenceSession(model.SerializeToString())
+            return lambda feeds: session.run(None, feeds)
+
+    (finding,) = diagnosed(model, Optimising()).findings
+    assert finding.hidden_by == ("between",)
