@@ -14,6 +14,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from benchmarks import buried, zoo
+from fixtures import faults
 
 BATCH_32 = ["--minShapes=x:1x3x224x224", "--optShapes=x:32x3x224x224", "--maxShapes=x:32x3x224x224"]
 
@@ -22,7 +23,7 @@ BATCH_32 = ["--minShapes=x:1x3x224x224", "--optShapes=x:32x3x224x224", "--maxSha
 BURIED = (
     ("resnet50", "Relu", buried.group_norm, ["norm"]),
     ("googlenet", "Concat", buried.padded_upsample, ["up1", "features", "pad", "up2"]),
-    ("bert", "LayerNormalization", buried.large_logit, ["log_sum"]),
+    ("bert", "LayerNormalization", faults.large_logit, ["log_sum"]),
 )
 
 

@@ -1,6 +1,5 @@
 """Puts a real fault of TensorRT-RTX 1.6 two thirds of the way through an exported model."""
 
-import numpy as np
 import onnx
 
 from fixtures import faults
@@ -15,12 +14,6 @@ def padded_upsample(b, x, shape):
     features = b.op("Relu", faults.upsample(b, x, shape[1], "up1"), name="features")
     large = faults.padded_upsample(b, features, shape[1])
     return b.op("AveragePool", large, kernel_shape=[4, 4], strides=[4, 4])
-
-
-def large_logit(b, x, shape):
-    spike = 120.0 * (np.arange(shape[-1]) == 7)
-    total = b.op("ReduceLogSumExp", b.op("Add", x, spike), [-1], name="log_sum")
-    return b.op("Add", x, b.op("Sub", total, 120.0))
 
 
 def bury(source, target, op_type, fault):

@@ -15,9 +15,9 @@ import numpy as np
 import onnx
 import onnxruntime as ort
 
-from benchmarks.simulation.harness import simulate
 from bisect_trt.experiment import EngineInfo, Outcome, Status
 from bisect_trt.inputs.files import Stored
+from tests.simulation.harness import simulate
 
 PLACES = 3  # Inner tensors that are spoilt, in each model and each way.
 RANDOM = np.random.default_rng(0)

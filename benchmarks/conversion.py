@@ -36,11 +36,11 @@ from bisect_trt.graph.index import Graph
 from bisect_trt.graph.load import prepare, read_model
 from bisect_trt.graph.weights import all_tensors
 from bisect_trt.numerics.evaluation import Question, Rounding
-from bisect_trt.numerics.noise import PRODUCTS
 from bisect_trt.options import Request
 from bisect_trt.scratch import scratch_folder
 from bisect_trt.session.start import budget_of, start_sessions
 from bisect_trt.thresholds import RANGE_MARGIN
+from tests.simulation.plain_fp16 import converted
 
 CONVERTERS = ("plain", "autocast", "ours")
 STRIPPED = "stripped"  # The doc string of a weight that has lost its values.
@@ -48,18 +48,6 @@ _LARGE_WEIGHT = 2048  # Elements.
 _BATCH = 40
 _FLOATS = (onnx.TensorProto.FLOAT, onnx.TensorProto.FLOAT16)
 _NOTABLE_PEAK = 16  # A smaller value would have to grow 4,000 times to overflow.
-
-
-def converted(model, sums=False):
-    """Every node in FP16, as `run --fp16` does it. With `sums`, every product adds up in FP32."""
-    graph = Graph(onnx.ModelProto.FromString(model.SerializeToString()), Path())
-    wanted = precision.node_types(graph, whole(graph, BuildConfig("fp16")))
-    products = [n.name for n in graph.nodes if sums and n.op_type in PRODUCTS and n.name in wanted]
-    wanted |= dict.fromkeys(products, onnx.TensorProto.FLOAT)
-    result = onnx.ModelProto.FromString(graph.model.SerializeToString())
-    summed = dict.fromkeys(products, onnx.TensorProto.FLOAT16)
-    precision.retype(result, graph, wanted, precision.weight_converter(graph, None), summed)
-    return result
 
 
 def convert(folder, arguments):

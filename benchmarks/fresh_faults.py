@@ -22,8 +22,8 @@ from polygraphy.exception import PolygraphyException
 from polygraphy.logger import G_LOGGER
 
 from benchmarks.random_chains import chain
-from benchmarks.warm import warm_workers
 from bisect_trt.options import Request
+from tests.warm import warm_workers
 
 _WRONG = 0.1
 

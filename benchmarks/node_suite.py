@@ -20,9 +20,9 @@ import onnxruntime as ort
 from onnx import numpy_helper
 from onnx.backend.test.case.node import collect_testcases
 
-from benchmarks.warm import warm_workers
 from bisect_trt.errors import BisectError
 from bisect_trt.options import Request
+from tests.warm import warm_workers
 
 
 def _array(value):

@@ -15,18 +15,13 @@ from unittest import mock
 
 import numpy as np
 
-from benchmarks.simulation.engine import SimulatedEngine
-from benchmarks.simulation.harness import simulate
-from benchmarks.simulation.networks import Network
-from benchmarks.simulation.rules import Rule
 from bisect_trt.diagnose.explain.pictures import illustrate
 from bisect_trt.engines.reference.interpreter import Interpreter
 from bisect_trt.trial.expected import Expected
-
-
-def whole_builds(findings):
-    """The nodes of all builds, over those of the first."""
-    return sum(build.nodes for build in findings.experiments) / findings.experiments[0].nodes
+from tests.simulation.engine import SimulatedEngine
+from tests.simulation.harness import simulate, whole_builds
+from tests.simulation.networks import Network
+from tests.simulation.rules import Rule
 
 
 def measure(size, hidden=False, place=2 / 3):

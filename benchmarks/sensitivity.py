@@ -22,10 +22,10 @@ import onnx
 from onnx import helper
 
 import bisect_trt
-from benchmarks.simulation.rounding import RoundingEngine, plant
 from benchmarks.small_models import NAMES, values_of
 from bisect_trt import thresholds
 from bisect_trt.graph.index import Graph
+from tests.simulation.rounding import RoundingEngine, plant
 
 KINDS = ("scale", "bias", "row", "channel")
 SIZES = (0.003, 0.01, 0.02, 0.05, 0.1, 0.3)

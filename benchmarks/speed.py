@@ -21,13 +21,14 @@ import onnx
 
 from benchmarks import buried, zoo
 from benchmarks.meter import measure
-from benchmarks.scale import whole_builds
 from bisect_trt import findings
+from fixtures import faults
+from tests.simulation.harness import whole_builds
 
 # The architecture, the operator after which the fault goes, the fault, and its nodes.
 CASES = (
     ("efficientnet", "Add", buried.padded_upsample, ["up1", "features", "pad", "up2"]),
-    ("gpt2", "LayerNormalization", buried.large_logit, ["log_sum"]),
+    ("gpt2", "LayerNormalization", faults.large_logit, ["log_sum"]),
     ("maxvit", "Conv", buried.group_norm, ["norm"]),
 )
 # This and AlexNet are so shallow that their outputs rule out a faint fault.

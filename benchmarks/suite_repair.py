@@ -24,10 +24,10 @@ import numpy as np
 import onnx
 
 from benchmarks import plain_suite
-from benchmarks.warm import warm_workers
 from bisect_trt.errors import BisectError
 from bisect_trt.fix.repair import repair
 from bisect_trt.options import Request
+from tests.warm import warm_workers
 
 REPAIRED = "repaired"
 _BUILD_TIMEOUT, _TIME_LIMIT = 20, 150  # Seconds, with room to fix a hang.

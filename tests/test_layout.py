@@ -1,4 +1,5 @@
 import ast
+import re
 import subprocess
 import sys
 
@@ -129,3 +130,8 @@ def test_the_command_line_loads_nothing_heavy_before_it_must():
     assert (
         subprocess.check_output([sys.executable, "-c", code], env=environment()).strip() == b"set()"
     )
+
+
+def test_no_test_imports_a_benchmark():
+    for path in (ROOT / "tests").rglob("*.py"):
+        assert not re.search(r"^\s*(from|import) benchmarks\b", path.read_text(), re.M), path

@@ -5,13 +5,13 @@ import re
 import numpy as np
 import pytest
 
-from benchmarks.simulation.harness import simulate
 from bisect_trt.errors import UnfitError
 from bisect_trt.experiment import EngineInfo
 from bisect_trt.memory import Memory
 from bisect_trt.options import parse_size
 from bisect_trt.trial import SearchOptions
 from fixtures.builder import Builder
+from tests.simulation.harness import simulate
 from tests.support import ON_ORT, TamperedEngine
 
 MIB = 1 << 20

@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 
 import bisect_trt
-from benchmarks.conversion import converted as plainly_converted
 from bisect_trt.conversion.request import ConversionRequest
 from bisect_trt.errors import InputError
 from bisect_trt.graph.index import Graph
@@ -14,6 +13,7 @@ from bisect_trt.numerics.compare import Tolerance
 from bisect_trt.quantisation.loss import Limit
 from tests.conversion.support import Typed, converted, error_on, model_of, normal
 from tests.conversion.test_safe import NORMALISED, PADDED, X
+from tests.simulation.plain_fp16 import converted as plainly_converted
 from tests.support import ON_ORT, named, parse
 
 LONG_SUM = model_of(

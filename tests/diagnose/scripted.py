@@ -6,9 +6,9 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from benchmarks.simulation.harness import simulate
 from bisect_trt.engines.custom import CustomEngine
 from bisect_trt.experiment import Span
+from tests.simulation.harness import simulate
 from tests.support import parse, session_of
 
 

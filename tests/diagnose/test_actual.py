@@ -8,11 +8,11 @@ import numpy as np
 import onnx
 import pytest
 
-from benchmarks.simulation.harness import simulate
 from bisect_trt.experiment import EngineInfo, Span
 from bisect_trt.inputs.bind import Sample
 from bisect_trt.inputs.files import Stored
 from bisect_trt.numerics.compare import Tolerance
+from tests.simulation.harness import simulate
 from tests.support import TamperedEngine, parse, run_on_ort, swapping
 
 RANDOM = np.random.default_rng(0)

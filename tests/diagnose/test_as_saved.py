@@ -15,12 +15,12 @@ import pytest
 from onnx import helper, numpy_helper
 
 import bisect_trt
-from benchmarks.warm import warm_workers
 from bisect_trt.findings import FileChange
 from bisect_trt.options import Request
 from fixtures.builder import Builder
 from fixtures.faults import reversed_norm
 from tests.support import ON_ORT, parse
+from tests.warm import warm_workers
 
 TYPES = [np.dtype(name) for name in "f2 f4 f8 i1 i2 i4 i8 u1 u2 u4 u8 ?".split()]
 TYPES.append(np.dtype(ml_dtypes.bfloat16))

@@ -5,12 +5,12 @@ import pytest
 from onnx import numpy_helper
 
 import bisect_trt
-from benchmarks import verdicts
-from benchmarks.simulation.harness import simulate
-from benchmarks.simulation.rules import Rule
 from bisect_trt.diagnose.prove import Standing, prove
 from bisect_trt.experiment import Outcome, Status
 from tests.diagnose.test_verdicts import line, run
+from tests.simulation import grading
+from tests.simulation.harness import simulate
+from tests.simulation.rules import Rule
 from tests.support import TamperedEngine, named, parse
 
 X = np.random.default_rng(0).standard_normal((8, 8), np.float32)
@@ -66,7 +66,7 @@ def test_wrong_nodes_share_a_finding_only_if_no_node_like_them_is_right(wrong, g
 
 
 def test_no_fault_of_several_is_reported_twice():
-    assert verdicts.trial("several", 25).grade == "exact"
+    assert grading.trial("several", 25).grade == "exact"
 
 
 def test_a_node_whose_wrong_values_do_not_bring_the_symptom_back_is_acquitted():

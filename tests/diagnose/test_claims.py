@@ -6,13 +6,13 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from benchmarks.simulation.harness import simulate
 from bisect_trt.diagnose.record import Record
 from bisect_trt.engines.budget import Budget
 from bisect_trt.engines.oracle import Engines
 from bisect_trt.experiment import EngineInfo
 from bisect_trt.numerics.compare import Tolerance
 from bisect_trt.session.versions import diagnose_under_each
+from tests.simulation.harness import simulate
 from tests.support import TamperedEngine, parse, run_on_ort
 
 # Every value lies on a tie of the quantiser, so that rounding excuses an error of any size.

@@ -7,7 +7,6 @@ import numpy as np
 import onnx
 import pytest
 
-from benchmarks.simulation.harness import simulate
 from bisect_trt.engines.custom import CustomEngine
 from bisect_trt.experiment import BuildConfig
 from bisect_trt.inputs.bind import Sample
@@ -15,6 +14,7 @@ from bisect_trt.inputs.files import Stored
 from bisect_trt.numerics.compare import Tolerance
 from bisect_trt.trial.context import SearchOptions
 from tests.diagnose.scripted import Scripted, model_of, normal, profile, proven
+from tests.simulation.harness import simulate
 from tests.support import run_on_ort
 
 BLOCKS = (

@@ -6,13 +6,13 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from benchmarks.simulation.harness import simulate
 from bisect_trt.engines.budget import Budget
 from bisect_trt.engines.custom import CustomEngine
 from bisect_trt.experiment import BuildConfig
 from bisect_trt.inputs.bind import Sample
 from bisect_trt.numerics.compare import Tolerance
 from tests.diagnose.scripted import Scripted, diagnosed, model_of, normal, profile, proven, states
+from tests.simulation.harness import simulate
 from tests.support import run_on_ort
 
 X = {"x": normal(12, 16)}

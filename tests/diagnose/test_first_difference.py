@@ -5,9 +5,9 @@ import onnx
 import pytest
 
 import bisect_trt
-from benchmarks.simulation.harness import simulate
 from bisect_trt.inputs.bind import Sample
 from tests.diagnose.scripted import model_of, normal, states
+from tests.simulation.harness import simulate
 from tests.support import TamperedEngine
 
 X = normal(4, 8)

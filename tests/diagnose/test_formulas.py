@@ -5,11 +5,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from benchmarks.simulation.networks import Network, random_topology
 from bisect_trt.diagnose.reduce.minimal import minimal_subset
 from bisect_trt.diagnose.reduce.shrink import Part, shrink
 from bisect_trt.diagnose.reproduce.boundary import boundary
 from bisect_trt.graph.index import Graph
+from tests.simulation.networks import Network, random_topology
 
 
 @pytest.mark.parametrize("needed", [{0}, {63}, {3, 40}, {1, 2, 60}])

@@ -10,8 +10,13 @@ import pytest
 from onnx import numpy_helper
 
 import bisect_trt
-from benchmarks.simulation.harness import simulate
-from benchmarks.simulation.hiding import (
+from bisect_trt.engines.custom import CustomEngine
+from bisect_trt.findings import to_json
+from bisect_trt.fix.repair import repair
+from bisect_trt.numerics.compare import Tolerance
+from bisect_trt.report.terminal import as_text
+from tests.simulation.harness import simulate
+from tests.simulation.hiding import (
     BESIDE,
     BOXES,
     HIDDEN,
@@ -22,12 +27,7 @@ from benchmarks.simulation.hiding import (
     diagnose,
     only,
 )
-from benchmarks.simulation.rounding import RoundingEngine
-from bisect_trt.engines.custom import CustomEngine
-from bisect_trt.findings import to_json
-from bisect_trt.fix.repair import repair
-from bisect_trt.numerics.compare import Tolerance
-from bisect_trt.report.terminal import as_text
+from tests.simulation.rounding import RoundingEngine
 from tests.support import ROOT, named, parse, session_of
 
 

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from benchmarks.simulation.harness import simulate
+from tests.simulation.harness import simulate
 from tests.support import TamperedEngine, named, parse, swapping
 
 X = {"x": np.random.default_rng(0).standard_normal((4, 8)).astype(np.float32)}

@@ -7,16 +7,15 @@ import onnx
 import pytest
 
 import bisect_trt
-from benchmarks.scale import whole_builds
-from benchmarks.simulation.engine import SimulatedEngine
-from benchmarks.simulation.harness import simulate
-from benchmarks.simulation.hiding import case, deep, diagnose
-from benchmarks.simulation.networks import Network
-from benchmarks.simulation.rounding import RoundingEngine
-from benchmarks.simulation.rules import Rule
-from benchmarks.simulation.scenarios import tags
 from bisect_trt.engines.custom import CustomEngine
 from bisect_trt.fix.repair import repair
+from tests.simulation.engine import SimulatedEngine
+from tests.simulation.harness import simulate, whole_builds
+from tests.simulation.hiding import case, deep, diagnose
+from tests.simulation.networks import Network
+from tests.simulation.rounding import RoundingEngine
+from tests.simulation.rules import Rule
+from tests.simulation.scenarios import tags
 from tests.support import named
 
 SIZE = 400

@@ -7,18 +7,18 @@ import itertools
 import numpy as np
 import pytest
 
-from benchmarks.simulation.engine import SimulatedEngine
-from benchmarks.simulation.harness import simulate
-from benchmarks.simulation.hiding import case, deep
-from benchmarks.simulation.networks import Network
-from benchmarks.simulation.rounding import RoundingEngine
-from benchmarks.simulation.rules import Rule
-from benchmarks.simulation.scenarios import tags
 from bisect_trt.engines.custom import CustomEngine
 from bisect_trt.fix.repair import repair
 from tests.diagnose.test_pieces import residual
 from tests.diagnose.test_two_faults import OwnKernelsOnly, fused
 from tests.diagnose.test_verdicts import run
+from tests.simulation.engine import SimulatedEngine
+from tests.simulation.harness import simulate
+from tests.simulation.hiding import case, deep
+from tests.simulation.networks import Network
+from tests.simulation.rounding import RoundingEngine
+from tests.simulation.rules import Rule
+from tests.simulation.scenarios import tags
 from tests.support import named
 
 

@@ -5,12 +5,12 @@ import math
 import numpy as np
 import pytest
 
-from benchmarks.simulation.engine import SimulatedEngine
-from benchmarks.simulation.harness import simulate
-from benchmarks.simulation.networks import Network, random_topology
-from benchmarks.simulation.rules import Rule
-from benchmarks.simulation.scenarios import Scenario
 from bisect_trt.trial.context import SearchOptions
+from tests.simulation.engine import SimulatedEngine
+from tests.simulation.harness import simulate
+from tests.simulation.networks import Network, random_topology
+from tests.simulation.rules import Rule
+from tests.simulation.scenarios import Scenario
 
 PLACES = ["first", "last", "side branch", "multi-output", "unnamed", "out of order"]
 

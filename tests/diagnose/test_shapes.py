@@ -4,9 +4,9 @@ import numpy as np
 import onnx
 import pytest
 
-from benchmarks.simulation.harness import simulate
 from bisect_trt.engines.table import ENGINES
 from bisect_trt.experiment import Span
+from tests.simulation.harness import simulate
 from tests.support import ON_ORT, TamperedEngine, named, parse
 
 MODEL = """g (float[n,8] x) => (float[n,8] y)

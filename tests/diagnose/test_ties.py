@@ -7,7 +7,6 @@ import re
 import numpy as np
 import pytest
 
-from benchmarks.simulation.harness import simulate
 from bisect_trt.diagnose.reproduce.boundary import boundary
 from bisect_trt.experiment import Outcome, Span, Status
 from bisect_trt.fix.repair import repair
@@ -15,6 +14,7 @@ from bisect_trt.inputs.bind import Sample
 from bisect_trt.inputs.conform import Slot
 from bisect_trt.inputs.generate import random_feeds
 from bisect_trt.inputs.interface import covering_profile
+from tests.simulation.harness import simulate
 from tests.support import TamperedEngine, named, parse, swapping
 
 DECODER = """g (float[1,{},8] x, float[1,{},8] past, float[1,1,{}] mask) => (float[] y) {{

@@ -6,14 +6,14 @@ from dataclasses import dataclass
 import numpy as np
 import pytest
 
-from benchmarks.simulation.engine import KERNELS, SimulatedEngine
-from benchmarks.simulation.harness import simulate
-from benchmarks.simulation.networks import Network
-from benchmarks.simulation.rules import Rule
-from benchmarks.simulation.scenarios import tags
 from bisect_trt.experiment import Outcome, Status
 from bisect_trt.fix.repair import repair
 from tests.diagnose.test_verdicts import line, run
+from tests.simulation.engine import KERNELS, SimulatedEngine
+from tests.simulation.harness import simulate
+from tests.simulation.networks import Network
+from tests.simulation.rules import Rule
+from tests.simulation.scenarios import tags
 from tests.support import named
 
 SPOILT = {

@@ -5,27 +5,26 @@ import dataclasses
 import numpy as np
 import pytest
 
-from benchmarks import verdicts
-from benchmarks.simulation import scenarios
-from benchmarks.simulation.engine import SimulatedEngine
-from benchmarks.simulation.harness import simulate
-from benchmarks.simulation.networks import Network
-from benchmarks.simulation.rules import Rule
 from bisect_trt.experiment import BuildConfig, Status
 from bisect_trt.inputs.bind import Sample
+from tests.simulation import grading, scenarios
+from tests.simulation.engine import SimulatedEngine
+from tests.simulation.harness import simulate
+from tests.simulation.networks import Network
+from tests.simulation.rules import Rule
 from tests.support import named
 
 
 @pytest.mark.parametrize("seed", [100, 103])
 @pytest.mark.parametrize("kind", scenarios.KINDS)
 def test_each_kind_of_scenario_gets_its_exact_answer(kind, seed):
-    assert verdicts.trial(kind, seed, largest=130).grade == "exact"
+    assert grading.trial(kind, seed, largest=130).grade == "exact"
 
 
 @pytest.mark.parametrize("seed", range(201, 225, 2))
 @pytest.mark.parametrize("kind", ["plain", "fp16_plain"])
 def test_a_planted_node_is_always_found_through_rounding_noise(kind, seed):
-    assert verdicts.trial(kind, seed, largest=80).grade == "exact"
+    assert grading.trial(kind, seed, largest=80).grade == "exact"
 
 
 def line(length=30):
@@ -83,13 +82,13 @@ def test_a_faint_fault_under_the_rounding_of_a_deep_model_is_named(place):
 
 def test_a_fault_that_shows_in_one_part_of_an_output_is_weighed_in_that_part():
     scenario = scenarios.make("faint", 31, None)
-    assert verdicts.grade(scenario, verdicts.diagnose(scenario, 31)) == "exact"
+    assert grading.grade(scenario, grading.diagnose(scenario, 31)) == "exact"
 
 
 def test_a_faint_fault_that_no_cut_shows_is_not_laid_where_it_crosses_the_threshold():
     scenario = scenarios.make("faint", 31, None)
     scenario.rules = [dataclasses.replace(rule, min_nodes=400) for rule in scenario.rules]
-    findings = verdicts.diagnose(scenario, 31)
+    findings = grading.diagnose(scenario, 31)
     assert findings.verdict == "inconclusive" and "n83" in findings.suspects
 
 
@@ -108,7 +107,7 @@ def test_a_race_that_survives_a_cut_is_proven_in_a_large_model():
 
 
 def test_the_first_rounding_to_bf16_is_not_taken_for_a_cancellation():
-    assert verdicts.trial("bf16_drift", 2).grade == "exact"
+    assert grading.trial("bf16_drift", 2).grade == "exact"
 
 
 def overflowing(places):

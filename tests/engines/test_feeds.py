@@ -5,7 +5,6 @@ import numpy as np
 import pytest
 
 import bisect_trt
-from benchmarks.simulation.harness import simulate
 from bisect_trt.engines.budget import Budget
 from bisect_trt.engines.candidate import WorkerEngine
 from bisect_trt.engines.engine import Build
@@ -13,6 +12,7 @@ from bisect_trt.engines.keys import engine_key
 from bisect_trt.engines.process import Reply
 from bisect_trt.errors import InconclusiveError, InputError
 from bisect_trt.experiment import Experiment
+from tests.simulation.harness import simulate
 from tests.support import TamperedEngine, parse
 
 MODEL = """g (double[2] x, int64[2] i) => (float[2] y) {

@@ -6,10 +6,10 @@ from onnx import numpy_helper
 from onnx.reference import ReferenceEvaluator
 from onnx.reference.op_run import OpRun
 
-from benchmarks.simulation.harness import simulate
 from bisect_trt import thresholds
 from bisect_trt.engines.custom import CustomEngine
 from bisect_trt.experiment import BuildConfig
+from tests.simulation.harness import simulate
 from tests.support import named, parse
 
 

@@ -5,11 +5,11 @@ import onnx
 import pytest
 from onnx import TensorProto
 
-from benchmarks.simulation.harness import simulate
 from bisect_trt.engines.reference.kernels import Kernels, NoResultError
 from bisect_trt.engines.reference.operators import learn_types
 from bisect_trt.errors import InputError
 from bisect_trt.graph.load import prepare
+from tests.simulation.harness import simulate
 from tests.support import named, parse, swapping
 
 CHAIN = """g (int32[2,3] ids, T[8,4] table, T[4] gain) => (T[] y) {

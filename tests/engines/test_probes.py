@@ -3,7 +3,6 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from benchmarks.simulation.rounding import RoundingEngine
 from bisect_trt.engines.budget import Budget
 from bisect_trt.engines.custom import CustomEngine
 from bisect_trt.engines.oracle import Engines
@@ -11,6 +10,7 @@ from bisect_trt.engines.worker.tally import Tally
 from bisect_trt.experiment import BuildConfig
 from bisect_trt.graph.index import Graph
 from bisect_trt.numerics.evaluation import Rounding
+from tests.simulation.rounding import RoundingEngine
 from tests.support import parse, session_of
 
 

@@ -4,12 +4,12 @@ import numpy as np
 import onnx
 import pytest
 
-from benchmarks.simulation.harness import simulate
 from bisect_trt.engines.reference.interpreter import Interpreter
 from bisect_trt.engines.reference.kernels import Kernels
 from bisect_trt.experiment import EngineInfo, Experiment
 from bisect_trt.graph.index import Graph
 from bisect_trt.numerics.evaluation import Question
+from tests.simulation.harness import simulate
 from tests.support import TamperedEngine, named, parse, swapping
 
 

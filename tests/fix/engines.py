@@ -2,11 +2,11 @@
 
 import dataclasses
 
-from benchmarks.simulation.harness import simulate
 from bisect_trt.engines.table import ENGINES
 from bisect_trt.experiment import Outcome, Status
 from bisect_trt.fix.advice import advise
 from bisect_trt.fix.repair import repair
+from tests.simulation.harness import simulate
 from tests.support import TamperedEngine
 
 

@@ -3,10 +3,10 @@ import onnx
 import onnxruntime as ort
 import pytest
 
-from benchmarks.simulation.harness import simulate
 from bisect_trt.experiment import Outcome, Status
 from tests.fix.engines import advice_for, refusing
 from tests.fix.remedies import floats, model_of
+from tests.simulation.harness import simulate
 from tests.support import FIXTURES, ON_ORT, TamperedEngine, run_on_ort
 
 X = {"x": floats(np.random.default_rng(0), 3, 3)}

@@ -8,14 +8,14 @@ import numpy as np
 import onnx
 import pytest
 
-from benchmarks.simulation import scenarios
-from benchmarks.simulation.harness import simulate
 from bisect_trt.experiment import BuildConfig, Outcome, Status
 from bisect_trt.fix import write
 from bisect_trt.fix.repair import repair
 from bisect_trt.fix.verifier import Verifier
 from bisect_trt.numerics.compare import Comparison, State
 from bisect_trt.numerics.symptom import Symptom
+from tests.simulation import scenarios
+from tests.simulation.harness import simulate
 from tests.support import FIXTURES, ON_ORT, TamperedEngine, parse, run_on_ort, swapping
 
 X = np.random.default_rng(0).standard_normal((4, 8)).astype(np.float32)

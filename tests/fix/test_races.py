@@ -6,16 +6,16 @@ import functools
 import numpy as np
 import pytest
 
-from benchmarks.simulation.engine import SimulatedEngine
-from benchmarks.simulation.harness import simulate
-from benchmarks.simulation.networks import Network
-from benchmarks.simulation.rules import Rule
 from bisect_trt.diagnose.locate import races
 from bisect_trt.engines.reference.interpreter import Interpreter
 from bisect_trt.experiment import Outcome, Span, Status
 from bisect_trt.fix.repair import repair
 from bisect_trt.numerics.compare import State
 from bisect_trt.trial import expected
+from tests.simulation.engine import SimulatedEngine
+from tests.simulation.harness import simulate
+from tests.simulation.networks import Network
+from tests.simulation.rules import Rule
 
 
 class Racing(SimulatedEngine):

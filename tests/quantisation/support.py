@@ -6,7 +6,6 @@ import numpy as np
 import onnx
 from onnxruntime.quantization import CalibrationDataReader, quantize_static
 
-from benchmarks.simulation.harness import simulate
 from bisect_trt.engines.reference.kernels import Kernels
 from bisect_trt.engines.reference.whole import WholeRunner
 from bisect_trt.fix.repair import repair
@@ -16,6 +15,7 @@ from bisect_trt.quantisation.accuracy import Accuracy
 from bisect_trt.quantisation.loss import Limit
 from bisect_trt.quantisation.study import Study
 from fixtures.builder import Builder
+from tests.simulation.harness import simulate
 from tests.support import TamperedEngine, session_of
 
 KERNELS = Kernels()

@@ -4,8 +4,8 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from benchmarks.buried import large_logit
 from fixtures import quantised
+from fixtures.faults import large_logit
 from tests.quantisation.support import by_onnx_runtime, chain
 
 # A type, its bad scales, and a limit that it meets with good ones. FP8 forgives a wide range.

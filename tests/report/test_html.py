@@ -9,16 +9,16 @@ import numpy as np
 import onnx
 import pytest
 
-from benchmarks.simulation import scenarios
-from benchmarks.simulation.engine import SimulatedEngine
-from benchmarks.simulation.harness import simulate
-from benchmarks.simulation.networks import Network
-from benchmarks.simulation.rules import Rule
 from bisect_trt import findings
 from bisect_trt.diagnose.explain.pictures import illustrate
 from bisect_trt.experiment import Outcome, Status
 from bisect_trt.report.files import write_html
 from bisect_trt.report.html.page import render
+from tests.simulation import scenarios
+from tests.simulation.engine import SimulatedEngine
+from tests.simulation.harness import simulate
+from tests.simulation.networks import Network
+from tests.simulation.rules import Rule
 from tests.support import ON_ORT, ROOT, TamperedEngine, parse, swapping
 
 HOSTILE = '</title></svg><script>alert(1)</script><img src=x onerror="alert(1)">\x1b[2J'

@@ -2,12 +2,12 @@ import numpy as np
 import pytest
 from onnx import TensorProto, helper
 
-from benchmarks.simulation.harness import simulate
 from bisect_trt.diagnose.explain.describe import family
 from bisect_trt.diagnose.explain.finding import shape_result
 from bisect_trt.diagnose.explain.sizes import show_sizes
 from bisect_trt.diagnose.fault import ShapeDependence
 from bisect_trt.experiment import Span
+from tests.simulation.harness import simulate
 from tests.support import TamperedEngine, parse
 
 CACHE = [f"past.{layer}.{kind}" for layer in range(12) for kind in ("key", "value")]

@@ -5,13 +5,13 @@ import re
 import numpy as np
 import pytest
 
-from benchmarks.simulation.harness import simulate
 from bisect_trt import findings
 from bisect_trt.experiment import Span
 from bisect_trt.findings import Covered, Findings, Fusion, Measurement
 from bisect_trt.report.console import TrimmingConsole
 from bisect_trt.report.html.page import render
 from bisect_trt.report.terminal import as_text, draw
+from tests.simulation.harness import simulate
 from tests.support import ROOT, TamperedEngine, parse
 
 STORED = findings.load(ROOT / "tests/stored/format-1-fusion.json")

@@ -4,7 +4,6 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from benchmarks.simulation.harness import simulate
 from bisect_trt.diagnose.classify.export import ExportDiffers
 from bisect_trt.diagnose.classify.lost_digits import LostDigits
 from bisect_trt.diagnose.classify.overflows import Overflows
@@ -24,6 +23,7 @@ from bisect_trt.inputs.bind import Sample
 from bisect_trt.report import text
 from bisect_trt.report.fix_rows import fix_rows
 from bisect_trt.report.terminal import as_text
+from tests.simulation.harness import simulate
 from tests.support import parse, swapping
 
 

@@ -1,6 +1,6 @@
-"""Writes topologies.json from models that `benchmarks.zoo` exported.
+"""Writes tests/simulation/topologies.json from models that `benchmarks.zoo` exported.
 
-    python -m benchmarks.simulation.topologies MODEL.onnx ...
+    python -m benchmarks.topologies MODEL.onnx ...
 
 Each node is written as the distances back to its parents. Nodes that compute only with weights or
 shapes are left out.
@@ -26,4 +26,5 @@ def data_flow(model):
 
 if __name__ == "__main__":
     flows = {Path(path).stem: data_flow(onnx.load(path)) for path in sys.argv[1:]}
-    Path(__file__).with_name("topologies.json").write_text(json.dumps(flows, indent=0) + "\n")
+    target = Path(__file__).parent.parent / "tests/simulation/topologies.json"
+    target.write_text(json.dumps(flows, indent=0) + "\n")

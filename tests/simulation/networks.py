@@ -6,14 +6,14 @@ from pathlib import Path
 import numpy as np
 from onnx import helper, numpy_helper
 
-from benchmarks.simulation.engine import KERNELS
+from tests.simulation.engine import KERNELS
 
 ROWS, WIDTH = 4, 8
 INPUT = -1
 
 
 def real_topologies():
-    """The data flow of real exports, from `benchmarks/simulation/topologies.py`."""
+    """The data flow of real exports, from `benchmarks/topologies.py`."""
     stored = json.loads(Path(__file__).with_name("topologies.json").read_text())
     return {
         name: [[i - int(gap) for gap in gaps.split("+")] for i, gaps in enumerate(text.split())]

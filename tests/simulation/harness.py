@@ -46,3 +46,8 @@ def simulate(
         if afterwards:
             afterwards(whole, session, record)
         return record.findings()
+
+
+def whole_builds(findings):
+    """The nodes of all builds, over those of the first."""
+    return sum(build.nodes for build in findings.experiments) / findings.experiments[0].nodes

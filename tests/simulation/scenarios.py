@@ -5,10 +5,10 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from benchmarks.simulation.engine import SimulatedEngine
-from benchmarks.simulation.networks import Network, random_topology, real_topologies
-from benchmarks.simulation.rules import Rule
 from bisect_trt.experiment import Status
+from tests.simulation.engine import SimulatedEngine
+from tests.simulation.networks import Network, random_topology, real_topologies
+from tests.simulation.rules import Rule
 
 EFFECTS = ("offset", "offset", "rows", "element", "nan")
 

@@ -6,10 +6,10 @@ import numpy as np
 import onnx.parser
 from onnx import numpy_helper
 
-from benchmarks.simulation.harness import simulate
-from benchmarks.simulation.rounding import RoundingEngine
 from bisect_trt.engines.custom import CustomEngine
 from bisect_trt.graph.index import all_nodes
+from tests.simulation.harness import simulate
+from tests.simulation.rounding import RoundingEngine
 
 HIDDEN = "a = MatMul(x, w32x32a)  h = Relu(a)"
 BOXES = "b = MatMul(h, w32x4)  boxes = Sigmoid(b)"

@@ -10,8 +10,8 @@ from dataclasses import dataclass
 import numpy as np
 from onnx import helper, numpy_helper
 
-from benchmarks.simulation.rounding import RoundingEngine
 from bisect_trt.experiment import EngineInfo, Layer, Outcome, Status
+from tests.simulation.rounding import RoundingEngine
 
 _LARGEST_LAYER = 4
 KERNELS = {
