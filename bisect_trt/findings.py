@@ -1,11 +1,13 @@
-"""The result of a run, and its JSON form. `findings.schema.json` describes the same format."""
+"""The result of a run, and its JSON form. `findings.schema.json` is made from these types."""
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import json
 import math
+import re
 import sys
 import types
 import typing
@@ -17,6 +19,7 @@ from typing import Any, Literal
 from bisect_trt.destinations import holds_something, write_whole
 from bisect_trt.errors import InputError
 from bisect_trt.limits import MAX_JSON_BYTES
+from bisect_trt.options import without_secrets
 
 FORMAT_VERSION = 1
 Verdict = Literal["agree", "diverge", "fails", "inconclusive"]
@@ -35,6 +38,7 @@ Kind = Literal[
 CheckState = Literal["passed", "failed", "not done"]
 ActualState = Literal["rounding", "fault", "unjudged"]
 _EXIT_STATUS = {"agree": 0, "builds": 0, "diverge": 1, "fails": 1, "inconclusive": 3}
+_BRIEF_CHECKLIST = 4  # Lines of a stored checklist that stand in for its brief form.
 
 
 @dataclass(frozen=True)
@@ -57,6 +61,7 @@ class NodeInfo:
     inside: tuple[str, ...] = ()  # The control-flow nodes around it, outermost first.
     reason: str = ""  # The engine's own words for refusing it.
     supporting: bool = False  # It could not be cut away from the others.
+    default_attributes: tuple[str, ...] = ()  # Those of `attributes` that have ONNX's default.
 
 
 @dataclass(frozen=True)
@@ -510,7 +515,7 @@ def load(path: Path, content: bytes | None = None) -> Findings:
                 f"{path} has format version {version}, which is newer than this release.",
                 "Upgrade bisect-trt.",
             )
-        return decode(Findings, document, "the file")
+        return migrated(decode(Findings, document, "the file"))
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.", "Check the path.") from error
     except KeyError as error:
@@ -519,24 +524,50 @@ def load(path: Path, content: bytes | None = None) -> Findings:
         raise InputError(f"{path} is not a findings file: {error}.", hint) from error
 
 
+def migrated(stored: Findings) -> Findings:
+    """Fills in what earlier releases did not save, so that no other code needs to know of them."""
+    changes: dict[str, Any] = {"findings": tuple(map(_with_missing_proof, stored.findings))}
+    if stored.flags:  # The values of --via and --trtexec were saved whole, and may hold keys.
+        changes["flags"] = without_secrets(stored.flags)
+    if not stored.covered:
+        changes["covered"] = tuple(map(_covered, stored.covers))
+    if not stored.checklist_in_brief:
+        brief = list(stored.checklist[:_BRIEF_CHECKLIST])
+        if len(stored.checklist) > _BRIEF_CHECKLIST:
+            brief.append("The rest is under `checklist` in the JSON.")
+        changes["checklist_in_brief"] = " ".join(brief)
+    return dataclasses.replace(stored, **changes)
+
+
+def _with_missing_proof(finding: Finding) -> Finding:
+    """Every finding that is not proven has a piece of evidence that says why."""
+    if finding.proven or not all(item.holds for item in finding.evidence):
+        return finding
+    detail = "the release that saved these findings did not say which check is missing"
+    untold = Evidence("untold", holds=False, detail=detail)
+    return dataclasses.replace(finding, evidence=(*finding.evidence, untold))
+
+
+def _covered(line: str) -> Covered:
+    """Reads a line of `covers`, such as `a.npy at max (x:4x8); x repeated`."""
+    start, *filled = line.split("; ")
+    if found := re.fullmatch(r"(.*) \(([^()]*)\)", start):
+        return Covered(found[1], found[2], tuple(filled))
+    return Covered(line, "shapes not saved")
+
+
 _hints: Callable[[Any], dict[str, Any]] = functools.cache(typing.get_type_hints)
 
 
 def decode(wanted: Any, value: Any, where: str) -> Any:
+    """Turns parsed JSON into the type `wanted`. `where` names the value in an error."""
     origin, arguments = typing.get_origin(wanted), typing.get_args(wanted)
     if dataclasses.is_dataclass(wanted) and isinstance(value, dict):
-        hints = _hints(wanted)
-        known = {key: decode(hints[key], item, key) for key, item in value.items() if key in hints}
-        try:
-            return wanted(**known)  # type: ignore[operator]
-        except TypeError:
-            raise ValueError(f"{where} lacks a required key") from None
+        return _decode_record(wanted, value, where)
     if origin in (types.UnionType, typing.Union):
         for option in arguments:
-            try:
+            with contextlib.suppress(ValueError):
                 return decode(option, value, where)
-            except ValueError:
-                continue
     elif origin is tuple and isinstance(value, list):
         return tuple(decode(arguments[0], item, where) for item in value)
     elif origin is dict and isinstance(value, dict):
@@ -547,3 +578,13 @@ def decode(wanted: Any, value: Any, where: str) -> Any:
     elif (origin is Literal and value in arguments) or type(value) is wanted:
         return value
     raise ValueError(f"{where} has the wrong type")
+
+
+def _decode_record(record: Any, keys: dict[str, Any], where: str) -> Any:
+    """Keys that a later release has added are passed over."""
+    hints = _hints(record)
+    known = {key: decode(hints[key], item, key) for key, item in keys.items() if key in hints}
+    try:
+        return record(**known)
+    except TypeError:
+        raise ValueError(f"{where} lacks a required key") from None

@@ -1,4 +1,3 @@
-import dataclasses
 import json
 
 import jsonschema
@@ -6,16 +5,33 @@ import pytest
 
 from bisect_trt import findings
 from bisect_trt.errors import InputError
+from tests import schema
 from tests.support import ROOT
 
-SCHEMA = json.loads((ROOT / "bisect_trt" / "findings.schema.json").read_text())
+SCHEMA = json.loads(schema.PATH.read_text())
 STORED = sorted((ROOT / "tests" / "stored").glob("*.json"))
 
 
-def test_the_schema_lists_every_field():
-    for name, described in {"Findings": SCHEMA, **SCHEMA["$defs"]}.items():
-        fields = {field.name for field in dataclasses.fields(getattr(findings, name))}
-        assert set(described["properties"]) == fields
+def test_the_saved_schema_is_that_of_the_types():
+    assert schema.schema() == SCHEMA, "Run `python -m tests.schema`."
+
+
+def test_what_an_earlier_release_did_not_save_is_filled_in_when_it_is_loaded(tmp_path):
+    old = {
+        "format_version": 1,
+        "verdict": "diverge",
+        "findings": [{"kind": "fusion", "proven": False, "nodes": []}],
+        "covers": ["a (1).npy at max (x:4x8, y:2); x repeated"],
+        "checklist": [f"Feed 'x{n}'." for n in range(9)],
+        "flags": ["--via=ssh -i key host", "--fp16"],
+    }
+    (tmp_path / "f.json").write_text(json.dumps(old))
+    loaded = findings.load(tmp_path / "f.json")
+    assert loaded.covered == (findings.Covered("a (1).npy at max", "x:4x8, y:2", ("x repeated",)),)
+    assert loaded.checklist_in_brief.endswith("'x3'. The rest is under `checklist` in the JSON.")
+    assert loaded.flags == ("--via=(not saved)", "--fp16")
+    assert [item.holds for item in loaded.findings[0].evidence] == [False]
+    assert findings.migrated(loaded) == loaded
 
 
 @pytest.mark.parametrize("path", STORED, ids=lambda path: path.name)

@@ -162,14 +162,17 @@ def _decode(archive: zipfile.ZipFile) -> Outcome:
         return data.view(dtype).reshape(entry["shape"])
 
     header = json.loads(archive.read("outcome.json"))
-    layers = header["layers"]
+    layers = tuple(
+        Layer(name, tuple(nodes), tuple(outputs), tactic, formats)
+        for name, nodes, outputs, tactic, formats in header["layers"]
+    )
     return Outcome(
         Status(header["status"]),
         {name: tensor(entry) for name, entry in header["tensors"].items()},
         header["stage"],
         header["message"],
         header["named_nodes"],
-        tuple(Layer(name, tuple(nodes), tuple(made), *how) for name, nodes, made, *how in layers),
+        layers,
         {name: tensor(entry) for name, entry in header["unfused"].items()},
         tuple(header["elsewhere"]),
         types=header["types"],

@@ -15,7 +15,6 @@ from bisect_trt.destinations import write_whole
 from bisect_trt.errors import InputError
 from bisect_trt.findings import Finding, Findings
 from bisect_trt.limits import MAX_JSON_BYTES
-from bisect_trt.options import without_secrets
 from bisect_trt.sweep.plan import Row
 
 SWEEP_VERSION = 1
@@ -103,20 +102,18 @@ def load(path: Path, content: bytes | None = None) -> Sweep:
         sweep: Sweep = findings.decode(Sweep, document, "the file")
         if any(not 0 <= row < len(sweep.entries) for group in sweep.groups for row in group.rows):
             raise ValueError("a group has a row that is not there")
-        return _without_secrets(sweep)
+        return _migrated(sweep)
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.", "Check the path.") from error
     except (ValueError, RecursionError) as error:
         raise InputError(f"{path} is not a sweep's file: {error}.", "Give another name.") from error
 
 
-def _without_secrets(sweep: Sweep) -> Sweep:
+def _migrated(sweep: Sweep) -> Sweep:
     """Earlier releases saved --via and --trtexec whole, and what is loaded may be written again."""
     entries = []
     for entry in sweep.entries:
-        found = entry.findings
-        if found and found.flags:
-            found = dataclasses.replace(found, flags=without_secrets(found.flags))
+        found = findings.migrated(entry.findings) if entry.findings else None
         entries.append(dataclasses.replace(entry, row=entry.row.as_saved(), findings=found))
     missing = tuple(row.as_saved() for row in sweep.missing)
     return dataclasses.replace(sweep, entries=tuple(entries), missing=missing)
