@@ -19,9 +19,15 @@ from bisect_trt.thresholds import RANGE_MARGIN
 NOT_SAVED = "(not saved)"
 _UNITS = {"b": 1, "k": 1 << 10, "m": 1 << 20, "g": 1 << 30}
 # The help's headings, by the row that each begins with.
-_HEADINGS = {"inputs": "inputs", "candidate": "engines", "atol": "search"}
-_HEADINGS["float_model"] = "FP16, BF16 and quantised models"
-_HEADINGS["trtexec"] = "your build (trtexec's spellings work too)"
+_HEADINGS = {
+    "inputs": "inputs",
+    "candidate": "engines",
+    "trtexec": "your build (trtexec's spellings work too)",
+    "float_model": "FP16, BF16 and quantised models",
+    "atol": "what counts as right",
+    "strategy": "the search",
+    "max_builds": "time, memory and disk",
+}
 
 
 @dataclass(frozen=True)
@@ -43,14 +49,21 @@ class Flag:
 
 
 def _row(default: Any, *flag: Any, **more: Any) -> Any:
-    """A default of False makes a switch, and one of () a flag that can be repeated."""
+    """A default of () makes a flag that can be repeated."""
     return field(default=default, metadata={"flag": Flag(*flag, **more)})
 
 
-def _shapes(bound: str) -> Any:
+def _switch(*flag: Any, **more: Any) -> Any:
+    return field(default=False, metadata={"flag": Flag(*flag, **more)})
+
+
+def _shapes(bound: str, adjective: str) -> Any:
     usage = f"--{bound}Shapes --trt-{bound}-shapes SHAPES..."
-    form = "NAME:1x3x224x224, with one * in a name; once a profile"
-    return _row((), usage, form, trtexec=f"--{bound}Shapes={{}}")
+    meaning = (
+        f"the {adjective} shapes of the optimisation profile, as NAME:1x3x224x224. A name may hold "
+        "a *. Repeat it for each further profile"
+    )
+    return _row((), usage, meaning, trtexec=f"--{bound}Shapes={{}}")
 
 
 def at_least(lowest: float) -> Callable[[str], float]:
@@ -86,112 +99,170 @@ class Request:
     # fmt: off
     model: Path
     inputs: Sequence[str] = _row((), "-i [NAME=]FILE",
-        "a tensor file or a folder of samples; repeatable (default: seeded random data)")
-    expected: Sequence[str] = _row((), "[NAME=]FILE", "the outputs that your framework gave")
-    actual: Sequence[str] = _row((), "[NAME=]FILE", "those that your application or trtexec gave",
-        compares=True)
-    good: Path | None = _row(None, "MODEL", "another export of the network that works", Path)
-    seed: int = _row(0, "SEED", "for random data", at_least(0))
+        "the model's input: a .npy, .npz, .safetensors, .pb, .json or raw file, or a folder of "
+        "samples. Repeat it for each input (default: random data, on which many faults hide)")
+    expected: Sequence[str] = _row((), "[NAME=]FILE",
+        "the outputs that your framework gave for that input, to check the ONNX export too")
+    actual: Sequence[str] = _row((), "[NAME=]FILE",
+        "the outputs that your application or trtexec gave, to tell rounding from a fault or a "
+        "mistake in calling the engine", compares=True)
+    good: Path | None = _row(None, "MODEL",
+        "another export of the same network that works, to guide the search", Path)
+    seed: int = _row(0, "SEED", "the seed of random input data (default: 0)", at_least(0))
 
-    candidate: str | None = _row(None, "", "default: the TensorRT installed", str, (*ENGINES,))
-    reference: str = _row("cpu", "", "ONNX Runtime's provider", str, ("cpu", "cuda"))
+    candidate: str | None = _row(None, "",
+        "the engine to check. onnxruntime needs no GPU (default: the TensorRT that is installed)",
+        str, (*ENGINES,))
+    reference: str = _row("cpu", "",
+        "where the reference runs, which is ONNX Runtime with its optimiser off (default: cpu)",
+        str, ("cpu", "cuda"))
     python: Sequence[str] = _row((), "PATH",
-        "the interpreter that has the candidate; repeat it to compare versions", runs_code=True)
-    via: str = _row("", "COMMAND", 'reaches the candidate, as "ssh jetson"', runs_code=True,
-        private=True)
-    device: int | None = _row(None, "N", "the candidate's GPU, of those that are visible (0)",
+        "the Python interpreter that has the engine to check. Repeat it to compare versions",
+        runs_code=True)
+    via: str = _row("", "COMMAND",
+        "run the engine on another machine or in a container, through a command such as "
+        '"ssh jetson"', runs_code=True, private=True)
+    device: int | None = _row(None, "N",
+        "the GPU for the engine, counted among those that are visible (default: 0)",
         at_least(0), trtexec="--device={}", spends=True)
 
-    trtexec: str = _row("", "LINE", "your trtexec command line, in quotes", runs_code=True,
-        private=True)
-    fp16: bool = _row(False, "", "build in FP16", trtexec="--fp16", polygraphy="--fp16")
-    bf16: bool = _row(False, "", "build in BF16", trtexec="--bf16", polygraphy="--bf16")
-    no_tf32: bool = _row(False, "--noTF32", "forbid TF32", trtexec="--noTF32")
-    strongly_typed: bool = _row(False, "--stronglyTyped", "obey the model's types",
+    trtexec: str = _row("", "LINE",
+        "your trtexec command line, in quotes. Its build flags, shapes and inputs are used",
+        runs_code=True, private=True)
+    fp16: bool = _switch("",
+        "build an FP32 model in FP16. `fix` then writes an FP16 model with what needs it kept in "
+        "FP32", trtexec="--fp16", polygraphy="--fp16")
+    bf16: bool = _switch("",
+        "build an FP32 model in BF16. `fix` then writes a BF16 model with what needs it kept in "
+        "FP32", trtexec="--bf16", polygraphy="--bf16")
+    no_tf32: bool = _switch("--noTF32", "forbid TF32, which TensorRT allows by default",
+        trtexec="--noTF32")
+    strongly_typed: bool = _switch("--stronglyTyped",
+        "build every layer in the type that the model gives it",
         trtexec="--stronglyTyped", polygraphy="--strongly-typed")
-    sparse_weights: bool = _row(False, "", "as --sparsity=enable", setting="sparse_weights",
-        trtexec="--sparsity=enable", polygraphy="--sparse-weights")
+    sparse_weights: bool = _switch("", "allow sparse tactics, as trtexec's --sparsity=enable does",
+        setting="sparse_weights", trtexec="--sparsity=enable", polygraphy="--sparse-weights")
     optimization_level: int | None = _row(None, "--builderOptimizationLevel 0-5",
-        "the builder's level", int, range(6), setting="optimization_level",
+        "the builder's optimisation level", int, range(6), setting="optimization_level",
         trtexec="--builderOptimizationLevel={}", polygraphy="--builder-optimization-level {}")
-    workspace: str | None = _row(None, "SIZE", "the workspace limit: MiB, or 4G", size=True,
+    workspace: str | None = _row(None, "SIZE",
+        "the limit of the builder's workspace, in MiB or with a unit, as 4G", size=True,
         trtexec="--memPoolSize=workspace:{} --workspace={}", polygraphy="--pool-limit workspace:{}",
         setting="workspace_bytes")
-    tactic_shared_memory: str | None = _row(None, "SIZE", "the limit of a tactic's shared memory",
+    tactic_shared_memory: str | None = _row(None, "SIZE",
+        "the limit of a tactic's shared memory, in MiB or with a unit, as 48K",
         size=True, trtexec="--memPoolSize=tacticSharedMem:{}", setting="tactic_shared_bytes")
-    tactic_sources: str | None = _row(None, "--tacticSources LIST", "as =-CUDNN,+CUBLAS", _SOURCES,
+    tactic_sources: str | None = _row(None, "--tacticSources LIST",
+        "tactic sources to remove or add, as --tactic-sources=-CUDNN,+CUBLAS", _SOURCES,
         trtexec="--tacticSources={}", setting="tactic_sources")
-    max_aux_streams: int | None = _row(None, "--maxAuxStreams N", "auxiliary streams", at_least(0),
+    max_aux_streams: int | None = _row(None, "--maxAuxStreams N",
+        "the most auxiliary CUDA streams that the engine may use", at_least(0),
         trtexec="--maxAuxStreams={}", polygraphy="--max-aux-streams {}", setting="max_aux_streams")
     precision_constraints: str | None = _row(None, "--precisionConstraints",
-        "makes the next two count", str, ("obey", "prefer"), setting="precision_constraints",
-        trtexec="--precisionConstraints={}")
-    layer_precisions: str | None = _row(None, "--layerPrecisions LIST", "NAME:fp32, with one *",
+        "whether the builder must obey --layer-precisions and --layer-output-types, or only prefer "
+        "them. Without this flag they have no effect", str, ("obey", "prefer"),
+        setting="precision_constraints", trtexec="--precisionConstraints={}")
+    layer_precisions: str | None = _row(None, "--layerPrecisions LIST",
+        "the types that layers compute in, as NAME:fp32,NAME:fp16. A name may hold one *",
         _LAYERS, trtexec="--layerPrecisions={}", setting="layer_precisions")
-    layer_output_types: str | None = _row(None, "--layerOutputTypes LIST", "likewise",
+    layer_output_types: str | None = _row(None, "--layerOutputTypes LIST",
+        "the types of layers' outputs, as NAME:fp32,NAME:fp16+fp32. A name may hold one *",
         _LAYER_OUTPUTS, trtexec="--layerOutputTypes={}", setting="layer_output_types")
     input_formats: str | None = _row(None, "--inputIOFormats LIST",
-        "fp16:chw, for all inputs or for each", _FORMATS, trtexec="--inputIOFormats={}")
-    output_formats: str | None = _row(None, "--outputIOFormats LIST", "likewise", _FORMATS,
-        trtexec="--outputIOFormats={}")
-    timing_cache: str | None = _row(None, "--timingCacheFile FILE", "read, and never written",
+        "the type and layout of the engine's inputs, as fp16:chw: one for all, or one for each",
+        _FORMATS, trtexec="--inputIOFormats={}")
+    output_formats: str | None = _row(None, "--outputIOFormats LIST",
+        "the type and layout of the engine's outputs, as fp16:chw: one for all, or one for each",
+        _FORMATS, trtexec="--outputIOFormats={}")
+    timing_cache: str | None = _row(None, "--timingCacheFile FILE",
+        "the timing cache of your build. It is read, and never written",
         trtexec="--timingCacheFile={}", polygraphy="--load-timing-cache {}")
-    plugins: Sequence[str] = _row((), "--staticPlugins LIBRARY", "a plugin library; repeatable",
+    plugins: Sequence[str] = _row((), "--staticPlugins LIBRARY",
+        "a plugin library to load. Repeat it for several",
         trtexec="--staticPlugins={} --plugins={}", polygraphy="--plugins {}", runs_code=True)
     dynamic_plugins: Sequence[str] = _row((), "--dynamicPlugins LIBRARY",
-        "one that the plugin registry loads", trtexec="--dynamicPlugins={}", runs_code=True)
-    provider_option: Sequence[str] = _row((), "KEY=VALUE", "for ONNX Runtime's TensorRT provider",
+        "a plugin library to load through TensorRT's plugin registry. Repeat it for several",
+        trtexec="--dynamicPlugins={}", runs_code=True)
+    provider_option: Sequence[str] = _row((), "KEY=VALUE",
+        "an option of ONNX Runtime's TensorRT provider, for the candidate onnxruntime-tensorrt",
         runs_code=True)
-    engine: str | None = _row(None, "--loadEngine FILE", "check this engine against our rebuild",
+    engine: str | None = _row(None, "--loadEngine FILE",
+        "an engine file that you built from the model. It is checked too, beside a fresh build",
         trtexec="--loadEngine={}", runs_code=True, compares=True)
-    min_shapes: Sequence[str] = _shapes("min")
-    opt_shapes: Sequence[str] = _shapes("opt")
-    max_shapes: Sequence[str] = _shapes("max")
-    shapes: Sequence[str] = _row((), "SHAPES", "of random and raw inputs", trtexec="--shapes={}")
-    use_profile: int | None = _row(None, "--useProfile N", "the profile to run a sample under",
+    min_shapes: Sequence[str] = _shapes("min", "smallest")
+    opt_shapes: Sequence[str] = _shapes("opt", "optimal")
+    max_shapes: Sequence[str] = _shapes("max", "largest")
+    shapes: Sequence[str] = _row((), "SHAPES",
+        "the shapes of random inputs and of raw input files, as NAME:1x3x224x224",
+        trtexec="--shapes={}")
+    use_profile: int | None = _row(None, "--useProfile N",
+        "the optimisation profile to run your input under, counted from 0",
         at_least(0), trtexec="--useProfile={}")
 
-    float_model: Path | None = _row(None, "FILE", "the model before conversion or quantisation",
+    float_model: Path | None = _row(None, "FILE",
+        "the FP32 model that this one was converted or quantised from, to measure what that cost",
         Path, compares=True)
     max_error: float | None = _row(None, "X",
-        "the relative error that those may cost, over all samples", _ERROR, compares=True)
+        "the largest relative error that FP16, BF16 or quantisation may cause over all samples, "
+        "as 0.01 for 1%%", _ERROR, compares=True)
     margin: float | None = _row(None, "X",
-        f"FP16 values need room to grow this many times ({RANGE_MARGIN:g})", at_least(1.0))
-    calib: Path | None = _row(None, "FILE", "simulate implicit INT8 from this calibration cache",
+        "a tensor is safe in FP16 only if its values could grow X times without overflow "
+        f"(default: {RANGE_MARGIN:g})", at_least(1.0))
+    calib: Path | None = _row(None, "FILE",
+        "TensorRT's INT8 calibration cache, from which an implicit INT8 build is simulated",
         Path, trtexec="--calib={}", compares=True)
 
-    atol: float | None = _row(None, "ATOL", "judge the outputs by this, not by the noise", _ERROR,
-        compares=True)
-    rtol: float | None = _row(None, "RTOL", "likewise", _ERROR, compares=True)
+    atol: float | None = _row(None, "ATOL",
+        "judge the outputs by this absolute tolerance (default: by what rounding can explain)",
+        _ERROR, compares=True)
+    rtol: float | None = _row(None, "RTOL",
+        "judge the outputs by this relative tolerance (default: by what rounding can explain)",
+        _ERROR, compares=True)
     judge: str = _row("", "MODULE:FUNCTION",
-        "or by your own function(name, expected, actual)", runs_code=True, compares=True)
-    build_only: bool = _row(False, "", "run nothing, and pass if the model builds")
-    strategy: str = _row("auto", "", "binary uses a few marks a build", str, ("auto", "binary"))
-    max_marks: int = _row(256, "N", "in one build (256)", _COUNT)
-    rebuilds: int | None = _row(None, "N", "build N more times, for flaky builds", at_least(0),
+        "judge each output by your own function(name, expected, actual), which returns True if it "
+        "is good enough", runs_code=True, compares=True)
+    build_only: bool = _switch("",
+        "check only that the model builds, and compare no values. TensorRT-RTX needs no GPU for it")
+    strategy: str = _row("auto", "",
+        "how the faulty node is searched for. binary halves the suspects with only a few extra "
+        "outputs in each build (default: auto)", str, ("auto", "binary"))
+    max_marks: int = _row(256, "N",
+        "the most inner tensors to make outputs of in one build (default: 256)", _COUNT)
+    rebuilds: int | None = _row(None, "N",
+        "build the model N more times, to catch a fault that only some builds have", at_least(0),
         compares=True)
-    max_builds: int | None = _row(None, "N", "then report the suspects left", _COUNT, spends=True)
-    time_limit: float | None = _row(None, "SECONDS", "likewise", _SECONDS, spends=True)
-    build_timeout: float | None = _row(None, "SECONDS",
-        "for each stage of each build (1800, and down to 120 for a small cut)", _SECONDS,
+    max_builds: int | None = _row(None, "N",
+        "stop after N builds, and report the nodes that are still suspected", _COUNT, spends=True)
+    time_limit: float | None = _row(None, "SECONDS",
+        "stop after this time, and report the nodes that are still suspected", _SECONDS,
         spends=True)
-    max_memory: str | None = _row(None, "SIZE", "of the host (what is free)", spends=True)
-    workers: int | None = _row(None, "N", "builds at a time (as many as fit)", _COUNT, spends=True)
-    journal: Path | None = _row(None, "DIR", "(~/.cache/bisect-trt/journal)", Path, spends=True)
-    journal_size: str | None = _row(None, "SIZE", "the most that it holds (4G)", spends=True)
-    no_journal: bool = _row(False, "", "neither recall nor keep any build", spends=True)
+    build_timeout: float | None = _row(None, "SECONDS",
+        "how long the engine may take to parse, build, start or run a model, each time (default: "
+        "1800 for the whole model, and down to 120 for a small part)", _SECONDS, spends=True)
+    max_memory: str | None = _row(None, "SIZE",
+        "the most host memory to use, as 8G (default: what is free)", spends=True)
+    workers: int | None = _row(None, "N",
+        "how many builds may run at once (default: up to 4 on TensorRT-RTX, and else 1)", _COUNT,
+        spends=True)
+    journal: Path | None = _row(None, "DIR",
+        "the folder that keeps builds and their results for later runs to reuse (default: "
+        "~/.cache/bisect-trt/journal)", Path, spends=True)
+    journal_size: str | None = _row(None, "SIZE",
+        "the most disk space for the builds that are kept for later runs (default: 4G)",
+        spends=True)
+    no_journal: bool = _switch("", "reuse no build from an earlier run, and keep none", spends=True)
     # fmt: on
 
-    def changes(self, saved: bool = False) -> dict[str, Any]:
+    def changes(self, *, saved: bool = False) -> dict[str, Any]:
         """The fields that are not at their default. `saved`: only those that findings keep."""
         kept = (name for name, flag in FLAGS.items() if not (saved and flag.spends))
         return {n: getattr(self, n) for n in kept if getattr(self, n) not in (DEFAULTS[n], [])}
 
-    def flags(self, saved: bool = False) -> tuple[str, ...]:
+    def flags(self, *, saved: bool = False) -> tuple[str, ...]:
         """As they would be typed after the model."""
         words = tuple(
             flag_of(name) if item is True else f"{flag_of(name)}={item}"
-            for name, value in self.changes(saved).items()
+            for name, value in self.changes(saved=saved).items()
             for item in (value if isinstance(value, list | tuple) else [value])
         )
         return without_secrets(words) if saved else words
@@ -244,33 +315,40 @@ def split_words(text: str) -> list[str]:
 
 def check_build_only(request: Request, also_given: Sequence[str] = ()) -> None:
     """A check that was asked for is never dropped in silence."""
-    for name in (*request.about_values(), *also_given) if request.build_only else ():
+    about_values = [*request.about_values(), *also_given]
+    if request.build_only and about_values:
+        flag = flag_of(about_values[0])
         raise InputError(
-            f"{flag_of(name)} is about the model's results, and --build-only runs nothing.",
+            f"{flag} is about the model's results, and --build-only runs nothing.",
             "Leave out one of the two.",
         )
 
 
-def add_problem_flags(parser: argparse.ArgumentParser, model: str = "the ONNX file") -> None:
-    parser.add_argument("model", type=Path, help=model)
+def add_problem_flags(
+    parser: argparse.ArgumentParser, model: str = "the ONNX file", unlisted: Sequence[str] = ()
+) -> None:
+    """The `unlisted` fields are left out of the help, but parsed, so that a refusal can say why."""
+    parser.add_argument("model", type=Path, metavar="MODEL", help=model)
     for name, flag in FLAGS.items():
         if name in _HEADINGS:
-            add = parser.add_argument_group(_HEADINGS[name]).add_argument
-        others = [word for word in flag.usage.split() if word.startswith("-")]
-        value = flag.usage.split()[len(others) :]
-        how: dict[str, Any] = {
-            "type": flag.read,
-            "choices": flag.choices,
-            "default": DEFAULTS[name],
-        }
-        how["metavar"] = value[0].rstrip(".") if value else None
-        if DEFAULTS[name] == ():
-            many = flag.usage.endswith("...")
-            how.update(
-                default=[], action="extend" if many else "append", nargs="+" if many else None
-            )
-        how = {"action": "store_true"} if DEFAULTS[name] is False else how
-        add(flag_of(name), *others, dest=name, help=flag.help, **how)
+            group = parser.add_argument_group(_HEADINGS[name])
+        spellings = [word for word in flag.usage.split() if word.startswith("-")]
+        meaning = argparse.SUPPRESS if name in unlisted else flag.help
+        group.add_argument(flag_of(name), *spellings, dest=name, help=meaning, **_how_parsed(name))
+
+
+def _how_parsed(name: str) -> dict[str, Any]:
+    flag, default = FLAGS[name], DEFAULTS[name]
+    if default is False:
+        return {"action": "store_true"}
+    how: dict[str, Any] = {"type": flag.read, "choices": flag.choices, "default": default}
+    if value_names := [word for word in flag.usage.split() if not word.startswith("-")]:
+        how["metavar"] = value_names[0].rstrip(".")
+    if flag.usage.endswith("..."):
+        how.update(default=[], action="extend", nargs="+")
+    elif default == ():
+        how.update(default=[], action="append")
+    return how
 
 
 def parse_flags(model: Path, flags: Sequence[str], whose: str) -> Request:

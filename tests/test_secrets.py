@@ -14,7 +14,7 @@ from bisect_trt.options import Request
 from bisect_trt.report.html.page import render
 from bisect_trt.sweep import record
 from bisect_trt.sweep.conduct import conduct
-from bisect_trt.sweep.job import Done
+from bisect_trt.sweep.job import RowResult
 from bisect_trt.sweep.plan import Plan, Row
 from tests.support import ON_ORT, parse
 from tests.sweep.support import entry, execute
@@ -46,13 +46,13 @@ def test_a_sweep_that_was_saved_with_them_resumes_and_is_written_without(tmp_pat
     old = entry("agree")
     found = dataclasses.replace(old.findings, flags=(f"--via={VIA}", f"--trtexec={LINE}"))
     entries = [dataclasses.replace(old, row=row, findings=found) for row in rows]
-    record.save(record.assemble(entries, True), path := tmp_path / "sweep.json")
+    record.save(record.assemble(entries, complete=True), path := tmp_path / "sweep.json")
 
     def unchanged(jobs):
         assert [job.earlier_stamp for job in jobs] == ["stamp", "stamp"]
-        yield from ((job, Done("stamp", unchanged=True)) for job in jobs)
+        yield from ((job, RowResult("stamp", unchanged=True)) for job in jobs)
 
     conduct(Plan(tmp_path, tuple(rows)), unchanged, path, record.load(path), lambda entry: None)
     assert [each["change"] for each in json.loads(path.read_text())["entries"]] == ["unchanged"] * 2
-    assert "hunter2" not in path.read_text() + render(found)
+    assert "hunter2" not in path.read_text() + render(findings.migrated(found))
     assert list(tmp_path.iterdir()) == [path]

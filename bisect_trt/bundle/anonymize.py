@@ -7,14 +7,14 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import replace
 
 from bisect_trt.bundle.bare import bare
-from bisect_trt.bundle.items import MOST_SMALL_ELEMENTS, Item, Kept, items_of, keeping
+from bisect_trt.bundle.items import MOST_SMALL_ELEMENTS, Disclosure, Item, items_of, keeping
 from bisect_trt.bundle.reproducer import Gate, Reproducer
 from bisect_trt.diagnose.reduce.minimal import minimal_subset
 from bisect_trt.errors import InputError
 from bisect_trt.graph.types import fixed_shape, infer_types
 from bisect_trt.graph.weights import all_tensors
 
-Choice = dict[Hashable, Kept]
+Choice = dict[Hashable, Disclosure]
 
 
 def anonymize(reproducer: Reproducer, gate: Gate) -> tuple[Reproducer, list[str]]:
@@ -37,18 +37,20 @@ def anonymize(reproducer: Reproducer, gate: Gate) -> tuple[Reproducer, list[str]
 
     choice = least
     if fails or gate.runs(reproducer):
-        choice = _fewest_whole(least, [key for key in items if least[key] < Kept.ALL], holds)
+        choice = _fewest_whole(least, [key for key in items if least[key] < Disclosure.ALL], holds)
         needed = [key for key in items if choice[key] > least[key]]
-        choice = _fewest_whole({**choice, **dict.fromkeys(needed, Kept.OUTLINE)}, needed, holds)
+        choice = _fewest_whole(
+            {**choice, **dict.fromkeys(needed, Disclosure.OUTLINE)}, needed, holds
+        )
 
     remains = ["ONNX's own operators, how they are wired, and their tensors' shapes and types."]
     for key, item in items.items():
         why = "the failure needs" if fails else "running the model needs"
         if choice[key] == least[key]:
             why = "the shapes and types need"
-        if choice[key] is Kept.ALL:
+        if choice[key] is Disclosure.ALL:
             remains.append(f"Your own values in {item.place} ({item.shown}): {why} them.")
-        elif choice[key] is Kept.OUTLINE:
+        elif choice[key] is Disclosure.OUTLINE:
             remains.append(f"A stand-in of the same sign and order for {item.place}: {why} one.")
     return keeping(reproducer, choice), remains
 
@@ -59,7 +61,7 @@ def _fewest_whole(
     """Keeps as few of these items whole as it can. With all of them whole, it is known to hold."""
 
     def with_whole(whole: Sequence[Hashable]) -> Choice:
-        return {**start, **dict.fromkeys(whole, Kept.ALL)}
+        return {**start, **dict.fromkeys(whole, Disclosure.ALL)}
 
     if not keys or holds(start):
         return start
@@ -72,15 +74,18 @@ def _needed_by_shapes(reproducer: Reproducer, items: Mapping[Hashable, Item]) ->
     for tensor in all_tensors(light.model.graph):
         if math.prod(tensor.dims) > MOST_SMALL_ELEMENTS:
             tensor.ClearField("raw_data")
-    shapes, whole = _shapes(light), dict.fromkeys(items, Kept.ALL)
-    least = dict.fromkeys(items, Kept.NOTHING)
+    shapes, whole = _shapes(light), dict.fromkeys(items, Disclosure.ALL)
+    least = dict.fromkeys(items, Disclosure.NOTHING)
     for key in (key for key, item in items.items() if item.may_set_sizes):
         while (
-            least[key] < Kept.ALL and _shapes(keeping(light, {**whole, key: least[key]})) != shapes
+            least[key] < Disclosure.ALL
+            and _shapes(keeping(light, {**whole, key: least[key]})) != shapes
         ):
-            least[key] = Kept(least[key] + 1)
+            least[key] = Disclosure(least[key] + 1)
     for profile in reproducer.profiles:  # An input that holds a shape must lie in its profile.
-        least.update({("input", name): Kept.ALL for name, span in profile.items() if span.values})
+        least.update(
+            {("input", name): Disclosure.ALL for name, span in profile.items() if span.values}
+        )
     return least
 
 

@@ -8,7 +8,7 @@ from bisect_trt.graph.index import Graph
 from bisect_trt.trial import Trial
 
 
-def config_for(graph: Graph, source: Trial, as_file: bool) -> BuildConfig:
+def config_for(graph: Graph, source: Trial, *, as_file: bool) -> BuildConfig:
     """It names only the nodes of `graph`, so nothing of the rest of the model is given away."""
     config = source.experiment.config.but(interface_types=())  # The model has them as Casts.
     order = sorted(source.nodes, key=source.graph.file_index.__getitem__ if as_file else None)
@@ -20,9 +20,11 @@ def config_for(graph: Graph, source: Trial, as_file: bool) -> BuildConfig:
         types = pairs(config.flat()[setting])
         own = {"*": types["*"]} if "*" in types else {}
         for name, before in names.items():
-            if (pattern := pattern_for(types, before)) not in (None, "*"):
-                as_asked = pattern == before or setting == "layer_precisions"
-                own[name] = types[pattern or ""] if as_asked else types.get("*", "fp32")
+            pattern = pattern_for(types, before)
+            if pattern is None or pattern == "*":
+                continue
+            as_asked = pattern == before or setting == "layer_precisions"
+            own[name] = types[pattern] if as_asked else types.get("*", "fp32")
         if types:
             config = config.but(**{setting: ",".join(map(":".join, own.items())) or None})
     return config.but(pinned=tuple(name for name in names if names[name] in config.pinned))

@@ -1,4 +1,4 @@
-"""The values and texts of the user's in a bare reproducer, and what can stand in for each.
+"""Lists the user's values and texts that remain in a reproducer, and makes a stand-in for each.
 
 Equal small values are one item, so a model's repeated blocks cost no more tries than one block.
 """
@@ -30,7 +30,7 @@ _OUR_DOMAIN = "custom"
 _NUMBERS_AND_TEXT = {"f": "f4", "floats": "f4", "i": "i8", "ints": "i8", "s": "O", "strings": "O"}
 
 
-class Kept(enum.IntEnum):
+class Disclosure(enum.IntEnum):
     """How much of an item stays."""
 
     NOTHING = 0
@@ -43,7 +43,7 @@ class Item:
     key: Hashable
     place: str  # Where it is in the bundle.
     shown: str  # Its value if that is short, or else its shape.
-    change: Callable[[Kept, np.random.Generator], None]  # Puts a stand-in into its draft.
+    change: Callable[[Disclosure, np.random.Generator], None]  # Puts a stand-in into its draft.
     may_set_sizes: bool = False
 
 
@@ -54,11 +54,11 @@ def items_of(reproducer: Reproducer) -> dict[Hashable, Item]:
     return items
 
 
-def keeping(reproducer: Reproducer, kept: Mapping[Hashable, Kept]) -> Reproducer:
+def keeping(reproducer: Reproducer, kept: Mapping[Hashable, Disclosure]) -> Reproducer:
     """A copy with stand-ins. `kept` has every item, in the order of `items_of`."""
     draft, seeds = _Draft(reproducer), {key: seed for seed, key in enumerate(kept)}
     for item in list(draft.items()):
-        if kept[item.key] is not Kept.ALL:
+        if kept[item.key] is not Disclosure.ALL:
             item.change(kept[item.key], np.random.default_rng(seeds[item.key]))
     return draft.finished()
 
@@ -113,12 +113,13 @@ class _Draft:
             if field in _NUMBERS_AND_TEXT:
                 value = np.array(helper.get_attribute_value(attribute), _NUMBERS_AND_TEXT[field])
                 key = (node.op_type, attribute.name, self._key(value))
-                change = functools.partial(_change_attribute, attribute, value, required)
+                change = functools.partial(_change_attribute, attribute, value, required=required)
                 yield Item(key, place, _shown(value), change, value.size <= MOST_SMALL_ELEMENTS)
                 continue
             if not required:  # What it holds has items of its own.
                 key = (node.op_type, attribute.name, "presence")
-                yield Item(key, place, "its name", functools.partial(_drop, attribute), True)
+                drop = functools.partial(_drop, attribute)
+                yield Item(key, place, "its name", drop, may_set_sizes=True)
             for tensor in [attribute.t] if field == "t" else attribute.tensors:
                 yield self._tensor(tensor, place)
             one = field == "sparse_tensor"
@@ -126,7 +127,7 @@ class _Draft:
                 yield from self._sparse(sparse, place)
 
     def _tensor(self, tensor: onnx.TensorProto, place: str) -> Item:
-        def change(kept: Kept, rng: np.random.Generator) -> None:
+        def change(kept: Disclosure, rng: np.random.Generator) -> None:
             made_up = _stand_in(numpy_helper.to_array(tensor), kept, rng)
             tensor.CopyFrom(numpy_helper.from_array(made_up, tensor.name))
 
@@ -136,7 +137,7 @@ class _Draft:
         return Item(self._key(value), place, _shown(value), change, may_set_sizes=True)
 
     def _sparse(self, sparse: onnx.SparseTensorProto, place: str) -> Iterator[Item]:
-        def pack(kept: Kept, rng: np.random.Generator) -> None:
+        def pack(kept: Disclosure, rng: np.random.Generator) -> None:
             first = np.arange(np.prod(sparse.values.dims), dtype=np.int64)
             sparse.indices.CopyFrom(numpy_helper.from_array(first))
 
@@ -149,30 +150,33 @@ class _Draft:
             return next(self._numbers)
         return value.dtype.name, repr(value.tolist()), value.shape
 
-    def _feed(self, name: str, kept: Kept, rng: np.random.Generator) -> None:
+    def _feed(self, name: str, kept: Disclosure, rng: np.random.Generator) -> None:
         self._feeds[name] = _stand_in(self._feeds[name], kept, rng)
 
-    def _drop_option(self, key: str, kept: Kept, rng: np.random.Generator) -> None:
+    def _drop_option(self, key: str, kept: Disclosure, rng: np.random.Generator) -> None:
         del self._options[key]
 
-    def _rename_operator(self, node: onnx.NodeProto, kept: Kept, rng: np.random.Generator) -> None:
+    def _rename_operator(
+        self, node: onnx.NodeProto, kept: Disclosure, rng: np.random.Generator
+    ) -> None:
         fresh = f"Custom{len(self._operators)}"
         node.op_type = self._operators.setdefault((node.domain, node.op_type), fresh)
         node.domain = _OUR_DOMAIN
 
 
-def _drop(attribute: AttributeProto, kept: Kept, rng: np.random.Generator) -> None:
+def _drop(attribute: AttributeProto, kept: Disclosure, rng: np.random.Generator) -> None:
     """One with no name is taken out of its node at the end."""
-    if kept is Kept.NOTHING:
+    if kept is Disclosure.NOTHING:
         attribute.name = ""
 
 
 def _change_attribute(
     attribute: AttributeProto,
     value: np.ndarray,
-    required: bool,
-    kept: Kept,
+    kept: Disclosure,
     rng: np.random.Generator,
+    *,
+    required: bool,
 ) -> None:
     made_up = _stand_in(value, kept, rng).tolist()
     attribute.CopyFrom(helper.make_attribute(attribute.name, made_up, attr_type=attribute.type))
@@ -180,14 +184,14 @@ def _change_attribute(
         _drop(attribute, kept, rng)
 
 
-def _stand_in(value: np.ndarray, kept: Kept, rng: np.random.Generator) -> np.ndarray:
+def _stand_in(value: np.ndarray, kept: Disclosure, rng: np.random.Generator) -> np.ndarray:
     """No integer is zero, since it may be a step or a divisor."""
     if value.dtype.kind in "OSU":
         return np.array([f"text{n}" for n in range(value.size)], object).reshape(value.shape)
     if value.dtype.kind == "b":
         return np.asarray(rng.random(value.shape) < 0.5)
     scale, signed = 1.0, is_float(value.dtype) and value.size > 1
-    if kept is Kept.OUTLINE:
+    if kept is Disclosure.OUTLINE:
         wide = convert(value.real, np.float64)
         peak = largest_magnitude(wide)
         if not is_float(value.dtype) and value.ndim == 1 and 0 < value.size <= _LONGEST_SHAPE:

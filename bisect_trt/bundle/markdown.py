@@ -11,9 +11,8 @@ from bisect_trt.report.text import counted, number, origin, printable, type_of, 
 from bisect_trt.trial import Observation, Trial
 
 _MOST_NODES = 40
-_PATH = re.compile(
-    r"(?<![\w/:.])(?:[A-Za-z]:\\|/)[^\s'\":,()]*[/\\][^\s'\":,()]+"
-)  # As a plugin prints.
+# A path in an engine's error, as a plugin may print one.
+_PATH = re.compile(r"(?<![\w/:.])(?:[A-Za-z]:\\|/)[^\s'\":,()]*[/\\][^\s'\":,()]+")
 _CACHE = " `bad.timing` is a timing cache that makes the builder pick the wrong tactic on this GPU."
 
 
@@ -24,8 +23,9 @@ def report(
     environment: Mapping[str, str],
     commands: Mapping[str, str],
     remains: Sequence[str],
+    *,
     verified: bool,
-    anonymous: bool = True,
+    anonymous: bool,
 ) -> str:
     """Describes the bundle's own model, so it names nothing that anonymising removed."""
     nodes = [
@@ -59,7 +59,8 @@ def report(
     facts += [f"{name}, as the engine has it: {kind}" for name, kind in seen.outcome.types.items()]
     checked = "It did so" if verified else "**It did not fail**"
     kinds = ", ".join(change.kind for change in finding.cured_by)
-    needs = f", as this file saves them ({kinds})" * bool(kinds)
+    needs = f", as this file saves them ({kinds})" if kinds else ""
+    cache = _CACHE if trial.experiment.keeps_cache else ""
     sections = [
         "## Description",
         f"A fault of the kind `{finding.kind}`, in these nodes{needs}:",
@@ -70,7 +71,7 @@ def report(
         _block(facts),
         "## Relevant Files",
         "`model.onnx`; its inputs as `inputs.npz`, `inputs.json` and `input_N.bin`; the right "
-        "outputs as `expected.npz` and `expected.json`." + _CACHE * trial.experiment.keeps_cache,
+        "outputs as `expected.npz` and `expected.json`." + cache,
         "## Steps To Reproduce",
         _block(["python reproduce.py"]),
         f"The script exits with 1 while the bug exists. "

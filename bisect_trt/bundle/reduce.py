@@ -107,7 +107,8 @@ def _sizes(reproducer: Reproducer) -> set[int]:
     for profile in reproducer.profiles:
         for name, span in profile.items():
             for column in zip(*span.shapes, reproducer.feeds[name].shape, strict=True):
-                sizes -= set(column) if len(set(column)) > 1 else set()
+                if len(set(column)) > 1:
+                    sizes -= set(column)
     return sizes - {0}
 
 

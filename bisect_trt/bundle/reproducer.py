@@ -21,6 +21,7 @@ from bisect_trt.graph.index import Graph
 from bisect_trt.graph.interface_types import retype_interface
 from bisect_trt.graph.load import prepare
 from bisect_trt.graph.rename import rename_tensors
+from bisect_trt.graph.saved import with_changes
 from bisect_trt.session.start import Session
 from bisect_trt.thresholds import CLEAR_EXCESS
 from bisect_trt.trial import Observation, Trial
@@ -49,13 +50,13 @@ class Reproducer:
         )
 
 
-def lift(trial: Trial, fault: Fault, anonymous: bool) -> Reproducer:
+def lift(trial: Trial, fault: Fault, *, anonymous: bool) -> Reproducer:
     """Takes a cut out of the user's model, weights and all. A fault of the file needs the file."""
     graph, folder = trial.graph, trial.graph.weights_folder
     if graph.saved and isinstance(fault, FileFault):
-        # Nothing takes names out of a function.
+        # Functions are not anonymised, so an anonymous bundle gets them inlined.
         inlined = [c for c in graph.saved.changes if anonymous and c.kind == "functions"]
-        model, folder = graph.saved.with_changes(inlined, graph), graph.saved.data_folder
+        model, folder = with_changes(graph.saved, inlined, graph), graph.saved.data_folder
         retype_interface(model, dict(trial.experiment.config.interface_types))
     else:
         model = extract(graph, trial.experiment).model
@@ -73,25 +74,26 @@ class Gate:
         self._as_file = isinstance(fault, FileFault)
         self._external: set[int] = set()  # The weights that have to be external, by position.
         if self._as_file and (saved := source.graph.saved):
-            model = saved.with_changes((), source.graph)
+            model = with_changes(saved, (), source.graph)
             places = enumerate(weights.model_tensors(model))
             self._external = {place for place, tensor in places if weights.is_external(tensor)}
         self._session = session
-        self._valid = not source.expected.survey.gaps
+        self._reference_runs = not source.expected.survey.gaps
         seen = source.observe()
         self._failure = Failure.of(source.graph, seen.outcome) if seen.outcome.failed else None
         self._states = {wrong.comparison.state for wrong in seen.symptom.wrong.values()}
         # Every attempt on a hang costs a whole deadline.
+        hangs = seen.outcome.status is Status.TIMEOUT
+        needs_cache = source.experiment.keeps_cache  # A timing cache is only for these sizes.
         self.can_shrink = (
-            fault.cut is not None and self._valid and seen.outcome.status is not Status.TIMEOUT
+            fault.cut is not None and self._reference_runs and not hangs and not needs_cache
         )
-        self.can_shrink &= not source.experiment.keeps_cache  # Its entries are for these sizes.
 
     def trial(self, reproducer: Reproducer) -> Trial:
         graph = self._graph(reproducer.copy())
         context = self._session.context(graph, self._source.listener)
         like = self._source.experiment
-        config = config_for(graph, self._source, self._as_file)
+        config = config_for(graph, self._source, as_file=self._as_file)
         experiment = Experiment(
             frozenset(range(len(graph.nodes))),
             graph.outputs,
@@ -120,11 +122,11 @@ class Gate:
 
     def runs(self, reproducer: Reproducer) -> bool:
         """On the reference, unless that could not run the fault's own model either."""
-        return not (self._valid and self.trial(reproducer).expected.survey.gaps)
+        return not (self._reference_runs and self.trial(reproducer).expected.survey.gaps)
 
     def __call__(self, reproducer: Reproducer) -> Observation | None:
         trial = self.trial(reproducer)
-        if self._valid and trial.expected.survey.gaps:
+        if self._reference_runs and trial.expected.survey.gaps:
             return None
         seen = trial.observe()
         if self._failure is not None:

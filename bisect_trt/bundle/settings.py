@@ -36,6 +36,7 @@ def script_settings(trial: Trial, seen: Observation, timeout: float) -> dict[str
     if flat["sparse_weights"]:
         builder["sparse_weights"] = True
     provider = re.search(r"\((\w+)\)", engine.version)
+    patience = PATIENCE_WITH_A_RACE * engine.repeat_seconds
     return {
         "engine": engine.name,
         "builder": builder,
@@ -44,7 +45,7 @@ def script_settings(trial: Trial, seen: Observation, timeout: float) -> dict[str
         "plugins": list(config.plugins),
         "dynamic_plugins": config.dynamic_plugins,
         "by_name": {name: flat[name] for name in SETTINGS if flat[name] is not None},
-        "timing_cache": "bad.timing" * experiment.keeps_cache,
+        "timing_cache": "bad.timing" if experiment.keeps_cache else "",
         "capability": engine.capability,
         "provider": provider[1] if provider else "",
         "provider_options": _provider_options(trial, provider[1]) if provider else {},
@@ -55,7 +56,7 @@ def script_settings(trial: Trial, seen: Observation, timeout: float) -> dict[str
         "fails": seen.outcome.failed,
         "builds": trial.repeats.builds,
         "runs": trial.repeats.runs,
-        "seconds": PATIENCE_WITH_A_RACE * engine.repeat_seconds * trial.repeats.runs_differ,
+        "seconds": patience if trial.repeats.runs_differ else 0.0,
         "timeout_seconds": timeout,
         "atol": {name: _tolerance(wrong) for name, wrong in seen.symptom.wrong.items()},
     }
@@ -71,15 +72,12 @@ def commands(settings: Mapping[str, Any], trial: Trial) -> dict[str, str]:
     trtexec = [kind.trtexec, "--onnx=model.onnx", *trtexec_flags(config, trial.engine, trial.graph)]
     same_flags = polygraphy_flags(config, trial.engine, trial.graph)
     polygraphy = ["run", "model.onnx", "--trt", *(same_flags or ())]
-    for position, bound in enumerate(_BOUNDS if ranges else ()):
-        shapes = {name: bounds[position] for name, bounds in ranges.items()}
-        trtexec.append(f"--{bound}Shapes={show_shapes(shapes)}")
-        polygraphy += [
-            f"--trt-{bound}-shapes",
-            *(f"{n}:{list(s)}".replace(" ", "") for n, s in shapes.items()),
-        ]
-
     if ranges:
+        for position, bound in enumerate(_BOUNDS):
+            shapes = {name: bounds[position] for name, bounds in ranges.items()}
+            trtexec.append(f"--{bound}Shapes={show_shapes(shapes)}")
+            polygraphy.append(f"--trt-{bound}-shapes")
+            polygraphy += [f"{n}:{list(s)}".replace(" ", "") for n, s in shapes.items()]
         trtexec.append(
             f"--shapes={show_shapes({name: settings['shapes'][name] for name in ranges})}"
         )
@@ -98,7 +96,7 @@ def commands(settings: Mapping[str, Any], trial: Trial) -> dict[str, str]:
 
 
 def plugin_names(paths: Sequence[str]) -> list[str]:
-    """In an anonymous bundle."""
+    """The names that plugin libraries get in an anonymous bundle."""
     suffixes = (".dll" if path.lower().endswith(".dll") else ".so" for path in paths)
     return [f"plugin_{number}{suffix}" for number, suffix in enumerate(suffixes)]
 

@@ -34,7 +34,7 @@ _STARTUP_SECONDS = 30.0
 _OF_THE_CACHE = "The timing cache, with entries and kernels for the layers of your whole model."
 
 
-def check_bundle_folder(folder: Path | None, anonymous: bool) -> None:
+def check_bundle_folder(folder: Path | None, *, anonymous: bool) -> None:
     if folder is None and anonymous:
         raise InputError("--anonymize is for a bundle.", "Add --bundle DIR.")
     if folder is None:
@@ -72,11 +72,11 @@ def _taken(path: Path) -> InputError:
 
 
 def write_bundles(
-    folder: Path, anonymous: bool, model: WholeModel, session: Session, record: Record
+    folder: Path, model: WholeModel, session: Session, record: Record, *, anonymous: bool
 ) -> None:
-    faults = [fault for fault in record.faults if fault.kind != "caller"]
     no_engine = QuantisationLoss | ConversionLoss | OutOfRange
-    if not (faults := [fault for fault in faults if not isinstance(fault, no_engine)]):
+    faults = [f for f in record.faults if f.kind != "caller" and not isinstance(f, no_engine)]
+    if not faults:
         why = "no engine is at fault" if record.faults else "there is no finding"
         record.note(f"No bundle was written, as {why}.")
         return
@@ -84,14 +84,16 @@ def write_bundles(
     draft = session.scratch / "bundle"
     places = [Path(f"finding-{n}" if len(faults) > 1 else "") for n in range(1, len(faults) + 1)]
     results = [
-        _write_one(fault, draft / place, anonymous, model, session, record)
+        _write_one(fault, draft / place, session, record, anonymous=anonymous)
         for fault, place in zip(faults, places, strict=True)
     ]
     behind_links(folder).mkdir(exist_ok=True)
-    for taken in filter(os.path.lexists, (folder / entry.name for entry in draft.iterdir())):
-        raise _taken(taken)
     for entry in draft.iterdir():
-        (shutil.copytree if entry.is_dir() else shutil.copy)(entry, folder / entry.name)
+        if os.path.lexists(folder / entry.name):
+            raise _taken(folder / entry.name)
+    for entry in draft.iterdir():
+        copy = shutil.copytree if entry.is_dir() else shutil.copy
+        copy(entry, folder / entry.name)
     for place, (verified, remains) in zip(places, results, strict=True):
         size = sum(file.stat().st_size for file in (draft / place).iterdir())
         if verified:
@@ -107,12 +109,15 @@ def write_bundles(
 
 
 def _write_one(
-    fault: Fault, folder: Path, anonymous: bool, model: WholeModel, session: Session, record: Record
+    fault: Fault, folder: Path, session: Session, record: Record, *, anonymous: bool
 ) -> tuple[bool, list[str]]:
-    source = fault.cut or (fault.kind == "model" and fault.trial.cut(fault.nodes)) or fault.trial
+    cut = fault.cut
+    if cut is None and fault.kind == "model":
+        cut = fault.trial.cut(fault.nodes)
+    source = cut or fault.trial
     gate = Gate(fault, source, session)
-    whole = _with_safe_names(lift(source, fault, anonymous))
-    # The script's process has no history, so a fault that survived shrinking here may not there.
+    whole = _with_safe_names(lift(source, fault, anonymous=anonymous))
+    # The shrunk model may fail here but not in the script's fresh process. Then it stays unshrunk.
     for reproducer in dict.fromkeys((reduce(whole, gate) if gate.can_shrink else whole, whole)):
         remains: list[str] = []
         if anonymous:
@@ -134,10 +139,19 @@ def _write_one(
         folder.mkdir(parents=True)
         files.write_model(trial, folder)
         files.write_tensors(in_engine_types(reproducer.feeds, seen.outcome.types), expected, folder)
-        verified, commands = _write_and_run_script(trial, seen, folder, anonymous, session)
+        verified, commands = _write_and_run_script(
+            trial, seen, folder, session, anonymous=anonymous
+        )
         environment = record.findings().environment
         text = markdown.report(
-            record.finding(fault), trial, seen, environment, commands, remains, verified, anonymous
+            record.finding(fault),
+            trial,
+            seen,
+            environment,
+            commands,
+            remains,
+            verified=verified,
+            anonymous=anonymous,
         )
         (folder / "README.md").write_text(text, encoding="utf-8")
         if verified:
@@ -161,7 +175,7 @@ def _with_safe_names(reproducer: Reproducer) -> Reproducer:
 
 
 def _write_and_run_script(
-    trial: Trial, seen: Observation, folder: Path, anonymous: bool, session: Session
+    trial: Trial, seen: Observation, folder: Path, session: Session, *, anonymous: bool
 ) -> tuple[bool, dict[str, str]]:
     timeout = session.engines.budget.build_timeout + _STARTUP_SECONDS
     described = settings.script_settings(trial, seen, timeout)
@@ -177,7 +191,9 @@ def _write_and_run_script(
     there = {**described, "plugins": [host.lend(Path(path)) for path in described["plugins"]]}
     (folder / "settings.json").write_text(json.dumps(there), encoding="utf-8")
     command = [session.python or host.python, "-B", f"{host.lend(folder)}/reproduce.py"]
-    result = run_to_end(host, command + [str(trial.engine.device)] * bool(trial.engine.device))
+    if trial.engine.device:
+        command.append(str(trial.engine.device))
+    result = run_to_end(host, command)
     if anonymous:
         described["plugins"] = [f"./{name}" for name in settings.plugin_names(described["plugins"])]
     (folder / "settings.json").write_text(json.dumps(described), encoding="utf-8")

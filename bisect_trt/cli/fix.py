@@ -8,6 +8,7 @@ import functools
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from bisect_trt.cli.help import add_command
 from bisect_trt.cli.show import add_result_flags
 from bisect_trt.destinations import behind_links, is_stream, write_whole
 from bisect_trt.errors import InconclusiveError, InputError
@@ -20,29 +21,53 @@ if TYPE_CHECKING:
     from bisect_trt.session.start import Session
 
 _EXIT_STATUS = {"fixed": 0, "not needed": 0, "not fixed": 1, "unverified": 3}
+_EXAMPLES = {
+    "Convert an FP32 model to FP16, safely": "fix model.onnx --input samples/ --fp16 -o safe.onnx",
+    "The same, within 1% of the FP32 outputs": (
+        "fix model.onnx -i samples/ --fp16 --max-error 0.01 -o safe.onnx"
+    ),
+    "The same with no GPU, checked only in simulation": (
+        "fix model.onnx -i samples/ --fp16 --allow-unverified -o safe.onnx"
+    ),
+    "Avoid the fault that `run` has found": "fix model.findings.json -o fixed.onnx",
+}
 
 
 def register(commands: argparse._SubParsersAction) -> None:
-    parser = commands.add_parser(
+    parser = add_command(
+        commands,
         "fix",
-        usage="%(prog)s MODEL [--input FILE] -o FILE [flags]",
-        help="write a model that avoids the fault, and verify it",
-        epilog="Exit status: 0 a model was written or none is needed, 1 no remedy works, "
+        usage="MODEL [--input FILE] -o FILE [flags]",
+        summary="write a model that works: safe in FP16, or with the fault avoided",
+        description="Finds what is wrong as `run` does, and changes the model to avoid it. The new "
+        "model is written only once it has been built and checked against the original. Give it "
+        "real inputs, and several if you can: they decide what is safe in FP16.",
+        examples=_EXAMPLES,
+        exit_status="0 a model was written or none is needed, 1 no remedy works, "
         "2 bad usage or input, 3 no fix could be verified.",
-        allow_abbrev=False,
     )
-    add_problem_flags(parser, "the ONNX file, or the findings that `run` saved of it")
+    model = "the ONNX file, or the findings that `run` saved of it"
+    add_problem_flags(parser, model, unlisted=["build_only"])
     add = add_result_flags(parser)
-    add("-o", "--output", type=Path, required=True, metavar="FILE", help="a new ONNX file")
+    add(
+        "-o",
+        "--output",
+        type=Path,
+        required=True,
+        metavar="FILE",
+        help="the ONNX file to write. It must not exist yet",
+    )
     add(
         "--allow-unverified",
         action="store_true",
-        help="with no GPU, write a model that builds and equals the original on the reference",
+        help="with no GPU, write the model anyway, if it builds and matches the original on the "
+        "reference",
     )
     add(
         "--split",
         action="store_true",
-        help="if no remedy works, leave what the engine cannot take to ONNX Runtime",
+        help="if nothing else works, split the model, and leave the nodes that TensorRT cannot "
+        "take to ONNX Runtime",
     )
     parser.set_defaults(execute=execute)
 
@@ -68,11 +93,14 @@ def execute(arguments: argparse.Namespace) -> int:
             f"A split is several files, which {arguments.output} cannot take.",
             "Give -o the name of a new file.",
         )
-    for path in split_paths(behind_links(arguments.output)) if arguments.split else ():
-        check_free(path)
+    if arguments.split:
+        for path in split_paths(behind_links(arguments.output)):
+            check_free(path)
     repair = functools.partial(_repair, arguments)
     fix = conduct(request, arguments, repair, saved, to_cure=True).fix
-    return 0 if fix and fix.path else _EXIT_STATUS[fix.status if fix else "unverified"]
+    if fix is None:
+        return _EXIT_STATUS["unverified"]
+    return 0 if fix.path else _EXIT_STATUS[fix.status]
 
 
 def _repair(
@@ -85,10 +113,12 @@ def _repair(
     if not is_stream(output):
         repair(behind_links(output), model, session, record, *allowed)
         return
-    (folder := session.scratch / "fixed").mkdir()
+    folder = session.scratch / "fixed"
+    folder.mkdir()
     repair(folder / "model.onnx", model, session, record, *allowed)
     if (fix := record.findings().fix) is None or not fix.path:
         return
+    # This stands if the copy to the stream fails.
     summary = "A remedy works, but no model was written."
     record.set(fix=dataclasses.replace(fix, status="unverified", summary=summary, path=""))
     if len(list(folder.iterdir())) > 1:

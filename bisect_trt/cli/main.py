@@ -13,20 +13,30 @@ from typing import NoReturn
 
 import bisect_trt
 from bisect_trt.cli import doctor, fix, run, show, sweep
+from bisect_trt.cli.help import Formatter, epilog
 from bisect_trt.errors import BisectError, UnfitError
 from bisect_trt.options import with_values_joined
 from bisect_trt.own_error import own_error
 from bisect_trt.report.text import printable
 
 _INTERRUPTED = 130
+_EXAMPLES = {
+    "Find the node that goes wrong in FP16": "run model.onnx --input sample.npy --fp16",
+    "Write an FP16 model that works": "fix model.onnx --input samples/ --fp16 -o safe.onnx",
+    "List the flags of a command": "run --help",
+}
 
 
 def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="bisect-trt",
         description=bisect_trt.__doc__,
-        epilog="Exit status: 0 the engines agree, or with --build-only the model builds, "
-        "1 a fault was found, 2 bad usage or input, 3 inconclusive or the environment is not fit.",
+        epilog=epilog(
+            _EXAMPLES,
+            "0 all is well, 1 a fault was found or not fixed, 2 bad usage or input, "
+            "3 nothing could be shown either way, or this machine lacks something.",
+        ),
+        formatter_class=Formatter,
     )
     parser.add_argument("--version", action="version", version=bisect_trt.__version__)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
@@ -65,11 +75,13 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def _parse(words: Sequence[str]) -> argparse.Namespace:
-    parsed, unknown = (parser := make_parser()).parse_known_args(words)
+    parser = make_parser()
+    parsed, unknown = parser.parse_known_args(words)
     if unknown:
-        hint = "\nA sweep takes the flags of `run` in quotes, as in --flags='--no-tf32'."
-        hint *= parsed.execute is sweep.execute
-        parser.error(f"unrecognized arguments: {printable(' '.join(unknown))}{hint}")
+        message = f"unrecognized arguments: {printable(' '.join(unknown))}"
+        if parsed.execute is sweep.execute:
+            message += "\nA sweep takes the flags of `run` in quotes, as in --flags='--no-tf32'."
+        parser.error(message)
     return parsed
 
 

@@ -36,5 +36,8 @@ def resume(given: Request) -> tuple[Request, Findings | None]:
                 f"The run used {flag_of(name)}, which is never taken from a file.", "Give it again."
             )
     kept = {name: value for name, value in earlier.changes(saved=True).items() if name not in now}
-    stands = saved.findings and not now.keys() & {"float_model", "max_error", "calib"}
-    return dataclasses.replace(given, model=model, **kept), saved if stands else None
+    request = dataclasses.replace(given, model=model, **kept)
+    asks_more = now.keys() & {"float_model", "max_error", "calib"}
+    if asks_more or not saved.findings:
+        return request, None  # The model is diagnosed again.
+    return request, saved

@@ -12,7 +12,7 @@ from bisect_trt.cli.destination import consoles, reserve
 from bisect_trt.destinations import is_stream
 from bisect_trt.diagnose.record import Record
 from bisect_trt.errors import BisectError
-from bisect_trt.findings import Findings
+from bisect_trt.findings import Findings, Fix
 from bisect_trt.fix.advice import advise
 from bisect_trt.options import Request
 from bisect_trt.report.files import check_html_path, write_html
@@ -20,6 +20,8 @@ from bisect_trt.report.progress import show_progress
 from bisect_trt.report.terminal import draw
 from bisect_trt.session import Afterwards, investigate
 from bisect_trt.session.start import budget_of
+
+_NOT_BEGUN = Fix("unverified", "The diagnosis did not end, so no model was written.")
 
 
 def conduct(
@@ -40,17 +42,17 @@ def conduct(
         if not is_stream(destination.json):  # A stream takes one document, at the end.
             findings.save(dataclasses.replace(record.findings(), complete=False), destination.json)
 
-    with show_progress(progress, budget := budget_of(request)) as update:
+    budget = budget_of(request)
+    with show_progress(progress, budget) as update:
         record = Record(budget, save_so_far, update)
         try:
-            pictures = bool(arguments.html)
             investigate(
                 request,
                 record,
                 destination.log,
                 afterwards,
                 saved,
-                full_pictures=pictures,
+                full_pictures=bool(arguments.html),
                 advise=advise,
                 to_cure=to_cure,
             )
@@ -69,9 +71,12 @@ def conduct(
     result = record.findings()
     findings.save(result, destination.json)
     files = [str(destination.json)]
-    files += map(str, write_html(result, arguments.html) if arguments.html else ())
-    files += [f"engine log in {destination.log}"] * bool(
-        destination.log and destination.log.exists()
-    )
-    draw(result, console, ", ".join(files))
+    if arguments.html:
+        files += map(str, write_html(result, arguments.html))
+    if destination.log and destination.log.exists():
+        files.append(f"engine log in {destination.log}")
+    shown = result
+    if to_cure and result.fix is None:  # `fix` was stopped during its diagnosis.
+        shown = dataclasses.replace(result, fix=_NOT_BEGUN)
+    draw(shown, console, ", ".join(files))
     return result

@@ -7,22 +7,44 @@ import json
 from collections.abc import Callable
 from pathlib import Path
 
+from bisect_trt.cli.help import add_command
 from bisect_trt.limits import MAX_JSON_BYTES
 
-_HTML = "a report with pictures, and a model for Netron"
+_HTML = "also write an HTML report with pictures, and beside it a small model to open in Netron"
+_EXAMPLES = {
+    "Print a saved report again": "show model.findings.json",
+    "Make an HTML page of it": "show model.findings.json --html report.html",
+}
 
 
 def add_result_flags(parser: argparse.ArgumentParser) -> Callable[..., object]:
     """For `run` and `fix`. Returns the function that adds more to their group."""
     add = parser.add_argument_group("results").add_argument
-    add("--json", type=Path, metavar="FILE", help="default: MODEL.findings.json, under a new name")
+    add(
+        "--json",
+        type=Path,
+        metavar="FILE",
+        help="where to save the findings (default: MODEL.findings.json, or a numbered name if that "
+        "exists)",
+    )
     add("--html", type=Path, metavar="FILE", help=_HTML)
     return add
 
 
 def register(commands: argparse._SubParsersAction) -> None:
-    parser = commands.add_parser("show", help="draw saved findings or a sweep, with no GPU")
-    parser.add_argument("findings", type=Path, help="a JSON file that `run` or `sweep` wrote")
+    parser = add_command(
+        commands,
+        "show",
+        usage="FILE [--html FILE]",
+        summary="print a saved report again, with no GPU and no model",
+        description="Prints the report of an earlier run or sweep, from the JSON that it saved.",
+        examples=_EXAMPLES,
+        exit_status="that of the diagnosis or the sweep that was saved, or 2 if the file is bad.",
+        allow_abbrev=True,
+    )
+    parser.add_argument(
+        "findings", type=Path, metavar="FILE", help="a JSON file that `run`, `fix` or `sweep` wrote"
+    )
     parser.add_argument("--html", type=Path, metavar="FILE", help=_HTML)
     parser.set_defaults(execute=execute)
 
@@ -47,10 +69,8 @@ def execute(arguments: argparse.Namespace) -> int:
 
 
 def _show_sweep(path: Path, content: bytes, html: Path | None) -> int:
-    from rich.text import Text
-
     from bisect_trt.cli.destination import consoles
-    from bisect_trt.report.text import printable
+    from bisect_trt.report.layout import unbroken
     from bisect_trt.sweep import gate, page, record, reports
 
     sweep = record.load(path, content)
@@ -58,9 +78,10 @@ def _show_sweep(path: Path, content: bytes, html: Path | None) -> int:
     if html:
         page.write(sweep, html)
     reports.draw(sweep, console)
-    ending = "It did not run to its end. " * (not sweep.complete)
-    also = f". The page is {html}" * bool(html)
-    console.print(Text(printable(f"{ending}Saved {path}{also}"), "dim"))
+    saved = f"Saved {path}" if sweep.complete else f"It did not run to its end. Saved {path}"
+    if html:
+        saved += f". The page is {html}"
+    console.print(unbroken(saved, "dim"), soft_wrap=True)
     return gate.exit_status(sweep)
 
 

@@ -23,6 +23,7 @@ from bisect_trt.graph import precision
 from bisect_trt.graph.annotations import drop_annotations
 from bisect_trt.graph.extract import extract, is_whole
 from bisect_trt.graph.index import Graph
+from bisect_trt.graph.saved import with_changes
 from bisect_trt.graph.weights import WeightFile, all_tensors, embed, external_files, location_of
 from bisect_trt.numerics.evaluation import Rounding
 from bisect_trt.numerics.noise import PRODUCTS
@@ -227,7 +228,7 @@ class GraphOracle:
         if experiment.form is Form.FILE and not converted and is_whole(graph, experiment):
             if experiment.changes is None:
                 return dataclasses.replace(build, file=saved.path, weights_folder=saved.path.parent)
-            model = saved.with_changes(experiment.changes, graph)
+            model = with_changes(saved, experiment.changes, graph)
             return dataclasses.replace(build, model=model, weights_folder=saved.data_folder)
         for change in experiment.changes or ():
             if change.kind in ("stale annotations", "annotations"):

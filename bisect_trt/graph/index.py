@@ -5,17 +5,15 @@ from __future__ import annotations
 import heapq
 from collections import defaultdict
 from collections.abc import Callable, Collection, Container, Iterable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import onnx
 
 from bisect_trt.errors import InputError
+from bisect_trt.findings import FileChange
 from bisect_trt.graph.quantise_ops import DEQUANTISING, QUANTISING
 from bisect_trt.graph.types import infer_types
-
-if TYPE_CHECKING:
-    from bisect_trt.graph.saved import SavedFile
 
 _RANDOM_OPS = frozenset(
     """Bernoulli Multinomial RandomNormal RandomNormalLike RandomUniform
@@ -52,6 +50,16 @@ def captures_of(body: onnx.GraphProto) -> list[str]:
     local.update(name for inner in body.node for name in inner.output)
     used = [name for inner in body.node for name in reads_of(inner)]
     return [name for name in (*used, *(v.name for v in body.output)) if name not in local]
+
+
+@dataclass(frozen=True)
+class SavedFile:
+    """The file that a graph was read from. It is read again when needed, to spare memory."""
+
+    path: Path
+    data_folder: Path  # Holds its external data, once links are followed.
+    changes: tuple[FileChange, ...]  # Those that the working copy needed, annotations aside.
+    moved_to: str = ""  # The file to which the working copy moved its inline weights.
 
 
 class Graph:

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
-from pathlib import Path
 
 import onnx
 import onnx.inliner
@@ -14,7 +12,7 @@ import onnx.version_converter
 from bisect_trt.findings import FileChange
 from bisect_trt.graph import weights
 from bisect_trt.graph.annotations import drop_annotations
-from bisect_trt.graph.index import Graph, name_uniquely
+from bisect_trt.graph.index import Graph, SavedFile, name_uniquely
 from bisect_trt.graph.types import opset_of
 
 # Below 4, weights must be listed as inputs. Above 10, some ONNX Runtime releases refuse the file.
@@ -23,28 +21,19 @@ _OLDEST_RUNNABLE_OPSET = 7
 CONVERTED_OPSET = 9
 
 
-@dataclass(frozen=True)
-class SavedFile:
-    """The file that a graph was read from. It is read again when needed, to spare memory."""
-
-    path: Path
-    data_folder: Path  # Holds its external data, once links are followed.
-    changes: tuple[FileChange, ...]  # Those that the working copy needed, annotations aside.
-    moved_to: str = ""  # The file to which the working copy moved its inline weights.
-
-    def with_changes(self, changes: Sequence[FileChange], graph: Graph) -> onnx.ModelProto:
-        """Unnamed nodes get the working copy's names, so that errors read alike."""
-        model = onnx.ModelProto.FromString(self.path.read_bytes())
-        names = {change.kind: set(change.names) for change in changes}
-        for tensor in filter(weights.is_external, weights.model_tensors(model)):
-            weights.relocate(tensor, self.path.parent, self.data_folder)
-            if tensor.name in names.get("external weights", ()):
-                weights.embed(tensor, self.data_folder)
-        model = modernised(model, names)
-        name_uniquely(list(model.graph.node), keep_repeats="node names" not in names)
-        dropped = (*names.get("stale annotations", ()), *names.get("annotations", ()))
-        drop_annotations(model.graph, dropped, graph)
-        return model
+def with_changes(saved: SavedFile, changes: Sequence[FileChange], graph: Graph) -> onnx.ModelProto:
+    """Unnamed nodes get the working copy's names, so that errors read alike."""
+    model = onnx.ModelProto.FromString(saved.path.read_bytes())
+    names = {change.kind: set(change.names) for change in changes}
+    for tensor in filter(weights.is_external, weights.model_tensors(model)):
+        weights.relocate(tensor, saved.path.parent, saved.data_folder)
+        if tensor.name in names.get("external weights", ()):
+            weights.embed(tensor, saved.data_folder)
+    model = modernised(model, names)
+    name_uniquely(list(model.graph.node), keep_repeats="node names" not in names)
+    dropped = (*names.get("stale annotations", ()), *names.get("annotations", ()))
+    drop_annotations(model.graph, dropped, graph)
+    return model
 
 
 def changes_needed(model: onnx.ModelProto, embedded: Sequence[str]) -> tuple[FileChange, ...]:

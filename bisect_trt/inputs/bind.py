@@ -186,7 +186,8 @@ def _read(
     for sample in found:
         if samples:  # The first stays in memory, since most of the work is done on it.
             sample = [replace(tensor, array=hold(tensor.array)) for tensor in sample]
-        samples.append([_undumped(tensor, names, role, len(sample) == 1) for tensor in sample])
+        alone = len(sample) == 1
+        samples.append([_named_from_dump(tensor, names, role, alone=alone) for tensor in sample])
     if not name:
         return gathered(samples, source, [*names, *beside]) if is_folder else samples
     if name not in names:
@@ -200,8 +201,8 @@ def _read(
     return [[replace(sample[0], name=name)] for sample in named]
 
 
-def _undumped(tensor: Stored, names: Sequence[str], role: str, alone: bool) -> Stored:
-    """A lone dump of another model's tensor is as good as any file with no name in it."""
+def _named_from_dump(tensor: Stored, names: Sequence[str], role: str, *, alone: bool) -> Stored:
+    """Gives a trtexec dump the model's name for it. A lone one that fits none gets no name."""
     if (dump := dump_of(tensor.path)) is None:
         return tensor
     unnamed = alone and not (role == "output" and dump.role == "input")

@@ -74,7 +74,8 @@ def _from_bytes(stored: Stored, slot: Slot, notes: list[str], hint: Hint | None)
             "them in several shapes.",
             f"Give the shape with --shapes {slot.name}:1x...",
         )
-    count, spare = divmod(size, math.prod(fixed) * width or size + 1)
+    row_bytes = math.prod(fixed) * width
+    count, spare = divmod(size, row_bytes) if row_bytes else (0, size)
     if spare or (count != 1 and not free):
         raise _does_not_fill(
             stored, slot, tuple(dim if isinstance(dim, int) else 1 for dim in dims)

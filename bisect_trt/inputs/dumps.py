@@ -36,8 +36,11 @@ class Dump:
 
     def read(self, path: Path) -> np.ndarray:
         size, known = path.stat().st_size, min(self.dims, default=0) >= 0
-        needed = math.prod(self.dims) * self.dtype.itemsize
-        if size != needed if known else size % self.dtype.itemsize:
+        if known:
+            fits = size == math.prod(self.dims) * self.dtype.itemsize
+        else:
+            fits = size % self.dtype.itemsize == 0
+        if not fits:
             raise InputError(
                 f"{path} has {size:,} bytes, which is not what its name says.",
                 "Dump it again, from an engine whose inputs and outputs are in the linear format.",
@@ -54,5 +57,7 @@ def dump_of(path: Path) -> Dump | None:
 
 def tensor_named(written: str, names: Sequence[str]) -> str | None:
     """trtexec writes an underscore for each byte of a name that a file's name should not have."""
+    if written in names:
+        return written
     alike = [n for n in names if re.sub(rb"[^\w.,-]", b"_", n.encode()).decode() == written]
-    return written if written in names else alike[0] if len(alike) == 1 else None
+    return alike[0] if len(alike) == 1 else None

@@ -66,7 +66,8 @@ def _place(tensor: Stored, folder: Path, names: Sequence[str]) -> tuple[str, str
             rest = _pattern(name).sub(" ", parts[position], count=1)
             parts[position] = " ".join(_words(rest))
             return name, "/".join(parts)
-    return tensor.name if tensor.name in names else "", "/".join(parts[:-1])
+    own_name = tensor.name if tensor.name in names else ""
+    return own_name, "/".join(parts[:-1])
 
 
 def _name_in(title: str, names: Sequence[str]) -> str:

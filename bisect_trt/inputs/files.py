@@ -68,7 +68,20 @@ def read_file(path: Path, runner: str = "") -> list[list[Stored]]:
 
     Of several runners in Polygraphy's results, the first whose name starts with `runner` is read.
     """
-    samples = _read_file(path, runner)
+    try:
+        samples = _read_by_format(path, runner)
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}.", "Check the path.") from error
+    except MemoryError as error:
+        raise UnfitError(
+            f"{path} has {path.stat().st_size / 2**30:,.1f} GiB, and reading it takes more memory "
+            "than this machine has free.",
+            "Give a smaller input.",
+        ) from error
+    except _DAMAGE as error:
+        raise InputError(
+            f"{path} is truncated or damaged: {first_line(error, 120)}.", "Save it again."
+        ) from error
     if not samples or not all(samples):
         raise InputError(
             f"{path} holds {'a sample with no tensors' if samples else 'no samples'}.",
@@ -95,47 +108,40 @@ def _has_tensor_suffix(path: Path) -> bool:
     return bool(suffixes) and suffixes[-1] in (*SUFFIXES, *_PICKLES, *_OTHER_FORMATS)
 
 
-def _read_file(path: Path, runner: str = "") -> list[list[Stored]]:
+def _read_by_format(path: Path, runner: str) -> list[list[Stored]]:
+    """A file's first bytes count for more than its suffix."""
     suffix = path.suffix.lower()
-    try:
-        if dump := dump_of(path):
+    if dump := dump_of(path):
+        check_tensor_size(str(path), path.stat().st_size)
+        return [[Stored(dump.name, dump.read(path), path)]]
+    with path.open("rb") as file:
+        head = file.read(8)
+        file.seek(0)
+        if not head:
+            raise InputError(f"{path} is empty.", "Save it again.")
+        if head.startswith(_NUMPY_MAGIC):
+            return [[Stored("", _read_npy(file, path, path.stat().st_size), path)]]
+        if head.startswith(b"PK\x03\x04"):
+            return [_read_npz(path)]
+        if suffix in _RAW_SUFFIXES:
             check_tensor_size(str(path), path.stat().st_size)
-            return [[Stored(dump.name, dump.read(path), path)]]
-        with path.open("rb") as file:
-            head = file.read(8)
-            file.seek(0)
-            if not head:
-                raise InputError(f"{path} is empty.", "Save it again.")
-            if head.startswith(_NUMPY_MAGIC):
-                return [[Stored("", _read_npy(file, path, path.stat().st_size), path)]]
-            if head.startswith(b"PK\x03\x04"):
-                return [_read_npz(path)]
-            if suffix in _RAW_SUFFIXES:
-                check_tensor_size(str(path), path.stat().st_size)
-                return [[Stored("", np.fromfile(file, np.uint8), path, raw=True)]]
-        if suffix == ".safetensors":
-            return [_read_safetensors(path)]
-        if suffix == ".pb":
-            return [[_read_proto(path)]]
-        if suffix == ".json":
-            return _read_json(path, runner)
-        if head[:1] == b"\x80" or suffix in _PICKLES:
-            raise _pickled(path, torch=suffix in (".pt", ".pth"))
-        if suffix in (".npy", ".npz"):
-            raise ValueError("it does not start as a NumPy file does")
-    except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror}.", "Check the path.") from error
-    except MemoryError as error:
-        raise UnfitError(
-            f"{path} has {path.stat().st_size / 2**30:,.1f} GiB, and reading it takes more memory "
-            "than this machine has free.",
-            "Give a smaller input.",
-        ) from error
-    except _DAMAGE as error:
-        raise InputError(
-            f"{path} is truncated or damaged: {first_line(error, 120)}.", "Save it again."
-        ) from error
-    raise InputError(f"{path} is in no format that is read here.", f"Use {', '.join(SUFFIXES)}.")
+            return [[Stored("", np.fromfile(file, np.uint8), path, raw=True)]]
+    if suffix == ".safetensors":
+        return [_read_safetensors(path)]
+    if suffix == ".pb":
+        return [[_read_proto(path)]]
+    if suffix == ".json":
+        return _read_json(path, runner)
+    raise _unreadable(path, head)
+
+
+def _unreadable(path: Path, head: bytes) -> Exception:
+    suffix = path.suffix.lower()
+    if head[:1] == b"\x80" or suffix in _PICKLES:
+        return _pickled(path, torch=suffix in (".pt", ".pth"))
+    if suffix in (".npy", ".npz"):
+        return ValueError("it does not start as a NumPy file does")
+    return InputError(f"{path} is in no format that is read here.", f"Use {', '.join(SUFFIXES)}.")
 
 
 _DAMAGE = (
@@ -154,7 +160,7 @@ _DAMAGE = (
 )
 
 
-def _pickled(path: Path, torch: bool = False, numpy: bool = False) -> InputError:
+def _pickled(path: Path, *, torch: bool = False, numpy: bool = False) -> InputError:
     name = repr(str(path))
     if torch:
         line = f"numpy.save('input.npy', torch.load({name}).cpu().numpy())"

@@ -14,7 +14,8 @@ from bisect_trt.limits import check_tensor_size
 from bisect_trt.numerics.rounding import is_float
 
 _FREE_SIZE = 32
-_FEW_VALUES, _A_SIZE = 8, 8  # An input of so few values may hold sizes, and this one seldom harms.
+_FEW_VALUES = 8  # An input with no more values than this may hold sizes,
+_A_SIZE = 8  # and this is a size that most models can take.
 
 
 def random_feeds(
@@ -89,8 +90,9 @@ def stretch(sample: np.ndarray, shape: Shape) -> np.ndarray:
     """Repeats or crops each axis."""
     check_tensor_size("An input at this profile", math.prod(shape) * sample.itemsize)
     if not sample.size:  # An empty cache has nothing to repeat, and zeros would hide a fault.
-        noise = np.random.default_rng(0).standard_normal(shape, np.float32)
-        return (noise * ("float" in sample.dtype.name)).astype(sample.dtype)
+        if "float" not in sample.dtype.name:
+            return np.zeros(shape, sample.dtype)
+        return np.random.default_rng(0).standard_normal(shape, np.float32).astype(sample.dtype)
     filled = sample.copy()
     for axis, size in enumerate(shape):
         filled = filled.take(np.arange(size) % filled.shape[axis], axis)

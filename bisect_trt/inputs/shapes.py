@@ -31,7 +31,7 @@ def parse_shapes(text: str, names: Sequence[str]) -> list[dict[str, Shape]]:
     """One dict a profile: ONNX Runtime writes a second profile by naming an input again."""
     profiles: list[dict[str, Shape]] = [{}]
     position = 0
-    while position < len(text) or not position:
+    while position < len(text) or position == 0:  # Empty text is an error too.
         entry = _ENTRY.match(text, position)
         if entry is None:
             raise InputError(

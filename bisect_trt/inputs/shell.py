@@ -35,10 +35,8 @@ _TOKEN = r"""(?P<skip>[^\S\n]+|\#(?!.*(?:=|-[A-Za-z])).*|\n(?=(?:\s|\#.*\n)*--[A
     |(?P<word>(?:{piece})+)"""
 # An apostrophe after a letter is prose. Before a letter a backslash is kept, since it is far more
 # often a Windows path's than an escape.
-_PIECES = {
-    False: rf"""(?<!\w)'[^']*'|"(?:\\.|[^"\\])*"|\\[^\w.]|{_PLACEHOLDER}|[^\s;&|<>]""",
-    True: rf"""(?<!\w)'[^']*'|"[^"]*"|{_PLACEHOLDER}|[^\s;&|<>]""",
-}
+_POSIX_PIECE = rf"""(?<!\w)'[^']*'|"(?:\\.|[^"\\])*"|\\[^\w.]|{_PLACEHOLDER}|[^\s;&|<>]"""
+_WINDOWS_PIECE = rf"""(?<!\w)'[^']*'|"[^"]*"|{_PLACEHOLDER}|[^\s;&|<>]"""
 
 
 @dataclass
@@ -58,7 +56,7 @@ def commands_in(text: str) -> list[Command]:
     """Without redirections. Raises ValueError for a quote in a flag that is never closed."""
     windows = bool(_WINDOWS.search(text))
     text = _PROMPT.sub(_without_prompt, plain_text(text))
-    piece = _PIECES[windows]
+    piece = _WINDOWS_PIECE if windows else _POSIX_PIECE
     tokens = re.compile(_TOKEN.format(piece=piece, placeholder=_PLACEHOLDER), re.VERBOSE)
     commands, is_target = [Command()], False
     for token in tokens.finditer(text):
@@ -67,7 +65,7 @@ def commands_in(text: str) -> list[Command]:
         elif token["end"]:
             commands.append(Command(commented=commands[-1].commented and token["end"] != "\n"))
         elif (word := token["word"]) and (word.startswith("-") or not is_target):
-            _add_word(commands, re.findall(piece, word), windows)
+            _add_word(commands, re.findall(piece, word), windows=windows)
         if not token["skip"]:
             is_target = bool(token["to_file"])
     return [command for command in commands if command.words]
@@ -78,16 +76,18 @@ def _without_prompt(prompt: re.Match[str]) -> str:
     return prompt[0] if _HOLDS_FLAGS.search(prompt[0]) else ""
 
 
-def _add_word(commands: list[Command], pieces: list[str], windows: bool) -> None:
+def _add_word(commands: list[Command], pieces: list[str], *, windows: bool) -> None:
     """Quoted text with flags in it is a command of its own, as after `ssh host` or `sh -c`."""
     current = commands[-1]
-    word = "".join(_unquoted(piece, windows) for piece in pieces)
+    word = "".join(_unquoted(piece, windows=windows) for piece in pieces)
     if pieces[0] == "-":
         if '"' in pieces[:-1] or "='" in "".join(piece for piece in pieces if len(piece) == 1):
             raise ValueError("a quote is never closed")
         current.words.append(word)
     elif scripts := [piece for piece in pieces if _HOLDS_FLAGS.search(piece)]:
-        inner = [each for script in scripts for each in commands_in(_unquoted(script, windows))]
+        inner = [
+            each for script in scripts for each in commands_in(_unquoted(script, windows=windows))
+        ]
         for position, command in enumerate(inner):
             if position == 0:
                 current.words += command.words
@@ -98,7 +98,7 @@ def _add_word(commands: list[Command], pieces: list[str], windows: bool) -> None
         current.words.append(word)
 
 
-def _unquoted(piece: str, windows: bool) -> str:
+def _unquoted(piece: str, *, windows: bool) -> str:
     if piece[0] == '"' and not windows:
         return re.sub(r'\\([$`"\\])', r"\1", piece[1:-1])
     if piece[0] in "'\"" and piece != "'":

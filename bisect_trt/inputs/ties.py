@@ -7,6 +7,7 @@ follow before the model runs again are tied to it.
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -24,7 +25,7 @@ _MOST_TRIES = 48  # To make one set of sizes run. A decoder with no dimension na
 
 
 @dataclass(frozen=True)
-class Refusal:
+class ReferenceFailure:
     """The first node that the reference cannot run on some input."""
 
     node: str
@@ -44,6 +45,12 @@ class Tie:
 
     def at(self, sizes: Sizes) -> int:
         return self.offset + sum(times * sizes[term] for term, times in self.terms.items())
+
+    def __str__(self) -> str:
+        total = " + ".join(_show(term, times) for term, times in self.terms.items())
+        if self.offset:
+            total += f" {'+' if self.offset > 0 else '-'} {abs(self.offset)}"
+        return total
 
 
 @dataclass(frozen=True)
@@ -65,9 +72,9 @@ class Ties:
         for first in self.groups:
             sizes = _sizes(self.groups, shapes)
             for group, tie in self.tied.items():
-                for term in sorted(tie.terms, key=first.__ne__):
+                for term in sorted(tie.terms, key=lambda term: term != first):
                     over, under = tie.at(sizes) - most[group], least[group] - tie.at(sizes)
-                    steps = -(-max(over, under, 0) // tie.terms[term])
+                    steps = math.ceil(max(over, under, 0) / tie.terms[term])
                     moved = sizes[term] + (-steps if over > 0 else steps)
                     sizes[term] = min(max(moved, least[term]), most[term])
             near = self.applied(_with(shapes, sizes))
@@ -81,17 +88,13 @@ class Ties:
         return {term for g in own for term in (self.tied[g].terms if g in self.tied else (g,))}
 
     def __str__(self) -> str:
-        def show(group: Group, times: int = 1) -> str:
-            return f"{times} x " * (times > 1) + "{}[{}]".format(*group[0])
+        equations = [f"{_show(group)} = {tie}" for group, tie in self.tied.items()]
+        return ", ".join(equations) or "one size for dimensions of one name"
 
-        return (
-            ", ".join(
-                f"{show(group)} = {' + '.join(itertools.starmap(show, tie.terms.items()))}"
-                + f" {'-+'[tie.offset > 0]} {abs(tie.offset)}" * bool(tie.offset)
-                for group, tie in self.tied.items()
-            )
-            or "one size for dimensions of one name"
-        )
+
+def _show(group: Group, times: int = 1) -> str:
+    name, axis = group[0]
+    return f"{times} x {name}[{axis}]" if times > 1 else f"{name}[{axis}]"
 
 
 def within(low: Shape, now: Shape, high: Shape) -> bool:
@@ -118,9 +121,9 @@ def learn_ties(
     groups: Sequence[Group],
     start: Shapes,
     samples: Sequence[Shapes],
-    refusal: Callable[[Shapes], Refusal | None],
+    refusal: Callable[[Shapes], ReferenceFailure | None],
 ) -> Ties:
-    """`samples` are the user's own shapes, and a tie that one of them breaks is none."""
+    """`samples` are the user's own shapes. A tie that one of them breaks is dropped."""
 
     def mended(sizes: Sizes, movable: Sequence[Group], step: int) -> Sizes | None:
         attempts = _attempts(sizes, movable, step, lambda now: refusal(_with(start, now)))
@@ -158,10 +161,10 @@ def _attempts(
     sizes: Sizes,
     movable: Sequence[Group],
     step: int,
-    refusal: Callable[[Sizes], Refusal | None],
+    refusal: Callable[[Sizes], ReferenceFailure | None],
     before: tuple[int, int] = (-1, 0),
 ) -> Iterator[Sizes | None]:
-    """One item a try: the sizes if they run. A move is built upon if the model got further."""
+    """Yields for each try the sizes if they run, or None. Goes on from tries that got further."""
     refused = refusal(sizes)
     yield None if refused else sizes
     if refused is None:

@@ -13,7 +13,7 @@ from typing import Any
 
 from bisect_trt.errors import InputError
 from bisect_trt.inputs.trtexec_calls import call_for
-from bisect_trt.inputs.trtexec_flags import Given
+from bisect_trt.inputs.trtexec_flags import TrtexecFlag
 from bisect_trt.options import DEFAULTS, FLAGS
 
 _DEFAULTS = frozenset(
@@ -37,7 +37,7 @@ class TrtexecCommand:
     """What a line says to every version. `trtexec_versions` has what depends on one."""
 
     options: dict[str, Any] = field(default_factory=dict)  # By the names of our own flags.
-    taken: list[Given] = field(default_factory=list)  # The flags that gave those options.
+    taken: list[TrtexecFlag] = field(default_factory=list)  # The flags that gave those options.
     unhonoured: list[str] = field(default_factory=list)
     given: list[str] = field(default_factory=list)  # The name of every flag, as trtexec has it.
     needs_quantizers: str = ""  # `--int8` is harmless if the model holds its own scales.
@@ -84,7 +84,7 @@ def show_shapes(shapes: Mapping[str, Sequence[int]]) -> str:
     return ",".join(f"{name}:{'x'.join(map(str, shape))}" for name, shape in shapes.items())
 
 
-def _check_given_once(flags: Sequence[Given]) -> None:
+def _check_given_once(flags: Sequence[TrtexecFlag]) -> None:
     values: dict[str, str] = {}
     for name, value in flags:
         if values.setdefault(name, value) != value and name not in _REPEATABLE:
@@ -94,7 +94,7 @@ def _check_given_once(flags: Sequence[Given]) -> None:
             )
 
 
-def _profiles_in_order(flags: list[Given]) -> list[Given]:
+def _profiles_in_order(flags: list[TrtexecFlag]) -> list[TrtexecFlag]:
     """Ours go by position, and each has all three bounds. trtexec's go by `--profile=N`."""
     if not any(name == "profile" for name, _ in flags):
         return flags
@@ -102,11 +102,12 @@ def _profiles_in_order(flags: list[Given]) -> list[Given]:
     others, number = [], ""
     for name, value in flags:
         if name == "profile":
-            profiles.setdefault(number := value, {})
+            number = value
+            profiles.setdefault(number, {})
         elif name in _BOUNDS:
             profiles.setdefault(number, {})[name] = value
         else:
-            others.append(Given(name, value))
+            others.append(TrtexecFlag(name, value))
     for number in map(str, range(len(profiles))):
         if not (given := profiles.get(number)):
             raise InputError(
@@ -114,11 +115,11 @@ def _profiles_in_order(flags: list[Given]) -> list[Given]:
                 "Number the profiles from 0, and put each one's shapes after its --profile.",
             )
         best = given.get("optShapes") or given.get("maxShapes") or given["minShapes"]
-        others += [Given(bound, given.get(bound, best)) for bound in _BOUNDS]
+        others += [TrtexecFlag(bound, given.get(bound, best)) for bound in _BOUNDS]
     return others
 
 
-def _honour(command: TrtexecCommand, flag: Given) -> bool:
+def _honour(command: TrtexecCommand, flag: TrtexecFlag) -> bool:
     options, (name, value) = command.options, flag
     if f"{name}={value}" in _DEFAULTS or name in ("fp8", "int4", "noBuilderCache"):
         return True
@@ -132,10 +133,11 @@ def _honour(command: TrtexecCommand, flag: Given) -> bool:
         if not value or re.sub(_LOADED_INPUT, "", value):
             raise InputError(f"Cannot read trtexec's {flag}.", "Write it as NAME:FILE,NAME:FILE.")
         entries = re.findall(_LOADED_INPUT, value)
-        options["inputs"] = [f"{key.strip(chr(39))}={path}" for key, path in entries]
+        options["inputs"] = [key.strip("'") + "=" + path for key, path in entries]
     elif name == "memPoolSize":  # The DLA's pools are idle in a build for the GPU.
         pools = (pool for pool in value.split(",") if not pool.startswith("dla"))
-        return not [pool for pool in pools if not _take(options, f"--{name}={pool}")]
+        taken = [_take(options, f"--{name}={pool}") for pool in pools]
+        return all(taken)
     else:
         return _take(options, str(flag))
     return True
@@ -144,9 +146,11 @@ def _honour(command: TrtexecCommand, flag: Given) -> bool:
 def _honour_variable(command: TrtexecCommand, name: str, value: str) -> bool:
     """One that we have a flag for becomes that flag. Any other must be set for us too."""
     if (name, value) == ("NVIDIA_TF32_OVERRIDE", "0"):
-        flag = Given("noTF32")
+        flag = TrtexecFlag("noTF32")
     elif name == "CUDA_VISIBLE_DEVICES" and name not in os.environ:
-        flag = Given("device", "".join(value.split(",")[command.options.get("device", 0) :][:1]))
+        flag = TrtexecFlag(
+            "device", "".join(value.split(",")[command.options.get("device", 0) :][:1])
+        )
     else:
         return os.environ.get(name) == value
     if not _take(command.options, str(flag)):

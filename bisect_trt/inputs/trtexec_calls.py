@@ -20,7 +20,7 @@ from bisect_trt.inputs.trtexec_flags import (
     HARMLESS,
     KNOWN,
     SWITCHES,
-    Given,
+    TrtexecFlag,
     mentioned_in,
 )
 
@@ -31,9 +31,8 @@ _STANDS_FOR_MORE = re.compile(r"[$`%<{*]|\.\.\.|…")
 _VARIABLE = re.compile(
     r"(?:.*[:=])?((?:LD_PRELOAD|NVIDIA_TF32|CUDA_VISIBLE|CUBLAS|CUDNN|__LUNOWUD)\w*)=(.*)"
 )
-_TF32_VARIABLE = (
-    "NVIDIA_TF32_OVERRIDE"  # It does what --noTF32 does, so it is counted as a flag is.
-)
+# This does what --noTF32 does, so a mention that is not read stops the run, as a flag's does.
+_TF32_VARIABLE = "NVIDIA_TF32_OVERRIDE"
 # trtexec's log begins with its command. Its later messages only advise, as of adding --noTF32.
 _LOG_MESSAGE = re.compile(r"(?m)\[[\d/]+-[\d:]+\] \[[IWEV]\] (?!.*trtexec\S*\s+-).*$")
 
@@ -42,7 +41,7 @@ _LOG_MESSAGE = re.compile(r"(?m)\[[\d/]+-[\d:]+\] \[[IWEV]\] (?!.*trtexec\S*\s+-
 class Call:
     """One run of trtexec."""
 
-    flags: list[Given] = field(default_factory=list)
+    flags: list[TrtexecFlag] = field(default_factory=list)
     variables: dict[str, str] = field(default_factory=dict)
     unread: list[str] = field(default_factory=list)  # Its other words, as a report may name them.
 
@@ -50,7 +49,7 @@ class Call:
         return next((flag.value for flag in self.flags if flag.name == name), "")
 
     @property
-    def settings(self) -> list[Given]:
+    def settings(self) -> list[TrtexecFlag]:
         return [flag for flag in self.flags if flag.name not in HARMLESS]
 
     @property
@@ -123,11 +122,11 @@ def _after_a_bare_program(words: Sequence[str]) -> list[int]:
     return [place + 1 for place, word in enumerate(words) if _PROGRAM.fullmatch(word)][-1:]
 
 
-def _flag(word: str) -> Given | None:
+def _flag(word: str) -> TrtexecFlag | None:
     found = _FLAG.fullmatch(word)
     if found is None or (found[1] == "-" and found[2] not in KNOWN):
         return None
-    return Given(found[2], _tidied(found[3] or ""))
+    return TrtexecFlag(found[2], _tidied(found[3] or ""))
 
 
 def _tidied(value: str) -> str:
@@ -142,7 +141,7 @@ def _read(words: Sequence[str], before: Iterable[str]) -> Call:
         if flag := _flag(word):
             call.flags.append(flag)
         elif last and _goes_on(last, word):
-            call.flags[-1] = Given(last.name, _tidied(f"{last.value} {word}"))
+            call.flags[-1] = TrtexecFlag(last.name, _tidied(f"{last.value} {word}"))
         elif re.fullmatch(r"\$\{?[\w@*]+\}?|%\w+%", word):
             call.unread.append(word)
         else:  # It may be a key, so a report gives only its place.
@@ -151,7 +150,7 @@ def _read(words: Sequence[str], before: Iterable[str]) -> Call:
     return call
 
 
-def _goes_on(flag: Given, word: str) -> bool:
+def _goes_on(flag: TrtexecFlag, word: str) -> bool:
     """Whether the word is the flag's value, or the rest of a list or of an unquoted path."""
     if flag.name in SWITCHES or word.startswith("-") or _STANDS_FOR_MORE.match(word):
         return False

@@ -42,7 +42,7 @@ _HOLDS_A_LOGIN = "remoteAutoTuningConfig"
 _MENTION = re.compile(r"(?:--|(?<![\w-])-)(?!device[=\s]+[/a-z])(\w+)(?!\w|-\w|/|\.\w)", re.ASCII)
 
 
-class Given(NamedTuple):
+class TrtexecFlag(NamedTuple):
     """One flag of a command."""
 
     name: str

@@ -16,7 +16,7 @@ from bisect_trt.graph.source import scope_of
 from bisect_trt.quantisation.causes import with_cause
 from bisect_trt.quantisation.loss import Limit, Loss
 from bisect_trt.quantisation.quantisers import Quantiser
-from bisect_trt.quantisation.ranking import Ranking, fewest
+from bisect_trt.quantisation.ranking import EffectQueue, fewest
 from bisect_trt.quantisation.study import Study
 from bisect_trt.quantisation.values import Values
 
@@ -89,10 +89,12 @@ def worst(study: Study, measured: Quantisation) -> Quantisation:
     if not study.counted:
         return measured
     values, effect = study.values(study.everything), study.effect_on_worst({}, study.everything, {})
-    ranking = Ranking(likeliest_first(study.counted, values), effect, lambda _: 1.0)
+    ranking = EffectQueue(likeliest_first(study.counted, values), effect, lambda _: 1.0)
     first = [ranking.pop() for _ in study.counted[:_RANKED_WITH_NO_LIMIT]]
     first.sort(key=lambda q: -ranking.effects[q])
-    infos = (with_cause(_info(study, q, ranking.effects[q], False), q, values[q]) for q in first)
+    infos = (
+        with_cause(_info(study, q, ranking.effects[q], culprit=False), q, values[q]) for q in first
+    )
     return dataclasses.replace(measured, ranking=tuple(infos), runs=study.runs)
 
 
@@ -110,7 +112,8 @@ def nodes_to_exclude(study: Study, quantisers: Sequence[Quantiser]) -> tuple[str
     if graph.model.producer_name == _ORT_QUANTISER:  # It quantises what a node gives, too.
         for pair in (p for q in quantisers if not q.is_weight for p in q.pairs):
             nodes.update(graph.consumers.get(pair.result, ()))
-            nodes.update([graph.producer[pair.source]] if pair.source in graph.producer else [])
+            if pair.source in graph.producer:
+                nodes.add(graph.producer[pair.source])
     names = (study.twin_of(i).name for i in sorted(nodes - graph.quantizers - graph.derived))
     return tuple(dict.fromkeys(n for n in names if n in (study.original or graph).index))
 
@@ -124,10 +127,12 @@ def measurements(loss: Loss, limit: Limit) -> tuple[Measurement, ...]:
     return tuple(Measurement(n, state(e), finite_or_none(e)) for n, e in loss.errors.items())
 
 
-def _info(study: Study, quantiser: Quantiser, effect: float, culprit: bool) -> QuantiserInfo:
+def _info(study: Study, quantiser: Quantiser, effect: float, *, culprit: bool) -> QuantiserInfo:
     graph = study.graph
-    maker = [graph.producer[quantiser.source]] if quantiser.source in graph.producer else []
-    near = (*quantiser.layers, *maker * (not quantiser.is_weight), *quantiser.readers)
+    near = list(quantiser.layers)  # The nodes whose module it may be given, the best first.
+    if not quantiser.is_weight and quantiser.source in graph.producer:
+        near.append(graph.producer[quantiser.source])
+    near += quantiser.readers
     scopes = (scope_of(study.twin_of(i)) or scope_of(graph.nodes[i]) for i in near)
     return QuantiserInfo(
         name=quantiser.name,

@@ -27,7 +27,7 @@ def with_cause(info: QuantiserInfo, quantiser: Quantiser, seen: Values) -> Quant
     unit = 1.0 if quantiser.grid.per == "tensor" else np.maximum(-low, high).clip(1e-30)
     step = grid.step_at(seen.values)
     clipped = (seen.values < low - step / 2) | (seen.values > high + step / 2)
-    squares = counts * np.square(grid.held(seen.values) - seen.values)
+    squares = counts * np.square(grid.round_trip(seen.values) - seen.values)
     values, ends = seen.values / unit, (float(np.min(low / unit)), float(np.max(high / unit)))
 
     peaks = seen.peaks[seen.peaks > 0] if quantiser.grid.per == "tensor" else np.empty(0)
@@ -50,7 +50,7 @@ def with_cause(info: QuantiserInfo, quantiser: Quantiser, seen: Values) -> Quant
         cause=cause,
         range=_finite(*ends),
         values=shown,
-        typical=_median(np.abs(values), counts * (values != 0)),
+        typical=_median(np.abs(values), np.where(values == 0, 0.0, counts)),
         step=_finite(_median(step / unit, counts))[0],
         clipped=float(counts[clipped].sum()),
         local_error=_finite(seen.error())[0],

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 from typing import Literal
 
@@ -24,7 +25,9 @@ class Grid:
 
     @property
     def per(self) -> Literal["tensor", "channel", "block"]:
-        return "tensor" if self.scale.size == 1 else "block" if self.block else "channel"
+        if self.scale.size == 1:
+            return "tensor"
+        return "block" if self.block else "channel"
 
     @property
     def bits(self) -> int:
@@ -47,10 +50,12 @@ class Grid:
 
     def fits(self, shape: Shape) -> bool:
         """Whether it has the right number of scales for a tensor, as a valid model's do."""
-        if self.per == "tensor" or not -len(shape) <= self.axis < len(shape):
-            return self.per == "tensor"
+        if self.per == "tensor":
+            return True
+        if not -len(shape) <= self.axis < len(shape):
+            return False
         blocks = list(shape)
-        blocks[self.axis] = -(-shape[self.axis] // (self.block or 1))
+        blocks[self.axis] = math.ceil(shape[self.axis] / (self.block or 1))
         return list(self.scale.shape) == (blocks if self.block else [shape[self.axis]])
 
     def at(self, where: tuple[np.ndarray, ...]) -> Grid:
@@ -85,7 +90,7 @@ class Grid:
         with np.errstate(all="ignore"):
             return np.asarray((codes.astype(np.float32) - zero) * scale)
 
-    def held(self, values: np.ndarray) -> np.ndarray:
+    def round_trip(self, values: np.ndarray) -> np.ndarray:
         """The values as they come back from the pair."""
         return self.restore(self.codes(values))
 

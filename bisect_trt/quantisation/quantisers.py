@@ -57,7 +57,7 @@ class Quantiser:
 
     @property
     def is_bias(self) -> bool:
-        """Its scale is the product of its layer's two, so it has no say of its own."""
+        """Its scale is the product of its layer's two, so it is never changed or blamed alone."""
         return self.is_weight and self.grid.bits == 32
 
 
@@ -81,7 +81,9 @@ def find_quantisers(graph: Graph) -> list[Quantiser]:
         first = pairs[0]
         uses = sorted({use for pair in pairs for use in _uses(graph, pair.result)})
         layers = [i for i, place in uses if graph.nodes[i].op_type in LAYERS and place < 2]
-        if uses or any(pair.result in graph.outputs for pair in pairs):  # Else it is a scale.
+        if uses or any(
+            pair.result in graph.outputs for pair in pairs
+        ):  # Else it only makes a scale.
             name = graph.nodes[first.dequantise if first.quantise is None else first.quantise].name
             readers = tuple(dict.fromkeys(index for index, _ in uses))
             weight = first.quantise is None or _is_plain_constant(graph, first.source)

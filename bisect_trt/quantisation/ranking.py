@@ -26,7 +26,7 @@ _ADDITIVE_BELOW = 0.5  # Larger errors saturate, so one half says nothing of the
 _EACH_TRIED_UP_TO = 8  # In a larger set, only those are put back that the sums leave room for.
 
 
-class Ranking(Generic[Item]):
+class EffectQueue(Generic[Item]):
     """Gives out items by squared effect for their cost, and measures only what that takes."""
 
     def __init__(
@@ -92,7 +92,7 @@ def fewest(
 
     `effect_without` gives a measure of effect on the samples that are worst without those items.
     """
-    ranking = Ranking(items, effect_without([]), cost)
+    ranking = EffectQueue(items, effect_without([]), cost)
     effects: dict[Item, float] = {}
     removed: list[Item] = []
     too_few = 0
@@ -108,7 +108,7 @@ def fewest(
         if loss.error > 3 * ranking.rest and len(removed) < len(items):
             effects.update(ranking.effects)  # What is left shows on other samples.
             left = [item for item in items if item not in removed]
-            ranking = Ranking(left, effect_without(removed), cost)
+            ranking = EffectQueue(left, effect_without(removed), cost)
         by_error = limit.max_error is not None and loss.error > limit.max_error
         share = (limit.max_error or 0) / min(loss.error, _LARGEST) if by_error else 0.8
         look_below = ranking.rest * share * (1.25 if len(removed) <= 2 else 1.0)

@@ -68,7 +68,7 @@ def _for_weight(variants: Variants, quantiser: Quantiser, grid: Grid, now: float
     low, high = each(np.minimum, values), each(np.maximum, values)
     shares = _SHARES_IN_FOUR_BITS if grid.bits < 8 else (1.0,)
     fits = [_covering(grid, low * share, high * share, dtype) for share in shares]
-    errors = np.array([each(np.add, np.square(fit.held(values) - values)) for fit in fits])
+    errors = np.array([each(np.add, np.square(fit.round_trip(values) - values)) for fit in fits])
     best = errors.argmin(0)
     error = np.sqrt(errors.min(0).sum() / max(np.square(values).sum(), 1e-30))
     if not error * _GAIN_FOR_WEIGHTS < now:

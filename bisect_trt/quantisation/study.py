@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import tempfile
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -82,11 +83,11 @@ class Study:
         self, plan: Plan, samples: Sequence[int], grids: Plan
     ) -> Callable[[Collection[Quantiser]], float]:
         """Measures groups on the samples that `plan` does worst on. `grids` replace their own."""
-        losses = dict(zip(samples, self._measured(plan, samples, True), strict=True))
+        losses = dict(zip(samples, self._measured(plan, samples, against_float=True), strict=True))
         total = pooled(losses.values())
         name = max(total.errors, key=total.errors.__getitem__)
         worst = sorted(samples, key=lambda i: (-losses[i].rejected, -losses[i].sums[name][0]))
-        enough = -(-_ELEMENTS_TO_RANK_BY // max(self.expected(worst[:1])[0][name].size, 1))
+        enough = math.ceil(_ELEMENTS_TO_RANK_BY / max(self.expected(worst[:1])[0][name].size, 1))
         chosen = worst[: np.clip(enough, *_SAMPLES_TO_RANK_BY)]
         return lambda group: self.effect(group, chosen, grids)
 
@@ -164,10 +165,10 @@ class Study:
         self._quantised.update(self._run({}, [i for i in samples if i not in self._quantised]))
         return [self._quantised[index] for index in samples]
 
-    def _measured(self, plan: Plan, samples: Sequence[int], against_float: bool) -> list[Loss]:
+    def _measured(self, plan: Plan, samples: Sequence[int], *, against_float: bool) -> list[Loss]:
         key = frozenset(plan.items())
         missing = [index for index in samples if (key, index, against_float) not in self._losses]
-        wanted = (self.expected if against_float else self._without_quantisers)(missing)
+        wanted = self.expected(missing) if against_float else self._without_quantisers(missing)
         results: Iterator[tuple[int, Tensors]]
         if not plan:
             results = zip(missing, self._as_it_is(missing), strict=True)

@@ -2,7 +2,7 @@
 
 Both graphs are walked from their inputs. A node's twin is the nearest float node of its kind that
 reads the twins of its inputs. A weight confirms the match, since its twin must give the same codes,
-and it finds the thread again where a quantiser has fused or added nodes.
+and it lets the walk go on where a quantiser has fused or added nodes.
 """
 
 from __future__ import annotations
@@ -145,7 +145,7 @@ class _Walk:
         anywhere = (i for i in range(len(original.nodes)) if _kind(original, i) in kinds)
         exact, fitted = [(self._forms, 1.0), (self._divided, 1.0)], [(self._smoothed, _FITTED)]
         # Steps of four bits are so wide that a weight can pass for its own smoothed form.
-        first = exact + fitted * (codes.quantiser.grid.bits < 8)
+        first = exact + fitted if codes.quantiser.grid.bits < 8 else exact
         for nodes, ways in ((near, first), (anywhere, exact), (near, fitted)):
             scored = [
                 (misfit * handicap, index in self._taken, order, index, load)
@@ -190,7 +190,7 @@ class _Walk:
             for axis in (0, 1):
 
                 def scaled(load: Load = load, axis: int = axis) -> np.ndarray:
-                    value, held = load(), codes.held()
+                    value, held = load(), codes.round_trip()
                     power = np.square(value).sum(axis, keepdims=True)
                     return value * (value * held).sum(axis, keepdims=True) / power.clip(1e-30)
 
@@ -216,9 +216,11 @@ class _Codes:
             picked = np.random.default_rng(0).integers(values.size, size=_SAMPLED)
         return _Codes(quantiser, values, picked)
 
-    def held(self) -> np.ndarray:
+    def round_trip(self) -> np.ndarray:
         grid = self.quantiser.grid
-        return grid.restore(self.values) if self.quantiser.is_stored else grid.held(self.values)
+        return (
+            grid.restore(self.values) if self.quantiser.is_stored else grid.round_trip(self.values)
+        )
 
     def shaped(self, load: Load) -> Load:
         shape = self.values.shape
@@ -229,13 +231,17 @@ class _Codes:
         values = np.atleast_1d(self.values)
         where = np.unravel_index(self.picked, values.shape)
         grid, theirs = self.quantiser.grid.at(where), other.flat[self.picked].astype(np.float32)
-        ours = grid.restore(values[where]) if self.quantiser.is_stored else grid.held(values[where])
+        ours = (
+            grid.restore(values[where])
+            if self.quantiser.is_stored
+            else grid.round_trip(values[where])
+        )
         slack = 1.01 * grid.step_at(ours) + 1e-3 * np.abs(ours)  # The second for FP16 scales.
         with np.errstate(all="ignore"):
-            if np.mean(np.abs(grid.held(theirs) - ours) <= slack) < _SHARE_WITHIN_A_STEP:
+            if np.mean(np.abs(grid.round_trip(theirs) - ours) <= slack) < _SHARE_WITHIN_A_STEP:
                 return None
             # A larger value would be clipped to the same code, so the values decide between two.
-            apart = np.mean(grid.held(theirs) != ours)
+            apart = np.mean(grid.round_trip(theirs) != ours)
             return float(apart + np.abs(theirs - ours).sum() / (np.abs(ours) + slack).sum())
 
 

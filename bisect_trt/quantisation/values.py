@@ -26,7 +26,7 @@ class Values:
 
     def error(self, grid: Grid | None = None) -> float:
         """The relative error that a grid makes right here, whatever comes of it at the outputs."""
-        apart = (grid or self.grid).held(self.values) - self.values
+        apart = (grid or self.grid).round_trip(self.values) - self.values
         signal = float(self.counts @ np.square(self.values))
         return (float(self.counts @ np.square(apart)) / signal) ** 0.5 if signal else 0.0
 

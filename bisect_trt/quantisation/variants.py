@@ -45,7 +45,7 @@ class Variants:
 
     def float_values(self, weight: Quantiser) -> np.ndarray:
         if not self.has_float(weight):
-            return self._held_values(weight)
+            return self._quantised_values(weight)
         if self.twins and weight in self.twins.weights:
             return self.twins.weights[weight]()
         return self._source(weight).astype(np.float32, copy=False)
@@ -83,8 +83,12 @@ class Variants:
 
     def on_grid(self, weight: Quantiser, grid: Grid | None) -> np.ndarray:
         if grid is weight.grid:
-            return self._held_values(weight)
-        return self.float_values(weight) if grid is None else grid.held(self.float_values(weight))
+            return self._quantised_values(weight)
+        return (
+            self.float_values(weight)
+            if grid is None
+            else grid.round_trip(self.float_values(weight))
+        )
 
     def adopt(self, tensor: onnx.TensorProto) -> None:
         """Makes an external weight of the graph's refer to our copy of it."""
@@ -106,12 +110,14 @@ class Variants:
         assert values is not None
         return values
 
-    def _held_values(self, weight: Quantiser) -> np.ndarray:
-        return (weight.grid.restore if weight.is_stored else weight.grid.held)(self._source(weight))
+    def _quantised_values(self, weight: Quantiser) -> np.ndarray:
+        if weight.is_stored:
+            return weight.grid.restore(self._source(weight))
+        return weight.grid.round_trip(self._source(weight))
 
 
 class _Edit:
-    def __init__(self, variants: Variants, plan: Plan, simulated: bool) -> None:
+    def __init__(self, variants: Variants, plan: Plan, *, simulated: bool) -> None:
         self.variants, self.graph, self.simulated = variants, variants.graph, simulated
         self.replaced: dict[int, list[onnx.NodeProto]] = {}
         self.added: dict[str, onnx.TensorProto] = {}
@@ -151,7 +157,7 @@ class _Edit:
         model = onnx.ModelProto()
         model.CopyFrom(graph.model)
         part = model.graph
-        for name in ("node", "initializer", "input", "value_info", *["output"] * self.simulated):
+        for name in ("node", "initializer", "input", "value_info"):
             part.ClearField(name)  # type: ignore[arg-type]
         part.node.extend(reversed(live))
         for node in part.node:
@@ -163,6 +169,7 @@ class _Edit:
         part.initializer.extend(t for name, t in self.added.items() if name in needed)
         part.input.extend(graph.inputs.values())
         if self.simulated:
+            part.ClearField("output")
             part.output.extend(onnx.ValueInfoProto(name=name) for name in outputs)
         else:
             needed -= self.retyped

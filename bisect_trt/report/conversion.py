@@ -9,12 +9,12 @@ from bisect_trt.report.text import counted, error_of, listing, number, size_of, 
 
 _MOST_MODULES = 3
 _REASONS = {
-    "range": "for values that come near the end of the range",
-    "guard": "for an epsilon or a bound, and what it guards",
-    "mask": "for a mask's fill",
+    "range": "for values that come near overflow",
+    "guard": "for an epsilon or a bound that 16 bits would lose",
+    "mask": "for a mask's large fill value",
     "position": "for ids, positions and angles",
     "scores": "for large scores before a Softmax",
-    "limit": "for your limit",
+    "limit": "for your limit on the error",
     "fault": "for the outputs to agree",
 }
 
@@ -34,7 +34,7 @@ def headroom_lines(room: Headroom | None) -> list[str]:
         return []
     share = f"{number(100 * room.share)}%" if room.share >= 0.001 else "under 0.1%"
     share += f" of {room.dtype}'s limit"
-    return [f"nearest is {room.tensor}, which reaches {number(room.peak)}: {share}"]
+    return [f"nearest to overflow is {room.tensor}, which reaches {number(room.peak)}: {share}"]
 
 
 def kept_lines(fix: Fix, total: str) -> list[str]:
@@ -44,13 +44,15 @@ def kept_lines(fix: Fix, total: str) -> list[str]:
     by_reason: dict[tuple[str, str], list[NodeGroup]] = defaultdict(list)
     for group in sorted(fix.float32_groups, key=lambda group: -len(group.nodes)):
         by_reason[group.reason, group.how].append(group)
-    lines = [f"{len(fix.float32_nodes)} of {total} node{'' if total == '1' else 's'}"]
+    lines = [f"{len(fix.float32_nodes)} of {total} node{'' if total == '1' else 's'} kept in FP32"]
     for (reason, how), groups in by_reason.items():
         names = [name for group in groups for name in group.nodes]
         products = counted(len(names), "product")
-        what = {"sums": f"the sums of {products}", "scaled": f"{products} scaled down"}.get(
-            how, len(names)
-        )
+        what = counted(len(names), "node")
+        if how == "sums":
+            what = f"the sums of {products}"
+        elif how == "scaled":
+            what = f"{products} scaled down"
         modules = [f"{group.module} ({len(group.nodes)})" for group in groups if group.module]
         where = listing(modules or names, _MOST_MODULES)
         lines.append(f"{what} {_REASONS.get(reason, reason)}: {where}")
@@ -77,10 +79,17 @@ def limit_lines(conversion: Conversion | None) -> list[str]:
         return []
     if not conversion.chosen_on:
         return [conversion.summary]
-    chosen = f"Chosen on {counted(conversion.chosen_on, 'sample')}"
-    unseen = f"{size_of(conversion.held_out_error)} on the {conversion.held_out} held out"
-    held_out = f"; on the reference, {unseen}" if conversion.held_out else ", with none held out"
-    return [conversion.summary, f"{chosen}{held_out}."]
+    chosen = how_chosen(conversion.chosen_on, conversion.held_out, conversion.held_out_error)
+    return [conversion.summary, chosen]
+
+
+def how_chosen(chosen_on: int, held_out: int, held_out_error: float | None) -> str:
+    """Tells whether a fix was judged on samples that had no part in choosing it."""
+    chosen = f"The changes were chosen on {counted(chosen_on, 'sample')}"
+    if not held_out:
+        return f"{chosen}, with none held out to test them."
+    unseen = f"the error is {size_of(held_out_error)} on the {held_out} held out"
+    return f"{chosen}. On the reference, {unseen}."
 
 
 def speed_line(fix: Fix) -> str:

@@ -2,117 +2,153 @@
 
 from __future__ import annotations
 
+import enum
 from collections.abc import Iterator, Sequence
 
-from rich.table import Table
 from rich.text import Text
 
 from bisect_trt.findings import Finding, Measurement, NodeInfo, TensorInfo, has_evidence
-from bisect_trt.report import cells
+from bisect_trt.report import tables
 from bisect_trt.report import text as words
-from bisect_trt.report.cells import Row, first_lines, lines, text
-from bisect_trt.report.prefix import Prefix
+from bisect_trt.report.layout import Row, first_lines, labelled, text
+from bisect_trt.report.repeats import said_once
 
-_GIVEN = Measurement("(given the reference's values)", "right", 0.0)
+_GIVEN = Measurement("(the reference's values)", "right", 0.0)
 _LONGEST_MESSAGE = 320
-_LONGEST_NODE = 140
+_LONGEST_OPERATOR = 100
 _LONGEST_LIST = 200
 _LONGEST_PATH = 100
 _MOST_NODES = 4
 _MOST_TYPES = 5
 
 
-def finding_rows(finding: Finding, several: bool, brief: bool, width: int) -> Iterator[Row]:
-    """One of `several` findings gets fewer rows, and fewer still if it is to be `brief`."""
-    yield "Kind", text(words.standing(finding))
-    if finding.nodes:
-        yield "Node" + "s" * (len(finding.nodes) > 1), _nodes(finding.nodes)
+class Detail(enum.IntEnum):
+    """How much is told of a finding. The more findings a report has, the less each one gets."""
+
+    BRIEF = 0
+    MEDIUM = 1
+    FULL = 2
+
+
+def finding_rows(finding: Finding, detail: Detail, width: int) -> Iterator[Row]:
+    yield from _what_and_where(finding)
     if finding.message and finding.kind in ("unsupported", "model", "tactic"):
-        yield "Error", _message(finding.message)
-    if finding.output_errors and not brief:
+        yield "Error", [_message(finding.message)]
+    if detail is not Detail.BRIEF:
+        yield from _measured(finding, detail, width)
+    for label, lines in words.circumstances(finding):
+        yield label, [text(line) for line in lines]
+    if detail is Detail.FULL or not finding.proven:
+        yield "Proof", _proof(finding, width)
+    yield "Versions", first_lines(words.versions(finding), 8, "versions")
+    if detail is not Detail.BRIEF:
+        yield "Also", first_lines(said_once(finding.remarks, "remarks"), 3, "remarks")
+
+
+def rows_once_fixed(finding: Finding, width: int) -> Iterator[Row]:
+    """After a model was written, a finding only tells what was wrong."""
+    yield from _what_and_where(finding)
+    if finding.shapes:
+        yield "Shapes", [text(finding.shapes.summary)]
+    if not finding.proven:
+        yield "Proof", _proof(finding, width)
+
+
+def _what_and_where(finding: Finding) -> Iterator[Row]:
+    nodes = finding.nodes
+    yield "Kind", [text(words.kind_in_words(finding))]
+    modules = dict.fromkeys(map(words.module_and_line, nodes))
+    yield "Module", first_lines([module for module in modules if module], 4, "nodes")
+    bodies = dict.fromkeys(" > ".join(node.inside) for node in nodes if node.inside)
+    yield "Inside", first_lines(list(bodies), 4, "nodes")
+    yield "Node" if len(nodes) == 1 else "Nodes", _nodes(nodes)
+
+
+def _measured(finding: Finding, detail: Detail, width: int) -> Iterator[Row]:
+    if finding.output_errors:
         groups = [("", finding.output_errors, "output_errors")]
-        # With no cut, its errors are those of the whole model, on inputs that nobody gave.
+        # If the nodes were never built alone, the errors are the whole model's and have no inputs.
         if finding.input_errors or has_evidence(finding, "cut_fails"):
             inputs = ("in  ", finding.input_errors or (_GIVEN,), "input_errors")
             groups = [inputs, ("out ", finding.output_errors, "output_errors")]
-        yield "Error", cells.errors(groups, 3)
-    if finding.worst_elements and not brief:
-        yield "Worst", _worst(finding, 1 if several else 3)
-    if len(finding.path) > 1 and not several:
-        yield "Path", _path(finding.path)
-    if finding.fusion and not several and (len(finding.nodes) > 1 or len(finding.fusion) > 1):
-        yield "Fusion", cells.fusion(finding.fusion, {node.name for node in finding.nodes}, width)
-    for label, said in words.circumstances(finding):
-        yield label, lines(said)
-    if not finding.proven or (finding.evidence and not several):
-        yield "Proof", _proof(finding)
-    if finding.versions:
-        yield "Versions", first_lines(words.versions(finding), 8, "versions")
-    if finding.remarks and not brief:
-        yield "Also", first_lines(finding.remarks, 3, "remarks")
-    yield "Next", text(finding.next_step, "bold")
+        yield "Error", tables.errors(groups, 3, width)
+    if finding.worst_elements:
+        yield "Worst", _worst(finding, 3 if detail is Detail.FULL else 1)
+    if detail is not Detail.FULL:
+        return
+    if len(finding.path) > 1:
+        yield "Path", [_path(finding.path)]
+    if finding.fusion and (len(finding.nodes) > 1 or len(finding.fusion) > 1):
+        yield "Fusion", tables.fusion(finding.fusion, {node.name for node in finding.nodes}, width)
 
 
 def _message(message: str) -> Text:
     if len(message) <= _LONGEST_MESSAGE:
         return text(message)
     rest = text(f" ... (more {words.where('message')})", "dim")
-    return text(message[:_LONGEST_MESSAGE].rstrip()) + rest
+    return text(_shortened(message, _LONGEST_MESSAGE)) + rest
 
 
-def _proof(finding: Finding) -> Table:
-    table = Table.grid(padding=(0, 1))
-    table.add_column(width=3, no_wrap=True)
-    table.add_column(overflow="fold")
+def _shortened(content: str, most: int) -> str:
+    """Cut at a space if it has one, so that no half of a name is shown."""
+    return content[: most + 1].rsplit(" ", 1)[0]
+
+
+def _proof(finding: Finding, width: int) -> list[Text]:
+    lines = []
     for item in words.proof(finding):
-        table.add_row(
-            text("yes", "green") if item.holds else text("no", "yellow"), text(item.detail)
-        )
-    return table
+        answer = text("yes", "green") if item.holds else text("no", "yellow")
+        lines += labelled(answer, [text(item.detail)], len("yes "), width)
+    return lines
 
 
 def _path(path: Sequence[Measurement]) -> Text:
-    prefix = Prefix.of(step.tensor for step in path)
-    steps = [f"{prefix.short(step.tensor)} ({words.error_of(step)})" for step in path]
-    if len(path) > 3 and sum(len(prefix.short(step.tensor)) for step in path) >= _LONGEST_PATH:
-        first, last = (f"{s.tensor} ({words.error_of(s)})" for s in (path[0], path[-1]))
-        return text(f"{first} > {len(path) - 2} more, {words.where('path')} > {last}")
-    return lines([" > ".join(steps), *(text(line, "dim") for line in prefix.legend)])
+    steps = [f"{step.tensor} ({words.error_of(step)})" for step in path]
+    if len(path) > 3 and sum(len(step.tensor) for step in path) >= _LONGEST_PATH:
+        steps[1:-1] = [f"{len(path) - 2} more, {words.where('path')}"]
+    return text("the error on its way to an output: ", "dim") + text(" > ".join(steps))
 
 
-def _nodes(nodes: Sequence[NodeInfo]) -> Text:
-    shown = []
-    for node in nodes if len(nodes) <= _MOST_NODES else nodes[:1]:
-        line = Text.assemble(text(node.name, "bold"), "  ", text(words.operator(node)))
-        if len(nodes) > 1:
-            line.append(text(f"  > {_types(node.outputs)}", "dim"))
-            line.truncate(_LONGEST_NODE, overflow="ellipsis")
-        shown.append(line)
+def _nodes(nodes: Sequence[NodeInfo]) -> list[Text]:
     if len(nodes) == 1:
-        shown.append(text(f"{_types(nodes[0].inputs)} > {_types(nodes[0].outputs)}"))
-    elif len(nodes) > _MOST_NODES:
-        shown += _other_nodes([node.name for node in nodes[1:]])
-    origins = [text(f"in {o}", "dim") for o in dict.fromkeys(map(words.origin, nodes)) if o]
-    return lines([*shown, *[first_lines(origins, 4, "nodes")] * bool(origins)])
+        (node,) = nodes
+        takes = _types(node.inputs) or "nothing"
+        return [_node(node), text(f"takes {takes}; gives {_types(node.outputs)}", "dim")]
+    described = nodes if len(nodes) <= _MOST_NODES else nodes[:1]
+    lines = [_node(node) + text(f"  gives {_types(node.outputs)}", "dim") for node in described]
+    if others := nodes[len(described) :]:
+        lines.append(text(_other_nodes([node.name for node in others])))
+    return lines
 
 
-def _other_nodes(names: Sequence[str]) -> list[Text]:
-    prefix = Prefix.of(names)
-    if len(listed := ", ".join(map(prefix.short, names))) < _LONGEST_LIST:
-        return [text(listed), *(text(line, "dim") for line in prefix.legend)]
-    return [text(words.more(len(names), "nodes", f"to {names[-1]}"))]
+def _node(node: NodeInfo) -> Text:
+    operator = words.operator(node)
+    if len(operator) > _LONGEST_OPERATOR:
+        operator = f"{_shortened(operator, _LONGEST_OPERATOR)} (more {words.where('nodes')})"
+    return Text.assemble(text(node.name, "bold"), "  ", text(operator))
+
+
+def _other_nodes(names: Sequence[str]) -> str:
+    if len(whole := ", ".join(names)) < _LONGEST_LIST:
+        return f"and {whole}"
+    path = words.shared_path(names)
+    if len(short := ", ".join(name.removeprefix(path) for name in names)) < _LONGEST_LIST:
+        return f"and under {path} the nodes {short}"
+    return words.more(len(names), "nodes", f"up to {names[-1]}")
 
 
 def _types(tensors: Sequence[TensorInfo]) -> str:
-    rest = f" and {len(tensors) - _MOST_TYPES} more" * (len(tensors) > _MOST_TYPES)
-    return ", ".join(map(words.type_of, tensors[:_MOST_TYPES])) + rest
+    shown = ", ".join(map(words.type_of, tensors[:_MOST_TYPES]))
+    if len(tensors) > _MOST_TYPES:
+        return f"{shown} and {len(tensors) - _MOST_TYPES} more"
+    return shown
 
 
-def _worst(finding: Finding, most: int) -> Text:
-    shown = [
-        f"{list(element.index)} expected {element.expected}, got {element.actual}"
-        for element in finding.worst_elements[:most]
-    ]
+def _worst(finding: Finding, most: int) -> list[Text]:
+    lines = []
+    for element in finding.worst_elements[:most]:
+        place = f"at {list(element.index)} " if element.index else ""
+        lines.append(f"{place}expected {element.expected}, got {element.actual}")
     if (count := finding.wrong_elements) is not None:
-        shown[-1] += f"  ({words.counted(count, 'wrong element')})"
-    return lines(shown)
+        lines.append(f"{words.counted(count, 'wrong element')} in all")
+    return [text(line) for line in lines]

@@ -6,7 +6,7 @@ import shlex
 
 from bisect_trt.findings import Findings, Fix, Recovery
 from bisect_trt.report import conversion
-from bisect_trt.report.text import counted, error_of, size_of, where, worst_first
+from bisect_trt.report.text import counted, error_of, where, worst_first
 
 
 def fix_rows(
@@ -38,7 +38,7 @@ def fix_rows(
         "Unknown": [*fix.unchecked],
         "Tried": _tried(fix),
         "Flags": [shlex.join(fix.flags)],
-        "Or": [f"{how} with: {older}"] if older else [],
+        "Or": [f"{how} with:", older] if older else [],
         "Next": [fix.next_step],
     }
     return [(label, lines) for label, lines in rows.items() if any(lines)]
@@ -86,12 +86,9 @@ def _tried(fix: Fix) -> list[str]:
 
 def _left(recovery: Recovery) -> list[str]:
     quantisers = f"{recovery.quantisers_left} of {counted(recovery.quantisers, 'quantiser')}"
-    return [f"{quantisers}, and {recovery.layers_left} of {counted(recovery.layers, 'layer')}"]
+    layers = f"{recovery.layers_left} of {counted(recovery.layers, 'layer')}"
+    return [f"{quantisers}, and {layers} still quantised"]
 
 
 def _held_out(recovery: Recovery) -> list[str]:
-    chosen = f"chosen on {counted(recovery.chosen_on, 'sample')}"
-    if not recovery.held_out:
-        return [f"{chosen}, with none held out"]
-    unseen = f"{size_of(recovery.held_out_error)} on the {recovery.held_out} held out"
-    return [f"{chosen}; on the reference, {unseen}"]
+    return [conversion.how_chosen(recovery.chosen_on, recovery.held_out, recovery.held_out_error)]

@@ -28,8 +28,9 @@ def neighbourhood(findings: Findings) -> onnx.ModelProto | None:
         for node in picture.nodes:
             tensors.update((tensor.name, tensor) for tensor in (*node.inputs, *node.outputs))
             nodes[node.name] = _annotated(node, culprits.get(node.name), errors, fused)
-            for tensor in node.outputs[:1] if node.name in culprits else ():
-                labels[text.printable(tensor.name)] = _label(tensor.name, errors.get(tensor.name))
+            if node.name in culprits and node.outputs:
+                result = node.outputs[0].name
+                labels[text.printable(result)] = _label(result, errors.get(result))
     if not nodes:
         return None
     made = {name for node in nodes.values() for name in node.output}
@@ -71,7 +72,7 @@ def _annotated(
         text.printable(node.op_type),
         [text.printable(tensor.name) for tensor in node.inputs],
         [text.printable(tensor.name) for tensor in node.outputs],
-        name=text.printable("CULPRIT " * bool(finding) + node.name),
+        name=text.printable(f"CULPRIT {node.name}" if finding else node.name),
         doc_string="\n".join(f"{key}: {note}" for key, note in notes.items()),
     )
     for key, note in notes.items():

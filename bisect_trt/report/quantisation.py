@@ -18,19 +18,24 @@ def quantisation_rows(
     names = ", ".join(cost.exclude)
     if len(names) > most_characters:
         names = f"{len(cost.exclude)} nodes, {where('quantisation.exclude')}"
-    named = any(each.culprit for each in cost.ranking)  # Then the finding has the summary.
+    loss = [cost.summary]
+    if any(each.culprit for each in cost.ranking):
+        loss = split  # The finding has the summary.
+    elif len(split) > 1:
+        loss += split
     ranking = [_line(each) for each in cost.ranking if each.cause][:most_ranked]
     if ranking and (rest := len(cost.ranking) - len(ranking)):
         ranking.append(more(rest, "quantisation.ranking"))
     rows = {
-        "Loss": [cost.summary] * (not named) + split * (named or len(split) > 1),
+        "Loss": loss,
         "Ranking": ranking,
-        "Exclude": [names],
+        "Exclude": ["when you quantise again, leave out:", names] if names else [],
         "Note": [*cost.remarks],
     }
     return [(label, lines) for label, lines in rows.items() if any(lines)]
 
 
 def _line(q: QuantiserInfo) -> str:
-    what = f"{q.dtype} {q.role}" + f" in {q.scope}" * bool(q.scope)
-    return f"{q.name} ({what}) alone gives {number(q.effect)}. {q.cause.capitalize()}: {q.reason}."
+    module = f"In {q.scope}, " if q.scope else ""
+    effect = f"{q.name} ({q.dtype} {q.role}) alone gives an error of {number(q.effect)}"
+    return f"{module}{effect}. {q.cause.capitalize()}: {q.reason}."

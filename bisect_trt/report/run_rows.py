@@ -8,90 +8,103 @@ from dataclasses import dataclass
 from rich.text import Text
 
 from bisect_trt.findings import Covered, Findings
-from bisect_trt.report import cells
+from bisect_trt.report import tables
 from bisect_trt.report import text as words
-from bisect_trt.report.cells import Row, first_lines, lines, text
+from bisect_trt.report.layout import Row, first_lines, text, unbroken
+from bisect_trt.report.repeats import said_once
 
 _MOST_SUSPECTS = 6
 
 
 @dataclass(frozen=True)
-class Room:
-    """The most items of each row. Warnings and the next step never give way."""
+class RowLimits:
+    """The most items that each row may show. Warnings and the next step are never cut for room."""
 
     outputs: int
     covers: int
-    filling: bool  # Whether to say how each input was stretched.
+    filling: bool  # Whether to say how a sample was filled up to other shapes.
     notes: int
 
 
-ROOMS = (
-    Room(outputs=5, covers=7, filling=True, notes=4),
-    Room(outputs=5, covers=7, filling=False, notes=4),
-    Room(outputs=3, covers=5, filling=False, notes=3),
-    Room(outputs=2, covers=4, filling=False, notes=2),
-    Room(outputs=1, covers=2, filling=False, notes=2),
+# From the roomiest to the tightest.
+ROW_LIMITS = (
+    RowLimits(outputs=5, covers=7, filling=True, notes=4),
+    RowLimits(outputs=5, covers=7, filling=False, notes=4),
+    RowLimits(outputs=3, covers=5, filling=False, notes=3),
+    RowLimits(outputs=2, covers=4, filling=False, notes=2),
+    RowLimits(outputs=1, covers=2, filling=False, notes=2),
 )
 
 
-def run_rows(findings: Findings, footer: str, room: Room) -> Iterator[Row]:
-    if findings.outputs and not findings.findings:
-        yield "Outputs", cells.errors([("", findings.outputs, "outputs")], room.outputs)
-    if actual := findings.actual:
-        yield "Actual", text(actual.summary)
-    if findings.suspects:
-        yield "Suspects", text(_suspects(findings))
-    if findings.covers and not findings.findings:
-        yield "Covers", _covers(findings, room)
-    if findings.reach and not findings.findings:
-        yield "Reach", text(words.reach(findings.reach))
-    if findings.checklist and not findings.fix:
-        brief = [findings.checklist_in_brief] * bool(findings.checklist_in_brief)
-        yield "Caller", first_lines(brief or findings.checklist, room.notes, "checklist")
-    if findings.engine_layers:
-        yield "Layers", first_lines(findings.engine_layers, 2 * room.notes, "engine_layers")
-    if findings.warnings:
-        yield "Warning", first_lines([text(w, "yellow") for w in findings.warnings], 5, "warnings")
-    if findings.notes:
-        yield "Note", first_lines(findings.notes, room.notes, "notes")
-    if findings.next_step and not findings.fix:
-        yield "Next", text(findings.next_step, "bold")
-    cost, environment = findings.cost, findings.environment
-    where = filter(None, (environment.get("candidate"), environment.get("gpu")))
-    yield "Run", text(", ".join((words.spent(cost), *where)), "dim")
+def run_rows(findings: Findings, footer: str, limits: RowLimits, width: int) -> Iterator[Row]:
+    """A row with no lines is not drawn."""
+    yield from _what_was_compared(findings, limits, width)
+    if findings.checklist_in_brief and not findings.fix:
+        yield "Caller", [text(findings.checklist_in_brief)]
+    yield "Layers", first_lines(findings.engine_layers, 2 * limits.notes, "engine_layers")
+    warnings = [text(each, "yellow") for each in said_once(findings.warnings, "warnings")]
+    yield "Warning", first_lines(warnings, 5, "warnings")
+    yield "Note", first_lines(said_once(findings.notes, "notes"), limits.notes, "notes")
+    if findings.next_step and not words.is_superseded(findings):
+        yield "Next", [text(findings.next_step, "bold")]
+    engine = filter(None, (findings.environment.get(key) for key in ("candidate", "gpu")))
+    yield "Run", [text(", ".join((words.spent(findings.cost), *engine)), "dim")]
+    if findings.outputs:
+        yield "", [text(words.WHAT_THE_REFERENCE_IS, "dim")]
     if footer:
-        yield "Saved", text(footer, "dim")
+        yield "Saved", [unbroken(footer, "dim")]
+
+
+def _what_was_compared(findings: Findings, limits: RowLimits, width: int) -> Iterator[Row]:
+    if findings.outputs and not findings.findings:
+        yield "Outputs", tables.errors([("", findings.outputs, "outputs")], limits.outputs, width)
+    if findings.actual:
+        yield "Actual", [text(findings.actual.summary)]
+    if findings.suspects:
+        yield "Suspects", [text(_suspects(findings))]
+    if findings.findings:
+        return
+    yield "Covers", _covers(findings, limits)
+    if findings.reach:
+        yield "Reach", [text(words.reach(findings.reach))]
 
 
 def _suspects(findings: Findings) -> str:
     names, unlisted = findings.suspects, findings.unlisted_suspects
     if len(names) <= _MOST_SUSPECTS:
         return ", ".join(names)
-    span = f"from {names[0]} on" if unlisted else f"{names[0]} to {names[-1]}"
-    listed = f"the first {len(names):,} " * bool(unlisted)
-    return f"{len(names) + unlisted:,} nodes, {span}: {listed}{words.where('suspects')}"
+    count, where = f"{len(names) + unlisted:,} nodes", words.where("suspects")
+    if unlisted:
+        return f"{count}, from {names[0]} on: the first {len(names):,} are {where}"
+    return f"{count}, from {names[0]} to {names[-1]}: all are {where}"
 
 
-def _covers(findings: Findings, room: Room) -> Text:
+def _covers(findings: Findings, limits: RowLimits) -> list[Text]:
     """Inputs of the same sizes share a line."""
-    if not findings.covered:  # Saved by an earlier release.
-        return first_lines(findings.covers, room.covers, "covers")
-    alike: dict[str, list[Covered]] = {}
+    by_sizes: dict[str, list[Covered]] = {}
     for each in findings.covered:
-        alike.setdefault(each.sizes, []).append(each)
-    shown = []
-    for sizes, group in alike.items():
-        filled = dict.fromkeys(how for each in group for how in each.filled if room.filling)
-        filling = text("".join(f"; {how}" for how in filled), "dim")
-        shown.append(text(f"{_labels(group)} ({sizes})") + filling)
-    untold = not room.filling and any(each.filled for each in findings.covered)
-    how = text(f"How the sample was stretched is {words.where('covered')}", "dim")
-    return lines([first_lines(shown, room.covers, "covered"), *[how] * untold])
+        by_sizes.setdefault(each.sizes, []).append(each)
+    lines = []
+    for sizes, group in by_sizes.items():
+        line = text(f"{_labels(group)} ({sizes})")
+        if limits.filling:
+            for how in dict.fromkeys(how for each in group for how in each.filled):
+                line.append(text(f"; {how}", "dim"))
+        lines.append(line)
+    lines = first_lines(lines, limits.covers, "covered")
+    if not limits.filling and any(each.filled for each in findings.covered):
+        lines.append(text(f"How those shapes were filled is {words.where('covered')}", "dim"))
+    return lines
 
 
 def _labels(group: list[Covered]) -> str:
     """Those that differ only after a comma are joined: `at max, copies and distinct rows`."""
     ends: dict[str, list[str]] = {}
-    for start, _, end in (each.label.partition(", ") for each in group):
-        ends.setdefault(start, []).extend([end] * bool(end))
-    return words.listing(", ".join(filter(None, (s, words.listing(e)))) for s, e in ends.items())
+    for each in group:
+        start, _, end = each.label.partition(", ")
+        ends.setdefault(start, [])
+        if end:
+            ends[start].append(end)
+    return words.listing(
+        f"{start}, {words.listing(own)}" if own else start for start, own in ends.items()
+    )

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import unicodedata
 from collections import Counter
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 
 from bisect_trt.findings import (
     Cost,
@@ -28,7 +28,21 @@ _DTYPES = {
     "int32": "i32",
 }
 _MOST_TACTICS = 3
-_UNTOLD = Evidence("untold", False, "these findings do not say which check is missing")
+_SHORTEST_SHARED_PATH = 10  # A shorter one saves too little to be worth a mention.
+BEFORE_THE_FIX = "The diagnosis, before any change"
+WHAT_THE_REFERENCE_IS = "The reference is ONNX Runtime with its optimiser off."
+_MEANING_OF_KIND = {
+    "model": "a fault of the model or its input, not of the engine",
+    "export": "a difference between the ONNX model and your framework",
+    "caller": "a mistake in how your application calls the engine",
+    "tactic": "a fault of one kernel that the builder may pick",
+    "nondeterministic": "results that vary between runs or builds",
+    "unsupported": "no result from the engine",
+    "precision": "too little range, or too few digits",
+    "shape": "a fault at only some shapes or profiles",
+    "operator": "one operator that is wrong by itself",
+    "fusion": "a fault that shows only when nodes are built together",
+}
 
 
 def printable(text: str) -> str:
@@ -57,10 +71,6 @@ def counted(count: int, noun: str, plural: str = "") -> str:
     return f"{count:,} {noun if count == 1 else plural or noun + 's'}"
 
 
-def each_of(count: int, noun: str, plural: str = "") -> str:
-    return f"the only {noun}" if count == 1 else f"each of {counted(count, noun, plural)}"
-
-
 def listing(names: Iterable[str], most: int = 4) -> str:
     items = list(names)
     if len(items) > most:
@@ -70,7 +80,28 @@ def listing(names: Iterable[str], most: int = 4) -> str:
 
 def named(noun: str, names: Collection[str]) -> str:
     """As in `outputs a and b`."""
-    return f"{noun}{'s' * (len(names) > 1)} {listing(names)}"
+    return f"{noun}s {listing(names)}" if len(names) > 1 else f"{noun} {listing(names)}"
+
+
+def sentences(*parts: str) -> str:
+    """Joins those that are not empty."""
+    return " ".join(part for part in parts if part)
+
+
+def shared_start(paths: Sequence[Sequence[str]]) -> list[str]:
+    """The parts that all these paths begin with."""
+    shared = []
+    for parts in zip(*paths, strict=False):
+        if len(set(parts)) > 1:
+            break
+        shared.append(parts[0])
+    return shared
+
+
+def shared_path(names: Sequence[str]) -> str:
+    """The module path, such as `/decoder/layers.0/`, that all these names begin with, if any."""
+    path = "".join(f"{part}/" for part in shared_start([name.split("/")[:-1] for name in names]))
+    return path if len(set(names)) > 1 and len(path) > _SHORTEST_SHARED_PATH else ""
 
 
 def where(key: str) -> str:
@@ -104,25 +135,30 @@ def error_of(measurement: Measurement | Point) -> str:
 
 
 def reach(found: Reach) -> str:
-    def size(error: float | None) -> str:
-        if error is None:
-            return "any size"
-        return f"{100 * error:.2g}%" if error < 0.01 else f"{number(100 * error)}%"
-
+    """How large a fault would have had to be, for a run that found none to notice it."""
     runs = f"Compared in {counted(found.runs, 'run')}."
     if found.by_criterion:
-        return f"Any fault that misses your tolerance would have shown. {runs}"
+        return f"Any fault that misses your tolerance would have been noticed. {runs}"
     if found.error is None:
-        return f"A fault that changes no output on these inputs may be of any size. {runs}"
-    node = "A node" if found.stretches else "A typical node"
-    shown = f"{node} off by {size(found.error)} would have shown" if found.error else "Exact"
+        return f"A fault is noticed only if it changes an output on these inputs. {runs}"
+    if not found.error:
+        noticed = "Any change in a result would have been noticed"
+    else:
+        noticed = f"A typical node that is {_percent(found.error)} off would have been noticed"
     if not found.stretches:
-        return f"{shown} in the outputs. {runs}"
-    hidden = "only if it changes an output"
-    hidden = hidden if found.at_outputs is None else f"from {size(found.at_outputs)}"
-    least = f"{shown} in most of {found.stretches} stretches ({size(found.worst)} in the worst)"
-    least = least if found.stretches > 1 else f"{shown} in the only stretch"
-    return f"{least}. A fault that marks hide shows {hidden}. {runs}"
+        return f"{noticed}. {runs}"
+    if found.worst is None:
+        noticed += ", though some nodes could hide any error"
+    elif _percent(found.worst) != _percent(found.error):
+        noticed += f" ({_percent(found.worst)} where rounding is worst)"
+    fused = "it changed an output"
+    if found.at_outputs:
+        fused = f"it changed a result by {_percent(found.at_outputs)} or more"
+    return f"{noticed}. A bug in a fused layer would be noticed only if {fused}. {runs}"
+
+
+def _percent(share: float) -> str:
+    return f"{100 * share:.2g}%" if share < 0.01 else f"{number(100 * share)}%"
 
 
 def type_of(tensor: TensorInfo) -> str:
@@ -145,20 +181,30 @@ def standing(finding: Finding) -> str:
     return ", ".join(filter(None, (finding.kind, finding.cause, proven)))
 
 
+def kind_in_words(finding: Finding) -> str:
+    return f"{standing(finding)} ({_MEANING_OF_KIND[finding.kind]})"
+
+
 def proof(finding: Finding) -> list[Evidence]:
     """If it is not proven, what is missing comes first."""
     if finding.proven:
         return list(finding.evidence)
-    missing = [item for item in finding.evidence if not item.holds] or [_UNTOLD]
-    return [*missing, *(item for item in finding.evidence if item.holds)]
+    return sorted(finding.evidence, key=lambda item: item.holds)
 
 
 def operator(node: NodeInfo) -> str:
-    return " ".join([node.op_type, *(f"{key}={value}" for key, value in node.attributes.items())])
+    """With the attributes that differ from ONNX's defaults."""
+    names = (name for name in node.attributes if name not in node.default_attributes)
+    return " ".join([node.op_type, *(f"{name}={node.attributes[name]}" for name in names)])
+
+
+def module_and_line(node: NodeInfo) -> str:
+    return ", ".join(filter(None, (node.scope, node.source)))
 
 
 def origin(node: NodeInfo) -> str:
-    return ", ".join(filter(None, (" > ".join(node.inside), node.scope, node.source)))
+    """The same, and the control-flow nodes around it."""
+    return ", ".join(filter(None, (module_and_line(node), " > ".join(node.inside))))
 
 
 def circumstances(finding: Finding) -> list[tuple[str, list[str]]]:
@@ -168,16 +214,16 @@ def circumstances(finding: Finding) -> list[tuple[str, list[str]]]:
         right = " or ".join(tactic.right[:_MOST_TACTICS])
         if others := len(tactic.right[_MOST_TACTICS:]):
             right += f" or {counted(others, 'other')}"
-        instead = f", where right builds have {right}" * bool(right)
+        instead = f", where right builds have {right}" if right else ""
         rows.append(("Tactic", f"{tactic.layer}: {tactic.wrong}{instead}"))
     if rest := finding.tactics[_MOST_TACTICS:]:
         rows.append(("", more(len(rest), "tactics")))
-    if names := finding.triggered_by:
-        rows.append(("Trigger", f"the output{'s' * (len(names) > 1)} {', '.join(names)}"))
+    if any(name not in finding.summary for name in finding.triggered_by):
+        outputs = ", ".join(finding.triggered_by)
+        rows.append(("Trigger", f"it shows only when the model also outputs {outputs}"))
     if finding.hidden_by:
-        rows.append(
-            ("Cure", f"marking {', '.join(finding.hidden_by)} hides it (built and checked)")
-        )
+        outputs = ", ".join(finding.hidden_by)
+        rows.append(("Cure", f"it goes if the model also outputs {outputs} (built and checked)"))
     if finding.shapes:
         rows.append(("Shapes", finding.shapes.summary))
     if rate := finding.rate:
@@ -193,8 +239,10 @@ def versions(finding: Finding) -> list[str]:
 
 
 def spent(cost: Cost) -> str:
-    recalled = f" ({cost.recalled} from the journal)" * bool(cost.recalled)
-    return f"{counted(cost.builds, 'build')} in {cost.seconds:.1f} s{recalled}"
+    builds = f"{counted(cost.builds, 'build')} in {cost.seconds:.1f} s"
+    if cost.recalled:
+        return f"{builds} ({counted(cost.recalled, 'result')} reused from earlier runs)"
+    return builds
 
 
 def is_superseded(findings: Findings) -> bool:
@@ -202,9 +250,11 @@ def is_superseded(findings: Findings) -> bool:
     return findings.fix is not None and bool(findings.fix.next_step)
 
 
-def leads_with_fix(findings: Findings) -> bool:
-    """With no GPU the diagnosis says only that nothing ran, which the fix says too."""
+def diagnosis_adds_to_fix(findings: Findings) -> bool:
+    """False if the fix's headline says the same: that the model is right, or that nothing ran."""
     fix = findings.fix
-    if fix is None or findings.verdict != "inconclusive":
-        return False
-    return fix.status == "unverified" and bool(fix.changes)
+    if fix is None:
+        return True
+    if findings.verdict == "agree":
+        return fix.status != "not needed"
+    return not (findings.verdict == "inconclusive" and fix.status == "unverified" and fix.changes)

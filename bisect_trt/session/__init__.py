@@ -81,7 +81,7 @@ def investigate(
             if afterwards is not None:
                 afterwards(model, session, record)
             with contextlib.suppress(InconclusiveError):  # The verdict stands without them.
-                illustrate(record, full_pictures)
+                illustrate(record, thorough=full_pictures)
         except InconclusiveError as stop:
             record.cut_short(stop.problem, stop.next_step)
     for store in (each.engines.journal.store for each in sessions if each.engines.journal):

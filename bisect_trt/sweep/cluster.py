@@ -11,7 +11,7 @@ from typing import Any
 from bisect_trt.engines.table import ENGINES
 from bisect_trt.errors import UnfitError, first_line
 from bisect_trt.options import parse_flags
-from bisect_trt.sweep.job import Done, Job, Runner
+from bisect_trt.sweep.job import RowJob, RowResult, RowRunner
 
 _RETRIES = 2
 _CONNECT_SECONDS = 10
@@ -19,8 +19,8 @@ _SCALE_UP_MINUTES = 15  # For a cloud to start a machine and pull its image.
 
 
 def run_on_ray(
-    jobs: Sequence[Job], address: str, tell: Callable[[str], None]
-) -> Generator[tuple[Job, Done], None, None]:
+    jobs: Sequence[RowJob], address: str, tell: Callable[[str], None]
+) -> Generator[tuple[RowJob, RowResult], None, None]:
     """With no address: the cluster in RAY_ADDRESS, or this machine's, or else a new one here."""
     try:
         import ray
@@ -47,7 +47,7 @@ def run_on_ray(
                 try:
                     done = ray.get(finished)
                 except ray.exceptions.RayError as error:
-                    done = Done(
+                    done = RowResult(
                         error=f"Its worker failed: {first_line(getattr(error, 'cause', error))}."
                     )
                 yield pending.pop(finished), done
@@ -61,7 +61,7 @@ def _started_here(ray: Any) -> bool:
     return node is not None and bool(node.is_head())
 
 
-def _needs_gpu(job: Job) -> bool:
+def _needs_gpu(job: RowJob) -> bool:
     """A build for an engine that is not named may be TensorRT-RTX's, which needs none."""
     request = parse_flags(Path(), job.row.arguments(), "The sweep's flags")
     if request.reference == "cuda":
@@ -93,5 +93,5 @@ def _nothing() -> None:
     pass
 
 
-def _run(job: Job) -> Done:
-    return Runner().run(job)
+def _run(job: RowJob) -> RowResult:
+    return RowRunner().run(job)

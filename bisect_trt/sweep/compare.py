@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from bisect_trt.experiment import Status
+from bisect_trt.findings import Finding
 from bisect_trt.sweep.plan import BUILD_ONLY, Row
 from bisect_trt.sweep.record import Change, Entry, pattern_of
 
@@ -14,7 +15,7 @@ _OF_A_BUILD = (Status.PARSE_ERROR.value, Status.BUILD_ERROR.value)
 
 
 def compared(entries: Sequence[Entry], earlier: Sequence[Entry]) -> list[Entry]:
-    """A new TensorRT often has an interpreter of its own, so that only breaks ties."""
+    """Rows match by model and setting. A new TensorRT may well have another interpreter."""
     before: dict[tuple[str, str], list[Entry]] = defaultdict(list)
     for entry in earlier:
         before[_key(entry.row)].append(entry)
@@ -57,7 +58,7 @@ def _change(old: Entry, now: Entry) -> Change:
 
 
 def _has_spread(old: Entry, now: Entry) -> bool:
-    """To other nodes. Another export may number them anew, so there only their count tells."""
+    """Whether more nodes are blamed. Another export may rename them, so then they are counted."""
     if old.findings is None or now.findings is None:
         return False
     same_file = old.findings.model.get("sha256") == now.findings.model.get("sha256")
@@ -69,14 +70,18 @@ def _has_spread(old: Entry, now: Entry) -> bool:
 
 
 def _nodes(entry: Entry) -> dict[str, set[tuple[str, ...]]]:
-    """Those that are blamed, by pattern."""
+    """The nodes that are blamed, by the pattern of their fault."""
     nodes: dict[str, set[tuple[str, ...]]] = defaultdict(set)
-    for finding in entry.findings.findings if entry.findings else ():
+    for finding in _findings(entry):
         blamed = (node for node in finding.nodes if not node.supporting)
         nodes[pattern_of(finding)].update((*node.inside, node.name) for node in blamed)
     return nodes
 
 
 def _did_not_build(entry: Entry) -> bool:
-    found = entry.findings.findings if entry.findings else ()
+    found = _findings(entry)
     return bool(found) and all(finding.cause in _OF_A_BUILD for finding in found)
+
+
+def _findings(entry: Entry) -> tuple[Finding, ...]:
+    return entry.findings.findings if entry.findings else ()

@@ -16,11 +16,11 @@ from bisect_trt.destinations import holds_something, is_stream
 from bisect_trt.findings import Findings
 from bisect_trt.sweep import record
 from bisect_trt.sweep.compare import compared, missing
-from bisect_trt.sweep.job import Done, Job
+from bisect_trt.sweep.job import RowJob, RowResult
 from bisect_trt.sweep.plan import Plan, Row
 from bisect_trt.sweep.record import Entry, FailOn, Sweep
 
-Executor = Callable[[Sequence[Job]], Generator[tuple[Job, Done], None, None]]
+Executor = Callable[[Sequence[RowJob]], Generator[tuple[RowJob, RowResult], None, None]]
 _RUNNING_PER_SAVING = 20  # A large file is saved less often, so that saving stays a small share.
 
 
@@ -43,7 +43,7 @@ def conduct(
             dataclasses.replace(standing[row], change="") for row in plan.rows if row in standing
         ]
         entries = compared(entries, earlier.entries) if earlier else entries
-        sweep = record.assemble(entries, len(finished) == len(plan.rows))
+        sweep = record.assemble(entries, complete=len(finished) == len(plan.rows))
         return dataclasses.replace(sweep, fail_on=fail_on, missing=gone)
 
     def save() -> float:
@@ -56,7 +56,7 @@ def conduct(
         record.save(so_far(standing), path)
         return time.monotonic() + _RUNNING_PER_SAVING * (time.monotonic() - start)
 
-    jobs = [Job(plan.folder, row, kept[row].stamp if row in kept else "") for row in plan.rows]
+    jobs = [RowJob(plan.folder, row, kept[row].stamp if row in kept else "") for row in plan.rows]
     due = math.inf if is_stream(path) else 0.0  # A stream takes one document, at the end.
     try:
         with contextlib.suppress(KeyboardInterrupt), contextlib.closing(execute(jobs)) as results:
@@ -72,7 +72,7 @@ def conduct(
     return so_far(finished)
 
 
-def _entry(row: Row, done: Done) -> Entry:
+def _entry(row: Row, done: RowResult) -> Entry:
     if done.error:
         return Entry(row, "error", done.error)
     return record.entry_of(

@@ -1,4 +1,4 @@
-"""One row, run as a command of its own, so that nothing which befalls it reaches another."""
+"""One row, run as a command of its own, so that its crash or hang cannot harm another."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ from bisect_trt.session.start import CHANGE_RESULTS
 from bisect_trt.sweep.plan import Row
 
 _GRACE_SECONDS = 10
-_ERROR = "bisect-trt: "  # How the command begins the line that tells of one.
+_ERROR = "bisect-trt: "  # The start of the line on which the command reports an error.
 # The command ends when its standard input closes, as it does if the sweep is killed outright.
 # On Windows, importing NumPy hangs while a thread reads a pipe that is standard input, so the pipe
 # is moved aside. And there os.kill ends a process at once, with no time to stop its workers.
@@ -46,48 +46,50 @@ sys.exit(main())
 
 
 @dataclass(frozen=True)
-class Job:
+class RowJob:
     folder: Path
     row: Row
     earlier_stamp: str = ""  # Of a finished result, which stands if nothing has changed since.
 
 
 @dataclass(frozen=True)
-class Done:
+class RowResult:
     stamp: str = ""
     findings: str = ""  # As JSON.
     error: str = ""
     unchanged: bool = False
 
 
-class Runner:
+class RowRunner:
     def __init__(self) -> None:
         self._running: set[subprocess.Popen[str]] = set()
         self._lock = threading.Lock()
         self._stopped = False
         self._machines: dict[tuple[str, str], object] = {}
 
-    def run(self, job: Job, gpu: str | None = None) -> Done:
+    def run(self, job: RowJob, gpu: str | None = None) -> RowResult:
         try:
             return self._run(job, gpu)
         except OSError as error:
-            return Done(error=f"Cannot run in {error.filename or job.folder}: {error.strerror}.")
+            return RowResult(
+                error=f"Cannot run in {error.filename or job.folder}: {error.strerror}."
+            )
         except Exception as error:
-            return Done(error=str(own_error(error)))
+            return RowResult(error=str(own_error(error)))
 
-    def _run(self, job: Job, gpu: str | None) -> Done:
+    def _run(self, job: RowJob, gpu: str | None) -> RowResult:
         stamp = self._stamp(job)
         if stamp and stamp == job.earlier_stamp:
-            return Done(stamp, unchanged=True)
+            return RowResult(stamp, unchanged=True)
         with scratch_folder() as folder:
             saved = folder / "row.json"
             model = os.path.join(os.curdir, job.row.model)
             status, said = self._command(job, [model, f"--json={saved}"], gpu)
             if said.startswith(_ERROR):
-                return Done(error=said.removeprefix(_ERROR))
+                return RowResult(error=said.removeprefix(_ERROR))
             if status not in (0, 1, 3) or not saved.exists():
-                return Done(error=f"The run ended with status {status}: {said}")
-            return Done(stamp, saved.read_text(encoding="utf-8"))
+                return RowResult(error=f"The run ended with status {status}: {said}")
+            return RowResult(stamp, saved.read_text(encoding="utf-8"))
 
     def stop(self) -> None:
         with self._lock:
@@ -101,7 +103,7 @@ class Runner:
                 process.wait(_GRACE_SECONDS)
             process.kill()
 
-    def _command(self, job: Job, arguments: list[str], gpu: str | None) -> tuple[int, str]:
+    def _command(self, job: RowJob, arguments: list[str], gpu: str | None) -> tuple[int, str]:
         """Its exit status, and its error, or else the last line that it wrote to standard error."""
         package = str(Path(__file__).parents[2])
         chosen = {} if gpu is None else {"CUDA_VISIBLE_DEVICES": gpu}
@@ -127,16 +129,17 @@ class Runner:
         lines = [line for line in lines if line.startswith(_ERROR)] or lines
         return status, lines[-1] if lines else ""
 
-    def _stamp(self, job: Job) -> str:
+    def _stamp(self, job: RowJob) -> str:
         """Changes with any file, flag, engine or GPU. Empty if one of them cannot be read."""
         row, folder = job.row, job.folder
         try:
             request = parse_flags(folder / row.model, row.arguments(), "The flags")
-            if request.judge:  # Nothing tells when code that it imports has changed.
+            if request.judge:  # We cannot tell when the code that a judge imports has changed.
                 return ""
-            here = () if request.via else request.python
+            here, there = request.python, []
+            if request.via:
+                here, there = (), list(request.python) or [""]
             pythons = [sys.executable, *(folder / p if os.sep in p else p for p in here)]
-            there = request.python or [""] if request.via else []
             return digest_of(
                 bisect_trt.__version__,
                 row.arguments(),

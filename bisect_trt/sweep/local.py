@@ -9,19 +9,19 @@ from collections.abc import Generator, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 
 from bisect_trt.engines.worker.gpu import count_gpus
-from bisect_trt.sweep.job import Done, Job, Runner
+from bisect_trt.sweep.job import RowJob, RowResult, RowRunner
 
 
 def run_locally(
-    jobs: Sequence[Job], at_once: int | None
-) -> Generator[tuple[Job, Done], None, None]:
+    jobs: Sequence[RowJob], at_once: int | None
+) -> Generator[tuple[RowJob, RowResult], None, None]:
     gpus = _gpus()
     free: queue.SimpleQueue[str | None] = queue.SimpleQueue()
     for gpu in itertools.islice(itertools.cycle(gpus), at_once or len(gpus)):
         free.put(gpu)
-    runner = Runner()
+    runner = RowRunner()
 
-    def run(job: Job) -> tuple[Job, Done]:
+    def run(job: RowJob) -> tuple[RowJob, RowResult]:
         gpu = free.get()
         try:
             return job, runner.run(job, gpu)

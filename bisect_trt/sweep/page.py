@@ -80,7 +80,7 @@ def _sections(sweep: Sweep, links: Mapping[Row, str]) -> Iterator[Child]:
         return tag("a", entry.row.model, href=link) if link else tag("span", entry.row.model)
 
     word, colour = _HEADLINES[gate.exit_status(sweep)]
-    stopped = " The sweep did not run to its end." * (not sweep.complete)
+    stopped = "" if sweep.complete else " The sweep did not run to its end."
     yield tag("h1", tag("span", word, class_=f"verdict {colour}"), gate.summary(sweep), stopped)
     yield tag("p", " · ".join(reports.tallies(sweep)), class_="quiet")
 
@@ -88,7 +88,7 @@ def _sections(sweep: Sweep, links: Mapping[Row, str]) -> Iterator[Child]:
     columns: dict[str, Sequence[Child]] = {**reports.columns(entries)}
     columns["Model"] = list(map(model, entries))
     columns["Verdict"] = [tag("span", e.label, class_=f"verdict {mood(e.label)}") for e in entries]
-    columns["Why"] = [_why(entry, entry.row in links) for entry in entries]
+    columns["Why"] = [_why(entry, linked=entry.row in links) for entry in entries]
     yield table(columns, zip(*columns.values(), strict=True))
 
     if sweep.groups:
@@ -105,7 +105,7 @@ def _sections(sweep: Sweep, links: Mapping[Row, str]) -> Iterator[Child]:
         yield tag("ul", *(tag("li", f"{row.model} {row.title()}") for row in sweep.missing))
 
 
-def _why(entry: Entry, linked: bool) -> Element:
+def _why(entry: Entry, *, linked: bool) -> Element:
     if linked or entry.findings is None:
         return tag("div", entry.summary)
     report = tag("pre")

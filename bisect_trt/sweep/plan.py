@@ -53,12 +53,10 @@ class Row:
 
     def arguments(self) -> list[str]:
         chosen = {"input": self.input, "python": self.python}
-        return [
-            *(f"--{flag}={value}" for flag, value in chosen.items() if value),
-            *[f"--{self.precision}"] * (self.precision != "as-is"),
-            *self.profile,
-            *self.flags,
-        ]
+        arguments = [f"--{flag}={value}" for flag, value in chosen.items() if value]
+        if self.precision != "as-is":
+            arguments.append(f"--{self.precision}")
+        return [*arguments, *self.profile, *self.flags]
 
     def as_saved(self, folder: Path = Path()) -> Row:
         """As results hold it. A trtexec line keeps its settings, which tell two rows apart."""
@@ -67,14 +65,14 @@ class Row:
         for place, word in enumerate(words):
             name, _, line = word.partition("=")
             if name == "--trtexec":
-                with contextlib.suppress(InputError):  # The row's run tells of it.
+                with contextlib.suppress(InputError):  # The row's own run will report that.
                     flags[place] = f"{name}={own_flags(line, folder / self.model)}"
         return dataclasses.replace(self, flags=tuple(flags))
 
     def setting(self) -> str:
-        """All that tells it from the model's other rows, but for the interpreter."""
-        parts = (self.input, self.precision * (self.precision != "as-is"), *self.profile)
-        return " ".join(filter(None, parts))
+        """What sets it apart from the model's other rows, leaving aside the interpreter."""
+        precision = "" if self.precision == "as-is" else self.precision
+        return " ".join(filter(None, (self.input, precision, *self.profile)))
 
     @property
     def build_only(self) -> bool:
@@ -82,7 +80,7 @@ class Row:
 
     def title(self) -> str:
         """The setting as a report gives it, so that a build is never taken for a full check."""
-        return " ".join(filter(None, (self.setting(), "(build only)" * self.build_only)))
+        return f"{self.setting()} (build only)".lstrip() if self.build_only else self.setting()
 
 
 @dataclass(frozen=True)
@@ -175,10 +173,10 @@ def _inputs_beside(folder: Path, model: Path) -> list[str]:
         return []
     tensors = [f for f in files if f.suffix in SUFFIXES and not f.name.endswith(".findings.json")]
     stems = {file.stem for file in files if file.suffix == ".onnx"}
-    found = [f for f in tensors if f.stem == model.stem and f.suffix not in (".bin", ".json")] or [
-        *(f for f in tensors if f.suffix in (".npy", ".npz") and f.stem not in stems),
-        *(f for f in files if f.name.startswith("test_data_set_")),
-    ]
+    found = [f for f in tensors if f.stem == model.stem and f.suffix not in (".bin", ".json")]
+    if not found:
+        found = [f for f in tensors if f.suffix in (".npy", ".npz") and f.stem not in stems]
+        found += [f for f in files if f.name.startswith("test_data_set_")]
     return [(model.parent / file.name).as_posix() for file in found]
 
 

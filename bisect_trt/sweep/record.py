@@ -64,7 +64,9 @@ class Sweep:
 
 def entry_of(row: Row, found: Findings, stamp: str) -> Entry:
     patterns = tuple(dict.fromkeys(map(pattern_of, found.findings)))
-    return Entry(row, found.verdict, found.summary, patterns, "", stamp * found.complete, found)
+    if not found.complete:
+        stamp = ""  # So that it is run again.
+    return Entry(row, found.verdict, found.summary, patterns, stamp=stamp, findings=found)
 
 
 def pattern_of(finding: Finding) -> str:
@@ -76,7 +78,7 @@ def pattern_of(finding: Finding) -> str:
     return ": ".join(filter(None, (kind, " > ".join(operators))))
 
 
-def assemble(entries: Iterable[Entry], complete: bool) -> Sweep:
+def assemble(entries: Iterable[Entry], *, complete: bool) -> Sweep:
     listed = tuple(entries)
     sharing = defaultdict(list)
     for place, entry in enumerate(listed):

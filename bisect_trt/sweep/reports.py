@@ -7,11 +7,11 @@ from collections.abc import Sequence
 from xml.etree.ElementTree import Element, SubElement, tostring
 
 from rich.console import Console
-from rich.table import Table
 from rich.text import Text
 
 from bisect_trt.diagnose.explain.describe import listing
-from bisect_trt.report.cells import first_lines
+from bisect_trt.report.layout import GAP, first_lines, labelled, print_lines, table, text
+from bisect_trt.report.repeats import said_once
 from bisect_trt.report.terminal import MOOD_STYLES, as_text
 from bisect_trt.report.text import counted, mood, printable
 from bisect_trt.sweep import gate
@@ -22,7 +22,6 @@ WARNINGS_TITLE = "Warnings of rows that pass"
 _MOST_WARNINGS = 6  # The page has them all.
 _SHORT = ("Verdict", "Change")
 _NARROWEST_WHY = 30  # It is prose, and wraps well down to this.
-_GAP = 2
 _NOT_IN_XML = dict.fromkeys((0xFFFE, 0xFFFF))
 _JUNIT_TAGS = {"fails": "failure", "unchecked": "error", "known": "skipped"}
 
@@ -52,7 +51,9 @@ def warnings(sweep: Sweep) -> list[str]:
     """Those of the rows that pass, whose reports nobody opens. The commonest come first."""
     rows: dict[str, list[str]] = {}
     for entry in sweep.entries:
-        for warning in entry.findings.warnings if entry.passed and entry.findings else ():
+        if not (entry.passed and entry.findings):
+            continue
+        for warning in said_once(entry.findings.warnings, "entries"):
             rows.setdefault(warning, []).append(entry.row.model)
     ranked = sorted(rows, key=lambda warning: -len(rows[warning]))
     return [f"{listing(dict.fromkeys(rows[warning]))}: {warning}" for warning in ranked]
@@ -60,54 +61,56 @@ def warnings(sweep: Sweep) -> list[str]:
 
 def draw(sweep: Sweep, console: Console) -> None:
     entries = sweep.entries
-    console.print(_table(entries, console.width))
-
+    lines = [text(line, "bold") for line in (gate.summary(sweep), *tallies(sweep))]
+    if entries:
+        lines += [Text(), *_table(entries, console.width)]
     if sweep.groups:
-        console.print(Text("\nFaults by pattern", "bold cyan"))
+        lines += [Text(), text("Faults by pattern", "bold cyan")]
     for group in sweep.groups:
         models = listing(dict.fromkeys(entries[place].row.model for place in group.rows), 6)
-        count = counted(len(group.rows), "row")
-        console.print(Text(printable(f"{group.pattern} ({count}): {models}")))
+        lines.append(text(f"{group.pattern} ({counted(len(group.rows), 'row')}): {models}"))
     if warned := warnings(sweep):
-        console.print(Text(f"\n{WARNINGS_TITLE}", "bold cyan"))
-        console.print(first_lines(warned, _MOST_WARNINGS, "entries"))
+        lines += [Text(), text(WARNINGS_TITLE, "bold cyan")]
+        lines += first_lines(warned, _MOST_WARNINGS, "entries")
     if sweep.missing:
         rows = listing((f"{row.model} {row.setting()}".strip() for row in sweep.missing), 6)
-        console.print()
-        console.print(Text(printable(f"In the earlier sweep, and not in this one: {rows}")))
-    console.print()
-    for line in (*tallies(sweep), gate.summary(sweep)):
-        console.print(Text(line, "bold"))
+        lines += [Text(), text(f"In the earlier sweep, and not in this one: {rows}")]
+    print_lines(console, [*lines, Text()], console.width)
 
 
-def _table(entries: Sequence[Entry], width: int) -> Table:
-    """Where columns would break names apart, those after the verdict go one below another."""
-    cells = {t: [Text(printable(cell)) for cell in c] for t, c in columns(entries).items()}
-    for cell, entry in zip(cells.get("Verdict", ()), entries, strict=True):
+def _table(entries: Sequence[Entry], width: int) -> list[Text]:
+    """If the columns do not fit, all but the short ones go one below another, in the last."""
+    cells = {title: list(map(text, column)) for title, column in columns(entries).items()}
+    for cell, entry in zip(cells["Verdict"], entries, strict=True):
         cell.stylize(MOOD_STYLES[mood(entry.label)])
     widths = {t: max(len(t), *(cell.cell_len for cell in c)) for t, c in cells.items()}
     widths["Why"] = min(widths.get("Why", 0), _NARROWEST_WHY)
-    if entries and sum(widths.values()) + _GAP * (len(cells) - 1) > width:
-        long = {title: cells.pop(title) for title in list(cells) if title not in _SHORT}
-        for cell in long.get("Engine", ()):
+    last_title = list(cells)[-1]
+    stacked = [last_title]
+    if sum(widths.values()) + GAP * (len(cells) - 1) > width:
+        last_title, stacked = "Model", [title for title in cells if title not in _SHORT]
+        for cell in cells.get("Engine", ()):
             cell.stylize("dim")
-        stacked = zip(*long.values(), strict=True)
-        cells["Model"] = [Text("\n").join(filter(None, row)) for row in stacked]
-    table = Table(box=None, header_style="bold cyan", pad_edge=False)
-    for title in cells:
-        table.add_column(title, overflow="fold", no_wrap=title != list(cells)[-1])
-    for row in zip(*cells.values(), strict=True):
-        table.add_row(*row)
-    return table
+    beside = [title for title in cells if title not in stacked]
+
+    header = [text(title, "bold cyan") for title in beside]
+    starts = table([header, *zip(*(cells[title] for title in beside), strict=True)])
+    ends = [[text(last_title, "bold cyan")], *zip(*(cells[t] for t in stacked), strict=True)]
+    indent = max(start.cell_len for start in starts) + GAP
+    lines = []
+    for start, end in zip(starts, ends, strict=True):
+        lines += labelled(start, filter(None, end), indent, width) or [start]
+    return lines
 
 
 def junit(sweep: Sweep) -> bytes:
     """It has a failure just when the exit status is 1, and otherwise an error just when it is 3."""
     standings = [gate.standing(entry, sweep) for entry in sweep.entries]
+    interruptions = 0 if sweep.complete else 1  # That counts as one more test, with an error.
     counts = {
-        "tests": len(standings) + (not sweep.complete),
+        "tests": len(standings) + interruptions,
         "failures": standings.count("fails"),
-        "errors": standings.count("unchecked") + (not sweep.complete),
+        "errors": standings.count("unchecked") + interruptions,
     }
     attributes = {"name": "bisect-trt", **{key: str(count) for key, count in counts.items()}}
     root = Element("testsuites", attributes)
@@ -125,8 +128,11 @@ def _case(entry: Entry, standing: gate.Standing) -> Element:
     case = Element("testcase", classname=_safe(row.model), name=_safe(name))
     case.set("time", str(found.cost.seconds if found else 0))
     if standing != "passes":
-        known = entry.faulty and standing != "fails"
-        lead = f"A known fault{', and the search was cut short' * (standing != 'known')}: " * known
+        lead = ""
+        if standing == "known":
+            lead = "A known fault: "
+        elif standing == "unchecked" and entry.faulty:
+            lead = "A known fault, and the search was cut short: "
         kind = {} if standing == "known" else {"type": str(entry.verdict)}
         said = SubElement(case, _JUNIT_TAGS[standing], kind, message=_safe(lead + entry.summary))
     elif row.build_only:
@@ -138,9 +144,12 @@ def _case(entry: Entry, standing: gate.Standing) -> Element:
 
 
 def _why(entry: Entry) -> str:
-    cut_short = entry.faulty and entry.findings is not None and not entry.findings.complete
-    patterns = "; ".join((*entry.patterns, *["the search was cut short"] * cut_short))
-    return patterns or entry.summary * (not entry.passed)
+    reasons = list(entry.patterns)
+    if entry.faulty and entry.findings is not None and not entry.findings.complete:
+        reasons.append("the search was cut short")
+    if not reasons and not entry.passed:
+        return entry.summary
+    return "; ".join(reasons)
 
 
 def _engine(entry: Entry) -> str:

@@ -186,7 +186,7 @@ def test_a_bundle_folder_that_cannot_be_written_is_refused(name, message):
     os.symlink("loop", "loop")
     os.symlink("absent/b", "astray")
     with pytest.raises(InputError, match=message):
-        check_bundle_folder(Path(name), False)
+        check_bundle_folder(Path(name), anonymous=False)
 
 
 def test_trying_a_bundle_folder_leaves_no_trace():
@@ -194,5 +194,5 @@ def test_trying_a_bundle_folder_leaves_no_trace():
     os.symlink("empty", "link")
     os.symlink("absent", "dangling")
     for name in ("new", "empty", "link", "dangling"):
-        check_bundle_folder(Path(name), False)
+        check_bundle_folder(Path(name), anonymous=False)
     assert sorted(os.listdir()) == ["dangling", "empty", "link"] and not os.listdir("empty")

@@ -24,7 +24,7 @@ def test_a_sample_near_the_limit_leaves_room_for_a_larger_one(tmp_path):
     assert error_on({"x": 150 * X}, model, written) < 1e-3
     room = found.fix.headroom
     assert room.tensor == "mean" and room.share == pytest.approx(room.peak / 65504)
-    assert "nearest is mean" in as_text(found)
+    assert "nearest to overflow is mean" in as_text(found)
 
 
 def test_the_margin_can_be_changed(tmp_path):
@@ -108,7 +108,7 @@ def test_with_no_gpu_the_report_opens_with_the_model_and_its_simulated_error(com
     assert result.status == 0 and result.out.startswith("UNVERIFIED  The FP16 model builds")
     fix = result.json["fix"]
     assert fix["simulated"] and 1e-4 < fix["after"][0]["error"] < 1e-3
-    assert "3 for an epsilon or a bound" in result.text and "INCONCLUSIVE" not in result.out
+    assert "3 nodes for an epsilon or a bound" in result.text and "INCONCLUSIVE" not in result.out
 
 
 @pytest.mark.parametrize(("offset", "kept"), [(30, ()), (3000, ("scores", "scaled", "y"))])

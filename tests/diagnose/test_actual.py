@@ -91,7 +91,7 @@ ON_IMAGES = {
     "x is fed as float16 where the engine takes float32": images(buffer(X.astype("f2"), X)),
     "x is fed as float64 where": images(buffer(X.astype("f8"), X)),
     "y is read channels-last": Y.reshape(last(Y).shape),
-    "y is stored channels-last, and not read so": buffer(last(Y), Y),
+    "y is stored channels-last, but read in the model's order": buffer(last(Y), Y),
     "axis 1 reversed, and y is read with the channels": images(X[:, ::-1])[:, ::-1],
     "only the first row is computed, as the engine runs at n=1, h=6, w=8": buffer(Y[:1], Y),
     "only the first row is computed": Y[:1],
@@ -162,9 +162,9 @@ def with_node_as(name, op_type):
 
 
 FAULTS = {
-    "No usual mistake": with_node_as("act", "Softsign"),
-    "No usual mistake of a": rounded(images(X[:, ::-1]), 0.2),
-    "No usual mistake of a caller": np.full_like(Y, np.nan),
+    "None of the usual": with_node_as("act", "Softsign"),
+    "None of the usual mistakes": rounded(images(X[:, ::-1]), 0.2),
+    "None of the usual mistakes in": np.full_like(Y, np.nan),
     "Only the first row is right": np.concatenate([Y[:1], normal(3, 3, 6, 8)]),
     "Only the first 2 rows are right": np.concatenate([Y[:2], Y[2:] * np.nan]),
     "They are all zero": Y * 0,

@@ -123,7 +123,7 @@ def test_a_wrong_stretch_that_moves_no_output_is_a_finding_that_is_not_proven():
         case(deep()), {"v9": only((5, 5), (600, 32), 1.02), "t3": only(0, 32, 1.01)}
     )
     assert findings.verdict == "diverge" and not any(each.proven for each in findings.findings)
-    assert any(each.summary.startswith("Cut out, t3 is wrong") for each in findings.findings)
+    assert any(each.summary.startswith("Built alone, t3 is wrong") for each in findings.findings)
 
 
 @pytest.mark.parametrize(
@@ -134,7 +134,7 @@ def test_a_symptom_that_is_hardly_above_rounding_acquits_no_node(drift, factor):
     faults = {f"x{block}": 1 + drift for block in range(1, 12)} | {"t11": factor}
     findings = diagnose(case(deep(12), rows=64), faults)
     (finding,) = findings.findings
-    assert finding.summary.startswith("Cut out, t11 is wrong") and not finding.proven
+    assert finding.summary.startswith("Built alone, t11 is wrong") and not finding.proven
 
 
 def test_a_wrong_stretch_is_told_of_when_the_search_names_no_node():
@@ -164,13 +164,13 @@ def magnifying():
 
 def test_a_wrong_stretch_beside_an_output_that_is_far_off_is_no_agreement():
     findings = diagnose(magnifying(), {"y": 1.02})
-    assert findings.verdict == "diverge" and findings.summary.startswith("Cut out, y is wrong")
+    assert findings.verdict == "diverge" and findings.summary.startswith("Built alone, y is wrong")
 
 
 def test_a_large_error_of_rounding_is_traced_to_where_it_grows():
     findings = diagnose(magnifying())
     assert findings.verdict == "agree"
-    assert any("so this is rounding. It grows most at b," in note for note in findings.notes)
+    assert any("so the error is rounding. It grows most at b," in note for note in findings.notes)
 
 
 def test_a_candidate_that_states_its_bits_may_round_every_result_to_them():
@@ -211,7 +211,9 @@ def test_an_agree_states_its_reach_and_a_fault_of_that_size_is_seen(body, stretc
     reach, schema = findings.reach, ROOT / "bisect_trt" / "findings.schema.json"
     jsonschema.validate(json.loads(to_json(findings)), json.loads(schema.read_text()))
     assert (reach.stretches > 0, findings.cost.builds) == (stretches, 1 + stretches)
-    assert reach.error <= 0.01 and reach.runs >= 16 and "would have shown" in as_text(findings)
+    assert (
+        reach.error <= 0.01 and reach.runs >= 16 and "would have been noticed" in as_text(findings)
+    )
     faulty = diagnose(case(body), {"u7" if stretches else "y": 1 + 1.5 * reach.worst})
     assert faulty.findings or "the engine gets t7 wrong" in faulty.summary
 

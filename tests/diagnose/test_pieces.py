@@ -111,7 +111,7 @@ def test_a_nan_that_only_a_piece_gives_is_not_taken_for_the_users():
 
 def test_a_nan_does_not_cover_a_fault_above_it_that_no_piece_shows():
     findings = run([Rule("n52", min_nodes=150), Rule("n302", "nan")])
-    assert named(findings) == [["n302"]] and "t52 can be wrong" in findings.warnings[0]
+    assert named(findings) == [["n302"]] and "gets t52 wrong" in findings.warnings[0]
 
 
 def test_a_fault_that_needs_an_unused_node_has_no_trigger():

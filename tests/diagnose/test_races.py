@@ -121,7 +121,7 @@ def test_a_race_before_a_nan_is_named_rightly_or_not_at_all(seed):
     found = dict(zip(map(tuple, named(findings)), findings.findings, strict=True))
     assert found.pop(("n27",)).kind == "operator"
     assert found.keys() <= {("n7",)} and all(each.rate for each in found.values())
-    assert not any("set aside" in warning for warning in findings.warnings)
+    assert not any("when it is made an output" in warning for warning in findings.warnings)
 
 
 def test_sums_in_a_changing_order_are_not_where_a_race_begins():

@@ -92,7 +92,7 @@ def test_a_profile_that_the_engine_refuses_for_its_broken_tie_blames_no_node():
     engine = refusing(lambda profiles: profiles == BROKEN)
     findings = simulate(decoder(), noise(shapes(1, 6, 7)).feeds, engine, profiles=BROKEN)
     assert (findings.verdict, findings.findings) == ("inconclusive", ()) and TIE in findings.summary
-    assert findings.next_step.endswith("--max-shapes x:1x8x8,past:1x31x8,mask:1x1x39")
+    assert findings.next_step.endswith("--max-shapes x:1x8x8,past:1x31x8,mask:1x1x39`")
 
 
 def test_an_engine_that_refuses_our_profile_is_built_for_each_sample():

@@ -53,7 +53,7 @@ def test_nodes_are_not_proven_guilty_because_smaller_cuts_do_not_build():
     refusal = Rule("n10", marked=("n10",), failure=Status.BUILD_ERROR, message="no")
     findings = run(line(), [Rule("n10"), refusal])
     assert "n10" in named(findings)[0] and not findings.findings[0].proven
-    assert any("Marking t10" in warning for warning in findings.warnings)
+    assert any("Making t10 an output" in warning for warning in findings.warnings)
 
 
 def test_a_mask_with_one_wrong_element_is_shown_as_such():

@@ -123,7 +123,7 @@ def test_a_fault_in_several_places_makes_no_trigger_of_an_output(stand_in, cli):
 def test_an_engine_without_details_is_compared_by_its_layers_names():
     ours = [Layer("a + b", ("a", "b"), tactic="t"), Layer("c", ("c",), tactic="t")]
     assert list(layer_notes([Layer(name, ()) for name in ("a", "b", "c")], ours)) == [
-        "Your engine file tells no tactics: build it with --profilingVerbosity=detailed.",
+        "Your engine file names no tactics: build it with --profilingVerbosity=detailed.",
         "Only your engine file has the layer a.",
         "Only your engine file has the layer b.",
         "Only our rebuild has the layer a + b.",

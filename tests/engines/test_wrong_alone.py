@@ -20,8 +20,8 @@ def test_it_gets_a_page_and_a_bundle_and_is_not_called_fixed(cli, stand_in, tmp_
 
     cli(installed, f"run {FLAGS} --html page.html --bundle bundle")
     found = json.loads((tmp_path / "found.json").read_text())
-    assert found["verdict"] == "diverge" and found["summary"].startswith("Cut out, m is wrong")
-    assert "Cut out, m is wrong" in (tmp_path / "page.html").read_text()
+    assert found["verdict"] == "diverge" and found["summary"].startswith("Built alone, m is wrong")
+    assert "Built alone, m is wrong" in (tmp_path / "page.html").read_text()
     assert any("verified by running" in note for note in found["notes"])
 
     cli(installed, f"fix {FLAGS} -o fixed.onnx")

@@ -83,7 +83,7 @@ def test_with_no_flag_the_loss_is_told_and_the_verdict_stands():
     found = diagnosed(quantise(original, samples, factors=CLIPS), None, samples, None)
     cost = found.quantisation
     assert (found.verdict, cost.acceptable, cost.against) == ("agree", None, "float activations")
-    assert cost.error > 0.3 and "weights' loss is not counted" in as_text(found)
+    assert cost.error > 0.3 and "weights is not counted" in as_text(found)
 
 
 def test_a_weight_with_too_few_scales_is_the_models_fault_and_no_crash():
@@ -130,7 +130,7 @@ def test_the_page_draws_all_three_pictures_and_names_stay_text():
     page, text = render(found), as_text(found)
     tags = [name for name, _ in Page(page).tags]
     assert tags.count("svg") == 3 and "script" not in tags and "\x1b" not in page + text
-    assert "in body.block.1" in text
+    assert "In body.block.1, " in text
     endless = dataclasses.replace(found.quantisation.curve[0], error=None)
     cost = dataclasses.replace(found.quantisation, error=None, curve=(endless, endless))
     assert "NaN/inf" in render(dataclasses.replace(found, quantisation=cost))

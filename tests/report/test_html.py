@@ -25,7 +25,9 @@ HOSTILE = '</title></svg><script>alert(1)</script><img src=x onerror="alert(1)">
 
 
 def illustrated(model, feeds, engine):
-    return simulate(model, feeds, engine, afterwards=lambda _, __, record: illustrate(record, True))
+    return simulate(
+        model, feeds, engine, afterwards=lambda _, __, record: illustrate(record, thorough=True)
+    )
 
 
 @pytest.fixture(scope="module")

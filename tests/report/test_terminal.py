@@ -4,12 +4,13 @@ import re
 
 import numpy as np
 import pytest
+from rich.console import Console
 
 from bisect_trt import findings
 from bisect_trt.experiment import Span
-from bisect_trt.findings import Covered, Findings, Fusion, Measurement
-from bisect_trt.report.console import TrimmingConsole
+from bisect_trt.findings import Covered, Findings, Fix, Fusion, Measurement
 from bisect_trt.report.html.page import render
+from bisect_trt.report.repeats import next_steps, said_once
 from bisect_trt.report.terminal import as_text, draw
 from tests.simulation.harness import simulate
 from tests.support import ROOT, TamperedEngine, parse
@@ -20,7 +21,7 @@ BLOCK = "/model/decoder/layers.11/self_attn"
 
 def drawn(found, width=100, **style):
     file = io.StringIO()
-    draw(found, TrimmingConsole(file=file, width=width, **style), "model.findings.json")
+    draw(found, Console(file=file, width=width, **style), "model.findings.json")
     return file.getvalue()
 
 
@@ -55,11 +56,13 @@ def test_an_agreement_fits_one_screen_and_says_what_it_leaves_out(decoder, width
 
 def test_rows_give_way_to_warnings_and_many_sizes(decoder):
     covered = tuple(Covered(f"{n}.npz", f"past={n}", ("x repeated",)) for n in range(40))
-    crowded = dataclasses.replace(decoder, covered=covered, notes=("Note.",) * 9)
-    shown = drawn(dataclasses.replace(crowded, warnings=("Beware.",) * 3))
-    assert len(shown.splitlines()) <= 24 and shown.count("Beware.") == 3
+    crowded = dataclasses.replace(
+        decoder, covered=covered, notes=tuple(f"Note {c}." for c in "abcdefghi")
+    )
+    shown = drawn(dataclasses.replace(crowded, warnings=("Beware a.", "Beware b.", "Beware c.")))
+    assert len(shown.splitlines()) <= 24 and shown.count("Beware") == 3
     assert f"and {40 - shown.count('.npz')} more, under `covered`" in shown
-    assert f"and {9 - shown.count('Note.')} more, under `notes`" in shown
+    assert f"and {9 - len(re.findall('Note [a-i]', shown))} more, under `notes`" in shown
 
 
 def test_the_json_and_the_page_keep_what_the_screen_leaves_out(decoder):
@@ -75,7 +78,7 @@ def test_the_worst_output_comes_first():
     rows = [("fine", "right", 0.5), ("unsure", "unjudged", 0.1), ("off", "values", 0.01)]
     outputs = tuple(Measurement(*row) for row in (*rows, ("nan", "values", None)))
     shown = drawn(Findings("inconclusive", outputs=outputs))
-    assert re.findall("nan|off|unsure|fine", shown) == ["nan", "off", "unsure", "fine"]
+    assert re.findall("(nan|off|unsure|fine) ", shown) == ["nan", "off", "unsure", "fine"]
 
 
 def test_no_row_of_a_finding_is_dropped_in_silence():
@@ -87,17 +90,63 @@ def test_no_row_of_a_finding_is_dropped_in_silence():
     assert "[mean] and 4 more, under `fusion`" in shown
     assert "> 7 more, under `path`" in shown and "more under `message`" in shown
     suspects = Findings("inconclusive", suspects=tuple("abcdefgh"), unlisted_suspects=2)
-    assert "10 nodes, from a on: the first 8 under `suspects`" in drawn(suspects)
+    assert "10 nodes, from a on: the first 8 are under `suspects`" in drawn(suspects)
 
 
-def test_the_fusion_table_tells_a_common_prefix_once():
+def test_the_fusion_table_tells_a_shared_module_once_and_first():
     names = [f"{BLOCK}/{name}" for name in ("MatMul", "Softmax", "v_proj/Add")]
-    wrong = Fusion("your engine (wrong)", (tuple(names), ("Cast",)))
-    right = Fusion(f"with {names[0]}_out marked (right)", tuple((name,) for name in names))
-    wide, narrow = (drawn(with_finding(fusion=(wrong, right)), width) for width in (100, 60))
-    assert "[.../MatMul + .../Softmax + .../v_proj/Add]  [.../MatMul]\n" in wide
-    assert wide.count(BLOCK) == 1 and f"... is {BLOCK}\n" in wide
-    assert "[Cast]\n         with .../MatMul_out marked (right)\n" in narrow
+    wrong = Fusion("your engine (wrong)", (tuple(names),))
+    right = Fusion("the --good model (right)", tuple((name,) for name in names))
+    wide, narrow = (drawn(with_finding(fusion=(wrong, right)), width) for width in (110, 60))
+    assert wide.count(BLOCK) == 1 and f"with nodes under {BLOCK}/\n" in wide
+    assert "[MatMul + Softmax + v_proj/Add]  [MatMul]\n" in wide
+    assert "v_proj/Add]\n         the --good model (right)\n" in narrow
+    stray = dataclasses.replace(wrong, layers=(tuple(names), ("Cast",)))
+    assert drawn(with_finding(fusion=(stray, right))).count(BLOCK) == 6
+
+
+@pytest.mark.parametrize("width", [20, 50, 80])
+def test_nothing_that_is_pasted_is_broken_across_lines(width):
+    name, path = f"{BLOCK}{BLOCK}/Add", "/my models/a long folder name/and another/fixed.onnx"
+    flags = ("--stronglyTyped", "--minShapes=x:1x3x224x224", "--maxShapes=x:8x3x224x224")
+    pasted = ["`bisect-trt fix --fp16 --split`", "--max-error 0.01", "--bundle DIR", "'my input'"]
+    found = with_finding(
+        nodes=(dataclasses.replace(STORED.findings[0].nodes[0], name=name),),
+        output_errors=(Measurement(f"{name}_output_0", "values", 1.0),),
+        next_step=" or else ".join(pasted),
+    )
+    shown = drawn(dataclasses.replace(found, summary=f"{name} is wrong."), width)
+    assert shown.count(name) == 3 and all(part in shown for part in pasted)
+    shown = drawn(dataclasses.replace(found, fix=Fix("fixed", "", path=path, flags=flags)), width)
+    assert path in shown and " ".join(flags) in shown
+
+
+@pytest.mark.parametrize("status", ["fixed", "not fixed", "unverified"])
+def test_the_outcome_of_a_fix_comes_before_the_diagnosis(status):
+    found = dataclasses.replace(STORED, fix=Fix(status, "So it is."))
+    shown = as_text(found)
+    assert shown.startswith(f"{status.upper()}  So it is.")
+    assert "before any change:\nDIVERGE  9 nodes" in shown
+    assert re.search(f"<h1>.*{status.upper()}.*</h1>.*DIVERGE", render(found), re.DOTALL)
+    assert "AGREE" not in as_text(Findings("agree", fix=Fix("not needed", "It is right.")))
+
+
+def test_alike_warnings_are_given_once():
+    tensors = [f"The engine gets /block.{n}/Add wrong." for n in range(3)]
+    assert said_once([*tensors, "Other."], "warnings") == [
+        f"{tensors[0]} The same goes for /block.1/Add and /block.2/Add.",
+        "Other.",
+    ]
+    overflows = [f"n{n} reaches {n}.2e+05; FP16 ends at 65504." for n in range(1, 8)]
+    shown = as_text(Findings("agree", warnings=tuple(overflows)))
+    assert shown.count("FP16") == 1 and "6 more like this are under `warnings`" in shown
+    for unlike in (["t1 is wrong.", "t1 is right."], ["t1 is 5% off.", "t1 is 90% off."]):
+        assert said_once(unlike, "warnings") == unlike
+
+
+def test_a_next_step_that_faults_share_is_given_once():
+    steps = ["Add a. Then report it.", "Add b. Then report it.", "Add a. Then report it."]
+    assert next_steps(steps) == [steps[0], "Add b.", "The same as for fault 1."]
 
 
 @pytest.mark.parametrize("colour", [False, True])

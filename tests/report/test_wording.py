@@ -45,16 +45,16 @@ def unproven(fault):
     found = cut.observation.comparisons
     faint = {n: SimpleNamespace(**vars(c) | {"excess": 1.0}) for n, c in found.items()}
     yield replace(lead, isolated=None, cut=None), "needs the whole model"
-    yield replace(lead, isolated=replace(cut, minimal=False)), "bystanders"
+    yield replace(lead, isolated=replace(cut, minimal=False)), "may be healthy"
     near = replace(cut, observation=replace(cut.observation, comparisons=faint))
     yield replace(lead, isolated=near), "rounding noise"
-    yield replace(lead, through_mark=True), "a mark of ours"
-    yield replace(lead, proof=replace(untested, cured=None)), "there, no build runs"
+    yield replace(lead, through_mark=True), "an output that we added"
+    yield replace(lead, proof=replace(untested, cured=None)), "corrected, no build runs"
     for survives in (None, False):
         yield replace(lead, proof=replace(untested, survives_right_inputs=survives)), "lie earlier"
 
     own = {"nodes": fault.nodes, "observation": seen}
-    yield Race(trial, **own), "before any cut"
+    yield Race(trial, **own), "before any part"
     yield Race(trial, **own, needs_whole_model=True), "needs the whole model"
     refusal = Outcome(Status.BUILD_ERROR, stage="build", message="No.")
     refused = Unsupported(trial, **own, outcome=refusal, places=(), about=fault.about)
@@ -67,7 +67,7 @@ def unproven(fault):
     yield replace(overflows, reference_shows_it=True, more_is_wrong=True), "still wrong"
     yield LostDigits(trial, **own, cause=Cause("cancellation", 0, 40)), "in FP32 by itself"
     yield LostDigits(trial, cause=Cause("drift", 0)), "too evenly"
-    yield BeyondTolerance(trial, by_rounding=True), "nothing to cut out"
+    yield BeyondTolerance(trial, by_rounding=True), "none was built alone"
     yield FileFault(trial, observation=seen), "what in the file"
     yield ExportDiffers(trial, observation=seen), "rounding noise"
     yield QuantisationLoss(trial, cost=Quantisation(0.3, 1, 1, simulated=True)), "only simulated"
@@ -88,11 +88,9 @@ def test_every_unproven_finding_first_says_what_is_missing(fault):
         assert first.startswith("Proof    no  ") and words in first, first
 
 
-def test_a_lead_in_one_line_or_from_an_earlier_release_owns_up_too(fault):
+def test_a_lead_in_one_line_owns_up_too(fault):
     lead = finding_of(replace(fault, proven=False, through_mark=True))
     assert "not proven: another fault covers" in as_text(Findings("diverge", (lead,) * 5))
-    old = replace(finding_of(fault), proven=False)
-    assert "no  these findings do not say" in as_text(Findings("diverge", (old,)))
 
 
 def test_one_of_a_thing_is_singular(fault):
@@ -101,9 +99,8 @@ def test_one_of_a_thing_is_singular(fault):
     assert notes.wrong_samples([Sample("a", {})], 2) == "1 of 2 samples is wrong: a."
     assert (
         notes.more_wrong_stretches(["t"])
-        == "Not followed up: 1 more tensor that the engine gets wrong when marked as outputs, t."
+        == "Not followed up: the engine gets 1 more tensor wrong when marked as outputs: t."
     )
-    assert "0.0078% would have shown in the only stretch." in text.reach(Reach(7.8e-5, 1, 1, 1, 1))
     said = causes.message(fault.trial, Cause("amplification", 0, 40))
     assert said == "a makes its inputs' rounding errors 40 times larger"
 
@@ -118,6 +115,28 @@ def test_an_attempt_is_told_by_how_it_differs_from_the_one_before():
         "as above, but do not fold d: wrong",
         "pad b: wrong",
     ]
+
+
+def test_the_reach_of_an_agreement_needs_no_glossary():
+    assert text.reach(Reach(7.8e-5, 0.01, 2.12, 9, 1)) == (
+        "A typical node that is 0.0078% off would have been noticed (1% where rounding is worst). "
+        "A bug in a fused layer would be noticed only if it changed a result by 212% or more. "
+        "Compared in 1 run."
+    )
+
+
+def test_a_node_comes_after_its_module_and_without_default_attributes():
+    model = parse("""g (float[1,1,4] x) => (float[] y) {
+        a = MaxPool<kernel_shape=[2], strides=[1], pads=[0,1], ceil_mode=0, auto_pad="NOTSET">(x)
+        y = Neg(a) }""")
+    scopes = {"name_scopes": "['', 'head.pool', 'a']", "class_hierarchy": "['Net', 'Pool', 'op']"}
+    for key, value in scopes.items():
+        model.graph.node[0].metadata_props.add(key=f"pkg.torch.onnx.{key}", value=value)
+    feeds = {"x": np.array([[[1, 5, 2, 9]]], np.float32)}
+    found = simulate(model, feeds, swapping("a", "AveragePool"))
+    assert found.summary.startswith("In head.pool: a is wrong")
+    shown = "Module   head.pool (Pool)\nNode     a  MaxPool kernel_shape=[2] pads=[0, 1]\n"
+    assert shown in as_text(found) and len(found.findings[0].nodes[0].attributes) == 5
 
 
 def test_a_build_that_cannot_run_points_to_build_only():

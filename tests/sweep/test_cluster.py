@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 
 from bisect_trt.sweep.cluster import run_on_ray
-from bisect_trt.sweep.job import Done, Job
+from bisect_trt.sweep.job import RowJob, RowResult
 from bisect_trt.sweep.plan import Row
 
 
@@ -20,7 +20,7 @@ class Ray:
         self._private = SimpleNamespace(worker=SimpleNamespace(_global_node=node))
         self.init = self.shutdown = lambda *arguments, **named: None
         self.cluster_resources = lambda: {"CPU": 2}
-        self.cancel, self.get = self.cancelled.append, lambda task: Done()
+        self.cancel, self.get = self.cancelled.append, lambda task: RowResult()
 
     def remote(self, num_gpus, **options):
         def start(*job):
@@ -49,6 +49,6 @@ class Ray:
 )
 def test_a_row_that_needs_a_gpu_gets_one_if_one_can_come(monkeypatch, kind, flags, gpus, messages):
     monkeypatch.setitem(sys.modules, "ray", ray := Ray(kind))
-    job, told = Job(Path(), Row("m.onnx", flags=tuple(flags.split()))), []
-    assert list(run_on_ray([job], "", told.append)) == [(job, Done())]
+    job, told = RowJob(Path(), Row("m.onnx", flags=tuple(flags.split()))), []
+    assert list(run_on_ray([job], "", told.append)) == [(job, RowResult())]
     assert (ray.rows, len(told), len(ray.cancelled)) == ([gpus], messages, kind == "fixed")

@@ -47,7 +47,7 @@ UNSURE, REFUSED = entry("inconclusive"), entry("fails", "a")
     ],
 )
 def test_only_a_new_fault_fails_and_junit_says_the_same(old, now, change, status, junit):
-    plain = record.assemble(compared([now], [old]), True)
+    plain = record.assemble(compared([now], [old]), complete=True)
     sweep = dataclasses.replace(plain, fail_on="new")
     assert (sweep.entries[0].change, gate.exit_status(sweep)) == (change, status)
     suite = ElementTree.fromstring(reports.junit(sweep))[0]
@@ -59,7 +59,7 @@ def test_only_a_new_fault_fails_and_junit_says_the_same(old, now, change, status
 
 def test_a_row_that_is_gone_is_named(tmp_path, capsys):
     gone = missing([AGREES.row], [AGREES, entry("agree", model="gone.onnx")])
-    sweep = dataclasses.replace(record.assemble([AGREES], True), missing=gone)
+    sweep = dataclasses.replace(record.assemble([AGREES], complete=True), missing=gone)
     record.save(sweep, tmp_path / "s.json")
     assert execute("show", tmp_path / "s.json") == 0
     assert "not in this one: gone.onnx" in capsys.readouterr().out

@@ -22,7 +22,7 @@ MARKUP = '../"><script>\x1b\udcff'
 
 
 def sweep_of(*entries):
-    return record.assemble(entries, True)
+    return record.assemble(entries, complete=True)
 
 
 def linked(path):
@@ -54,7 +54,8 @@ def test_a_narrow_table_keeps_names_whole(width, first):
     name, file = "encoders/" * 4 + "model_quantized.onnx", io.StringIO()
     rows = entry("fails", "n", model=name, op="DynamicQuantizeLinear"), entry("agree")
     reports.draw(sweep_of(*rows), Console(file=file, width=width))
-    table = file.getvalue().partition("Faults by pattern")[0]
+    summary, table = file.getvalue().split("\n\n")[:2]
+    assert summary.startswith("1 of 2 rows has a fault.")
     assert table.startswith(first) and name in table and "DynamicQuantizeLinear" in table
 
 

@@ -4,7 +4,7 @@ import numpy as np
 import onnx
 import pytest
 
-from bisect_trt.sweep.job import Job, Runner
+from bisect_trt.sweep.job import RowJob, RowRunner
 from bisect_trt.sweep.plan import Row
 from tests.support import parse
 
@@ -12,14 +12,14 @@ from tests.support import parse
 @pytest.fixture
 def stamp(tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path / "home"))
-    monkeypatch.setattr(Runner, "_machine", lambda *_: "")
+    monkeypatch.setattr(RowRunner, "_machine", lambda *_: "")
     for name in ("model", "good"):
         model = parse("g (float[4] x) => (float[4] y) { y = Add(x, w) }")
         model.graph.initializer.append(onnx.numpy_helper.from_array(np.ones(4, "f"), "w"))
         apart = {"save_as_external_data": True, "location": f"{name}.data", "size_threshold": 0}
         onnx.save(model, tmp_path / f"{name}.onnx", **apart)
-    return lambda *flags, model="model.onnx": Runner()._stamp(
-        Job(tmp_path, Row(model, flags=flags))
+    return lambda *flags, model="model.onnx": RowRunner()._stamp(
+        RowJob(tmp_path, Row(model, flags=flags))
     )
 
 

@@ -41,7 +41,7 @@ def _measured(subject: Subject, study: Study) -> Iterator[CheckResult]:
             cost = with_engine(cost, model, study)
     if asked and not cost.acceptable:
         cost = blame.blame(study, cost) if asked.limit else blame.worst(study, cost)
-    cost = words.in_words(cost, random)
+    cost = words.in_words(cost, random=random)
 
     if asked and asked.limit and not cost.acceptable:
         if cost.ranking:

@@ -8,11 +8,13 @@ from bisect_trt.diagnose.classify.caller import CallerMistake, Inquiry
 from bisect_trt.diagnose.classify.mistakes import Mistake, Mistakes
 from bisect_trt.diagnose.explain import describe, notes
 from bisect_trt.diagnose.explain.describe import Words, listing
+from bisect_trt.diagnose.explain.evidence import confirmed
 from bisect_trt.diagnose.explain.sizes import Inputs, show_sizes
 from bisect_trt.diagnose.reproduce.actual import ActualOutputs
 from bisect_trt.findings import Actual, Evidence, Finding
 from bisect_trt.inputs.conform import show_shape
 from bisect_trt.numerics.compare import State
+from bisect_trt.report.text import sentences
 
 _SET_SHAPE = "Call set_input_shape before every run, and check what it returns."
 _SAME_RUN = (
@@ -25,9 +27,10 @@ def describe_actual(actual: ActualOutputs | None) -> Actual | None:
     if actual is None:
         return None
     given = actual.observation.comparisons
-    lacking = listing(name for name in actual.trial.outputs if name not in given)
-    parts = (_standing(actual), _beside_ours(actual), f"You gave no {lacking}." * bool(lacking))
-    summary = " ".join(filter(None, parts))
+    left_out = listing(name for name in actual.trial.outputs if name not in given)
+    summary = sentences(_rounding_or_fault(actual), _beside_ours(actual))
+    if left_out:
+        summary += f" You gave no {left_out}."
     return Actual(actual.state, summary, describe.measurements(given), actual.same)
 
 
@@ -35,34 +38,37 @@ def without_a_run(
     actual: ActualOutputs, inquiry: Inquiry, why_not: tuple[str, str]
 ) -> tuple[str, str]:
     """The summary and next step where our own build could not be run, for the reason `why_not`."""
-    sign, step = _sign(actual, inquiry)
-    summary = " ".join(filter(None, (_headline(actual), sign, why_not[0])))
-    return summary, f"{step} {why_not[1]}".strip()
+    clue, step = _clue(actual, inquiry)
+    summary = sentences(_headline(actual), clue, why_not[0])
+    return summary, sentences(step, why_not[1])
 
 
 def unexplained(actual: ActualOutputs, inquiry: Inquiry) -> tuple[str, str]:
-    """Likewise where our build is right, and their outputs do not pass."""
-    sign, step = _sign(actual, inquiry)
-    where = "" if actual.ours else " inside the profile, which your input is not"
-    summary = f"{_headline(actual)} Our build is right{where}. {sign}".strip()
-    if actual.state != "fault" and not step:
-        step = "Try another input, or give a tolerance that you can accept."
-    return summary, f"{step} {_SAME_RUN * (actual.state == 'fault')}".strip()
+    """The summary and next step where our build is right, and the user's outputs do not pass."""
+    clue, step = _clue(actual, inquiry)
+    ours = "Our build is right."
+    if not actual.ours:
+        ours = "Our build is right inside the profile, but your input lies outside it."
+    if actual.state == "fault":
+        step = sentences(step, _SAME_RUN)
+    elif not step:
+        step = "Try another input, or give a tolerance that you can accept with --atol and --rtol."
+    return sentences(_headline(actual), ours, clue), step
 
 
 def _headline(actual: ActualOutputs) -> str:
     if actual.state == "fault":
-        passing = ", though they pass your tolerance" * bool(actual.acceptable)
+        passing = ", though they pass your tolerance" if actual.acceptable else ""
         return f"Your outputs are wrong by more than rounding{passing}."
     if actual.state == "rounding":
-        failing = ", but miss your tolerance" * (actual.acceptable is False)
+        failing = ", but miss your tolerance" if actual.acceptable is False else ""
         return f"Your outputs differ by rounding alone{failing}."
     if actual.coarser:
         return f"Your outputs are right only if they were computed in {actual.coarser.upper()}."
     return "Your outputs cannot be judged."
 
 
-def _standing(actual: ActualOutputs) -> str:
+def _rounding_or_fault(actual: ActualOutputs) -> str:
     seen = actual.observation
     name, found = max(seen.comparisons.items(), key=lambda item: (item[1].wrong, item[1].error))
     if found.state is State.SHAPE:
@@ -71,8 +77,10 @@ def _standing(actual: ActualOutputs) -> str:
         )
         return "A fault: {} is {}, and should be {}.".format(name, *shapes)
     if actual.state == "fault":
-        noise = f", and rounding gives {100 * found.noise:.2g}%" * (found.state is State.VALUES)
-        return f"A fault: {notes.off_by(name, found)}{noise}."
+        fault = f"A fault: {notes.off_by(name, found)}"
+        if found.state is State.VALUES:
+            fault += f", and rounding gives {100 * found.noise:.2g}%"
+        return f"{fault}."
     if actual.coarser:
         coarser = f"{actual.coarser.upper()} could explain, but not this build's rounding"
         return f"{notes.off_by(name, found)}, which {coarser}."
@@ -80,8 +88,8 @@ def _standing(actual: ActualOutputs) -> str:
         name, found = next(item for item in seen.comparisons.items() if not item[1].right)
         return f"{name} cannot be judged, as {found.reason}."
     if seen.doubtful:
-        return f"Rounding, but a lot of it: {notes.doubt(seen, False)}."
-    return "Rounding, and no more."
+        return f"Rounding, but a lot of it: {notes.doubt(seen, tolerated=False)}."
+    return "Your outputs differ from the reference by rounding, and no more."
 
 
 def _beside_ours(actual: ActualOutputs) -> str:
@@ -89,26 +97,28 @@ def _beside_ours(actual: ActualOutputs) -> str:
         return ""
     if actual.same:
         how = "the same bits" if actual.same_bits else "the same"
-        shared = actual.ours.bad and actual.state == "fault"
-        return f"Our build gives {how}{', so the findings are about your outputs too' * shared}."
+        if actual.ours.bad and actual.state == "fault":
+            return f"Our build gives {how}, so the findings are about your outputs too."
+        return f"Our build gives {how}."
     if actual.ours.bad:
         how = "in another way" if actual.state == "fault" else "where yours is not"
         return f"Our build is wrong {how}: the findings are about ours."
     return "Our build gives other values."
 
 
-def _sign(actual: ActualOutputs, inquiry: Inquiry) -> tuple[str, str]:
+def _clue(actual: ActualOutputs, inquiry: Inquiry) -> tuple[str, str]:
     """What the values look like, where no mistake is named, and what to check."""
     if precision := actual.coarser or inquiry.out_of_range:
-        asked = actual.trial.expected.low_precision
-        sign = f"The reference gives them too when held to the range of {precision.upper()}."
         step = f"If your build has --{precision}, give that here too."
-        return sign * (
-            not actual.coarser
-        ), "`bisect-trt fix` keeps such nodes in FP32." if asked and not actual.coarser else step
+        if actual.coarser:
+            return "", step
+        if actual.trial.expected.low_precision:
+            step = "`bisect-trt fix` keeps such nodes in FP32."
+        limited = f"when limited to the range of {precision.upper()}"
+        return f"The reference gives them too {limited}.", step
     if mistakes := inquiry.lookalike:
         either = "but an engine's fault can look the same"
-        what, advice = _told(mistakes, actual.trial.graph.inputs)
+        what, advice = _in_words(mistakes, actual.trial.graph.inputs)
         return f"They are what the model gives when {what}, {either}.", advice
     if inquiry.all_zero:
         refused = (
@@ -122,18 +132,21 @@ def _sign(actual: ActualOutputs, inquiry: Inquiry) -> tuple[str, str]:
         first = f"first {rows} rows are" if rows > 1 else "first row is"
         either = "which an engine's fault or a stale shape could cause"
         return f"Only the {first} right, {either}.", _SET_SHAPE
-    return "No usual mistake of a caller is shown to give them." * inquiry.tried, ""
+    if inquiry.tried:
+        return "None of the usual mistakes in calling an engine was shown to give them.", ""
+    return "", ""
 
 
 def _caller(fault: CallerMistake, finding: Finding) -> Finding:
     assert fault.observation is not None
     best = fault.explanations[0]
     (what, advice), *others = (
-        _told(each.mistakes, fault.trial.graph.inputs) for each in fault.explanations
+        _in_words(each.mistakes, fault.trial.graph.inputs) for each in fault.explanations
     )
     title, wrong = fault.trial.engine.title, fault.observation.symptom.wrong
-    for name in list(wrong)[:1]:
-        finding = describe.with_elements(finding, name, wrong[name])
+    if wrong:
+        first = next(iter(wrong))
+        finding = describe.with_elements(finding, first, wrong[first])
     close = f"to within {100 * best.error:.2g}%" if best.error else "exactly"
     gives = f"with that mistake, the reference gives your values {close}"
     ours = f"without it, our build on {title} is right"
@@ -146,7 +159,7 @@ def _caller(fault: CallerMistake, finding: Finding) -> Finding:
         summary=f"Your outputs are what the model gives when {what}.",
         cause=", ".join(dict.fromkeys(mistake.kind for mistake in best.mistakes)),
         evidence=(
-            Evidence("mistake_reproduces", True, gives),
+            confirmed("mistake_reproduces", gives),
             Evidence("our_build_right", fault.proven, ours),
         ),
         remarks=tuple(f"It gives the same when {other}." for other, _ in others),
@@ -154,18 +167,18 @@ def _caller(fault: CallerMistake, finding: Finding) -> Finding:
     )
 
 
-def _told(mistakes: Mistakes, inputs: Inputs) -> tuple[str, str]:
+def _in_words(mistakes: Mistakes, inputs: Inputs) -> tuple[str, str]:
     """What is done wrong, and what to do."""
-    said = [_words(mistake, inputs) for mistake in mistakes]
+    said = [_one_in_words(mistake, inputs) for mistake in mistakes]
     return ", and ".join(what for what, _ in said), " ".join(dict.fromkeys(do for _, do in said))
 
 
-def _words(mistake: Mistake, inputs: Inputs) -> tuple[str, str]:
+def _one_in_words(mistake: Mistake, inputs: Inputs) -> tuple[str, str]:
     names, verb = listing(mistake.tensors), "read" if mistake.on_output else "fed"
-    subject = f"{names} {'are' if mistake.tensors[1:] else 'is'}"
+    subject = f"{names} {'are' if len(mistake.tensors) > 1 else 'is'}"
     if mistake.shapes:
         shapes = show_sizes(inputs, dict(zip(mistake.tensors, mistake.shapes, strict=True)))
-        only = "only the first row is computed, as " * (mistake.kind == "first row")
+        only = "only the first row is computed, as " if mistake.kind == "first row" else ""
         return f"{only}the engine runs at {shapes}", _SET_SHAPE
     if mistake.kind == "first row":
         whole = "Copy every row to and from the GPU, and check the batch size of the engine."
@@ -173,7 +186,11 @@ def _words(mistake: Mistake, inputs: Inputs) -> tuple[str, str]:
     if mistake.kind == "layout":
         order = _order(mistake.axes)
         if mistake.on_output:
-            how = f"stored {order}, and not read so" if mistake.stored_so else f"read {order}"
+            how = (
+                f"stored {order}, but read in the model's order"
+                if mistake.stored_so
+                else f"read {order}"
+            )
             return f"{subject} {how}", "Read it in the shape and format that the engine reports."
         advice = "Transpose it to the model's order and then copy it, as np.ascontiguousarray does."
         return f"{subject} fed {order}", advice

@@ -13,9 +13,10 @@ NOT_RUN = "--build-only was given"
 
 
 def builds(engines: Sequence[EngineInfo]) -> tuple[str, str]:
-    titles, s = listing(engine.title for engine in engines), "s" * (len(engines) == 1)
-    summary = f"{titles} build{s} the model. It was not run, so no values were compared."
-    where = " on a machine with a GPU" * any(engine.kind.trtexec for engine in engines)
+    titles = listing(engine.title for engine in engines)
+    verb = "builds" if len(engines) == 1 else "build"
+    summary = f"{titles} {verb} the model. It was not run, so no values were compared."
+    where = " on a machine with a GPU" if any(engine.kind.trtexec for engine in engines) else ""
     return summary, f"To check its results, run it{where} without --build-only."
 
 

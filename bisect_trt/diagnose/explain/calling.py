@@ -16,8 +16,10 @@ def checklist(seen: Reproduction) -> tuple[str, ...]:
     """A line for each tensor."""
     interface, items = interface_of(seen.trial.graph), []
     for slot in interface.inputs:
-        shape = show_shape(slot.dims) + f", and call {_SET_SHAPE}" * _needs_shape(slot, seen)
-        items.append(f"Feed '{slot.name}' as contiguous {_type(slot, seen)}, {shape}.")
+        item = f"Feed '{slot.name}' as contiguous {_type(slot, seen)}, {show_shape(slot.dims)}"
+        if _needs_shape(slot, seen):
+            item += f", and call {_SET_SHAPE}"
+        items.append(f"{item}.")
     items += [f"Read '{slot.name}' as {_type(slot, seen)}, by name." for slot in interface.outputs]
     return (*items, *_profile(seen))
 
@@ -25,8 +27,11 @@ def checklist(seen: Reproduction) -> tuple[str, ...]:
 def in_brief(seen: Reproduction) -> str:
     """Tensors of one type go together."""
     interface = interface_of(seen.trial.graph)
-    parts = [f"Feed {_by_type(interface.inputs, seen, 'contiguous ')}."] * bool(interface.inputs)
-    parts += [f"Call {_SET_SHAPE}."] * any(_needs_shape(slot, seen) for slot in interface.inputs)
+    parts = []
+    if interface.inputs:
+        parts.append(f"Feed {_by_type(interface.inputs, seen, 'contiguous ')}.")
+    if any(_needs_shape(slot, seen) for slot in interface.inputs):
+        parts.append(f"Call {_SET_SHAPE}.")
     parts.append(f"Read {_by_type(interface.outputs, seen)}, by name.")
     return " ".join((*parts, *_profile(seen)))
 
@@ -48,11 +53,12 @@ def _type(slot: Slot, seen: Reproduction) -> str:
 
 
 def _needs_shape(slot: Slot, seen: Reproduction) -> bool:
-    """Only TensorRT's own API is told a shape apart from the data."""
+    """Only TensorRT's own API needs a separate call for an input's shape."""
     dynamic = slot.dims is None or any(isinstance(size, str) for size in slot.dims)
     return dynamic and bool(seen.trial.engine.kind.trtexec)
 
 
 def _profile(seen: Reproduction) -> list[str]:
-    several = len(seen.model.problem.profiles) > 1
-    return ["Select the profile that holds your shape before you set the shape."] * several
+    if len(seen.model.problem.profiles) > 1:
+        return ["Select the profile that holds your shape before you set the shape."]
+    return []

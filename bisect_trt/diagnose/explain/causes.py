@@ -1,4 +1,4 @@
-"""What ran out in a number format, in numbers."""
+"""Says in figures how a node exceeds the range or the digits of its number format."""
 
 from __future__ import annotations
 
@@ -44,14 +44,18 @@ def message(trial: Trial, cause: Cause) -> str:
 
 def hidden_overflows(trial: Trial, causes: Sequence[Cause]) -> str:
     names = listing(trial.graph.nodes[cause.node].name for cause in causes)
-    more = f" {len(causes)} nodes overflow in all: {names}." * (len(causes) > 1)
-    hidden = " This engine hides it, but another build or an extra output may not."
-    return f"{message(trial, causes[0])}.{more}{'' if trial.engine.cannot_run else hidden}"
+    said = f"{message(trial, causes[0])}."
+    if len(causes) > 1:
+        said += f" {len(causes)} nodes overflow in all: {names}."
+    if not trial.engine.cannot_run:
+        said += " This engine hides it, but another build or an extra output may not."
+    return said
 
 
 def clamped_constants(trial: Trial, causes: Sequence[Cause]) -> str:
-    return f"{message(trial, causes[0])}{f' ({len(causes)} nodes in all)' * (len(causes) > 1)}."
+    count = f" ({len(causes)} nodes in all)" if len(causes) > 1 else ""
+    return f"{message(trial, causes[0])}{count}."
 
 
 def clipping(trial: Trial, cause: Cause, moved: float) -> str:
-    return f"{message(trial, cause)}. Unclipped, an output moves by {moved:.0%}."
+    return f"{message(trial, cause)}. Without that clipping, an output moves by {moved:.0%}."

@@ -10,9 +10,10 @@ from bisect_trt.conversion.study import ConversionStudy
 from bisect_trt.diagnose.classify.conversion import ConversionLoss
 from bisect_trt.diagnose.classify.out_of_range import OutOfRange
 from bisect_trt.diagnose.explain.causes import TITLES, message
-from bisect_trt.diagnose.explain.describe import Words, lacking, listing
+from bisect_trt.diagnose.explain.describe import Words, listing
+from bisect_trt.diagnose.explain.evidence import confirmed, lacking
 from bisect_trt.diagnose.problem import Problem
-from bisect_trt.findings import Conversion, Evidence, Finding, Headroom
+from bisect_trt.findings import Conversion, Finding, Headroom
 from bisect_trt.quantisation.blame import measurements
 from bisect_trt.quantisation.loss import Loss
 from bisect_trt.report.text import counted, number
@@ -30,7 +31,7 @@ def little_room(nearest: Reading) -> str:
     title = TITLES[nearest.dtype.name]
     return (
         f"{nearest.tensor} reaches {nearest.share:.0%} of {title}'s range, so another input may "
-        "overflow. `bisect-trt fix` keeps a margin."
+        "overflow. `bisect-trt fix` writes a model with room to spare."
     )
 
 
@@ -41,7 +42,11 @@ def gate_passed(samples: int) -> str:
 
 
 def graded(
-    problem: Problem, study: ConversionStudy, loss: Loss, simulated: bool, nearest: Reading | None
+    problem: Problem,
+    study: ConversionStudy,
+    loss: Loss,
+    simulated: bool,  # noqa: FBT001
+    nearest: Reading | None,
 ) -> Conversion:
     asked, within = problem.conversion.limit, study.limit.allows(loss)
     where = "Simulated on the reference" if simulated else "On the engine"
@@ -60,20 +65,20 @@ def graded(
 
 def out_of_range(fault: OutOfRange) -> str:
     if not fault.causes:
-        return f"Held to its 16-bit types, the model gives wrong outputs on {fault.sample}."
+        return f"Computed in its 16-bit types, the model gives wrong outputs on {fault.sample}."
     more = f" In all, {len(fault.causes)} nodes do." if len(fault.causes) > 1 else ""
     return f"On {fault.sample}, {message(fault.trial, fault.causes[0])}.{more}"
 
 
 def _out_of_range(fault: OutOfRange, finding: Finding) -> Finding:
     spoilt = listing(finding.affected_outputs) or "an output"
-    shown = f"no engine was run; held to its types, the reference gets {spoilt} wrong"
-    evidence = [Evidence("reference_shows_it", True, shown)]
+    shown = f"no engine was run; in the model's 16-bit types, the reference gets {spoilt} wrong"
+    evidence = [confirmed("reference_shows_it", shown)]
     if fault.proven:
-        cure = "with these nodes and their readers in FP32, it is right"
-        evidence.append(Evidence("float32_cures", True, cure))
+        cure = "with these nodes, and those that read them, in FP32, it is right"
+        evidence.append(confirmed("float32_cures", cure))
     else:
-        evidence += lacking("float32_cures", "no nodes were shown to cure it in FP32")
+        evidence.append(lacking("float32_cures", "no nodes were shown to cure it in FP32"))
     return replace(
         finding,
         summary=out_of_range(fault),
@@ -87,7 +92,7 @@ def _conversion_loss(fault: ConversionLoss, finding: Finding) -> Finding:
     outputs, cure = fault.conversion.outputs, fault.cure
     if cure is None:
         beyond = "with every node in FP32, the outputs are still too far off"
-        evidence = list(lacking("float32_cures", beyond))
+        evidence = [lacking("float32_cures", beyond)]
         step = unreachable(converted=not fault.trial.experiment.config.precision)
     else:
         changes = [f"{counted(len(cure.wide), 'node')} in FP32"] if cure.wide else []
@@ -96,10 +101,12 @@ def _conversion_loss(fault: ConversionLoss, finding: Finding) -> Finding:
         if cure.scaled:
             changes.append(f"{counted(len(cure.scaled), 'product')} scaled down")
         detail = f"with {listing(changes) or 'no change'}, the reference meets the limit"
-        evidence = [Evidence("float32_cures", True, detail)]
+        evidence = [confirmed("float32_cures", detail)]
         if not fault.proven:
-            evidence += lacking("reference_shows_it", "only the engine is past the limit")
-        step = "`bisect-trt fix` with the same flags makes the cheapest changes that meet it."
+            evidence.append(lacking("reference_shows_it", "only the engine is past the limit"))
+        step = (
+            "`bisect-trt fix` with the same flags makes the cheapest changes that meet the limit."
+        )
     return replace(
         finding,
         cause=CAUSE,
@@ -111,14 +118,15 @@ def _conversion_loss(fault: ConversionLoss, finding: Finding) -> Finding:
     )
 
 
-def unreachable(converted: bool) -> str:
+def unreachable(*, converted: bool) -> str:
     """The next step if not even FP32 throughout meets the limit."""
     if converted:
         return (
-            "Its weights and constants are rounded already. Check that --float-model is the file "
-            "that was converted, and give that file to `bisect-trt fix` with --fp16."
+            "The model's weights and constants are already rounded to 16 bits. Check that "
+            "--float-model is the file that was converted, and give that file to "
+            "`bisect-trt fix` with --fp16."
         )
-    return "Loosen the limit: the engine's FP32 products have only so many digits."
+    return "Loosen the limit: even in FP32, the engine's matrix products round too much to meet it."
 
 
 WORDS: Words = {OutOfRange: _out_of_range, ConversionLoss: _conversion_loss}

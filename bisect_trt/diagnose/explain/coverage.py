@@ -29,11 +29,13 @@ def _how_filled(seen: Reproduction) -> list[str]:
     origin, feeds, counts = seen.model.origin.feeds, seen.setup.sample.feeds, seen.model.counts
     grown = [n for n in feeds if any(map(operator.gt, feeds[n].shape, origin[n].shape))]
     plain = [name for name in grown if feeds[name].dtype.kind not in "iu"]
-    parts = [
-        f"{listing(family(names, feeds), 3)} {how}"
-        for how, empty in (("repeated", False), ("filled by us", True))
-        if (names := [name for name in plain if empty == (not origin[name].size)])
-    ]
+    repeated = [name for name in plain if origin[name].size]
+    made_up = [name for name in plain if not origin[name].size]
+    parts = []
+    if repeated:
+        parts.append(f"{listing(family(repeated, feeds), 3)} repeated")
+    if made_up:
+        parts.append(f"{listing(family(made_up, feeds), 3)} filled by us")
     for name, value in feeds.items():
         if value.dtype.kind in "iu" and value.size:
             low, high = int(value.min()), int(value.max())

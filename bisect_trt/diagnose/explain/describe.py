@@ -12,11 +12,9 @@ from typing import Any
 import numpy as np
 import onnx
 
-from bisect_trt.diagnose.fault import Fault
 from bisect_trt.experiment import Layer
 from bisect_trt.findings import (
     Element,
-    Evidence,
     Finding,
     Fusion,
     Measurement,
@@ -26,7 +24,7 @@ from bisect_trt.findings import (
 )
 from bisect_trt.graph.index import clusters, spread
 from bisect_trt.graph.source import scope_of, source_of
-from bisect_trt.graph.types import dimensions, numpy_type
+from bisect_trt.graph.types import dimensions, numpy_type, schema_of
 from bisect_trt.inputs.conform import show_shape
 from bisect_trt.numerics.compare import Comparison, State
 from bisect_trt.numerics.distance import element_errors
@@ -44,21 +42,8 @@ _WORST_ELEMENTS = 5
 _MOST_NEIGHBOURS = 14
 _MOST_PLACES = 2
 _LONGEST_ATTRIBUTE = 120
-
-
-def lacking(check: str, detail: str, when: object = True) -> tuple[Evidence, ...]:
-    """A check that stands between a finding and its proof. Each unproven one must have some."""
-    return (Evidence(check, False, detail),) if when else ()
-
-
-def near_noise(when: object) -> tuple[Evidence, ...]:
-    return lacking("clear_of_noise", "the error is not clearly larger than rounding noise", when)
-
-
-def engines_agree(fault: Fault) -> Evidence:
-    if not fault.engine_ran:
-        return Evidence("reference_differs", True, "the reference alone shows it, with no engine")
-    return Evidence("engines_agree", True, "the candidate matches the reference")
+# ONNX gives these defaults only in its prose, since they have one entry for each axis.
+_DEFAULT_FOR_EACH_AXIS = {"strides": 1, "dilations": 1, "pads": 0, "output_padding": 0}
 
 
 def family(names: Sequence[str], among: Collection[str]) -> list[str]:
@@ -69,9 +54,10 @@ def family(names: Sequence[str], among: Collection[str]) -> list[str]:
             found.append(whole)
             continue
         for kind in _grouped(group, _numberless):
-            found += (
-                [pattern] if _stands_for(pattern := _numberless(kind[0]), kind, others) else kind
-            )
+            if _stands_for(pattern := _numberless(kind[0]), kind, others):
+                found.append(pattern)
+            else:
+                found += kind
     return found
 
 
@@ -91,7 +77,7 @@ def _numberless(name: str) -> str:
 
 
 def _stands_for(pattern: str, names: Sequence[str], others: Iterable[str]) -> bool:
-    """Others are held to its two ends alone, which errs towards spelling names out."""
+    """Another name counts as fitting if the pattern's two ends do, which errs on the safe side."""
     start, end = pattern.partition("*")[0], pattern.rpartition("*")[2]
     taken = any(name.startswith(start) and name.endswith(end) for name in others)
     return len(names) >= _FAMILY and bool(start) and not taken
@@ -113,6 +99,7 @@ def node_infos(
             scope=scope_of(graph.nodes[index]),
             source=source_of(graph.nodes[index]),
             supporting=index in others,
+            default_attributes=_default_attributes(graph.model, graph.nodes[index]),
         )
         for index in (*sorted(core), *sorted(others))
     )
@@ -179,9 +166,11 @@ def neighbourhood(trial: Trial, culprits: Collection[int]) -> set[int]:
     places = list(itertools.islice(groups, _MOST_PLACES + 1))
     core = sorted(places[0] if len(places) > _MOST_PLACES else culprits)[:_MOST_NEIGHBOURS]
     near = set(core)
-    for radius in (1, 2, 3)[: 3 if len(core) == 1 else 2]:
+    for radius in (1, 2, 3) if len(core) == 1 else (1, 2):
         wider = spread(core, step, radius)
-        near = wider if len(wider) <= _MOST_NEIGHBOURS * (1 + (radius == 1)) else near
+        room = 2 * _MOST_NEIGHBOURS if radius == 1 else _MOST_NEIGHBOURS
+        if len(wider) <= room:
+            near = wider
     return near
 
 
@@ -198,9 +187,30 @@ def fusion_around(
 def _tensor(trial: Trial, name: str) -> TensorInfo:
     graph, fact = trial.graph, trial.expected.facts.get(name)
     element = graph.element_type(name)
-    dtype = numpy_type(element).name if element else fact.dtype if fact else ""
+    dtype = fact.dtype if fact else ""
+    if element:
+        dtype = numpy_type(element).name
     declared = dimensions(graph.types[name]) if name in graph.types else None
     return TensorInfo(name, dtype, fact.shape if fact else declared)
+
+
+def _default_attributes(model: onnx.ModelProto, node: onnx.NodeProto) -> tuple[str, ...]:
+    """The names of the attributes that could be left out with no change in meaning."""
+    schema, names = schema_of(model, node), []
+    for attribute in node.attribute:
+        formal = schema.attributes.get(attribute.name) if schema else None
+        if formal is None or formal.required or attribute.ref_attr_name:
+            continue
+        if attribute.name in _DEFAULT_FOR_EACH_AXIS:
+            is_default = set(attribute.ints) == {_DEFAULT_FOR_EACH_AXIS[attribute.name]}
+        elif attribute.type and attribute.type == formal.default_value.type:
+            value_of = onnx.helper.get_attribute_value
+            is_default = value_of(attribute) == value_of(formal.default_value)
+        else:
+            is_default = False
+        if is_default:
+            names.append(attribute.name)
+    return tuple(names)
 
 
 def _attribute(attribute: onnx.AttributeProto) -> str:

@@ -15,9 +15,10 @@ def layer_notes(theirs: Sequence[Layer], ours: Sequence[Layer]) -> Iterator[str]
     found = list(differences(theirs, ours))
     detailed = all(any(layer.tactic for layer in layers) for layers in (theirs, ours))
     if not found:
-        yield f"Your engine file has the same layers{' and tactics' * detailed} as our rebuild."
+        same = "layers and tactics" if detailed else "layers"
+        yield f"Your engine file has the same {same} as our rebuild."
     if not any(layer.tactic for layer in theirs):
-        yield "Your engine file tells no tactics: build it with --profilingVerbosity=detailed."
+        yield "Your engine file names no tactics: build it with --profilingVerbosity=detailed."
     yield from map(_sentence, found)
 
 
@@ -26,11 +27,12 @@ def _sentence(difference: Difference) -> str:
     name = (theirs or ours)[0].name
     if not (theirs and ours):
         return f"Only {'your engine file' if theirs else 'our rebuild'} has the layer {name}."
-    formats = [layer.formats for layer in theirs] != [layer.formats for layer in ours]
-    yours, own = (
-        listing(
-            f"{layer.tactic or 'no tactic'}{f' giving {layer.formats}' * formats}" for layer in g
-        )
-        for g in (theirs, ours)
-    )
-    return f"For {name} your engine file has {yours}, and our rebuild has {own}."
+    yours, own = [_tactic(layer) for layer in theirs], [_tactic(layer) for layer in ours]
+    if [layer.formats for layer in theirs] != [layer.formats for layer in ours]:
+        yours = [f"{_tactic(layer)} giving {layer.formats}" for layer in theirs]
+        own = [f"{_tactic(layer)} giving {layer.formats}" for layer in ours]
+    return f"For {name} your engine file has {listing(yours)}, and our rebuild has {listing(own)}."
+
+
+def _tactic(layer: Layer) -> str:
+    return layer.tactic or "no tactic"

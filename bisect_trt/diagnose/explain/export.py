@@ -10,9 +10,10 @@ import onnx
 from bisect_trt.diagnose.classify.export import ExportDiffers
 from bisect_trt.diagnose.classify.first_difference import BakedIn, FirstDifference
 from bisect_trt.diagnose.explain import describe, notes
-from bisect_trt.diagnose.explain.describe import Words, engines_agree, listing
+from bisect_trt.diagnose.explain.describe import Words, listing
+from bisect_trt.diagnose.explain.evidence import NEAR_NOISE, confirmed, engines_agree, lacking
 from bisect_trt.diagnose.locate.framework import Difference
-from bisect_trt.findings import Evidence, Finding
+from bisect_trt.findings import Finding
 from bisect_trt.graph.source import module_of
 from bisect_trt.inputs.bind import Sample
 from bisect_trt.inputs.recorded import MODULE, module_value
@@ -67,7 +68,7 @@ def _export(fault: ExportDiffers, finding: Finding) -> Finding:
     finding = describe.with_elements(
         finding, name, WrongTensor(wrong.actual, wrong.expected, wrong.comparison)
     )
-    evidence = (engines_agree(fault), *describe.near_noise(not fault.proven))
+    evidence = (engines_agree(fault),) if fault.proven else (engines_agree(fault), NEAR_NOISE)
     remarks = (*finding.remarks, *_samples(fault))
     return replace(finding, summary=summary, evidence=evidence, next_step=step, remarks=remarks)
 
@@ -77,21 +78,21 @@ def _first_difference(fault: FirstDifference, finding: Finding) -> Finding:
     if fault.nodes:
         summary = f"The export first differs from the framework at {_value(at)}."
         if at.key == at.tensor and (module := module_of(fault.trial.graph.nodes[max(fault.nodes)])):
-            summary = f"{summary[:-1]}, in {module}."
+            summary = f"The export first differs from the framework in {module}, at {at.tensor}."
         alone = "given the framework's values before it, this part is still wrong"
     else:
         summary = f"The export lacks the step from {at.tensor} to {_value(at)}."
-        alone = f"{at.tensor} is right, and is passed on as it is"
-    evidence = [Evidence("wrong_alone", True, alone)]
+        alone = f"{at.tensor} is right, and the model passes it on unchanged"
+    evidence = [confirmed("wrong_alone", alone)]
     if not fault.wrong_alone:
         within = "given the framework's values before it, this part is within rounding"
-        evidence = [Evidence("wrong_alone", False, within)]
+        evidence = [lacking("wrong_alone", within)]
     if not at.certain:
         by_name = f"only the module's path says that this value is that of {at.tensor}"
-        evidence.append(Evidence("right_after", False, by_name))
+        evidence.append(lacking("right_after", by_name))
     elif at.key != at.tensor:
         cured = "with the framework's value in its place, later tensors agree"
-        evidence.append(Evidence("right_after", True, cured))
+        evidence.append(confirmed("right_after", cured))
     rows = describe.measurements({at.tensor: found})
     return replace(
         describe.with_elements(finding, at.tensor, fault.wrong),
@@ -146,9 +147,9 @@ def _next_step(fault: FirstDifference) -> str:
     if any(index in graph.random or _trains(fault, index) for index in fault.nodes):
         return "It was exported in training mode. Call .eval() on the model, and export again."
     if fault.agreeing:
-        return "Look there for a branch or a number that depends on the input: tracing keeps one."
+        return "Look there for a branch or a number that depends on the input: tracing froze it."
     mode = "Check that the model was in eval mode for both the export and these values"
-    return f"{mode}, with the same weights. Then check any custom symbolic there."
+    return f"{mode}, with the same weights. Then check any custom export function there."
 
 
 def _trains(fault: FirstDifference, index: int) -> bool:

@@ -22,6 +22,7 @@ from bisect_trt.diagnose.explain.sizes import name_of, show_sizes, sizes
 from bisect_trt.diagnose.fault import Fault, ShapeDependence
 from bisect_trt.experiment import Shape
 from bisect_trt.findings import Finding, ShapeResult, Tactic
+from bisect_trt.report.text import shared_start
 
 _WORDS = {
     **wording.WORDS,
@@ -57,47 +58,69 @@ def finding_of(fault: Fault) -> Finding:
         ),
     )
     if fault.inner:
-        outer = trial.graph.nodes[min(fault.nodes)].name
-        inner = fault.inner
-        found = (
-            finding_of(inner).nodes
-            if inner.proven
-            else describe.node_infos(inner.trial, inner.nodes)
-        )
-        nodes = (replace(n, inside=(outer, *n.inside)) for n in found)
-        remark = f"The proof is for {outer}. " + (
-            "These nodes are proven in its body alone."
-            if inner.proven
-            else "This node alone in an If fails alike, though its branch builds outside one."
-        )
-        finding = replace(finding, nodes=tuple(nodes), remarks=(remark,))
+        finding = _with_inner_nodes(fault, fault.inner, finding)
     finding = _WORDS[type(fault)](fault, finding)
-    failed = describe.not_right(finding.output_errors, finding.affected_outputs)
-    finding = finding if fault.cut else replace(finding, output_errors=failed)
-    first = [f"Seen in the changed model: {fault.uncovered_by}."] * bool(fault.uncovered_by)
+    if not fault.cut:
+        failed = describe.not_right(finding.output_errors, finding.affected_outputs)
+        finding = replace(finding, output_errors=failed)
+    remarks = []
+    if fault.uncovered_by:
+        remarks.append(f"Seen in the changed model: {fault.uncovered_by}.")
     if fault.cured_by and fault.nodes:
         needs = listing(map(saved_file.culprit_of, fault.cured_by))
-        first.append(f"It needs {needs}, right as that is.")
-    next_step = _other_version(fault) or fault.advice or finding.next_step
-    return replace(finding, remarks=(*first, *finding.remarks), next_step=next_step)
+        remarks.append(f"It shows only with {needs}, though the file is valid in that.")
+    return replace(
+        finding,
+        summary=_module_first(finding),
+        remarks=(*remarks, *finding.remarks),
+        next_step=_other_version(fault) or fault.advice or finding.next_step,
+    )
+
+
+def _with_inner_nodes(fault: Fault, inner: Fault, finding: Finding) -> Finding:
+    """Names the nodes in the body of an If, Loop or Scan, in place of that node itself."""
+    outer = fault.trial.graph.nodes[min(fault.nodes)].name
+    if inner.proven:
+        found = finding_of(inner).nodes
+        shown = "These nodes are proven in its body alone."
+    else:
+        found = describe.node_infos(inner.trial, inner.nodes)
+        shown = (
+            "This node fails in the same way alone in an If, though its branch builds outside one."
+        )
+    nodes = tuple(replace(node, inside=(outer, *node.inside)) for node in found)
+    return replace(finding, nodes=nodes, remarks=(f"The proof is for {outer}. {shown}",))
+
+
+def _module_first(finding: Finding) -> str:
+    """The summary, after the module of the nodes that it names, unless it tells that already."""
+    nodes = [node for node in finding.nodes if not node.supporting]
+    if not nodes or nodes[0].name not in finding.summary or "/" in nodes[0].name:
+        return finding.summary  # A name such as `/encoder/layer.0/Add` begins with its module.
+    paths = [node.scope.partition("(")[0].strip().split(".") for node in nodes]
+    module = ".".join(shared_start(paths))
+    if not module or module in (word.strip(".,:") for word in finding.summary.split()):
+        return finding.summary
+    return f"In {module}: {finding.summary}"
 
 
 def shape_result(shapes: ShapeDependence) -> ShapeResult:
     passing, failing, rows = shapes.passing, shapes.failing, shapes.wrong_rows
-    sentences = [] if passing is None else [_boundary(shapes, passing)]
+    said = [] if passing is None else [_boundary(shapes, passing)]
     if shapes.profile_matters:
         other = "fixed at that shape" if shapes.dynamic else "with a range of batch sizes"
         at = show_sizes(shapes.declared, failing)
-        sentences.append(f"The profile decides: built {other}, it is right at {at}.")
+        said.append(f"The profile decides: built {other}, it is right at {at}.")
     elif shapes.profile_matters is not None:
-        sentences.append("The run-time shape decides, not the profile.")
-    if rows:
-        some = f"Wrong row{'s' * (len(rows) > 1)}: {listing(map(str, rows), 9)}."
-        every = ["Every row is wrong."] * (shapes.batch > 1)
-        sentences += every if len(rows) == shapes.batch else [some]
-    sentences += ["A batch of equal rows hides it."] * shapes.needs_distinct_rows
+        said.append("The run-time shape decides, not the profile.")
+    if rows and len(rows) != shapes.batch:
+        said.append(f"Wrong {'rows' if len(rows) > 1 else 'row'}: {listing(map(str, rows), 9)}.")
+    elif len(rows) > 1:
+        said.append("Every row is wrong.")
+    if shapes.needs_distinct_rows:
+        said.append("A batch of equal rows hides it.")
     right = dict(passing) if passing else None
-    return ShapeResult(" ".join(sentences), dict(failing), right, shapes.profile_matters, rows)
+    return ShapeResult(" ".join(said), dict(failing), right, shapes.profile_matters, rows)
 
 
 def _boundary(shapes: ShapeDependence, passing: Mapping[str, Shape]) -> str:

@@ -14,9 +14,9 @@ from bisect_trt.errors import first_line
 from bisect_trt.experiment import Outcome, Shape
 from bisect_trt.inputs.bind import Sample
 from bisect_trt.inputs.conform import show_shape
-from bisect_trt.inputs.ties import Refusal, Ties
+from bisect_trt.inputs.ties import ReferenceFailure, Ties
 from bisect_trt.numerics.compare import Comparison
-from bisect_trt.report.text import counted, each_of
+from bisect_trt.report.text import counted
 from bisect_trt.thresholds import NOTABLE_ERROR
 from bisect_trt.trial import Observation
 
@@ -45,9 +45,12 @@ EXPECTED_AS_CANDIDATE = (
 )
 
 
-def at_bound(origin: Sample, bound: int, moved: bool, distinct: bool | None) -> str:
-    filling = {None: "", True: ", distinct rows", False: ", copies"}[distinct]
-    return f"{origin.label} {'near' if moved else 'at'} {BOUNDS[bound]}{filling}"
+def at_bound(origin: Sample, bound: int, *, moved: bool, distinct: bool | None) -> str:
+    """The label of a sample that was filled up to a bound of the profile, or `moved` near one."""
+    label = f"{origin.label} {'near' if moved else 'at'} {BOUNDS[bound]}"
+    if distinct is None:  # It has no rows that could differ.
+        return label
+    return f"{label}, distinct rows" if distinct else f"{label}, copies"
 
 
 def specialised(origin: Sample) -> str:
@@ -55,8 +58,8 @@ def specialised(origin: Sample) -> str:
 
 
 def wrong_samples(wrong: Sequence[Sample], count: int, untried: int = 0) -> str:
-    share = f"{len(wrong)} of {counted(count, 'sample')} {'are' if wrong[1:] else 'is'} wrong"
-    rest = f" {counted(untried, 'more was', 'more were')} not run." * bool(untried)
+    share = f"{len(wrong)} of {counted(count, 'sample')} {'are' if len(wrong) > 1 else 'is'} wrong"
+    rest = f" {counted(untried, 'more was', 'more were')} not run." if untried else ""
     return f"{share}: {listing((sample.label for sample in wrong), 12)}.{rest}"
 
 
@@ -69,16 +72,16 @@ def actual_transposed(name: str, given: Shape, shape: Shape) -> str:
 
 
 def outside_profile(sample: Sample) -> str:
-    return f"{sample.label} lies outside the profile, so it was only used to fill it."
+    return f"{sample.label} lies outside the profile, so it was only used to make inputs inside it."
 
 
-def why_not(sample: Sample, refusal: Refusal) -> str:
+def why_not(sample: Sample, refusal: ReferenceFailure) -> str:
     feeds = {name: value for name, value in sample.feeds.items() if name in refusal.inputs}
     shapes = show_feeds(refusal.declared, feeds)
     return f"the reference cannot run {refusal.node} at {shapes}: {first_line(refusal.reason)}"
 
 
-def dropped(sample: Sample, refusal: Refusal) -> str:
+def dropped(sample: Sample, refusal: ReferenceFailure) -> str:
     return f"{sample.label} was dropped, since {why_not(sample, refusal)}."
 
 
@@ -87,7 +90,7 @@ def unfair(sample: Sample, why: str) -> str:
 
 
 def random_resized(ties: Ties) -> str:
-    needs = f": it needs {ties}" * bool(ties.tied)
+    needs = f": it needs {ties}" if ties.tied else ""
     return f"The random input was given sizes that the model can take{needs}."
 
 
@@ -98,7 +101,7 @@ def bound_moved(ties: Ties) -> str:
 
 def profile_breaks_tie(ties: Ties) -> str:
     broken = f"The model needs {ties}, and a bound of the profile breaks this."
-    return f"{broken} The engine fails without that too, so the search kept to the model's needs."
+    return f"{broken} The engine fails under a corrected profile too, so the search used that one."
 
 
 def covering_profile_fails(failure: Outcome) -> str:
@@ -114,11 +117,11 @@ def ran_elsewhere(nodes: Sequence[str]) -> str:
 
 
 def random_nodes(nodes: Sequence[str]) -> str:
-    return f"Not judged: {listing(nodes)}, being random. Both engines were given the same draws."
+    return f"Not judged: {listing(nodes)}, being random. Both engines got the same random values."
 
 
 def compared_around(nodes: Sequence[str]) -> str:
-    how = "The model was compared up to there and from there on."
+    how = "The parts of the model before and after were compared."
     return f"Not judged: {listing(nodes)}, which the reference does not implement. {how}"
 
 
@@ -133,7 +136,14 @@ def notable_error(error: float) -> str:
 
 def stretches_seen(ends: Mapping[str, Comparison]) -> str:
     wrong = sum(found.wrong for found in ends.values())
-    return f"{wrong} of {counted(len(ends), 'stretch', 'stretches')} wrong"
+    return f"{wrong} of {counted(len(ends), 'short section')} wrong"
+
+
+def every_section(count: int) -> str:
+    """The code calls these stretches: a few nodes in a row, judged on the engine's own inputs."""
+    if count == 1:
+        return "the model, checked as one short section,"
+    return f"each of {count:,} short sections of the model"
 
 
 def made_by_marks(ends: Sequence[str]) -> str:
@@ -142,8 +152,9 @@ def made_by_marks(ends: Sequence[str]) -> str:
 
 
 def rounding_grows(growth: Growth) -> str:
-    each = each_of(growth.stretches, "stretch", "stretches").capitalize()
-    return f"{each} is right on the engine's own values, so this is rounding. {grows_most(growth)}"
+    each = every_section(growth.stretches).capitalize()
+    rounding = f"{each} is right for the inputs that it gets, so the error is rounding."
+    return f"{rounding} {grows_most(growth)}"
 
 
 def grows_most(growth: Growth) -> str:
@@ -152,7 +163,7 @@ def grows_most(growth: Growth) -> str:
     return f"It grows most at {growth.end}, which {there}, {before}."
 
 
-def doubt(theirs: Observation, tolerated: bool) -> str:
+def doubt(theirs: Observation, *, tolerated: bool) -> str:
     """Why values that are not called wrong are still not close to the reference's."""
     for name, found in theirs.doubtful.items():
         if found.error <= NOTABLE_ERROR:
@@ -164,41 +175,40 @@ def doubt(theirs: Observation, tolerated: bool) -> str:
 
 def off_by(name: str, found: Comparison) -> str:
     if math.isinf(found.error):
-        return f"{name} has NaN or infinity elsewhere"
+        return f"{name} has NaN or infinity in other places than the reference"
     return f"{name} is off by {100 * found.error:.3g}%"
 
 
 def export_doubtful(why: str) -> str:
-    return f"The expected outputs do not vouch for the export: {why}."
+    return f"The expected outputs do not confirm that the export is right: {why}."
 
 
 def engine_file_doubtful(why: str) -> str:
     return f"Your engine file is not shown to be right: {why}."
 
 
-def engine_file_unlike(wrong: bool) -> str:
+def engine_file_unlike(*, wrong: bool) -> str:
     state = "wrong in another way" if wrong else "right on this input"
     return f"Your engine file is {state}: the findings are about our rebuild."
 
 
-def disturbing_mark(mark: str, breaks: bool) -> str:
-    how = "stops the engine from building or running" if breaks else "changes the outputs by itself"
-    avoided = "Your model does not mark it, so the search went round it."
-    return f"Marking {mark} as an output {how}. {avoided}"
+def disturbing_mark(mark: str, breaks: bool) -> str:  # noqa: FBT001
+    how = "stops the engine from building or running" if breaks else "changes the other outputs"
+    avoided = "It is not an output of your model, so the search left it alone."
+    return f"Making {mark} an output {how}. {avoided}"
 
 
 def acquitted(tensor: str) -> str:
-    why = "that is not what makes your outputs wrong, so it was set aside"
-    return f"{tensor} can be wrong when it is looked at, but {why}."
+    why = "that is not what makes your outputs wrong"
+    return f"The engine gets {tensor} wrong when it is made an output, but {why}."
 
 
 def masked(tensor: str) -> str:
-    why = "putting it right changes nothing in your outputs, so it was set aside"
-    return (
-        f"{tensor} can be wrong when it is looked at, but {why}. Run again once the rest is fixed."
-    )
+    wrong = f"The engine gets {tensor} wrong when it is made an output"
+    why = "correcting it changes nothing in your outputs"
+    return f"{wrong}, but {why}. Run again once the other faults are fixed."
 
 
 def more_wrong_stretches(ends: Sequence[str]) -> str:
-    more = f"{counted(len(ends), 'more tensor')} that the engine gets wrong when marked as outputs"
-    return f"Not followed up: {more}, {listing(ends)}."
+    more = counted(len(ends), "more tensor")
+    return f"Not followed up: the engine gets {more} wrong when marked as outputs: {listing(ends)}."

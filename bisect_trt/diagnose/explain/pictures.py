@@ -29,21 +29,21 @@ _WORST_VALUES = 40
 _ILLUSTRATED = 4
 
 
-def illustrate(record: Record, thorough: bool) -> None:
+def illustrate(record: Record, *, thorough: bool) -> None:
     """`thorough` spends reference passes on the tensors that no experiment looked at."""
     if thorough and record.faults:
         record.step("pictures")  # Which also saves the verdict, before these passes.
     for fault in record.faults[:_ILLUSTRATED]:
-        picture = _picture(fault, record.finding(fault), thorough)
+        picture = _picture(fault, record.finding(fault), thorough=thorough)
         record.keep(dataclasses.replace(fault, picture=picture))
 
 
-def _cut_gave(fault: Fault) -> Mapping[str, WrongTensor]:
+def _wrong_in_cut(fault: Fault) -> Mapping[str, WrongTensor]:
     cut = fault.isolated if isinstance(fault, WrongValues) else None
     return cut.observation.symptom.wrong if cut else {}
 
 
-def _picture(fault: Fault, finding: Finding, thorough: bool) -> Picture:
+def _picture(fault: Fault, finding: Finding, *, thorough: bool) -> Picture:
     trial, graph = fault.trial, fault.trial.graph
     near = describe.neighbourhood(trial, fault.nodes)
     nodes = describe.node_infos(trial, near)
@@ -55,10 +55,9 @@ def _picture(fault: Fault, finding: Finding, thorough: bool) -> Picture:
     if fault.observation is None or not fault.observation.comparisons:
         return picture
 
-    picture = dataclasses.replace(
-        picture, points=_points(fault, graph.written_by(near), thorough or trial.expected.cheap)
-    )
-    wrong = {**fault.observation.symptom.wrong, **_cut_gave(fault)}
+    points = _points(fault, graph.written_by(near), thorough=thorough or trial.expected.cheap)
+    picture = dataclasses.replace(picture, points=points)
+    wrong = {**fault.observation.symptom.wrong, **_wrong_in_cut(fault)}
     name = finding.first_bad_tensor if finding.first_bad_tensor in wrong else next(iter(wrong), "")
     if (
         not name
@@ -72,17 +71,17 @@ def _picture(fault: Fault, finding: Finding, thorough: bool) -> Picture:
     )
 
 
-def _points(fault: Fault, wanted: Sequence[str], thorough: bool) -> tuple[Point, ...]:
+def _points(fault: Fault, wanted: Sequence[str], *, thorough: bool) -> tuple[Point, ...]:
     assert fault.observation is not None
     trial, graph, facts = fault.trial, fault.trial.graph, fault.trial.expected.facts
     measured = {**fault.seen, **fault.observation.comparisons}
-    measured.update((name, wrong.comparison) for name, wrong in _cut_gave(fault).items())
+    measured.update((name, wrong.comparison) for name, wrong in _wrong_in_cut(fault).items())
     usable = [
         name
         for name in graph.written_by(graph.ancestors(trial.outputs, trial.given))
         if name in facts and graph.can_mark(name) and (thorough or name in measured)
     ]
-    always = {*wanted, *trial.outputs, *_cut_gave(fault)}
+    always = {*wanted, *trial.outputs, *_wrong_in_cut(fault)}
     seen = [name for name in usable if name in measured]
     always.update(
         seen[:: len(seen) // _MOST_POINTS + 1], usable[:: len(usable) // _MOST_POINTS + 1]
@@ -144,10 +143,12 @@ def _errors(wrong: WrongTensor) -> np.ndarray:
 
 def _heat_maps(errors: np.ndarray) -> tuple[HeatMap, ...]:
     """The first two axes, and then the last two: batch by channel, and position."""
+    if not errors.size:
+        return ()
     errors = np.atleast_2d(errors)
     pairs = dict.fromkeys([(0, 1), (errors.ndim - 2, errors.ndim - 1)])
     maps = []
-    for axes in pairs if errors.size else ():
+    for axes in pairs:
         plane = errors.max(tuple(axis for axis in range(errors.ndim) if axis not in axes))
         sizes = plane.shape
         for axis, size in enumerate(sizes):
@@ -160,7 +161,9 @@ def _heat_maps(errors: np.ndarray) -> tuple[HeatMap, ...]:
 def _values(wrong: WrongTensor, errors: np.ndarray) -> tuple[tuple[float | None, ...], ...]:
     flat = errors.reshape(-1)
     worst = np.argpartition(-flat, min(_WORST_VALUES, flat.size - 1))[:_WORST_VALUES]
-    sample = np.random.default_rng(0).choice(flat.size, min(flat.size, _SAMPLED_VALUES), False)
+    sample = np.random.default_rng(0).choice(
+        flat.size, min(flat.size, _SAMPLED_VALUES), replace=False
+    )
     places = np.union1d(worst, sample)
     pairs = (
         convert(a.reshape(-1)[places].real, np.float64) for a in (wrong.expected, wrong.actual)

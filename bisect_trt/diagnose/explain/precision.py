@@ -10,34 +10,33 @@ from bisect_trt.diagnose.classify.saturation import Saturation
 from bisect_trt.diagnose.classify.tolerance import BeyondTolerance
 from bisect_trt.diagnose.explain import notes
 from bisect_trt.diagnose.explain.causes import message
-from bisect_trt.diagnose.explain.describe import (
-    Words,
-    engines_agree,
-    lacking,
-    listing,
-    measurements,
-)
+from bisect_trt.diagnose.explain.describe import Words, listing, measurements
+from bisect_trt.diagnose.explain.evidence import confirmed, engines_agree, lacking
 from bisect_trt.diagnose.locate.stretches import Growth
-from bisect_trt.findings import Evidence, Finding
-from bisect_trt.report.text import each_of
+from bisect_trt.findings import Finding
+
+_ROUNDS_ALIKE = "the reference is as far off when it rounds as the engine does"
 
 
 def _overflows(fault: Overflows, finding: Finding) -> Finding:
     said = f"{finding.message}. In all, {len(fault.causes)} nodes overflow"
     rest = "that error leaves the outputs" if fault.more_is_wrong else "the outputs agree"
-    how = "errs alike" if fault.reference_shows_it else "does not err as the engine does"
-    alike = f"held to that type, the reference {how}"
-    more = "the outputs are still wrong then, so these nodes are not the whole cause"
+    if fault.reference_shows_it:
+        alike = confirmed("reference_shows_it", "in that type, the reference has the same error")
+    else:
+        unlike = "in that type, the reference does not err as the engine does"
+        alike = lacking("reference_shows_it", unlike)
+    cure = f"with these nodes, and those that read them, in FP32, {rest}"
+    evidence = [alike, confirmed("float32_cures", cure)]
+    if fault.more_is_wrong:
+        more = "the outputs are still wrong then, so these nodes are not the whole cause"
+        evidence.append(lacking("outputs_agree", more))
     return replace(
         finding,
         first_bad_tensor=fault.trial.graph.writes[fault.causes[0].node][0],
         summary=f"{said}.",
         message=said,
-        evidence=(
-            Evidence("reference_shows_it", fault.reference_shows_it, alike),
-            Evidence("float32_cures", True, f"with these and their readers in FP32, {rest}"),
-            *lacking("outputs_agree", more, fault.more_is_wrong),
-        ),
+        evidence=tuple(evidence),
         remarks=tuple(f"{message(fault.trial, cause)}." for cause in fault.causes[1:]),
         next_step="`bisect-trt fix` keeps these nodes in FP32.",
     )
@@ -48,8 +47,8 @@ def _magnified_rounding(fault: LostDigits, growth: Growth, finding: Finding) -> 
     found = fault.observation.comparisons
     worst = max(fault.outputs, key=lambda name: found[name].error)
     said = f"{notes.off_by(worst, found[worst])}, since the model magnifies the engine's rounding"
-    right = f"{each_of(growth.stretches, 'stretch', 'stretches')} is right"
-    step = "The engine has no fault here. Judge by what you need with --judge"
+    right = f"{notes.every_section(growth.stretches)} is right"
+    step = "The engine has no fault here. Say what is good enough with --judge"
     if fault.trial.engine.kind.has_own_release and fault.trial.experiment.config.tf32:
         step += ", or build with --no-tf32"
     return replace(
@@ -59,11 +58,9 @@ def _magnified_rounding(fault: LostDigits, growth: Growth, finding: Finding) -> 
         message=said,
         affected_outputs=fault.outputs,
         evidence=(
-            Evidence(
-                "reference_shows_it", True, "the reference moves as far when it rounds likewise"
-            ),
-            Evidence("stretches_right", True, right),
-            *lacking("node_cures", "no wider type was tried for the nodes where it grows"),
+            confirmed("reference_shows_it", _ROUNDS_ALIKE),
+            confirmed("stretches_right", right),
+            lacking("node_cures", "no wider type was tried for the nodes where it grows"),
         ),
         next_step=f"{step}.",
     )
@@ -72,10 +69,12 @@ def _magnified_rounding(fault: LostDigits, growth: Growth, finding: Finding) -> 
 def _lost_digits(fault: LostDigits, finding: Finding) -> Finding:
     if fault.growth and not fault.float32_cures:
         return _magnified_rounding(fault, fault.growth, finding)
-    drift = f"Rounding adds up through the model until it ruins {listing(fault.outputs)}"
-    said, alike = finding.message if fault.nodes else drift, "moves as far when it rounds likewise"
-    alone = "only the reference points at this node: it was not built in FP32 by itself"
-    alone = alone if fault.nodes else "the error grows too evenly for one node to be blamed"
+    if fault.nodes:
+        said = finding.message
+        alone = "only the reference points at this node: it was not built in FP32 by itself"
+    else:
+        said = f"Rounding adds up through the model until it ruins {listing(fault.outputs)}"
+        alone = "the error grows too evenly for one node to be blamed"
     return replace(
         finding,
         first_bad_tensor=next((fault.trial.graph.writes[i][0] for i in fault.nodes), None),
@@ -84,9 +83,9 @@ def _lost_digits(fault: LostDigits, finding: Finding) -> Finding:
         affected_outputs=fault.outputs,
         output_errors=tuple(m for m in finding.output_errors if m.tensor in fault.outputs),
         evidence=(
-            Evidence("reference_shows_it", True, f"the reference {alike}"),
-            Evidence("float32_cures", True, "with the whole model in FP32, the outputs agree"),
-            *lacking("node_cures", alone),
+            confirmed("reference_shows_it", _ROUNDS_ALIKE),
+            confirmed("float32_cures", "with the whole model in FP32, the outputs agree"),
+            lacking("node_cures", alone),
         ),
         remarks=(notes.grows_most(fault.growth),) if fault.growth else (),
         next_step="`bisect-trt fix` finds which nodes to keep in FP32.",
@@ -94,28 +93,26 @@ def _lost_digits(fault: LostDigits, finding: Finding) -> Finding:
 
 
 def _saturation(fault: Saturation, finding: Finding) -> Finding:
-    cure = "unclipped there, the error falls from {:.2g} to {:.2g}".format(*fault.errors)
-    evidence = (engines_agree(fault), Evidence("unclipping_cures", True, cure))
+    cure = "without that clipping, the error falls from {:.2g} to {:.2g}".format(*fault.errors)
+    evidence = (engines_agree(fault), confirmed("unclipping_cures", cure))
     step = "Calibrate again on data like this input, or leave that tensor in float."
     return replace(finding, summary=f"{finding.message}.", evidence=evidence, next_step=step)
 
 
 def _beyond_tolerance(fault: BeyondTolerance, finding: Finding) -> Finding:
-    said = "The outputs miss your tolerance, but healthy rounding alone would: no node is at fault."
-    step = "Loosen the tolerance, or build in a wider type."
-    if not fault.by_rounding:
-        said = "The outputs miss your tolerance, which the rounded reference meets. "
-        said += "No node is shown to be wrong."
+    said = "The outputs miss your tolerance, "
+    if fault.by_rounding:
+        said += "but healthy rounding alone would: no node is at fault."
+        step = "Loosen the tolerance, or build in a wider type."
+        evidence = [confirmed("rounding_misses", "a rounded run of the reference misses it too")]
+    else:
+        said += "which the rounded reference meets. No node is shown to be wrong."
         step = "Try another input, or build in a wider type."
-    fails = "a rounded run of the reference misses it too"
-    meets = "every rounded run of the reference meets it"
-    evidence = [
-        Evidence("rounding_misses", fault.by_rounding, fails if fault.by_rounding else meets)
-    ]
+        evidence = [lacking("rounding_misses", "every rounded run of the reference meets it")]
     if count := fault.right_stretches:
-        right = f"{each_of(count, 'stretch', 'stretches')} is right"
-        evidence.append(Evidence("stretches_right", True, right))
-    evidence += lacking("cut_fails", "there is nothing to cut out, as no node is shown to be wrong")
+        evidence.append(confirmed("stretches_right", f"{notes.every_section(count)} is right"))
+    evidence.append(lacking("cut_fails", "no node is shown to be wrong, so none was built alone"))
+    unsteady = "The results differ from run to run, so some may pass."
     return replace(
         finding,
         cause="rounding" if fault.by_rounding else "tolerance",
@@ -123,9 +120,7 @@ def _beyond_tolerance(fault: BeyondTolerance, finding: Finding) -> Finding:
         next_step=step,
         affected_outputs=fault.outputs,
         output_errors=measurements(fault.seen),
-        remarks=()
-        if fault.runs_alike
-        else ("The results differ from run to run, so some may pass.",),
+        remarks=() if fault.runs_alike else (unsteady,),
         evidence=tuple(evidence),
     )
 

@@ -6,13 +6,14 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from bisect_trt.diagnose.classify.quantisation import QuantisationLoss
-from bisect_trt.diagnose.explain.describe import Words, lacking, listing
-from bisect_trt.findings import Evidence, Finding, Quantisation, QuantiserInfo
+from bisect_trt.diagnose.explain.describe import Words, listing
+from bisect_trt.diagnose.explain.evidence import confirmed, lacking
+from bisect_trt.findings import Finding, Quantisation, QuantiserInfo
 from bisect_trt.report.text import counted, number, size_of
 
 SIMULATED = (
-    "This simulates your INT8 engine, and does not run it: the pairs were placed from the cache, "
-    "and TensorRT may keep other layers in float."
+    "This simulates your INT8 engine, and does not run it: its Q/DQ nodes were placed from "
+    "the calibration cache, and TensorRT may keep other layers in float."
 )
 ONLY_SIMULATED = (
     "The model agrees without INT8, but an implicit INT8 engine can only be simulated.",
@@ -20,7 +21,7 @@ ONLY_SIMULATED = (
 )
 
 
-def in_words(cost: Quantisation, random: bool) -> Quantisation:
+def in_words(cost: Quantisation, *, random: bool) -> Quantisation:
     data = "random data" if random else counted(cost.samples, "sample")
     summary = f"Quantisation moves the outputs by {size_of(cost.error)} on {data}"
     if cost.limit is not None:
@@ -48,13 +49,13 @@ def _remarks(cost: Quantisation) -> Iterator[str]:
     if cost.simulated:
         yield SIMULATED
     if cost.unscaled:
-        yield f"The cache has no scale for the inputs of {listing(cost.unscaled)}, left in float."
+        yield f"Left in float, for want of a scale in the cache: {listing(cost.unscaled)}."
     if cost.uncounted and cost.against == "float activations":
-        yield "The weights' loss is not counted: that takes --float-model."
+        yield "The error from quantised weights is not counted: that takes --float-model."
     elif cost.uncounted:
         yield f"Not found in the float model, and so never named: {listing(cost.uncounted)}."
     if cost.acceptable is None:
-        yield "With --max-error, this is judged, and the quantisers to blame are named."
+        yield "Give --max-error to have this judged, and the quantisers to blame named."
     elif cost.acceptable and cost.limit is not None and (cost.total_error or 0) > cost.limit:
         yield "With the engine's own error on top, the outputs are past your limit."
 
@@ -69,7 +70,7 @@ def _reason(q: QuantiserInfo) -> str:
         share = number(100 * q.clipped)
         return f"values run from {seen}, and {share}% lie outside its range of {ends}{unit}"
     if q.cause == "mask value":
-        return f"it reads a mask's {number(q.mask)}, and has {steps}"
+        return f"it reads a mask's fill value, {number(q.mask)}, and has {steps}"
     if q.channel_peaks:
         peak, usual = map(number, q.channel_peaks)
         return (
@@ -82,32 +83,34 @@ def _quantisation_loss(fault: QuantisationLoss, finding: Finding) -> Finding:
     cost = fault.cost
     culprits = [each for each in cost.ranking if each.culprit]
     scopes = {each.name: each.scope for each in culprits}
-    few = f"{len(culprits)} of its {cost.quantisers} quantisers"
-    few = few if cost.quantisers > 1 else "its only quantiser"
-    cure = (
-        f"without {'it' if len(culprits) == 1 else 'them'}, the error is {size_of(cost.remaining)}"
-    )
+    few = "its only quantiser"
+    if cost.quantisers > 1:
+        few = f"{len(culprits)} of its {cost.quantisers} quantisers"
+    them = "it" if len(culprits) == 1 else "them"
+    cure = f"without {them}, the error is {size_of(cost.remaining)}"
+    if cost.limit is None:
+        cure += ", and your judge accepts"
     evidence = [
-        Evidence("reference_shows_it", True, "the reference shows it, with no engine involved"),
-        Evidence("removal_cures", True, cure + ", and your judge accepts" * (cost.limit is None)),
+        confirmed("reference_shows_it", "the reference shows it, with no engine involved"),
+        confirmed("removal_cures", cure),
     ]
     if cost.each_needed and len(culprits) > 1:
-        evidence.append(Evidence("each_needed", True, "with any one put back, the limit fails"))
-    simulated = "your INT8 engine was only simulated, and may quantise other layers"
-    evidence += lacking("engine_shows_it", simulated, cost.simulated)
+        evidence.append(confirmed("each_needed", "with any one put back, the limit fails"))
+    summary = f"{cost.summary} Removing {few} cures that."
+    if cost.simulated:
+        simulated = "your INT8 engine was only simulated, and may quantise other layers"
+        evidence.append(lacking("engine_shows_it", simulated))
+        summary = f"Simulated INT8: {summary}"
     return replace(
         finding,
         nodes=tuple(replace(n, scope=scopes.get(n.name) or n.scope) for n in finding.nodes),
         cause="quantisation",
-        summary=f"{'Simulated INT8: ' * cost.simulated}{cost.summary} Removing {few} cures that.",
+        summary=summary,
         affected_outputs=tuple(m.tensor for m in cost.outputs if m.state == "wrong"),
         evidence=tuple(evidence),
-        next_step="`bisect-trt fix` tries better scales first, and float last. "
-        "Or quantise again, leaving out the nodes under Exclude.",
+        next_step="`bisect-trt fix` tries better scales, and then leaves the fewest layers "
+        "in float. Or quantise again, leaving out the nodes under Exclude.",
     )
-
-
-WORDS: Words = {QuantisationLoss: _quantisation_loss}
 
 
 def engine_over_limit(cost: Quantisation) -> tuple[str, str]:
@@ -116,5 +119,8 @@ def engine_over_limit(cost: Quantisation) -> tuple[str, str]:
     )
     return (
         f"{over}, which the model meets on the reference.",
-        "`bisect-trt fix` holds the engine to it.",
+        "`bisect-trt fix` writes a model that meets it on the engine too.",
     )
+
+
+WORDS: Words = {QuantisationLoss: _quantisation_loss}

@@ -67,8 +67,10 @@ def ruined_by_rounding(seen: Reproduction, outputs: Sequence[str]) -> str:
 
 def _off(seen: Reproduction, outputs: Sequence[str]) -> str:
     error = max(seen.observation.comparisons[name].error for name in outputs)
-    size = f"off by {number(error)}" if error < float("inf") else "NaN, infinite or misshapen"
-    return f"{listing(outputs)}: {size}."
+    size = (
+        f"off by {number(error)}" if error < float("inf") else "NaN, infinite or of the wrong shape"
+    )
+    return f"{listing(outputs)} {'are' if len(outputs) > 1 else 'is'} {size}."
 
 
 def runs_differ(subject: Subject, seen: Reproduction) -> Said:
@@ -91,7 +93,7 @@ def wrong_stretches(look: CloserLook) -> Said:
     if not look.wrong_ends:
         name = look.better_when_marked[0]
         off = notes.off_by(name, look.seen.observation.comparisons[name])
-        closer = "It is far closer once inner tensors are marked, so a fusion loses accuracy."
+        closer = "It is far closer with inner tensors as extra outputs, so a fusion loses accuracy."
         return f"{off}, more than rounding usually gives. {closer}", _OTHER_INPUT
     assert look.stretches is not None
     ends, worst = listing(look.wrong_ends), look.stretches.nodes(look.wrong_ends[0])
@@ -117,7 +119,10 @@ def marks_fail(outcome: Outcome) -> Said:
 
 
 def not_compared(outputs: Sequence[str]) -> Said:
-    return f"Only tensors can be compared, and {listing(outputs)} did not come as one.", ""
+    return (
+        f"Only tensors can be compared, and {listing(outputs)} came as another kind of value.",
+        "",
+    )
 
 
 def only_nan(seen: Reproduction, tensor: str) -> Said:
@@ -127,20 +132,19 @@ def only_nan(seen: Reproduction, tensor: str) -> Said:
 
 
 def void_input(seen: Reproduction) -> Said:
-    made = f"No fair input could be made: on {seen.setup.sample.label}, {seen.void}."
+    why = f"on {seen.setup.sample.label}, {seen.void}"
+    made = f"No input could be made that suits the model: {why}."
     return made, "Give a real input with --input."
 
 
 def unknown_nodes(nodes: Sequence[str]) -> Said:
-    unknown = (
-        f"The reference does not implement {listing(nodes)}, so nothing vouches for that part."
-    )
+    unknown = f"The reference does not implement {listing(nodes)}, so that part was not checked."
     step = "Give your framework's outputs with --expected."
     return f"{unknown} No fault was found before or after it.", step
 
 
 def random_outputs(outputs: Sequence[str]) -> Said:
-    drawn = f"A random operator draws {listing(outputs)}, so there is nothing to compare."
+    drawn = f"A random operator gives {listing(outputs)}, so there is nothing to compare."
     return f"{drawn} No fault was found elsewhere.", "Cut the model before the random operator."
 
 

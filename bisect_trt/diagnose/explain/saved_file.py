@@ -9,9 +9,10 @@ import onnx
 from bisect_trt.diagnose.classify.invalid_node import InvalidNode
 from bisect_trt.diagnose.classify.saved_file import FileFault, stale_in
 from bisect_trt.diagnose.explain import describe
-from bisect_trt.diagnose.explain.describe import Words, lacking, listing
+from bisect_trt.diagnose.explain.describe import Words, listing
+from bisect_trt.diagnose.explain.evidence import confirmed, lacking
 from bisect_trt.diagnose.explain.sizes import show_feeds
-from bisect_trt.findings import Evidence, FileChange, Finding
+from bisect_trt.findings import FileChange, Finding
 from bisect_trt.graph.saved import CONVERTED_OPSET
 from bisect_trt.graph.types import dimensions, numpy_type
 from bisect_trt.inputs.conform import show_shape
@@ -35,34 +36,42 @@ _CHANGES = {
 }
 
 
-def culprit_of(change: FileChange, column: int = 0) -> str:
-    count, s = (len(change.names), "s") if len(change.names) > 1 else ("a", "")
-    return _CHANGES[change.kind][column].format(names=listing(change.names), count=count, s=s)
+def culprit_of(change: FileChange) -> str:
+    blamed, _ = _CHANGES[change.kind]
+    return _filled_in(blamed, change)
 
 
 def remedy_of(change: FileChange) -> str:
-    return culprit_of(change, column=1)
+    _, remedy = _CHANGES[change.kind]
+    return _filled_in(remedy, change)
+
+
+def _filled_in(template: str, change: FileChange) -> str:
+    count, s = (len(change.names), "s") if len(change.names) > 1 else ("a", "")
+    return template.format(names=listing(change.names), count=count, s=s)
 
 
 def _file(fault: FileFault, finding: Finding) -> Finding:
     assert fault.observation is not None
     outcome, title, cure = fault.observation.outcome, fault.trial.engine.title, fault.cured_by
     effect = f"cannot {outcome.stage} the file" if outcome.failed else "gets the file wrong"
-    summary = f"{title} {effect} as it is saved, though not once we have read and written it"
-    evidence = [Evidence("file_shows_it", True, "the file was built exactly as it is saved")]
-    unknown = "what in the file matters is unknown: none of our changes alone cures it"
-    evidence += lacking("change_cures", unknown, not cure)
-    finding = replace(finding, cause=outcome.status.value * outcome.failed)
+    summary = f"{title} {effect} as it is saved, but not after it is loaded and saved again"
+    evidence = [confirmed("file_shows_it", "the file was built exactly as it is saved")]
+    finding = replace(finding, cause=outcome.status.value if outcome.failed else "")
     if cure:
         summary = f"{title} {effect} because of {listing(map(culprit_of, cure))}"
         made = listing(map(remedy_of, cure))
-        evidence.append(Evidence("change_cures", True, f"that goes if we only {made}"))
+        evidence.append(confirmed("change_cures", f"the fault goes if we only {made}"))
+    else:
+        unknown = "what in the file matters is unknown: none of our changes alone cures it"
+        evidence.append(lacking("change_cures", unknown))
     for stale in (change.names for change in cure if change.kind == "stale annotations"):
         every = stale_in(fault.trial)
         summary += ": {} is said to be {}, and is {}".format(stale[0], *map(_type, every[stale[0]]))
         others = listing(name for name in every if name not in stale)
         finding = replace(finding, first_bad_tensor=stale[0], cause="stale annotation")
-        finding = replace(finding, remarks=(f"Stale as well: {others}.",) * bool(others))
+        if others:
+            finding = replace(finding, remarks=(f"Stale as well: {others}.",))
     return replace(
         finding,
         summary=f"{summary}.",
@@ -76,7 +85,7 @@ def _file(fault: FileFault, finding: Finding) -> Finding:
 def _invalid_node(fault: InvalidNode, finding: Finding) -> Finding:
     name, trial = finding.nodes[0].name, fault.trial
     shapes = show_feeds(trial.graph.inputs, trial.experiment.feeds)
-    both = Evidence("reference_fails", True, "ONNX Runtime and ONNX's evaluator both refuse it")
+    both = confirmed("reference_fails", "ONNX Runtime and ONNX's evaluator both refuse it")
     summary = f"The model is at fault: {name} cannot run at {shapes} in any engine."
     step = "If a size is fixed inside the model, export it again with dynamic axes. "
     step += "Otherwise check the input's shape and values."

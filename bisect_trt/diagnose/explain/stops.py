@@ -12,7 +12,7 @@ from bisect_trt.errors import InconclusiveError as Stop
 from bisect_trt.errors import InputError, InstallError, UnfitError, first_line
 from bisect_trt.experiment import EngineInfo, Outcome, Profile, Status
 from bisect_trt.inputs.bind import Sample
-from bisect_trt.inputs.ties import Refusal, Ties
+from bisect_trt.inputs.ties import ReferenceFailure, Ties
 from bisect_trt.inputs.trtexec import show_shapes
 from bisect_trt.numerics.symptom import Symptom
 
@@ -21,12 +21,12 @@ class NoNodeError(Stop):
     """The search ran to its end, and no node could be blamed."""
 
 
-def no_random_input(sample: Sample, refusal: Refusal) -> Stop:
+def no_random_input(sample: Sample, refusal: ReferenceFailure) -> Stop:
     why = why_not(sample, refusal)
     return Stop(f"No random input could be made: {why}.", "Give a real input with --input.")
 
 
-def no_input_in_profile(sample: Sample, refusal: Refusal) -> Stop:
+def no_input_in_profile(sample: Sample, refusal: ReferenceFailure) -> Stop:
     problem = f"No input inside the profile could be made: {why_not(sample, refusal)}."
     return Stop(problem, "Give a real input that lies inside it with --input.")
 
@@ -42,12 +42,12 @@ def profile_breaks_tie(ties: Ties, taken: Sequence[Profile], failure: Outcome) -
     flags = " ".join(f"--{BOUNDS[i]}-shapes {show_shapes(shapes)}" for i, shapes in bounds)
     broken = f"The model needs {ties}, and a bound of the profile breaks this"
     problem = f"{broken}, so the engine refuses it, which is no node's fault: {failure.said}."
-    return Stop(problem, f"It takes {flags}")
+    return Stop(problem, f"Give these instead: `{flags}`")
 
 
-def broken_by_our_values(outcome: Outcome, draws: bool) -> Stop:
+def broken_by_our_values(outcome: Outcome, *, draws: bool) -> Stop:
     fed = "values for the nodes that the reference lacks"
-    fed = "recorded draws for its random operators" if draws else fed
+    fed = "recorded values for its random operators" if draws else fed
     problem = (
         f"The engine takes the model, but not once it is fed {fed}, so nothing can be compared"
     )
@@ -57,14 +57,12 @@ def broken_by_our_values(outcome: Outcome, draws: bool) -> Stop:
 
 def result_unseen(nodes: Sequence[str]) -> Stop:
     names = listing(nodes)
-    return Stop(
-        f"The reference cannot compute {names}, and the candidate does not show the result."
-    )
+    return Stop(f"The reference cannot compute {names}, and the engine does not give its result.")
 
 
 def draws_unrecorded(node: str) -> Stop:
     hint = "Export the model with the random values as an input."
-    return Stop(f"{node} is random, and its draws cannot be recorded.", hint)
+    return Stop(f"{node} is random, and its values cannot be recorded.", hint)
 
 
 def nothing_on_tensorrt() -> Stop:
@@ -88,7 +86,9 @@ def too_many_faults(count: int) -> Stop:
 
 
 def too_many_rounds(count: int) -> Stop:
-    return Stop(f"The search stopped after {count} rounds of failures.")
+    return Stop(
+        f"The search stopped after {count} rounds, each of which uncovered another failure."
+    )
 
 
 def no_node_shown(symptom: Symptom) -> Stop:
@@ -97,16 +97,18 @@ def no_node_shown(symptom: Symptom) -> Stop:
 
 
 def none_tied_to_outputs() -> Stop:
-    return NoNodeError("Several nodes can be wrong, and none could be tied to the outputs.")
+    return NoNodeError("Several nodes can be wrong, but none was shown to make the outputs wrong.")
 
 
 def error_about_our_input(name: str) -> Stop:
-    return Stop(f"The search ended at an error about {name}, which is an input of our making.")
+    return Stop(
+        f"The search ended at an error about {name}, an input that the search itself added."
+    )
 
 
 def no_cut_repeats(outcome: Outcome) -> Stop:
     status = outcome.status.value
-    return Stop(f"The engine gives a {status} that no cut of the model repeats: {outcome.said}.")
+    return Stop(f"The engine gives a {status} that no part of the model repeats: {outcome.said}.")
 
 
 def merely_slow(outcome: Outcome) -> Stop:
@@ -116,7 +118,10 @@ def merely_slow(outcome: Outcome) -> Stop:
 
 def no_answer(outcome: Outcome) -> Stop:
     if outcome.status is Status.HARNESS_ERROR:
-        return Stop(f"The engine could not be asked: {outcome.said}.", "Run `bisect-trt doctor`.")
+        return Stop(
+            f"The engine could not be called: {outcome.said}.",
+            "Run `bisect-trt doctor`.",
+        )
     short = f"The engine ran out of memory at the {outcome.stage} stage, which is no node's fault"
     hint = "Free some memory, or use smaller shapes or another --workspace."
     return Stop(f"{short}: {outcome.said}.", hint)

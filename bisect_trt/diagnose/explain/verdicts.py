@@ -19,7 +19,9 @@ NOT_ENDED = "The run has not ended."
 
 def agree(engines: Sequence[EngineInfo]) -> str:
     titles = " and ".join(engine.title for engine in engines)
-    return f"{titles} agree{'s' * (len(engines) == 1)} with the reference."
+    if len(engines) == 1:
+        return f"{titles} agrees with the reference."
+    return f"{titles} agree with the reference."
 
 
 def beside_agreement(compared: Sequence[CheckResult]) -> Iterator[str]:
@@ -39,10 +41,12 @@ def title_of(subject: Subject) -> str:
 
 
 def of_findings(found: Sequence[Finding]) -> str:
+    if len(found) == 1:
+        return found[0].summary
     proven = sum(finding.proven for finding in found)
     every = "both" if proven == 2 else "all"
     count = every if proven == len(found) else f"{proven or 'none'} of them"
-    return f"Found {len(found)} separate faults, {count} proven." if found[1:] else found[0].summary
+    return f"Found {len(found)} separate faults, {count} proven."
 
 
 def more_to_find(reason: str, next_step: str) -> str:
@@ -56,4 +60,4 @@ def no_node(outputs: Sequence[Measurement], reason: str, shapes: ShapeDependence
 
 
 def _are(outputs: Sequence[str]) -> str:
-    return f"{named('output', outputs)} {'are' if outputs[1:] else 'is'}"
+    return f"{named('output', outputs)} {'are' if len(outputs) > 1 else 'is'}"

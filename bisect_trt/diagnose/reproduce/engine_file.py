@@ -57,4 +57,4 @@ def compare_with_rebuild(
     if same_input and same_input.observation.match(bad.observation.symptom) is Match.SAME:
         listener.note(notes.ENGINE_FILE_WRONG_ALIKE)
     elif same_input:
-        listener.warn(notes.engine_file_unlike(same_input.bad))
+        listener.warn(notes.engine_file_unlike(wrong=same_input.bad))

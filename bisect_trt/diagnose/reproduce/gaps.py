@@ -8,11 +8,11 @@ from bisect_trt.diagnose.explain import notes, stops
 from bisect_trt.diagnose.reproduce.undefined import SIZED_BY_VALUES
 from bisect_trt.diagnose.reproduce.whole_model import Feeds, WholeModel, shapes_of
 from bisect_trt.experiment import Outcome
-from bisect_trt.inputs.ties import Refusal
+from bisect_trt.inputs.ties import ReferenceFailure
 from bisect_trt.trial import Trial
 
 
-def convicts(model: WholeModel, feeds: Feeds, refusal: Refusal) -> bool:
+def convicts(model: WholeModel, feeds: Feeds, refusal: ReferenceFailure) -> bool:
     """Whether an input of our making fails by the user's own shapes, and by nothing of ours."""
     problem, ties, shapes = model.problem, model.ties, shapes_of(feeds)
     invalid = model.expected(feeds).survey.gaps[refusal.node].invalid
@@ -41,7 +41,7 @@ def may_break_a_tie(model: WholeModel, feeds: Feeds, inputs: Collection[str]) ->
     return bool(chosen) and not any(chosen <= each for each in sizes)
 
 
-def _by_values(model: WholeModel, feeds: Feeds, refusal: Refusal) -> bool:
+def _by_values(model: WholeModel, feeds: Feeds, refusal: ReferenceFailure) -> bool:
     """Whether values that we made up reach the node as indices, or any node before it as sizes."""
     graph = model.context.graph
     index, facts = graph.index[refusal.node], model.expected(feeds).facts

@@ -126,7 +126,9 @@ def _at_bounds(model: WholeModel) -> Iterator[Setup]:
             for feeds in model.near_bound(profile, bound, distinct):
                 if moved := any(feeds[name].shape != shapes[name] for name in shapes):
                     model.listener.note(notes.bound_moved(model.ties))
-                label = notes.at_bound(origin, bound, moved, distinct if has_rows else None)
+                label = notes.at_bound(
+                    origin, bound, moved=moved, distinct=distinct if has_rows else None
+                )
                 yield Setup(Sample(label, feeds, random=origin.random), number, origin, distinct)
         if model.context.engine.specializes and is_dynamic(profile):
             feeds = model.near_bound(profile, 1, distinct=True)[0]

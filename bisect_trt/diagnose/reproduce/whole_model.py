@@ -20,7 +20,7 @@ from bisect_trt.inputs.generate import stretch, with_distinct_rows, with_rows_ap
 from bisect_trt.inputs.indices import without_repeats
 from bisect_trt.inputs.interface import interface_of
 from bisect_trt.inputs.positions import Count, find_counts
-from bisect_trt.inputs.ties import Refusal, Shapes, Ties, learn_ties, size_groups, within
+from bisect_trt.inputs.ties import ReferenceFailure, Shapes, Ties, learn_ties, size_groups, within
 from bisect_trt.numerics.evaluation import Fact
 from bisect_trt.trial import Context, Observation, Trial
 from bisect_trt.trial.expected import Expected
@@ -94,7 +94,7 @@ class WholeModel:
             self.trial(self.problem.samples[0].feeds)
         return self.trial(feeds).expected
 
-    def refusal(self, feeds: Feeds) -> Refusal | None:
+    def refusal(self, feeds: Feeds) -> ReferenceFailure | None:
         """Why the reference cannot run an input of our making, if it cannot."""
         return self._refusal(self.expected(feeds))
 
@@ -179,7 +179,7 @@ class WholeModel:
         corners = [corner(profile, bound) for profile in problem.profiles for bound in range(3)]
         groups = size_groups(self._slots, [own, *samples, *corners])
 
-        def refusal(shapes: Shapes) -> Refusal | None:
+        def refusal(shapes: Shapes) -> ReferenceFailure | None:
             experiment = self._experiment(self._counted(at_shapes(feeds, shapes)), 0)
             return self._refusal(Expected(self.context, experiment))
 
@@ -219,7 +219,7 @@ class WholeModel:
             form=Form.FILE if graph.saved else Form.COPY,
         )
 
-    def _refusal(self, expected: Expected) -> Refusal | None:
+    def _refusal(self, expected: Expected) -> ReferenceFailure | None:
         """A node that the reference lacks on the user's sample too is no fault of this input."""
         graph, survey = self.context.graph, expected.survey
         for name, gap in survey.gaps.items():
@@ -228,7 +228,7 @@ class WholeModel:
                 gap.invalid or not (self.origin.random or name in self._lacking)
             ):
                 facts = [survey.facts[n] for n in graph.reads[index] if n in survey.facts]
-                return Refusal(
+                return ReferenceFailure(
                     name,
                     gap.reason,
                     graph.inputs.keys() & graph.read_by(graph.ancestors(graph.writes[index])),

@@ -18,7 +18,8 @@ from bisect_trt.engines.via.layout import layout_of
 from bisect_trt.engines.via.link import Link
 
 _BLOCK_BYTES = 1 << 20
-# Of blocks that are not weights. Inputs are often sent again, but a search makes no end of them.
+# Blocks that are not weights, such as inputs, are often sent again. But a search makes ever more of
+# them, so the other side keeps only this much, and forgets the oldest.
 _MOST_PASSING_BYTES = 1 << 28
 
 
@@ -28,7 +29,7 @@ class Files:
     def __init__(self, link: Link, check: Callable[[], None]) -> None:
         self._link = link
         self._check = check
-        self._turn = threading.Lock()
+        self._sending = threading.Lock()
         self._weights: set[str] = set()
         self._passing: collections.OrderedDict[str, int] = collections.OrderedDict()
         self._placed: dict[str, tuple[object, set[range]]] = {}
@@ -72,9 +73,10 @@ class Files:
 
     def _send(self, source: Path, target: str, spans: dict[range, bool]) -> None:
         """`spans` says of each part whether it is a weight."""
-        with self._turn:
+        with self._sending:
             try:
-                collections.deque(self._link.call_all(self._calls(source, target, spans)), 0)
+                for _ in self._link.call_all(self._calls(source, target, spans)):
+                    pass  # Only a failure matters.
             except BaseException:  # It is not known which blocks arrived.
                 self._weights.clear()
                 self._passing.clear()
@@ -98,11 +100,11 @@ class Files:
                     if not (block := file.read(min(_BLOCK_BYTES, span.stop - offset))):
                         break
                     digest = hashlib.sha256(block).hexdigest()
-                    if not self._note(digest, len(block), is_weight):
+                    if not self._remember(digest, len(block), is_weight=is_weight):
                         yield {"call": "keep", "digest": digest, "payload": block}
                     yield {"call": "place", "path": target, "offset": offset, "digest": digest}
 
-    def _note(self, digest: str, size: int, is_weight: bool) -> bool:
+    def _remember(self, digest: str, size: int, *, is_weight: bool) -> bool:
         """Records that the other side is to have the block, and says whether it had it already."""
         if digest in self._weights:
             return True

@@ -67,7 +67,7 @@ class RemoteHost:
         return f"{python} behind --via"
 
     def platform(self) -> str:
-        return self._there["platform"]
+        return self._installation["platform"]
 
     def gpu(self) -> dict[str, str]:
         return dict(self._link.call("gpu"))
@@ -101,10 +101,10 @@ class RemoteHost:
 
     def exchange(self, request: Request, ask: Callable[[Request], Result]) -> Result:
         theirs, own = dict(request), self._path(f"call-{next(self._numbers)}")
-        passing = [own]
+        temporary = [own]
         try:
             if "model" in request:
-                passing.append(self._send_build(theirs))
+                temporary.append(self._send_build(theirs))
             if "feeds" in request:
                 theirs.update(feeds=self._send_tensors(request["feeds"], f"{own}/feeds"))
                 theirs.update(out=f"{own}/out")
@@ -118,14 +118,14 @@ class RemoteHost:
                 manifest["path"] = ours
             return result
         finally:
-            self._link.post("remove", paths=passing)
+            self._link.post("remove", paths=temporary)
 
     @functools.cached_property
     def _link(self) -> Link:
         return self._connect()
 
     @functools.cached_property
-    def _there(self) -> dict[str, str]:
+    def _installation(self) -> dict[str, str]:
         return dict(self._link.call("install", payload=_code()))
 
     @functools.cached_property
@@ -133,10 +133,10 @@ class RemoteHost:
         return Files(self._link, self._check)
 
     def _path(self, name: str) -> str:
-        return f"{self._there['folder']}/{name}"
+        return f"{self._installation['folder']}/{name}"
 
     def _send_build(self, request: dict[str, Any]) -> str:
-        """Points the request at the copies, and returns the model's, which no other will need."""
+        """Copies its files over, and returns the model's path there, to be removed afterwards."""
         model, weights = Path(request["model"]), request["weights_folder"]
         folder = self._path(digest_of(weights))
         request.update(weights_folder=folder, model=f"{folder}/bisect-trt-{next(self._numbers)}")

@@ -35,7 +35,8 @@ def _search(data: mmap.mmap, message: range, kind: Any, layout: Layout) -> None:
             continue
         inner, large = described.message_type, len(span) >= INLINE_BYTES
         if inner is None:
-            layout.inline.extend([span] * large)
+            if large:
+                layout.inline.append(span)
         elif described.name == "external_data":
             _note_external(onnx.TensorProto.FromString(data[message.start : message.stop]), layout)
         elif large or data.find(b"location", span.start, span.stop) >= 0:
@@ -56,5 +57,5 @@ def _note_external(tensor: onnx.TensorProto, layout: Layout) -> None:
 def _whole(text: str) -> int:
     try:
         return max(int(text), 0)
-    except ValueError:  # It is for the engine to refuse that.
+    except ValueError:  # The engine will refuse the model, with its own error.
         return 0

@@ -74,9 +74,9 @@ class Link:
         self._waiting: dict[int, futures.Future[Any]] = {}
         self._listeners: dict[int, Listener] = {}
         self._dropped = ""
-        self._said: collections.deque[str] = collections.deque(maxlen=1)
+        self._last_stderr: collections.deque[str] = collections.deque(maxlen=1)
         self._process = _spawn(self._words, python, folder)
-        self._complaints = in_background(self._note_complaints, self._process.stderr)
+        self._stderr_reader = in_background(self._read_stderr, self._process.stderr)
         assert self._process.stdout is not None and self._process.stdin is not None
         try:
             self._greet(python, self._process.stdout, self._process.stdin)
@@ -105,7 +105,7 @@ class Link:
         answer: futures.Future[Any] = futures.Future()
         with self._lock:
             if self._dropped:
-                answer.set_exception(self._loss())
+                answer.set_exception(self._dropped_error())
                 return answer
             number = next(self._numbers)
             self._waiting[number] = answer
@@ -143,14 +143,15 @@ class Link:
             raise self._no_python(python, f"no answer came in {_GREETING_SECONDS} s") from None
         if not answer:
             raise self._no_python(python, "the command ended without an answer")
-        if answer[2]:
+        major, minor, has_terminal = answer
+        if has_terminal:
             raise InputError(
                 "The --via command opens a terminal, which would change the data sent through it.",
                 "Leave out its -t.",
             )
-        if answer[:2] < _OLDEST_PYTHON:
+        if (major, minor) < _OLDEST_PYTHON:
             raise UnfitError(
-                f"{python} behind --via is Python {answer[0]}.{answer[1]}.",
+                f"{python} behind --via is Python {major}.{minor}.",
                 "Give --python the path of an interpreter there, 3.8 or later.",
             )
         self._check_bytes_pass(python, incoming, outgoing)
@@ -158,7 +159,7 @@ class Link:
             (f"bisect_trt.{name}", (PACKAGE / f"{name.replace('.', '/')}.py").read_text("utf-8"))
             for name in _AGENT
         ]
-        with contextlib.suppress(OSError):  # The first call tells of it.
+        with contextlib.suppress(OSError):  # If the link has dropped, the first call says so.
             outgoing.write(json.dumps([SILENCE_SECONDS, sources]).encode() + b"\n")
             outgoing.flush()
 
@@ -194,12 +195,12 @@ class Link:
             while True:
                 self._deliver(*self._frames.receive())
         except Exception as error:  # Whatever ends this thread, no caller may be left waiting.
-            cause = self._with_last_words(str(error))
+            cause = self._with_stderr(str(error))
         with self._lock:
             self._dropped = cause
         self._frames.close()
         for answer in self._waiting.values():
-            answer.set_exception(self._loss())
+            answer.set_exception(self._dropped_error())
         for listener in list(self._listeners.values()):
             listener.ended(0, "a dropped link")
 
@@ -208,7 +209,10 @@ class Link:
             self._listeners[header["process"]].ended(*header["how"])
         elif "event" in header:
             listener = self._listeners[header["process"]]
-            (listener.replied if header["event"] == "replied" else listener.printed)(payload)
+            if header["event"] == "replied":
+                listener.replied(payload)
+            else:
+                listener.printed(payload)
         elif "error" in header:
             self._waiting.pop(header["number"]).set_exception(
                 InconclusiveError(
@@ -219,30 +223,30 @@ class Link:
         else:
             self._waiting.pop(header["number"]).set_result(header.get("result", payload))
 
-    def _loss(self) -> BisectError:
+    def _dropped_error(self) -> BisectError:
         return InconclusiveError(
             f"The link through --via dropped: {self._dropped}.",
-            "Run the same command again, and the journal will take up from here.",
+            "Run the same command again, and it will reuse the builds so far.",
         )
 
     def _no_python(self, python: str, cause: str) -> BisectError:
         return UnfitError(
-            f"Cannot start {python} through --via: {self._with_last_words(cause)}.",
+            f"Cannot start {python} through --via: {self._with_stderr(cause)}.",
             "The command must pass standard input and output, as `docker exec -i` does, "
             "and --python must name an interpreter on the other side.",
         )
 
-    def _with_last_words(self, cause: str) -> str:
-        self._complaints.join(_LAST_WORDS_SECONDS)
-        if not self._said:
+    def _with_stderr(self, cause: str) -> str:
+        self._stderr_reader.join(_LAST_WORDS_SECONDS)
+        if not self._last_stderr:
             return cause
-        return f"{cause} ({first_line(_without_arguments(self._said[0], self._words))})"
+        return f"{cause} ({first_line(_without_arguments(self._last_stderr[0], self._words))})"
 
-    def _note_complaints(self, stream: IO[bytes]) -> None:
+    def _read_stderr(self, stream: IO[bytes]) -> None:
         with stream:
             for line in stream:
                 if text := line.decode(errors="replace").replace(_PROMPT, "").strip():
-                    self._said.append(text)
+                    self._last_stderr.append(text)
 
     def _end_command(self) -> None:
         # Not SIGKILL at first, which a command such as sudo could not pass on.

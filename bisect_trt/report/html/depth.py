@@ -15,8 +15,9 @@ _WIDTH, _HEIGHT = 960, 300
 _LEFT, _RIGHT, _TOP, _BOTTOM = 62, 940, 48, 258
 _NON_FINITE_ROW = 32
 _CAPTION = (
-    "● right, ▲ wrong, as seen in the engine. Hollow marks: the reference carried the culprit's "
-    "wrong values there. The band runs from rounding noise to ten times that, where wrong begins."
+    "● right, ▲ wrong, as seen in the engine. A hollow one was computed by the reference from the "
+    "culprit's wrong values. The band runs from rounding noise to ten times that, and an error "
+    "above it counts as wrong."
 )
 
 
@@ -65,7 +66,7 @@ def depth_chart(finding: Finding, points: Sequence[Point]) -> Element | None:
     made = {tensor.name for node in finding.nodes for tensor in node.outputs}
     if places := [x(point.depth) for point in points if point.tensor in made]:
         parts += [tag("line", x1=at, x2=at, y1=18, y2=_BOTTOM, class_="culprit") for at in places]
-        others = f" and {len(finding.nodes) - 1} more" * (len(finding.nodes) > 1)
+        others = f" and {len(finding.nodes) - 1} more" if len(finding.nodes) > 1 else ""
         label = f"culprit: {shortened(finding.nodes[0].name, 44)}{others}"
         side = "end" if places[0] > _WIDTH / 2 else "start"
         parts.append(tag("text", label, x=places[0], y=12, class_=f"strong {side}"))
@@ -76,15 +77,16 @@ def depth_chart(finding: Finding, points: Sequence[Point]) -> Element | None:
         level = _NON_FINITE_ROW if point.error is None else y(point.error)
         parts.append(_mark(point, x(point.depth), level))
     title = "Error against depth"
-    between_runs = has_evidence(finding, "runs_part_here")
-    caption = _CAPTION + " Inner tensors are compared between two runs." * between_runs
+    caption = _CAPTION
+    if has_evidence(finding, "runs_part_here"):
+        caption += " Inner tensors are compared between two runs."
     return figure(title, svg(_WIDTH, _HEIGHT, title, *parts), caption)
 
 
 def _mark(point: Point, x: float, y: float) -> Element:
     size = "NaN or infinite" if point.error is None else number(point.error)
     hint = tag("title", f"{point.tensor}: {size}")
-    hollow = " hollow" * point.carried
+    hollow = " hollow" if point.carried else ""
     if point.state in ("right", "unjudged"):
         return tag("circle", hint, cx=x, cy=y, r=3, class_=f"right{hollow}")
     return tag("path", hint, d=f"M{x:.1f} {y - 5:.1f}l4.5 8h-9z", class_=f"wrong{hollow}")

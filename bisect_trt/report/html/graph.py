@@ -19,21 +19,27 @@ Place = tuple[float, float]
 def graphs(finding: Finding, picture: Picture) -> list[Element]:
     """The user's engine, and beside it one that is right, if the search built one."""
     nodes = picture.nodes[:_MOST_NODES]
+    if not nodes:
+        return []
     culprits = {node.name for node in finding.nodes}
     errors = {point.tensor: point for point in picture.points if point.state}
     engines = picture.layers[:2] or (Fusion("Around the culprit", ()),)
     undrawn = len(culprits.difference(node.name for node in nodes))
     figures = []
-    for position, engine in enumerate(engines if nodes else ()):
-        absent = engine.without
-        drawn = _draw(nodes, engine, culprits, {} if position else errors, absent)
-        caption = ["A dashed box is one layer of the engine."] * bool(engine.layers)
-        caption += ["Dotted nodes are not in this one."] * bool(absent)
-        caption += ["Heavy borders mark the culprit."] * (not position)
-        caption += [f"{undrawn} more of its nodes lie elsewhere."] * bool(undrawn and not position)
-        figures.append(
-            figure(engine.title[:1].upper() + engine.title[1:], drawn, " ".join(caption))
-        )
+    for position, engine in enumerate(engines):
+        is_users = position == 0
+        drawn = _draw(nodes, engine, culprits, errors if is_users else {}, engine.without)
+        caption = []
+        if engine.layers:
+            caption.append("A dashed box is one layer of the engine.")
+        if engine.without:
+            caption.append("Dotted nodes are not in this one.")
+        if is_users:
+            caption.append("Heavy borders mark the culprit.")
+        if is_users and undrawn:
+            caption.append(f"{undrawn} more of its nodes lie elsewhere.")
+        title = engine.title[:1].upper() + engine.title[1:]
+        figures.append(figure(title, drawn, " ".join(caption)))
     return figures
 
 

@@ -7,7 +7,6 @@ from importlib import resources
 from xml.etree.ElementTree import Element, tostring
 
 from bisect_trt.findings import Finding, Findings, Measurement, NodeInfo, Picture
-from bisect_trt.options import without_secrets
 from bisect_trt.report import text
 from bisect_trt.report.conversion import conversion_rows
 from bisect_trt.report.fix_rows import fix_rows
@@ -48,23 +47,26 @@ def document(title: str, sections: Iterable[Child], more_style: str = "") -> str
 
 
 def _sections(findings: Findings) -> Iterator[Child]:
-    fix, fix_first = findings.fix, text.leads_with_fix(findings)
-    if fix and fix_first:
+    fix = findings.fix
+    if fix:
         yield _headline("h1", fix.status, fix.summary)
     else:
         yield _headline("h1", findings.label, findings.summary)
     where = (findings.model.get("path"), findings.environment.get("gpu"), text.spent(findings.cost))
     yield tag("p", " · ".join(filter(None, where)), class_="quiet")
     if fix:
-        heading = tag("h2", "The fix") if fix_first else _headline("h2", fix.status, fix.summary)
-        yield tag("section", heading, _facts(fix_rows(fix, findings, most_characters=1 << 20)))
+        rows = fix_rows(fix, findings, most_characters=1 << 20)
+        yield tag("section", tag("h2", "The fix"), _facts(rows))
+        if text.diagnosis_adds_to_fix(findings):
+            lead = tag("p", f"{text.BEFORE_THE_FIX}:", class_="quiet")
+            yield tag("section", lead, _headline("h2", findings.label, findings.summary))
     if findings.conversion:
         rows = conversion_rows(findings.conversion)
         yield tag("section", tag("h2", "Conversion"), _facts(rows))
-    fixed = text.is_superseded(findings)
     for position, finding in enumerate(findings.findings, 1):
         title = f"{position}. {finding.summary}" if len(findings.findings) > 1 else "The fault"
-        yield tag("section", tag("h2", title), *_finding(finding, fixed))
+        next_step = "" if text.is_superseded(findings) else finding.next_step
+        yield tag("section", tag("h2", title), *_finding(finding, next_step))
     if actual := findings.actual:
         said = _facts([("Actual", [actual.summary])])
         outputs = _measurements(text.worst_first(actual.outputs), "actual.outputs")
@@ -73,14 +75,16 @@ def _sections(findings: Findings) -> Iterator[Child]:
         facts = _facts(quantisation_rows(cost))
         yield tag("section", tag("h2", "Quantisation"), facts, *quantisation_charts(cost))
     covered = ["; ".join((f"{c.label} ({c.sizes})", *c.filled)) for c in findings.covered]
-    unlisted = [f"and {findings.unlisted_suspects:,} more"] * bool(findings.unlisted_suspects)
+    suspects = list(findings.suspects)
+    if findings.unlisted_suspects:
+        suspects.append(f"and {findings.unlisted_suspects:,} more")
     overall = _facts(
         [
-            ("Covers", covered or findings.covers),
+            ("Covers", covered),
             ("Reach", [text.reach(findings.reach)] if findings.reach else ()),
-            ("Suspects", [", ".join((*findings.suspects, *unlisted))]),
+            ("Suspects", [", ".join(suspects)]),
             ("Caller", [findings.checklist_in_brief]),
-            ("Tensors" if findings.checklist_in_brief else "Caller", findings.checklist),
+            ("Tensors", findings.checklist),
             ("Layers", findings.engine_layers),
             ("Warning", findings.warnings),
             ("Note", findings.notes),
@@ -91,8 +95,7 @@ def _sections(findings: Findings) -> Iterator[Child]:
         outputs = _measurements(text.worst_first(findings.outputs), "outputs")
         yield tag("section", tag("h2", "The whole model"), outputs, overall, _shapes(findings))
     yield tag("section", tag("h2", "Experiments"), _experiments(findings))
-    flags = without_secrets(findings.flags or ())  # Earlier releases saved them whole.
-    about = {**findings.model, "flags": " ".join(flags), **findings.environment}
+    about = {**findings.model, "flags": " ".join(findings.flags or ()), **findings.environment}
     yield tag("section", tag("h2", "The run"), _facts((k, [v]) for k, v in about.items()))
 
 
@@ -100,11 +103,11 @@ def _headline(level: str, verdict: str, summary: str) -> Element:
     return tag(level, tag("span", verdict.upper(), class_=f"verdict {text.mood(verdict)}"), summary)
 
 
-def _finding(finding: Finding, fixed: bool) -> Iterator[Child]:
+def _finding(finding: Finding, next_step: str) -> Iterator[Child]:
     proof = [f"{'✓' if item.holds else '✗'} {item.detail}" for item in text.proof(finding)]
     yield _facts(
         [
-            ("Kind", [text.standing(finding)]),
+            ("Kind", [text.kind_in_words(finding)]),
             (
                 "Error",
                 [finding.message] if finding.kind in ("unsupported", "model", "tactic") else [],
@@ -113,7 +116,7 @@ def _finding(finding: Finding, fixed: bool) -> Iterator[Child]:
             ("Proof", proof),
             ("Versions", text.versions(finding)),
             ("Also", finding.remarks),
-            ("Next", [] if fixed else [finding.next_step]),
+            ("Next", [next_step]),
         ]
     )
     if finding.nodes:
@@ -147,7 +150,7 @@ def _nodes(nodes: Sequence[NodeInfo]) -> Element:
     def row(node: NodeInfo) -> tuple[Child, ...]:
         shapes = (", ".join(map(text.type_of, group)) for group in (node.inputs, node.outputs))
         origin = tag("div", text.origin(node), class_="quiet")
-        name = tag("div", tag("code", node.name), origin, class_="named")
+        name = tag("div", origin, tag("code", node.name), class_="named")
         return name, text.operator(node), " → ".join(shapes)
 
     header = ("Node", "Operator", "Types")
@@ -165,7 +168,10 @@ def _measurements(measurements: Sequence[Measurement], key: str) -> Element | No
         )
         for found in measurements[:_MOST_ROWS]
     ]
-    header, rest = ("Tensor", "Error", "Noise", "Verdict"), measurements[_OPEN_ROWS:]
+    header, rest = (
+        ("Tensor", "Relative error", "Rounding noise", "Verdict"),
+        measurements[_OPEN_ROWS:],
+    )
     if len(rest) < _OPEN_ROWS:
         return table(header, rows) if rows else None
     summary = tag("summary", f"{len(rest):,} more, {text.states_of(rest)}")
@@ -193,10 +199,8 @@ def _experiments(findings: Findings) -> Element:
         for n, e in enumerate(findings.experiments, 1)
     ]
     if not rows:
-        return tag(
-            "p",
-            "Nothing was built." + " The journal had every answer." * bool(findings.cost.recalled),
-        )
+        reused = " Every result was reused from earlier runs." if findings.cost.recalled else ""
+        return tag("p", f"Nothing was built.{reused}")
     header = ("", "Step", "Nodes", "Outputs", "It showed", "Seconds")
     return _folded(f"{len(rows)} builds", len(rows) // 3, table(header, rows))
 

@@ -19,21 +19,23 @@ def heat_map(heat: HeatMap, rank: int) -> Element | None:
     cells = [value for row in heat.cells for value in row]
     worst = max((value for value in cells if value is not None), default=0.0)
     height, width = _SIDE / len(heat.cells), _SIDE / len(heat.cells[0])
+    scale = f"Full shade: an error of {number(worst)}."
+    strongest = 1.0
+    if None in cells:  # Finite errors get half of the shade at most, so that these stand out.
+        scale, strongest = "Full shade: NaN or infinity.", 0.5
     parts = []
     for down, row in enumerate(heat.cells):
         for across, value in enumerate(row):
             x, y = _LEFT + across * width, _TOP + down * height
-            share = 1.0 if value is None else value / (worst or 1) / (1 + (None in cells))
+            share = 1.0 if value is None else strongest * value / (worst or 1)
             if share > 0.01:
                 box = {"x": x, "y": y, "width": width, "height": height}
                 parts.append(tag("rect", **box, opacity=round(share, 2), class_="cell"))
     names = [_axis_name(axis, rank) for axis in heat.axes]
     ends = [("0", str(size - 1)) for size in heat.sizes]
-    scale = [f"Full shade: an error of {number(worst)}."] if None not in cells else []
-    scale = scale or ["Full shade: NaN or infinity."]
     title = f"By {names[0]} and {names[1]}"
     picture = svg(_WIDTH, _HEIGHT, title, *parts, *_frame(names[1], ends[1], names[0], ends[0]))
-    return figure(title, picture, f"{scale[0]} Each cell shows its worst element.")
+    return figure(title, picture, f"{scale} Each cell shows its worst element.")
 
 
 def value_plot(values: Sequence[Sequence[float | None]]) -> Element | None:
