@@ -39,7 +39,7 @@ def session_of(model, optimised=False):
     options = ort.SessionOptions()
     if not optimised:
         options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
-    options.log_severity_level = 4
+    options.log_severity_level, options.intra_op_num_threads = 4, 1
     return ort.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
 
 

@@ -1,4 +1,6 @@
 import ast
+import functools
+import graphlib
 import re
 import subprocess
 import sys
@@ -32,8 +34,9 @@ SOURCES = sorted(path.relative_to(PACKAGE) for path in PACKAGE.rglob("*.py"))
 STEPS = [s for s in SOURCES if s.parts[0] in ("diagnose", "trial") and "explain" not in s.parts]
 
 
+@functools.cache
 def nodes(source):
-    return ast.walk(ast.parse((PACKAGE / source).read_text()))
+    return tuple(ast.walk(ast.parse((PACKAGE / source).read_text())))
 
 
 def imports(source):
@@ -135,3 +138,12 @@ def test_the_command_line_loads_nothing_heavy_before_it_must():
 def test_no_test_imports_a_benchmark():
     for path in (ROOT / "tests").rglob("*.py"):
         assert not re.search(r"^\s*(from|import) benchmarks\b", path.read_text(), re.M), path
+
+
+def test_the_modules_of_graph_import_each_other_in_no_circle():
+    needs = {
+        source.stem: {name[2] for name in imports(source) if name[:2] == ["bisect_trt", "graph"]}
+        for source in SOURCES
+        if source.parts[0] == "graph"
+    }
+    assert set(graphlib.TopologicalSorter(needs).static_order()) == set(needs)

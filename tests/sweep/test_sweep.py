@@ -15,6 +15,8 @@ import pytest
 from bisect_trt.errors import InputError
 from bisect_trt.sweep import record
 from bisect_trt.sweep.plan import Row, read_plan
+from fixtures.builder import Builder
+from fixtures.faults import reversed_norm
 from tests.support import FIXTURES, ROOT, environment, parse, patched_python
 
 ON_ORT = "--flags=--candidate onnxruntime --no-journal"
@@ -23,6 +25,13 @@ HEALTHY = "g (float[2,3] x) => (float[2,3] y) { y = Tanh(x) }"
 
 def verdicts(path):
     return {entry.row.model: entry.verdict for entry in record.load(path).entries}
+
+
+def save_faulty(path):
+    """The fault of `fixtures/sign_flip`, with no healthy nodes to search through."""
+    b = Builder()
+    hidden = b.op("Tanh", b.input("x", (2, 6, 16)))
+    onnx.save(b.model(b.op("Neg", reversed_norm(b, hidden, 16))), path)
 
 
 @pytest.fixture
@@ -34,7 +43,9 @@ def zoo(tmp_path):
 
 def test_one_table_groups_faults_and_a_bad_model_costs_its_own_row(command, zoo, tmp_path):
     for name in ("a", "b <&\x1b>"):
-        shutil.copytree(FIXTURES / "sign_flip", zoo / name)
+        (zoo / name).mkdir()
+        save_faulty(zoo / name / "model.onnx")
+        shutil.copy(FIXTURES / "sign_flip/bug.npy", zoo / name)
     (zoo / "broken.onnx").write_text("not a model")
     result = command("sweep", zoo, ON_ORT, "--jobs", 2, "--junit", "junit.xml")
     sweep = record.load(tmp_path / "sweep.json")
@@ -55,7 +66,7 @@ def test_one_table_groups_faults_and_a_bad_model_costs_its_own_row(command, zoo,
 
 
 def test_only_what_changed_is_run_again_and_the_earlier_results_are_kept(command, zoo, tmp_path):
-    shutil.copy(FIXTURES / "sign_flip/model.onnx", zoo / "mended.onnx")
+    save_faulty(zoo / "mended.onnx")
     onnx.save(parse(HEALTHY), zoo / "worsened.onnx")
     command("sweep", zoo, ON_ORT, "--jobs", 2)
     first = record.load(tmp_path / "sweep.json")
