@@ -8,11 +8,11 @@ import onnx
 import onnxruntime
 import pytest
 
-from benchmarks.simulation.harness import simulate
 from bisect_trt.engines.budget import Budget
 from bisect_trt.engines.custom import CustomEngine
 from bisect_trt.fix.repair import repair
 from tests.diagnose.scripted import Scripted, model_of, normal
+from tests.simulation.harness import simulate
 
 WIDTHS = (8, 8, 12, 12, 16, 16)
 
