@@ -61,10 +61,13 @@ class Budget:
                 f"The time limit of {self.time_limit:g} s ran out.", "Raise --time-limit."
             )
 
-    def spend_build(self) -> None:
+    def check_builds(self) -> None:
         if self.max_builds is not None and self.builds >= self.max_builds:
             raise InconclusiveError(
                 f"The budget of {self.max_builds} build{'s' * (self.max_builds != 1)} ran out.",
                 "Raise --max-builds.",
             )
+
+    def spend_build(self) -> None:
+        self.check_builds()
         self.builds += 1

@@ -95,7 +95,12 @@ class Search:
             if self._best is None:
                 raise
             return self._best
-        return self._best and self._trimmed(self._best, original, len(findings))
+        if self._best is None:
+            # With no remedy left to try, it may be the diagnosis that the budget cut short.
+            self._session.engines.budget.check_time()
+            self._session.engines.budget.check_builds()
+            return None
+        return self._trimmed(self._best, original, len(findings))
 
     def start_over(self, because: Attempt) -> None:
         """The drafts have changed, so a plan that failed may now pass."""

@@ -10,6 +10,7 @@ import pytest
 
 from bisect_trt.engines.budget import Budget
 from bisect_trt.engines.custom import CustomEngine
+from bisect_trt.errors import InconclusiveError
 from bisect_trt.fix.repair import repair
 from tests.diagnose.scripted import Scripted, model_of, normal
 from tests.simulation.harness import simulate
@@ -181,3 +182,10 @@ def test_a_mark_between_two_quantise_pairs_is_named_as_hiding_a_real_fault():
 
     (finding,) = diagnosed(model, Optimising()).findings
     assert finding.hidden_by == ("between",)
+
+
+def test_a_budget_that_ends_the_diagnosis_does_not_mean_that_no_remedy_works(tmp_path):
+    feeds, engine = {"x": normal(4, 8)}, CustomEngine(Fusing("Softsign", "Sin"))
+    fix = functools.partial(repair, tmp_path / "f.onnx")
+    with pytest.raises(InconclusiveError, match="budget of 2 builds"):
+        simulate(blocks(), feeds, engine, budget=Budget(2), afterwards=fix)
