@@ -15,6 +15,7 @@ from bisect_trt.diagnose.hunt import hunt, set_aside
 from bisect_trt.diagnose.locate.lead import Lead
 from bisect_trt.diagnose.locate.races import has_blocks
 from bisect_trt.diagnose.prove import Standing, prove, without_fault
+from bisect_trt.diagnose.reduce.alike import like_nodes
 from bisect_trt.diagnose.reduce.places import Pattern, hiders_in_all_places, in_all_places
 from bisect_trt.errors import InconclusiveError
 from bisect_trt.numerics.evaluation import Question
@@ -84,13 +85,20 @@ class _Search:
             # Upstream of another fault we compare at tensors of our own choosing, which are marks.
             at_the_end = not set(trial.outputs).isdisjoint(trial.graph.written_by(fault.nodes))
             yield from self._take(replace(fault, through_mark=at_the_end and not users_outputs))
-            if self.about.to_cure and self.faults and len(self.found[-1]) > 1:
-                return  # A remedy in all its places will show whether there is more.
+            if self.about.to_cure and fault.identity in self.faults and self._recurs(fault):
+                return  # A remedy in all its like places will show whether there is more.
 
             if proof.cured is not None and proof.remaining:
                 pending.append((proof.cured, proof.cured.observe(), proof.remaining, users_outputs))
             if proof.more_upstream and (above := _upstream(fault)):
                 pending.append((*above, above[1].symptom, False))
+
+    def _recurs(self, fault: WrongValues) -> bool:
+        """Whether more is wrong, and the model has a place like this one."""
+        proof, whole = fault.proof, self.whole
+        if not (proof.remaining or proof.more_upstream) or proof.widened:
+            return False
+        return any(like_nodes(whole.graph, fault.nodes, whole.nodes))
 
     def _first_leads(
         self, trial: Trial, seen: Observation, given: Iterable[Lead]
@@ -128,7 +136,8 @@ class _Search:
         if pattern is None:
             yield from self._kept(classify(fault))
             return
-        for named in classify(replace(fault, has_likes=bool(pattern.places[1:]))):
+        has_likes = bool(pattern.places[1:]) or (self.about.to_cure and self._recurs(fault))
+        for named in classify(replace(fault, has_likes=has_likes)):
             yield from self._kept([in_all_places(named, [pattern], self.whole)])
         for identity, patterns in self.patterns.items():
             same = self.faults[identity]

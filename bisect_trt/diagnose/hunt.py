@@ -15,7 +15,9 @@ from bisect_trt.diagnose.locate.lead import Lead
 from bisect_trt.diagnose.locate.locator import Locator
 from bisect_trt.diagnose.locate.sources import SOURCES, Clues
 from bisect_trt.diagnose.prove import Proof, Standing, lost_in_rounding, prove
+from bisect_trt.diagnose.reduce.alike import nodes_of
 from bisect_trt.diagnose.reduce.isolate import Cut, isolate
+from bisect_trt.diagnose.reduce.places import Pattern
 from bisect_trt.numerics.symptom import Symptom
 from bisect_trt.trial import Observation, Trial
 
@@ -53,6 +55,8 @@ def hunt(
         if cut is None and proof.survives_right_inputs is False:
             # Any splice cures a fault that needs the whole model, so that refutes nothing.
             proof = dataclasses.replace(proof, standing=Standing.UNTESTED)
+        if proof.standing is Standing.INNOCENT and cut is not None:
+            proof = _with_its_likes(proof, cut, about) or proof
         if proof.standing is not Standing.INNOCENT:
             fault = WrongValues.of(seen, proof, cut, target, about)
             return dataclasses.replace(fault, seen=locator.seen, hiding_sets=locator.hiding_sets)
@@ -62,6 +66,21 @@ def hunt(
         locator.refute(cut.observation.symptom.wrong if cut else wrong)
         listener.step("locate")
     return None
+
+
+def _with_its_likes(alone: Proof, cut: Cut, about: Circumstances) -> Proof | None:
+    """One place of many may be too little to change a label, where all of them together do."""
+    trial, symptom = alone.trial, alone.symptom
+    if all(wrong.distinctive for wrong in symptom.wrong.values()):
+        return None
+    pattern = Pattern.around(trial, cut, (), is_race=bool(about.rate))
+    if not pattern.places[1:] or not pattern.is_wrong_in_first_place(trial):
+        return None
+    values = {name: value for each in pattern.cuts.values() for name, value in each.values.items()}
+    together = prove(trial, symptom, nodes_of(pattern.places), values)
+    if together.standing is not Standing.CAUSE:
+        return None
+    return dataclasses.replace(together, nodes=alone.nodes)
 
 
 def set_aside(proof: Proof, cut: Cut | None, acquittal: str) -> Fault | str:

@@ -35,7 +35,7 @@ class Problem:
     used_profile: int = 0  # A sample runs under this one, if it holds the sample.
     actual: Mapping[str, Stored] = field(default_factory=dict)  # The user's, for the only sample.
     build_only: bool = False  # The candidate is never run.
-    # A fix needs no proof, so the search ends at a race's block, or at a fault with several places.
+    # A fix needs no proof, so the search ends at a race's block, or at a fault that has likes.
     to_cure: bool = False
 
     @property

@@ -5,8 +5,8 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Sequence
 
-from bisect_trt.diagnose.reduce.alike import like_tensors, wiring
-from bisect_trt.findings import Finding
+from bisect_trt.diagnose.reduce.alike import like_nodes, like_tensors, wiring
+from bisect_trt.findings import Finding, NodeInfo
 from bisect_trt.fix.remedy import Remedy
 from bisect_trt.graph.index import Graph, all_nodes, clusters
 
@@ -20,10 +20,26 @@ def nodes_in(graph: Graph, finding: Finding) -> set[int]:
     return {graph.index[node.name] for node in finding.nodes if node.name in graph.index}
 
 
+def with_like_places(graph: Graph, finding: Finding) -> Finding:
+    """A like place that is right on the samples may be behind a gate, or need other values."""
+    places = list(finding.places) or [tuple(node.name for node in finding.nodes)]
+    if not places[0] or not graph.index.keys() >= set(places[0]):
+        return finding
+    first = sorted(graph.index[name] for name in places[0])
+    others = set(range(len(graph.nodes))) - nodes_in(graph, finding)
+    between = graph.descendants(first) & graph.ancestors(graph.written_by(first))
+    nodes = list(finding.nodes)
+    for like in like_nodes(graph, first, others, between & graph.quantizers):
+        found = [graph.nodes[index] for index in like]
+        # One operator alone says little, so its attributes must agree too.
+        if len(found) > 1 or found[0].attribute == graph.nodes[first[0]].attribute:
+            places.append(tuple(node.name for node in found))
+            nodes += [NodeInfo(node.name, node.op_type) for node in found]
+    return dataclasses.replace(finding, nodes=tuple(nodes), places=tuple(places))
+
+
 def in_each_place(graph: Graph, finding: Finding, tensors: Sequence[str]) -> list[str]:
     """These tensors of the finding's first place, and their counterparts in the others."""
-    if not finding.places:
-        return list(tensors)
     others = {graph.index[n] for place in finding.places[1:] for n in place if n in graph.index}
     return like_tensors(graph, tensors, 2, others)
 

@@ -89,7 +89,9 @@ def _against_a_steady_fault(
     """What cures the first place's cut comes first, and what does not comes after the outputs."""
     hiders = [name for name in finding.hidden_by if name in graph.producer]
     if place and not hiders:
-        hiders = places.in_each_place(graph, finding, place.hiders())
+        hiders = place.hiders()
+    finding = places.with_like_places(graph, finding)
+    hiders = places.in_each_place(graph, finding, hiders)
     others = [name for name in places.inner_tensors(graph, finding) if name not in hiders]
     outputs = [Remedy("output", tuple(names)) for names in (hiders, others) if names]
     tiers = [

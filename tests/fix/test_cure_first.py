@@ -19,12 +19,14 @@ WIDTHS = (8, 8, 12, 12, 16, 16)
 
 
 def blocks(widths=WIDTHS, plain_from=None):
-    """Each has two branches that meet. From `plain_from` on, an Abs takes the place of a Relu."""
+    """Each has two branches that meet. From `plain_from` on, an Abs follows the Relu."""
     lines, weights, last, before = [], {}, "x", widths[0]
     for n, width in enumerate(widths):
-        first = "Relu" if plain_from is None or n < plain_from else "Abs"
+        relu = f"r{n} = Relu(a{n})"
+        if plain_from is not None and n >= plain_from:
+            relu = f"p{n} = Relu(a{n})  r{n} = Abs(p{n})"
         lines += [
-            f"a{n} = MatMul({last}, u{n})  r{n} = {first}(a{n})  s{n} = Softsign(r{n})",
+            f"a{n} = MatMul({last}, u{n})  {relu}  s{n} = Softsign(r{n})",
             f"t{n} = Sin(s{n})  b{n} = MatMul({last}, v{n})  y{n} = Add(t{n}, b{n})",
         ]
         weights |= {f"u{n}": (before, width), f"v{n}": (before, width)}
@@ -98,13 +100,15 @@ def test_one_barrier_is_chosen_on_the_cut_and_put_in_every_place(tmp_path):
 
 
 class FusingThree(Fusing):
-    """The bug needs a Relu or an Abs before the pair too, so that its cuts differ."""
+    """The bug needs a Relu above the pair too, with or without an Abs, so that its cuts differ."""
 
     def build(self, model):
         copy = onnx.ModelProto.FromString(model.SerializeToString())
-        made = {node.output[0]: node.op_type for node in copy.graph.node}
+        after_relu = set()
         for node in copy.graph.node:
-            if node.op_type == "Softsign" and made.get(node.input[0]) not in ("Relu", "Abs"):
+            if node.op_type == "Relu" or (node.op_type == "Abs" and node.input[0] in after_relu):
+                after_relu.add(node.output[0])
+            if node.op_type == "Softsign" and node.input[0] not in after_relu:
                 copy.graph.output.add(name=node.output[0])
         run, count = super().build(copy), len(model.graph.output)
         return lambda feeds: run(feeds)[:count]
@@ -112,7 +116,7 @@ class FusingThree(Fusing):
 
 def test_a_remedy_that_helps_is_widened_with_no_second_search(tmp_path):
     found = diagnosed(blocks(plain_from=3), FusingThree("Softsign", "Sin"), tmp_path / "f.onnx")
-    assert len(found.findings[0].places) == 3 and "and 3 more" in found.fix.changes[0]
+    assert len(found.fix.attempts) > 1 and "and 3 more" in found.fix.changes[0]
     steps = [build.step for build in found.experiments]
     assert "locate" not in steps[steps.index("try remedies") :]
 
@@ -189,3 +193,40 @@ def test_a_budget_that_ends_the_diagnosis_does_not_mean_that_no_remedy_works(tmp
     fix = functools.partial(repair, tmp_path / "f.onnx")
     with pytest.raises(InconclusiveError, match="budget of 2 builds"):
         simulate(blocks(), feeds, engine, budget=Budget(2), afterwards=fix)
+
+
+def test_places_behind_a_gate_are_cured_too(tmp_path):
+    model = model_of(
+        """g (float[4, 8] x) => (float[4, 8] y) { g = ReduceMean(x)  on = Greater(g, limit)
+            a = MatMul(x, u)  s0 = Softsign(a)  t0 = Sin(s0)
+            b = MatMul(x, v)  s1 = Softsign(b)  t1 = Sin(s1)  y = Where(on, t0, t1) }""",
+        u=(8, 8),
+        v=(8, 8),
+        limit=np.float32(5),
+    )
+    engine = Fusing("Softsign", "Sin")
+    assert "s1 and s0" in diagnosed(model, engine, tmp_path / "f.onnx").fix.changes[0]
+
+
+def test_a_like_place_that_is_wrong_only_when_cut_out_is_not_named():
+    class AtOutputs:
+        name = "wrong at outputs"
+
+        def build(self, model):
+            outputs = {value.name for value in model.graph.output}
+            sines = [n.name for n in model.graph.node if n.op_type == "Sin" and n.name in outputs]
+            return Scripted(dict.fromkeys(sines, lambda value: 1.5 * value)).build(model)
+
+    model = blocks((8,) * 4)
+    for name in ("t1", "t3"):
+        model.graph.output.append(onnx.helper.make_tensor_value_info(name, 1, [4, 8]))
+    found = diagnosed(model, AtOutputs())
+    assert {node.name for finding in found.findings for node in finding.nodes} == {"t1", "t3"}
+
+
+def test_a_bug_that_needs_large_values_is_one_finding_though_some_places_are_right():
+    text = """g (float[4, 8] x) => (float[4, 8] y) { s = Mul(x, small)  a = Relu(s)
+        l = Mul(x, large)  b = Relu(l)  m = Neg(l)  c = Relu(m)  y = Sum(a, b, c) }"""
+    model = model_of(text, small=np.float32(0.1), large=np.float32(9))
+    (finding,) = diagnosed(model, Scripted(own={"Relu": lambda x: [x.clip(0, 3)]})).findings
+    assert sorted(finding.places) == [("b",), ("c",)]

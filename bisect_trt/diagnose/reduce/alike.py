@@ -42,20 +42,29 @@ def has_body(graph: Graph, nodes: Iterable[int]) -> bool:
 def lookalikes(trial: Trial, first: Place, taken: Collection[int] = ()) -> list[Place]:
     """In running order. They share no node with each other, with `first` or with `taken`."""
     graph, core = trial.graph, first.part.nodes
-    if has_body(graph, core):
-        return []
     between = graph.descendants(core) & graph.ancestors(graph.written_by(core), trial.given)
-    pattern = _linked_order(graph, core | (between & support_of([first])))
-    free = set(trial.nodes).difference(core, taken)
+    links = between & support_of([first])
     places = []
-    for start in sorted(free) if pattern else ():
-        if match := next(_matches(graph, pattern, {}, [start], free), None):
-            order = tuple(match[index] for index in first.order)
-            free.difference_update(order)
-            keep = tuple(_counterparts(graph, first.part.keep, first.order, order))
-            part = Part(frozenset(order), keep, first.part.untied)
-            places.append(Place(order, part, trial.cut(part.nodes, keep, untied=part.untied)))
+    for order in like_nodes(graph, core, trial.nodes.difference(taken), links):
+        keep = tuple(_counterparts(graph, first.part.keep, first.order, order))
+        part = Part(frozenset(order), keep, first.part.untied)
+        places.append(Place(order, part, trial.cut(part.nodes, keep, untied=part.untied)))
     return places
+
+
+def like_nodes(
+    graph: Graph, core: Collection[int], among: Iterable[int], links: Collection[int] = ()
+) -> Iterator[tuple[int, ...]]:
+    """The counterparts of these nodes in each other place. `links` may lie between them."""
+    pattern = [] if has_body(graph, core) else _linked_order(graph, {*core, *links})
+    if not pattern:
+        return
+    free = set(among).difference(core)
+    for start in sorted(free):
+        if match := next(_matches(graph, pattern, {}, [start], free), None):
+            order = tuple(match[index] for index in sorted(core))
+            free.difference_update(order)
+            yield order
 
 
 def in_every_place(

@@ -8,12 +8,14 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 
 from bisect_trt.diagnose.classify.wrong_values import WrongValues
 from bisect_trt.diagnose.locate.builds import is_right
 from bisect_trt.diagnose.locate.hiding import hiders_of_a_cut
+from bisect_trt.diagnose.locate.stretches import can_hide_a_large_fault
+from bisect_trt.diagnose.prove import Standing
 from bisect_trt.diagnose.reduce import alike
 from bisect_trt.diagnose.reduce.alike import Place
 from bisect_trt.diagnose.reduce.isolate import Cut
@@ -32,18 +34,32 @@ class Pattern:
 
     @classmethod
     def of(cls, trial: Trial, fault: WrongValues, taken: Collection[int]) -> Pattern | None:
-        """Other places are looked for only if this one is not all that is wrong."""
+        """Other places are looked for unless the outputs show that there are none."""
         cut, proof = fault.isolated, fault.proof
         if cut is None or proof.widened:
             return None
+        is_all = not (proof.remaining or proof.more_upstream or can_hide_a_large_fault(trial))
+        # A remedy goes to all like places anyway, but a masked place is proven by the others.
+        if is_all or (fault.about.to_cure and proof.standing is not Standing.MASKED):
+            return cls({Place.of(cut.part, cut.trial): cut})
+        return cls.around(trial, cut, taken, is_race=bool(fault.about.rate))
+
+    @classmethod
+    def around(cls, trial: Trial, cut: Cut, taken: Collection[int], *, is_race: bool) -> Pattern:
         first = Place.of(cut.part, cut.trial)
-        if not (proof.remaining or proof.more_upstream):
-            return cls({first: cut})
         wrong = _wrong_when_cut_out(trial, first, alike.lookalikes(trial, first, taken))
-        if not fault.about.rate:  # Then a race may stand beside a steady fault.
+        if not is_race:  # Then a race may stand beside a steady fault.
             wrong = {p: other for p, other in wrong.items() if bool(other.rate) == bool(cut.rate)}
-        shown = _wrong_among_neighbours(trial, list(wrong), alike.nodes_of([first, *wrong]))
-        return cls({first: cut, **{place: wrong[place] for place in shown}})
+        cuts = {first: cut, **wrong}
+        near = {place: _among_neighbours(trial, place, cuts) for place in wrong}
+        trial.prefetch(each.asked() for each in near.values() if each)
+        shown = [place for place in wrong if _shows_there(wrong[place], near[place])]
+        return cls({place: cuts[place] for place in (first, *shown)})
+
+    def is_wrong_in_first_place(self, trial: Trial) -> bool:
+        """For a first place that no proof has tied to the outputs."""
+        first = self.places[0]
+        return _shows_there(self.cuts[first], _among_neighbours(trial, first, self.cuts))
 
     @property
     def places(self) -> list[Place]:
@@ -60,7 +76,7 @@ class Pattern:
         ours, theirs = (
             {graph.nodes[index].op_type for index in each.places[0].order} for each in (self, other)
         )
-        if 2 * len(ours & theirs) < len(ours | theirs):  # Most of their operators differ.
+        if not (ours <= theirs or theirs <= ours):
             return False
         cures = {alike.wiring(graph, name)[:2] for name in self.hiders}
         return any(alike.wiring(graph, name)[:2] in cures for name in other.hiders)
@@ -113,6 +129,8 @@ def _wrong_when_cut_out(trial: Trial, first: Place, others: list[Place]) -> dict
             if seen.symptom:
                 wrong[place] = Cut(place.part, cut, seen)
             elif is_lone and seen.comparisons and is_right(seen):
+                if shared == _TWIN and _is_wrong_on_inputs_of(first, cut):
+                    continue
                 if shared != _OTHER_SIZES:
                     return cuts
                 some_are_right = True
@@ -122,22 +140,32 @@ def _wrong_when_cut_out(trial: Trial, first: Place, others: list[Place]) -> dict
     return cuts
 
 
-def _wrong_among_neighbours(
-    trial: Trial, places: list[Place], everywhere: Collection[int]
-) -> list[Place]:
-    """One place answers for all that have the same operators around their results."""
-    graph = trial.graph
-    groups: dict[object, list[Place]] = {}
-    for place in places:
-        ends = tuple(alike.wiring(graph, name) for name in trial.leaving(place.order))
-        groups.setdefault(ends, []).append(place)
-    cuts = [alike.among_neighbours(trial, group[0].order, everywhere) for group in groups.values()]
-    trial.prefetch(cut.asked() for cut in cuts if cut)
-    shown = set()
-    for group, cut in zip(groups.values(), cuts, strict=True):
-        if cut and cut.observe().symptom:
-            shown.update(group)
-    return [place for place in places if place in shown]
+def _is_wrong_on_inputs_of(first: Place, twin: Trial) -> bool:
+    """A bug that needs certain values leaves some of its places right on this input."""
+    values = list(first.cut.experiment.feeds.values()) if first.cut else []
+    own = twin.experiment.feeds
+    if [value.shape for value in values] != [value.shape for value in own.values()]:
+        return False
+    return bool(twin.but(feeds=dict(zip(own, values, strict=True))).observe().symptom)
+
+
+def _among_neighbours(trial: Trial, place: Place, places: Iterable[Place]) -> Trial | None:
+    """Another place's node stays out, unless it is all that reads this place's result."""
+    graph, others = trial.graph, set(alike.nodes_of(places))
+    for name in trial.leaving(place.order):
+        readers = [index for index in graph.consumers.get(name, ()) if index not in place.order]
+        if others.issuperset(readers):
+            others.difference_update(readers[:1])
+    return alike.among_neighbours(trial, place.order, others)
+
+
+def _shows_there(cut: Cut, near: Trial | None) -> bool:
+    """Whether the cut's own wrong values are what is wrong among its neighbours."""
+    if near is None or not (symptom := near.observe().symptom):
+        return False
+    if cut.trial.repeats.runs_differ:  # Then no two wrong runs need be alike.
+        return True
+    return near.replay(cut.values).match(symptom) is Match.SAME
 
 
 def _traits(trial: Trial, place: Place) -> list[object]:
