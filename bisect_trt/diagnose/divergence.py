@@ -121,12 +121,13 @@ class _Search:
         if not is_masked:  # At once, in case the time runs out.
             yield from self._kept(itertools.islice(classify(fault), 1))
         pattern = Pattern.of(self.whole, fault, fault.nodes.union(*known))
-        self.found.append([p.part.nodes for p in pattern.places] if pattern else [fault.nodes])
+        places = [place.part.nodes for place in pattern.places] if pattern else []
+        self.found.append(list(dict.fromkeys([fault.nodes, *places])))
         if not is_masked:
             yield from self._name(fault, pattern)
             return
-        self.masked.append((fault, pattern))
-        if pattern and pattern.places[1:]:  # In a chain, only the last place reaches the outputs.
+        self.masked.append((fault, pattern if fault.nodes in places else None))
+        if pattern and places != [fault.nodes]:  # In a chain, only the last reaches the outputs.
             last = pattern.cuts[max(pattern.places, key=lambda place: place.order)]
             there = replace(fault, nodes=last.part.nodes, isolated=last, cut=last.trial)
             self.masked.append((replace(there, target=last.target), pattern))

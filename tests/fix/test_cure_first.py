@@ -230,3 +230,14 @@ def test_a_bug_that_needs_large_values_is_one_finding_though_some_places_are_rig
     model = model_of(text, small=np.float32(0.1), large=np.float32(9))
     (finding,) = diagnosed(model, Scripted(own={"Relu": lambda x: [x.clip(0, 3)]})).findings
     assert sorted(finding.places) == [("b",), ("c",)]
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_behind_a_label_no_healthy_node_is_named_for_a_bug_in_several_blocks(seed):
+    model = blocks((8,) * 4)
+    model.graph.node.append(onnx.helper.make_node("ArgMax", ["y3"], ["label"], "label", axis=1))
+    model.graph.output[0].CopyFrom(onnx.helper.make_tensor_value_info("label", 7, [4, 1]))
+    engine = CustomEngine(Fusing("Softsign", "Sin", size=-2.0))
+    engine.info = dataclasses.replace(engine.info, repeat_seconds=0.0)
+    (finding,) = simulate(model, {"x": normal(4, 8, seed=seed)}, engine).findings
+    assert sorted(finding.places) == [(f"s{n}", f"t{n}") for n in range(4)]

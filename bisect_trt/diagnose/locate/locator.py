@@ -43,6 +43,8 @@ class Locator:
         self._dismissed: set[str] = set()  # Wrong, but harmless or refuted.
         self._refuted: set[str] = set()
         self._banned: set[str] = set()
+        self._seen_together: frozenset[str] = frozenset()  # In the latest build that counted.
+        self._looked_at_again: set[str] = set()
         self._misses = 0  # Marked builds that lost the symptom.
         # Wrong values that depend on memory layout change with every mark, so a changed symptom
         # is accepted until a lead that rests on one has been refuted.
@@ -63,6 +65,8 @@ class Locator:
                     yield Lead(region, target, growth=0)
                     self._refuted.add(target)
                     self._dismissed.add(target)
+                    continue
+                if self._looked_again(target, region):
                     continue
                 lead = Lead(region, target, growth=4, final=self._begins_at(target, region))
                 if lead in offered:
@@ -111,6 +115,21 @@ class Locator:
             unshown = suspects & self.graph.ancestors(self.graph.written_by(layer), self._stops())
             if len(unshown - self.graph.derived) <= 4 * _WORTH_CUTTING:
                 yield Lead(frozenset(unshown | (layer & suspects)))
+
+    def _looked_again(self, target: str, region: Collection[int]) -> bool:
+        """A label or a NaN stays the same while a mark hides one of its causes.
+
+        The inputs may have been seen right only in such a build, so this marks them all at once.
+        """
+        is_fingerprint = all(wrong.distinctive for wrong in self.symptom.wrong.values())
+        inputs = [name for name in self.graph.read_by(region) if name in self.seen]
+        together = frozenset([*inputs, target]).difference(self.trial.outputs)
+        is_settled = together <= self._seen_together or target in self._looked_at_again
+        if is_fingerprint or is_settled or not inputs:
+            return False
+        self._looked_at_again.add(target)
+        self._look(sorted(together))
+        return True
 
     def _begins_at(self, target: str, region: Collection[int]) -> bool:
         """An error that only just crosses the threshold here may have begun anywhere above."""
@@ -225,7 +244,12 @@ class Locator:
             return match
         values = {name: observation.tensors[name] for name in marks if name in observation.tensors}
         judged = self.trial.expected.judge(values, thorough=False)
+        cured = [name for name in judged if judged[name].right and name in self.wrong_values]
+        if cured and not self.trial.repeats.runs_differ:  # Another cause keeps the symptom up.
+            self.hiding_sets.append(list(marks))
+            return Match.GONE
         self.seen.update(judged)
+        self._seen_together = frozenset(judged)
         self._banned.update(set(marks) - set(judged))
         self.wrong_values.update((name, values[name]) for name in judged if judged[name].wrong)
         if match is Match.CHANGED:

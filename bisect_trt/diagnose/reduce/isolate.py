@@ -205,6 +205,8 @@ def _attempts(
         last = [max(seed)] if seed else []
         sets.append(layer | spread(last, lambda i: {n for n in step(i) if n < i}, 3))
     sets += map(near, _RADII[: lead.growth])
+    if lead.final and seed:  # A long fusion above it, where a cut that grows all ways is too large.
+        sets.append(spread([max(seed)], lambda i: {n for n in step(i) if n < i}, _RADII[-1]))
     tried: set[Part] = set()
     for position, nodes in enumerate(sets):
         chosen = frozenset(nodes) & usable

@@ -11,6 +11,8 @@ import functools
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 
+import onnx
+
 from bisect_trt.diagnose.classify.wrong_values import WrongValues
 from bisect_trt.diagnose.locate.builds import is_right
 from bisect_trt.diagnose.locate.hiding import hiders_of_a_cut
@@ -19,6 +21,7 @@ from bisect_trt.diagnose.prove import Standing
 from bisect_trt.diagnose.reduce import alike
 from bisect_trt.diagnose.reduce.alike import Place
 from bisect_trt.diagnose.reduce.isolate import Cut
+from bisect_trt.numerics.contenders import picks_of
 from bisect_trt.numerics.symptom import Match, Symptom
 from bisect_trt.trial import Trial
 
@@ -42,7 +45,12 @@ class Pattern:
         # A remedy goes to all like places anyway, but a masked place is proven by the others.
         if is_all or (fault.about.to_cure and proof.standing is not Standing.MASKED):
             return cls({Place.of(cut.part, cut.trial): cut})
-        return cls.around(trial, cut, taken, is_race=bool(fault.about.rate))
+        pattern = cls.around(trial, cut, taken, is_race=bool(fault.about.rate))
+        others = pattern.places[1:]
+        if others and proof.standing is Standing.MASKED:
+            if not pattern.is_wrong_in_first_place(trial):  # Our own mark made it wrong.
+                return cls({place: pattern.cuts[place] for place in others})
+        return pattern
 
     @classmethod
     def around(cls, trial: Trial, cut: Cut, taken: Collection[int], *, is_race: bool) -> Pattern:
@@ -150,13 +158,21 @@ def _is_wrong_on_inputs_of(first: Place, twin: Trial) -> bool:
 
 
 def _among_neighbours(trial: Trial, place: Place, places: Iterable[Place]) -> Trial | None:
-    """Another place's node stays out, unless it is all that reads this place's result."""
+    """Other places stay out, and so do decisions, which could hide its error.
+
+    One such node comes in if nothing else reads the place's result.
+    """
     graph, others = trial.graph, set(alike.nodes_of(places))
+    others.update(index for index in trial.nodes if _hides_errors(graph.nodes[index]))
     for name in trial.leaving(place.order):
         readers = [index for index in graph.consumers.get(name, ()) if index not in place.order]
         if others.issuperset(readers):
             others.difference_update(readers[:1])
     return alike.among_neighbours(trial, place.order, others)
+
+
+def _hides_errors(node: onnx.NodeProto) -> bool:
+    return node.op_type == "Where" or picks_of(node) is not None
 
 
 def _shows_there(cut: Cut, near: Trial | None) -> bool:
