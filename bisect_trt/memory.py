@@ -47,6 +47,11 @@ class Memory:
         """For right values. They lie in scratch files, so this is mostly disk."""
         return self.room * 2
 
+    @property
+    def remembered(self) -> int:
+        """For the results of products with large weights, where memory is not short."""
+        return self.held if self.room == _MOST_ROOM else 0
+
     def for_marks(self, largest: int) -> int:
         """In one build. The engine holds them beside the tensors that it is working on."""
         return max(min(self.room + self.idle - _WORKING_TENSORS * largest, self.room), 0)

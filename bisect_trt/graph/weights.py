@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from pathlib import Path, PureWindowsPath
 
 import numpy as np
@@ -114,6 +114,13 @@ def read_tensor(tensor: TensorProto, folder: Path) -> np.ndarray:
         return numpy_helper.to_array(unpacked)
     array = _raw(tensor, folder).view(dtype).reshape(tuple(tensor.dims))
     return array if array.flags.aligned else array.copy()
+
+
+def identity(tensor: TensorProto, folder: Path) -> Hashable:
+    """Of an external tensor's values, without reading them. It changes if their file does."""
+    location, offset = _place(tensor)
+    status = (path := folder / location).stat()
+    return path, status.st_ino, status.st_ctime_ns, offset, tensor.data_type, tuple(tensor.dims)
 
 
 def embed(tensor: TensorProto, folder: Path) -> None:

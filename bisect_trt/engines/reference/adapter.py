@@ -13,6 +13,7 @@ import onnxruntime as ort
 from bisect_trt.engines.process import read_tensors
 from bisect_trt.engines.reference.interpreter import Interpreter
 from bisect_trt.engines.reference.kernels import Kernels
+from bisect_trt.engines.reference.slices import Remembered
 from bisect_trt.engines.reference.whole import WholeRunner
 from bisect_trt.engines.worker import wire
 from bisect_trt.engines.worker.heap import Heap
@@ -32,6 +33,7 @@ class Adapter:
         self.heap = Heap()
         self.channel = channel
         self.kernels = Kernels(request["device"])
+        self.remembered = Remembered()
         self.interpreters: dict[str, Interpreter] = {}
         self.whole: dict[str, WholeRunner] = {}
 
@@ -53,7 +55,10 @@ class Adapter:
         if path not in self.interpreters:
             model = onnx.ModelProto.FromString(Path(path).read_bytes())
             graph = Graph(model, Path(request["weights_folder"]))
-            self.interpreters[path] = Interpreter(graph, self.kernels, request["float32_bits"])
+            self.interpreters[path] = Interpreter(
+                graph, self.kernels, request["float32_bits"], self.remembered
+            )
+        self.remembered.room = request["remembered"]
         experiment = Experiment(
             nodes=frozenset(request["nodes"]),
             outputs=tuple(request["outputs"]),

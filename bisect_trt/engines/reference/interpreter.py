@@ -11,7 +11,7 @@ import numpy as np
 import onnx
 
 from bisect_trt.engines.keys import tensors_digest
-from bisect_trt.engines.reference import products
+from bisect_trt.engines.reference import products, slices
 from bisect_trt.engines.reference.kernels import Kernels, NoResultError
 from bisect_trt.engines.reference.operators import learn_types
 from bisect_trt.engines.reference.perturbed import (
@@ -23,6 +23,7 @@ from bisect_trt.engines.reference.perturbed import (
     runs_of_bodies,
     widen,
 )
+from bisect_trt.engines.reference.stored import Stored, apply, left_in_file
 from bisect_trt.experiment import Experiment
 from bisect_trt.graph import precision, weights
 from bisect_trt.graph.index import Graph, bodies, reads_of
@@ -32,8 +33,8 @@ from bisect_trt.numerics.contenders import Contenders, contenders_of, picks_of
 from bisect_trt.numerics.envelope import Envelope, summarise
 from bisect_trt.numerics.evaluation import Evaluation, Fact, Gap, Question
 from bisect_trt.numerics.rounding import (
+    clamped,
     is_float,
-    largest_finite,
     largest_magnitude,
     name_of,
     through,
@@ -48,11 +49,18 @@ Deliver = Callable[[str, np.ndarray], None]
 class Interpreter:
     """The reference for one graph, in this process."""
 
-    def __init__(self, graph: Graph, kernels: Kernels, float32_bits: int) -> None:
+    def __init__(
+        self,
+        graph: Graph,
+        kernels: Kernels,
+        float32_bits: int,
+        remembered: slices.Remembered | None = None,
+    ) -> None:
         learn_types(graph, kernels.result_types)
         self.graph = graph
         self.kernels = kernels
         self.float32_bits = float32_bits
+        self._remembered = remembered or slices.Remembered()
         self._promoted: dict[int, onnx.NodeProto] = {}
         self._draws: dict[tuple[int, str], list[Any]] = {}
 
@@ -65,6 +73,17 @@ class Interpreter:
     ) -> Evaluation:
         """`spill` may move a live tensor to a file. `deliver` takes the outputs, if given."""
         return _Pass(self, experiment, question, spill, deliver).run()
+
+    def run_node(self, index: int, values: Sequence[Any], *, may_substitute: bool) -> slices.Answer:
+        graph, node = self.graph, self.promoted(index)
+
+        def run(arrays: Sequence[Any]) -> slices.Answer:
+            return self.kernels.run(node, arrays, graph.model, graph.types, may_substitute)
+
+        if not any(isinstance(value, Stored) for value in values):
+            return run(values)
+        on_cpu = len(self.kernels.providers) == 1
+        return slices.run_on_stored(node, values, run, self._remembered, on_cpu=on_cpu)
 
     def first_draw(self, index: int, values: Sequence[Any], results: list[Any]) -> list[Any]:
         """A random node gives the same in every pass, so that sizes which hang on it stay put."""
@@ -139,7 +158,7 @@ class _Pass:
         )
 
     def _step(self, index: int, readers: Mapping[str, int]) -> None:
-        inputs = [self._get(name) for name in self.graph.reads[index]]
+        inputs = [self._read(index, name) for name in self.graph.reads[index]]
         for name, lanes in self._compute(index, inputs).items() if all(inputs) else ():
             self._record(name, lanes)
             if readers[name] and name not in self.given:
@@ -147,6 +166,14 @@ class _Pass:
 
     def _keep(self, value: Any) -> Any:
         return self.spill(value) if isinstance(value, np.ndarray) else value
+
+    def _read(self, index: int, name: str) -> list[Any]:
+        graph = self.graph
+        tensor = None if name in self.given else graph.initializers.get(name)
+        if tensor is not None and name == slices.weight_of(graph.nodes[index]):
+            if weight := left_in_file(tensor, graph.weights_folder):
+                return [weight]
+        return self._get(name)
 
     def _get(self, name: str) -> list[Any]:
         if name in self.given:
@@ -174,8 +201,8 @@ class _Pass:
             values = products.operands(self.formats, index, values)
         may_substitute = self.question.substitutes is None or node.name in self.question.substitutes
         try:
-            results, kernel, substituted = self.interpreter.kernels.run(
-                self.interpreter.promoted(index), values, graph.model, graph.types, may_substitute
+            results, kernel, substituted = self.interpreter.run_node(
+                index, values, may_substitute=may_substitute
             )
         except NoResultError as error:
             self.gaps[node.name] = error.gap
@@ -240,8 +267,9 @@ class _Pass:
         producer = self.graph.producer.get(name)
         constant = name in self.graph.initializers or producer in self.graph.literals
         if constant and element in LOW_FLOATS and is_wide_float(value):
-            limit = largest_finite(numpy_type(element))
-            value = np.asarray(np.where(np.isinf(value), value, value.clip(-limit, limit)))
+            if isinstance(value, Stored) and value.has_type(numpy_type(element)):
+                return value
+            value = apply(clamped, value, numpy_type(element))
         elif name in self.live and element == self.formats.type_of(self.graph.producer[name], name):
             return value  # Its producer has held it to this type already.
         return _hold(value, element)
@@ -289,5 +317,5 @@ def _typical(value: np.ndarray) -> float:
 
 def _hold(value: Any, element: int) -> Any:
     if element in LOW_FLOATS and is_wide_float(value):
-        return through(value, numpy_type(element))
+        return apply(through, value, numpy_type(element))
     return value

@@ -16,6 +16,7 @@ from onnx import TensorProto
 from bisect_trt.engines.reference import bodies as inside
 from bisect_trt.engines.reference.exact_ties import with_itself
 from bisect_trt.engines.reference.kernels import Kernel
+from bisect_trt.engines.reference.stored import Stored, apply, loaded, to_float32
 from bisect_trt.graph.index import Graph, all_nodes, bodies
 from bisect_trt.graph.quantise_ops import QUANTISING
 from bisect_trt.graph.types import LOW_FLOATS, PRECISION_TYPES, numpy_type
@@ -93,7 +94,7 @@ class Formats:
             return {0: self.bits(index, node.input[0], _BITS_OF_A_QUOTIENT)}
         if self.adds_up_in_fp16(index) and all(len(lanes) == 1 for lanes in inputs[:2]):
             for slot, (value,) in enumerate(inputs[:2]):
-                if not (self.lost_in_sums(index, inputs) or is_integral(value)):
+                if not (self.lost_in_sums(index, inputs) or is_integral(loaded(value))):
                     return {slot: MANTISSA_BITS["float16"]}
         return {}
 
@@ -144,17 +145,20 @@ def perturbed_runs(
     shared: dict[int, tuple[int, np.ndarray]] = {}
 
     def rounded(value: Any, bits: int, run: int, slot: int, cut: bool = False) -> Any:
-        if not bits or not isinstance(value, np.ndarray):
+        if not bits or not isinstance(value, np.ndarray | Stored):
+            return value
+        if isinstance(value, Stored) and value.fits(bits):
             return value
         seed = (index * 64 + run) * 16 + slot if run > 1 else None
-        return round_mantissa(value, bits, seed, truncate=cut and run == 2)
+        return apply(round_mantissa, value, bits, seed, cut and run == 2)
 
     def operand(slot: int, value: Any, run: int) -> Any:
         cut = truncating and formats.type_of(index, reads[slot]) not in LOW_FLOATS
         if slot in jitter_bits:
             value = rounded(value, input_bits[slot], run, slot)
-            return jitter(value, jitter_bits[slot], index + run)
-        if len(inputs[slot]) > 1 or getattr(value, "size", 0) <= _LARGE_WEIGHT:
+            return apply(jitter, value, jitter_bits[slot], index + run)
+        is_large = isinstance(value, np.ndarray) and value.size > _LARGE_WEIGHT
+        if len(inputs[slot]) > 1 or not is_large:
             return rounded(value, input_bits[slot], run, slot, cut)
         run = min(run, _ROUNDINGS_OF_A_LARGE_WEIGHT)
         if slot not in shared or shared[slot][0] != run:
@@ -245,11 +249,11 @@ def widen(value: Any) -> Any:
     if isinstance(value, np.ndarray) and value.dtype.kind == "U":
         return value.astype(object)
     narrow = isinstance(value, np.ndarray) and name_of(value.dtype) in MANTISSA_BITS
-    return value.astype(np.float32) if narrow else value
+    return to_float32(value) if narrow else value
 
 
 def is_wide_float(value: Any) -> bool:
-    return isinstance(value, np.ndarray) and value.dtype.char in "fd"
+    return isinstance(value, Stored) or (isinstance(value, np.ndarray) and value.dtype.char in "fd")
 
 
 def is_integral(array: np.ndarray) -> bool:

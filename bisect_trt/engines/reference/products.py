@@ -8,6 +8,7 @@ from typing import Any
 from onnx import TensorProto
 
 from bisect_trt.engines.reference.perturbed import Formats, is_wide_float
+from bisect_trt.engines.reference.stored import apply
 from bisect_trt.graph.types import PRECISION_TYPES, numpy_type
 from bisect_trt.numerics import noise
 from bisect_trt.numerics.rounding import MANTISSA_BITS, jitter, round_mantissa, through
@@ -29,12 +30,12 @@ def operands(formats: Formats, index: int, values: list[Any]) -> list[Any]:
 
     def rounded(value: Any) -> Any:
         if node.name in question.scaled:
-            return round_mantissa(value, _HALF_BITS, None)
+            return apply(round_mantissa, value, _HALF_BITS, None)
         if node.name in question.summed:
             low = PRECISION_TYPES.get(formats.precision) or graph.element_type(node.output[0])
-            return through(value, numpy_type(low))
+            return apply(through, value, numpy_type(low))
         if in_float32 and question.product_bits < 23:
-            return round_mantissa(value, question.product_bits, None)
+            return apply(round_mantissa, value, question.product_bits, None)
         return value
 
     return [

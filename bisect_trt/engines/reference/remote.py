@@ -73,6 +73,7 @@ class RemoteReference:
                 widened=widened,
                 question=dataclasses.asdict(question),
                 held=self._budget.memory.held,
+                remembered=self._budget.memory.remembered,
                 idle=self._budget.memory.idle,
                 out=self._worker.new_file(),
             )
