@@ -75,9 +75,7 @@ def run_on_stored(
         return _through(lambda given: list(map(loaded, given)), run, values)
 
     # On so little, ONNX Runtime gets no threads of its own, and each slice can have one of ours.
-    one_row = values[0][(slice(1),) * (values[0].ndim - 1)]
-    bias = [np.zeros((1,) * each.ndim, np.float32) for each in values[2:]]
-    _, on_one_slice, substituted = run([*_sliced(node, [one_row, values[1]], slice(1)), *bias])
+    _, on_one_slice, substituted = run([np.zeros((1,) * len(v.shape), np.float32) for v in values])
 
     def kernel(given: Sequence[Any]) -> list[Any]:
         columns = given[1].shape[1 - _attribute(node, "transB")]
