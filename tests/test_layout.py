@@ -15,7 +15,7 @@ PACKAGE = ROOT / "bisect_trt"
 # From the bottom up. Each part may import those of earlier rows.
 LAYERS = [
     "errors thresholds engines.table".split(),
-    "options limits memory destinations own_error scratch".split(),
+    "options limits memory destinations own_error scratch tasks".split(),
     ["findings"],
     ["experiment"],
     "graph numerics report".split(),

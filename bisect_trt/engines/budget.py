@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 
 from bisect_trt.errors import InconclusiveError
 from bisect_trt.memory import Memory
+from bisect_trt.tasks import Task, Work
 
 DEFAULT_BUILD_TIMEOUT = 1800.0
 _LAUNCH_SECONDS = 180.0
@@ -29,10 +30,19 @@ class Budget:
     unused_builds: int = 0  # Begun ahead of need, and never asked for.
     memory: Memory = field(default_factory=Memory)
     small_cut_timeout: float = DEFAULT_SMALL_CUT_TIMEOUT  # The least that any cut is given.
+    tasks: list[Task] = field(default_factory=list)  # Those under way, from any thread.
 
     @property
     def seconds(self) -> float:
         return time.monotonic() - self.started
+
+    @contextlib.contextmanager
+    def busy(self, work: Work, nodes: int = 0) -> Iterator[Task]:
+        self.tasks.append(task := Task(work, self.seconds, nodes))
+        try:
+            yield task
+        finally:
+            self.tasks.remove(task)
 
     def deadline(self, stage: str, share: float = 1.0) -> float:
         """Seconds for one stage. A small `share` of the model gets less, so hangs cost less."""

@@ -66,6 +66,7 @@ class Worker:
         self._inbox = _Inbox(log)
         self._closing = threading.Lock()  # One thread may close it while another starts it.
         self._closed = False
+        self.on_progress: Callable[[int], None] = lambda done: None
 
     @property
     def alive(self) -> bool:
@@ -109,6 +110,12 @@ class Worker:
                         self.stop()
                         return Reply(stage, timed_out=True)
                 continue
+            if "done" in message:
+                self.on_progress(message["done"])
+                if time.monotonic() <= due:
+                    continue
+                self.stop()
+                return Reply(stage, timed_out=True)
             if "died" in message:
                 self.stop()
                 process.catch_up()  # Nor is it one that crashes.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Collection, Mapping, Sequence
 from typing import Protocol
 
@@ -19,6 +20,9 @@ from bisect_trt.graph.weights import WeightFile, read_tensor
 _FLOATS = LOW_FLOATS | {TensorProto.FLOAT}
 # The last three read a type off an attribute or an input that conversion does not follow.
 _NEVER_RETYPED = frozenset({"Constant", "Shape", "Size", "EyeLike", "CastLike", "BitCast"})
+
+# Elements. FP32 copies of such weights would soon pass the 2 GB that a model can hold inline.
+_NEVER_COPIED_WIDER_FROM = 1 << 18
 
 
 class WeightConverter(Protocol):
@@ -75,11 +79,16 @@ def formats_to_assume(graph: Graph, experiment: Experiment, narrow: bool) -> tup
 
 
 def clamp(array: np.ndarray, element_type: int) -> np.ndarray:
-    """As converters do: a finite constant beyond the type's range becomes its largest value."""
     dtype = numpy_type(element_type)
+    return np.asarray(within_range(array.astype(np.float32, copy=False), dtype), dtype)
+
+
+def within_range(array: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    """As converters do: a finite constant beyond the type's range becomes its largest value."""
     largest = float(ml_dtypes.finfo(dtype).max)
-    wide = array.astype(np.float32, copy=False)
-    return np.asarray(np.where(np.isinf(wide), wide, wide.clip(-largest, largest)), dtype)
+    if -largest <= array.min(initial=0) and array.max(initial=0) <= largest:
+        return array
+    return np.asarray(np.where(np.isinf(array), array, array.clip(-largest, largest)))
 
 
 def weight_converter(graph: Graph, file: WeightFile | None) -> WeightConverter:
@@ -135,7 +144,7 @@ def retype(
         copy = spelled(name, element_type)
         if have != element_type and copy not in copies:
             copies.add(copy)
-            if name in constants:
+            if name in constants and not _is_widened_by_cast(constants[name], element_type):
                 part.initializer.append(convert(constants[name], element_type))
                 part.initializer[-1].name = copy
             else:
@@ -219,6 +228,12 @@ def retype(
     part.initializer.extend(kept)
     part.ClearField("node")
     part.node.extend(n for n in nodes if n.op_type != "Constant" or n.output[0] in used)
+
+
+def _is_widened_by_cast(weight: TensorProto, element_type: int) -> bool:
+    """A Cast gives the same values as a copy would, and a builder folds it."""
+    is_large = math.prod(weight.dims) >= _NEVER_COPIED_WIDER_FROM
+    return is_large and element_type == TensorProto.FLOAT
 
 
 def promote(node: onnx.NodeProto, convert: WeightConverter) -> None:

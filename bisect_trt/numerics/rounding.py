@@ -46,14 +46,6 @@ def convert(array: np.ndarray, dtype: np.dtype | type) -> np.ndarray:
         return array.astype(dtype, copy=False)
 
 
-def clamped(array: np.ndarray, dtype: np.dtype) -> np.ndarray:
-    """As converters do: a finite constant beyond the type's range becomes its largest value."""
-    limit = largest_finite(dtype)
-    if -limit <= array.min(initial=0) and array.max(initial=0) <= limit:
-        return array
-    return np.asarray(np.where(np.isinf(array), array, array.clip(-limit, limit)))
-
-
 def through(array: np.ndarray, dtype: np.dtype) -> np.ndarray:
     """FP32 values as they come back from a narrower type, its range included."""
     if dtype != np.float16 or array.dtype != np.float32:

@@ -12,18 +12,43 @@ from rich.live import Live
 from rich.text import Text
 
 from bisect_trt.report.text import counted
+from bisect_trt.tasks import Task, Work
 
 _QUIET_SECONDS = 5.0  # In a log, between lines of one step.
 _SILENT_SECONDS = 30.0  # A log gets a line this often, even if nothing has changed.
-_LONG_SECONDS = 10.0  # A wait for a build is told from here on.
-# The steps that must follow before a fault is named. Whether others follow is not known.
-_AHEAD = {"locate": "cut out and prove", "cut out": "prove", "shrink": "prove"}
+_LONG_SECONDS = 1.0  # Shorter work is not told, since the line would only flicker.
+# For the steps whose names are the manual's. The others say what they do.
+_STEPS = {
+    "load": "loading the model",
+    "reproduce": "running the model",
+    "shapes": "trying other shapes",
+    "stretches": "checking the model part by part",
+    "ranges": "looking for overflows",
+    "locate": "looking for the fault",
+    "cut out": "testing the suspect nodes by themselves",
+    "shrink": "looking for the fewest nodes that fail",
+    "prove": "testing whether those nodes are the cause",
+    "explain": "finding out what kind of fault it is",
+    "quantisation": "measuring what quantisation costs",
+    "conversion": "measuring what 16 bits cost",
+    "verify": "checking the changed model",
+    "trim": "taking out changes that are not needed",
+    "measure": "measuring latency",
+}
+_WORK: dict[Work, str] = {
+    "build": "the engine is building",
+    "run": "the engine is running",
+    "values": "the reference is computing the right values",
+    "envelope": "the reference is measuring normal rounding",
+    "narrow": "the reference is simulating the number formats",
+}
 Update = Callable[[str, int, int | None], None]
 
 
 class Spending(Protocol):
     max_builds: int | None
     time_limit: float | None
+    tasks: list[Task]
 
     @property
     def seconds(self) -> float: ...
@@ -34,28 +59,28 @@ class Progress:
 
     def __init__(self, budget: Spending) -> None:
         self._budget = budget
-        self.step, self._builds, self._built_at = "load", 0, 0.0
+        self.step, self._builds = "load", 0
         self._suspects: int | None = None
 
     def update(self, step: str, builds: int, suspects: int | None) -> None:
-        if builds != self._builds:
-            self._built_at = self._budget.seconds
         self.step, self._builds, self._suspects = step, builds, suspects
 
     def line(self) -> Text:
-        now, builds, suspects = self._budget.seconds, self._builds, self._suspects
-        done = f"[{_clock(now)}] {self.step}: {counted(builds, 'build')} done"
-        if builds and now - self._built_at >= _LONG_SECONDS:
-            done += f" (the last {_clock(now - self._built_at)} ago)"
-        parts = [done + ("" if suspects is None else f", {counted(suspects, 'suspect')} left")]
-        if ahead := _AHEAD.get(self.step):
-            parts.append(f"still to {ahead}")
+        now, step = self._budget.seconds, _STEPS.get(self.step, self.step)
+        parts = [f"[{_clock(now)}] {step}: {counted(self._builds, 'build')} done"]
+        if self._suspects:
+            parts.append(f"{counted(self._suspects, 'node')} could be at fault")
+        for task in list(self._budget.tasks):  # A copy, since other threads change it.
+            if now - task.began >= _LONG_SECONDS:
+                parts.append(f"{_WORK[task.work]} ({_how_far(task, now)})")
         left = []
         if (most := self._budget.max_builds) is not None:
-            left.append(counted(max(most - builds, 0), "build"))
+            left.append(counted(max(most - self._builds, 0), "build"))
         if (limit := self._budget.time_limit) is not None and limit < float("inf"):
             left.append(_clock(max(limit - now, 0)))
-        return Text("; ".join(parts + [f"budget left: {' and '.join(left)}"] * bool(left)))
+        if left:
+            parts.append(f"budget left: {' and '.join(left)}")
+        return Text("; ".join(parts))
 
 
 @contextlib.contextmanager
@@ -92,6 +117,12 @@ def show_progress(console: Console, budget: Spending) -> Iterator[Update]:
     finally:
         ended.set()
         thread.join()
+
+
+def _how_far(task: Task, now: float) -> str:
+    if task.nodes:
+        return f"node {task.done + 1:,} of {task.nodes:,}"
+    return f"{_clock(now - task.began)} so far"
 
 
 def _clock(seconds: float) -> str:

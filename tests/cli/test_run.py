@@ -21,7 +21,7 @@ def test_a_real_optimiser_fault_is_named_proven_and_drawn_again_by_show(run_fixt
     )
     lines = result.out.splitlines()
     assert len(lines) <= 40 and max(map(len, lines)) <= 80
-    assert "\x1b" not in result.out + result.err and " suspects left; still to prove" in result.err
+    assert "\x1b" not in result.out + result.err and " could be at fault" in result.err
 
     shown = command("show", "model.findings.json")
     assert (shown.status, shown.text.split("Saved")[0]) == (1, result.text.split("Saved")[0])

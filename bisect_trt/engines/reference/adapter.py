@@ -77,7 +77,9 @@ class Adapter:
             return room.hold(array)
 
         with wire.Writer(request["out"]) as out:
-            result = self.interpreters[path](experiment, question, hold, out.add)
+            result = self.interpreters[path](
+                experiment, question, hold, out.add, self.channel.progress
+            )
         arrays: dict[str, np.ndarray] = {}
         envelopes = {name: _plain(each, arrays) for name, each in result.envelopes.items()}
         return {

@@ -33,7 +33,6 @@ from bisect_trt.numerics.contenders import Contenders, contenders_of, picks_of
 from bisect_trt.numerics.envelope import Envelope, summarise
 from bisect_trt.numerics.evaluation import Evaluation, Fact, Gap, Question
 from bisect_trt.numerics.rounding import (
-    clamped,
     is_float,
     largest_magnitude,
     name_of,
@@ -70,9 +69,10 @@ class Interpreter:
         question: Question,
         spill: Spill = lambda array: array,
         deliver: Deliver | None = None,
+        on_node: Callable[[int], None] = lambda done: None,
     ) -> Evaluation:
         """`spill` may move a live tensor to a file. `deliver` takes the outputs, if given."""
-        return _Pass(self, experiment, question, spill, deliver).run()
+        return _Pass(self, experiment, question, spill, deliver).run(on_node)
 
     def run_node(self, index: int, values: Sequence[Any], *, may_substitute: bool) -> slices.Answer:
         graph, node = self.graph, self.promoted(index)
@@ -141,13 +141,14 @@ class _Pass:
         self.cascaded: set[str] = set()
         self.contenders: dict[str, Contenders] = {}
 
-    def run(self) -> Evaluation:
+    def run(self, on_node: Callable[[int], None]) -> Evaluation:
         graph, nodes = self.graph, sorted(self.experiment.nodes)
         readers = Counter(name for index in nodes for name in graph.reads[index])
         for name in dict.fromkeys((*self.given, *self.wanted)):
             if graph.producer.get(name) not in self.experiment.nodes:
                 self._record(name, self._get(name))
-        for index in nodes:
+        for done, index in enumerate(nodes):
+            on_node(done)
             self._step(index, readers)
             for name in graph.reads[index]:
                 readers[name] -= 1
@@ -267,9 +268,9 @@ class _Pass:
         producer = self.graph.producer.get(name)
         constant = name in self.graph.initializers or producer in self.graph.literals
         if constant and element in LOW_FLOATS and is_wide_float(value):
-            if isinstance(value, Stored) and value.has_type(numpy_type(element)):
-                return value
-            value = apply(clamped, value, numpy_type(element))
+            if element == self.graph.element_type(name) and name not in self.given:
+                return value  # It was saved in this type.
+            value = apply(precision.within_range, value, numpy_type(element))
         elif name in self.live and element == self.formats.type_of(self.graph.producer[name], name):
             return value  # Its producer has held it to this type already.
         return _hold(value, element)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import sys
 import threading
 import weakref
@@ -23,6 +24,7 @@ from bisect_trt.numerics.contenders import Contenders
 from bisect_trt.numerics.envelope import Envelope
 from bisect_trt.numerics.evaluation import Evaluation, Fact, Gap, Question, Reference, Run, Tensors
 from bisect_trt.numerics.ranking import Ranking
+from bisect_trt.tasks import Work
 
 _PARTS: dict[str, Any] = {"ranking": Ranking, "contenders": Contenders}  # Of an envelope.
 
@@ -59,8 +61,8 @@ class RemoteReference:
 
         def evaluate(experiment: Experiment, question: Question) -> Evaluation:
             precision, widened = formats_to_assume(graph, experiment, question.narrow)
-            reply = self._call(
-                "evaluate",
+            reply = self._evaluate(
+                _work_of(question),
                 model=model,
                 weights_folder=str(graph.weights_folder),
                 float32_bits=float32_bits,
@@ -114,10 +116,22 @@ class RemoteReference:
         reply = self._call("result_types", model=model.hex())
         return reply.result["types"] if reply.result else []
 
+    def _evaluate(self, work: Work, **arguments: Any) -> Reply:
+        self.describe()
+        with self._turn, self._budget.busy(work, len(arguments["nodes"])) as task:
+            self._worker.on_progress = functools.partial(setattr, task, "done")
+            return self._worker.call("evaluate", self._budget.deadline, **arguments)
+
     def _call(self, call: str, **arguments: Any) -> Reply:
         self.describe()
         with self._turn:
             return self._worker.call(call, self._budget.deadline, **arguments)
+
+
+def _work_of(question: Question) -> Work:
+    if question.rounded_runs:
+        return "envelope"
+    return "narrow" if question.narrow else "values"
 
 
 def _decode(result: dict[str, Any]) -> Evaluation:

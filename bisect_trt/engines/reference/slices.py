@@ -18,6 +18,7 @@ from bisect_trt.graph.types import is_standard
 # As `Kernels.run` answers: the results, their kernel, and whether that is ONNX's evaluator.
 Answer = tuple[list[Any], Kernel, bool]
 Run = Callable[[Sequence[Any]], Answer]
+Product = Callable[[Sequence[Any]], np.ndarray]
 
 # The slices follow from the shapes alone, so that every machine gets the same values.
 _SLICE_ELEMENTS = 1 << 20
@@ -36,18 +37,22 @@ class Remembered:
         self._results: OrderedDict[Hashable, np.ndarray] = OrderedDict()
         self._size = 0
 
-    def result(self, node: onnx.NodeProto, kernel: Kernel, values: Sequence[Any]) -> np.ndarray:
+    def result(
+        self, node: onnx.NodeProto, values: Sequence[Any], compute: Product, *, perturbed: bool
+    ) -> np.ndarray:
+        """That of a `perturbed` run is less often wanted again, and so takes only spare room."""
         if not self.room:
-            return kernel(values)[0]
+            return compute(values)
         attributes = [attribute.SerializeToString() for attribute in node.attribute]
         key = (node.op_type, *attributes, *map(_key_of, values))
         if key in self._results:
             self._results.move_to_end(key)
             return self._results[key]
-        (result,) = kernel(values)
+        result = compute(values)
         if result.nbytes <= self.room // 4:
             result.flags.writeable = False
             self._results[key] = result
+            self._results.move_to_end(key, last=not perturbed)
             self._size += result.nbytes
         while self._size > self.room:
             self._size -= self._results.popitem(last=False)[1].nbytes
@@ -77,7 +82,9 @@ def run_on_stored(
     # On so little, ONNX Runtime gets no threads of its own, and each slice can have one of ours.
     _, on_one_slice, substituted = run([np.zeros((1,) * len(v.shape), np.float32) for v in values])
 
-    def kernel(given: Sequence[Any]) -> list[Any]:
+    def product(given: Sequence[Any]) -> np.ndarray:
+        if given[1].is_usable_as_it_lies:
+            return run(list(map(loaded, given)))[0][0]
         columns = given[1].shape[1 - _attribute(node, "transB")]
         rows = np.ascontiguousarray(given[0])
         result = np.empty((*rows.shape[:-1], columns), np.float32)
@@ -86,9 +93,12 @@ def run_on_stored(
             (result[..., part],) = on_one_slice(_sliced(node, [rows, *given[1:]], part))
 
         list(threads("slices").map(compute, _slices(rows.shape[-1], columns)))
-        return [result]
+        return result
 
-    return [remembered.result(node, kernel, values)], kernel, substituted
+    def kernel(given: Sequence[Any]) -> list[Any]:
+        return [remembered.result(node, given, product, perturbed=True)]
+
+    return [remembered.result(node, values, product, perturbed=False)], kernel, substituted
 
 
 def _key_of(value: Stored | np.ndarray) -> Hashable:

@@ -46,12 +46,13 @@ class Stored:
     def size(self) -> int:
         return self.array.size
 
+    @property
+    def is_usable_as_it_lies(self) -> bool:
+        return not self.steps and self.array.dtype == np.float32
+
     def fits(self, bits: int) -> bool:
         """Whether its type shows that rounding to these bits of mantissa would move nothing."""
         return not self.steps and MANTISSA_BITS.get(name_of(self.array.dtype), 23) <= bits
-
-    def has_type(self, dtype: np.dtype) -> bool:
-        return not self.steps and self.array.dtype == dtype
 
     def __getitem__(self, part: Any) -> np.ndarray:
         values = to_float32(self.array[part])

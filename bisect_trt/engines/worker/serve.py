@@ -11,6 +11,7 @@ import json
 import os
 import signal
 import sys
+import time
 import traceback
 from typing import IO, Any
 
@@ -18,6 +19,7 @@ from .gpu import use_gpu
 from .heap import peak
 
 _PR_SET_PDEATHSIG = 1
+_PROGRESS_SECONDS = 0.25
 
 
 class EngineError(Exception):
@@ -32,6 +34,7 @@ class Channel:
     def __init__(self, file: IO[str]) -> None:
         self._file = file
         self.stage = "launch"
+        self._told_at = 0.0
 
     def send(self, message: dict[str, Any]) -> None:
         self._file.write(json.dumps(message) + "\n")
@@ -41,6 +44,12 @@ class Channel:
         """Starts a new deadline, and says where the engine was if it dies."""
         self.stage = stage
         self.send({"entered": stage})
+
+    def progress(self, done: int) -> None:
+        """Says now and then how far the work is. That starts no new deadline."""
+        if (now := time.monotonic()) > self._told_at + _PROGRESS_SECONDS:
+            self._told_at = now
+            self.send({"done": done})
 
 
 def serve(adapter_module: str, descriptor: int) -> None:
