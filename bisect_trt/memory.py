@@ -11,6 +11,8 @@ from dataclasses import dataclass
 
 from bisect_trt.errors import UnfitError
 
+# Bytes of weights from which one build takes most of a run's memory, and most of its time.
+LARGE_WEIGHTS = 1 << 30
 _MOST_ROOM = 1 << 30  # 256 marks of 4 MiB. More saves few builds.
 _LIMIT_OVER_ROOM = 4  # The rest is for the processes, and for the tensors of one step.
 _PROCESS = 104 << 20  # With its libraries and no model. There are three: ours, and two workers.

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Collection, Iterator, Mapping
+from weakref import WeakKeyDictionary
 
 import ml_dtypes
 import numpy as np
@@ -45,11 +46,12 @@ _WIDE_INSIDE = frozenset(
 _NARROW_EPSILON = frozenset({"BatchNormalization", "InstanceNormalization"})
 _MOST_COORDINATES = 4  # A product with more terms is a layer of the network, and not a position.
 _FIRST_LOOK = 64  # So many elements tell a trained weight from a constant.
+_uniform: WeakKeyDictionary[Graph, Mapping[str, float]] = WeakKeyDictionary()
 
 
 def guarded(graph: Graph, dtype: np.dtype, facts: Mapping[str, Fact]) -> Kept:
     """`facts` are used only for the sizes of products."""
-    constants = dict(_uniform_constants(graph))
+    constants = _uniform_constants(graph)
     found = {
         Reason.GUARD: _guards(graph, constants, dtype),
         Reason.MASK: _masks(graph, constants),
@@ -65,7 +67,7 @@ def guarded(graph: Graph, dtype: np.dtype, facts: Mapping[str, Fact]) -> Kept:
 
 def masked_tensors(graph: Graph) -> set[str]:
     """Those that may hold a mask's fill, which lies near the end of the range on purpose."""
-    nodes = _masks(graph, dict(_uniform_constants(graph)))
+    nodes = _masks(graph, _uniform_constants(graph))
     return set(graph.written_by(i for i in nodes if graph.nodes[i].op_type in _ARITHMETIC))
 
 
@@ -204,8 +206,14 @@ def _followed(graph: Graph, values: Collection[str], mixing: Collection[str]) ->
     return nodes
 
 
-def _uniform_constants(graph: Graph) -> Iterator[tuple[str, float]]:
+def _uniform_constants(graph: Graph) -> Mapping[str, float]:
     """The float constants whose elements are zero, infinite or of one magnitude, with that."""
+    if graph not in _uniform:
+        _uniform[graph] = dict(_read_uniform_constants(graph))
+    return _uniform[graph]
+
+
+def _read_uniform_constants(graph: Graph) -> Iterator[tuple[str, float]]:
     for name, tensor in graph.initializers.items():
         if tensor.data_type in _FLOATS:
             if size := _only_magnitude(read_tensor(tensor, graph.weights_folder)):

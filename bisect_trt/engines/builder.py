@@ -17,6 +17,7 @@ from bisect_trt.engines.journal import Journal
 from bisect_trt.engines.worker.tally import Tally
 from bisect_trt.errors import InputError
 from bisect_trt.experiment import Experiment, Outcome, Status
+from bisect_trt.graph.weights import total_bytes
 
 
 @dataclass(frozen=True, eq=False)
@@ -123,6 +124,9 @@ class Builder:
         never_run = experiment.build_only or info.cannot_run
         anew = experiment.build_repeat or experiment.keeps_cache
         if never_run or anew or experiment.engine_file or not info.saves_plans:
+            return None
+        weights = total_bytes(job.build.model.graph)  # A plan holds them all.
+        if self._journal is None or not self._journal.store.takes(weights):
             return None
         return self._scratch / f"{uuid.uuid4().hex}.plan"
 

@@ -7,6 +7,8 @@ import math
 import os
 from pathlib import Path
 
+from bisect_trt.memory import LARGE_WEIGHTS
+
 _MOST_WORKERS = 4
 _CORES_A_WORKER = 4
 _BYTES_A_WORKER = 3 << 30
@@ -48,7 +50,10 @@ def in_memory(folder: Path, mounts: Path = Path("/proc/self/mounts")) -> bool:
 
 def workers_that_fit(model: Path, memory: float, wanted: int = 0) -> int:
     """They take up to half of the memory. One where that is unknown."""
-    each = _BYTES_A_WORKER + _COPIES_OF_THE_WEIGHTS * _size_with_weights(model)
+    size = _size_with_weights(model)
+    if not wanted and size >= LARGE_WEIGHTS:  # A second worker would double the memory.
+        return 1
+    each = _BYTES_A_WORKER + _COPIES_OF_THE_WEIGHTS * size
     fit = int(memory // 2 // each) if math.isfinite(memory) else 1
     return max(min(wanted or min(cores() // _CORES_A_WORKER, _MOST_WORKERS), fit), 1)
 

@@ -8,14 +8,18 @@ import hashlib
 import json
 import threading
 from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
 
+from bisect_trt.engines.capacity import cores
 from bisect_trt.engines.engine import Build
 from bisect_trt.experiment import BuildConfig, Experiment
 from bisect_trt.graph.shape_inputs import shape_inputs
 
+_BLOCK_BYTES = 1 << 22
+_MOST_READERS = 8
 _reading: dict[str, threading.Lock] = {}
 
 
@@ -27,6 +31,12 @@ def file_digest(path: Path | str) -> str:
     status, whole = Path(path).stat(), str(Path(path).absolute())
     with _reading.setdefault(whole, threading.Lock()):  # Another thread may be at it.
         return _read_digest(whole, status.st_ino, status.st_size, status.st_ctime_ns)
+
+
+def large_file_digest(path: Path) -> str:
+    """Of its blocks, which are hashed side by side. So it is not the file's SHA-256."""
+    status = path.stat()
+    return _digest_of_blocks(path.absolute(), status.st_size, status.st_ino, status.st_ctime_ns)
 
 
 def hash_ahead(path: Path) -> None:
@@ -86,6 +96,17 @@ def _read_digest(path: str, *version: int) -> str:
         while block := file.read(1 << 22):
             digest.update(block)
     return digest.hexdigest()
+
+
+@functools.lru_cache(256)
+def _digest_of_blocks(path: Path, size: int, *version: int) -> str:
+    def of_block(start: int) -> str:
+        with path.open("rb") as file:
+            file.seek(start)
+            return hashlib.sha256(file.read(_BLOCK_BYTES)).hexdigest()
+
+    with ThreadPoolExecutor(min(cores(), _MOST_READERS)) as threads:
+        return digest_of(*threads.map(of_block, range(0, size, _BLOCK_BYTES)))
 
 
 def _settings(config: BuildConfig) -> dict[str, object]:

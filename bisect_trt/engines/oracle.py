@@ -94,10 +94,11 @@ class Engines:
 
         if not self._main.idle and job.key not in self._begun:
             self._spares.offer(job, self.budget)
-        answer = self._spares.answer(job, self.budget) or self._from_main(job)
-        if answer.outcome.status is Status.OUT_OF_MEMORY and self._spares:
-            self._spares.dismiss()
-            answer = self._from_main(job)
+        with self.budget.busy("run" if self._main.holds == job.engine_key else "build"):
+            answer = self._spares.answer(job, self.budget) or self._from_main(job)
+            if answer.outcome.status is Status.OUT_OF_MEMORY and self._spares:
+                self._spares.dismiss()
+                answer = self._from_main(job)
         self.budget.runs += answer.ran * answer.outcome.runs
         key = job.key if answer.ran else job.engine_key
         if answer.outcome.status is not Status.OUT_OF_MEMORY and not experiment.timed:
@@ -249,7 +250,7 @@ def _has_half_products(graph: Graph, lowered: str) -> bool:
 
 def weights_digest(graph: Graph) -> str:
     files = external_files(graph.model.graph)
-    return keys.digest_of([keys.file_digest(graph.weights_folder / name) for name in files])
+    return keys.digest_of([keys.large_file_digest(graph.weights_folder / name) for name in files])
 
 
 def _recipe(experiment: Experiment) -> dict[str, object]:

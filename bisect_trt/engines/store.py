@@ -43,6 +43,10 @@ class Store:
     def has(self, key: str) -> bool:
         return os.path.exists(self._path(key))
 
+    def takes(self, size: int) -> bool:
+        """Whether an entry of this many bytes would be kept."""
+        return size <= self._most_bytes // 2
+
     def read(self, key: str, decode: Callable[[zipfile.ZipFile], Value]) -> Value | None:
         try:
             with zipfile.ZipFile(self._path(key)) as archive:
@@ -54,7 +58,7 @@ class Store:
         return value
 
     def write(self, key: str, size: int, encode: Callable[[zipfile.ZipFile], None]) -> None:
-        if size > self._most_bytes // 2:
+        if not self.takes(size):
             return
         draft = ""
         try:

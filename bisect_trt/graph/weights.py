@@ -59,6 +59,10 @@ def byte_size(tensor: TensorProto) -> int:
     return -(-math.prod(tensor.dims) * bits // 8)
 
 
+def total_bytes(graph: onnx.GraphProto) -> int:
+    return sum(map(byte_size, all_tensors(graph)))
+
+
 def location_of(tensor: TensorProto) -> str:
     return _place(tensor)[0] if is_external(tensor) else ""
 

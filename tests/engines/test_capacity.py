@@ -3,6 +3,7 @@ from pathlib import Path
 
 import pytest
 
+from bisect_trt.engines import capacity
 from bisect_trt.engines.capacity import free_memory, in_memory, workers_that_fit
 
 GIB = 1 << 30
@@ -39,3 +40,11 @@ def test_the_limit_bounds_the_workers(tmp_path):
 def test_the_innermost_mount_says_whether_a_folder_is_in_memory(tmp_path):
     (mounts := tmp_path / "mounts").write_text("a / ext4 rw\nb /m tmpfs rw\nc /m/disk xfs rw\n")
     assert [in_memory(Path(p), mounts) for p in ("/mx", "/m/x", "/m/disk/x")] == [0, 1, 0]
+
+
+def test_a_large_model_gets_one_worker_unless_more_are_asked_for(tmp_path, monkeypatch):
+    monkeypatch.setattr(capacity, "cores", lambda: 16)
+    monkeypatch.setattr(capacity, "LARGE_WEIGHTS", 100)
+    assert workers_that_fit(tmp_path / "m.onnx", 100 * GIB) == 4
+    (tmp_path / "m.onnx.data").write_bytes(bytes(100))
+    assert [workers_that_fit(tmp_path / "m.onnx", 100 * GIB, n) for n in (0, 2)] == [1, 2]

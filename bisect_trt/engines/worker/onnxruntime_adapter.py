@@ -60,6 +60,8 @@ class Adapter:
         options = ort.SessionOptions()
         # An arena never gives memory back, and a pattern takes it a second time in the second run.
         options.enable_cpu_mem_arena = options.enable_mem_pattern = self.heap is None
+        # Or its idle threads would go on spinning, on the cores that the reference needs next.
+        options.add_session_config_entry("session.force_spinning_stop", "1")
         model = request["model"]
         if not request["as_saved"]:
             with open(model, "rb") as file:

@@ -7,6 +7,7 @@ import time
 from typing import Callable
 
 _ROUNDS = 9
+_SLOW_SECONDS = 0.1  # A run that is this long evens out short disturbances by itself.
 _ROUND_SECONDS = 0.03
 _MOST_RUNS_A_ROUND = 200
 
@@ -23,5 +24,7 @@ def seconds_a_run(
         finish()
         return (time.perf_counter() - began) / runs
 
+    if (first := round_of(1)) >= _SLOW_SECONDS and (second := round_of(1)) >= _SLOW_SECONDS:
+        return statistics.median((first, second, round_of(1)))
     runs = min(int(_ROUND_SECONDS / max(round_of(2), 1e-9)) + 1, _MOST_RUNS_A_ROUND)
     return statistics.median(round_of(runs) for _ in range(_ROUNDS))

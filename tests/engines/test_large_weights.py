@@ -1,0 +1,83 @@
+"""Large weights are not copied, saved or read more than they must be."""
+
+import dataclasses
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+
+from bisect_trt.engines import keys
+from bisect_trt.engines.budget import Budget
+from bisect_trt.engines.journal import Journal
+from bisect_trt.engines.oracle import Engines
+from bisect_trt.engines.reference.remote import RemoteReference
+from bisect_trt.engines.store import Store
+from bisect_trt.engines.worker.stopwatch import seconds_a_run
+from bisect_trt.errors import InconclusiveError
+from bisect_trt.experiment import Experiment
+from bisect_trt.graph import precision
+from bisect_trt.graph.index import Graph
+from bisect_trt.numerics.evaluation import Question
+from tests.support import TamperedEngine, parse
+
+PRODUCT = Experiment(frozenset({0}), ("y",), {"x": np.full((1, 64), 2048, np.float16)})
+
+
+def product():
+    model = parse("g (float16[1,64] x) => (float16[1,64] y) { y = MatMul(x, w) }")
+    model.graph.initializer.append(onnx.numpy_helper.from_array(np.eye(64, dtype="f2"), "w"))
+    return Graph(model, Path())
+
+
+def test_any_changed_byte_changes_the_digest_of_a_large_file(tmp_path, monkeypatch):
+    monkeypatch.setattr(keys, "_BLOCK_BYTES", 2)
+    contents = [b"", b"abcde", b"cdabe", b"abcdf", b"abXde", b"abcd", b"abcde"]
+    for number, content in enumerate(contents):
+        (tmp_path / str(number)).write_bytes(content)
+    digests = [keys.large_file_digest(tmp_path / str(n)) for n in range(len(contents))]
+    assert len(set(digests)) == len(set(contents)) and digests[1] == digests[-1]
+
+
+@pytest.mark.parametrize(("room", "saved"), [(1 << 20, True), (1 << 13, False)])
+def test_a_plan_is_saved_only_if_the_journal_can_keep_it(tmp_path, room, saved):
+    engine, journal = TamperedEngine(), Journal(Store(tmp_path, room), str)
+    engine.info = dataclasses.replace(engine.info, saves_plans=True)
+    Engines(engine, Budget(), journal, tmp_path).oracle(product())(PRODUCT)
+    assert bool(engine.builds[0].save_plan) == saved
+
+
+def test_a_large_weight_is_widened_by_a_cast_and_not_copied(monkeypatch):
+    monkeypatch.setattr(precision, "_NEVER_COPIED_WIDER_FROM", 64 * 64)
+    oracle = Engines(engine := TamperedEngine(), Budget()).oracle(product())
+    outcome = oracle(dataclasses.replace(PRODUCT, widened=frozenset({0})))
+    built = engine.builds[0].model.graph
+    assert [weight.data_type for weight in built.initializer] == [onnx.TensorProto.FLOAT16]
+    assert [node.op_type for node in built.node] == ["Cast", "Cast", "MatMul", "Cast"]
+    assert np.array_equal(outcome.tensors["y"], PRODUCT.feeds["x"])
+
+
+def test_a_slow_engine_is_timed_by_three_runs(monkeypatch):
+    now, lengths = [0.0], iter([0.9, 0.5, 0.25])
+    monkeypatch.setattr("time.perf_counter", lambda: sum(now))
+    assert seconds_a_run(lambda: now.append(next(lengths))) == pytest.approx(0.5)
+
+
+def test_the_reference_tells_how_far_it_is_and_keeps_to_the_time_limit(tmp_path):
+    class Watching(Budget):
+        def busy(self, *arguments):
+            self.told = arguments
+            return super().busy(*arguments)
+
+    nodes = "  ".join(f"t{n + 1} = MatMul(t{n}, t0)" for n in range(400))
+    graph = Graph(parse(f"g (float[n,n] t0) => (float[n,n] t400) {{ {nodes} }}"), tmp_path)
+    slow = Experiment(frozenset(range(400)), ("t400",), {"t0": np.eye(1024, dtype=np.float32)})
+    reference = RemoteReference("cpu", tmp_path, tmp_path / "log", budget := Watching())
+    try:
+        reference.describe()
+        budget.time_limit = budget.seconds + 0.6
+        with pytest.raises(InconclusiveError, match="time limit"):
+            reference.bind(graph, 10)(slow, Question(24))
+    finally:
+        reference.close()
+    assert budget.told == ("envelope", 400) and not budget.tasks
