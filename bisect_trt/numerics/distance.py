@@ -39,9 +39,10 @@ class Scale:
 def scale_of(reference: np.ndarray) -> Scale:
     flat = reference.reshape(-1)
     sample = np.abs(flat[:: flat.size // _SAMPLE | 1].astype(np.float64))
+    peak = sample.max(initial=0)
 
     def sampled(limit: float) -> Iterable[np.ndarray]:
-        return [sample[sample < limit]]
+        return [sample if peak < limit else sample[sample < limit]]
 
     def every(limit: float) -> Iterable[np.ndarray]:
         sizes = (np.abs(chunk.astype(np.float64)) for (chunk,) in chunks(flat))
@@ -66,7 +67,7 @@ def _fill_from(below: _Sizes, alone: bool = False) -> float:
         rest, lowest, filled = 0.0, math.inf, 0
         for sizes in below(found) if peak >= limit else ():
             fills = sizes[sizes >= limit]
-            rest = max(rest, sizes[sizes < limit].max(initial=0))
+            rest = max(rest, sizes.max(initial=0, where=sizes < limit))
             lowest, filled = min(lowest, fills.min(initial=math.inf)), filled + fills.size
         if filled > share and (rest or alone) and lowest > FILL_GAP * max(rest, 1.0):
             found = float(lowest) / 2
@@ -74,6 +75,8 @@ def _fill_from(below: _Sizes, alone: bool = False) -> float:
 
 
 def misplaced(reference: np.ndarray, actual: np.ndarray) -> np.ndarray:
+    if actual.dtype == np.float16:  # NumPy would widen it again for each step.
+        actual = actual.astype(np.float32)
     finite = np.isfinite(reference) & np.isfinite(actual)
     return ~(finite | (reference == actual) | (np.isnan(reference) & np.isnan(actual)))
 
@@ -100,10 +103,15 @@ def errors_of_chunk(reference: np.ndarray, actual: np.ndarray, typical: float) -
 @np.errstate(all="ignore")
 def distance(reference: np.ndarray, actual: np.ndarray, scale: Scale | None = None) -> Distance:
     scale = scale or scale_of(reference)
-    narrow = scale.suits_float32 and reference.dtype == actual.dtype == np.float32
+    narrow = scale.suits_float32 and reference.dtype == np.float32 and actual.dtype.char in "ef"
     error = signal = worst = 0.0
     wrong = 0
     for expected, got in chunks(reference, actual):
+        if narrow:
+            got = got.astype(np.float32, copy=False)
+            if np.isnan(got[0]) and np.isnan(got).all():  # As it is behind an overflow.
+                wrong += got.size - int(np.count_nonzero(np.isnan(expected)))
+                continue
         if not (narrow and math.isfinite(sum(found := _measure(expected, got, scale)))):
             expected, got = expected.astype(np.float64), got.astype(np.float64)
             if not (finite := np.isfinite(got - expected)).all():

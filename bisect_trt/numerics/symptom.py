@@ -13,7 +13,7 @@ import numpy as np
 
 from bisect_trt.numerics.chunks import chunks, identical
 from bisect_trt.numerics.compare import Comparison, State
-from bisect_trt.numerics.distance import distance, errors_of_chunk, scale_of
+from bisect_trt.numerics.distance import distance, errors_of_chunk, misplaced, scale_of
 from bisect_trt.numerics.rounding import is_float
 from bisect_trt.thresholds import SAME_WITHIN
 
@@ -71,15 +71,15 @@ class WrongTensor:
             same = turned <= SAME_WITHIN * np.count_nonzero(self.actual != self.expected)
             return Match.SAME if same else Match.CHANGED
 
-        both = zip(self._errors(self.actual), self._errors(actual), strict=True)
         moved = size = 0.0
         if math.isinf(self._worst):
-            for before, after in both:
-                moved += int(np.count_nonzero(np.isinf(before) != np.isinf(after)))
-                size += int(np.count_nonzero(np.isinf(before)))
+            for right, *both in chunks(*map(self._shown, (self.expected, self.actual, actual))):
+                before, after = (misplaced(right, each) for each in both)
+                moved += int(np.count_nonzero(before != after))
+                size += int(np.count_nonzero(before))
             return Match.SAME if moved <= SAME_WITHIN * size else Match.CHANGED
         # Only where the fault shows: elsewhere a million roundings could outweigh one element.
-        for before, after in both:
+        for before, after in zip(self._errors(self.actual), self._errors(actual), strict=True):
             shows = np.maximum(np.abs(before), np.abs(after)) > 0.1 * self._worst
             old, new = before[shows].astype(np.float64), after[shows].astype(np.float64)
             moved += float(np.square(new - old).sum())
@@ -88,6 +88,8 @@ class WrongTensor:
 
     @functools.cached_property
     def _worst(self) -> np.float32:
+        if self.comparison.state is State.NON_FINITE:
+            return np.float32(np.inf)
         return max(np.abs(errors).max() for errors in self._errors(self.actual))
 
     @property
