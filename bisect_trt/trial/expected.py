@@ -9,6 +9,7 @@ import functools
 import math
 import threading
 from collections.abc import Iterable, Iterator, Mapping
+from weakref import WeakKeyDictionary
 
 import numpy as np
 from onnx import TensorProto
@@ -17,8 +18,9 @@ from bisect_trt import thresholds
 from bisect_trt.errors import BisectError
 from bisect_trt.experiment import Experiment
 from bisect_trt.graph import precision
+from bisect_trt.graph.index import Graph
 from bisect_trt.graph.offsets import added_constant
-from bisect_trt.graph.types import LOW_FLOATS, numpy_type
+from bisect_trt.graph.types import LOW_FLOATS, is_standard, numpy_type
 from bisect_trt.graph.weights import byte_size, read_tensor
 from bisect_trt.numerics import noise
 from bisect_trt.numerics.compare import ONE_ROUNDING, Comparison, Judge, Margin, State, compare
@@ -37,6 +39,8 @@ _ROUNDED_TYPES = LOW_FLOATS | {TensorProto.FLOAT, TensorProto.DOUBLE}
 _OF_A_STRETCH = Margin(thresholds.STRETCH_FACTOR, thresholds.STRETCH_FACTOR)
 _STRICT = Margin(*thresholds.STRICT_FACTORS, strict=True)
 _TOO_CLOSE = Comparison(State.UNJUDGED, excess=1.0, reason="it is close to the threshold")
+_NOT_MEASURED = Envelope()
+_weight_peaks: WeakKeyDictionary[Graph, dict[str, float]] = WeakKeyDictionary()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,7 +69,6 @@ class Expected:
         self._experiment = experiment
         self._values: dict[str, np.ndarray] = {}
         self._envelopes: dict[str, tuple[int, Envelope]] = {}
-        self._weight_peaks: dict[str, float] = {}
         self._strict: dict[frozenset[int], Mapping[str, np.ndarray]] = {}
         self.lender = lender  # The same model on another input.
         self._survey: Evaluation | None = None
@@ -125,6 +128,20 @@ class Expected:
         return sum(math.prod(fact.shape) for fact in self.facts.values())
 
     @functools.cached_property
+    def multiplications(self) -> int:
+        """About how many its matrix products and convolutions make."""
+        graph, count = self._context.graph, 0
+        shapes = {name: tuple(tensor.dims) for name, tensor in graph.initializers.items()}
+        shapes.update((name, fact.shape) for name, fact in self.facts.items())
+        for node in (graph.nodes[index] for index in self._experiment.nodes):
+            if node.op_type in noise.PRODUCTS and is_standard(node) and node.output[0] in shapes:
+                terms = noise.terms_of(
+                    node, [shapes.get(name, (1,)) for name in node.input if name]
+                )
+                count += terms * math.prod(shapes[node.output[0]])
+        return count
+
+    @functools.cached_property
     def markable_bytes(self) -> int:
         """How much one build may mark."""
         return self._memory.for_marks(self._largest(self.facts))
@@ -143,12 +160,10 @@ class Expected:
         graph = self._context.graph
         if name not in graph.initializers:
             return self.facts[name].peak if name in self.facts else 0.0
-        if name not in self._weight_peaks:
-            value = read_tensor(graph.initializers[name], graph.weights_folder)
-            self._weight_peaks[name] = (
-                largest_magnitude(value) if value.dtype == np.float32 else 0.0
-            )
-        return self._weight_peaks[name]
+        peaks, tensor = _weight_peaks.setdefault(graph, {}), graph.initializers[name]
+        if name not in peaks and tensor.data_type == TensorProto.FLOAT:
+            peaks[name] = largest_magnitude(read_tensor(tensor, graph.weights_folder))
+        return peaks.get(name, 0.0)
 
     def values(self, names: Iterable[str]) -> dict[str, np.ndarray]:
         """In FP32 or better. A tensor that the reference cannot compute is left out."""
@@ -173,11 +188,14 @@ class Expected:
         expected = self.values(tensors)
         unknown = Comparison(State.UNJUDGED, reason="the reference cannot compute it")
         results = dict.fromkeys(tensors, unknown)
+        held_to: dict[str, Envelope] = {}
 
         def decide(names: Iterable[str]) -> None:
-            for name, actual in self.in_order({name: tensors[name] for name in names}).items():
-                envelope = self._envelopes.get(name, (0, Envelope()))[1]
-                results[name] = self._compare(name, expected[name], actual, envelope)
+            for name in names:
+                envelope = self._envelopes.get(name, (0, _NOT_MEASURED))[1]
+                if held_to.get(name) is not envelope:
+                    held_to[name], actual = envelope, self.in_order({name: tensors[name]})[name]
+                    results[name] = self._compare(name, expected[name], actual, envelope)
 
         def is_close(name: str) -> bool:
             found, value = results[name], expected[name]
@@ -219,6 +237,10 @@ class Expected:
         other = copy.copy(self)
         other.strict = strict
         return other
+
+    def take_right_values(self, other: Expected) -> None:
+        """From an experiment that differs only in its nodes' types, which no exact pass reads."""
+        self._survey, self._values = other._survey, dict(other._values)
 
     def rounding_misses(self, judge: Judge) -> bool:
         """Whether a rounded run of the reference fails the user's criterion."""

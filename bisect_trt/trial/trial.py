@@ -24,6 +24,8 @@ from bisect_trt.trial.expected import Expected, Strict
 from bisect_trt.trial.repeats import Repeats
 from bisect_trt.trial.spans import Spans
 
+_MANY_NODES = 200  # The envelope of fewer is quick, and often not needed.
+
 
 @dataclass(frozen=True, eq=False)
 class Observation:
@@ -87,6 +89,9 @@ class Trial:
         unseen = changes.keys() <= {"form", "specialized", "engine_file"}  # By the reference.
         strict = self.expected.strict
         expected = self.expected if unseen else Expected(self.context, experiment, lender, strict)
+        only_types = "widened" in changes and changes.keys() <= {"widened", "outputs"}
+        if only_types and experiment.outputs == self.outputs:
+            expected.take_right_values(self.expected)
         return Trial(self.context, experiment, self.spans, self.repeats, expected)
 
     def held_to(self, strict: Strict | None) -> Trial:
@@ -131,13 +136,20 @@ class Trial:
         bursts = self.repeats.bursts(self.engine.repeat_seconds)
         self.listener.saw("")
         for build, burst in itertools.product(range(self.repeats.builds), bursts):
-            with self.expected.meanwhile() if self.engine.gpu else contextlib.nullcontext():
+            with self._while_building():
                 outcome = self.attempt(marks, **{"build_repeat": build, **burst, **changes})
             observation = max(self.judge_runs(outcome, outputs), key=lambda each: each.severity)
             if observation.symptom or outcome.status is not Status.RAN:
                 break
         self.listener.saw(observation.summary)
         return observation
+
+    def _while_building(self) -> contextlib.AbstractContextManager[None]:
+        """In 16 bits, the outputs of many nodes nearly always turn out to need their envelope."""
+        if not self.engine.gpu:
+            return contextlib.nullcontext()
+        is_deep = len(self.nodes) >= _MANY_NODES
+        return self.expected.meanwhile(envelope=is_deep and self.expected.low_precision)
 
     def judge(
         self, outcome: Outcome, outputs: Collection[str] | None = None, refine: bool = True
@@ -182,7 +194,17 @@ class Trial:
 
     def replay(self, values: Mapping[str, np.ndarray], also: Iterable[str] = ()) -> Observation:
         """What the reference makes of these values, with no engine involved."""
-        result = self.expected.ask(dict.fromkeys([*self.outputs, *also]), Question(), values)
+        graph, wanted = self.graph, dict.fromkeys([*self.outputs, *also])
+        needed = graph.ancestors(wanted, {*self.given, *values})
+        changed = graph.descendants(r for name in values for r in graph.consumers.get(name, ()))
+        # What these values cannot reach is right as it was, and is not computed again.
+        unchanged = needed - changed - graph.literals
+        border = [
+            name
+            for name in graph.read_by(needed & changed)
+            if graph.producer.get(name) in unchanged and name not in self.given
+        ]
+        result = self.expected.ask(wanted, Question(), {**self.expected.values(border), **values})
         return self.judge(Outcome(Status.RAN, result.tensors))
 
     def cut(

@@ -12,11 +12,13 @@ from dataclasses import dataclass, replace
 
 from bisect_trt.diagnose.classify import number_formats
 from bisect_trt.diagnose.fault import Cause, Circumstances, Fault
-from bisect_trt.diagnose.prove import in_float32
+from bisect_trt.diagnose.locate.pieces import Piece
+from bisect_trt.diagnose.prove import in_float32, is_all_of
 from bisect_trt.experiment import Outcome, Status
 from bisect_trt.graph.index import Graph, clusters, spread
-from bisect_trt.numerics.symptom import Match
-from bisect_trt.trial import Observation, Trial
+from bisect_trt.numerics.compare import State
+from bisect_trt.numerics.symptom import Match, Symptom
+from bisect_trt.trial import Observation, Repeats, Trial
 
 _MOST_REGIONS_TRIED_APART = 8
 
@@ -42,6 +44,28 @@ def forced_by_range(trials: Sequence[Trial]) -> set[int]:
         if len(found) == len(trial.outputs) and all(each.right for each in found.values()):
             kept -= region
     return kept
+
+
+def overflowing_piece(trial: Trial, symptom: Symptom) -> Piece | None:
+    """The one node at which the reference shows an overflow, if that gives all of the symptom.
+
+    On a large model this spares the marked build that would find it. No other node is cleared, so
+    the proof is made in the whole model.
+    """
+    expected = trial.expected
+    if any(wrong.comparison.state is not State.NON_FINITE for wrong in symptom.wrong.values()):
+        return None
+    if not expected.low_precision or expected.cheap or trial.repeats != Repeats():
+        return None
+    if trial.context.options.binary or len(causes := number_formats.overflows(trial)) != 1:
+        return None
+    trial.listener.step("locate")
+    if (cut := trial.cut([causes[0].node])) is None:
+        return None
+    values = {name: wrong.actual for name, wrong in cut.observe().symptom.wrong.items()}
+    if not values or not is_all_of(symptom, trial.replay(values)):
+        return None
+    return Piece(frozenset({causes[0].node}), next(iter(values)), values, cleared=frozenset())
 
 
 def widen_all(

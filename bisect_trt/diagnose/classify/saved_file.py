@@ -12,6 +12,7 @@ from dataclasses import dataclass
 
 import onnx
 
+from bisect_trt.diagnose.classify.overflows import overflowing_piece
 from bisect_trt.diagnose.fault import Fault
 from bisect_trt.diagnose.locate.pieces import Piece, explaining_piece
 from bisect_trt.diagnose.locate.unfused import can_look_unfused
@@ -55,8 +56,9 @@ def compare_with_copy(trial: Trial, seen: Observation) -> Baseline:
         return Baseline(trial, seen)
     copy = trial.but(form=Form.COPY)
     # Then the copy has the file's own fault, and need not be built whole.
-    if seen.symptom and (piece := explaining_piece(copy, seen.symptom)):
-        return Baseline(copy, _with_our_names(trial, seen, None), piece=piece)
+    for find in (overflowing_piece, explaining_piece):
+        if seen.symptom and (piece := find(copy, seen.symptom)):
+            return Baseline(copy, _with_our_names(trial, seen, None), piece=piece)
     trial.listener.step("check our copy")
     ours = copy.observe(unfused=True) if seen.symptom and can_look_unfused(copy) else None
     if ours is None or not _alike(trial, seen, ours):

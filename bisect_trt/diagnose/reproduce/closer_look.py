@@ -122,12 +122,12 @@ def _harmless_overflows(stretches: Stretches) -> Iterator[str]:
     """Ends, such as masks, that no engine could hold in their type, and that spoil no output."""
     if not (stretches.wrong and stretches.expected and stretches.expected.low_precision):
         return
-    held = stretches.expected.held_strictly(frozenset())
     for end in stretches.wrong:
         dtype = stretches.expected.formats.get(stretches.trial.graph.producer[end])
         is_large = dtype is not None and stretches.expected.peak(end) > largest_finite(dtype)
         if not is_large and stretches.ends[end].state is not State.NON_FINITE:
             continue
+        held = stretches.expected.held_strictly(frozenset())
         own, noise = stretches.outcome.tensors[end], stretches.ends[end].noise
         if end in held and stretches.expected.between(end, held[end], own, noise).right:
             if all(found.right for found in stretches.replay(end).comparisons.values()):
