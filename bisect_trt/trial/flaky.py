@@ -10,6 +10,8 @@ import numpy as np
 
 from bisect_trt.experiment import Outcome
 from bisect_trt.findings import Rate
+from bisect_trt.graph.index import all_nodes
+from bisect_trt.graph.types import is_standard
 from bisect_trt.numerics.chunks import identical
 from bisect_trt.numerics.compare import Comparison
 from bisect_trt.numerics.symptom import Match
@@ -142,7 +144,17 @@ def _affordable_runs(trial: Trial, outcome: Outcome) -> int:
     else:
         weights = sum(math.prod(tensor.dims) for tensor in trial.graph.initializers.values())
         work = weights + trial.expected.elements + _ELEMENTS_A_NODE_COSTS * len(trial.nodes)
+        # ONNX Runtime's CPU provider gives each element of a product to one thread, so repeats
+        # of large products cost much and can show little.
+        if not trial.engine.repeat_seconds and not _may_race_on_a_cpu(trial):
+            work += trial.expected.multiplications
     return max(_REPEATED_ELEMENTS // max(work, 1), 2)
+
+
+def _may_race_on_a_cpu(trial: Trial) -> bool:
+    """Threads write to the same place in a scatter, and may do anything in a plugin."""
+    nodes = all_nodes(trial.graph.nodes[index] for index in trial.nodes)
+    return any(node.op_type.startswith("Scatter") or not is_standard(node) for node in nodes)
 
 
 def _tally(
