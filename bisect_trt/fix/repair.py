@@ -154,19 +154,20 @@ def _recovered(
 def _written(
     fix: Fix, output: Path, solver: Solver, result: Result, session: Session, record: Record
 ) -> Fix:
-    record.step("measure")
-    with contextlib.suppress(InconclusiveError):  # The model matters more than its latency.
-        fix = timed(fix, solver, result, session, record)
     record.step("verify the file")
     verifier = solver.verifier
     surveys = [each.trial.expected.facts for each in verifier.inputs]
-    with session.engines.budget.lifted(), staged(result.draft.graph, surveys, output) as file:
+    with staged(result.draft.graph, surveys, output) as file:
         as_saved = prepare(read_model(file), file, session.scratch)
         draft = dataclasses.replace(result.draft, graph=as_saved)
-        if cached := timing_cache.needs_cache(record.findings().findings):
-            draft = timing_cache.with_own_cache(draft, verifier)
-        if not (grade := verifier.full(draft)).passed:
-            raise _FileFailsError(grade)
+        with session.engines.budget.lifted():
+            if cached := timing_cache.needs_cache(record.findings().findings):
+                draft = timing_cache.with_own_cache(draft, verifier)
+            if not (grade := verifier.as_saved(draft, result.draft)).passed:
+                raise _FileFailsError(grade)
+        record.step("measure")  # The file's engine is most often still loaded.
+        with contextlib.suppress(InconclusiveError):  # The model matters more than its latency.
+            fix = timed(fix, solver, Result(draft, grade), session, record)
         if cached:
             check_free(beside := timing_cache.cache_path(output))
             write_whole(beside, Path(draft.config.timing_cache).read_bytes())

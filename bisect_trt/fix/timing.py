@@ -13,6 +13,8 @@ from bisect_trt.fix.remedy import Remedy
 from bisect_trt.fix.solve import Solver
 from bisect_trt.fix.verifier import Result, Verifier
 from bisect_trt.graph.index import Graph
+from bisect_trt.graph.weights import total_bytes
+from bisect_trt.memory import LARGE_WEIGHTS
 from bisect_trt.session.start import Session
 
 
@@ -32,7 +34,9 @@ def timed(fix: Fix, solver: Solver, result: Result, session: Session, record: Re
         in_float32 = verifier.latency(unconverted, as_deployed=True)
     elif problem.conversion.original:
         in_float32 = latency_in_float(problem.conversion.original, problem, session, record)
-    if in_float32 is None and (draft.kept or problem.config.precision):
+    # With its weights in FP32, a large model would need twice the memory of any other build.
+    affordable = total_bytes(problem.graph.model.graph) < LARGE_WEIGHTS
+    if in_float32 is None and (draft.kept or problem.config.precision) and affordable:
         everything = Remedy("float32", tuple(node.name for node in draft.problem.graph.nodes))
         if wide := solver.drafter.draft((*draft.plan, everything)):
             in_float32 = verifier.latency(wide, as_deployed=True)

@@ -88,6 +88,7 @@ class Verifier:
         self._oracles: dict[Draft, Oracle] = {}
         self._ruined: set[str] = set()  # Outputs that rounding alone ruins in the original.
         self._repeats = Repeats()
+        self._passed: dict[Draft, tuple[Grade, dict[Input, Outcome]]] = {}
         self._raced: set[Input] = set()
         self.inputs = self._inputs()
 
@@ -164,9 +165,30 @@ class Verifier:
             return grade
         subject = self._subject(list(seen), self._own_nodes(draft, seen))
         if (against := objection(run_checks(subject))) is None:
+            self._passed[draft] = grade, _steady_outcomes(seen)
             return grade
         failed_on = seen[against.seen] if against.seen else self.inputs[0]
         return dataclasses.replace(grade, objection=_in_brief(against), failed_on=failed_on)
+
+    def as_saved(self, saved: Draft, draft: Draft) -> Grade:
+        """For the file of a draft that has passed. It is built, and run on every input.
+
+        The other checks see only the nodes and weights, which are the draft's. They are made again
+        unless the file's engine gives what the draft's gave, bit for bit in every run.
+        """
+        if draft not in self._passed or saved.config != draft.config or self.expects_a_race:
+            return self.full(saved)
+        (passed, before), (grade, seen) = (
+            self._passed[draft],
+            self._by_outputs(saved, self.inputs[:]),
+        )
+        if not grade.passed:
+            return grade
+        now = _steady_outcomes(seen)
+        if before.keys() == now.keys() == set(self.inputs):
+            if all(flaky.same_outcome(before[each], now[each]) for each in now):
+                return passed
+        return self.full(saved)
 
     def likeness(self, draft: Draft) -> Likeness:
         """A closer look than an engine's rounding allows, on the input that failed last.
@@ -422,6 +444,10 @@ class Verifier:
         if draft not in self._oracles:
             self._oracles[draft] = self._engines.oracle(draft.graph)
         return self._oracles[draft]
+
+
+def _steady_outcomes(seen: Mapping[Reproduction, Input]) -> dict[Input, Outcome]:
+    return {each: run.observation.outcome for run, each in seen.items() if run.runs_alike}
 
 
 def _adds_in_any_order(graph: Graph) -> bool:

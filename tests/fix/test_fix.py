@@ -14,6 +14,7 @@ from bisect_trt.fix.repair import repair
 from bisect_trt.fix.verifier import Verifier
 from bisect_trt.numerics.compare import Comparison, State
 from bisect_trt.numerics.symptom import Symptom
+from tests.fix.engines import fixed, refusing
 from tests.simulation import scenarios
 from tests.simulation.harness import simulate
 from tests.support import FIXTURES, ON_ORT, TamperedEngine, parse, run_on_ort, swapping
@@ -215,3 +216,26 @@ def test_a_model_that_is_right_in_fp16_is_written_as_it_was_converted(fix):
     found, model = fix(chain("y = Tanh(x)"), TamperedEngine(), config=BuildConfig("fp16"))
     assert found.fix.changes == ("convert it to FP16",)
     assert [node.op_type for node in model.graph.node] == ["Cast", "Tanh", "Cast"]
+
+
+@pytest.mark.parametrize("file_differs", [False, True])
+def test_the_file_is_checked_in_full_unless_it_gives_the_drafts_very_bits(tmp_path, file_differs):
+    def is_of_the_file(build):
+        return build.weights_folder != engine.builds[0].weights_folder
+
+    class Refusing(TamperedEngine):
+        info = dataclasses.replace(TamperedEngine.info, float32_bits=7)  # So it needs stretches.
+
+        def run(self, feeds, experiment):
+            if file_differs and is_of_the_file(self.builds[-1]):
+                feeds = {name: np.nextafter(value, 9) for name, value in feeds.items()}
+            return super().run(feeds, experiment)
+
+    body = "a = MatMul(x, x)  b = Softmax(a)  c = Tanh(b)  y = MatMul(c, x)"
+    model, engine = parse(f"g (float[8,8] x) => (float[8,8] y) {{ {body} }}"), Refusing()
+    engine.edit = refusing("Softmax").edit
+    x = np.random.default_rng(0).standard_normal((8, 8), np.float32)
+    assert fixed(tmp_path / "fixed.onnx", model, {"x": x}, engine).status == "fixed"
+    of_the_file = next(n for n, build in enumerate(engine.builds) if is_of_the_file(build))
+    marked = [n for n, build in enumerate(engine.builds) if len(build.experiment.outputs) > 1]
+    assert min(marked) < of_the_file and (max(marked) > of_the_file) == file_differs
