@@ -6,9 +6,9 @@ import pytest
 from onnx.reference import ReferenceEvaluator
 
 import bisect_trt
-from benchmarks.simulation.harness import simulate
 from bisect_trt.engines.reference.interpreter import Interpreter
 from bisect_trt.trial import expected
+from tests.simulation.harness import simulate
 from tests.support import TamperedEngine, named, parse
 
 CHAIN = (
