@@ -11,6 +11,8 @@ from dataclasses import dataclass
 
 from bisect_trt.errors import UnfitError
 
+# Bytes of weights from which one build takes most of a run's memory, and most of its time.
+LARGE_WEIGHTS = 1 << 30
 _MOST_ROOM = 1 << 30  # 256 marks of 4 MiB. More saves few builds.
 _LIMIT_OVER_ROOM = 4  # The rest is for the processes, and for the tensors of one step.
 _PROCESS = 104 << 20  # With its libraries and no model. There are three: ours, and two workers.
@@ -46,6 +48,11 @@ class Memory:
     def mapped(self) -> int:
         """For right values. They lie in scratch files, so this is mostly disk."""
         return self.room * 2
+
+    @property
+    def remembered(self) -> int:
+        """For the results of products with large weights, where memory is not short."""
+        return self.held if self.room == _MOST_ROOM else 0
 
     def for_marks(self, largest: int) -> int:
         """In one build. The engine holds them beside the tensors that it is working on."""
