@@ -72,11 +72,14 @@ def classify(fault: WrongValues) -> Iterator[WrongValues]:
     doubted = not (cut and cut.minimal) or fault.near_noise or fault.through_mark
     proven = proof.standing is Standing.CAUSE and not doubted
     fault = replace(fault, trial=trial, kind=kind, proven=proven, rate=by_run, shapes=about.shapes)
-    yield (fault := replace(fault, path=_path(fault)))
+    fault = replace(fault, path=_path(fault))
+    # Until a 16-bit type's limits are ruled out, it is not proven that the engine is to blame.
+    yield replace(fault, proven=proven and not trial.expected.low_precision)
 
     trial.listener.step("explain")
     if cut and (cause := number_formats.cause_of(cut, proof.widened)):
-        yield (fault := replace(fault, kind=kind if by_run else "precision", cause=cause))
+        fault = replace(fault, kind=kind if by_run else "precision", cause=cause)
+    yield fault
     if cut and not by_run and not trial.engine.repeatable_builds:
         rebuilds = trial.context.options.rebuilds or REBUILDS_OF_A_CUT
         if rate := flaky.repeat_builds(cut.trial, cut.observation, rebuilds).rate:
