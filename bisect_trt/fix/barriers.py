@@ -7,7 +7,7 @@ from collections.abc import Callable
 import onnx
 from onnx import TensorProto, helper
 
-from bisect_trt.fix.site import Site, require
+from bisect_trt.graph.site import Site, require
 from bisect_trt.graph.types import numpy_type
 from bisect_trt.numerics.rounding import is_float
 

@@ -16,17 +16,17 @@ from bisect_trt.experiment import BuildConfig
 from bisect_trt.findings import Finding
 from bisect_trt.fix.barriers import BARRIERS
 from bisect_trt.fix.crosscheck import CrossCheck
-from bisect_trt.fix.edit import Editor
 from bisect_trt.fix.flags import constrained, with_plain_names
 from bisect_trt.fix.general import GENERAL
 from bisect_trt.fix.general.unused import prune
 from bisect_trt.fix.inner import inner_types, with_inner_names
 from bisect_trt.fix.remedy import Plan, Remedy
 from bisect_trt.fix.rewrites import registry
-from bisect_trt.fix.site import Dimensions
 from bisect_trt.graph import precision, weights
 from bisect_trt.graph.annotations import drop_annotations, without_stated_sizes
+from bisect_trt.graph.edit import Editor
 from bisect_trt.graph.index import Graph
+from bisect_trt.graph.site import Dimensions
 from bisect_trt.graph.types import PRECISION_TYPES, dimensions, onnx_type_named
 from bisect_trt.numerics.evaluation import Fact
 from bisect_trt.session.start import Session

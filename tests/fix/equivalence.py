@@ -9,8 +9,8 @@ from onnx.reference import ReferenceEvaluator
 from bisect_trt.engines.reference.interpreter import Interpreter
 from bisect_trt.engines.reference.kernels import Kernels
 from bisect_trt.fix.crosscheck import CrossCheck
-from bisect_trt.fix.edit import Editor
 from bisect_trt.fix.rewrites import registry
+from bisect_trt.graph.edit import Editor
 from bisect_trt.graph.index import Graph
 from bisect_trt.graph.types import dimensions, numpy_type
 from tests.support import parse, run_on_ort

@@ -9,8 +9,8 @@ from __future__ import annotations
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 
-from bisect_trt.fix.edit import Editor
 from bisect_trt.fix.general import branches, fold, function_body, opset, quantised, retype, unused
+from bisect_trt.graph.edit import Editor
 from bisect_trt.graph.index import Graph
 
 IN_FLOATS = (

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 from onnx import numpy_helper
 
-from bisect_trt.fix.site import Site
+from bisect_trt.graph.site import Site
 from bisect_trt.graph.types import numpy_type
 
 

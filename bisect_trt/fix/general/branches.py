@@ -6,11 +6,11 @@ from collections.abc import Collection
 
 import onnx
 
-from bisect_trt.fix.edit import Editor
-from bisect_trt.fix.general._inline import inline
 from bisect_trt.fix.general.fold import Folder
-from bisect_trt.fix.site import NotApplicableError, Site, require
+from bisect_trt.graph.edit import Editor
 from bisect_trt.graph.index import Graph, all_nodes, reads_of
+from bisect_trt.graph.inline import inline
+from bisect_trt.graph.site import NotApplicableError, Site, require
 from bisect_trt.graph.types import formal_at, is_standard, schema_of
 
 _SIDES = ("then_branch", "else_branch")

@@ -15,11 +15,11 @@ import onnx_graphsurgeon as surgeon
 from onnx import helper, numpy_helper
 from onnx_graphsurgeon.logger import G_LOGGER
 
-from bisect_trt.fix.edit import Editor
 from bisect_trt.fix.general._values import constant
-from bisect_trt.fix.site import Site, require
 from bisect_trt.graph import weights
+from bisect_trt.graph.edit import Editor
 from bisect_trt.graph.index import Graph
+from bisect_trt.graph.site import Site, require
 from bisect_trt.graph.types import dimensions, infer_types
 
 # An Expand of a scalar can outgrow the whole model. A dequantised weight grows eightfold at most.

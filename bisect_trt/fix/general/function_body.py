@@ -9,10 +9,10 @@ import onnx
 import onnx.inliner
 from onnx import helper
 
-from bisect_trt.fix.edit import Editor
-from bisect_trt.fix.general._inline import inline
-from bisect_trt.fix.site import NotApplicableError, Site, require
+from bisect_trt.graph.edit import Editor
 from bisect_trt.graph.index import Graph, all_nodes
+from bisect_trt.graph.inline import inline
+from bisect_trt.graph.site import NotApplicableError, Site, require
 from bisect_trt.graph.types import opset_of, schema_of
 
 _LOCAL, _AXES = "local", "/axes"

@@ -7,10 +7,10 @@ from collections.abc import Collection
 import onnx
 import onnx.version_converter
 
-from bisect_trt.fix.edit import Editor
 from bisect_trt.fix.general.function_body import body_opsets
 from bisect_trt.fix.general.quantised import QUANTISERS
 from bisect_trt.fix.rewrites import registry
+from bisect_trt.graph.edit import Editor
 from bisect_trt.graph.index import Graph, all_nodes
 from bisect_trt.graph.types import opset_of
 

@@ -8,11 +8,11 @@ import ml_dtypes
 import numpy as np
 from onnx import TensorProto
 
-from bisect_trt.fix.edit import Editor
 from bisect_trt.fix.general._values import cast, constant
 from bisect_trt.fix.general.fold import Folder
-from bisect_trt.fix.site import Site, require
+from bisect_trt.graph.edit import Editor
 from bisect_trt.graph.index import Graph, spread
+from bisect_trt.graph.site import Site, require
 from bisect_trt.graph.types import numpy_type
 
 _FLOAT = TensorProto.FLOAT

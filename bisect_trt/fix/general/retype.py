@@ -8,10 +8,10 @@ import numpy as np
 import onnx
 from onnx import TensorProto
 
-from bisect_trt.fix.edit import Editor
 from bisect_trt.fix.general._values import cast
-from bisect_trt.fix.site import NotApplicableError, Site, require
+from bisect_trt.graph.edit import Editor
 from bisect_trt.graph.index import Graph, bodies, spread
+from bisect_trt.graph.site import NotApplicableError, Site, require
 from bisect_trt.graph.types import formal_at, numpy_type, schema_of
 
 _INT32, _INT64, _FLOAT = TensorProto.INT32, TensorProto.INT64, TensorProto.FLOAT

@@ -6,7 +6,7 @@ from collections.abc import Collection
 
 import onnx
 
-from bisect_trt.fix.edit import Editor
+from bisect_trt.graph.edit import Editor
 from bisect_trt.graph.index import Graph, all_nodes, bodies, reads_of
 from bisect_trt.graph.rename import all_graphs
 from bisect_trt.graph.types import formal_at, schema_of

@@ -13,7 +13,7 @@ import pkgutil
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from bisect_trt.fix.site import Results, Site, require
+from bisect_trt.graph.site import Results, Site, require
 
 
 @dataclass(frozen=True)

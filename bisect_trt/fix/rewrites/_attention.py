@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import numpy as np
 
-from bisect_trt.fix.rewrites._tensor import FLOAT, Tensor, concat, count_to, plus
-from bisect_trt.fix.site import Site, require
+from bisect_trt.graph.site import Site, require
+from bisect_trt.graph.tensor import FLOAT, Tensor, concat, count_to, plus
 
 _LOWEST = float(np.finfo(np.float32).min)  # With -inf, a padded row that sees no key would be NaN.
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import string
 
-from bisect_trt.fix.site import Site, require
+from bisect_trt.graph.site import Site, require
 
 
 def plain_terms(site: Site) -> tuple[list[str], str]:

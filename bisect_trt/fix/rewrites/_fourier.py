@@ -6,8 +6,8 @@ import math
 
 from onnx import TensorProto
 
-from bisect_trt.fix.rewrites._tensor import FLOAT, Tensor, concat, count_to
-from bisect_trt.fix.site import require
+from bisect_trt.graph.site import require
+from bisect_trt.graph.tensor import FLOAT, Tensor, concat, count_to
 
 _LONGEST = 4096  # The matrix has the square of this: 64 MiB for each of its parts.
 _LARGEST_HALF = 65504

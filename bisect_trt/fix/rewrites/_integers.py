@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import numpy as np
 
-from bisect_trt.fix.rewrites._tensor import INT32, INT64, Tensor
-from bisect_trt.fix.site import require
+from bisect_trt.graph.site import require
+from bisect_trt.graph.tensor import INT32, INT64, Tensor
 from bisect_trt.graph.types import numpy_type
 
 

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from bisect_trt.fix.rewrites._tensor import Tensor, plus
-from bisect_trt.fix.site import Site
+from bisect_trt.graph.site import Site
+from bisect_trt.graph.tensor import Tensor, plus
 
 
 def standardised(site: Site, x: str, axes: Sequence[int]) -> str:

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from bisect_trt.fix.rewrites._tensor import BYTES, INT32, INT64, Tensor, count_to, operand, product
-from bisect_trt.fix.site import Site, require
+from bisect_trt.graph.site import Site, require
+from bisect_trt.graph.tensor import BYTES, INT32, INT64, Tensor, count_to, operand, product
 
 OP_TYPES = ("ScatterElements", "ScatterND")
 _COMBINE = {"add": "Add", "mul": "Mul", "max": "Max", "min": "Min"}

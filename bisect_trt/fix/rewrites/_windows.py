@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from bisect_trt.fix.rewrites._tensor import Tensor, count_to
-from bisect_trt.fix.site import Site, require
+from bisect_trt.graph.site import Site, require
+from bisect_trt.graph.tensor import Tensor, count_to
 
 
 @dataclass(frozen=True)

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from bisect_trt.fix.rewrites._integers import limits, wrapped
-from bisect_trt.fix.rewrites._tensor import INT32, constant, operand
-from bisect_trt.fix.site import Site, require
+from bisect_trt.graph.site import Site, require
+from bisect_trt.graph.tensor import INT32, constant, operand
 
 OP_TYPES = ("BitCast",)
 TITLE = "with integer arithmetic"

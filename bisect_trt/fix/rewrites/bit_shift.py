@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from bisect_trt.fix.rewrites._integers import held, limits, without_sign, wrapped
-from bisect_trt.fix.rewrites._tensor import operand
-from bisect_trt.fix.site import Site
+from bisect_trt.graph.site import Site
+from bisect_trt.graph.tensor import operand
 
 OP_TYPES = ("BitShift",)
 TITLE = "with integer arithmetic"

@@ -5,8 +5,8 @@ from __future__ import annotations
 import functools
 
 from bisect_trt.fix.rewrites._integers import held, limits, without_sign
-from bisect_trt.fix.rewrites._tensor import BOOL, Tensor, operand
-from bisect_trt.fix.site import Site
+from bisect_trt.graph.site import Site
+from bisect_trt.graph.tensor import BOOL, Tensor, operand
 
 OP_TYPES = ("BitwiseAnd", "BitwiseNot", "BitwiseOr", "BitwiseXor")
 TITLE = "with integer arithmetic"

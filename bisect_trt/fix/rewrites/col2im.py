@@ -5,9 +5,9 @@ from __future__ import annotations
 import itertools
 import math
 
-from bisect_trt.fix.rewrites._tensor import count_to, operand
 from bisect_trt.fix.rewrites._windows import inside, taken, windows
-from bisect_trt.fix.site import Site, require
+from bisect_trt.graph.site import Site, require
+from bisect_trt.graph.tensor import count_to, operand
 
 OP_TYPES = ("Col2Im",)
 TITLE = "as gathers of the blocks over each pixel"

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from bisect_trt.fix.rewrites._tensor import INT32, INT64, Tensor, count_to, operand
 from bisect_trt.fix.rewrites._windows import inside, taken
-from bisect_trt.fix.site import Site
+from bisect_trt.graph.site import Site
+from bisect_trt.graph.tensor import INT32, INT64, Tensor, count_to, operand
 
 OP_TYPES = ("CumProd",)
 TITLE = "as products of shifted copies"

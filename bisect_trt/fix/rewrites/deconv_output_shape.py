@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from bisect_trt.fix.rewrites._tensor import operand, optional
-from bisect_trt.fix.site import Site, require
+from bisect_trt.graph.site import Site, require
+from bisect_trt.graph.tensor import operand, optional
 
 OP_TYPES = ("ConvTranspose",)
 TITLE = "without output_shape, and then cropped"

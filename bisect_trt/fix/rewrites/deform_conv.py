@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import itertools
 
-from bisect_trt.fix.rewrites._tensor import FLOAT, INT64, Tensor, operand, optional, vector
 from bisect_trt.fix.rewrites._windows import inside, windows
-from bisect_trt.fix.site import Site, require
+from bisect_trt.graph.site import Site, require
+from bisect_trt.graph.tensor import FLOAT, INT64, Tensor, operand, optional, vector
 
 OP_TYPES = ("DeformConv",)
 TITLE = "as bilinear gathers and a MatMul"

@@ -5,8 +5,8 @@ A sum of products has fewer nodes, but cancels when the rows share a large offse
 
 from __future__ import annotations
 
-from bisect_trt.fix.rewrites._tensor import INT64, Tensor, count_to, operand
-from bisect_trt.fix.site import Site, require
+from bisect_trt.graph.site import Site, require
+from bisect_trt.graph.tensor import INT64, Tensor, count_to, operand
 
 OP_TYPES = ("Det",)
 TITLE = "by Gaussian elimination"

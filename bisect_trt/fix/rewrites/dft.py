@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from bisect_trt.fix.rewrites._fourier import transform
-from bisect_trt.fix.rewrites._tensor import FLOAT, INT64, count_to, operand, optional
-from bisect_trt.fix.site import Site, require
+from bisect_trt.graph.site import Site, require
+from bisect_trt.graph.tensor import FLOAT, INT64, count_to, operand, optional
 
 OP_TYPES = ("DFT",)
 TITLE = "as a product with sines and cosines"

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from bisect_trt.fix.rewrites._equation import plain_terms
-from bisect_trt.fix.site import Site, require
+from bisect_trt.graph.site import Site, require
 
 OP_TYPES = ("Einsum",)
 TITLE = "in plain lower-case letters"

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from bisect_trt.fix.rewrites._normalise import over_last_axis
-from bisect_trt.fix.rewrites._tensor import INT32, count_to, filled, operand, optional
-from bisect_trt.fix.site import Site
+from bisect_trt.graph.site import Site
+from bisect_trt.graph.tensor import INT32, count_to, filled, operand, optional
 
 OP_TYPES = ("EmbedLayerNormalization",)
 TITLE = "with standard operators"

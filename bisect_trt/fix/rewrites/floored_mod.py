@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from bisect_trt.fix.rewrites._tensor import BYTES, operand
-from bisect_trt.fix.site import Site, require
+from bisect_trt.graph.site import Site, require
+from bisect_trt.graph.tensor import BYTES, operand
 
 OP_TYPES = ("Mod",)
 TITLE = "by way of fmod"

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from bisect_trt.fix.rewrites._tensor import (
+from bisect_trt.graph.site import Site, require
+from bisect_trt.graph.tensor import (
     INT64,
     Tensor,
     concat,
@@ -11,7 +12,6 @@ from bisect_trt.fix.rewrites._tensor import (
     optional,
     vector,
 )
-from bisect_trt.fix.site import Site, require
 
 OP_TYPES = ("GRU", "LSTM", "RNN")
 TITLE = "with forward passes only"

@@ -5,8 +5,8 @@ from __future__ import annotations
 import itertools
 
 from bisect_trt.fix.rewrites._attention import attended, heads_of
-from bisect_trt.fix.rewrites._tensor import concat, constant, operand, optional, plus
-from bisect_trt.fix.site import Site, require
+from bisect_trt.graph.site import Site, require
+from bisect_trt.graph.tensor import concat, constant, operand, optional, plus
 
 OP_TYPES = ("Attention",)
 TITLE = "with standard operators"

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from bisect_trt.fix.rewrites._tensor import Tensor, operand, optional, plus
-from bisect_trt.fix.site import Site, require
+from bisect_trt.graph.site import Site, require
+from bisect_trt.graph.tensor import Tensor, operand, optional, plus
 
 OP_TYPES = ("FusedConv", "FusedGemm", "FusedMatMul")
 TITLE = "with standard operators"

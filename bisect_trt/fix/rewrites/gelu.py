@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import math
 
-from bisect_trt.fix.rewrites._tensor import operand, optional, plus
-from bisect_trt.fix.site import Site
+from bisect_trt.graph.site import Site
+from bisect_trt.graph.tensor import operand, optional, plus
 
 OP_TYPES = ("BiasGelu", "FastGelu", "Gelu", "QuickGelu")
 TITLE = "with standard operators"

@@ -6,7 +6,7 @@ import itertools
 
 from onnx import TensorProto
 
-from bisect_trt.fix.site import Site, require
+from bisect_trt.graph.site import Site, require
 
 OP_TYPES = ("GridSample",)
 TITLE = "as gathers of the four nearest pixels"

@@ -5,7 +5,8 @@ from __future__ import annotations
 import math
 
 from bisect_trt.fix.rewrites._attention import heads_of, joined, rotated, scores_of
-from bisect_trt.fix.rewrites._tensor import (
+from bisect_trt.graph.site import Site, require
+from bisect_trt.graph.tensor import (
     INT64,
     Tensor,
     concat,
@@ -14,7 +15,6 @@ from bisect_trt.fix.rewrites._tensor import (
     optional,
     vector,
 )
-from bisect_trt.fix.site import Site, require
 
 OP_TYPES = ("GroupQueryAttention",)
 TITLE = "with standard operators"

@@ -7,8 +7,8 @@ import math
 
 import numpy as np
 
-from bisect_trt.fix.rewrites._tensor import BYTES, FLOAT, INT32, Tensor, operand, optional
-from bisect_trt.fix.site import Site, require
+from bisect_trt.graph.site import Site, require
+from bisect_trt.graph.tensor import BYTES, FLOAT, INT32, Tensor, operand, optional
 from bisect_trt.graph.types import numpy_type
 
 OP_TYPES = ("ConvInteger", "MatMulInteger", "QLinearConv", "QLinearMatMul")

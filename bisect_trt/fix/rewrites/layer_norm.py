@@ -5,7 +5,7 @@ from __future__ import annotations
 from onnx import TensorProto
 
 from bisect_trt.fix.rewrites import _normalise
-from bisect_trt.fix.site import Site
+from bisect_trt.graph.site import Site
 
 OP_TYPES = ("LayerNormalization",)
 TITLE = "with primitive operators"

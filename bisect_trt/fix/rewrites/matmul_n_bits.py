@@ -5,8 +5,8 @@ The file keeps the packed weights. The nodes that unpack them read only constant
 
 from __future__ import annotations
 
-from bisect_trt.fix.rewrites._tensor import BYTES, FLOAT, INT32, Tensor, operand, optional, plus
-from bisect_trt.fix.site import Site, require
+from bisect_trt.graph.site import Site, require
+from bisect_trt.graph.tensor import BYTES, FLOAT, INT32, Tensor, operand, optional, plus
 
 OP_TYPES = ("MatMulNBits",)
 TITLE = "as a MatMul with unpacked weights"

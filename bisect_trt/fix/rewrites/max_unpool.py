@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from bisect_trt.fix.rewrites._tensor import filled, operand, optional, product
-from bisect_trt.fix.site import Site, require
+from bisect_trt.graph.site import Site, require
+from bisect_trt.graph.tensor import filled, operand, optional, product
 
 OP_TYPES = ("MaxUnpool",)
 TITLE = "as a scatter into zeros"

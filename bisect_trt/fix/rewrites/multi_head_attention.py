@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from bisect_trt.fix.rewrites._attention import attended, heads_of
-from bisect_trt.fix.rewrites._tensor import concat, constant, operand, optional
-from bisect_trt.fix.site import Site, require
+from bisect_trt.graph.site import Site, require
+from bisect_trt.graph.tensor import concat, constant, operand, optional
 
 OP_TYPES = ("MultiHeadAttention",)
 TITLE = "with standard operators"

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import numpy as np
 
-from bisect_trt.fix.rewrites._tensor import FLOAT, INT64, Tensor, count_to, filled, operand
-from bisect_trt.fix.site import Site, require
+from bisect_trt.graph.site import Site, require
+from bisect_trt.graph.tensor import FLOAT, INT64, Tensor, count_to, filled, operand
 
 OP_TYPES = ("TfIdfVectorizer",)
 TITLE = "as comparisons with its pool"

@@ -8,9 +8,9 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from bisect_trt.fix.rewrites._tensor import FLOAT, Tensor, count_to, operand, product
 from bisect_trt.fix.rewrites._windows import Window, inside, taken, windows
-from bisect_trt.fix.site import Site, require
+from bisect_trt.graph.site import Site, require
+from bisect_trt.graph.tensor import FLOAT, Tensor, count_to, operand, product
 
 OP_TYPES = ("AveragePool", "LpPool", "MaxPool")
 TITLE = "as gathers of its windows"

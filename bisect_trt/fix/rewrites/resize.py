@@ -12,7 +12,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from bisect_trt.fix.rewrites._tensor import (
+from bisect_trt.fix.rewrites._windows import inside
+from bisect_trt.graph.site import NotApplicableError, Site, require
+from bisect_trt.graph.tensor import (
     BOOL,
     BYTES,
     FLOAT,
@@ -23,8 +25,6 @@ from bisect_trt.fix.rewrites._tensor import (
     operand,
     optional,
 )
-from bisect_trt.fix.rewrites._windows import inside
-from bisect_trt.fix.site import NotApplicableError, Site, require
 
 OP_TYPES = ("Resize",)
 TITLE = "as weighted gathers along each axis"

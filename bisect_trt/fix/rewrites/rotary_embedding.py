@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from bisect_trt.fix.rewrites._attention import heads_of, joined, rotated
-from bisect_trt.fix.rewrites._tensor import INT64, count_to, operand
-from bisect_trt.fix.site import Site, require
+from bisect_trt.graph.site import Site, require
+from bisect_trt.graph.tensor import INT64, count_to, operand
 
 OP_TYPES = ("RotaryEmbedding",)
 TITLE = "with standard operators"

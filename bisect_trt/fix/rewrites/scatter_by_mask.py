@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from bisect_trt.fix.rewrites import _scatter
-from bisect_trt.fix.rewrites._tensor import count_to
-from bisect_trt.fix.site import Site, require
+from bisect_trt.graph.site import Site, require
+from bisect_trt.graph.tensor import count_to
 
 OP_TYPES = _scatter.OP_TYPES
 TITLE = "as a masked reduction of all updates"

@@ -7,8 +7,8 @@ there are as many rounds as the busiest row has updates, and memory grows only w
 from __future__ import annotations
 
 from bisect_trt.fix.rewrites import _scatter
-from bisect_trt.fix.rewrites._tensor import BOOL, INT32, INT64, Tensor, constant, count_to, filled
-from bisect_trt.fix.site import Site, require
+from bisect_trt.graph.site import Site, require
+from bisect_trt.graph.tensor import BOOL, INT32, INT64, Tensor, constant, count_to, filled
 
 OP_TYPES = _scatter.OP_TYPES
 TITLE = "as a Loop of plain scatters"

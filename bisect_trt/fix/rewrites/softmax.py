@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from bisect_trt.fix.site import Site
+from bisect_trt.graph.site import Site
 
 OP_TYPES = ("Softmax", "LogSoftmax")
 TITLE = "with primitive operators"

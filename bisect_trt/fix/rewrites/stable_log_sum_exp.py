@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from bisect_trt.fix.site import Site, require
+from bisect_trt.graph.site import Site, require
 from bisect_trt.graph.types import numpy_type
 from bisect_trt.numerics.rounding import is_float, largest_finite
 

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from bisect_trt.fix.rewrites._tensor import count_to, filled, operand, optional
-from bisect_trt.fix.site import Site, require
+from bisect_trt.graph.site import Site, require
+from bisect_trt.graph.tensor import count_to, filled, operand, optional
 
 OP_TYPES = ("TensorScatter",)
 TITLE = "as a gather and a Where"

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from bisect_trt.fix.rewrites._tensor import BOOL, count_to, operand, optional
-from bisect_trt.fix.site import Site
+from bisect_trt.graph.site import Site
+from bisect_trt.graph.tensor import BOOL, count_to, operand, optional
 
 OP_TYPES = ("Trilu",)
 TITLE = "as a Where on a mask"

@@ -6,8 +6,8 @@ from collections.abc import Mapping
 
 import onnx
 
-from bisect_trt.fix.site import Site
 from bisect_trt.graph.index import bodies
+from bisect_trt.graph.site import Site
 
 
 def inline(site: Site, body: onnx.GraphProto, inputs: Mapping[str, str]) -> list[str]:

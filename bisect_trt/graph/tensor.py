@@ -16,7 +16,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from onnx import TensorProto, numpy_helper
 
-from bisect_trt.fix.site import NotApplicableError, Site, require
+from bisect_trt.graph.site import NotApplicableError, Site, require
 from bisect_trt.graph.types import LOW_FLOATS, numpy_type, onnx_type
 
 BOOL, FLOAT, INT32, INT64 = (

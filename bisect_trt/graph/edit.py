@@ -9,8 +9,8 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from bisect_trt.fix.site import Describe, NotApplicableError, Results, Site, require
 from bisect_trt.graph.index import Graph, all_nodes, bodies, reads_of
+from bisect_trt.graph.site import Describe, NotApplicableError, Results, Site, require
 from bisect_trt.graph.types import opset_of
 from bisect_trt.graph.weights import read_tensor
 
