@@ -183,6 +183,9 @@ class Request:
     dynamic_plugins: Sequence[str] = _row((), "--dynamicPlugins LIBRARY",
         "a plugin library to load through TensorRT's plugin registry. Repeat it for several",
         trtexec="--dynamicPlugins={}", runs_code=True)
+    definitions: Sequence[str] = _row((), "FILE",
+        "ONNX functions that say what your plugins compute, so that they can be judged and "
+        "replaced. Repeat it for several files")
     provider_option: Sequence[str] = _row((), "KEY=VALUE",
         "an option of ONNX Runtime's TensorRT provider, for the candidate onnxruntime-tensorrt",
         runs_code=True)

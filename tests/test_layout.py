@@ -19,6 +19,7 @@ LAYERS = [
     ["findings"],
     ["experiment"],
     "graph numerics report".split(),
+    ["definitions"],
     "engines inputs quantisation trial".split(),
     ["conversion"],
     ["diagnose"],

@@ -14,6 +14,7 @@ from bisect_trt.graph.index import Graph
 from bisect_trt.graph.types import is_standard, onnx_type
 
 _MADE = "/made"
+DEFINITIONS = "bisect_trt.definitions"  # The domain of functions that only the reference is given.
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,7 @@ def extract(graph: Graph, experiment: Experiment) -> Extract:
         producer_name=graph.model.producer_name,
         producer_version=graph.model.producer_version,
     )
+    model.functions.extend(f for f in graph.model.functions if f.domain != DEFINITIONS)
     part = model.graph
     part.name = graph.model.graph.name or "graph"
 

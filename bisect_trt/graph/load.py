@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import tempfile
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -95,11 +95,14 @@ def prepare(
     scratch: Path,
     own_weights: bool = False,
     edited: bool = False,
+    plugins: Collection[str] = (),
+    definitions: Sequence[onnx.FunctionProto] = (),
 ) -> Graph:
     """Takes over `model`, which was read from `path`, and makes it our working copy.
 
     `own_weights` copies external data to `scratch` too, so that more can be written beside it.
-    A model that was `edited` since it was read has no file to stand for it.
+    A model that was `edited` since it was read has no file to stand for it. Its functions that are
+    named in `plugins` are not inlined, and `definitions` join them.
     """
     _check_text(model)
     _check_size(model)
@@ -115,7 +118,7 @@ def prepare(
             if _belongs_inline(tensor):
                 weights.embed(tensor, home)
                 embedded.append(tensor.name)
-    changes = changes_needed(model, embedded)
+    changes = changes_needed(model, embedded, plugins)
     # An engine takes one folder of weights, and the user's is never written to.
     moved = own_weights or not any(map(weights.is_external, weights.model_tensors(model)))
     if moved:
@@ -125,14 +128,17 @@ def prepare(
             files[weights.is_external(tensor)].take(tensor, home)
         model = onnx.ModelProto.FromString(model.SerializeToString())  # Frees the moved bytes.
     try:
-        model = modernised(model, [change.kind for change in changes])
+        model = modernised(model, {change.kind: change.names for change in changes})
     except Exception as error:  # These C++ passes raise a different type for each complaint.
         raise InputError(
             f"The model's functions or opset cannot be resolved: {first_line(error)}.", EXPORT_AGAIN
         ) from error
+    if definitions:
+        model.functions.extend(definitions)
+        _check_size(model)
     saved = SavedFile(path.absolute(), home, changes, _INLINE_WEIGHTS * moved)
     graph = Graph(model, folder, None if edited else saved)
-    _check_nodes(graph)
+    check_nodes(graph)
     return graph
 
 
@@ -216,7 +222,7 @@ def _refuse_sparse(graph: onnx.GraphProto) -> None:
         )
 
 
-def _check_nodes(graph: Graph) -> None:
+def check_nodes(graph: Graph) -> None:
     """ONNX's checker, a node at a time: on a whole model it also refuses plugins."""
     known = {0, *onnx.helper.get_all_tensor_dtypes()}
     for name in graph.types:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 import onnx
 import onnx.inliner
@@ -24,7 +24,7 @@ CONVERTED_OPSET = 9
 def with_changes(saved: SavedFile, changes: Sequence[FileChange], graph: Graph) -> onnx.ModelProto:
     """Unnamed nodes get the working copy's names, so that errors read alike."""
     model = onnx.ModelProto.FromString(saved.path.read_bytes())
-    names = {change.kind: set(change.names) for change in changes}
+    names: dict[str, set[str]] = {change.kind: set(change.names) for change in changes}
     for tensor in filter(weights.is_external, weights.model_tensors(model)):
         weights.relocate(tensor, saved.path.parent, saved.data_folder)
         if tensor.name in names.get("external weights", ()):
@@ -36,21 +36,26 @@ def with_changes(saved: SavedFile, changes: Sequence[FileChange], graph: Graph) 
     return model
 
 
-def changes_needed(model: onnx.ModelProto, embedded: Sequence[str]) -> tuple[FileChange, ...]:
-    """`embedded` names the external weights that the working copy holds inline."""
+def changes_needed(
+    model: onnx.ModelProto, embedded: Sequence[str], plugins: Collection[str] = ()
+) -> tuple[FileChange, ...]:
+    """`embedded` names the external weights that the working copy holds inline.
+
+    A function that stands for one of the `plugins` stays, since the engine may not compute it.
+    """
     counts = Counter(node.name for node in model.graph.node if node.name)
     version, opset = model.ir_version, opset_of(model)
     changes = (
         FileChange("IR version", (str(version),) * (version != _usable(version))),
         FileChange("opset", (str(opset),) * (0 < opset < _OLDEST_RUNNABLE_OPSET)),
-        FileChange("functions", tuple(function.name for function in model.functions)),
+        FileChange("functions", tuple(f.name for f in model.functions if f.name not in plugins)),
         FileChange("node names", tuple(name for name, count in counts.items() if count > 1)),
         FileChange("external weights", tuple(dict.fromkeys(embedded))),
     )
     return tuple(change for change in changes if change.names)
 
 
-def modernised(model: onnx.ModelProto, kinds: Collection[str]) -> onnx.ModelProto:
+def modernised(model: onnx.ModelProto, kinds: Mapping[str, Collection[str]]) -> onnx.ModelProto:
     """Makes those of the changes that concern the IR version, functions and the opset."""
     listed_by_rule = model.ir_version < _IR_VERSIONS[0]
     if "opset" in kinds:
@@ -62,7 +67,12 @@ def modernised(model: onnx.ModelProto, kinds: Collection[str]) -> onnx.ModelProt
             inputs = [value for value in model.graph.input if value.name not in constants]
             model.graph.ClearField("input")
             model.graph.input.extend(inputs)
-    return onnx.inliner.inline_local_functions(model) if "functions" in kinds else model
+    if "functions" not in kinds:
+        return model
+    chosen = [(f.domain, f.name) for f in model.functions if f.name in kinds["functions"]]
+    if len(chosen) == len(model.functions):
+        return onnx.inliner.inline_local_functions(model)
+    return onnx.inliner.inline_selected_functions(model, chosen)
 
 
 def _usable(ir_version: int) -> int:

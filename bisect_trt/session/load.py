@@ -8,6 +8,8 @@ from pathlib import Path
 
 import onnx
 
+from bisect_trt.definitions import OURS
+from bisect_trt.definitions.functions import standing_for_plugins
 from bisect_trt.diagnose.explain.describe import listing
 from bisect_trt.diagnose.problem import Problem
 from bisect_trt.diagnose.record import Record
@@ -38,6 +40,7 @@ from bisect_trt.numerics.compare import Judge, Tolerance
 from bisect_trt.options import Request, check_build_only, flag_of
 from bisect_trt.session.accuracy import read_accuracy
 from bisect_trt.session.conversion import in_16_bits, read_conversion
+from bisect_trt.session.definitions import check_definitions, definitions_in_use, read_definitions
 from bisect_trt.session.start import budget_of
 
 _SAMPLES_FILE_BYTES = 1 << 29  # Each scratch file stays open, so there must be few.
@@ -67,6 +70,7 @@ def read_problem(
         request = dataclasses.replace(request, **as_flags(request.provider_option))
     config = _config(request)
     graph, profiles, types, formats = _load(request.model, request, scratch, notes)
+    notes += definitions_in_use(graph, request.definitions)
     config = dataclasses.replace(config, interface_types=tuple(types.items()))
     if command.needs_quantizers and not graph.quantizers and not request.calib:
         raise refuse(command.needs_quantizers)
@@ -206,7 +210,11 @@ def _load(
     types, lacking = _interface_types(model, request)
     retype_interface(model, types)
     notes += [f"The I/O formats give {listing(types)} another type."] * bool(types)
-    graph = prepare(model, path, scratch, request.fp16 or request.bf16, edited=freed)
+    beside = read_definitions(request.definitions)
+    libraries = (*request.plugins, *request.dynamic_plugins)
+    plugins = standing_for_plugins(model, {*OURS, *(f.name for f in beside)}, libraries)
+    graph = prepare(model, path, scratch, request.fp16 or request.bf16, freed, plugins, beside)
+    check_definitions(graph)
     return graph, profiles, types, lacking
 
 

@@ -21,7 +21,7 @@ def files_read(request: Request, folder: Path) -> list[Path]:
     pasted = parse_trtexec(request.trtexec, folder / request.model).options
     request = dataclasses.replace(request, **{**pasted, **request.changes()})
     named = [*request.plugins, *request.dynamic_plugins, request.engine, request.timing_cache]
-    named.append(str(request.calib or ""))
+    named += [*request.definitions, str(request.calib or "")]
     named += [
         path for option in request.provider_option for path in option.partition("=")[2].split(";")
     ]

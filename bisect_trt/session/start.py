@@ -12,6 +12,7 @@ from pathlib import Path
 import onnx
 
 import bisect_trt
+from bisect_trt.definitions.reference import whole_with_definitions, with_definitions
 from bisect_trt.diagnose.record import Record
 from bisect_trt.engines.absent import AbsentEngine
 from bisect_trt.engines.budget import Budget
@@ -131,10 +132,8 @@ def start_sessions(
     described = functools.partial(_describe, reference, request)
     binary, pythons = request.strategy == "binary", dict.fromkeys(request.python or [host.python])
     options = SearchOptions(binary, request.max_marks, request.rebuilds, budget.memory)
-    return [
-        Session(engines(p), reference.bind, scratch, options, p, described, host, reference.whole)
-        for p in pythons
-    ]
+    bind, whole = with_definitions(reference.bind), whole_with_definitions(reference.whole)
+    return [Session(engines(p), bind, scratch, options, p, described, host, whole) for p in pythons]
 
 
 def start_reference_alone(
@@ -145,7 +144,8 @@ def start_reference_alone(
     described = functools.partial(_describe, reference, request)
     engines = Engines(AbsentEngine(why), record.budget)
     options = SearchOptions(memory=record.budget.memory)
-    return Session(engines, reference.bind, scratch, options, describe_reference=described)
+    bind = with_definitions(reference.bind)
+    return Session(engines, bind, scratch, options, describe_reference=described)
 
 
 def _warn_if_over(engine: WorkerEngine, record: Record) -> None:

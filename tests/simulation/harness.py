@@ -6,6 +6,7 @@ from pathlib import Path
 
 import onnx
 
+from bisect_trt.definitions.reference import with_definitions
 from bisect_trt.diagnose import diagnose
 from bisect_trt.diagnose.problem import Problem
 from bisect_trt.diagnose.record import Record
@@ -32,6 +33,7 @@ def simulate(
         def graph_of(proto):
             return Graph(onnx.ModelProto.FromString(proto.SerializeToString()), Path(folder))
 
+        @with_definitions
         def reference(graph, bits):
             return Interpreter(graph, _KERNELS, bits)
 

@@ -71,6 +71,7 @@ def _standalone(graph: Graph, body: onnx.GraphProto, values: Values, first: Valu
     model = onnx.ModelProto(
         ir_version=graph.model.ir_version, opset_import=graph.model.opset_import
     )
+    model.functions.extend(graph.model.functions)
     model.graph.CopyFrom(body)
     model.graph.ClearField("input")
     inputs = dict(first)

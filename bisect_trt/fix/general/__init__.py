@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 
+from bisect_trt import definitions
 from bisect_trt.fix.general import branches, fold, function_body, opset, quantised, retype, unused
 from bisect_trt.graph.edit import Editor
 from bisect_trt.graph.index import Graph
@@ -31,6 +32,7 @@ class General:
 
 # Those that change least come first. An operator's own rewrites come between the two tables.
 BEFORE_REWRITES = {
+    "definition": General("replace the plugin {} with its definition", definitions.put_in_place),
     "unused": General("drop the unused results of {}", unused.drop),
     "taken branch": General("replace {} with the branch that is always taken", branches.taken),
     "fold": General("fold the constants at {}", fold.at_nodes),
