@@ -1,0 +1,117 @@
+"""The last resort: engines for all that they can take, and ONNX Runtime for the steps between.
+
+Each engine's stage is a problem of its own, with remedies of its own. What it still cannot take
+joins the nodes that stay, and the model is cut again.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from bisect_trt.definitions import in_standard_onnx
+from bisect_trt.diagnose import diagnose
+from bisect_trt.diagnose.problem import Problem
+from bisect_trt.diagnose.record import Record
+from bisect_trt.fix.solve import Solver
+from bisect_trt.fix.split.crossing import Crossing
+from bisect_trt.fix.split.partition import Partition, Stage
+from bisect_trt.fix.suggest import names_in
+from bisect_trt.fix.verifier import Result
+from bisect_trt.graph.index import Graph, all_nodes
+from bisect_trt.session.start import Session
+
+_MOST_CUTS = 8  # Each costs a diagnosis.
+
+
+@dataclass(frozen=True, eq=False)
+class Engine:
+    """The draft of a stage that passes."""
+
+    solver: Solver
+    result: Result
+    open_ended: tuple[str, ...]  # Its inputs whose size may depend on the data.
+
+
+@dataclass(frozen=True, eq=False)
+class Part:
+    graph: Graph  # As it was cut out.
+    share: float  # Of the model's arithmetic.
+    engine: Engine | None = None  # None for ONNX Runtime's.
+
+
+@dataclass(frozen=True, eq=False)
+class Split:
+    """A model's parts in running order."""
+
+    whole: Solver
+    parts: Sequence[Part]
+    staying: tuple[str, ...]  # The nodes that no engine could have.
+
+    @property
+    def engines(self) -> list[Part]:
+        """The one with the most arithmetic is first."""
+        return sorted((part for part in self.parts if part.engine), key=lambda part: -part.share)
+
+
+def find_split(whole: Solver, session: Session, record: Record) -> Split | None:
+    graph, checks = whole.problem.graph, whole.verifier.inputs
+    solved: dict[Stage, Part] = {}
+    avoided = _in_the_way(graph, whole, set())
+    for _ in range(_MOST_CUTS if avoided else 0):
+        record.step("split")
+        partition = Partition(graph, avoided, checks[0].trial.expected.survey)
+        if not partition.is_possible:
+            return None
+        crossing = Crossing(partition, checks, len(whole.problem.profiles))
+        parts, more = [], set[int]()
+        for stage in partition.stages:
+            part = partition.model_of(stage, crossing.described(stage))
+            if not stage.on_engine:
+                parts.append(Part(in_standard_onnx(part), stage.share))
+                continue
+            if stage not in solved:
+                solver = _solver_of(part, crossing, whole.problem, session, record)
+                if (result := solver.solve()) is None:
+                    # With no node to blame, none of the stage can be trusted to the engine.
+                    more |= _in_the_way(graph, solver, avoided) or stage.nodes - graph.derived
+                    continue
+                open_ended = tuple(name for name in crossing.open_ended if name in part.inputs)
+                solved[stage] = Part(part, stage.share, Engine(solver, result, open_ended))
+            parts.append(solved[stage])
+        if not more:
+            return Split(whole, parts, tuple(graph.nodes[i].name for i in sorted(partition.staying)))
+        avoided |= more
+    return None
+
+
+def _in_the_way(graph: Graph, solver: Solver, known: set[int]) -> set[int]:
+    named = (name for finding in solver.findings for name in names_in(finding))
+    return _holding(graph, solver.search.beyond) - known or _holding(graph, named) - known
+
+
+def _holding(graph: Graph, names: Iterable[str]) -> set[int]:
+    wanted = set(names)
+    return {
+        index
+        for index, node in enumerate(graph.nodes)
+        if any(inner.name in wanted for inner in all_nodes([node]))
+    }
+
+
+def _solver_of(
+    part: Graph, crossing: Crossing, whole: Problem, session: Session, record: Record
+) -> Solver:
+    profiles = crossing.profiles(part)
+    problem = Problem(
+        part,
+        crossing.samples(part, profiles),
+        whole.config,
+        profiles,
+        conversion=whole.conversion,
+        random_nodes=whole.random_nodes,
+    )
+    aside = Record(record.budget, parent=record)
+    model = diagnose(problem, session.context(part, aside), aside)
+    session.engines.budget.check_time()
+    return Solver(model, session, aside)

@@ -1,0 +1,163 @@
+"""Writes the parts of a split, and the program that chains them."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import glob
+import pprint
+from pathlib import Path
+
+from bisect_trt.diagnose.reproduce.whole_model import WholeModel
+from bisect_trt.fix import draws
+from bisect_trt.fix.draft import Draft
+from bisect_trt.fix.split import Part, Split
+from bisect_trt.fix.split.chain import grade_chain
+from bisect_trt.fix.verifier import Grade
+from bisect_trt.fix.write import reopened, staged, staged_text
+from bisect_trt.graph.index import Graph
+from bisect_trt.graph.types import dimensions
+from bisect_trt.session.start import Session
+
+_CHAIN = '''"""Runs a model that `bisect-trt fix --split` cut into stages."""
+
+import warnings
+from pathlib import Path
+
+import numpy
+import onnxruntime
+
+# In running order. `sizes` has an entry for each profile, with the inputs whose size depends on
+# the data. Each axis has a name, and the least and the most that the engine is built for.
+STAGES = {stages}
+MAIN_ENGINE = {main!r}
+OUTPUTS = {outputs!r}
+
+
+def chain(infer, providers=("CPUExecutionProvider",)):
+    """Returns a function from the original model's inputs to its outputs, both by name.
+
+    `infer` maps each engine's file name to a function that runs it, from arrays by name to arrays
+    by name, as TrtRunner.infer does. A function alone stands for the main engine's.
+    """
+    engines = {{MAIN_ENGINE: infer}} if callable(infer) else dict(infer)
+    names = [stage["file"] for stage in STAGES if stage["engine"]]
+    if not set(engines) <= set(names):
+        raise ValueError("The engines of this chain are " + ", ".join(names))
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    sessions = {{}}
+
+    def session(name):
+        if name not in sessions:
+            path = str(Path(__file__).with_name(name))
+            sessions[name] = onnxruntime.InferenceSession(path, options, list(providers))
+        return sessions[name]
+
+    for stage in STAGES:
+        if stage["file"] not in engines:
+            session(stage["file"])
+            if stage["engine"]:
+                warnings.warn(stage["file"] + " was given no engine, so ONNX Runtime runs it.")
+
+    def step(stage, feeds):
+        name = stage["file"]
+        if name in engines:
+            if any(fits(sizes, feeds) for sizes in stage["sizes"]):
+                return {{key: numpy.array(value) for key, value in engines[name](feeds).items()}}
+            if all(value.size for value in feeds.values()):
+                warnings.warn("An input lies beyond the profile of " + name + ", so it runs slowly.")
+        return dict(zip(stage["outputs"], session(name).run(stage["outputs"], feeds)))
+
+    def run(inputs):
+        values = dict(inputs)
+        for stage in STAGES:
+            values.update(step(stage, {{name: values[name] for name in stage["inputs"]}}))
+        return {{name: values[name] for name in OUTPUTS}}
+
+    return run
+
+
+def fits(sizes, feeds):
+    """Whether each axis is within its range, and as long as the others of its name."""
+    named = {{}}
+    return all(
+        least <= size <= most and named.setdefault(label, size) == size
+        for name, axes in sizes.items()
+        for (label, least, most), size in zip(axes, feeds[name].shape)
+    )
+'''
+
+
+def script_path(output: Path) -> Path:
+    return output.with_name(f"{output.stem}_chain.py")
+
+
+def paths_in_the_way(output: Path) -> list[Path]:
+    """The program's, and those of any files that are named as a part may be."""
+    kinds = ("before", "after", "between[0-9]*", "engine[0-9]*")
+    patterns = (f"{glob.escape(output.stem)}.{kind}.onnx" for kind in kinds)
+    return [script_path(output), *(path for each in patterns for path in output.parent.glob(each))]
+
+
+def paths_of(split: Split, output: Path) -> dict[Part, Path]:
+    """The engine with the most arithmetic gets `output`."""
+    paths, engines = {}, 0
+    for part in split.parts:
+        if part.engine:
+            kind = f"engine{(engines := engines + 1)}"
+        elif part is split.parts[-1]:
+            kind = "after"
+        else:
+            kind = f"between{engines}" if engines else "before"
+        paths[part] = output.with_name(f"{output.stem}.{kind}.onnx")
+    return {**paths, split.engines[0]: output}
+
+
+def write_split(split: Split, output: Path, model: WholeModel, session: Session) -> Grade:
+    """Gives the grade of the very files."""
+    paths, random_nodes = paths_of(split, output), split.whole.problem.random_nodes
+    surveys = [check.trial.expected.facts for check in split.whole.verifier.inputs]
+    files: list[Graph | Draft] = []
+    stages = []
+    with contextlib.ExitStack() as stack:
+        for part, path in paths.items():
+            graph = part.engine.result.draft.graph if part.engine else part.graph
+            graph = draws.restored(graph, random_nodes)
+            file = stack.enter_context(staged(graph, surveys, path))
+            saved = reopened(file, graph, session.scratch)
+            if part.engine:
+                draft = dataclasses.replace(part.engine.result.draft, graph=saved)
+                files.append(draws.built_and_recorded(draft, session))
+            else:
+                files.append(draws.recorded(saved))
+            stages.append(_entry(part, graph, path))
+        grade = grade_chain(split, files, model, session)
+        text = _CHAIN.format(
+            stages=pprint.pformat(stages, width=100, compact=True, sort_dicts=False),
+            main=output.name,
+            outputs=list(split.whole.problem.graph.outputs),
+        )
+        stack.enter_context(staged_text(text, script_path(output)))
+    return grade
+
+
+def _entry(part: Part, graph: Graph, path: Path) -> dict[str, object]:
+    entry = {
+        "file": path.name,
+        "engine": part.engine is not None,
+        "inputs": list(graph.inputs),
+        "outputs": list(graph.outputs),
+    }
+    if part.engine is None:
+        return entry
+    sizes = [
+        {
+            name: list(zip(dimensions(graph.inputs[name].type) or (), low, high, strict=True))
+            for name in part.engine.open_ended
+            if name in profile
+            for low, _, high in [profile[name].shapes]
+        }
+        for profile in part.engine.result.draft.problem.profiles or ({},)
+    ]
+    return {**entry, "sizes": sizes}
