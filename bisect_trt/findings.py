@@ -361,6 +361,16 @@ class Conversion:
 
 
 @dataclass(frozen=True)
+class Stage:
+    """One file of a split."""
+
+    path: str
+    on_engine: bool  # Or else it runs on ONNX Runtime.
+    share: float  # Of the model's arithmetic, on the first sample.
+    flags: tuple[str, ...] = ()  # For trtexec, to build its engine.
+
+
+@dataclass(frozen=True)
 class Fix:
     status: Literal["fixed", "not needed", "not fixed", "unverified"]
     summary: str
@@ -379,7 +389,8 @@ class Fix:
     attempts: tuple[Attempt, ...] = ()
     costs: tuple[str, ...] = ()  # What the changes give up.
     unchecked: tuple[str, ...] = ()  # Of a model that was written with no GPU.
-    parts: tuple[str, ...] = ()  # The files of a split, beside TensorRT's part at `path`.
+    parts: tuple[str, ...] = ()  # The files of a split, beside the main engine's at `path`.
+    stages: tuple[Stage, ...] = ()  # Of a split, in running order.
     older_flags_verified: bool = False  # The original was built with them, and passed every check.
     timing_cache: str = ""  # The file beside the model, without which it may build wrongly.
     recovery: Recovery | None = None

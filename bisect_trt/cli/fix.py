@@ -12,7 +12,7 @@ from bisect_trt.cli.help import add_command
 from bisect_trt.cli.show import add_result_flags
 from bisect_trt.destinations import behind_links, is_stream, write_whole
 from bisect_trt.errors import InconclusiveError, InputError
-from bisect_trt.options import add_problem_flags, request_from
+from bisect_trt.options import add_problem_flags, at_least, request_from
 from bisect_trt.scratch import remove_abandoned
 
 if TYPE_CHECKING:
@@ -69,13 +69,21 @@ def register(commands: argparse._SubParsersAction) -> None:
         help="if nothing else works, split the model, and leave the nodes that TensorRT cannot "
         "take to ONNX Runtime",
     )
+    add(
+        "--pad-nms",
+        type=at_least(1),
+        metavar="ROWS",
+        help="if nothing else works, pad the results of NonMaxSuppression to this many rows, and "
+        "add their count as an output, so that the model fits in one engine",
+    )
     parser.set_defaults(execute=execute)
 
 
 def execute(arguments: argparse.Namespace) -> int:
     from bisect_trt.cli.saved import resume
     from bisect_trt.cli.session import conduct
-    from bisect_trt.fix.write import check_free, split_paths
+    from bisect_trt.fix.split.files import paths_in_the_way
+    from bisect_trt.fix.write import check_free
 
     request, saved = request_from(arguments), None
     if request.build_only:
@@ -94,7 +102,7 @@ def execute(arguments: argparse.Namespace) -> int:
             "Give -o the name of a new file.",
         )
     if arguments.split:
-        for path in split_paths(behind_links(arguments.output)):
+        for path in paths_in_the_way(behind_links(arguments.output)):
             check_free(path)
     repair = functools.partial(_repair, arguments)
     fix = conduct(request, arguments, repair, saved, to_cure=True).fix
@@ -109,7 +117,7 @@ def _repair(
     from bisect_trt.fix.repair import repair
 
     output: Path = arguments.output
-    allowed = arguments.allow_unverified, arguments.split
+    allowed = arguments.allow_unverified, arguments.split, arguments.pad_nms
     if not is_stream(output):
         repair(behind_links(output), model, session, record, *allowed)
         return

@@ -14,6 +14,7 @@ from bisect_trt.diagnose.record import Record
 from bisect_trt.errors import BisectError
 from bisect_trt.findings import Findings, Fix
 from bisect_trt.fix.advice import advise
+from bisect_trt.fix.verifiable import check_at_the_start
 from bisect_trt.options import Request
 from bisect_trt.report.files import check_html_path, write_html
 from bisect_trt.report.progress import show_progress
@@ -55,6 +56,7 @@ def conduct(
                 full_pictures=bool(arguments.html),
                 advise=advise,
                 to_cure=to_cure,
+                first=check_at_the_start if to_cure else lambda problem, session: None,
             )
         except KeyboardInterrupt:
             signal.signal(signal.SIGINT, signal.SIG_IGN)

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
+import onnx
+
 from bisect_trt.conversion.request import ConversionRequest
 from bisect_trt.experiment import BuildConfig, Profile, Shape
 from bisect_trt.graph.index import Graph
@@ -37,6 +39,8 @@ class Problem:
     build_only: bool = False  # The candidate is never run.
     # A fix needs no proof, so the search ends at a race's block, or at a fault that has likes.
     to_cure: bool = False
+    # By name, the nodes in whose place `graph` reads recorded draws.
+    random_nodes: Mapping[str, onnx.NodeProto] = field(default_factory=dict)
 
     @property
     def has_outputs_to_check(self) -> bool:

@@ -8,6 +8,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from bisect_trt.definitions import defined_nodes
 from bisect_trt.diagnose.explain.describe import listing
 from bisect_trt.diagnose.fault import Fault
 from bisect_trt.diagnose.problem import Problem
@@ -17,12 +18,15 @@ from bisect_trt.errors import InconclusiveError
 from bisect_trt.experiment import EngineInfo
 from bisect_trt.findings import Finding, NodeInfo
 from bisect_trt.fix.draft import Drafter
+from bisect_trt.fix.draws import unrecordable
 from bisect_trt.fix.general.quantised import QUANTISERS
 from bisect_trt.fix.inner import with_inner_names
 from bisect_trt.fix.optimisers import guilty_optimisers
-from bisect_trt.fix.partition import SIZED_BY_DATA, partition
+from bisect_trt.fix.split.partition import Partition
 from bisect_trt.fix.suggest import changes_of, is_race, names_in
 from bisect_trt.graph.index import Graph, all_nodes
+from bisect_trt.graph.sized import SIZED_BY_DATA
+from bisect_trt.graph.types import is_standard
 from bisect_trt.numerics.evaluation import Question
 from bisect_trt.session.start import Session
 from bisect_trt.trial import Trial
@@ -71,12 +75,26 @@ def at_the_source(finding: Finding, graph: Graph, engine: EngineInfo) -> Iterato
     if integers and engine.kind.trtexec and is_quantised_dynamically(graph):
         yield CONVERT_THE_FLOAT_MODEL
     domains = {node.name: node.domain for node in all_nodes(graph.nodes)}
-    steps = (_for_node(node, domains.get(node.name, ""), engine) for node in finding.nodes)
+    steps = [_for_node(node, domains.get(node.name, ""), engine) for node in finding.nodes]
+    steps += _for_a_plugin(finding, graph, engine)
     yield from dict.fromkeys(filter(None, steps))
 
 
 def is_quantised_dynamically(graph: Graph) -> bool:
     return any(node.op_type.startswith("DynamicQuantize") for node in all_nodes(graph.nodes))
+
+
+def _for_a_plugin(finding: Finding, graph: Graph, engine: EngineInfo) -> Iterator[str]:
+    """Only the parser can miss a plugin. TensorRT-RTX has none of those that NVIDIA ships."""
+    names, defined = set(names_in(finding)), {node.op_type for node in defined_nodes(graph)}
+    for node in all_nodes(graph.nodes) if finding.cause == "parse error" else ():
+        if node.name not in names or is_standard(node) or node.domain == "com.microsoft":
+            continue
+        is_nvidias = node.op_type.endswith("_TRT") or node.op_type.startswith("TRT_")
+        if engine.kind.trtexec and "plugins" not in engine.lacks and not is_nvidias:
+            yield f"If {node.op_type} is a plugin, give its library with --plugins."
+        if node.op_type not in defined and not node.op_type.startswith("TRT_"):
+            yield f"Say what {node.op_type} computes with --definitions, and `fix` can replace it."
 
 
 def _for_node(node: NodeInfo, domain: str, engine: EngineInfo) -> str:
@@ -91,8 +109,6 @@ def _for_node(node: NodeInfo, domain: str, engine: EngineInfo) -> str:
         return "Quantise symmetrically, to INT8 and not UINT8." * ("uint8" in types)
     if domain == "com.microsoft":
         return f"{node.op_type} is ONNX Runtime's own: export the model without its optimiser."
-    if domain not in ("", "ai.onnx", "ai.onnx.ml"):
-        return f"{engine.title} has no plugin for {node.op_type}: give its library with --plugins."
     if node.op_type in SIZED_BY_DATA:
         return f"The size of {node.op_type}'s result depends on the data: do that step afterwards."
     return ""
@@ -101,7 +117,7 @@ def _for_node(node: NodeInfo, domain: str, engine: EngineInfo) -> str:
 def _what_fix_can_do(fault: Fault, problem: Problem, session: Session, record: Record) -> str:
     finding, graph = record.finding(fault), problem.graph
     trial = _whole(fault, record)
-    if trial.expected.survey.gaps or graph.random or problem.unhonoured:
+    if trial.expected.survey.gaps or unrecordable(graph) or problem.unhonoured:
         return ""  # No fix could be verified.
     if is_race(finding):
         return "`bisect-trt fix` can try barriers between these nodes, here and in like places."
@@ -114,11 +130,16 @@ def _what_fix_can_do(fault: Fault, problem: Problem, session: Session, record: R
         remedies = [remedy for remedy in remedies if remedy.names == names]
     if remedy := next((each for each in remedies if drafter.problem((each,))), None):
         return f"`bisect-trt fix` can try to {drafter.words((remedy,))[0]}."
+    steps = []
     if finding.cause != "parse error" and not _is_sized_by_data(finding):
-        return "`bisect-trt fix` knows no other form of it, and can only try to stop fusion there."
+        steps.append(
+            "`bisect-trt fix` knows no other form of it, and can only try to stop fusion there."
+        )
     if can_split([finding], trial):
-        return "No equivalent is known, but `bisect-trt fix --split` can leave it to ONNX Runtime."
-    return ""
+        steps.append("`bisect-trt fix --split` can leave it to ONNX Runtime.")
+    if can_pad([finding]):
+        steps.append("`bisect-trt fix --pad-nms ROWS` can give it padded rows, in one engine.")
+    return " ".join(steps)
 
 
 def _whole(fault: Fault, record: Record) -> Trial:
@@ -136,9 +157,12 @@ def can_split(findings: Sequence[Finding], trial: Trial) -> bool:
     graph, survey = trial.graph, trial.expected.survey
     names = {(*node.inside, node.name)[0] for finding in findings for node in finding.nodes}
     nodes = {graph.index[name] for name in names if name in graph.index}
-    if not nodes or not names.isdisjoint(survey.substituted):
-        return False
-    return partition(graph, nodes, survey.facts) is not None
+    return bool(nodes) and Partition(graph, nodes, survey).is_possible
+
+
+def can_pad(findings: Sequence[Finding]) -> bool:
+    nodes = (node for finding in findings for node in finding.nodes)
+    return any(node.op_type == "NonMaxSuppression" and not node.inside for node in nodes)
 
 
 def _index_out_of_range(fault: Fault) -> str:

@@ -22,6 +22,7 @@ from bisect_trt.fix.remedy import Plan, Remedy
 from bisect_trt.fix.suggest import barriers, changes_of, names_in
 from bisect_trt.fix.verifier import Grade, Result, Verifier
 from bisect_trt.graph.index import Graph, all_nodes
+from bisect_trt.graph.sized import picks_rows
 
 REFUSED = (Status.PARSE_ERROR, Status.BUILD_ERROR)
 # The longest chain that we know of, for a dynamically quantised MatMul, has five remedies.
@@ -66,6 +67,8 @@ class RefusalSearch:
     ) -> None:
         """`give_up` is told of each draft that leads nowhere."""
         self.beyond: tuple[str, ...] = ()  # The nodes at which the search ended.
+        # One of them picks rows, and no barrier or build flag makes an engine take that.
+        self.is_hopeless = False
         self._drafter = drafter
         self._verifier = verifier
         self._diagnose = diagnose
@@ -74,6 +77,8 @@ class RefusalSearch:
     def drafts(self, base: Result, findings: Sequence[Finding]) -> Iterator[Result]:
         """Those that build. Asking for another says that the last one would not do."""
         known = [Refusal.of(finding, base.grade) for finding in findings] or self._refused(base)
+        # These seldom have a remedy, and then nothing that is spent on the others can help.
+        known.sort(key=lambda each: not _picks_rows(each, self._graph(base.draft.plan)))
         stack = [self._choice(base.draft.plan, known, None)] if known else []
         tries = _MOST_TRIES_A_FINDING * len(known)
         while stack and tries:
@@ -151,11 +156,17 @@ class RefusalSearch:
                 return
             stack.pop()
         self.beyond = self.beyond or stuck.refusal.nodes
+        self.is_hopeless = self.is_hopeless or _picks_rows(stuck.refusal, after)
 
     def _graph(self, plan: Plan) -> Graph:
         problem = self._drafter.problem(plan)
         assert problem is not None
         return problem.graph
+
+
+def _picks_rows(refusal: Refusal, graph: Graph) -> bool:
+    named = (node for node in all_nodes(graph.nodes) if node.name in refusal.nodes)
+    return any(map(picks_rows, named))
 
 
 def _changed(refusal: Refusal, before: Graph, after: Graph) -> bool:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 from pathlib import Path
 
 from bisect_trt.destinations import write_whole
@@ -13,19 +14,21 @@ from bisect_trt.diagnose.reproduce.whole_model import WholeModel
 from bisect_trt.errors import InconclusiveError
 from bisect_trt.experiment import EngineInfo, Status
 from bisect_trt.findings import Fix
-from bisect_trt.fix import advice, quantised, timing_cache
+from bisect_trt.fix import advice, draws, quantised, timing_cache
 from bisect_trt.fix.flags import build_flags, takes_profiles
 from bisect_trt.fix.general import IN_FLOATS
 from bisect_trt.fix.kept_nodes import with_kept_nodes
 from bisect_trt.fix.older import with_older_flags
+from bisect_trt.fix.padded import pad_nms
 from bisect_trt.fix.remedy import short_listing
 from bisect_trt.fix.solve import Solver
-from bisect_trt.fix.split import Split, find_split
+from bisect_trt.fix.split import find_split
+from bisect_trt.fix.split.described import as_written, described
+from bisect_trt.fix.split.files import write_split
 from bisect_trt.fix.timing import timed
 from bisect_trt.fix.verifier import Grade, Result
 from bisect_trt.fix.within_limit import LimitSearch
-from bisect_trt.fix.write import check_free, staged
-from bisect_trt.graph.load import prepare, read_model
+from bisect_trt.fix.write import check_free, reopened, staged
 from bisect_trt.report.text import error_of, worst_first
 from bisect_trt.session.start import Session
 from bisect_trt.thresholds import NOTABLE_ERROR
@@ -58,6 +61,7 @@ def repair(
     record: Record,
     allow_unverified: bool = False,
     split: bool = False,
+    nms_rows: int | None = None,
 ) -> None:
     record.set(fix=_UNFINISHED)
     findings, engine = record.findings().findings, session.engine
@@ -84,6 +88,7 @@ def repair(
             return
         model, split = good, False  # The parts of a split would need caches of their own.
 
+    model = draws.with_recorded_draws(model, session)
     solver = Solver(model, session, record)
     limited = LimitSearch(model, solver, record) if model.problem.conversion.is_graded else None
     is_right = solver.is_right and not cached and not _needs_converting(solver, engine)
@@ -111,12 +116,20 @@ def repair(
     if result is None and limited:  # The parts of a split could not be held to the limit.
         record.set(fix=limited.failure(fix) or _no_remedy(fix, solver, engine, split=False))
         return
-    if result is None and split and (found := find_split(solver, session, record)) is not None:
-        fix = _described_split(fix, found, engine)
+    padded = None
+    if result is None and nms_rows and not cached:
+        padded, fix = pad_nms(solver, nms_rows, fix, session, record)
+    if padded is not None:
+        fix = padded.told(_described(fix, padded.result, padded.solver, engine))
+        if may_write:
+            fix = _written(fix, output, padded.solver, padded.result, session, record)
+    elif result is None and split and (found := find_split(solver, session, record)) is not None:
+        fix = described(found, output, functools.partial(_described, fix, engine=engine))
         if may_write:
             record.step("verify the files")
-            grade, files = found.write(output)
-            fix = dataclasses.replace(_checked(fix, grade), path=str(output), parts=files)
+            with session.engines.budget.lifted():
+                grade = write_split(found, output, model, session)
+            fix = as_written(_checked(fix, grade), output, grade)
     elif result is None:
         record.set(fix=_no_remedy(fix, solver, engine, split))
         return
@@ -157,10 +170,11 @@ def _written(
     record.step("verify the file")
     verifier = solver.verifier
     surveys = [each.trial.expected.facts for each in verifier.inputs]
-    with staged(result.draft.graph, surveys, output) as file:
-        as_saved = prepare(read_model(file), file, session.scratch)
-        draft = dataclasses.replace(result.draft, graph=as_saved)
+    graph = draws.restored(result.draft.graph, solver.problem.random_nodes)
+    with staged(graph, surveys, output) as file:
+        draft = dataclasses.replace(result.draft, graph=reopened(file, graph, session.scratch))
         with session.engines.budget.lifted():
+            draft = draws.built_and_recorded(draft, session)
             if cached := timing_cache.needs_cache(record.findings().findings):
                 draft = timing_cache.with_own_cache(draft, verifier)
             if not (grade := verifier.as_saved(draft, result.draft)).passed:
@@ -220,6 +234,8 @@ def _no_remedy(fix: Fix, solver: Solver, engine: EngineInfo, split: bool) -> Fix
     steps = [step for finding in findings for step in advice.at_the_source(finding, graph, engine)]
     if not split and advice.can_split(findings, solver.verifier.inputs[0].trial):
         steps.append("Add --split to leave that part to ONNX Runtime.")
+    if advice.can_pad(findings) and not any("--pad-nms" in each.remedy for each in fix.attempts):
+        steps.append("For one engine with padded rows and a count, add --pad-nms ROWS.")
     steps.append("Try another version with --python, or report it: `run --bundle DIR`.")
     return dataclasses.replace(
         fix,
@@ -291,16 +307,3 @@ def _described(fix: Fix, result: Result, solver: Solver, engine: EngineInfo) -> 
         flags=flags,
     )
     return _checked(fix, result.grade) if engine.cannot_run else fix
-
-
-def _described_split(fix: Fix, split: Split, engine: EngineInfo) -> Fix:
-    fix = _described(fix, split.result, split.solver, engine)
-    return dataclasses.replace(
-        fix,
-        after=(),  # Any figures so far are those of the engine's part alone.
-        covers=(),
-        summary="The model is split, and its parts together agree with the original's reference.",
-        changes=(str(split), *fix.changes),
-        costs=("Tensors cross to ONNX Runtime and back at every run.", *fix.costs),
-        next_step=f"{fix.next_step} The Python file beside it chains the parts.",
-    )

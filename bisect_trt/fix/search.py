@@ -232,6 +232,7 @@ class Search:
         # A failure that a mark hides lies in fusion, where a barrier changes less.
         if result.grade.status in REFUSED and not all(f.hidden_by for f in findings):
             if all(finding.nodes and not finding.cured_by for finding in findings):
+                tiers = itertools.takewhile(lambda _: not self._refusals.is_hopeless, tiers)
                 tiers = itertools.chain(self._past_refusals(result, findings), tiers)
         return _Faulty(result, findings, tiers)
 

@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 from bisect_trt.diagnose.explain import conversion
-from bisect_trt.diagnose.explain.describe import listing
-from bisect_trt.diagnose.problem import Problem
 from bisect_trt.diagnose.record import Record
 from bisect_trt.diagnose.reproduce.whole_model import WholeModel
-from bisect_trt.errors import InconclusiveError
 from bisect_trt.experiment import Status
 from bisect_trt.fix.draft import Drafter
 from bisect_trt.fix.protection import Protection
 from bisect_trt.fix.search import Search
+from bisect_trt.fix.verifiable import check_verifiable
 from bisect_trt.fix.verifier import Result, Verifier
 from bisect_trt.session.start import Session
 
@@ -28,7 +26,7 @@ class Solver:
         self.findings = findings = [f for f in found if f not in too_far]
         self.verifier = verifier = Verifier(model, session)
         expected = verifier.inputs[0].trial.expected
-        _check_verifiable(problem, list(expected.survey.gaps))
+        check_verifiable(problem, list(expected.survey.gaps))
         verifier.expect(findings)
         named = any(finding.nodes for finding in findings)
         self.original = Result(*verifier.begin(any(f.nodes and not f.rate for f in findings)))
@@ -52,17 +50,3 @@ class Solver:
         of_types = all(f.kind == "precision" and f.cause != "saturation" for f in self.findings)
         builds = self.original.grade.status in (Status.RAN, Status.BUILT)
         return builds and of_types and bool(self.protection(self.problem.graph))
-
-
-def _check_verifiable(problem: Problem, gaps: list[str]) -> None:
-    graph = problem.graph
-    if unjudged := [*gaps, *(graph.nodes[index].name for index in sorted(graph.random))]:
-        raise InconclusiveError(
-            f"No fix can be verified, since the reference cannot repeat {listing(unjudged)}.",
-            "Export the model without plugins and random operators, or cut it before them.",
-        )
-    if problem.unhonoured:
-        raise InconclusiveError(
-            f"No fix can be verified, since our build lacks {listing(problem.unhonoured)}.",
-            "Leave those flags out of --trtexec.",
-        )

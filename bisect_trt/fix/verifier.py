@@ -198,13 +198,6 @@ class Verifier:
         each = min(self.inputs, key=self._raced.__contains__)
         return self.equivalence(draft.problem.graph, each.trial)
 
-    def through(self, oracle: Oracle) -> Grade:
-        """Grades anything that answers for the whole original model."""
-        problem = self._model.problem
-        draft = Draft((), problem, problem.graph, problem.config)
-        self._oracles[draft] = oracle
-        return self.by_outputs(draft)
-
     def latency(self, draft: Draft, as_deployed: bool = False) -> float | None:
         """`as_deployed` is at the profile's opt, with the kernels that the engine settles on."""
         specialized = [each for each in self.inputs if each.setup.specialized and as_deployed]

@@ -13,7 +13,9 @@ import onnx
 from bisect_trt.destinations import behind_links, check_writable, is_stream, write_whole
 from bisect_trt.errors import InputError
 from bisect_trt.graph import weights
-from bisect_trt.graph.index import Graph
+from bisect_trt.graph.extract import DEFINITIONS
+from bisect_trt.graph.index import Graph, all_nodes
+from bisect_trt.graph.load import prepare, read_model
 from bisect_trt.limits import MAX_MODEL_FILE_BYTES
 from bisect_trt.numerics.evaluation import Fact
 from bisect_trt.scratch import scratch_folder
@@ -39,6 +41,10 @@ def staged(graph: Graph, surveys: Sequence[Mapping[str, Fact]], path: Path) -> I
     model.CopyFrom(graph.model)
     model.graph.ClearField("node")
     model.graph.node.extend(graph.nodes)  # In running order, which ONNX asks for.
+    own = [function for function in graph.model.functions if function.domain != DEFINITIONS]
+    model.ClearField("functions")
+    if {function.name for function in own} & {node.op_type for node in all_nodes(graph.nodes)}:
+        model.functions.extend(own)
     for value in (*model.graph.output, *model.graph.value_info):
         _correct_shape(value, [facts[value.name].shape for facts in surveys if value.name in facts])
     tensors = list(filter(weights.is_external, weights.all_tensors(model.graph)))
@@ -63,12 +69,12 @@ def staged_text(text: str, path: Path) -> Iterator[None]:
     write_whole(path, text.encode())
 
 
-def split_paths(path: Path) -> tuple[Path, Path, Path]:
-    """For the parts before and after the engine's, and for the program that chains them."""
-    first, last, script = (
-        path.with_name(path.stem + end) for end in (".before.onnx", ".after.onnx", "_chain.py")
-    )
-    return first, last, script
+def reopened(file: Path, like: Graph, scratch: Path) -> Graph:
+    """Reads a staged file as a user's is read, with the definitions that `like` has."""
+    functions = like.model.functions
+    beside = [function for function in functions if function.domain == DEFINITIONS]
+    plugins = {function.name for function in functions}
+    return prepare(read_model(file), file, scratch, plugins=plugins, definitions=beside)
 
 
 def _weights_path(path: Path) -> Path:

@@ -177,6 +177,14 @@ class Graph:
         sources = [self.producer[name] for name in self.reads[index] if name in self.producer]
         return sources + self.readers(index)
 
+    def joined_by_lists(self, index: int) -> Iterator[int]:
+        """The nodes that make or read a sequence that this one makes or reads."""
+        for name in (*self.reads[index], *self.writes[index]):
+            if name in self.producer and name in self.types:
+                if not self.types[name].HasField("tensor_type"):
+                    yield self.producer[name]
+                    yield from self.consumers.get(name, ())
+
     def descendants(self, nodes: Iterable[int]) -> set[int]:
         return spread(nodes, self.readers)
 

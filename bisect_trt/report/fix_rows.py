@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import shlex
 
-from bisect_trt.findings import Findings, Fix, Recovery
+from bisect_trt.findings import Findings, Fix, Recovery, Stage
 from bisect_trt.report import conversion
 from bisect_trt.report.text import counted, error_of, where, worst_first
 
@@ -27,6 +27,7 @@ def fix_rows(
         "Model": [fix.path],
         "Beside": [*fix.parts, *filter(None, [fix.timing_cache])],
         "Changes": [*fix.changes],
+        "Stages": [_stage(stage) for stage in fix.stages],
         "Cost": [*fix.costs],
         "FP32": conversion.kept_lines(fix, findings.model.get("nodes", "?")),
         "Range": conversion.headroom_lines(fix.headroom),
@@ -37,11 +38,18 @@ def fix_rows(
         "Checked": [checked],
         "Unknown": [*fix.unchecked],
         "Tried": _tried(fix),
-        "Flags": [shlex.join(fix.flags)],
+        "Flags": [] if fix.stages else [shlex.join(fix.flags)],
         "Or": [f"{how} with:", older] if older else [],
         "Next": [fix.next_step],
     }
     return [(label, lines) for label, lines in rows.items() if any(lines)]
+
+
+def _stage(stage: Stage) -> str:
+    said = f"{stage.path}: {stage.share:.1%} of the arithmetic, on "
+    if not stage.on_engine:
+        return f"{said}ONNX Runtime"
+    return f"{said}an engine built with {shlex.join(stage.flags) or 'no special flags'}"
 
 
 def _errors(fix: Fix) -> list[str]:

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from bisect_trt.diagnose import diagnose_without_engine
 from bisect_trt.diagnose.explain.pictures import illustrate
+from bisect_trt.diagnose.problem import Problem
 from bisect_trt.diagnose.record import Record
 from bisect_trt.diagnose.reproduce.whole_model import WholeModel
 from bisect_trt.engines.keys import file_digest, hash_ahead
@@ -37,8 +38,12 @@ def investigate(
     advise: Afterwards = lambda model, session, record: None,
     *,
     to_cure: bool = False,
+    first: Callable[[Problem, Session], None] = lambda problem, session: None,
 ) -> Findings:
-    """`afterwards` runs while the engines are still up. `saved` stands in for the diagnosis."""
+    """`afterwards` runs while the engines are still up. `saved` stands in for the diagnosis.
+
+    `first` may end the run before any build.
+    """
     notes: list[str] = []
     with scratch_folder() as scratch, contextlib.ExitStack() as stack:
         failure, unfit = None, None
@@ -64,6 +69,7 @@ def investigate(
         record.set(model={**named, "nodes": str(len(problem.graph.nodes))})
         record.set(flags=request.flags(saved=True), notes=tuple(dict.fromkeys(notes)))
         try:
+            first(problem, session)
             if unfit:
                 record.set(environment=session.environment())
                 context = session.context(problem.graph, record)

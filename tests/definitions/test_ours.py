@@ -120,7 +120,9 @@ def draw_batched(rng):
         "caffeSemantics": pick(rng, 0, 1),
     }
     name = pick(rng, "BatchedNMS_TRT", "BatchedNMSDynamic_TRT")
-    return plugin(name, [boxes, rng.random((images, anchors, classes), np.float32)], attributes, rng)
+    return plugin(
+        name, [boxes, rng.random((images, anchors, classes), np.float32)], attributes, rng
+    )
 
 
 def batched_nms(boxes, scores, **given):

@@ -31,9 +31,11 @@ def refusing(*op_types, named=True, gpu=True, tensorrt=False):
     return engine
 
 
-def fixed(path, model, feeds, engine, allow_unverified=False, split=False, **problem):
+def fixed(
+    path, model, feeds, engine, allow_unverified=False, split=False, nms_rows=None, **problem
+):
     def afterwards(*given):
-        repair(path, *given, allow_unverified=allow_unverified, split=split)
+        repair(path, *given, allow_unverified=allow_unverified, split=split, nms_rows=nms_rows)
 
     found = simulate(model, feeds, engine, afterwards=afterwards, **problem)
     assert path.exists() == bool(found.fix.path)

@@ -139,7 +139,7 @@ def void_input(seen: Reproduction) -> Said:
 
 def unknown_nodes(nodes: Sequence[str]) -> Said:
     unknown = f"The reference does not implement {listing(nodes)}, so that part was not checked."
-    step = "Give your framework's outputs with --expected."
+    step = "Say what it computes with --definitions, or give the right outputs with --expected."
     return f"{unknown} No fault was found before or after it.", step
 
 

@@ -23,7 +23,7 @@ from bisect_trt.experiment import Experiment, Profile
 from bisect_trt.fix.crosscheck.agreement import differs, nudged
 from bisect_trt.fix.crosscheck.cuts import Cut, cuts_between
 from bisect_trt.fix.crosscheck.sizes import other_shapes, show_shapes
-from bisect_trt.fix.crosscheck.values import awkward, switched
+from bisect_trt.fix.crosscheck.values import awkward, mixed_mask, switched
 from bisect_trt.graph.index import Graph
 from bisect_trt.inputs.generate import stretch
 from bisect_trt.numerics.evaluation import Evaluation, Fact, Question, Reference, Tensors
@@ -179,6 +179,9 @@ def _probes(cut: Cut, sized: Sequence[Probe]) -> Iterator[Probe]:
     if not sized:
         return
     base = _base_for_values(sized)
+    if masks := cut.masks:
+        mixed = {name: mixed_mask(base.tensors[name]) for name in masks}
+        yield Probe("with a mask that picks half of the rows", {**base.tensors, **mixed})
     for name in cut.varying:
         for words, value in awkward(base.tensors[name], cut.original.element_type(name)):
             yield Probe(f"with {words} in {name}", {**base.tensors, name: value})

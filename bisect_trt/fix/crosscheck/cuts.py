@@ -36,10 +36,24 @@ class Cut:
     @property
     def varying(self) -> list[str]:
         """The inputs that may hold any values. With made-up ones, a Loop might never end."""
-        nodes = all_nodes(self.original.nodes[index] for index in self.old_nodes)
+        nodes = list(all_nodes(self.original.nodes[index] for index in self.old_nodes))
         if any(node.op_type == "Loop" for node in nodes):
             return []
-        return [name for name in self.inputs if not self.original.is_derived(name)]
+        # Without a ratio, a huge box is given as many samples as it has pixels.
+        boxes = {
+            node.input[1]
+            for node in nodes
+            if node.op_type == "RoiAlign"
+            if not any(each.name == "sampling_ratio" and each.i for each in node.attribute)
+        }
+        return [n for n in self.inputs if not self.original.is_derived(n) and n not in boxes]
+
+    @property
+    def masks(self) -> list[str]:
+        """The inputs that decide which rows a NonZero picks."""
+        graph = self.original
+        read = graph.read_by(i for i in self.old_nodes if graph.nodes[i].op_type == "NonZero")
+        return [name for name in self.inputs if name in read]
 
     @property
     def bits(self) -> int:
@@ -79,7 +93,7 @@ def cuts_between(original: Graph, changed: Graph) -> Iterator[Cut]:
         if node.name not in changed.index or changed.nodes[changed.index[node.name]] != node
     }
     # A sequence cannot be fed or compared, so the nodes on both sides of one stay together.
-    replaced = spread(replaced, lambda index: _linked_by_sequences(original, index))
+    replaced = spread(replaced, original.joined_by_lists)
     shared = {
         name
         for name, index in original.producer.items()
@@ -94,14 +108,6 @@ def cuts_between(original: Graph, changed: Graph) -> Iterator[Cut]:
         read = dict.fromkeys([*original.read_by(old), *changed.read_by(new)])
         inputs = [name for name in read if name in given or name in original.inputs]
         yield Cut(original, changed, old, new, tuple(inputs), tuple(outputs))
-
-
-def _linked_by_sequences(graph: Graph, index: int) -> Iterator[int]:
-    for name in (*graph.reads[index], *graph.writes[index]):
-        if name in graph.producer and name in graph.types:
-            if not graph.types[name].HasField("tensor_type"):
-                yield graph.producer[name]
-                yield from graph.consumers.get(name, ())
 
 
 def _weight(graph: Graph, name: str) -> Hashable:

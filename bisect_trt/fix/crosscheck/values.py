@@ -19,6 +19,12 @@ def switched(value: np.ndarray) -> np.ndarray | None:
     return np.asarray(~value) if value.dtype == bool and value.size == 1 else None
 
 
+def mixed_mask(value: np.ndarray) -> np.ndarray:
+    """A sample may pick every row or none, which would hide that the rows affect each other."""
+    picked = np.random.default_rng(0).permutation(value.size) % 2
+    return picked.reshape(value.shape).astype(value.dtype)
+
+
 def awkward(value: np.ndarray, element: int) -> Iterator[tuple[str, np.ndarray]]:
     """Each with its name. `element` is the type in the model, which the reference may widen."""
     if not value.size or (value.ndim < 2 and value.size <= _LONGEST_SETTING):

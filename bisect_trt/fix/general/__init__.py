@@ -10,7 +10,18 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass
 
 from bisect_trt import definitions
-from bisect_trt.fix.general import branches, fold, function_body, opset, quantised, retype, unused
+from bisect_trt.fix.general import (
+    branches,
+    fold,
+    function_body,
+    lists,
+    loops,
+    masks,
+    opset,
+    quantised,
+    retype,
+    unused,
+)
 from bisect_trt.graph.edit import Editor
 from bisect_trt.graph.index import Graph
 
@@ -39,6 +50,14 @@ BEFORE_REWRITES = {
     "wider": General("compute {} in a wider integer type", retype.in_wider_integers),
 }
 AFTER_REWRITES = {
+    "mask": General(
+        "replace {} with a mask",
+        masks.on_every_row,
+        "Every row is computed, and those that the mask leaves out are thrown away.",
+    ),
+    "collect": General("collect the list of {} as the Loop's own output", loops.collect),
+    "list": General("replace the list of {} with its tensors", lists.resolve),
+    "unroll": General("unroll {}", loops.unroll, "The engine holds the body once for each trip."),
     "both branches": General(
         "flatten {} into both branches and a Where",
         branches.both,

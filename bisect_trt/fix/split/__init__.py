@@ -80,7 +80,9 @@ def find_split(whole: Solver, session: Session, record: Record) -> Split | None:
                 solved[stage] = Part(part, stage.share, Engine(solver, result, open_ended))
             parts.append(solved[stage])
         if not more:
-            return Split(whole, parts, tuple(graph.nodes[i].name for i in sorted(partition.staying)))
+            return Split(
+                whole, parts, tuple(graph.nodes[i].name for i in sorted(partition.staying))
+            )
         avoided |= more
     return None
 

@@ -1,7 +1,7 @@
 """Runs the parts of a split in a row, and holds the result to the whole original.
 
 Each engine has passed every check on the values that reach it. So where rounding alone decides
-which rows the model picks, and its outputs cannot be compared, the chain is still known to be right.
+which rows the model picks, and its outputs cannot be compared, the chain is still accepted.
 """
 
 from __future__ import annotations

@@ -74,7 +74,9 @@ class Crossing:
         trials.sort(key=lambda trial: size_of(trial.experiment.feeds))
         runs = [trial.expected.facts for trial in trials]
         if trials and self.open_ended:
-            runs.append(Extremes(trials[0], self._resizing, self.open_ended).smallest(self._results))
+            runs.append(
+                Extremes(trials[0], self._resizing, self.open_ended).smallest(self._results)
+            )
             runs.append(Extremes(trials[-1], self._resizing, self.open_ended).largest())
             # What no forced size reaches is as in the run that each started from.
             runs[-2:] = {**runs[0], **runs[-2]}, {**runs[-3], **runs[-1]}
@@ -84,7 +86,7 @@ class Crossing:
 
     def _span(self, name: str, number: int) -> Span | None:
         fact = self._first.expected.facts[name]
-        value = np.broadcast_to(np.zeros((), np.float32), fact.shape)
+        value: np.ndarray = np.broadcast_to(np.zeros((), np.float32), fact.shape)
         if fact.values is not None:
             value = np.array(fact.values, np.int64).reshape(fact.shape)
         carried = self._first.spans.of(name, value)

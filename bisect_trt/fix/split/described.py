@@ -30,7 +30,7 @@ def described(split: Split, output: Path, describe: Callable[[Result, Solver], F
     main, share = fixes[split.engines[0]], sum(part.share for part in engines)
     changes = [
         f"leave {short_listing(split.staying)} to ONNX Runtime, and keep "
-        f"{percent(share)} of the arithmetic on {counted(len(engines), 'engine')}"
+        f"{share:.1%} of the arithmetic on {counted(len(engines), 'engine')}"
     ]
     for part, fix in fixes.items():
         where = f" in {paths[part].name}" if len(fixes) > 1 else ""
@@ -67,8 +67,3 @@ def as_written(fix: Fix, output: Path, grade: Grade) -> Fix:
             unchecked=(f"{listing(unjudged)} from end to end: rounding alone changes too much",),
         )
     return fix
-
-
-def percent(share: float) -> str:
-    """Rounded down, so that it never claims all."""
-    return f"{int(share * 1000 + 1e-6) / 10:g}%"

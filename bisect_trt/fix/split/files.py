@@ -66,7 +66,7 @@ def chain(infer, providers=("CPUExecutionProvider",)):
             if any(fits(sizes, feeds) for sizes in stage["sizes"]):
                 return {{key: numpy.array(value) for key, value in engines[name](feeds).items()}}
             if all(value.size for value in feeds.values()):
-                warnings.warn("An input lies beyond the profile of " + name + ", so it runs slowly.")
+                warnings.warn("ONNX Runtime runs " + name + ", as an input is beyond its profile.")
         return dict(zip(stage["outputs"], session(name).run(stage["outputs"], feeds)))
 
     def run(inputs):

@@ -94,7 +94,7 @@ class Partition:
 
     def _joined_by_lists(self) -> Iterator[set[int]]:
         """Only tensors can cross, so all that touches a list shares a stage."""
-        graph, links = self.graph, defaultdict(set)
+        graph, links = self.graph, defaultdict[int, set[int]](set)
         for name in graph.written_by(self._live):
             if name not in self._facts and graph.consumers[name]:
                 members = self._live.intersection((graph.producer[name], *graph.consumers[name]))

@@ -6,6 +6,7 @@ pick few, or all that it can, and what follows is computed from that.
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Collection, Iterator, Mapping
 
@@ -13,13 +14,13 @@ import numpy as np
 import onnx
 
 from bisect_trt.diagnose.reproduce.undefined import SIZED_BY_VALUES
-from bisect_trt.graph.index import Graph, all_nodes, bodies
+from bisect_trt.graph.index import Graph, bodies
+from bisect_trt.graph.sized import SIZED_BY_DATA, picks_rows
 from bisect_trt.graph.types import dimensions
 from bisect_trt.inputs.generate import stretch
 from bisect_trt.numerics.evaluation import Evaluation, Fact, Question, Tensors
 from bisect_trt.trial import Trial
 
-SIZED_BY_DATA = frozenset({"Compress", "NonMaxSuppression", "NonZero", "Unique"})
 _HEADROOM = 2  # Times the largest size seen, where the model sets no limit.
 # A limit can be so far beyond any real input that the engine would waste its memory on it.
 _MOST_TIMES_SEEN, _ALWAYS_COVERED = 8, 1024
@@ -29,9 +30,10 @@ Resize = Callable[[int, int], int]  # From the size seen, and the largest that t
 
 def sized_by_data(graph: Graph, facts: Facts) -> set[int]:
     """Nodes whose result has a size that neither the inputs' shapes nor a shape input gives."""
+    derived = set(graph.written_by(graph.derived))
 
     def is_told(name: str) -> bool:
-        nodes = graph.ancestors([name], stop=_Derived(graph))
+        nodes = graph.ancestors([name], stop=derived)
         inputs = graph.inputs.keys() & {name, *graph.read_by(nodes)}
         picks = any(picks_rows(graph.nodes[index]) for index in nodes)
         return not picks and all(n in facts and facts[n].values is not None for n in inputs)
@@ -42,10 +44,6 @@ def sized_by_data(graph: Graph, facts: Facts) -> set[int]:
         if index not in graph.derived
         if picks_rows(node) or not all(map(is_told, _sizes_read(graph, node)))
     }
-
-
-def picks_rows(node: onnx.NodeProto) -> bool:
-    return any(inner.op_type in SIZED_BY_DATA for inner in all_nodes([node]))
 
 
 def may_resize(graph: Graph, nodes: Collection[int]) -> list[int]:
@@ -72,15 +70,12 @@ class Extremes:
         self._start = trial.expected.values(n for n in unmoved if n in graph.producer)
 
     def largest(self) -> Facts:
-        def resize(seen: int, limit: int) -> int:
-            return max(seen, min(limit, max(_MOST_TIMES_SEEN * seen, _ALWAYS_COVERED)))
-
-        return self._resized(resize)[0].facts
+        return self._resized(_grown)[0].facts
 
     def smallest(self, results: Collection[str]) -> Facts:
         """At one row, or else at some larger size from which the reference gets to `results`."""
-        for divisor in (math.inf, 8, 2):
-            found, forced = self._resized(lambda seen, _, by=divisor: max(int(seen / by), 1))  # type: ignore[misc]
+        for share in (0, 1 / 8, 1 / 2):
+            found, forced = self._resized(functools.partial(_shrunk, share))
             if not self._run(forced, results).gaps:
                 return found.facts
         return {}
@@ -131,22 +126,17 @@ class Extremes:
 
     def _run(self, forced: Tensors, names: Collection[str]) -> Evaluation:
         asked = dict.fromkeys((*names, *self._watched))
-        return self._trial.expected.ask(asked, Question(substitutes=self._substitutes), {**self._start, **forced})
-
-    @property
-    def _substitutes(self) -> tuple[str, ...]:
-        """ONNX's evaluator would take sizes that no engine does."""
-        return self._trial.expected.survey.substituted
+        # ONNX's evaluator would take sizes that no engine does.
+        question = Question(substitutes=self._trial.expected.survey.substituted)
+        return self._trial.expected.ask(asked, question, {**self._start, **forced})
 
 
-class _Derived:
-    """The tensors that follow from weights and shapes."""
+def _grown(seen: int, limit: int) -> int:
+    return max(seen, min(limit, max(_MOST_TIMES_SEEN * seen, _ALWAYS_COVERED)))
 
-    def __init__(self, graph: Graph) -> None:
-        self._graph = graph
 
-    def __contains__(self, name: object) -> bool:
-        return self._graph.is_derived(str(name))
+def _shrunk(share: float, seen: int, limit: int) -> int:
+    return max(int(share * seen), 1)
 
 
 def _sizes_read(graph: Graph, node: onnx.NodeProto) -> list[str]:
