@@ -13,6 +13,7 @@ from bisect_trt.diagnose.reduce import alike, failures
 from bisect_trt.diagnose.reduce.failures import Failure, Refused
 from bisect_trt.diagnose.reproduce.canary import check_engine_works
 from bisect_trt.experiment import Outcome, Status
+from bisect_trt.graph.sized import picks_rows
 from bisect_trt.numerics.symptom import error_signature
 from bisect_trt.thresholds import TELLING_FACTOR
 from bisect_trt.trial import Observation, Trial
@@ -44,6 +45,11 @@ class _Search:
             # Cutting the first trial needs no new reference pass, unless that stopped at a gap.
             source = current if whole.expected.survey.gaps else whole
             named = failures.named_by_parser(source, outcome)
+            if not named or all(_picks_rows(each.trial, each.places) for each in named.values()):
+                # The parser stops at the first of them, and would show one a round.
+                picking = failures.picking_rows(current, outcome)
+                if sum(len(each.places) for each in picking.values()) > len(outcome.named_nodes):
+                    named = picking
             named = named or failures.shrunk(current, source, outcome, gone)
             more = (k in self.faults and not alike.nodes_of(named[k].places) <= gone for k in named)
             rounds += not all(more)
@@ -70,6 +76,8 @@ class _Search:
             if rest is None or after is None or not after.failed:
                 yield from self._retry_alone()
                 return
+            if self.about.to_cure and any(_picks_rows(whole, self.faults[k].places) for k in named):
+                return  # Most such models are split, and each stage is then diagnosed by itself.
             _check_blameable(after)
             if ours := _names_in(after.message, rest.given - whole.given):
                 yield from self._retry_alone()
@@ -115,6 +123,10 @@ class _Search:
                 yield replace(fault, proven=True, in_model="fails_in_place")
             else:
                 yield replace(self.faults.pop(key), withdrawn=True)
+
+
+def _picks_rows(trial: Trial, places: Iterable[alike.Place]) -> bool:
+    return all(picks_rows(trial.graph.nodes[index]) for index in alike.nodes_of(places))
 
 
 def _check_blameable(outcome: Outcome) -> None:

@@ -18,6 +18,7 @@ import onnx
 from bisect_trt.experiment import Status
 from bisect_trt.findings import Finding
 from bisect_trt.fix.draft import Draft, Drafter
+from bisect_trt.fix.hopeless import beyond_any_remedy
 from bisect_trt.fix.remedy import Plan, Remedy
 from bisect_trt.fix.suggest import barriers, changes_of, names_in
 from bisect_trt.fix.verifier import Grade, Result, Verifier
@@ -78,7 +79,11 @@ class RefusalSearch:
         """Those that build. Asking for another says that the last one would not do."""
         known = [Refusal.of(finding, base.grade) for finding in findings] or self._refused(base)
         # These seldom have a remedy, and then nothing that is spent on the others can help.
-        known.sort(key=lambda each: not _picks_rows(each, self._graph(base.draft.plan)))
+        picking = [each for each in known if _picks_rows(each, self._graph(base.draft.plan))]
+        known.sort(key=lambda each: each not in picking)
+        if picking and (stuck := beyond_any_remedy(self._verifier.inputs[0].trial)):
+            self.beyond, self.is_hopeless = (stuck,), True
+            return
         stack = [self._choice(base.draft.plan, known, None)] if known else []
         tries = _MOST_TRIES_A_FINDING * len(known)
         while stack and tries:

@@ -12,6 +12,7 @@ from bisect_trt.diagnose.locate.triggers import triggering_outputs, victim_of
 from bisect_trt.diagnose.reduce import alike
 from bisect_trt.diagnose.reduce.failures import Failure
 from bisect_trt.experiment import Outcome, Status
+from bisect_trt.graph.sized import picks_rows
 from bisect_trt.trial import Trial
 
 
@@ -25,6 +26,8 @@ class Unsupported(Fault):
     reasons: Mapping[str, str] = field(default_factory=dict)  # The parser's, by node.
     # How it is known to fail inside the model too.
     in_model: Literal["parser_names_it", "right_values_cure", "fails_in_place"] | None = None
+    # As `inner`, for the If or Loop of each later place.
+    inner_elsewhere: Mapping[int, Fault] = field(default_factory=dict)
 
     @property
     def gives_no_values(self) -> bool:
@@ -44,6 +47,10 @@ def classify(fault: Unsupported, trial: Trial) -> Iterator[Unsupported]:
     trial.listener.step("explain")
     failure, first = Failure.of(graph, outcome), fault.places[0]
 
+    if all(picks_rows(graph.nodes[index]) for index in fault.nodes):  # No output bears on that.
+        yield _looked_into(fault)
+        return
+
     def shows(outputs: tuple[str, ...]) -> bool | None:
         result = trial.attempt(outputs=outputs)
         return True if failure.shown_by(graph, result) else None if result.failed else False
@@ -61,3 +68,15 @@ def classify(fault: Unsupported, trial: Trial) -> Iterator[Unsupported]:
         hiders = hiding_marks(trial, first.order, cures, [good.taps])
         yield (fault := replace(fault, hiders=everywhere(hiders)))
     yield replace(fault, inner=fault.about.look_inside(fault))
+
+
+def _looked_into(fault: Unsupported) -> Unsupported:
+    """Each place is one node. What their bodies show counts only if each of them shows a cause."""
+    inside = {
+        place.order[0]: fault.about.look_inside(replace(fault, nodes=place.part.nodes))
+        for place in fault.places
+    }
+    found = {index: inner for index, inner in sorted(inside.items()) if inner is not None}
+    if len(found) < len(fault.nodes):
+        return fault
+    return replace(fault, inner=found.pop(min(found)), inner_elsewhere=found)

@@ -10,6 +10,7 @@ from bisect_trt.diagnose.classify.unsupported import Unsupported
 from bisect_trt.diagnose.classify.wrong_alone import WrongAlone
 from bisect_trt.diagnose.classify.wrong_values import WrongValues
 from bisect_trt.diagnose.explain import describe
+from bisect_trt.diagnose.explain.bodies import in_several_bodies
 from bisect_trt.diagnose.explain.describe import Words, listing, measurements
 from bisect_trt.diagnose.explain.evidence import NEAR_NOISE, confirmed, lacking
 from bisect_trt.diagnose.explain.inputs import what_is_special
@@ -164,6 +165,8 @@ def _unsupported(fault: Unsupported, finding: Finding) -> Finding:
     subject = (
         " ".join(_pattern(fault, fault.places)) if len(fault.places) > 1 else _subject(finding)
     )
+    if fault.inner_elsewhere:
+        finding, subject = in_several_bodies(fault, finding)
     if verb := {Status.CRASH: "crashes", Status.TIMEOUT: "hangs"}.get(outcome.status):
         return _concluded(
             fault, finding, f"{title} {verb} on {subject} at the {outcome.stage} stage"

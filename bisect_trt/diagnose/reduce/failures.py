@@ -17,7 +17,8 @@ from bisect_trt.diagnose.reduce import alike
 from bisect_trt.diagnose.reduce.alike import Place
 from bisect_trt.diagnose.reduce.shrink import Part, shrink, without_readers
 from bisect_trt.experiment import Outcome, Status
-from bisect_trt.graph.index import Graph
+from bisect_trt.graph.index import Graph, all_nodes, spread
+from bisect_trt.graph.sized import SIZED_BY_DATA
 from bisect_trt.numerics.symptom import buried_reason, error_signature
 from bisect_trt.thresholds import MOST_HANGING_NODES, SHARED_WORDS
 from bisect_trt.trial import Trial
@@ -77,7 +78,10 @@ class Refused(NamedTuple):
 
 
 def named_by_parser(trial: Trial, outcome: Outcome) -> dict[Hashable, Refused]:
-    """The nodes that the parser refuses alone too, grouped by operator and reason."""
+    """The nodes that the parser refuses alone too, grouped by operator and reason.
+
+    All that makes and reads one list is one place.
+    """
     graph = trial.graph
     named = {graph.index[name] for name in outcome.named_nodes if name in graph.index} & trial.nodes
 
@@ -85,18 +89,41 @@ def named_by_parser(trial: Trial, outcome: Outcome) -> dict[Hashable, Refused]:
         whole, untied = graph.whole_pairs(nodes), not graph.quantizers.isdisjoint(nodes)
         return trial.cut(whole, apart=graph.written_by(whole), untied=untied)
 
+    def with_its_list(index: int) -> frozenset[int]:
+        if "Sequence" not in graph.nodes[index].op_type:
+            return frozenset({index})
+        return trial.nodes & spread([index], graph.joined_by_lists)
+
     def places(names: Collection[str]) -> tuple[Place, ...]:
         """Only the first needs its cut, for the bundle."""
-        parts = [Part(frozenset({index})) for index in sorted(map(graph.index.__getitem__, names))]
+        indices = sorted(graph.index[name] for name in names)
+        parts = [Part(nodes) for nodes in dict.fromkeys(map(with_its_list, indices))]
         return tuple(Place.of(p, alone(p.nodes) if p is parts[0] else None) for p in parts)
 
     apart = alone(named) if named else None
     groups: dict[Hashable, dict[str, str]] = defaultdict(dict)
     for name, reason in (apart.attempt().named_nodes if apart else {}).items():
-        if graph.index.get(name) in named:
-            kind = error_signature(reason).partition(":")[0]
-            groups[graph.nodes[graph.index[name]].op_type, kind][name] = outcome.named_nodes[name]
+        if (index := graph.index.get(name, -1)) in named:
+            op_type, kind = graph.nodes[index].op_type, error_signature(reason).partition(":")[0]
+            key = "a list" if "Sequence" in op_type and any(graph.joined_by_lists(index)) else None
+            groups[key or (op_type, kind)][name] = outcome.named_nodes[name]
     return {key: Refused(trial, places(said), said) for key, said in groups.items()}
+
+
+def picking_rows(trial: Trial, outcome: Outcome) -> dict[Hashable, Refused]:
+    """Tries the nodes that pick rows by the data, which spares a search of the whole model.
+
+    Those that hold the same such operator are one fault, whatever their sizes and bodies.
+    """
+    graph, failure = trial.graph, Failure.of(trial.graph, outcome)
+    groups: dict[Hashable, list[Place]] = defaultdict(list)
+    for index in sorted(trial.nodes) if outcome.status in _WORDED else ():
+        inner = all_nodes([graph.nodes[index]])
+        if operators := SIZED_BY_DATA.intersection(node.op_type for node in inner):
+            if failure.in_cut(cut := trial.cut([index])):
+                key = (graph.nodes[index].op_type, operators, failure)
+                groups[key].append(Place.of(Part(frozenset({index})), cut))
+    return {key: Refused(trial, tuple(places)) for key, places in groups.items()}
 
 
 def shrunk(

@@ -20,12 +20,8 @@ _ON_EVERY_ROW = "/on every row"
 
 def on_every_row(graph: Graph, editor: Editor, names: Collection[str]) -> list[str]:
     """With every other NonZero that can go too, since an export has several for one mask."""
-    pickers = {index for index, node in enumerate(graph.nodes) if node.op_type == "NonZero"}
-    while True:
-        sources, scatters, leaking = _follow(graph, pickers)
-        if not leaking:
-            break
-        pickers -= leaking
+    pickers = only_scattered_back(graph)
+    sources, scatters, _ = _follow(graph, pickers)
     chosen = [graph.nodes[index].name for index in sorted(pickers)]
     if set(chosen).isdisjoint(names):
         return []
@@ -42,6 +38,13 @@ def on_every_row(graph: Graph, editor: Editor, names: Collection[str]) -> list[s
     drop_annotations(editor.model.graph, sources, graph)
     rename_tensors(editor.model, lambda name: name + _ON_EVERY_ROW if name in sources else name)
     return chosen
+
+
+def only_scattered_back(graph: Graph) -> set[int]:
+    pickers = {index for index, node in enumerate(graph.nodes) if node.op_type == "NonZero"}
+    while leaking := _follow(graph, pickers)[2]:
+        pickers -= leaking
+    return pickers
 
 
 def _follow(graph: Graph, pickers: set[int]) -> tuple[dict[str, set[int]], list[int], set[int]]:

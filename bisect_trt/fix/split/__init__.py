@@ -111,6 +111,7 @@ def _solver_of(
         whole.config,
         profiles,
         conversion=whole.conversion,
+        to_cure=whole.to_cure,
         random_nodes=whole.random_nodes,
     )
     aside = Record(record.budget, parent=record)

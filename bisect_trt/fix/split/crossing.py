@@ -10,8 +10,8 @@ from onnx import helper
 
 from bisect_trt.diagnose.reproduce.whole_model import holds, size_of
 from bisect_trt.experiment import Profile, Shape, Span
+from bisect_trt.fix.sizing import Extremes, may_resize
 from bisect_trt.fix.split.partition import Partition, Stage
-from bisect_trt.fix.split.sizing import Extremes, may_resize
 from bisect_trt.fix.verifier import Input
 from bisect_trt.graph.index import Graph
 from bisect_trt.graph.types import dimensions, fixed_shape, numpy_type, onnx_type_named

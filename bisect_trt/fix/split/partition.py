@@ -14,8 +14,8 @@ import numpy as np
 import onnx
 
 from bisect_trt.experiment import Experiment
+from bisect_trt.fix.sizing import sized_by_data
 from bisect_trt.fix.split.arithmetic import arithmetic
-from bisect_trt.fix.split.sizing import sized_by_data
 from bisect_trt.graph.extract import extract
 from bisect_trt.graph.index import Graph, bodies, clusters, spread
 from bisect_trt.graph.types import fixed_shape, is_standard
@@ -42,7 +42,8 @@ class Partition:
     def __init__(self, graph: Graph, avoided: Collection[int], survey: Evaluation) -> None:
         """`survey` is one run of the whole model."""
         self.graph, self._facts = graph, survey.facts
-        self.staying = {*avoided, *sized_by_data(graph, survey.facts)}
+        self._sized = sized_by_data(graph, survey.facts)
+        self.staying = {*avoided, *self._sized}
         self._behind = graph.descendants(self.staying)
         self._known = self._known_sizes()
         self._live = graph.ancestors(graph.outputs, stop=self._known)
@@ -158,10 +159,8 @@ class Partition:
         graph = self.graph
         if not (heavy := {index for index in nodes if self._is_heavy(index)}):
             return
-        fed = graph.descendants(heavy)
-        sized = graph.descendants(sized_by_data(graph, self._facts))
-        yield nodes & sized - fed
         needed = graph.ancestors(graph.written_by(heavy))
+        yield nodes & needed & graph.descendants(self._sized) - graph.descendants(heavy)
         handed_on = graph.ancestors(graph.read_by(self.staying))
         deciding = (index for index in nodes & handed_on - needed if self._decides(index))
         yield nodes & graph.descendants(deciding) - self._outside
