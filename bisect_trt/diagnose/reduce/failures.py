@@ -100,7 +100,7 @@ def named_by_parser(trial: Trial, outcome: Outcome) -> dict[Hashable, Refused]:
         parts = [Part(nodes) for nodes in dict.fromkeys(map(with_its_list, indices))]
         return tuple(Place.of(p, alone(p.nodes) if p is parts[0] else None) for p in parts)
 
-    apart = alone(named) if named else None
+    apart = alone({each for index in named for each in with_its_list(index)}) if named else None
     groups: dict[Hashable, dict[str, str]] = defaultdict(dict)
     for name, reason in (apart.attempt().named_nodes if apart else {}).items():
         if (index := graph.index.get(name, -1)) in named:

@@ -63,7 +63,7 @@ def find_split(whole: Solver, session: Session, record: Record) -> Split | None:
         partition = Partition(graph, avoided, checks[0].trial.expected.survey)
         if not partition.is_possible:
             return None
-        crossing = Crossing(partition, checks, len(whole.problem.profiles))
+        crossing = Crossing(partition, checks, whole.problem.profiles)
         parts, more = [], set[int]()
         for stage in partition.stages:
             part = partition.model_of(stage, crossing.described(stage))

@@ -14,6 +14,7 @@ from bisect_trt.fix.sizing import Extremes, may_resize
 from bisect_trt.fix.split.partition import Partition, Stage
 from bisect_trt.fix.verifier import Input
 from bisect_trt.graph.index import Graph
+from bisect_trt.graph.shape_inputs import shape_inputs
 from bisect_trt.graph.types import dimensions, fixed_shape, numpy_type, onnx_type_named
 from bisect_trt.inputs.bind import Sample
 from bisect_trt.inputs.generate import stretch
@@ -25,10 +26,11 @@ Shapes = Mapping[str, Shape]
 class Crossing:
     """What the whole model's inputs, and its profiles, become at the cuts of one partition."""
 
-    def __init__(self, partition: Partition, checks: Sequence[Input], profiles: int) -> None:
-        """`profiles` is how many the user has."""
+    def __init__(
+        self, partition: Partition, checks: Sequence[Input], profiles: Sequence[Profile]
+    ) -> None:
         self._graph = graph = partition.graph
-        self._checks, self._has_profiles = checks, bool(profiles)
+        self._checks, self._profiles = checks, profiles
         self._own = [check for check in checks if check.given] or checks[:1]
         self._first = self._own[0].trial
         engines = [stage for stage in partition.stages if stage.on_engine]
@@ -38,22 +40,26 @@ class Crossing:
         # The engines' inputs whose size may depend on the data.
         self.open_ended = [name for name in self._names if name in behind]
         self._results = [n for stage in engines for n in stage.outputs if n in behind]
-        self._seen = [self._shapes_under(number) for number in range(profiles or 1)]
+        self._seen = [self._shapes_under(number) for number in range(len(profiles) or 1)]
 
     def described(self, stage: Stage) -> dict[str, onnx.ValueInfoProto]:
         return {name: self._described(name, stage) for name in stage.inputs}
 
     def profiles(self, part: Graph) -> tuple[Profile, ...]:
         free = [name for name, value in part.inputs.items() if fixed_shape(value.type) is None]
-        found = tuple(
-            {
-                name: span
-                for name in part.inputs
-                if (span := self._span(name, number)) and (name in free or span.values)
-            }
-            for number in range(len(self._seen))
-        )
-        return found if any(found) else ()
+        own = self._first.expected.values(part.inputs.keys() - self._graph.inputs.keys())
+        as_shapes = shape_inputs(part.model.graph, own)
+        found = []
+        for number, given in enumerate(self._profiles or ({},)):
+            profile = {}
+            for name in part.inputs:
+                span = given.get(name) or self._span(name, number)
+                if name in given or (name in as_shapes and span.values):
+                    profile[name] = span
+                elif name in free:
+                    profile[name] = Span(span.shapes)
+            found.append(profile)
+        return tuple(found) if any(found) else ()
 
     def samples(self, part: Graph, profiles: Sequence[Profile]) -> list[Sample]:
         """The user's own, as they reach this stage. One with no rows there cannot show much."""
@@ -84,7 +90,7 @@ class Crossing:
         shapes = [{n: facts[n].shape for n in self._names if n in facts} for facts in runs]
         return [run for run in shapes if {n: len(shape) for n, shape in run.items()} == ranks]
 
-    def _span(self, name: str, number: int) -> Span | None:
+    def _span(self, name: str, number: int) -> Span:
         fact = self._first.expected.facts[name]
         value: np.ndarray = np.broadcast_to(np.zeros((), np.float32), fact.shape)
         if fact.values is not None:
@@ -123,7 +129,7 @@ class Crossing:
         sizes = [run[name][axis] for run in runs]
         if len(set(sizes)) == 1:
             inputs = self._graph.inputs.values()
-            all_known = self._has_profiles or all(fixed_shape(v.type) is not None for v in inputs)
+            all_known = self._profiles or all(fixed_shape(v.type) is not None for v in inputs)
             return sizes[0] if all_known and name not in self.open_ended else own_name
         alike = (
             (other, position)

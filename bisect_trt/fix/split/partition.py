@@ -147,8 +147,13 @@ class Partition:
             for edge in self._edges(nodes):
                 hand_over(edge)
         for nodes in sorted(self._engines(), key=self._share)[:-1]:
-            if self._share(nodes) < _NOT_WORTH_AN_ENGINE:
+            if self._share(nodes) < _NOT_WORTH_AN_ENGINE and not self._waits_for_rows(nodes):
                 hand_over(nodes)
+
+    def _waits_for_rows(self, nodes: set[int]) -> bool:
+        """Whether these nodes have real work, for which the sample gave them nothing."""
+        results = self.graph.written_by(filter(self._is_heavy, nodes))
+        return any(0 in self._facts[name].shape for name in results if name in self._facts)
 
     def _edges(self, nodes: set[int]) -> Iterator[set[int]]:
         """The steps before an engine's real work, and the decisions after it.

@@ -1,0 +1,149 @@
+import dataclasses
+import re
+
+import numpy as np
+import onnx
+import pytest
+
+from benchmarks import hard_models
+from benchmarks.simulation.harness import simulate
+from bisect_trt.definitions import in_standard_onnx
+from bisect_trt.definitions.functions import read_functions
+from bisect_trt.errors import InputError
+from bisect_trt.graph.index import Graph
+from bisect_trt.options import Request
+from bisect_trt.session.load import read_problem
+from tests.fix.engines import fixed
+from tests.fix.remedies import floats, model_of, operators
+from tests.support import ON_ORT, ROOT, TamperedEngine, named, run_on_ort, swapping
+
+(MANUAL,) = re.findall(r"```onnx\n(.*?)```", (ROOT / "docs/plugins.md").read_text(), re.DOTALL)
+X = {"x": floats(np.random.default_rng(0), 8, 8)}
+CLIPPED = """g (float[8,8] x) => (float[8,8] y) {{
+    a = MatMul(x, x)  clip = acme.SoftClip<limit=1.0{}>(a)  y = MatMul(clip, x) }}"""
+RIGHT = run_on_ort(model_of(CLIPPED.format("").replace("acme.SoftClip<limit=1.0>", "Softsign")), X)[
+    0
+]
+
+
+def loaded(tmp_path, model, definition=None, **flags):
+    onnx.save(model, tmp_path / "m.onnx")
+    if definition is not None:
+        (tmp_path / "d.txt").write_text(definition)
+        flags["definitions"] = [str(tmp_path / "d.txt")]
+    return read_problem(Request(tmp_path / "m.onnx", **flags), tmp_path, []).graph
+
+
+def with_function(attributes=""):
+    model = model_of(CLIPPED.format(attributes), 17)
+    model.functions.append(onnx.parser.parse_function(MANUAL))
+    model.functions[0].domain = "acme"
+    return model
+
+
+def computing_it_as(op_type):
+    """An engine whose plugin is that operator."""
+
+    def edit(node, build):
+        if node.op_type == "SoftClip":
+            node.ClearField("attribute")
+            swapping(node.name, op_type).edit(node, build)
+
+    return TamperedEngine(edit)
+
+
+def test_a_plugin_is_cleared_or_blamed_and_replaced_by_its_definition(tmp_path):
+    model = loaded(tmp_path, model_of(CLIPPED.format("")), MANUAL).model
+    assert simulate(model, X, computing_it_as("Softsign")).verdict == "agree"
+    found = simulate(model, X, computing_it_as("Tanh"))
+    assert named(found) == [["clip"]] and found.findings[0].proven
+
+    fix = fixed(tmp_path / "f.onnx", model, X, computing_it_as("Tanh"))
+    after = onnx.load(fix.path)
+    assert fix.changes == ("replace the plugin clip with its definition",) and not after.functions
+    np.testing.assert_allclose(run_on_ort(after, X)[0], RIGHT, atol=1e-5)
+
+
+def test_a_right_plugin_stays_in_a_model_that_is_fixed_elsewhere(tmp_path):
+    text = CLIPPED.format("").replace("y = MatMul(clip, x)", "y = Mish(clip)")
+    model = loaded(tmp_path, model_of(text), MANUAL).model
+
+    def edit(node, build):
+        if node.op_type == "Mish":
+            node.op_type = "Relu"
+        computing_it_as("Softsign").edit(node, build)
+
+    after = onnx.load(fixed(tmp_path / "f.onnx", model, X, TamperedEngine(edit)).path)
+    assert "SoftClip" in operators(after) and not after.functions
+
+
+@pytest.mark.parametrize("opset", [13, 17, 21])
+def test_a_definition_is_converted_to_the_models_opset(tmp_path, opset):
+    graph = loaded(tmp_path, model_of(CLIPPED.format(""), opset), MANUAL)
+    np.testing.assert_allclose(run_on_ort(in_standard_onnx(graph).model, X)[0], RIGHT, atol=1e-5)
+
+
+def test_the_models_own_function_stays_a_node_only_if_it_may_be_a_plugin(tmp_path):
+    assert "SoftClip" not in operators(loaded(tmp_path, with_function()).model)
+    marked = loaded(tmp_path, with_function(', plugin_version="1"'))
+    assert "SoftClip" in operators(marked.model)
+    np.testing.assert_allclose(run_on_ort(in_standard_onnx(marked).model, X)[0], RIGHT, atol=1e-5)
+    (tmp_path / "p.so").write_bytes(b"\x7fELF SoftClip\0")
+    by_library = loaded(tmp_path, with_function(), plugins=[str(tmp_path / "p.so")])
+    assert "SoftClip" in operators(by_library.model)
+
+
+def test_functions_are_read_from_a_model_too_and_may_call_each_other(tmp_path):
+    helper = onnx.parser.parse_function(
+        '<domain: "h", opset_import: ["": 17]> Inner (x) => (y) { y = Softsign(x) }'
+    )
+    outer = onnx.parser.parse_function(
+        '<domain: "h", opset_import: ["": 17, "h": 1]> SoftClip (x) => (y) { y = h.Inner(x) }'
+    )
+    onnx.save(onnx.ModelProto(functions=[helper, outer]), tmp_path / "d.onnx")
+    model = model_of(CLIPPED.format(""), 17)
+    model.functions.extend(read_functions(tmp_path / "d.onnx"))
+    standard = in_standard_onnx(Graph(model, tmp_path)).model
+    np.testing.assert_allclose(run_on_ort(standard, X)[0], RIGHT, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("definition", "said"),
+    [
+        ("", "is not an ONNX function"),
+        ("def soft_clip(x): pass", "is not an ONNX function"),
+        (MANUAL.replace("SoftClip", "Other"), "the model has no such plugin"),
+        (MANUAL.replace("(x) =>", "() =>"), "fewer inputs or outputs"),
+        (MANUAL.replace("Abs(x)", "Abs(z)"), "definition"),
+        (MANUAL.replace("Abs(x)", "Abs(x, x)"), "definition"),
+        (MANUAL.replace("Abs(x)", "plugins.SoftClip(x)"), "definition"),
+    ],
+    ids=range(7),
+)
+def test_a_bad_definition_is_refused_with_its_cause(tmp_path, definition, said):
+    with pytest.raises(InputError, match=said):
+        loaded(tmp_path, model_of(CLIPPED.format(""), 17), definition)
+
+
+def test_a_missing_plugin_is_replaced_by_the_command(command, tmp_path):
+    onnx.save(model_of(CLIPPED.format("")), tmp_path / "m.onnx")
+    (tmp_path / "d.txt").write_text(MANUAL)
+    result = command("fix", "m.onnx", "--definitions", "d.txt", "-o", "f.onnx", *ON_ORT)
+    assert result.status == 0 and "by the definition that you gave" in result.text
+    np.testing.assert_allclose(run_on_ort(onnx.load(tmp_path / "f.onnx"), X)[0], RIGHT, atol=1e-5)
+
+
+@pytest.mark.parametrize(("iou", "culprits"), [(0.45, []), (0.9, [["count"]])])
+def test_a_suppression_plugin_with_a_wrong_threshold_is_blamed(iou, culprits):
+    class Engine(TamperedEngine):
+        def build(self, build):
+            model = onnx.ModelProto.FromString(build.model.SerializeToString())
+            for each in (a for node in model.graph.node for a in node.attribute):
+                if each.name == "iou_threshold":
+                    each.f = iou
+            standard = in_standard_onnx(Graph(model, build.weights_folder)).model
+            return super().build(dataclasses.replace(build, model=standard))
+
+    model, inputs = hard_models.efficient_nms()
+    found = simulate(model, inputs(0), Engine())
+    assert named(found) == culprits and (culprits or found.verdict == "agree")
