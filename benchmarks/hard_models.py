@@ -9,7 +9,7 @@ import warnings
 import numpy as np
 import onnx
 import onnx.parser
-from onnx import numpy_helper
+from onnx import helper, numpy_helper
 
 SOFT_CLIP = """<domain: "plugins", opset_import: ["": 17]>
 SoftClip <limit> (x) => (y) {
@@ -45,7 +45,8 @@ _LAYERS = {f"w{number}": (64, 64) for number in range(1, 5)}
 def _made(shape, outputs, nodes, **weights):
     """A tuple among the weights is the shape of a random one."""
     text = f"g (float[{','.join(map(str, shape))}] x) => ({outputs}) {{ {nodes} }}"
-    model = onnx.parser.parse_model(f'<ir_version: 8, opset_import: ["": 17]> {text}')
+    header = '<ir_version: 8, opset_import: ["": 17, "plugins": 1]>'
+    model = onnx.parser.parse_model(f"{header} {text}")
     rng = np.random.default_rng(0)
     for node in model.graph.node:
         node.name = node.output[0]
@@ -155,7 +156,10 @@ def deformable_attention():
 def voice():
     """Predicted durations give the length of a vocoder's input, which has faint noise."""
     nodes = """a = Conv<pads=[1,1]>(x, k1)  b = Tanh(a)  h = Conv<pads=[1,1]>(b, k1)
-        logits = Conv(h, k2)  lengths = Exp(logits)  frames = Ceil(lengths)
+        raw = Conv(h, k2)  short = Less(raw, nought)  hits = NonZero(short)
+        places = Transpose(hits)  picked = GatherND(raw, places)  raised = Tanh(picked)
+        logits = ScatterND(raw, places, raised)  paced = Exp(logits)  lengths = Mul(paced, pace)
+        frames = Ceil(lengths)
         ends = CumSum(frames, two)  starts = Sub(ends, frames)
         total = ReduceSum<keepdims=0>(frames)
         count = Cast<to=7>(total)  ticks = Range(zero, count, one)  times = Cast<to=1>(ticks)
@@ -166,11 +170,14 @@ def voice():
         c = ConvTranspose<strides=[4]>(z, k3)  d = Tanh(c)  y = Conv<pads=[1,1]>(d, k1)"""
     numbers = {name: np.int64(value) for value, name in enumerate(("zero", "one", "two"))}
     kernels = {"k1": (64, 64, 3), "k2": (1, 64, 1), "k3": (64, 64, 4)}
-    return _made((1, 64, 12), "float[1,64,samples] y", nodes, **kernels, **numbers)
+    outputs = "float[1,64,samples] y"
+    model, text = _made((1, 64, 12), outputs, nodes, nought=np.float32(0), **kernels, **numbers)
+    model.graph.input.append(helper.make_tensor_value_info("pace", onnx.TensorProto.FLOAT, [1]))
+    return model, lambda seed: {**text(seed), "pace": np.float32([1.5])}
 
 
 def soft_clip(version):
-    return _between_layers(f'z = SoftClip<limit=0.5, plugin_version="{version}">(h)')
+    return _between_layers(f'z = plugins.SoftClip<limit=0.5, plugin_version="{version}">(h)')
 
 
 def from_torchvision(name, **options):

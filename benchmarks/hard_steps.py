@@ -2,10 +2,10 @@
 
     python -m benchmarks.hard_steps FOLDER [CASE ...] [--plugin LIBRARY] [--no-gpu] [--seconds N]
 
-A case is a name below, or a folder with a `model.onnx` and one `.npz`. The plugin's cases need the
-library that is built from `soft_clip.cpp`. `hard_check`, which uses nothing of bisect-trt, runs the
-written model or chain on an input that `fix` never saw. With `--no-gpu` ONNX Runtime runs the
-engines' files. Latencies are from host arrays to host arrays.
+A case is a name below, or a folder with a `model.onnx` and one `.npz`. The right and the buggy plugin
+need the library that is built from `soft_clip.cpp`. `hard_check`, which uses nothing of
+bisect-trt, runs the written model or chain on an input that `fix` never saw. With `--no-gpu` ONNX
+Runtime runs the engines' files. Latencies are from host arrays to host arrays.
 """
 
 import argparse
@@ -32,6 +32,7 @@ CASES = {
     "ssdlite": functools.partial(from_torchvision, "ssdlite320_mobilenet_v3_large"),
     "buggy_plugin": functools.partial(hard_models.soft_clip, 2),
     "right_plugin": functools.partial(hard_models.soft_clip, 1),
+    "missing_plugin": functools.partial(hard_models.soft_clip, 1),
     "voice": hard_models.voice,
     "efficient_nms": hard_models.efficient_nms,
     "batched_nms": hard_models.batched_nms,
@@ -74,7 +75,8 @@ def fix(case, folder, arguments):
     if case.endswith("_plugin") and case in CASES:
         (folder / "soft_clip.txt").write_text(hard_models.SOFT_CLIP)
         flags += ["--definitions", folder / "soft_clip.txt"]
-        flags += ["--dynamic-plugins", arguments.plugin] if arguments.plugin else []
+        if arguments.plugin and case != "missing_plugin":
+            flags += ["--candidate", "onnxruntime", "--plugins", arguments.plugin]
     command = [sys.executable, "-m", "bisect_trt", "fix", folder / "model.onnx", *flags]
     command += ["--input", folder / "input.npz", "--json", folder / "findings.json"]
     with (folder / "report.txt").open("w") as report:

@@ -23,7 +23,6 @@ from bisect_trt.graph.tensor import (
 
 LARGEST_K = 3840  # TensorRT's limit for one TopK.
 OUT = -math.inf  # The score of a box that is no candidate.
-_LOWEST = float(np.finfo(np.float32).min)
 
 
 @dataclass(frozen=True)
@@ -75,23 +74,23 @@ def corners_of(centred: Tensor) -> Tensor:
 
 
 def top_k(scores: Tensor, count: int, axis: int) -> tuple[Tensor, Tensor]:
-    """The largest FP32 values and their places, in as many rounds as TensorRT needs."""
+    """The largest FP32 values and their places, in as many rounds as TensorRT needs.
+
+    A value of `OUT` may come with a place that an earlier round took.
+    """
     site = scores.site
 
     def one_round(left: Tensor, wanted: int) -> tuple[Tensor, Tensor]:
         values, places = site.op_with(2, "TopK", left.name, site.integers([wanted]), axis=axis)
         return Tensor(site, FLOAT, values), Tensor(site, INT64, places)
 
-    if count <= LARGEST_K:
-        return one_round(scores, count)
-    left, found = scores.op("Max", _LOWEST), []  # So only what is taken is at minus infinity.
+    left, found = scores, []
     for start in range(0, count, LARGEST_K):
-        _, places = one_round(left, min(LARGEST_K, count - start))
-        found.append(places)
+        found.append(one_round(left, min(LARGEST_K, count - start)))
+        places = found[-1][1]
         taken = left.alike(OUT).op("Expand", places.op("Shape"))
         left = left.op("ScatterElements", places, taken, axis=axis)
-    places = concat(found, axis)
-    return scores.op("GatherElements", places, axis=axis), places
+    return concat([each[0] for each in found], axis), concat([each[1] for each in found], axis)
 
 
 def best(scores: Tensor, length: Tensor, count: int) -> tuple[Tensor, Tensor]:

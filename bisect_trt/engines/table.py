@@ -19,6 +19,7 @@ class EngineKind:
     is_provider: bool = False  # It takes provider options, and one profile.
     builds_side_by_side: bool = False  # On the CPU alone, with kernels that no timing picks.
     has_optimizers: bool = False  # Passes that `disabled_optimizers` can switch off.
+    takes_plugins: bool = True  # Its parser looks for a plugin where it lacks an operator.
     run_for_real: bool = True  # In our own tests, and not only through a stand-in.
     if_gpu_refused: str = "Install a version that supports it."
 
@@ -38,6 +39,7 @@ ENGINES = {
         takes_settings=True,
         tunable=("level",),
         builds_side_by_side=True,
+        takes_plugins=False,
         if_gpu_refused="Install an earlier one: pip install 'tensorrt-rtx<1.7'.",
     ),
     "onnxruntime": EngineKind("ONNX Runtime", "onnxruntime_adapter", has_optimizers=True),

@@ -86,13 +86,15 @@ def is_quantised_dynamically(graph: Graph) -> bool:
 
 
 def _for_a_plugin(finding: Finding, graph: Graph, engine: EngineInfo) -> Iterator[str]:
-    """Only the parser can miss a plugin. TensorRT-RTX has none of those that NVIDIA ships."""
+    """Only the parser can miss a plugin, and no library of the user's has one of NVIDIA's."""
     names, defined = set(names_in(finding)), {node.op_type for node in defined_nodes(graph)}
     for node in all_nodes(graph.nodes) if finding.cause == "parse error" else ():
         if node.name not in names or is_standard(node) or node.domain == "com.microsoft":
             continue
         is_nvidias = node.op_type.endswith("_TRT") or node.op_type.startswith("TRT_")
-        if engine.kind.trtexec and "plugins" not in engine.lacks and not is_nvidias:
+        if not engine.kind.takes_plugins or "plugins" in engine.lacks:
+            yield f"{engine.title} takes no plugins."
+        elif not is_nvidias:
             yield f"If {node.op_type} is a plugin, give its library with --plugins."
         if node.op_type not in defined and not node.op_type.startswith("TRT_"):
             yield f"Say what {node.op_type} computes with --definitions, and `fix` can replace it."

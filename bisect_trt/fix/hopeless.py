@@ -1,32 +1,34 @@
 """Finds a node whose size depends on the data, that no remedy removes and the engine refuses.
 
-One small build shows that, where the search would first mend every other refusal in vain.
+A small build or two shows that, where the search would first mend every other refusal in vain.
 """
 
 from __future__ import annotations
 
+from bisect_trt.diagnose.reduce.failures import Failure, without
 from bisect_trt.experiment import Form, Status
 from bisect_trt.fix.general.masks import only_scattered_back
 from bisect_trt.fix.sizing import sized_by_data
-from bisect_trt.graph.index import spread
 from bisect_trt.graph.sized import picks_rows
 from bisect_trt.trial import Trial
 
 
-def beyond_any_remedy(whole: Trial) -> str | None:
-    graph, facts = whole.graph, whole.expected.facts
-    suspects = sized_by_data(graph, facts) & graph.ancestors(graph.outputs)
-
-    def making_its_size(index: int) -> list[int]:
-        few = (n for n in graph.reads[index] if n in facts and facts[n].values is not None)
-        return [graph.producer[n] for n in few if n in graph.producer and not graph.is_derived(n)]
-
-    for index in sorted(suspects - only_scattered_back(graph)):
+def beyond_any_remedy(whole: Trial) -> tuple[str, ...]:
+    graph, whole = whole.graph, whole.but(form=Form.COPY, build_only=True)
+    sized = sized_by_data(graph, whole.expected.facts) & graph.ancestors(graph.outputs)
+    pickers = {index for index in sized if picks_rows(graph.nodes[index])}
+    for index in sorted(pickers - only_scattered_back(graph)):
         node = graph.nodes[index]
         if node.op_type == "If" and graph.is_derived(node.input[0]):
             continue  # The branch that picks rows may never be taken.
-        nodes = {index} if picks_rows(node) else spread([index], making_its_size)
-        cut = whole.but(form=Form.COPY, build_only=True).cut(nodes)
-        if cut and cut.attempt().status in (Status.PARSE_ERROR, Status.BUILD_ERROR):
-            return node.name
-    return None
+        if (cut := whole.cut([index])) and cut.attempt().failed:
+            return (node.name,)
+
+    # Whether the parser takes a computed size hangs on all that computes it, so no cut shows that.
+    if sized == pickers or (rest := without(whole, pickers)) is None:
+        return ()
+    outcome = rest.attempt(parse_only=True)
+    if outcome.status is Status.PARSE_ERROR and (plain := without(whole, sized)):
+        if not Failure.of(graph, outcome).shown_by(graph, plain.attempt(parse_only=True)):
+            return tuple(whole.names(sized - pickers))
+    return ()

@@ -82,7 +82,7 @@ class RefusalSearch:
         picking = [each for each in known if _picks_rows(each, self._graph(base.draft.plan))]
         known.sort(key=lambda each: each not in picking)
         if picking and (stuck := beyond_any_remedy(self._verifier.inputs[0].trial)):
-            self.beyond, self.is_hopeless = (stuck,), True
+            self.beyond, self.is_hopeless = stuck, True
             return
         stack = [self._choice(base.draft.plan, known, None)] if known else []
         tries = _MOST_TRIES_A_FINDING * len(known)

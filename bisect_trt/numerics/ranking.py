@@ -89,6 +89,12 @@ def _along(axis: int, reference: np.ndarray, runs: Sequence[np.ndarray]) -> Rank
     # With no row that has only moved, nothing shows that this axis is ranked.
     if not window:
         return None
+    if (
+        is_float(reference.dtype)
+        and expected.shape[2] == 1
+        and (expected == expected.round()).all()
+    ):
+        movable[:] = movable.any(1, keepdims=True)  # Equal labels can be paired in many ways.
     resizes = any(run.shape != reference.shape for run in runs)
     return Ranking(axis, movable, 2 * int(window) + 1, int(replaced), resizes)
 

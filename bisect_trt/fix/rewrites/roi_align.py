@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import math
 from dataclasses import dataclass
 
 from bisect_trt.graph.site import Site, require
@@ -84,10 +85,19 @@ def _by_products(x: Tensor, images: Tensor, rows: _Axis, columns: _Axis) -> Tens
     site, (batch, channels, height, width) = x.site, x.sizes
     own = images.on_axis(3).equals(count_to(site, batch).on_axis(1))
     down = _weights(rows).unsqueeze(2).where(own, 0)
-    lines = x.widened().transpose(0, 2, 1, 3).reshape(batch * height, channels * width)
-    pooled = down.reshape(0, 0, batch * height) @ lines
-    pooled = pooled.reshape(0, 0, channels, width).transpose(0, 2, 1, 3)
-    return pooled @ _weights(columns).transpose(0, 2, 1).unsqueeze(1)
+    down, across = down.reshape(0, 0, batch * height), _weights(columns).transpose(0, 2, 1)
+
+    def pooled(values: Tensor) -> Tensor:
+        lines = values.transpose(0, 2, 1, 3).reshape(batch * height, channels * width)
+        by_rows = (down @ lines).reshape(0, 0, channels, width).transpose(0, 2, 1, 3)
+        return by_rows @ across.unsqueeze(1)
+
+    # In a product, one pixel that is not finite would spoil every bin, and not just its own.
+    values = x.widened()
+    is_finite = values.op("Abs") < math.inf
+    spoilt = pooled((~is_finite).cast(FLOAT)) > 0
+    spoiler = values.where(~is_finite, 0).reduce("Sum", 0, 2, 3, keep=True)
+    return spoiler.where(spoilt, pooled(values.where(is_finite, 0)))
 
 
 def _weights(axis: _Axis) -> Tensor:
