@@ -192,7 +192,7 @@ def from_torchvision(name, **options):
             )
 
         def forward(self, x):
-            (found,) = self.net(x)
+            found = self.net(x)[0]
             return found["boxes"], found["scores"], found["labels"]
 
     def image(seed):

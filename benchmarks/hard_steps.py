@@ -2,8 +2,8 @@
 
     python -m benchmarks.hard_steps FOLDER [CASE ...] [--plugin LIBRARY] [--no-gpu] [--seconds N]
 
-A case is a name below, or a folder with a `model.onnx` and one `.npz`. The right and the buggy plugin
-need the library that is built from `soft_clip.cpp`. `hard_check`, which uses nothing of
+A case is a name below, or a folder with a `model.onnx` and one `.npz`. The right and the buggy
+plugin need the library that is built from `soft_clip.cpp`. `hard_check`, which uses nothing of
 bisect-trt, runs the written model or chain on an input that `fix` never saw. With `--no-gpu` ONNX
 Runtime runs the engines' files. Latencies are from host arrays to host arrays.
 """

@@ -56,7 +56,10 @@ void compute(void* state, OrtKernelContext* context) {
 extern "C" OrtStatus* RegisterCustomOps(OrtSessionOptions* options, OrtApiBase const* base) {
     api = base->GetApi(kApiVersion);
     static OrtCustomOp op{};
-    op.version = 7;  // Of this structure. It needs none of the later fields.
+    op.version = 8;  // Of this structure. It needs none of the later fields.
+    op.GetInputCharacteristic = op.GetOutputCharacteristic = [](OrtCustomOp const*, size_t) {
+        return INPUT_OUTPUT_REQUIRED;
+    };
     op.CreateKernel = create;
     op.KernelCompute = compute;
     op.KernelDestroy = [](void* kernel) { delete static_cast<Kernel*>(kernel); };
