@@ -1,13 +1,14 @@
 """Runs the parts of a split in a row, and holds the result to the whole original.
 
-Each engine has passed every check on the values that reach it. So where rounding alone decides
-which rows the model picks, and its outputs cannot be compared, the chain is still accepted.
+Rounding can change which rows a model picks, and then its outputs cannot be compared. But ONNX
+Runtime's parts are the reference itself. So the chain is right if its parts are the original, and
+each engine is right on the very values that it was given.
 """
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -21,11 +22,24 @@ from bisect_trt.fix.draft import Draft
 from bisect_trt.fix.split import Engine, Split
 from bisect_trt.fix.split.crossing import as_fed
 from bisect_trt.fix.verifier import Grade, Input
-from bisect_trt.graph.index import Graph
+from bisect_trt.graph.index import Graph, all_nodes
+from bisect_trt.numerics.compare import State
 from bisect_trt.numerics.evaluation import Question
+from bisect_trt.numerics.noise import may_decide
 from bisect_trt.session.start import Session
 
 Values = dict[str, np.ndarray]
+_TURNED = "each engine is right, and its rounding turned a near tie"
+
+
+@dataclass(eq=False)
+class _Run:
+    """The chain on one input."""
+
+    check: Input
+    values: Values
+    # What each engine was given, and what it gave.
+    engines: list[tuple[Engine, Values, Outcome]] = field(default_factory=list)
 
 
 def grade_chain(
@@ -33,38 +47,66 @@ def grade_chain(
 ) -> Grade:
     """`files` are the parts as they were saved. Raises if the chain is not right."""
     checks = split.whole.verifier.inputs
-    runs = [dict(check.trial.experiment.feeds) for check in checks]
-    uncut = dict(runs[0])
+    runs = [_Run(check, dict(check.trial.experiment.feeds)) for check in checks]
+    uncut = _Run(checks[0], dict(runs[0].values))
     for part, saved in zip(split.parts, files, strict=True):  # So each engine is loaded once.
-        _on_reference(split, part.graph if isinstance(saved, Draft) else saved, uncut)
+        _on_reference(split, part.graph if isinstance(saved, Draft) else saved, uncut.values)
         if isinstance(saved, Graph):
-            for values in runs:
-                _on_reference(split, saved, values)
+            for run in runs:
+                _on_reference(split, saved, run.values)
             continue
         assert part.engine is not None
-        for values in runs:
-            _on_engine(split, part.engine, saved, values, session)
+        for run in runs:
+            _on_engine(split, part.engine, saved, run, session)
         if not (grade := part.engine.solver.verifier.full(saved)).passed:
             raise _fails(f"an engine works until it is saved as a file: {grade.objection}")
 
-    first = _seen(model, checks[0], uncut).observation.comparisons
-    if not (checks[0].trial.expected.low_precision or all(c.right for c in first.values())):
+    exact = all(c.right for c in _seen(model, uncut).observation.comparisons.values())
+    if not (exact or checks[0].trial.expected.low_precision):
         raise _fails("they are not the original on the reference")
-    seen = [_seen(model, *pair) for pair in zip(checks, runs, strict=True)]
-    for each in (each for each in seen if each.bad):
-        wrong = each.observation.symptom.wrong or model.missed(each.trial, each.observation)
-        raise _fails(f"{listing(wrong)} is wrong on {each.setup.sample.label}")
     return Grade(
         Status.BUILT if session.engine.cannot_run else Status.RAN,
-        outputs=worst_outputs(seen),
+        outputs=worst_outputs([_judged(split, model, run) for run in runs]),
         covers=tuple(check.setup.sample.label for check in checks),
     )
 
 
-def _seen(model: WholeModel, check: Input, values: Values) -> Reproduction:
-    observation = check.trial.judge(Outcome(Status.RAN, values))
-    acceptable = model.accepts(check.trial, observation)
-    return Reproduction(model, check.setup, check.trial, observation, acceptable=acceptable)
+def _judged(split: Split, model: WholeModel, run: _Run) -> Reproduction:
+    seen, label = _seen(model, run), run.check.setup.sample.label
+    if seen.acceptable is False:
+        missed = listing(model.missed(seen.trial, seen.observation))
+        raise _fails(f"{missed} misses your criterion on {label}")
+    wrong = seen.observation.symptom.wrong if seen.bad else {}
+    if plainly := [name for name in wrong if name not in _behind_decisions(split)]:
+        raise _fails(f"{listing(plainly)} is wrong on {label}")
+    for engine, feeds, outcome in run.engines if wrong or seen.unjudged else ():
+        stage = engine.solver.verifier.inputs[0].trial.but(feeds=feeds)
+        if off := stage.judge(outcome).symptom.wrong:
+            raise _fails(f"{listing(off)} is wrong in the chain on {label}")
+    comparisons = dict(seen.observation.comparisons)
+    for name in wrong:
+        comparisons[name] = replace(comparisons[name], state=State.UNJUDGED, reason=_TURNED)
+    return replace(seen, observation=replace(seen.observation, comparisons=comparisons))
+
+
+def _behind_decisions(split: Split) -> set[str]:
+    """The outputs that ONNX Runtime picks or ranks, by what an engine has rounded."""
+    graph = split.whole.problem.graph
+    deciding = (
+        graph.index[node.name]
+        for part in split.parts[1:]
+        for node in part.graph.nodes
+        if part.engine is None and node.name in graph.index
+        if any(may_decide(inner) and inner.op_type != "Cast" for inner in all_nodes([node]))
+    )
+    return set(graph.written_by(graph.descendants(set(deciding) - graph.derived)))
+
+
+def _seen(model: WholeModel, run: _Run) -> Reproduction:
+    trial = run.check.trial
+    observation = trial.judge(Outcome(Status.RAN, run.values))
+    acceptable = model.accepts(trial, observation)
+    return Reproduction(model, run.check.setup, trial, observation, acceptable=acceptable)
 
 
 def _on_reference(split: Split, graph: Graph, values: Values) -> None:
@@ -74,27 +116,24 @@ def _on_reference(split: Split, graph: Graph, values: Values) -> None:
     values.update(found.tensors)
 
 
-def _on_engine(
-    split: Split, engine: Engine, draft: Draft, values: Values, session: Session
-) -> None:
+def _on_engine(split: Split, engine: Engine, draft: Draft, run: _Run, session: Session) -> None:
     """Or on ONNX Runtime, where the chain would be: with no GPU, and beyond the profile."""
     graph, profiles = draft.graph, draft.problem.profiles
-    feeds = as_fed(graph, values)
+    feeds = as_fed(graph, run.values)
     holding = [number for number, profile in enumerate(profiles) if holds(profile, feeds)]
     if profiles and not holding and not engine.open_ended:
         raise _fails("an engine's profile leaves out an input that the model's holds")
     if session.engine.cannot_run or (profiles and not holding):
-        _on_reference(split, graph, values)
+        _on_reference(split, graph, run.values)
         return
     experiment = Experiment(frozenset(range(len(graph.nodes))), graph.outputs, feeds)
     outcome = session.engines.oracle(graph)(
-        dataclasses.replace(
-            experiment, config=draft.config, profiles=profiles, profile=min(holding, default=0)
-        )
+        replace(experiment, config=draft.config, profiles=profiles, profile=min(holding, default=0))
     )
     if outcome.failed:
         raise _fails(f"an engine fails in the chain: {outcome.said}")
-    values.update(outcome.tensors)
+    run.values.update(outcome.tensors)
+    run.engines.append((engine, feeds, outcome))
 
 
 def _fails(why: str) -> InconclusiveError:
