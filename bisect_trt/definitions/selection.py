@@ -138,7 +138,7 @@ def suppressed(
         return [(each.name, each.element) for each in results]
 
     body = site.body([(INT64, 0), (BOOL, 0), (FLOAT, 2), (FLOAT, 2)], one_round)
-    start = (constant(site, rounds), constant(site, True, BOOL), scores, nothing)
+    start = (constant(site, rounds), constant(site, 1, BOOL), scores, nothing)
     _, kept = site.op_with(2, "Loop", *(each.name for each in start), body=body)
     return Tensor(site, FLOAT, kept).reshape_like(scores)
 

@@ -44,12 +44,7 @@ class _Search:
             whole.listener.step("shrink")  # 2. Locate and 3. reduce.
             # Cutting the first trial needs no new reference pass, unless that stopped at a gap.
             source = current if whole.expected.survey.gaps else whole
-            named = failures.named_by_parser(source, outcome)
-            if not named or all(_picks_rows(each.trial, each.places) for each in named.values()):
-                # The parser stops at the first of them, and would show one a round.
-                picking = failures.picking_rows(current, outcome)
-                if sum(len(each.places) for each in picking.values()) > len(outcome.named_nodes):
-                    named = picking
+            named = _without_a_search(current, source, outcome)
             named = named or failures.shrunk(current, source, outcome, gone)
             more = (k in self.faults and not alike.nodes_of(named[k].places) <= gone for k in named)
             rounds += not all(more)
@@ -123,6 +118,17 @@ class _Search:
                 yield replace(fault, proven=True, in_model="fails_in_place")
             else:
                 yield replace(self.faults.pop(key), withdrawn=True)
+
+
+def _without_a_search(current: Trial, source: Trial, outcome: Outcome) -> dict[Hashable, Refused]:
+    """The nodes that the parser names, or else those that pick rows and fail alone."""
+    named = failures.named_by_parser(source, outcome)
+    if not all(_picks_rows(each.trial, each.places) for each in named.values()):
+        return named
+    # The parser stops at the first of them, and would show one a round.
+    picking = failures.picking_rows(current, outcome)
+    count = sum(len(each.places) for each in picking.values())
+    return picking if count > len(outcome.named_nodes) else named
 
 
 def _picks_rows(trial: Trial, places: Iterable[alike.Place]) -> bool:

@@ -6,15 +6,16 @@ import onnx
 import pytest
 
 from benchmarks import hard_models
-from benchmarks.simulation.harness import simulate
 from bisect_trt.definitions import in_standard_onnx
 from bisect_trt.definitions.functions import read_functions
 from bisect_trt.errors import InputError
 from bisect_trt.graph.index import Graph
+from bisect_trt.numerics.ranking import learn_ranking
 from bisect_trt.options import Request
 from bisect_trt.session.load import read_problem
 from tests.fix.engines import fixed
 from tests.fix.remedies import floats, model_of, operators
+from tests.simulation.harness import simulate
 from tests.support import ON_ORT, ROOT, TamperedEngine, named, run_on_ort, swapping
 
 (MANUAL,) = re.findall(r"```onnx\n(.*?)```", (ROOT / "docs/plugins.md").read_text(), re.DOTALL)
@@ -147,3 +148,18 @@ def test_a_suppression_plugin_with_a_wrong_threshold_is_blamed(iou, culprits):
     model, inputs = hard_models.efficient_nms()
     found = simulate(model, inputs(0), Engine())
     assert named(found) == culprits and (culprits or found.verdict == "agree")
+
+
+def test_labels_that_are_floats_may_change_places_at_a_near_tie():
+    labels = np.float32([[4, 4, 2, 4, 4, 2, 3, 4, 4, 2]])
+    ranking = learn_ranking(labels, [labels[:, [0, 2, 1, 3, 4, 5, 6, 7, 8, 9]]], [10])
+    swapped = labels[:, [0, 1, 2, 3, 4, 5, 6, 7, 9, 8]]
+    np.testing.assert_array_equal(ranking.in_order(labels, swapped), labels)
+    assert not np.array_equal(ranking.in_order(labels, labels % 3), labels)
+
+
+@pytest.mark.builder
+def test_no_library_is_advised_for_an_engine_that_takes_no_plugins(command, tmp_path):
+    onnx.save(model_of(CLIPPED.format("")), tmp_path / "m.onnx")
+    step = command("run", "m.onnx").finding["next_step"]
+    assert "--definitions" in step and "--plugins" not in step

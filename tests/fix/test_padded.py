@@ -2,9 +2,9 @@ import numpy as np
 import onnx
 import pytest
 
-from benchmarks.simulation.harness import simulate
 from tests.fix.engines import advice_for, fixed, refusing
 from tests.fix.remedies import model_of, operators
+from tests.simulation.harness import simulate
 from tests.support import run_on_ort
 
 DETECTOR = """g (float[2,12,4] boxes, float[2,3,12] scores) => (float[] y)

@@ -6,7 +6,8 @@ import onnx
 import pytest
 from onnx import TensorProto, helper
 
-from bisect_trt.experiment import Outcome, Span, Status
+from bisect_trt.errors import InconclusiveError
+from bisect_trt.experiment import BuildConfig, Outcome, Span, Status
 from bisect_trt.fix.split.arithmetic import arithmetic
 from bisect_trt.fix.split.partition import Partition
 from bisect_trt.graph.index import Graph
@@ -139,6 +140,24 @@ def test_a_stage_that_no_remedy_makes_right_is_not_left_to_the_engine(tmp_path):
     fix = fixed(tmp_path / "f.onnx", model, picking(5), TamperedEngine(edit), split=True)
     on_engines = (onnx.load(stage.path) for stage in fix.stages if stage.on_engine)
     assert fix.status == "fixed" and not any("Tanh" in operators(each) for each in on_engines)
+
+
+def test_each_engine_of_a_split_is_converted(tmp_path):
+    model, config = model_of(PICKING, **WEIGHTS), BuildConfig(precision="fp16")
+    path, engine = tmp_path / "f.onnx", refusing("NonZero")
+    fix = fixed(path, model, picking(5), engine, split=True, config=config)
+    files = [Path(stage.path) for stage in fix.stages if stage.on_engine]
+    for file in files:
+        assert TensorProto.FLOAT16 in {each.data_type for each in onnx.load(file).graph.initializer}
+    run = chain_of(tmp_path, {file.name: infer_on_onnxruntime(file) for file in files})
+    np.testing.assert_allclose(run(picking(9))["y"], *run_on_ort(model, picking(9)), atol=0.01)
+
+
+def test_no_split_is_written_that_misses_the_users_criterion(tmp_path):
+    model, engine = model_of(PICKING, **WEIGHTS), refusing("NonZero")
+    with pytest.raises(InconclusiveError, match="y misses your criterion"):
+        fixed(tmp_path / "f.onnx", model, picking(5), engine, split=True, judge=lambda *_: False)
+    assert not list(tmp_path.iterdir())
 
 
 def test_run_suggests_a_split_for_a_node_that_does_not_build():

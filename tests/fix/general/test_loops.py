@@ -2,9 +2,9 @@ import numpy as np
 import onnx
 import pytest
 
-from benchmarks.simulation.harness import simulate
 from tests.fix.engines import fixed, refusing
 from tests.fix.remedies import assert_same, changed, floats, model_of, operators
+from tests.simulation.harness import simulate
 from tests.support import named
 
 X = {"x": floats(np.random.default_rng(0), 3, 4)}
