@@ -5,7 +5,6 @@ import numpy as np
 import onnx
 import pytest
 
-from benchmarks import hard_models
 from bisect_trt.definitions import in_standard_onnx
 from bisect_trt.definitions.functions import read_functions
 from bisect_trt.errors import InputError
@@ -134,7 +133,7 @@ def test_a_missing_plugin_is_replaced_by_the_command(command, tmp_path):
     np.testing.assert_allclose(run_on_ort(onnx.load(tmp_path / "f.onnx"), X)[0], RIGHT, atol=1e-5)
 
 
-@pytest.mark.parametrize(("iou", "culprits"), [(0.45, []), (0.9, [["count"]])])
+@pytest.mark.parametrize(("iou", "culprits"), [(0.2, []), (0.9, [["count"]])])
 def test_a_suppression_plugin_with_a_wrong_threshold_is_blamed(iou, culprits):
     class Engine(TamperedEngine):
         def build(self, build):
@@ -145,8 +144,15 @@ def test_a_suppression_plugin_with_a_wrong_threshold_is_blamed(iou, culprits):
             standard = in_standard_onnx(Graph(model, build.weights_folder)).model
             return super().build(dataclasses.replace(build, model=standard))
 
-    model, inputs = hard_models.efficient_nms()
-    found = simulate(model, inputs(0), Engine())
+    model = model_of(
+        """g (float[1,60,4] boxes, float[1,60,2] logits)
+        => (int32[1,1] count, float[1,20,4] found, float[1,20] sure, int32[1,20] labels) {
+        scores = Sigmoid(logits)  count, found, sure, labels = EfficientNMS_TRT
+            <score_threshold=0.3, iou_threshold=0.2, max_output_boxes=20>(boxes, scores) }"""
+    )
+    rng = np.random.default_rng(0)
+    feeds = {"boxes": rng.random((1, 60, 4), np.float32), "logits": floats(rng, 1, 60, 2)}
+    found = simulate(model, feeds, Engine())
     assert named(found) == culprits and (culprits or found.verdict == "agree")
 
 
