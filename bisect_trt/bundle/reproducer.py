@@ -16,7 +16,7 @@ from bisect_trt.diagnose.fault import Fault
 from bisect_trt.diagnose.reduce.failures import Failure
 from bisect_trt.experiment import Experiment, Profile, Status
 from bisect_trt.graph import weights
-from bisect_trt.graph.extract import extract
+from bisect_trt.graph.extract import DEFINITIONS, extract
 from bisect_trt.graph.index import Graph
 from bisect_trt.graph.interface_types import retype_interface
 from bisect_trt.graph.load import prepare
@@ -109,8 +109,10 @@ class Gate:
         return Trial(context, experiment, repeats=self._source.repeats)
 
     def _graph(self, model: onnx.ModelProto) -> Graph:
-        scratch = self._session.scratch
+        scratch, functions = self._session.scratch, self._source.graph.model.functions
+        beside = [function for function in functions if function.domain == DEFINITIONS]
         if not self._as_file:
+            model.functions.extend(beside)
             return Graph(model, scratch)
         path = Path(tempfile.mkdtemp(dir=scratch), "model.onnx")
         file = weights.WeightFile(path.with_name("weights.bin"))
@@ -118,7 +120,8 @@ class Gate:
             if place in self._external:
                 file.move_out(tensor)
         path.write_bytes(model.SerializeToString())
-        return prepare(model, path, scratch)
+        plugins = {function.name for function in functions}
+        return prepare(model, path, scratch, plugins=plugins, definitions=beside)
 
     def runs(self, reproducer: Reproducer) -> bool:
         """On the reference, unless that could not run the fault's own model either."""
