@@ -58,7 +58,8 @@ def grade_chain(
         assert part.engine is not None
         for run in runs:
             _on_engine(split, part.engine, saved, run, session)
-        if not (grade := part.engine.solver.verifier.full(saved)).passed:
+        grade = part.engine.solver.verifier.as_saved(saved, part.engine.result.draft)
+        if not grade.passed:
             raise _fails(f"an engine works until it is saved as a file: {grade.objection}")
 
     exact = all(c.right for c in _seen(model, uncut).observation.comparisons.values())
