@@ -155,6 +155,8 @@ class Drafter:
             done = list(GENERAL[remedy.how].apply(graph, editor, remedy.names))
         elif remedy.kind == "barrier":
             done = editor.insert_after(remedy.names, BARRIERS[remedy.how])
+        elif remedy.kind == "own input":
+            done = editor.insert_before(remedy.names, BARRIERS[remedy.how])
         else:
             done = [n for n in remedy.names if n in graph.producer and n not in graph.outputs]
             done = [name for name in done if graph.element_type(name)]

@@ -55,6 +55,17 @@ def inner_tensors(graph: Graph, finding: Finding) -> list[str]:
     return list(dict.fromkeys([*tensors, *finding.triggered_by]))
 
 
+def later_siblings(graph: Graph, finding: Finding) -> list[str]:
+    """Nodes that read the same first input as an earlier one, as attention's projections do."""
+    read, later = set(), []
+    for index in sorted(nodes_in(graph, finding) - graph.derived):
+        first = graph.reads[index][0]
+        if first in read and not graph.is_derived(first):
+            later.append(graph.nodes[index].name)
+        read.add(first)
+    return later
+
+
 def ends_of_branches(graph: Graph, finding: Finding) -> list[str]:
     """The tensors by which two branches meet among the finding's nodes."""
     nodes, ends = nodes_in(graph, finding), []

@@ -17,7 +17,16 @@ _LONGEST_LIST = 100
 @dataclass(frozen=True)
 class Remedy:
     kind: Literal[
-        "rewrite", "general", "barrier", "float32", "sums", "output", "setting", "profile", "save"
+        "rewrite",
+        "general",
+        "barrier",
+        "own input",
+        "float32",
+        "sums",
+        "output",
+        "setting",
+        "profile",
+        "save",
     ]
     names: tuple[str, ...] = ()  # Nodes, or tensors: for a barrier, an output or annotations.
     how: str = ""  # Which rewrite, remedy or barrier, or else the words for it.
@@ -37,6 +46,7 @@ class Remedy:
             return GENERAL[self.how].title.format(names)
         return {
             "barrier": f"put {self.how} after {names}, as a barrier to fusion",
+            "own input": f"put {self.how} before {names}, as a barrier to fusion side by side",
             "float32": f"keep {names} in FP32",
             "sums": f"add up {names} in FP32",
             "output": f"add {names} to the model's outputs",

@@ -94,8 +94,10 @@ def _against_a_steady_fault(
     hiders = places.in_each_place(graph, finding, hiders)
     others = [name for name in places.inner_tensors(graph, finding) if name not in hiders]
     outputs = [Remedy("output", tuple(names)) for names in (hiders, others) if names]
+    siblings = tuple(places.later_siblings(graph, finding))
     tiers = [
         barriers(hiders),
+        [Remedy("own input", siblings, key) for key in BARRIERS if siblings],
         _rewrites(graph, [node.name for node in finding.nodes]),
         barriers(others) + in_float32,
         changes_of(graph, names_in(finding)),

@@ -84,6 +84,32 @@ class Editor:
         _expand(self.model.graph, followed)
         return done
 
+    def insert_before(self, names: Collection[str], build: Callable[[Site, str], str]) -> list[str]:
+        """Gives each of these nodes its first input by way of `build`. Other readers keep theirs.
+
+        Nodes that share an input get it one after another, or an engine would merge the copies.
+        """
+        done = []
+        latest: dict[str, str] = {}
+
+        def preceded(node: onnx.NodeProto) -> list[onnx.NodeProto]:
+            if node.name not in names:
+                return [node]
+            site, shared = self._site(node), node.input[0]
+            try:
+                result = build(site, shared)
+            except NotApplicableError:
+                return [node]
+            source = latest.get(shared, shared)
+            for inner in all_nodes(site.nodes):
+                inner.input[:] = [source if read == shared else read for read in inner.input]
+            node.input[0] = latest[shared] = result
+            done.append(node.name)
+            return [*site.nodes, node]
+
+        _expand(self.model.graph, preceded)
+        return done
+
     def _site(self, node: onnx.NodeProto) -> Site:
         return Site(node, opset_of(self.model), self._describe, self._fresh, self._constant)
 

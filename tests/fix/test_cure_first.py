@@ -241,3 +241,19 @@ def test_behind_a_label_no_healthy_node_is_named_for_a_bug_in_several_blocks(see
     engine.info = dataclasses.replace(engine.info, repeat_seconds=0.0)
     (finding,) = simulate(model, {"x": normal(4, 8, seed=seed)}, engine).findings
     assert sorted(finding.places) == [(f"s{n}", f"t{n}") for n in range(4)]
+
+
+def test_nodes_that_are_merged_for_sharing_an_input_each_get_their_own(tmp_path):
+    class Merging:
+        name = "merging"
+
+        def build(self, model):
+            products = [node for node in model.graph.node if node.op_type == "MatMul"]
+            reads = [node.input[0] for node in products]
+            merged = [node.name for at, node in enumerate(products) if node.input[0] in reads[:at]]
+            return Scripted(dict.fromkeys(merged, np.negative)).build(model)
+
+    text = """g (float[4, 8] x) => (float[4, 8] y) { h = Sin(x)  q = MatMul(h, u)
+        k = MatMul(h, v)  p = Mul(q, k)  y = Tanh(p) }"""
+    found = diagnosed(model_of(text, u=(8, 8), v=(8, 8)), Merging(), tmp_path / "f.onnx")
+    assert found.fix.changes == ("put two negations before k, as a barrier to fusion side by side",)
