@@ -15,7 +15,7 @@ import numpy as np
 import onnx
 import onnxruntime as ort
 
-from bisect_trt.experiment import EngineInfo, Outcome, Status
+from bisect_trt.core.experiment import EngineInfo, Outcome, Status
 from bisect_trt.inputs.files import Stored
 from tests.simulation.harness import simulate
 

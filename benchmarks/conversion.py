@@ -27,18 +27,18 @@ import onnx
 from bisect_trt.conversion.guards import masked_tensors
 from bisect_trt.conversion.margin import nearest_limit, protected
 from bisect_trt.conversion.study import like_the_engine, whole
+from bisect_trt.core.experiment import BuildConfig, EngineInfo
+from bisect_trt.core.options import Request
 from bisect_trt.diagnose.record import Record
 from bisect_trt.engines.reference.interpreter import Interpreter
 from bisect_trt.engines.reference.kernels import Kernels
-from bisect_trt.experiment import BuildConfig, EngineInfo
 from bisect_trt.graph import precision
 from bisect_trt.graph.index import Graph
 from bisect_trt.graph.load import prepare, read_model
 from bisect_trt.graph.weights import all_tensors
 from bisect_trt.numerics.evaluation import Question, Rounding
-from bisect_trt.options import Request
-from bisect_trt.scratch import scratch_folder
 from bisect_trt.session.start import budget_of, start_sessions
+from bisect_trt.system.scratch import scratch_folder
 from bisect_trt.thresholds import RANGE_MARGIN
 from tests.simulation.plain_fp16 import converted
 

@@ -22,7 +22,7 @@ from polygraphy.exception import PolygraphyException
 from polygraphy.logger import G_LOGGER
 
 from benchmarks.random_chains import chain
-from bisect_trt.options import Request
+from bisect_trt.core.options import Request
 from tests.warm import warm_workers
 
 _WRONG = 0.1

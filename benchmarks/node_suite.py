@@ -20,8 +20,8 @@ import onnxruntime as ort
 from onnx import numpy_helper
 from onnx.backend.test.case.node import collect_testcases
 
+from bisect_trt.core.options import Request
 from bisect_trt.errors import BisectError
-from bisect_trt.options import Request
 from tests.warm import warm_workers
 
 

@@ -13,10 +13,10 @@ import numpy as np
 import onnx
 
 from benchmarks.decoder import Sizes, write_decoder
+from bisect_trt.core.experiment import Experiment
 from bisect_trt.engines.reference.interpreter import Interpreter
 from bisect_trt.engines.reference.kernels import Kernels
 from bisect_trt.engines.worker import heap
-from bisect_trt.experiment import Experiment
 from bisect_trt.graph.index import Graph
 from bisect_trt.numerics.evaluation import Question
 

@@ -21,7 +21,7 @@ import onnx
 
 from benchmarks import buried, zoo
 from benchmarks.meter import measure
-from bisect_trt import findings
+from bisect_trt.core import findings
 from fixtures import faults
 from tests.simulation.harness import whole_builds
 

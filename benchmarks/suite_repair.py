@@ -24,9 +24,9 @@ import numpy as np
 import onnx
 
 from benchmarks import plain_suite
+from bisect_trt.core.options import Request
 from bisect_trt.errors import BisectError
 from bisect_trt.fix.repair import repair
-from bisect_trt.options import Request
 from tests.warm import warm_workers
 
 REPAIRED = "repaired"

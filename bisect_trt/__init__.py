@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from bisect_trt import testing
-    from bisect_trt.api import Result, run
+    from bisect_trt.api.recording import Recording, record
+    from bisect_trt.api.run import Result, run
+    from bisect_trt.core.findings import Finding
     from bisect_trt.engines.custom import Candidate
     from bisect_trt.errors import BisectError
-    from bisect_trt.findings import Finding
-    from bisect_trt.recording import Recording, record
 
 __version__ = "0.2.0"
 # With the command line and the findings format, these are the interface. All else is internal.
@@ -30,11 +30,11 @@ __all__ = [
 _HOMES = {
     "BisectError": "errors",
     "Candidate": "engines.custom",
-    "Finding": "findings",
-    "Recording": "recording",
-    "Result": "api",
-    "record": "recording",
-    "run": "api",
+    "Finding": "core.findings",
+    "Recording": "api.recording",
+    "Result": "api.run",
+    "record": "api.recording",
+    "run": "api.run",
 }
 
 if not TYPE_CHECKING:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from bisect_trt.api import Model, Result, run
+from bisect_trt.api.run import Model, Result, run
 
 __all__ = ["assert_agrees"]
 

@@ -6,7 +6,7 @@ import types
 import typing
 from pathlib import Path
 
-from bisect_trt import findings
+from bisect_trt.core import findings
 
 PATH = Path(findings.__file__).with_name("findings.schema.json")
 _PLAIN_TYPES = {str: "string", int: "integer", float: "number", bool: "boolean", type(None): "null"}

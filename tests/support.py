@@ -8,7 +8,7 @@ from pathlib import Path
 import onnx
 import onnxruntime as ort
 
-from bisect_trt.experiment import EngineInfo, Outcome, Status
+from bisect_trt.core.experiment import EngineInfo, Outcome, Status
 from bisect_trt.graph import weights
 from bisect_trt.graph.index import all_nodes
 

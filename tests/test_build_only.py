@@ -7,14 +7,14 @@ import numpy as np
 import pytest
 
 import bisect_trt
-from bisect_trt import findings
 from bisect_trt.cli.fix import execute as fix
 from bisect_trt.cli.main import make_parser
 from bisect_trt.cli.saved import resume
+from bisect_trt.core import findings
+from bisect_trt.core.experiment import EngineInfo
+from bisect_trt.core.options import Request
 from bisect_trt.engines.table import ENGINES
 from bisect_trt.errors import InputError
-from bisect_trt.experiment import EngineInfo
-from bisect_trt.options import Request
 from bisect_trt.report.html.page import render
 from bisect_trt.session.load import Given, for_engine, read_problem
 from bisect_trt.testing import assert_agrees

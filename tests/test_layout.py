@@ -15,9 +15,10 @@ PACKAGE = ROOT / "bisect_trt"
 # From the bottom up. Each part may import those of earlier rows.
 LAYERS = [
     "errors thresholds engines.table".split(),
-    "options limits memory destinations own_error scratch tasks".split(),
-    ["findings"],
-    ["experiment"],
+    "system core.__init__".split(),
+    "core.options core.tasks".split(),
+    ["core.findings"],
+    ["core.experiment"],
     "graph numerics report".split(),
     ["definitions"],
     "engines inputs quantisation trial".split(),
@@ -25,8 +26,8 @@ LAYERS = [
     ["diagnose"],
     ["session"],
     "fix bundle".split(),
-    "api recording".split(),
-    "self_test sweep testing".split(),
+    ["api"],
+    "sweep testing".split(),
     ["cli"],
     "__init__ __main__".split(),
 ]
@@ -124,7 +125,7 @@ def test_only_the_engines_package_imports_an_engine():
 def test_code_for_other_interpreters_stands_alone_on_python_38(source):
     ast.parse((PACKAGE / source).read_text(), feature_version=(3, 8))
     allowed = {"numpy", "onnxruntime", "polygraphy", *sys.stdlib_module_names}
-    guests = ("bisect_trt.engines.worker.", "bisect_trt.scratch.")
+    guests = ("bisect_trt.engines.worker.", "bisect_trt.system.scratch.")
     outside = (name for name in imports(source) if not ".".join(name).startswith(guests))
     assert {name[0] for name in outside} <= allowed
 

@@ -7,10 +7,10 @@ import sys
 import onnx
 import pytest
 
-from bisect_trt import findings
 from bisect_trt.cli.saved import resume
+from bisect_trt.core import findings
+from bisect_trt.core.options import Request
 from bisect_trt.errors import InputError
-from bisect_trt.options import Request
 from bisect_trt.report.html.page import render
 from bisect_trt.sweep import record
 from bisect_trt.sweep.conduct import conduct

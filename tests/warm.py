@@ -4,14 +4,14 @@ import contextlib
 import dataclasses
 from pathlib import Path
 
+from bisect_trt.core.options import Request
 from bisect_trt.diagnose import diagnose
 from bisect_trt.diagnose.record import Record
 from bisect_trt.engines.budget import Budget
 from bisect_trt.engines.oracle import Engines
-from bisect_trt.options import Request
-from bisect_trt.scratch import scratch_folder
 from bisect_trt.session.load import read_problem
 from bisect_trt.session.start import start_sessions
+from bisect_trt.system.scratch import scratch_folder
 
 
 @contextlib.contextmanager

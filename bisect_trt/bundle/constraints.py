@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+from bisect_trt.core.experiment import BuildConfig
 from bisect_trt.engines.worker.builder_settings import pairs, pattern_for
-from bisect_trt.experiment import BuildConfig
 from bisect_trt.graph.index import Graph
 from bisect_trt.trial import Trial
 

@@ -16,7 +16,7 @@ import onnx
 from bisect_trt.graph import precision, weights
 from bisect_trt.graph.extract import extract
 from bisect_trt.graph.types import dimensions
-from bisect_trt.limits import MAX_MODEL_FILE_BYTES
+from bisect_trt.system.limits import MAX_MODEL_FILE_BYTES
 from bisect_trt.trial import Trial
 
 Tensors = Mapping[str, np.ndarray]

@@ -5,8 +5,8 @@ from __future__ import annotations
 import re
 from collections.abc import Mapping, Sequence
 
+from bisect_trt.core.findings import Finding
 from bisect_trt.diagnose.explain.describe import node_infos, worst_elements
-from bisect_trt.findings import Finding
 from bisect_trt.report.text import counted, number, origin, printable, type_of, versions
 from bisect_trt.trial import Observation, Trial
 

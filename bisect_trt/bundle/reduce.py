@@ -13,7 +13,7 @@ import numpy as np
 from onnx import numpy_helper
 
 from bisect_trt.bundle.reproducer import Gate, Reproducer
-from bisect_trt.experiment import Span
+from bisect_trt.core.experiment import Span
 from bisect_trt.graph.annotations import annotated
 from bisect_trt.graph.weights import all_tensors
 from bisect_trt.numerics.compare import State

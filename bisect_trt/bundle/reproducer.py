@@ -11,10 +11,10 @@ import numpy as np
 import onnx
 
 from bisect_trt.bundle.constraints import config_for
+from bisect_trt.core.experiment import Experiment, Profile, Status
 from bisect_trt.diagnose.classify.saved_file import FileFault
 from bisect_trt.diagnose.fault import Fault
 from bisect_trt.diagnose.reduce.failures import Failure
-from bisect_trt.experiment import Experiment, Profile, Status
 from bisect_trt.graph import weights
 from bisect_trt.graph.extract import DEFINITIONS, extract
 from bisect_trt.graph.index import Graph

@@ -15,7 +15,7 @@ from bisect_trt.bundle import files, markdown, settings
 from bisect_trt.bundle.anonymize import anonymize
 from bisect_trt.bundle.reduce import reduce
 from bisect_trt.bundle.reproducer import Gate, Reproducer, lift
-from bisect_trt.destinations import behind_links, is_stream, refusing
+from bisect_trt.core.experiment import Outcome, Status
 from bisect_trt.diagnose.classify.conversion import ConversionLoss
 from bisect_trt.diagnose.classify.export import ExportDiffers
 from bisect_trt.diagnose.classify.out_of_range import OutOfRange
@@ -26,8 +26,8 @@ from bisect_trt.diagnose.reproduce.whole_model import WholeModel
 from bisect_trt.engines.feeds import in_engine_types
 from bisect_trt.engines.host import run_to_end
 from bisect_trt.errors import InputError
-from bisect_trt.experiment import Outcome, Status
 from bisect_trt.session.start import Session
+from bisect_trt.system.destinations import behind_links, is_stream, refusing
 from bisect_trt.trial import Observation, Trial
 
 _STARTUP_SECONDS = 30.0

@@ -11,10 +11,11 @@ from pathlib import Path
 
 from rich.console import Console
 
-from bisect_trt import destinations, findings
-from bisect_trt.destinations import STDERR, STDOUT, is_stream, leads_to
+from bisect_trt.core import findings
 from bisect_trt.errors import InputError
 from bisect_trt.report.terminal import make_console
+from bisect_trt.system import destinations
+from bisect_trt.system.destinations import STDERR, STDOUT, is_stream, leads_to
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 
 from bisect_trt.cli.help import add_command
-from bisect_trt.options import FLAGS
+from bisect_trt.core.options import FLAGS
 
 _EXAMPLES = {
     "See what this machine has, and what to install": "doctor",
@@ -36,9 +36,9 @@ def register(commands: argparse._SubParsersAction) -> None:
 def execute(arguments: argparse.Namespace) -> int:
     from rich.text import Text
 
+    from bisect_trt.cli.self_test import self_test
     from bisect_trt.report.terminal import make_console
     from bisect_trt.report.text import printable
-    from bisect_trt.self_test import self_test
     from bisect_trt.session.doctor import checkup
 
     console, fit = make_console(), True

@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING
 
 from bisect_trt.cli.help import add_command
 from bisect_trt.cli.show import add_result_flags
-from bisect_trt.destinations import behind_links, is_stream, write_whole
+from bisect_trt.core.options import add_problem_flags, at_least, request_from
 from bisect_trt.errors import InconclusiveError, InputError
-from bisect_trt.options import add_problem_flags, at_least, request_from
-from bisect_trt.scratch import remove_abandoned
+from bisect_trt.system.destinations import behind_links, is_stream, write_whole
+from bisect_trt.system.scratch import remove_abandoned
 
 if TYPE_CHECKING:
     from bisect_trt.diagnose.record import Record

@@ -14,10 +14,10 @@ from typing import NoReturn
 import bisect_trt
 from bisect_trt.cli import doctor, fix, run, show, sweep
 from bisect_trt.cli.help import Formatter, epilog
+from bisect_trt.core.options import with_values_joined
 from bisect_trt.errors import BisectError, UnfitError
-from bisect_trt.options import with_values_joined
-from bisect_trt.own_error import own_error
 from bisect_trt.report.text import printable
+from bisect_trt.system.own_error import own_error
 
 _INTERRUPTED = 130
 _EXAMPLES = {

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from bisect_trt.cli.help import add_command
 from bisect_trt.cli.show import add_result_flags
-from bisect_trt.options import add_problem_flags, request_from
+from bisect_trt.core.options import add_problem_flags, request_from
 
 _EXAMPLES = {
     "Check a model on a real input": "run model.onnx --input sample.npy",

@@ -5,11 +5,11 @@ from __future__ import annotations
 import dataclasses
 from pathlib import Path
 
-from bisect_trt import findings
+from bisect_trt.core import findings
+from bisect_trt.core.findings import Findings
+from bisect_trt.core.options import FLAGS, Request, flag_of, parse_flags
 from bisect_trt.engines.keys import file_digest
 from bisect_trt.errors import InputError
-from bisect_trt.findings import Findings
-from bisect_trt.options import FLAGS, Request, flag_of, parse_flags
 
 
 def resume(given: Request) -> tuple[Request, Findings | None]:

@@ -7,20 +7,20 @@ import contextlib
 import dataclasses
 import signal
 
-from bisect_trt import findings
 from bisect_trt.cli.destination import consoles, reserve
-from bisect_trt.destinations import is_stream
+from bisect_trt.core import findings
+from bisect_trt.core.findings import Findings, Fix
+from bisect_trt.core.options import Request
 from bisect_trt.diagnose.record import Record
 from bisect_trt.errors import BisectError
-from bisect_trt.findings import Findings, Fix
 from bisect_trt.fix.advice import advise
 from bisect_trt.fix.verifiable import check_at_the_start
-from bisect_trt.options import Request
 from bisect_trt.report.files import check_html_path, write_html
 from bisect_trt.report.progress import show_progress
 from bisect_trt.report.terminal import draw
 from bisect_trt.session import Afterwards, investigate
 from bisect_trt.session.start import budget_of
+from bisect_trt.system.destinations import is_stream
 
 _NOT_BEGUN = Fix("unverified", "The diagnosis did not end, so no model was written.")
 

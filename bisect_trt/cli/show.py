@@ -8,7 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from bisect_trt.cli.help import add_command
-from bisect_trt.limits import MAX_JSON_BYTES
+from bisect_trt.system.limits import MAX_JSON_BYTES
 
 _HTML = "also write an HTML report with pictures, and beside it a small model to open in Netron"
 _EXAMPLES = {
@@ -50,8 +50,8 @@ def register(commands: argparse._SubParsersAction) -> None:
 
 
 def execute(arguments: argparse.Namespace) -> int:
-    from bisect_trt import findings
     from bisect_trt.cli.destination import consoles
+    from bisect_trt.core import findings
     from bisect_trt.report.terminal import draw
 
     content = _read(arguments.findings)

@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from bisect_trt.cli.help import add_command
-from bisect_trt.destinations import check_writable, is_stream, write_whole
+from bisect_trt.core.options import FLAGS, at_least, split_words
 from bisect_trt.errors import InputError
-from bisect_trt.options import FLAGS, at_least, split_words
+from bisect_trt.system.destinations import check_writable, is_stream, write_whole
 
 if TYPE_CHECKING:
     from bisect_trt.sweep.record import Sweep

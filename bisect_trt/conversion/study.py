@@ -9,8 +9,8 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 import numpy as np
 
 from bisect_trt.conversion.kept import Kept, Reason, in_float32
+from bisect_trt.core.experiment import BuildConfig, EngineInfo, Experiment
 from bisect_trt.errors import InconclusiveError
-from bisect_trt.experiment import BuildConfig, EngineInfo, Experiment
 from bisect_trt.graph.index import Graph
 from bisect_trt.graph.precision import low_nodes
 from bisect_trt.numerics.evaluation import Question, Rounding, Tensors

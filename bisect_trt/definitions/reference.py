@@ -8,8 +8,8 @@ from pathlib import Path
 
 import onnx
 
+from bisect_trt.core.experiment import Experiment
 from bisect_trt.definitions import in_standard_onnx
-from bisect_trt.experiment import Experiment
 from bisect_trt.graph.index import Graph, all_nodes
 from bisect_trt.graph.types import is_standard
 from bisect_trt.numerics.evaluation import Evaluation, Gap, Question, Reference, Run, WholeReference

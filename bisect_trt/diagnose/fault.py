@@ -8,10 +8,10 @@ from dataclasses import dataclass, field
 import numpy as np
 import onnx
 
+from bisect_trt.core.experiment import EngineInfo, Shape
+from bisect_trt.core.findings import FileChange, Kind, Picture, Rate, VersionResult
 from bisect_trt.diagnose.locate.builds import Pick
 from bisect_trt.diagnose.locate.good_model import GoodModel
-from bisect_trt.experiment import EngineInfo, Shape
-from bisect_trt.findings import FileChange, Kind, Picture, Rate, VersionResult
 from bisect_trt.numerics.compare import Comparison
 from bisect_trt.trial import Observation, Trial
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 import onnx
 
 from bisect_trt.conversion.request import ConversionRequest
-from bisect_trt.experiment import BuildConfig, Profile, Shape
+from bisect_trt.core.experiment import BuildConfig, Profile, Shape
 from bisect_trt.graph.index import Graph
 from bisect_trt.inputs.bind import Sample
 from bisect_trt.inputs.files import Stored

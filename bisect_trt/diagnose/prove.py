@@ -16,8 +16,8 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from bisect_trt.core.experiment import Experiment
 from bisect_trt.diagnose.locate.stretches import is_faint
-from bisect_trt.experiment import Experiment
 from bisect_trt.graph import precision
 from bisect_trt.graph.index import spread
 from bisect_trt.graph.types import numpy_type

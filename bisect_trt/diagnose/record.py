@@ -7,6 +7,8 @@ import dataclasses
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
+from bisect_trt.core.experiment import Experiment, Outcome
+from bisect_trt.core.findings import BuildRecord, Cost, Finding, Findings
 from bisect_trt.diagnose.checks.result import CheckResult
 from bisect_trt.diagnose.explain.describe import measurements, not_right
 from bisect_trt.diagnose.explain.finding import finding_of
@@ -14,8 +16,6 @@ from bisect_trt.diagnose.fault import Fault, ShapeDependence
 from bisect_trt.diagnose.verdict import UNDECIDED, decide, objection
 from bisect_trt.engines.budget import Budget
 from bisect_trt.errors import first_line
-from bisect_trt.experiment import Experiment, Outcome
-from bisect_trt.findings import BuildRecord, Cost, Finding, Findings
 from bisect_trt.numerics.compare import Comparison
 
 _LISTED_SUSPECTS = 2000

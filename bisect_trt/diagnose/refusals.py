@@ -6,13 +6,13 @@ import time
 from collections.abc import Collection, Hashable, Iterable, Iterator
 from dataclasses import replace
 
+from bisect_trt.core.experiment import Outcome, Status
 from bisect_trt.diagnose.classify.unsupported import Unsupported, classify
 from bisect_trt.diagnose.explain import stops
 from bisect_trt.diagnose.fault import Circumstances
 from bisect_trt.diagnose.reduce import alike, failures
 from bisect_trt.diagnose.reduce.failures import Failure, Refused
 from bisect_trt.diagnose.reproduce.canary import check_engine_works
-from bisect_trt.experiment import Outcome, Status
 from bisect_trt.graph.sized import picks_rows
 from bisect_trt.numerics.symptom import error_signature
 from bisect_trt.thresholds import TELLING_FACTOR

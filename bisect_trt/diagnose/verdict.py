@@ -10,12 +10,12 @@ import math
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
+from bisect_trt.core.experiment import EngineInfo
+from bisect_trt.core.findings import CheckRecord, Findings, Reach, finite_or_none
 from bisect_trt.diagnose.checks.result import CheckResult
 from bisect_trt.diagnose.checks.subject import Origin
 from bisect_trt.diagnose.explain import build_only, calling, verdicts
 from bisect_trt.diagnose.fault import ShapeDependence
-from bisect_trt.experiment import EngineInfo
-from bisect_trt.findings import CheckRecord, Findings, Reach, finite_or_none
 
 UNDECIDED = Findings("inconclusive", summary=verdicts.NOT_ENDED, complete=False)
 

@@ -6,9 +6,9 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from bisect_trt.core.experiment import EngineInfo, Experiment, Outcome
 from bisect_trt.engines.engine import Build
 from bisect_trt.errors import UnfitError
-from bisect_trt.experiment import EngineInfo, Experiment, Outcome
 
 
 class AbsentEngine:

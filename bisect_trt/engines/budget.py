@@ -8,9 +8,9 @@ import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
+from bisect_trt.core.tasks import Task, Work
 from bisect_trt.errors import InconclusiveError
-from bisect_trt.memory import Memory
-from bisect_trt.tasks import Task, Work
+from bisect_trt.system.memory import Memory
 
 DEFAULT_BUILD_TIMEOUT = 1800.0
 _LAUNCH_SECONDS = 180.0

@@ -11,12 +11,12 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
+from bisect_trt.core.experiment import Experiment, Outcome, Status
 from bisect_trt.engines.engine import Build, Engine
 from bisect_trt.engines.feeds import in_engine_types
 from bisect_trt.engines.journal import Journal
 from bisect_trt.engines.worker.tally import Tally
 from bisect_trt.errors import InputError
-from bisect_trt.experiment import Experiment, Outcome, Status
 from bisect_trt.graph.weights import total_bytes
 
 

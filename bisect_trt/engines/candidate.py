@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from bisect_trt import thresholds
+from bisect_trt.core.experiment import EngineInfo, Experiment, Layer, Outcome, Status
 from bisect_trt.engines.budget import Budget
 from bisect_trt.engines.complaints import is_cuda_error, is_out_of_memory, reason_first
 from bisect_trt.engines.engine import Build
@@ -21,7 +22,6 @@ from bisect_trt.engines.process import Reply, Worker, read_tensors
 from bisect_trt.engines.table import ENGINES
 from bisect_trt.engines.worker import wire
 from bisect_trt.errors import InconclusiveError, InstallError, first_line
-from bisect_trt.experiment import EngineInfo, Experiment, Layer, Outcome, Status
 from bisect_trt.graph.shape_inputs import could_be_shape
 from bisect_trt.graph.types import dimensions
 

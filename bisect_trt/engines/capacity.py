@@ -7,7 +7,7 @@ import math
 import os
 from pathlib import Path
 
-from bisect_trt.memory import LARGE_WEIGHTS
+from bisect_trt.system.memory import LARGE_WEIGHTS
 
 _MOST_WORKERS = 4
 _CORES_A_WORKER = 4

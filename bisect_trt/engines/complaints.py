@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import re
 
-from bisect_trt.experiment import Outcome
+from bisect_trt.core.experiment import Outcome
 
 # TensorRT's parser puts this above any reason that a layer gives.
 _HEADING = re.compile(r"\AInvalid Node - .*\n(?=\s*\S)")

@@ -9,9 +9,9 @@ import numpy as np
 import onnx
 
 from bisect_trt import thresholds
+from bisect_trt.core.experiment import EngineInfo, Experiment, Outcome, Status
 from bisect_trt.engines.complaints import is_out_of_memory
 from bisect_trt.engines.engine import Build
-from bisect_trt.experiment import EngineInfo, Experiment, Outcome, Status
 from bisect_trt.graph import weights
 from bisect_trt.numerics.arrays import as_array
 

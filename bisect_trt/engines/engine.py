@@ -10,7 +10,7 @@ from typing import Protocol
 import numpy as np
 import onnx
 
-from bisect_trt.experiment import EngineInfo, Experiment, Outcome
+from bisect_trt.core.experiment import EngineInfo, Experiment, Outcome
 
 
 @dataclass(frozen=True)

@@ -6,13 +6,13 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
+from bisect_trt.core.experiment import EngineInfo
+from bisect_trt.core.options import flag_of
 from bisect_trt.engines.budget import Budget
 from bisect_trt.engines.host import HERE, Host
 from bisect_trt.engines.process import Worker
 from bisect_trt.errors import first_line
-from bisect_trt.experiment import EngineInfo
-from bisect_trt.options import flag_of
-from bisect_trt.scratch import scratch_folder
+from bisect_trt.system.scratch import scratch_folder
 
 
 @dataclass(frozen=True)

@@ -18,13 +18,13 @@ from typing import Any
 import numpy as np
 
 import bisect_trt
+from bisect_trt.core.experiment import Experiment, Layer, Outcome, Status
 from bisect_trt.engines.complaints import is_cuda_error
 from bisect_trt.engines.keys import digest_of, file_digest
 from bisect_trt.engines.process import dtype_named
 from bisect_trt.engines.store import Store
 from bisect_trt.engines.worker import wire
 from bisect_trt.engines.worker.spill import Room
-from bisect_trt.experiment import Experiment, Layer, Outcome, Status
 
 FORMAT_VERSION = 1
 DEFAULT_BYTES = 4 << 30

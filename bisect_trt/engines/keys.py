@@ -13,9 +13,9 @@ from pathlib import Path
 
 import numpy as np
 
+from bisect_trt.core.experiment import BuildConfig, Experiment
 from bisect_trt.engines.capacity import cores
 from bisect_trt.engines.engine import Build
-from bisect_trt.experiment import BuildConfig, Experiment
 from bisect_trt.graph.shape_inputs import shape_inputs
 
 _BLOCK_BYTES = 1 << 22

@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 
 from onnx import TensorProto
 
+from bisect_trt.core.experiment import BuildConfig, Experiment, Form, Outcome, Status
 from bisect_trt.engines import keys
 from bisect_trt.engines.budget import Budget
 from bisect_trt.engines.builder import Answer, Builder, Job
@@ -18,7 +19,6 @@ from bisect_trt.engines.engine import Build, Engine
 from bisect_trt.engines.journal import Journal, is_repeat
 from bisect_trt.engines.probes import probe_rounding, probe_wide_sums
 from bisect_trt.engines.spares import Spares
-from bisect_trt.experiment import BuildConfig, Experiment, Form, Outcome, Status
 from bisect_trt.graph import precision
 from bisect_trt.graph.annotations import drop_annotations
 from bisect_trt.graph.extract import extract, is_whole

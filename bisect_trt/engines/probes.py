@@ -10,7 +10,7 @@ import numpy as np
 import onnx.parser
 from onnx import numpy_helper
 
-from bisect_trt.experiment import BuildConfig, EngineInfo, Experiment, Oracle, Outcome, Status
+from bisect_trt.core.experiment import BuildConfig, EngineInfo, Experiment, Oracle, Outcome, Status
 from bisect_trt.graph.index import Graph
 from bisect_trt.numerics.evaluation import Rounding
 from bisect_trt.thresholds import MOST_TRUSTED_BITS

@@ -8,6 +8,8 @@ from dataclasses import replace
 
 import numpy as np
 
+from bisect_trt.core.experiment import EngineInfo
+from bisect_trt.core.findings import Finding, NodeInfo
 from bisect_trt.definitions import defined_nodes
 from bisect_trt.diagnose.explain.describe import listing
 from bisect_trt.diagnose.fault import Fault
@@ -15,8 +17,6 @@ from bisect_trt.diagnose.problem import Problem
 from bisect_trt.diagnose.record import Record
 from bisect_trt.diagnose.reproduce.whole_model import WholeModel
 from bisect_trt.errors import InconclusiveError
-from bisect_trt.experiment import EngineInfo
-from bisect_trt.findings import Finding, NodeInfo
 from bisect_trt.fix.draft import Drafter
 from bisect_trt.fix.draws import unrecordable
 from bisect_trt.fix.general.quantised import QUANTISERS

@@ -11,9 +11,9 @@ import onnx
 
 from bisect_trt.conversion.kept import Kept, Reason, in_float32, with_float32_sums
 from bisect_trt.conversion.study import whole
+from bisect_trt.core.experiment import BuildConfig
+from bisect_trt.core.findings import Finding
 from bisect_trt.diagnose.problem import Problem
-from bisect_trt.experiment import BuildConfig
-from bisect_trt.findings import Finding
 from bisect_trt.fix.barriers import BARRIERS
 from bisect_trt.fix.crosscheck import CrossCheck
 from bisect_trt.fix.flags import constrained, with_plain_names

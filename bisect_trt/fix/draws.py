@@ -13,10 +13,10 @@ import numpy as np
 import onnx
 from onnx import helper
 
+from bisect_trt.core.experiment import Experiment
 from bisect_trt.diagnose.explain import notes
 from bisect_trt.diagnose.reproduce.whole_model import WholeModel
 from bisect_trt.errors import InconclusiveError
-from bisect_trt.experiment import Experiment
 from bisect_trt.fix.draft import Draft
 from bisect_trt.fix.general.unused import prune
 from bisect_trt.graph.edit import Editor

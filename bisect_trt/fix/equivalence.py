@@ -8,8 +8,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from bisect_trt.core.experiment import BuildConfig, Experiment, Outcome, Status
 from bisect_trt.diagnose.explain.describe import listing
-from bisect_trt.experiment import BuildConfig, Experiment, Outcome, Status
 from bisect_trt.graph.index import Graph
 from bisect_trt.numerics.evaluation import Evaluation, Question
 from bisect_trt.session.start import Session

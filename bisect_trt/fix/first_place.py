@@ -5,10 +5,10 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Sequence
 
+from bisect_trt.core.experiment import Form, Outcome, Status
+from bisect_trt.core.findings import Finding
 from bisect_trt.diagnose.locate.builds import is_right
 from bisect_trt.diagnose.locate.hiding import hiding_marks
-from bisect_trt.experiment import Form, Outcome, Status
-from bisect_trt.findings import Finding
 from bisect_trt.fix.draft import Drafter
 from bisect_trt.fix.remedy import Plan, Remedy
 from bisect_trt.session.start import Session

@@ -7,8 +7,8 @@ from collections.abc import Collection, Sequence
 
 import onnx
 
+from bisect_trt.core.experiment import BuildConfig, EngineInfo, Profile
 from bisect_trt.engines.worker.builder_settings import pairs
-from bisect_trt.experiment import BuildConfig, EngineInfo, Profile
 from bisect_trt.graph.index import Graph
 from bisect_trt.graph.precision import can_widen
 from bisect_trt.inputs.trtexec import show_shapes

@@ -5,8 +5,8 @@ A small build or two shows that, where the search would first mend every other r
 
 from __future__ import annotations
 
+from bisect_trt.core.experiment import Form, Status
 from bisect_trt.diagnose.reduce.failures import Failure, without
-from bisect_trt.experiment import Form, Status
 from bisect_trt.fix.general.masks import only_scattered_back
 from bisect_trt.fix.sizing import sized_by_data
 from bisect_trt.graph.sized import picks_rows

@@ -7,8 +7,8 @@ import re
 from collections import defaultdict
 
 from bisect_trt.conversion.kept import Reason
+from bisect_trt.core.findings import Fix, NodeGroup
 from bisect_trt.diagnose.explain.conversion import headroom
-from bisect_trt.findings import Fix, NodeGroup
 from bisect_trt.fix.draft import Draft
 from bisect_trt.fix.solve import Solver
 from bisect_trt.graph.source import scope_of

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from bisect_trt.experiment import BuildConfig, EngineInfo
-from bisect_trt.findings import Attempt, Fix
+from bisect_trt.core.experiment import BuildConfig, EngineInfo
+from bisect_trt.core.findings import Attempt, Fix
 from bisect_trt.fix.draft import Draft
 from bisect_trt.fix.flags import build_flags, can_name, constrained
 from bisect_trt.fix.solve import Solver

@@ -5,10 +5,10 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Sequence
 
+from bisect_trt.core.experiment import Status
+from bisect_trt.core.findings import Finding
 from bisect_trt.diagnose.fault import Fault
 from bisect_trt.diagnose.reduce.minimal import minimal_subset
-from bisect_trt.experiment import Status
-from bisect_trt.findings import Finding
 from bisect_trt.trial import Observation, Trial
 
 # As `disabled_optimizers` spells them in 1.32. ONNX Runtime has no call that lists them, and it

@@ -13,12 +13,12 @@ import numpy as np
 import onnx
 from onnx import helper
 
+from bisect_trt.core.findings import Attempt, Fix
 from bisect_trt.definitions import selection
 from bisect_trt.definitions.selection import OUT, Boxes
 from bisect_trt.diagnose import diagnose
 from bisect_trt.diagnose.explain.describe import listing
 from bisect_trt.diagnose.record import Record
-from bisect_trt.findings import Attempt, Fix
 from bisect_trt.fix.general.fold import Folder
 from bisect_trt.fix.general.unused import prune
 from bisect_trt.fix.solve import Solver

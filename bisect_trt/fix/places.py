@@ -5,8 +5,8 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Sequence
 
+from bisect_trt.core.findings import Finding, NodeInfo
 from bisect_trt.diagnose.reduce.alike import like_nodes, like_tensors, wiring
-from bisect_trt.findings import Finding, NodeInfo
 from bisect_trt.fix.remedy import Remedy
 from bisect_trt.graph.index import Graph, all_nodes, clusters
 

@@ -10,14 +10,14 @@ import dataclasses
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from bisect_trt.core.experiment import Status
+from bisect_trt.core.findings import Attempt, Fix, Recovery
 from bisect_trt.diagnose import diagnose
 from bisect_trt.diagnose.classify.quantisation import engine_outputs
 from bisect_trt.diagnose.problem import Problem
 from bisect_trt.diagnose.record import Record
 from bisect_trt.diagnose.reproduce.whole_model import WholeModel
 from bisect_trt.errors import InconclusiveError
-from bisect_trt.experiment import Status
-from bisect_trt.findings import Attempt, Fix, Recovery
 from bisect_trt.fix.remedy import short_listing
 from bisect_trt.fix.solve import Solver
 from bisect_trt.fix.timing import latency_as_it_is, latency_in_float

@@ -15,8 +15,8 @@ from dataclasses import dataclass, field
 
 import onnx
 
-from bisect_trt.experiment import Status
-from bisect_trt.findings import Finding
+from bisect_trt.core.experiment import Status
+from bisect_trt.core.findings import Finding
 from bisect_trt.fix.draft import Draft, Drafter
 from bisect_trt.fix.hopeless import beyond_any_remedy
 from bisect_trt.fix.remedy import Plan, Remedy

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from bisect_trt.core.experiment import Profile
 from bisect_trt.diagnose.explain.describe import listing
-from bisect_trt.experiment import Profile
 from bisect_trt.fix.general import GENERAL, IN_FLOATS
 from bisect_trt.fix.rewrites import registry
 

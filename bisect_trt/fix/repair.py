@@ -7,13 +7,12 @@ import dataclasses
 import functools
 from pathlib import Path
 
-from bisect_trt.destinations import write_whole
+from bisect_trt.core.experiment import EngineInfo, Status
+from bisect_trt.core.findings import Fix
 from bisect_trt.diagnose.explain.describe import measurements
 from bisect_trt.diagnose.record import Record
 from bisect_trt.diagnose.reproduce.whole_model import WholeModel
 from bisect_trt.errors import InconclusiveError
-from bisect_trt.experiment import EngineInfo, Status
-from bisect_trt.findings import Fix
 from bisect_trt.fix import advice, draws, quantised, timing_cache
 from bisect_trt.fix.flags import build_flags, takes_profiles
 from bisect_trt.fix.general import IN_FLOATS
@@ -31,6 +30,7 @@ from bisect_trt.fix.within_limit import LimitSearch
 from bisect_trt.fix.write import check_free, reopened, staged
 from bisect_trt.report.text import error_of, worst_first
 from bisect_trt.session.start import Session
+from bisect_trt.system.destinations import write_whole
 from bisect_trt.thresholds import NOTABLE_ERROR
 
 _UNFINISHED = Fix("unverified", "The search for a fix did not end, so no model was written.")

@@ -16,13 +16,13 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
+from bisect_trt.core.experiment import Status
+from bisect_trt.core.findings import Attempt, Finding
 from bisect_trt.diagnose import diagnose
 from bisect_trt.diagnose.classify.race import race_in
 from bisect_trt.diagnose.record import Record
 from bisect_trt.diagnose.reproduce.whole_model import WholeModel, size_of
 from bisect_trt.errors import InconclusiveError
-from bisect_trt.experiment import Status
-from bisect_trt.findings import Attempt, Finding
 from bisect_trt.fix import places
 from bisect_trt.fix.draft import Draft, Drafter
 from bisect_trt.fix.first_place import FirstPlace

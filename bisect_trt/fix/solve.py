@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+from bisect_trt.core.experiment import Status
 from bisect_trt.diagnose.explain import conversion
 from bisect_trt.diagnose.record import Record
 from bisect_trt.diagnose.reproduce.whole_model import WholeModel
-from bisect_trt.experiment import Status
 from bisect_trt.fix.draft import Drafter
 from bisect_trt.fix.protection import Protection
 from bisect_trt.fix.search import Search

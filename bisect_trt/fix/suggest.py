@@ -6,14 +6,14 @@ import dataclasses
 from collections.abc import Iterable, Iterator, Sequence
 
 from bisect_trt.conversion.study import like_the_engine
+from bisect_trt.core.experiment import EngineInfo, Span
+from bisect_trt.core.findings import FileChange, Finding
 from bisect_trt.diagnose.classify.saved_file import stale_in
 from bisect_trt.diagnose.explain.describe import listing
 from bisect_trt.diagnose.explain.saved_file import remedy_of
 from bisect_trt.diagnose.explain.sizes import show_sizes
 from bisect_trt.diagnose.problem import Problem
 from bisect_trt.diagnose.reproduce.shapes import other_profile
-from bisect_trt.experiment import EngineInfo, Span
-from bisect_trt.findings import FileChange, Finding
 from bisect_trt.fix import float32, places
 from bisect_trt.fix.barriers import BARRIERS, BARRIERS_TO_A_RACE
 from bisect_trt.fix.first_place import FirstPlace

@@ -4,18 +4,18 @@ from __future__ import annotations
 
 import dataclasses
 
+from bisect_trt.core.findings import Fix
 from bisect_trt.diagnose.problem import Problem
 from bisect_trt.diagnose.record import Record
 from bisect_trt.diagnose.reproduce.whole_model import WholeModel
-from bisect_trt.findings import Fix
 from bisect_trt.fix.draft import Draft
 from bisect_trt.fix.remedy import Remedy
 from bisect_trt.fix.solve import Solver
 from bisect_trt.fix.verifier import Result, Verifier
 from bisect_trt.graph.index import Graph
 from bisect_trt.graph.weights import total_bytes
-from bisect_trt.memory import LARGE_WEIGHTS
 from bisect_trt.session.start import Session
+from bisect_trt.system.memory import LARGE_WEIGHTS
 
 
 def timed(fix: Fix, solver: Solver, result: Result, session: Session, record: Record) -> Fix:

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from bisect_trt.core.experiment import Outcome
+from bisect_trt.core.findings import Finding, Findings, Fix
 from bisect_trt.diagnose.record import Record
 from bisect_trt.diagnose.reproduce.whole_model import WholeModel
-from bisect_trt.experiment import Outcome
-from bisect_trt.findings import Finding, Findings, Fix
 from bisect_trt.fix.draft import Draft
 from bisect_trt.fix.verifier import Verifier
 from bisect_trt.session.start import Session

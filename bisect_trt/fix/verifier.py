@@ -9,6 +9,8 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from bisect_trt.conversion.study import like_the_engine, whole
+from bisect_trt.core.experiment import Experiment, Oracle, Outcome, Status
+from bisect_trt.core.findings import Finding
 from bisect_trt.diagnose.checks import run_checks
 from bisect_trt.diagnose.checks.result import CheckResult
 from bisect_trt.diagnose.checks.subject import Origin, Subject
@@ -21,8 +23,6 @@ from bisect_trt.diagnose.reproduce.samples import setups, worst_outputs
 from bisect_trt.diagnose.reproduce.whole_model import Setup, WholeModel, holds, shapes_of
 from bisect_trt.diagnose.verdict import objection
 from bisect_trt.errors import InconclusiveError, first_line
-from bisect_trt.experiment import Experiment, Oracle, Outcome, Status
-from bisect_trt.findings import Finding
 from bisect_trt.fix.draft import Draft
 from bisect_trt.fix.equivalence import Equivalence, Likeness
 from bisect_trt.fix.perturb import perturbed

@@ -8,11 +8,11 @@ from collections.abc import Iterator, Sequence
 from bisect_trt.conversion.choice import Chooser
 from bisect_trt.conversion.kept import Kept
 from bisect_trt.conversion.study import share_shown
+from bisect_trt.core.findings import Attempt, Conversion, Fix, finite_or_none
 from bisect_trt.diagnose.classify.conversion import ConversionLoss, study_of
 from bisect_trt.diagnose.explain import conversion as words
 from bisect_trt.diagnose.record import Record
 from bisect_trt.diagnose.reproduce.whole_model import WholeModel
-from bisect_trt.findings import Attempt, Conversion, Fix, finite_or_none
 from bisect_trt.fix.solve import Solver
 from bisect_trt.fix.verifier import Result
 from bisect_trt.quantisation.held_out import Repair, cautious_plans

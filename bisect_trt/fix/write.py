@@ -10,15 +10,15 @@ from pathlib import Path
 
 import onnx
 
-from bisect_trt.destinations import behind_links, check_writable, is_stream, write_whole
 from bisect_trt.errors import InputError
 from bisect_trt.graph import weights
 from bisect_trt.graph.extract import DEFINITIONS
 from bisect_trt.graph.index import Graph, all_nodes
 from bisect_trt.graph.load import prepare, read_model
-from bisect_trt.limits import MAX_MODEL_FILE_BYTES
 from bisect_trt.numerics.evaluation import Fact
-from bisect_trt.scratch import scratch_folder
+from bisect_trt.system.destinations import behind_links, check_writable, is_stream, write_whole
+from bisect_trt.system.limits import MAX_MODEL_FILE_BYTES
+from bisect_trt.system.scratch import scratch_folder
 
 _MOST_INLINE_BYTES = MAX_MODEL_FILE_BYTES * 3 // 4
 

@@ -11,7 +11,7 @@ from collections.abc import Collection, Iterator, Mapping
 import onnx
 from onnx import helper
 
-from bisect_trt.experiment import Shape
+from bisect_trt.core.experiment import Shape
 from bisect_trt.graph.index import Graph
 from bisect_trt.graph.rename import all_graphs
 from bisect_trt.graph.types import dimensions, is_standard

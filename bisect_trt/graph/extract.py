@@ -8,7 +8,7 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from bisect_trt.experiment import Experiment, Form
+from bisect_trt.core.experiment import Experiment, Form
 from bisect_trt.graph.annotations import annotated, drop_annotations
 from bisect_trt.graph.index import Graph
 from bisect_trt.graph.types import is_standard, onnx_type

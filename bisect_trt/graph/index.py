@@ -10,8 +10,8 @@ from pathlib import Path
 
 import onnx
 
+from bisect_trt.core.findings import FileChange
 from bisect_trt.errors import InputError
-from bisect_trt.findings import FileChange
 from bisect_trt.graph.quantise_ops import DEQUANTISING, QUANTISING
 from bisect_trt.graph.types import infer_types
 

@@ -12,14 +12,14 @@ import onnx
 from google.protobuf.message import DecodeError
 from onnx import TensorProto, numpy_helper
 
+from bisect_trt.core.experiment import Shape
 from bisect_trt.errors import InputError, first_line
-from bisect_trt.experiment import Shape
 from bisect_trt.graph import weights
 from bisect_trt.graph.index import EXPORT_AGAIN, Graph, all_nodes, bodies
 from bisect_trt.graph.saved import SavedFile, changes_needed, modernised
 from bisect_trt.graph.types import fixed_shape, formal_at, infer_types, numpy_type, schema_of
 from bisect_trt.graph.wire_format import nests_deeper
-from bisect_trt.limits import MAX_MODEL_FILE_BYTES, MAX_NESTING, MAX_NODES, check_tensor_size
+from bisect_trt.system.limits import MAX_MODEL_FILE_BYTES, MAX_NESTING, MAX_NODES, check_tensor_size
 
 _INLINE_WEIGHTS = "weights.bin"
 _FROM_TORCH = "a PyTorch file", "Export the model with torch.onnx.export, and give that file."

@@ -11,7 +11,7 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper, numpy_helper
 
-from bisect_trt.experiment import BuildConfig, Experiment
+from bisect_trt.core.experiment import BuildConfig, Experiment
 from bisect_trt.graph.extract import original_name
 from bisect_trt.graph.index import Graph, bodies, reads_of
 from bisect_trt.graph.types import LOW_FLOATS, PRECISION_TYPES, formal_at, numpy_type, schema_of

@@ -9,7 +9,7 @@ import onnx
 import onnx.inliner
 import onnx.version_converter
 
-from bisect_trt.findings import FileChange
+from bisect_trt.core.findings import FileChange
 from bisect_trt.graph import weights
 from bisect_trt.graph.annotations import drop_annotations
 from bisect_trt.graph.index import Graph, SavedFile, name_uniquely

@@ -10,7 +10,7 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper
 
-from bisect_trt.experiment import Shape
+from bisect_trt.core.experiment import Shape
 from bisect_trt.graph.quantise_ops import DEQUANTISING
 
 LOW_FLOATS = frozenset({TensorProto.FLOAT16, TensorProto.BFLOAT16})

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from bisect_trt.core.experiment import Shape
 from bisect_trt.errors import InputError
-from bisect_trt.experiment import Shape
 from bisect_trt.inputs.files import Stored
 
 _FLOATS_BY_WIDTH = {8: "float64", 4: "float32", 2: "float16 or bfloat16", 1: "uint8 or int8"}

@@ -22,7 +22,7 @@ import numpy as np
 
 from bisect_trt.errors import InputError, UnfitError, first_line
 from bisect_trt.inputs.dumps import dump_of
-from bisect_trt.limits import MAX_JSON_BYTES, MAX_MODEL_FILE_BYTES, check_tensor_size
+from bisect_trt.system.limits import MAX_JSON_BYTES, MAX_MODEL_FILE_BYTES, check_tensor_size
 
 SUFFIXES = (".npy", ".npz", ".pb", ".bin", ".raw", ".dat", ".json", ".safetensors")
 _RAW_SUFFIXES = (".bin", ".raw", ".dat")

@@ -7,11 +7,11 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
+from bisect_trt.core.experiment import Shape
 from bisect_trt.errors import InputError
-from bisect_trt.experiment import Shape
 from bisect_trt.inputs.conform import Slot, show_shape
-from bisect_trt.limits import check_tensor_size
 from bisect_trt.numerics.rounding import is_float
+from bisect_trt.system.limits import check_tensor_size
 
 _FREE_SIZE = 32
 _FEW_VALUES = 8  # An input with no more values than this may hold sizes,

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 import onnx
 
-from bisect_trt.experiment import Shape
+from bisect_trt.core.experiment import Shape
 from bisect_trt.graph.index import Graph, spread
 from bisect_trt.graph.types import dimensions
 

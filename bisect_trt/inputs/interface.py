@@ -7,8 +7,8 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 import onnx
 
+from bisect_trt.core.experiment import Profile, Span
 from bisect_trt.errors import InputError
-from bisect_trt.experiment import Profile, Span
 from bisect_trt.graph.index import Graph
 from bisect_trt.graph.modules import Modules
 from bisect_trt.graph.types import dimensions, numpy_type

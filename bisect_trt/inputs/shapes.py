@@ -6,8 +6,8 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from bisect_trt.core.experiment import Shape
 from bisect_trt.errors import InputError
-from bisect_trt.experiment import Shape
 
 # A name may hold colons (`input:0`) and commas, so the shape is what ends an entry.
 _ENTRY = re.compile(

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 
 import onnx
 
-from bisect_trt.experiment import Shape
+from bisect_trt.core.experiment import Shape
 from bisect_trt.inputs.conform import Slot
 
 Shapes = Mapping[str, Shape]

@@ -11,10 +11,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from bisect_trt.core.options import DEFAULTS, FLAGS
 from bisect_trt.errors import InputError
 from bisect_trt.inputs.trtexec_calls import call_for
 from bisect_trt.inputs.trtexec_flags import TrtexecFlag
-from bisect_trt.options import DEFAULTS, FLAGS
 
 _DEFAULTS = frozenset(
     """sparsity=disable precisionConstraints=none hardwareCompatibilityLevel=none maxTactics=-1

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from typing import NamedTuple
 
-from bisect_trt.options import FLAGS
+from bisect_trt.core.options import FLAGS
 
 # These change what trtexec prints, saves or times, or where it keeps things, and never the numbers.
 HARMLESS = frozenset(

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 
-from bisect_trt.options import parse_size
+from bisect_trt.core.options import parse_size
 
 Release = tuple[int, ...]
 

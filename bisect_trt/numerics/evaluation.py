@@ -12,7 +12,7 @@ import ml_dtypes
 import numpy as np
 import onnx
 
-from bisect_trt.experiment import Experiment, Shape
+from bisect_trt.core.experiment import Experiment, Shape
 from bisect_trt.numerics.envelope import Envelope
 
 

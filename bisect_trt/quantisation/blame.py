@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Mapping, Sequence
 
-from bisect_trt.findings import (
+from bisect_trt.core.findings import (
     Measurement,
     Quantisation,
     QuantiserInfo,

@@ -6,7 +6,7 @@ import dataclasses
 
 import numpy as np
 
-from bisect_trt.findings import QuantiserCause, QuantiserInfo
+from bisect_trt.core.findings import QuantiserCause, QuantiserInfo
 from bisect_trt.quantisation.quantisers import Quantiser
 from bisect_trt.quantisation.values import Values
 

@@ -9,7 +9,7 @@ from typing import Literal
 import ml_dtypes
 import numpy as np
 
-from bisect_trt.experiment import Shape
+from bisect_trt.core.experiment import Shape
 from bisect_trt.numerics.rounding import is_float
 
 

@@ -10,7 +10,7 @@ import dataclasses
 import functools
 from collections.abc import Collection, Iterator, Sequence
 
-from bisect_trt.findings import Recovery, finite_or_none
+from bisect_trt.core.findings import Recovery, finite_or_none
 from bisect_trt.graph.index import Graph
 from bisect_trt.quantisation.blame import likeliest_first
 from bisect_trt.quantisation.held_out import Repair, cautious_plans

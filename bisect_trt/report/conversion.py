@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 
-from bisect_trt.findings import Conversion, Fix, Headroom, NodeGroup
+from bisect_trt.core.findings import Conversion, Fix, Headroom, NodeGroup
 from bisect_trt.report.text import counted, error_of, listing, number, size_of, worst_first
 
 _MOST_MODULES = 3

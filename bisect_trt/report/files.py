@@ -4,11 +4,17 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from bisect_trt.destinations import check_writable, holds_something, is_stream, remove, write_whole
+from bisect_trt.core.findings import Findings
 from bisect_trt.errors import InputError
-from bisect_trt.findings import Findings
 from bisect_trt.report.html.page import GENERATOR, render
 from bisect_trt.report.netron import PRODUCER, neighbourhood
+from bisect_trt.system.destinations import (
+    check_writable,
+    holds_something,
+    is_stream,
+    remove,
+    write_whole,
+)
 
 
 def check_html_path(path: Path) -> None:

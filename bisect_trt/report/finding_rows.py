@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 
 from rich.text import Text
 
-from bisect_trt.findings import Finding, Measurement, NodeInfo, TensorInfo, has_evidence
+from bisect_trt.core.findings import Finding, Measurement, NodeInfo, TensorInfo, has_evidence
 from bisect_trt.report import tables
 from bisect_trt.report import text as words
 from bisect_trt.report.layout import Row, first_lines, labelled, text

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import shlex
 
-from bisect_trt.findings import Findings, Fix, Recovery, Stage
+from bisect_trt.core.findings import Findings, Fix, Recovery, Stage
 from bisect_trt.report import conversion
 from bisect_trt.report.text import counted, error_of, where, worst_first
 

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 import onnx
 from onnx import helper
 
-from bisect_trt.findings import Finding, Findings, NodeInfo, TensorInfo
+from bisect_trt.core.findings import Finding, Findings, NodeInfo, TensorInfo
 from bisect_trt.report import text
 
 PRODUCER = "bisect-trt neighbourhood"

@@ -11,8 +11,8 @@ from rich.console import Console
 from rich.live import Live
 from rich.text import Text
 
+from bisect_trt.core.tasks import Task, Work
 from bisect_trt.report.text import counted
-from bisect_trt.tasks import Task, Work
 
 _QUIET_SECONDS = 5.0  # In a log, between lines of one step.
 _SILENT_SECONDS = 30.0  # A log gets a line this often, even if nothing has changed.

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from bisect_trt.findings import Quantisation, QuantiserInfo
+from bisect_trt.core.findings import Quantisation, QuantiserInfo
 from bisect_trt.report.text import more, number, size_of, where
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from rich.text import Text
 
-from bisect_trt.findings import Covered, Findings
+from bisect_trt.core.findings import Covered, Findings
 from bisect_trt.report import tables
 from bisect_trt.report import text as words
 from bisect_trt.report.layout import Row, first_lines, text, unbroken

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from rich.text import Text
 
-from bisect_trt.findings import Fusion, Measurement
+from bisect_trt.core.findings import Fusion, Measurement
 from bisect_trt.report import text as words
 from bisect_trt.report.layout import fits, table, text
 

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from rich.console import Console
 from rich.text import Text
 
-from bisect_trt.findings import Finding, Findings
+from bisect_trt.core.findings import Finding, Findings
 from bisect_trt.report import text as words
 from bisect_trt.report.conversion import conversion_rows
 from bisect_trt.report.finding_rows import Detail, finding_rows, rows_once_fixed

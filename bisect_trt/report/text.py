@@ -7,7 +7,7 @@ import unicodedata
 from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
 
-from bisect_trt.findings import (
+from bisect_trt.core.findings import (
     Cost,
     Evidence,
     Finding,

@@ -7,6 +7,8 @@ from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
+from bisect_trt.core.findings import Findings
+from bisect_trt.core.options import Request
 from bisect_trt.diagnose import diagnose_without_engine
 from bisect_trt.diagnose.explain.pictures import illustrate
 from bisect_trt.diagnose.problem import Problem
@@ -15,14 +17,12 @@ from bisect_trt.diagnose.reproduce.whole_model import WholeModel
 from bisect_trt.engines.keys import file_digest, hash_ahead
 from bisect_trt.engines.worker.child import in_background
 from bisect_trt.errors import BisectError, InconclusiveError, UnfitError
-from bisect_trt.findings import Findings
-from bisect_trt.options import Request
-from bisect_trt.scratch import scratch_folder
 from bisect_trt.session.build_flags import as_this_version_reads
 from bisect_trt.session.build_only import BuildingSession, build_under_each
 from bisect_trt.session.load import NOTHING_GIVEN, Given, for_engine, read_problem
 from bisect_trt.session.start import Session, start_reference_alone, start_sessions
 from bisect_trt.session.versions import diagnose_under_each
+from bisect_trt.system.scratch import scratch_folder
 
 Afterwards = Callable[[WholeModel, Session, Record], None]
 

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from bisect_trt.core.options import Request
 from bisect_trt.diagnose.problem import Problem
 from bisect_trt.errors import InconclusiveError, InputError
 from bisect_trt.graph.index import Graph
 from bisect_trt.inputs.bind import Sample
 from bisect_trt.numerics.compare import Judge
-from bisect_trt.options import Request
 from bisect_trt.quantisation.accuracy import Accuracy
 from bisect_trt.quantisation.calibration import read_cache, with_pairs
 from bisect_trt.quantisation.loss import Limit

@@ -6,6 +6,8 @@ import re
 from collections.abc import Callable
 from dataclasses import replace
 
+from bisect_trt.core.experiment import BuildConfig, EngineInfo
+from bisect_trt.core.options import FLAGS, Request, parse_size
 from bisect_trt.diagnose.explain.describe import listing
 from bisect_trt.diagnose.problem import Problem
 from bisect_trt.engines.worker.builder_settings import (
@@ -16,7 +18,6 @@ from bisect_trt.engines.worker.builder_settings import (
     sources_in,
 )
 from bisect_trt.errors import InputError
-from bisect_trt.experiment import BuildConfig, EngineInfo
 from bisect_trt.graph.index import all_nodes
 from bisect_trt.graph.precision import pinned_nodes
 from bisect_trt.graph.types import LOW_FLOATS
@@ -27,7 +28,6 @@ from bisect_trt.inputs.trtexec_versions import (
     has_tactic_source,
     pool_bytes,
 )
-from bisect_trt.options import FLAGS, Request, parse_size
 
 _FIRST_WITH_BF16 = 80  # Compute capability.
 _BY_LAYER = ("layer_precisions", "layer_output_types")

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
+from bisect_trt.core.experiment import EngineInfo, Experiment, Oracle, Outcome, Status
 from bisect_trt.diagnose import judge, our_build
 from bisect_trt.diagnose.checks.subject import Subject
 from bisect_trt.diagnose.explain import build_only as words
@@ -12,7 +13,6 @@ from bisect_trt.diagnose.problem import Problem
 from bisect_trt.diagnose.record import Record
 from bisect_trt.diagnose.reproduce.observe import Reproduction, unrun
 from bisect_trt.diagnose.reproduce.whole_model import WholeModel, shapes_of
-from bisect_trt.experiment import EngineInfo, Experiment, Oracle, Outcome, Status
 from bisect_trt.graph.index import Graph
 from bisect_trt.inputs.interface import interface_of
 from bisect_trt.numerics.evaluation import Rounding

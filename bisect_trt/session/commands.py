@@ -8,12 +8,12 @@ from typing import Any
 
 import onnx
 
+from bisect_trt.core.experiment import BuildConfig, EngineInfo
+from bisect_trt.core.options import FLAGS
 from bisect_trt.engines.worker.builder_settings import sources_in
-from bisect_trt.experiment import BuildConfig, EngineInfo
 from bisect_trt.graph.index import Graph
 from bisect_trt.graph.interface_types import type_name
 from bisect_trt.inputs.trtexec_versions import has_flag, has_tactic_source
-from bisect_trt.options import FLAGS
 
 _POOLS = "--memPoolSize="
 

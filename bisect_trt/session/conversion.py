@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from bisect_trt.conversion.request import ConversionRequest
+from bisect_trt.core.options import Request
 from bisect_trt.errors import InputError
 from bisect_trt.graph.index import Graph
 from bisect_trt.graph.types import LOW_FLOATS
 from bisect_trt.inputs.bind import Sample
 from bisect_trt.numerics.compare import Judge
-from bisect_trt.options import Request
 from bisect_trt.quantisation.loss import Limit
 from bisect_trt.quantisation.study import check_same_interface
 from bisect_trt.thresholds import RANGE_MARGIN

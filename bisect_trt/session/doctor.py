@@ -8,6 +8,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from bisect_trt.core.experiment import Status
+from bisect_trt.core.options import Request
 from bisect_trt.diagnose.record import Record
 from bisect_trt.diagnose.reproduce.canary import check_engine_works
 from bisect_trt.engines.budget import Budget
@@ -15,10 +17,8 @@ from bisect_trt.engines.discovery import INSTALL_TENSORRT, packages_of, tensorrt
 from bisect_trt.engines.installation import consequences, installation_of
 from bisect_trt.engines.via.host import reach
 from bisect_trt.errors import BisectError, InstallError
-from bisect_trt.experiment import Status
-from bisect_trt.options import Request
-from bisect_trt.scratch import scratch_folder
 from bisect_trt.session.start import start_sessions
+from bisect_trt.system.scratch import scratch_folder
 
 _TINY_MODEL_SECONDS = 120.0
 

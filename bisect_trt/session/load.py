@@ -8,6 +8,8 @@ from pathlib import Path
 
 import onnx
 
+from bisect_trt.core.experiment import BuildConfig, EngineInfo, Profile, Shape
+from bisect_trt.core.options import Request, check_build_only, flag_of
 from bisect_trt.definitions import OURS
 from bisect_trt.definitions.functions import standing_for_plugins
 from bisect_trt.diagnose.explain.describe import listing
@@ -19,7 +21,6 @@ from bisect_trt.engines.table import ENGINES
 from bisect_trt.engines.worker.provider_options import as_flags
 from bisect_trt.engines.worker.spill import Room
 from bisect_trt.errors import InputError
-from bisect_trt.experiment import BuildConfig, EngineInfo, Profile, Shape
 from bisect_trt.graph.index import Graph
 from bisect_trt.graph.interface_types import changed_types, retype_interface
 from bisect_trt.graph.load import check_inner_tensors, prepare, read_model
@@ -37,7 +38,6 @@ from bisect_trt.inputs.judge import load_judge
 from bisect_trt.inputs.shapes import ShapeFlags, parse_shapes, read_profiles
 from bisect_trt.inputs.trtexec import TrtexecCommand, parse_trtexec, refuse
 from bisect_trt.numerics.compare import Judge, Tolerance
-from bisect_trt.options import Request, check_build_only, flag_of
 from bisect_trt.session.accuracy import read_accuracy
 from bisect_trt.session.conversion import in_16_bits, read_conversion
 from bisect_trt.session.definitions import check_definitions, definitions_in_use, read_definitions

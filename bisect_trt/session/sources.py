@@ -9,11 +9,11 @@ from pathlib import Path
 
 import onnx
 
+from bisect_trt.core.options import Request
 from bisect_trt.graph.load import read_model
 from bisect_trt.graph.weights import external_files
 from bisect_trt.inputs.folders import files_in
 from bisect_trt.inputs.trtexec import parse_trtexec
-from bisect_trt.options import Request
 
 
 def files_read(request: Request, folder: Path) -> list[Path]:

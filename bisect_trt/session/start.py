@@ -12,6 +12,8 @@ from pathlib import Path
 import onnx
 
 import bisect_trt
+from bisect_trt.core.experiment import EngineInfo
+from bisect_trt.core.options import Request, parse_size
 from bisect_trt.definitions.reference import whole_with_definitions, with_definitions
 from bisect_trt.diagnose.record import Record
 from bisect_trt.engines.absent import AbsentEngine
@@ -29,14 +31,12 @@ from bisect_trt.engines.store import Store
 from bisect_trt.engines.table import ENGINES
 from bisect_trt.engines.via.host import reach
 from bisect_trt.errors import UnfitError
-from bisect_trt.experiment import EngineInfo
 from bisect_trt.graph.index import Graph
 from bisect_trt.graph.weights import WeightFile
 from bisect_trt.inputs.trtexec import parse_trtexec
-from bisect_trt.memory import Memory
 from bisect_trt.numerics.evaluation import Reference, WholeReference
-from bisect_trt.options import Request, parse_size
 from bisect_trt.quantisation.study import Study
+from bisect_trt.system.memory import Memory
 from bisect_trt.trial.context import Context, Listener, SearchOptions
 
 CHANGE_RESULTS = ("NVIDIA_TF32_OVERRIDE", "LD_LIBRARY_PATH", "LD_PRELOAD")

@@ -6,6 +6,8 @@ import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 
+from bisect_trt.core.experiment import Form, Status
+from bisect_trt.core.findings import VersionResult
 from bisect_trt.diagnose import diagnose, our_build
 from bisect_trt.diagnose.checks import run_checks
 from bisect_trt.diagnose.classify.conversion import ConversionLoss
@@ -19,8 +21,6 @@ from bisect_trt.diagnose.reproduce.samples import reproduce
 from bisect_trt.diagnose.reproduce.whole_model import WholeModel
 from bisect_trt.diagnose.verdict import objection
 from bisect_trt.engines.budget import Budget
-from bisect_trt.experiment import Form, Status
-from bisect_trt.findings import VersionResult
 from bisect_trt.session.accuracy import study_of
 from bisect_trt.session.start import Session
 from bisect_trt.trial import Context, Trial, flaky

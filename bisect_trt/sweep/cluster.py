@@ -8,9 +8,9 @@ from collections.abc import Callable, Generator, Sequence
 from pathlib import Path
 from typing import Any
 
+from bisect_trt.core.options import parse_flags
 from bisect_trt.engines.table import ENGINES
 from bisect_trt.errors import UnfitError, first_line
-from bisect_trt.options import parse_flags
 from bisect_trt.sweep.job import RowJob, RowResult, RowRunner
 
 _RETRIES = 2

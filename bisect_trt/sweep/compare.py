@@ -6,8 +6,8 @@ import dataclasses
 from collections import defaultdict
 from collections.abc import Sequence
 
-from bisect_trt.experiment import Status
-from bisect_trt.findings import Finding
+from bisect_trt.core.experiment import Status
+from bisect_trt.core.findings import Finding
 from bisect_trt.sweep.plan import BUILD_ONLY, Row
 from bisect_trt.sweep.record import Change, Entry, pattern_of
 

@@ -11,14 +11,14 @@ import time
 from collections.abc import Callable, Generator, Sequence
 from pathlib import Path
 
-from bisect_trt import findings
-from bisect_trt.destinations import holds_something, is_stream
-from bisect_trt.findings import Findings
+from bisect_trt.core import findings
+from bisect_trt.core.findings import Findings
 from bisect_trt.sweep import record
 from bisect_trt.sweep.compare import compared, missing
 from bisect_trt.sweep.job import RowJob, RowResult
 from bisect_trt.sweep.plan import Plan, Row
 from bisect_trt.sweep.record import Entry, FailOn, Sweep
+from bisect_trt.system.destinations import holds_something, is_stream
 
 Executor = Callable[[Sequence[RowJob]], Generator[tuple[RowJob, RowResult], None, None]]
 _RUNNING_PER_SAVING = 20  # A large file is saved less often, so that saving stays a small share.

@@ -12,16 +12,16 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import bisect_trt
+from bisect_trt.core.options import parse_flags
 from bisect_trt.engines.discovery import packages_of
 from bisect_trt.engines.keys import digest_of, file_digest
 from bisect_trt.engines.via.host import reach
 from bisect_trt.errors import BisectError
-from bisect_trt.options import parse_flags
-from bisect_trt.own_error import own_error
-from bisect_trt.scratch import scratch_folder
 from bisect_trt.session.sources import files_read
 from bisect_trt.session.start import CHANGE_RESULTS
 from bisect_trt.sweep.plan import Row
+from bisect_trt.system.own_error import own_error
+from bisect_trt.system.scratch import scratch_folder
 
 _GRACE_SECONDS = 10
 _ERROR = "bisect-trt: "  # The start of the line on which the command reports an error.

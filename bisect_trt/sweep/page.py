@@ -10,7 +10,6 @@ from pathlib import Path
 from urllib.parse import quote
 from xml.etree.ElementTree import Element
 
-from bisect_trt.destinations import check_writable, is_stream, refusing, write_whole
 from bisect_trt.engines.keys import digest_of
 from bisect_trt.errors import InputError
 from bisect_trt.report.files import is_free_or_ours, write_html
@@ -22,6 +21,7 @@ from bisect_trt.report.text import counted, mood
 from bisect_trt.sweep import gate, reports
 from bisect_trt.sweep.plan import Row
 from bisect_trt.sweep.record import Entry, Sweep
+from bisect_trt.system.destinations import check_writable, is_stream, refusing, write_whole
 
 _STYLE = """main { max-width: 1280px; } a { color: var(--good); } td { padding-block: 5px; }
 td .verdict { margin: 0; } pre { overflow-x: auto; font-size: 13px; }"""

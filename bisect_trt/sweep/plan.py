@@ -14,10 +14,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from bisect_trt.errors import InputError, first_line
-from bisect_trt.inputs.files import SUFFIXES
-from bisect_trt.inputs.trtexec import own_flags
-from bisect_trt.options import (
+from bisect_trt.core.options import (
     DEFAULTS,
     check_build_only,
     flag_of,
@@ -25,6 +22,9 @@ from bisect_trt.options import (
     with_values_joined,
     without_secrets,
 )
+from bisect_trt.errors import InputError, first_line
+from bisect_trt.inputs.files import SUFFIXES
+from bisect_trt.inputs.trtexec import own_flags
 
 if sys.version_info >= (3, 11):
     import tomllib

@@ -10,12 +10,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from bisect_trt import findings
-from bisect_trt.destinations import write_whole
+from bisect_trt.core import findings
+from bisect_trt.core.findings import Finding, Findings
 from bisect_trt.errors import InputError
-from bisect_trt.findings import Finding, Findings
-from bisect_trt.limits import MAX_JSON_BYTES
 from bisect_trt.sweep.plan import Row
+from bisect_trt.system.destinations import write_whole
+from bisect_trt.system.limits import MAX_JSON_BYTES
 
 SWEEP_VERSION = 1
 Change = Literal["", "new", "fixed", "unchanged", "changed", "unknown", "added"]

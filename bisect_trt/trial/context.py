@@ -6,11 +6,11 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from bisect_trt.experiment import BuildConfig, EngineInfo, Oracle
+from bisect_trt.core.experiment import BuildConfig, EngineInfo, Oracle
 from bisect_trt.graph.index import Graph
-from bisect_trt.memory import Memory
 from bisect_trt.numerics.compare import Comparison
 from bisect_trt.numerics.evaluation import Reference, Rounding
+from bisect_trt.system.memory import Memory
 
 
 class Listener(Protocol):

@@ -15,8 +15,8 @@ import numpy as np
 from onnx import TensorProto
 
 from bisect_trt import thresholds
+from bisect_trt.core.experiment import Experiment
 from bisect_trt.errors import BisectError
-from bisect_trt.experiment import Experiment
 from bisect_trt.graph import precision
 from bisect_trt.graph.index import Graph
 from bisect_trt.graph.offsets import added_constant

@@ -8,8 +8,8 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from bisect_trt.experiment import Outcome
-from bisect_trt.findings import Rate
+from bisect_trt.core.experiment import Outcome
+from bisect_trt.core.findings import Rate
 from bisect_trt.graph.index import all_nodes
 from bisect_trt.graph.types import is_standard
 from bisect_trt.numerics.chunks import identical

@@ -6,7 +6,7 @@ import math
 from dataclasses import dataclass, replace
 from typing import Any
 
-from bisect_trt.findings import Rate
+from bisect_trt.core.findings import Rate
 from bisect_trt.thresholds import CONFIDENCE, MOST_REPEATS
 
 SHORT_BURST = 8

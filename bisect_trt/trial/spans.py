@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
-from bisect_trt.experiment import Profile, Shape, Span
+from bisect_trt.core.experiment import Profile, Shape, Span
 from bisect_trt.numerics.evaluation import Fact
 
 FactsAt = Callable[[Profile, int], Mapping[str, Fact]]

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from bisect_trt.experiment import Experiment, Outcome, Status
+from bisect_trt.core.experiment import Experiment, Outcome, Status
 from bisect_trt.graph.types import fixed_shape, infer_types, numpy_type
 from bisect_trt.numerics.compare import Comparison, State
 from bisect_trt.numerics.evaluation import Question

@@ -12,14 +12,14 @@ from pathlib import Path
 import onnx
 import pytest
 
-from bisect_trt import findings
-from bisect_trt.api import Result
+from bisect_trt.api.run import Result
 from bisect_trt.bundle.write import check_bundle_folder
 from bisect_trt.cli import session
 from bisect_trt.cli.destination import reserve
 from bisect_trt.cli.main import main
+from bisect_trt.core import findings
+from bisect_trt.core.findings import Findings
 from bisect_trt.errors import InputError
-from bisect_trt.findings import Findings
 from bisect_trt.sweep import job, record
 from tests.support import FIXTURES, ON_ORT, ROOT, environment
 

@@ -4,7 +4,7 @@ import shlex
 import pytest
 
 from bisect_trt.cli.main import main, make_parser
-from bisect_trt.options import FLAGS, flag_of, with_values_joined
+from bisect_trt.core.options import FLAGS, flag_of, with_values_joined
 
 
 def help_of(capsys, *command):

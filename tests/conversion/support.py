@@ -8,8 +8,8 @@ from onnx import numpy_helper
 from onnx.reference import ReferenceEvaluator
 from onnx.reference.op_run import OpRun
 
+from bisect_trt.core.experiment import BuildConfig
 from bisect_trt.engines.custom import CustomEngine
-from bisect_trt.experiment import BuildConfig
 from bisect_trt.fix.repair import repair
 from bisect_trt.inputs.bind import Sample
 from tests.simulation.harness import simulate

@@ -5,12 +5,12 @@ import numpy as np
 import onnx
 import pytest
 
+from bisect_trt.core.options import Request
 from bisect_trt.definitions import in_standard_onnx
 from bisect_trt.definitions.functions import read_functions
 from bisect_trt.errors import InputError
 from bisect_trt.graph.index import Graph
 from bisect_trt.numerics.ranking import learn_ranking
-from bisect_trt.options import Request
 from bisect_trt.session.load import read_problem
 from tests.fix.engines import fixed
 from tests.fix.remedies import floats, model_of, operators

@@ -6,8 +6,8 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
+from bisect_trt.core.experiment import Span
 from bisect_trt.engines.custom import CustomEngine
-from bisect_trt.experiment import Span
 from tests.simulation.harness import simulate
 from tests.support import parse, session_of
 

@@ -15,8 +15,8 @@ import pytest
 from onnx import helper, numpy_helper
 
 import bisect_trt
-from bisect_trt.findings import FileChange
-from bisect_trt.options import Request
+from bisect_trt.core.findings import FileChange
+from bisect_trt.core.options import Request
 from fixtures.builder import Builder
 from fixtures.faults import reversed_norm
 from tests.support import ON_ORT, parse

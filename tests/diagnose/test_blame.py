@@ -5,8 +5,8 @@ import pytest
 from onnx import numpy_helper
 
 import bisect_trt
+from bisect_trt.core.experiment import Outcome, Status
 from bisect_trt.diagnose.prove import Standing, prove
-from bisect_trt.experiment import Outcome, Status
 from tests.diagnose.test_verdicts import line, run
 from tests.simulation import grading
 from tests.simulation.harness import simulate

@@ -6,10 +6,10 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from bisect_trt.core.experiment import EngineInfo
 from bisect_trt.diagnose.record import Record
 from bisect_trt.engines.budget import Budget
 from bisect_trt.engines.oracle import Engines
-from bisect_trt.experiment import EngineInfo
 from bisect_trt.numerics.compare import Tolerance
 from bisect_trt.session.versions import diagnose_under_each
 from tests.simulation.harness import simulate

@@ -7,8 +7,8 @@ import numpy as np
 import onnx
 import pytest
 
+from bisect_trt.core.experiment import BuildConfig
 from bisect_trt.engines.custom import CustomEngine
-from bisect_trt.experiment import BuildConfig
 from bisect_trt.inputs.bind import Sample
 from bisect_trt.inputs.files import Stored
 from bisect_trt.numerics.compare import Tolerance

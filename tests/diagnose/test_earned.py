@@ -6,9 +6,9 @@ import ml_dtypes
 import numpy as np
 import pytest
 
+from bisect_trt.core.experiment import BuildConfig
 from bisect_trt.engines.budget import Budget
 from bisect_trt.engines.custom import CustomEngine
-from bisect_trt.experiment import BuildConfig
 from bisect_trt.inputs.bind import Sample
 from bisect_trt.numerics.compare import Tolerance
 from tests.diagnose.scripted import Scripted, diagnosed, model_of, normal, profile, proven, states

@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from bisect_trt.experiment import BuildConfig
+from bisect_trt.core.experiment import BuildConfig
 from bisect_trt.graph.index import Graph
 from bisect_trt.inputs.bind import Sample
 from bisect_trt.inputs.generate import random_feeds

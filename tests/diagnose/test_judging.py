@@ -10,8 +10,8 @@ import pytest
 from onnx import numpy_helper
 
 import bisect_trt
+from bisect_trt.core.findings import to_json
 from bisect_trt.engines.custom import CustomEngine
-from bisect_trt.findings import to_json
 from bisect_trt.fix.repair import repair
 from bisect_trt.numerics.compare import Tolerance
 from bisect_trt.report.terminal import as_text

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from bisect_trt.experiment import Outcome, Status
+from bisect_trt.core.experiment import Outcome, Status
 from tests.simulation.harness import simulate
 from tests.support import TamperedEngine, named, parse, swapping
 

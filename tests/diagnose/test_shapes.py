@@ -4,8 +4,8 @@ import numpy as np
 import onnx
 import pytest
 
+from bisect_trt.core.experiment import Span
 from bisect_trt.engines.table import ENGINES
-from bisect_trt.experiment import Span
 from tests.simulation.harness import simulate
 from tests.support import ON_ORT, TamperedEngine, named, parse
 

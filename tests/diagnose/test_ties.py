@@ -7,8 +7,8 @@ import re
 import numpy as np
 import pytest
 
+from bisect_trt.core.experiment import Outcome, Span, Status
 from bisect_trt.diagnose.reproduce.boundary import boundary
-from bisect_trt.experiment import Outcome, Span, Status
 from bisect_trt.fix.repair import repair
 from bisect_trt.inputs.bind import Sample
 from bisect_trt.inputs.conform import Slot

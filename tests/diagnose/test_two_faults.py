@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 import pytest
 
-from bisect_trt.experiment import Outcome, Status
+from bisect_trt.core.experiment import Outcome, Status
 from bisect_trt.fix.repair import repair
 from tests.diagnose.test_verdicts import line, run
 from tests.simulation.engine import KERNELS, SimulatedEngine

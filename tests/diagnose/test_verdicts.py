@@ -5,7 +5,7 @@ import dataclasses
 import numpy as np
 import pytest
 
-from bisect_trt.experiment import BuildConfig, Status
+from bisect_trt.core.experiment import BuildConfig, Status
 from bisect_trt.inputs.bind import Sample
 from tests.simulation import grading, scenarios
 from tests.simulation.engine import SimulatedEngine

@@ -9,12 +9,12 @@ import numpy as np
 import onnx
 import pytest
 
+from bisect_trt.cli.self_test import check_behaviour
+from bisect_trt.core.experiment import BuildConfig, Experiment, Span, Status
 from bisect_trt.engines.budget import Budget
 from bisect_trt.engines.candidate import WorkerEngine
 from bisect_trt.engines.engine import Build
 from bisect_trt.engines.installation import Installation
-from bisect_trt.experiment import BuildConfig, Experiment, Span, Status
-from bisect_trt.self_test import check_behaviour
 from bisect_trt.session import doctor
 from tests.standin.interpreter import RELEASES, Fault, build
 from tests.support import parse, run_on_ort

@@ -1,7 +1,7 @@
 import pytest
 
+from bisect_trt.core.experiment import Outcome, Status
 from bisect_trt.engines.complaints import reason_first
-from bisect_trt.experiment import Outcome, Status
 
 
 @pytest.mark.parametrize(

@@ -5,13 +5,13 @@ import numpy as np
 import pytest
 
 import bisect_trt
+from bisect_trt.core.experiment import Experiment
 from bisect_trt.engines.budget import Budget
 from bisect_trt.engines.candidate import WorkerEngine
 from bisect_trt.engines.engine import Build
 from bisect_trt.engines.keys import engine_key
 from bisect_trt.engines.process import Reply
 from bisect_trt.errors import InconclusiveError, InputError
-from bisect_trt.experiment import Experiment
 from tests.simulation.harness import simulate
 from tests.support import TamperedEngine, parse
 

@@ -7,8 +7,8 @@ from onnx.reference import ReferenceEvaluator
 from onnx.reference.op_run import OpRun
 
 from bisect_trt import thresholds
+from bisect_trt.core.experiment import BuildConfig
 from bisect_trt.engines.custom import CustomEngine
-from bisect_trt.experiment import BuildConfig
 from tests.simulation.harness import simulate
 from tests.support import named, parse
 

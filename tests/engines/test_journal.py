@@ -11,11 +11,11 @@ import numpy as np
 import onnx
 import pytest
 
+from bisect_trt.core.experiment import BuildConfig, Experiment, Outcome, Span, Status
 from bisect_trt.engines.budget import Budget
 from bisect_trt.engines.journal import Journal
 from bisect_trt.engines.oracle import Engines
 from bisect_trt.engines.store import Store
-from bisect_trt.experiment import BuildConfig, Experiment, Outcome, Span, Status
 from bisect_trt.graph.index import Graph
 from tests.support import ON_ORT, ROOT, TamperedEngine, parse, patched_python
 

@@ -7,6 +7,7 @@ import numpy as np
 import onnx
 import pytest
 
+from bisect_trt.core.experiment import Experiment
 from bisect_trt.engines import keys
 from bisect_trt.engines.budget import Budget
 from bisect_trt.engines.journal import Journal
@@ -15,7 +16,6 @@ from bisect_trt.engines.reference.remote import RemoteReference
 from bisect_trt.engines.store import Store
 from bisect_trt.engines.worker.stopwatch import seconds_a_run
 from bisect_trt.errors import InconclusiveError
-from bisect_trt.experiment import Experiment
 from bisect_trt.graph import precision
 from bisect_trt.graph.index import Graph
 from bisect_trt.numerics.evaluation import Question

@@ -3,11 +3,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from bisect_trt.core.experiment import BuildConfig
 from bisect_trt.engines.budget import Budget
 from bisect_trt.engines.custom import CustomEngine
 from bisect_trt.engines.oracle import Engines
 from bisect_trt.engines.worker.tally import Tally
-from bisect_trt.experiment import BuildConfig
 from bisect_trt.graph.index import Graph
 from bisect_trt.numerics.evaluation import Rounding
 from tests.simulation.rounding import RoundingEngine

@@ -7,8 +7,8 @@ import numpy as np
 import onnx
 import pytest
 
+from bisect_trt.core.experiment import BuildConfig
 from bisect_trt.engines.worker.provider_options import CLASSIC, RTX_LACKS, provider_options
-from bisect_trt.experiment import BuildConfig
 from tests.support import parse, patched_python
 
 # Takes the classic provider's place: notes its options, keeps a timing cache, and gets Tanh wrong.

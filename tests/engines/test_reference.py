@@ -4,9 +4,9 @@ import numpy as np
 import onnx
 import pytest
 
+from bisect_trt.core.experiment import EngineInfo, Experiment
 from bisect_trt.engines.reference.interpreter import Interpreter
 from bisect_trt.engines.reference.kernels import Kernels
-from bisect_trt.experiment import EngineInfo, Experiment
 from bisect_trt.graph.index import Graph
 from bisect_trt.numerics.evaluation import Question
 from tests.simulation.harness import simulate

@@ -4,11 +4,11 @@ import concurrent.futures
 import dataclasses
 import threading
 
+from bisect_trt.core.experiment import EngineInfo, Experiment, Outcome, Status
 from bisect_trt.engines.budget import Budget
 from bisect_trt.engines.builder import Job
 from bisect_trt.engines.engine import Build
 from bisect_trt.engines.oracle import Engines
-from bisect_trt.experiment import EngineInfo, Experiment, Outcome, Status
 from tests.support import ON_ORT, patched_python
 
 

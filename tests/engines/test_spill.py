@@ -8,6 +8,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
+from bisect_trt.core.experiment import Experiment
 from bisect_trt.engines import process
 from bisect_trt.engines.reference.interpreter import Interpreter
 from bisect_trt.engines.reference.kernels import Kernels
@@ -15,7 +16,6 @@ from bisect_trt.engines.worker import wire
 from bisect_trt.engines.worker.heap import resident
 from bisect_trt.engines.worker.spill import Room
 from bisect_trt.engines.worker.tally import Tally
-from bisect_trt.experiment import Experiment
 from bisect_trt.graph.index import Graph
 from bisect_trt.numerics.evaluation import Question
 from tests.support import parse

@@ -4,10 +4,10 @@ import numpy as np
 import onnx
 import pytest
 
+from bisect_trt.core.experiment import BuildConfig, Experiment
 from bisect_trt.engines.reference import slices, stored
 from bisect_trt.engines.reference.interpreter import Interpreter
 from bisect_trt.engines.reference.kernels import Kernels
-from bisect_trt.experiment import BuildConfig, Experiment
 from bisect_trt.graph.index import Graph
 from bisect_trt.graph.weights import WeightFile
 from bisect_trt.numerics.evaluation import Question

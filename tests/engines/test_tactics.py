@@ -8,8 +8,8 @@ import numpy as np
 import onnx
 import pytest
 
+from bisect_trt.core.experiment import Layer
 from bisect_trt.diagnose.explain.engine_file import layer_notes
-from bisect_trt.experiment import Layer
 from tests.standin.interpreter import Fault, build
 from tests.support import parse
 

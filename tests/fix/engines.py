@@ -2,8 +2,8 @@
 
 import dataclasses
 
+from bisect_trt.core.experiment import Outcome, Status
 from bisect_trt.engines.table import ENGINES
-from bisect_trt.experiment import Outcome, Status
 from bisect_trt.fix.advice import advise
 from bisect_trt.fix.repair import repair
 from tests.simulation.harness import simulate

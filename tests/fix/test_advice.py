@@ -3,7 +3,7 @@ import onnx
 import onnxruntime as ort
 import pytest
 
-from bisect_trt.experiment import Outcome, Status
+from bisect_trt.core.experiment import Outcome, Status
 from tests.fix.engines import advice_for, refusing
 from tests.fix.remedies import floats, model_of
 from tests.simulation.harness import simulate

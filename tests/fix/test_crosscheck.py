@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 from onnx import TensorProto, helper
 
+from bisect_trt.core.experiment import Experiment, Span
 from bisect_trt.errors import InconclusiveError
-from bisect_trt.experiment import Experiment, Span
 from bisect_trt.fix.crosscheck import CrossCheck
 from bisect_trt.fix.crosscheck.sizes import other_shapes
 from bisect_trt.fix.remedy import Remedy

@@ -2,7 +2,7 @@ import numpy as np
 import onnx
 import pytest
 
-from bisect_trt.experiment import BuildConfig
+from bisect_trt.core.experiment import BuildConfig
 from tests.fix.engines import fixed, refusing
 from tests.fix.remedies import floats, model_of, operators
 from tests.support import ON_ORT, run_on_ort

@@ -8,7 +8,7 @@ import numpy as np
 import onnx
 import pytest
 
-from bisect_trt.experiment import BuildConfig, Outcome, Status
+from bisect_trt.core.experiment import BuildConfig, Outcome, Status
 from bisect_trt.fix import write
 from bisect_trt.fix.repair import repair
 from bisect_trt.fix.verifier import Verifier

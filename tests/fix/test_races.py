@@ -6,9 +6,9 @@ import functools
 import numpy as np
 import pytest
 
+from bisect_trt.core.experiment import Outcome, Span, Status
 from bisect_trt.diagnose.locate import races
 from bisect_trt.engines.reference.interpreter import Interpreter
-from bisect_trt.experiment import Outcome, Span, Status
 from bisect_trt.fix.repair import repair
 from bisect_trt.numerics.compare import State
 from bisect_trt.trial import expected

@@ -4,7 +4,7 @@ import numpy as np
 import onnx
 import pytest
 
-from bisect_trt.experiment import BuildConfig
+from bisect_trt.core.experiment import BuildConfig
 from bisect_trt.fix.general import GENERAL, General
 from tests.fix.engines import fixed, refusing
 from tests.fix.remedies import assert_same, floats, model_of, operators

@@ -6,8 +6,8 @@ import onnx
 import pytest
 from onnx import TensorProto, helper
 
+from bisect_trt.core.experiment import BuildConfig, Outcome, Span, Status
 from bisect_trt.errors import InconclusiveError
-from bisect_trt.experiment import BuildConfig, Outcome, Span, Status
 from bisect_trt.fix.split.arithmetic import arithmetic
 from bisect_trt.fix.split.partition import Partition
 from bisect_trt.graph.index import Graph

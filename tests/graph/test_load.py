@@ -5,8 +5,8 @@ import onnx
 import pytest
 from onnx import helper
 
+from bisect_trt.core.experiment import BuildConfig, Experiment
 from bisect_trt.errors import InputError
-from bisect_trt.experiment import BuildConfig, Experiment
 from bisect_trt.graph import precision
 from bisect_trt.graph.extract import extract
 from bisect_trt.graph.load import prepare, read_model

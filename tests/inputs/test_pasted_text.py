@@ -6,9 +6,9 @@ from pathlib import Path
 import onnx
 import pytest
 
+from bisect_trt.core.options import Request
 from bisect_trt.errors import InputError
 from bisect_trt.inputs.trtexec import own_flags, parse_trtexec
-from bisect_trt.options import Request
 from bisect_trt.session.load import read_problem
 from tests.support import parse
 

@@ -8,10 +8,10 @@ import numpy as np
 import onnx
 import pytest
 
+from bisect_trt.core.options import Request
 from bisect_trt.errors import InputError
 from bisect_trt.inputs.bind import Interface, load_actual, load_expected, load_samples
 from bisect_trt.inputs.conform import Hint, Slot
-from bisect_trt.options import Request
 from bisect_trt.session.load import read_problem
 from tests.support import parse
 

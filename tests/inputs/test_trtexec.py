@@ -7,13 +7,13 @@ from pathlib import Path
 import onnx
 import pytest
 
+from bisect_trt.core.experiment import EngineInfo
+from bisect_trt.core.options import Request
 from bisect_trt.engines.table import ENGINES
 from bisect_trt.errors import InputError
-from bisect_trt.experiment import EngineInfo
 from bisect_trt.fix.flags import build_flags
 from bisect_trt.inputs.shell import commands_in
 from bisect_trt.inputs.trtexec import parse_trtexec
-from bisect_trt.options import Request
 from bisect_trt.session.build_flags import as_this_version_reads
 from bisect_trt.session.commands import polygraphy_flags, trtexec_flags
 from bisect_trt.session.load import read_problem

@@ -6,8 +6,8 @@ import numpy as np
 import onnx
 import pytest
 
+from bisect_trt.core.options import Request
 from bisect_trt.errors import InputError
-from bisect_trt.options import Request
 from bisect_trt.quantisation.calibration import read_cache, with_pairs
 from bisect_trt.session.load import read_problem
 from bisect_trt.session.sources import files_read

@@ -9,9 +9,9 @@ import numpy as np
 import onnx
 import pytest
 
-from bisect_trt import findings
+from bisect_trt.core import findings
+from bisect_trt.core.experiment import Outcome, Status
 from bisect_trt.diagnose.explain.pictures import illustrate
-from bisect_trt.experiment import Outcome, Status
 from bisect_trt.report.files import write_html
 from bisect_trt.report.html.page import render
 from tests.simulation import scenarios

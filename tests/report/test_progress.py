@@ -5,9 +5,9 @@ from types import SimpleNamespace
 import pytest
 from rich.console import Console
 
+from bisect_trt.core.tasks import Task
 from bisect_trt.engines.budget import Budget
 from bisect_trt.report import progress
-from bisect_trt.tasks import Task
 
 
 def wait_for(condition):

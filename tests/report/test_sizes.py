@@ -2,11 +2,11 @@ import numpy as np
 import pytest
 from onnx import TensorProto, helper
 
+from bisect_trt.core.experiment import Span
 from bisect_trt.diagnose.explain.describe import family
 from bisect_trt.diagnose.explain.finding import shape_result
 from bisect_trt.diagnose.explain.sizes import show_sizes
 from bisect_trt.diagnose.fault import ShapeDependence
-from bisect_trt.experiment import Span
 from tests.simulation.harness import simulate
 from tests.support import TamperedEngine, parse
 

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 from rich.console import Console
 
-from bisect_trt import findings
-from bisect_trt.experiment import Span
-from bisect_trt.findings import Covered, Findings, Fix, Fusion, Measurement
+from bisect_trt.core import findings
+from bisect_trt.core.experiment import Span
+from bisect_trt.core.findings import Covered, Findings, Fix, Fusion, Measurement
 from bisect_trt.report.html.page import render
 from bisect_trt.report.repeats import next_steps, said_once
 from bisect_trt.report.terminal import as_text, draw

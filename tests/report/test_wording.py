@@ -4,6 +4,8 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
+from bisect_trt.core.experiment import EngineInfo, Outcome, Status
+from bisect_trt.core.findings import Attempt, Findings, Fix, Quantisation, QuantiserInfo, Reach
 from bisect_trt.diagnose.classify.export import ExportDiffers
 from bisect_trt.diagnose.classify.lost_digits import LostDigits
 from bisect_trt.diagnose.classify.overflows import Overflows
@@ -17,8 +19,6 @@ from bisect_trt.diagnose.explain import build_only, causes, notes, reasons, verd
 from bisect_trt.diagnose.explain.finding import finding_of
 from bisect_trt.diagnose.fault import Cause
 from bisect_trt.diagnose.prove import Standing
-from bisect_trt.experiment import EngineInfo, Outcome, Status
-from bisect_trt.findings import Attempt, Findings, Fix, Quantisation, QuantiserInfo, Reach
 from bisect_trt.inputs.bind import Sample
 from bisect_trt.report import text
 from bisect_trt.report.fix_rows import fix_rows

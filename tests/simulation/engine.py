@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 from onnx import helper, numpy_helper
 
-from bisect_trt.experiment import EngineInfo, Layer, Outcome, Status
+from bisect_trt.core.experiment import EngineInfo, Layer, Outcome, Status
 from tests.simulation.rounding import RoundingEngine
 
 _LARGEST_LAYER = 4

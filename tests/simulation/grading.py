@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from bisect_trt import thresholds
-from bisect_trt.experiment import BuildConfig
+from bisect_trt.core.experiment import BuildConfig
 from bisect_trt.trial.context import SearchOptions
 from tests.simulation import hiding, scenarios
 from tests.simulation.harness import simulate

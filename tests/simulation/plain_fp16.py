@@ -5,7 +5,7 @@ from pathlib import Path
 import onnx
 
 from bisect_trt.conversion.study import whole
-from bisect_trt.experiment import BuildConfig
+from bisect_trt.core.experiment import BuildConfig
 from bisect_trt.graph import precision
 from bisect_trt.graph.index import Graph
 from bisect_trt.numerics.noise import PRODUCTS

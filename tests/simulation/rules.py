@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from bisect_trt.experiment import Status
+from bisect_trt.core.experiment import Status
 
 
 @dataclass(frozen=True)

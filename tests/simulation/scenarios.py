@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from bisect_trt.experiment import Status
+from bisect_trt.core.experiment import Status
 from tests.simulation.engine import SimulatedEngine
 from tests.simulation.networks import Network, random_topology, real_topologies
 from tests.simulation.rules import Rule

@@ -1,7 +1,7 @@
 """Rows of a sweep, made without running anything."""
 
 from bisect_trt.cli.main import make_parser
-from bisect_trt.findings import Finding, Findings, NodeInfo
+from bisect_trt.core.findings import Finding, Findings, NodeInfo
 from bisect_trt.sweep import record
 from bisect_trt.sweep.plan import Row
 

@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
+from bisect_trt.core.experiment import Status
+from bisect_trt.core.findings import Reach, finite_or_none
 from bisect_trt.diagnose.checks.result import CheckResult
 from bisect_trt.diagnose.checks.subject import Origin, Subject
 from bisect_trt.diagnose.explain import coverage, reasons
 from bisect_trt.diagnose.reproduce import gaps, undefined
 from bisect_trt.diagnose.reproduce.closer_look import reach_of_outputs
 from bisect_trt.diagnose.reproduce.observe import Reproduction
-from bisect_trt.experiment import Status
-from bisect_trt.findings import Reach, finite_or_none
 from bisect_trt.numerics.rounding import is_float
 from bisect_trt.thresholds import TELLING_FACTOR
 from bisect_trt.trial.expected import Strict

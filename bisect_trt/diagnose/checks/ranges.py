@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 
 from bisect_trt.conversion.margin import nearest_limit
+from bisect_trt.core.experiment import Status
 from bisect_trt.diagnose.checks.result import CheckResult
 from bisect_trt.diagnose.checks.subject import Subject
 from bisect_trt.diagnose.classify import number_formats, saturation
@@ -12,7 +13,6 @@ from bisect_trt.diagnose.classify.conversion import peak_over
 from bisect_trt.diagnose.classify.out_of_range import out_of_range
 from bisect_trt.diagnose.explain import conversion as words
 from bisect_trt.diagnose.reproduce.observe import Reproduction, unrun
-from bisect_trt.experiment import Status
 
 
 def check(subject: Subject, earlier: Sequence[CheckResult]) -> Iterator[CheckResult]:

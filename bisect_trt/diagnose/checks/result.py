@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from bisect_trt.core.findings import CheckState, Conversion, Covered, Quantisation, Reach
 from bisect_trt.diagnose.checks.subject import Subject
 from bisect_trt.diagnose.fault import Fault
 from bisect_trt.diagnose.locate.stretches import Growth
 from bisect_trt.diagnose.reproduce.closer_look import CloserLook
 from bisect_trt.diagnose.reproduce.observe import Reproduction
-from bisect_trt.findings import CheckState, Conversion, Covered, Quantisation, Reach
 
 
 @dataclass(frozen=True, eq=False)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 
+from bisect_trt.core.findings import Reach, finite_or_none
 from bisect_trt.diagnose.checks.result import CheckResult
 from bisect_trt.diagnose.checks.subject import Subject
 from bisect_trt.diagnose.explain import reasons
@@ -14,7 +15,6 @@ from bisect_trt.diagnose.reproduce.closer_look import (
     reach_of_outputs,
 )
 from bisect_trt.diagnose.reproduce.observe import Reproduction
-from bisect_trt.findings import Reach, finite_or_none
 from bisect_trt.thresholds import WANTED_REACH
 
 

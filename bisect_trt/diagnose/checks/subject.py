@@ -6,10 +6,10 @@ import enum
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 
+from bisect_trt.core.experiment import Status
 from bisect_trt.diagnose.reproduce.actual import ActualOutputs
 from bisect_trt.diagnose.reproduce.observe import Reproduction
 from bisect_trt.diagnose.reproduce.whole_model import WholeModel
-from bisect_trt.experiment import Status
 from bisect_trt.quantisation.study import Study
 
 

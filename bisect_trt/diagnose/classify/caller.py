@@ -16,12 +16,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from bisect_trt.core.experiment import Outcome, Status
 from bisect_trt.diagnose.classify.mistakes import Mistakes, Reading, mistaken_feeds, readings
 from bisect_trt.diagnose.fault import Fault
 from bisect_trt.diagnose.reproduce.actual import ActualOutputs, in_precision
 from bisect_trt.diagnose.reproduce.whole_model import Feeds
 from bisect_trt.errors import InconclusiveError
-from bisect_trt.experiment import Outcome, Status
 from bisect_trt.numerics.distance import distance, element_errors
 from bisect_trt.numerics.rounding import convert, is_float
 from bisect_trt.numerics.symptom import Match

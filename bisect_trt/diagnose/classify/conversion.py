@@ -9,9 +9,9 @@ from bisect_trt.conversion.choice import Chooser
 from bisect_trt.conversion.kept import Kept, Reason
 from bisect_trt.conversion.margin import Peak, protected
 from bisect_trt.conversion.study import ConversionStudy
+from bisect_trt.core.findings import Conversion
 from bisect_trt.diagnose.fault import Fault
 from bisect_trt.diagnose.reproduce.whole_model import WholeModel
-from bisect_trt.findings import Conversion
 from bisect_trt.quantisation.loss import Limit
 from bisect_trt.thresholds import RUINOUS_ERROR
 from bisect_trt.trial import Trial

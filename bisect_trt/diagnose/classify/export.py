@@ -7,9 +7,9 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from bisect_trt.core.experiment import Outcome, Status
 from bisect_trt.diagnose.fault import Fault
 from bisect_trt.diagnose.reproduce.observe import Reproduction
-from bisect_trt.experiment import Outcome, Status
 from bisect_trt.graph.types import PRECISION_TYPES, numpy_type
 from bisect_trt.inputs.bind import Sample
 from bisect_trt.numerics.compare import Comparison, State

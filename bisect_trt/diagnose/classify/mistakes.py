@@ -11,9 +11,9 @@ from typing import Literal
 
 import numpy as np
 
+from bisect_trt.core.experiment import Shape
 from bisect_trt.diagnose.reproduce.actual import ActualOutputs, reinterpreted, types_like
 from bisect_trt.diagnose.reproduce.whole_model import Feeds, corner, shapes_of
-from bisect_trt.experiment import Shape
 from bisect_trt.graph.shape_inputs import shape_inputs
 from bisect_trt.inputs.interface import interface_of
 from bisect_trt.numerics.rounding import convert, is_float

@@ -8,11 +8,11 @@ from collections import defaultdict
 import ml_dtypes
 import numpy as np
 
+from bisect_trt.core.experiment import Outcome, Status
 from bisect_trt.diagnose.classify.inner_range import is_right, scaled_into_range
 from bisect_trt.diagnose.explain import causes as words
 from bisect_trt.diagnose.fault import Cause
 from bisect_trt.diagnose.reduce.isolate import Cut
-from bisect_trt.experiment import Outcome, Status
 from bisect_trt.graph.types import LOW_FLOATS, numpy_type
 from bisect_trt.graph.weights import read_tensor
 from bisect_trt.numerics.compare import State

@@ -10,11 +10,11 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from bisect_trt.core.experiment import Outcome, Status
 from bisect_trt.diagnose.classify import number_formats
 from bisect_trt.diagnose.fault import Cause, Circumstances, Fault
 from bisect_trt.diagnose.locate.pieces import Piece
 from bisect_trt.diagnose.prove import in_float32, is_all_of
-from bisect_trt.experiment import Outcome, Status
 from bisect_trt.graph.index import Graph, clusters, spread
 from bisect_trt.numerics.compare import State
 from bisect_trt.numerics.symptom import Match, Symptom

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field, replace
 
+from bisect_trt.core.experiment import Status
+from bisect_trt.core.findings import Quantisation, finite_or_none
 from bisect_trt.diagnose.fault import Fault
 from bisect_trt.diagnose.reproduce.whole_model import WholeModel
-from bisect_trt.experiment import Status
-from bisect_trt.findings import Quantisation, finite_or_none
 from bisect_trt.numerics.evaluation import Tensors
 from bisect_trt.quantisation.study import Study
 

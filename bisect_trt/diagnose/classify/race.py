@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Collection, Generator
 from dataclasses import dataclass, replace
 
+from bisect_trt.core.experiment import Form
 from bisect_trt.diagnose.fault import Circumstances, Fault
 from bisect_trt.diagnose.locate.lead import Lead
 from bisect_trt.diagnose.locate.races import RaceSearch, compare_runs, has_blocks
 from bisect_trt.diagnose.locate.triggers import victim_of
 from bisect_trt.diagnose.reduce.isolate import isolate
-from bisect_trt.experiment import Form
 from bisect_trt.trial import Observation, Repeats, Trial
 
 _MOST_NAMED = 48  # A longer list helps nobody, and the ordinary search may still do better.

@@ -12,14 +12,14 @@ from dataclasses import dataclass
 
 import onnx
 
+from bisect_trt.core.experiment import Form, Status
+from bisect_trt.core.findings import FileChange, Kind
 from bisect_trt.diagnose.classify.overflows import overflowing_piece
 from bisect_trt.diagnose.fault import Fault
 from bisect_trt.diagnose.locate.pieces import Piece, explaining_piece
 from bisect_trt.diagnose.locate.unfused import can_look_unfused
 from bisect_trt.diagnose.reduce.failures import Failure
 from bisect_trt.diagnose.reduce.minimal import minimal_subset
-from bisect_trt.experiment import Form, Status
-from bisect_trt.findings import FileChange, Kind
 from bisect_trt.graph.annotations import annotated, stale_annotations
 from bisect_trt.numerics.symptom import Match
 from bisect_trt.trial import Observation, Trial

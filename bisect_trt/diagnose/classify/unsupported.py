@@ -6,12 +6,12 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
+from bisect_trt.core.experiment import Outcome, Status
 from bisect_trt.diagnose.fault import Circumstances, Fault
 from bisect_trt.diagnose.locate.hiding import hiding_marks
 from bisect_trt.diagnose.locate.triggers import triggering_outputs, victim_of
 from bisect_trt.diagnose.reduce import alike
 from bisect_trt.diagnose.reduce.failures import Failure
-from bisect_trt.experiment import Outcome, Status
 from bisect_trt.graph.sized import picks_rows
 from bisect_trt.trial import Trial
 

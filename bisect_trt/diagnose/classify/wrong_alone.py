@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from bisect_trt.core.experiment import Form
+from bisect_trt.core.findings import Kind
 from bisect_trt.diagnose.fault import Fault
 from bisect_trt.diagnose.locate.lead import leads_in_stretch
 from bisect_trt.diagnose.locate.stretches import Stretches
 from bisect_trt.diagnose.reduce.isolate import Cut, isolate
-from bisect_trt.experiment import Form
-from bisect_trt.findings import Kind
 from bisect_trt.trial import Trial
 
 

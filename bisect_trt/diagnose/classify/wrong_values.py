@@ -7,6 +7,8 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
+from bisect_trt.core.experiment import Layer
+from bisect_trt.core.findings import Kind
 from bisect_trt.diagnose.classify import number_formats
 from bisect_trt.diagnose.fault import Circumstances, Fault
 from bisect_trt.diagnose.locate.builds import compare_builds, is_right
@@ -18,8 +20,6 @@ from bisect_trt.diagnose.reduce.isolate import Cut
 from bisect_trt.diagnose.reduce.minimal import minimal_subset
 from bisect_trt.diagnose.reproduce import undefined
 from bisect_trt.diagnose.reproduce.undefined import Open
-from bisect_trt.experiment import Layer
-from bisect_trt.findings import Kind
 from bisect_trt.graph.index import spread
 from bisect_trt.numerics.compare import Comparison
 from bisect_trt.numerics.symptom import Match

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from bisect_trt.core.findings import Actual, Evidence, Finding
 from bisect_trt.diagnose.classify.caller import CallerMistake, Inquiry
 from bisect_trt.diagnose.classify.mistakes import Mistake, Mistakes
 from bisect_trt.diagnose.explain import describe, notes
@@ -11,7 +12,6 @@ from bisect_trt.diagnose.explain.describe import Words, listing
 from bisect_trt.diagnose.explain.evidence import confirmed
 from bisect_trt.diagnose.explain.sizes import Inputs, show_sizes
 from bisect_trt.diagnose.reproduce.actual import ActualOutputs
-from bisect_trt.findings import Actual, Evidence, Finding
 from bisect_trt.inputs.conform import show_shape
 from bisect_trt.numerics.compare import State
 from bisect_trt.report.text import sentences

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from bisect_trt.core.findings import Finding
 from bisect_trt.diagnose.classify.unsupported import Unsupported
 from bisect_trt.diagnose.explain.describe import listing, node_infos
-from bisect_trt.findings import Finding
 from bisect_trt.report.text import counted
 
 

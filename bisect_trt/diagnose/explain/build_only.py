@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from bisect_trt.core.experiment import EngineInfo, Shape
 from bisect_trt.diagnose.explain.describe import family, listing
 from bisect_trt.diagnose.explain.sizes import Inputs, show_sizes
 from bisect_trt.errors import InconclusiveError as Stop
-from bisect_trt.experiment import EngineInfo, Shape
 
 NOT_RUN = "--build-only was given"
 

@@ -7,13 +7,13 @@ from dataclasses import replace
 
 from bisect_trt.conversion.margin import Reading
 from bisect_trt.conversion.study import ConversionStudy
+from bisect_trt.core.findings import Conversion, Finding, Headroom
 from bisect_trt.diagnose.classify.conversion import ConversionLoss
 from bisect_trt.diagnose.classify.out_of_range import OutOfRange
 from bisect_trt.diagnose.explain.causes import TITLES, message
 from bisect_trt.diagnose.explain.describe import Words, listing
 from bisect_trt.diagnose.explain.evidence import confirmed, lacking
 from bisect_trt.diagnose.problem import Problem
-from bisect_trt.findings import Conversion, Finding, Headroom
 from bisect_trt.quantisation.blame import measurements
 from bisect_trt.quantisation.loss import Loss
 from bisect_trt.report.text import counted, number

@@ -6,10 +6,10 @@ import operator
 
 import numpy as np
 
+from bisect_trt.core.findings import Covered
 from bisect_trt.diagnose.explain.describe import family, listing
 from bisect_trt.diagnose.explain.sizes import show_feeds
 from bisect_trt.diagnose.reproduce.observe import Reproduction
-from bisect_trt.findings import Covered
 from bisect_trt.inputs.conform import show_shape
 
 

@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 import onnx
 
-from bisect_trt.experiment import Layer
-from bisect_trt.findings import (
+from bisect_trt.core.experiment import Layer
+from bisect_trt.core.findings import (
     Element,
     Finding,
     Fusion,

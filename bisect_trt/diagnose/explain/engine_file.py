@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
+from bisect_trt.core.experiment import Layer
 from bisect_trt.diagnose.explain.describe import listing
 from bisect_trt.diagnose.locate.layers import Difference, differences
-from bisect_trt.experiment import Layer
 
 
 def layer_notes(theirs: Sequence[Layer], ours: Sequence[Layer]) -> Iterator[str]:

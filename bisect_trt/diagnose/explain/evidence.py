@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+from bisect_trt.core.findings import Evidence
 from bisect_trt.diagnose.fault import Fault
-from bisect_trt.findings import Evidence
 
 
 def confirmed(check: str, detail: str) -> Evidence:

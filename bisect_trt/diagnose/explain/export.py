@@ -7,13 +7,13 @@ from dataclasses import replace
 
 import onnx
 
+from bisect_trt.core.findings import Finding
 from bisect_trt.diagnose.classify.export import ExportDiffers
 from bisect_trt.diagnose.classify.first_difference import BakedIn, FirstDifference
 from bisect_trt.diagnose.explain import describe, notes
 from bisect_trt.diagnose.explain.describe import Words, listing
 from bisect_trt.diagnose.explain.evidence import NEAR_NOISE, confirmed, engines_agree, lacking
 from bisect_trt.diagnose.locate.framework import Difference
-from bisect_trt.findings import Finding
 from bisect_trt.graph.source import module_of
 from bisect_trt.inputs.bind import Sample
 from bisect_trt.inputs.recorded import MODULE, module_value

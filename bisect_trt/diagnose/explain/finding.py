@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import replace
 
+from bisect_trt.core.experiment import Shape
+from bisect_trt.core.findings import Finding, ShapeResult, Tactic
 from bisect_trt.diagnose.explain import (
     actual,
     causes,
@@ -20,8 +22,6 @@ from bisect_trt.diagnose.explain import (
 from bisect_trt.diagnose.explain.describe import listing
 from bisect_trt.diagnose.explain.sizes import name_of, show_sizes, sizes
 from bisect_trt.diagnose.fault import Fault, ShapeDependence
-from bisect_trt.experiment import Shape
-from bisect_trt.findings import Finding, ShapeResult, Tactic
 from bisect_trt.report.text import shared_start
 
 _WORDS = {

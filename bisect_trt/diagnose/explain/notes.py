@@ -7,11 +7,11 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from bisect_trt.core.experiment import Outcome, Shape
 from bisect_trt.diagnose.explain.describe import listing
 from bisect_trt.diagnose.explain.sizes import show_feeds
 from bisect_trt.diagnose.locate.stretches import Growth
 from bisect_trt.errors import first_line
-from bisect_trt.experiment import Outcome, Shape
 from bisect_trt.inputs.bind import Sample
 from bisect_trt.inputs.conform import show_shape
 from bisect_trt.inputs.ties import ReferenceFailure, Ties

@@ -8,11 +8,11 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from bisect_trt.core.findings import Finding, HeatMap, Picture, Point
 from bisect_trt.diagnose.classify.wrong_values import WrongValues
 from bisect_trt.diagnose.explain import describe
 from bisect_trt.diagnose.fault import Fault
 from bisect_trt.diagnose.record import Record
-from bisect_trt.findings import Finding, HeatMap, Picture, Point
 from bisect_trt.graph.types import opset_of
 from bisect_trt.numerics.compare import Comparison, State
 from bisect_trt.numerics.distance import element_errors

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from bisect_trt.core.findings import Finding
 from bisect_trt.diagnose.classify.lost_digits import LostDigits
 from bisect_trt.diagnose.classify.overflows import Overflows
 from bisect_trt.diagnose.classify.saturation import Saturation
@@ -13,7 +14,6 @@ from bisect_trt.diagnose.explain.causes import message
 from bisect_trt.diagnose.explain.describe import Words, listing, measurements
 from bisect_trt.diagnose.explain.evidence import confirmed, engines_agree, lacking
 from bisect_trt.diagnose.locate.stretches import Growth
-from bisect_trt.findings import Finding
 
 _ROUNDS_ALIKE = "the reference is as far off when it rounds as the engine does"
 

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import replace
 
+from bisect_trt.core.findings import Finding, Quantisation, QuantiserInfo
 from bisect_trt.diagnose.classify.quantisation import QuantisationLoss
 from bisect_trt.diagnose.explain.describe import Words, listing
 from bisect_trt.diagnose.explain.evidence import confirmed, lacking
-from bisect_trt.findings import Finding, Quantisation, QuantiserInfo
 from bisect_trt.report.text import counted, number, size_of
 
 SIMULATED = (

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from bisect_trt.core.experiment import EngineInfo, Outcome
 from bisect_trt.diagnose.checks.subject import Origin, Subject
 from bisect_trt.diagnose.explain import notes
 from bisect_trt.diagnose.explain.describe import listing
 from bisect_trt.diagnose.problem import Problem
 from bisect_trt.diagnose.reproduce.closer_look import CloserLook
 from bisect_trt.diagnose.reproduce.observe import Reproduction
-from bisect_trt.experiment import EngineInfo, Outcome
 from bisect_trt.report.text import counted, number
 
 Said = tuple[str, str]  # The reason, and the next step.

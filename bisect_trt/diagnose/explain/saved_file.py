@@ -6,13 +6,13 @@ from dataclasses import replace
 
 import onnx
 
+from bisect_trt.core.findings import FileChange, Finding
 from bisect_trt.diagnose.classify.invalid_node import InvalidNode
 from bisect_trt.diagnose.classify.saved_file import FileFault, stale_in
 from bisect_trt.diagnose.explain import describe
 from bisect_trt.diagnose.explain.describe import Words, listing
 from bisect_trt.diagnose.explain.evidence import confirmed, lacking
 from bisect_trt.diagnose.explain.sizes import show_feeds
-from bisect_trt.findings import FileChange, Finding
 from bisect_trt.graph.saved import CONVERTED_OPSET
 from bisect_trt.graph.types import dimensions, numpy_type
 from bisect_trt.inputs.conform import show_shape

@@ -10,8 +10,8 @@ from collections.abc import Callable, Mapping
 import numpy as np
 import onnx
 
+from bisect_trt.core.experiment import Shape
 from bisect_trt.diagnose.explain.describe import family
-from bisect_trt.experiment import Shape
 from bisect_trt.graph.types import dimensions
 from bisect_trt.inputs.conform import show_shape
 

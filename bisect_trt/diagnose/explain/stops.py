@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from bisect_trt.core.experiment import EngineInfo, Outcome, Profile, Status
 from bisect_trt.diagnose.explain.describe import listing
 from bisect_trt.diagnose.explain.notes import BOUNDS, why_not
 from bisect_trt.diagnose.explain.sizes import Inputs, show_feeds
 from bisect_trt.engines.complaints import refuses_gpu
 from bisect_trt.errors import InconclusiveError as Stop
 from bisect_trt.errors import InputError, InstallError, UnfitError, first_line
-from bisect_trt.experiment import EngineInfo, Outcome, Profile, Status
 from bisect_trt.inputs.bind import Sample
 from bisect_trt.inputs.ties import ReferenceFailure, Ties
 from bisect_trt.inputs.trtexec import show_shapes

@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import replace
 
+from bisect_trt.core.findings import Evidence, Finding
 from bisect_trt.diagnose.classify.tactic import BadTactic
 from bisect_trt.diagnose.explain import describe
 from bisect_trt.diagnose.explain.describe import Words, listing
 from bisect_trt.diagnose.explain.evidence import NEAR_NOISE, confirmed, lacking
 from bisect_trt.diagnose.prove import Standing
-from bisect_trt.findings import Evidence, Finding
 from bisect_trt.report.text import counted
 
 GOOD_CACHE = (

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
+from bisect_trt.core.experiment import EngineInfo
+from bisect_trt.core.findings import Finding, Measurement
 from bisect_trt.diagnose.checks.result import CheckResult
 from bisect_trt.diagnose.checks.subject import Origin, Subject
 from bisect_trt.diagnose.explain import notes
 from bisect_trt.diagnose.explain.finding import shape_result
 from bisect_trt.diagnose.fault import ShapeDependence
-from bisect_trt.experiment import EngineInfo
-from bisect_trt.findings import Finding, Measurement
 from bisect_trt.report.text import named
 from bisect_trt.thresholds import NOTABLE_ERROR
 

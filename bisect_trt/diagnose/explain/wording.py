@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
+from bisect_trt.core.experiment import Layer, Status
+from bisect_trt.core.findings import Evidence, Finding, Fusion
 from bisect_trt.diagnose.classify.race import Race
 from bisect_trt.diagnose.classify.unsupported import Unsupported
 from bisect_trt.diagnose.classify.wrong_alone import WrongAlone
@@ -18,8 +20,6 @@ from bisect_trt.diagnose.explain.tactics import GOOD_CACHE
 from bisect_trt.diagnose.fault import Fault
 from bisect_trt.diagnose.prove import Proof, Standing
 from bisect_trt.diagnose.reduce.alike import Place, support_of
-from bisect_trt.experiment import Layer, Status
-from bisect_trt.findings import Evidence, Finding, Fusion
 from bisect_trt.numerics.symptom import buried_reason
 from bisect_trt.report.text import counted, named
 

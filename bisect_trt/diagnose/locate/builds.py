@@ -9,10 +9,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from bisect_trt.core.experiment import Form, Layer, Outcome, Status
+from bisect_trt.core.findings import Rate
 from bisect_trt.diagnose.locate.layers import counterparts, pick_of, picks_of
 from bisect_trt.diagnose.locate.pieces import explaining_piece
-from bisect_trt.experiment import Form, Layer, Outcome, Status
-from bisect_trt.findings import Rate
 from bisect_trt.numerics.compare import State
 from bisect_trt.numerics.symptom import Match
 from bisect_trt.thresholds import REBUILDS_OF_A_CUT, REBUILDS_OF_A_MODEL

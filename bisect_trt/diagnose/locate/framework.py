@@ -14,8 +14,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from bisect_trt.core.experiment import Outcome, Status
 from bisect_trt.diagnose.locate.stretches import Stretches, judge_stretches
-from bisect_trt.experiment import Outcome, Status
 from bisect_trt.graph.modules import Modules
 from bisect_trt.inputs.bind import Sample
 from bisect_trt.inputs.recorded import INPUT, module_value

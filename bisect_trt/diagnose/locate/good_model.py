@@ -6,13 +6,13 @@ import dataclasses
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from bisect_trt.core.experiment import Layer, Status
 from bisect_trt.diagnose.explain import notes
 from bisect_trt.diagnose.locate.lead import Lead
 from bisect_trt.diagnose.locate.triggers import heads_of
 from bisect_trt.diagnose.problem import Problem
 from bisect_trt.diagnose.reduce.minimal import minimal_subset
 from bisect_trt.diagnose.reproduce.whole_model import WholeModel
-from bisect_trt.experiment import Layer, Status
 from bisect_trt.graph.match import difference
 from bisect_trt.trial import Trial
 

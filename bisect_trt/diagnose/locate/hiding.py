@@ -5,9 +5,9 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Collection, Iterator, Sequence
 
+from bisect_trt.core.experiment import Experiment
 from bisect_trt.diagnose.locate.builds import is_right
 from bisect_trt.diagnose.reduce.minimal import minimal_subset
-from bisect_trt.experiment import Experiment
 from bisect_trt.graph.index import Graph
 from bisect_trt.trial import Trial
 

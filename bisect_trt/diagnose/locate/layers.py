@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from bisect_trt.experiment import Layer
+from bisect_trt.core.experiment import Layer
 
 Layers = Sequence[Layer]
 

@@ -13,10 +13,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from bisect_trt.core.experiment import Experiment
 from bisect_trt.diagnose.locate.marks import live_tensors
 from bisect_trt.diagnose.locate.stretches import stretch_ends, stretch_nodes
 from bisect_trt.diagnose.prove import is_all_of
-from bisect_trt.experiment import Experiment
 from bisect_trt.numerics.compare import State
 from bisect_trt.numerics.symptom import Match, Symptom
 from bisect_trt.trial import Repeats, Trial

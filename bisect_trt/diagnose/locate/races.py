@@ -12,8 +12,8 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
+from bisect_trt.core.experiment import Experiment, Status
 from bisect_trt.diagnose.locate import marks as choose
-from bisect_trt.experiment import Experiment, Status
 from bisect_trt.numerics.compare import Comparison
 from bisect_trt.thresholds import RACE_BYTES, REORDERED_SUMS
 from bisect_trt.trial import Trial, flaky

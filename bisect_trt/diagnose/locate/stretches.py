@@ -11,8 +11,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from bisect_trt.core.experiment import Experiment, Form, Outcome, Status
 from bisect_trt.diagnose.locate.handovers import drowned, handovers, that_fit
-from bisect_trt.experiment import Experiment, Form, Outcome, Status
 from bisect_trt.numerics.compare import Comparison
 from bisect_trt.numerics.rounding import is_float
 from bisect_trt.numerics.symptom import Symptom

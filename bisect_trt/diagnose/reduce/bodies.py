@@ -9,10 +9,10 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
+from bisect_trt.core.experiment import Experiment
 from bisect_trt.diagnose.fault import Fault
 from bisect_trt.diagnose.problem import Problem
 from bisect_trt.diagnose.reduce.in_branch import failing_in_a_branch
-from bisect_trt.experiment import Experiment
 from bisect_trt.graph.index import Graph, captures_of
 from bisect_trt.graph.types import onnx_type
 from bisect_trt.inputs.bind import Sample

@@ -12,11 +12,11 @@ from collections.abc import Collection, Hashable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from bisect_trt.core.experiment import Outcome, Status
 from bisect_trt.diagnose.explain import stops
 from bisect_trt.diagnose.reduce import alike
 from bisect_trt.diagnose.reduce.alike import Place
 from bisect_trt.diagnose.reduce.shrink import Part, shrink, without_readers
-from bisect_trt.experiment import Outcome, Status
 from bisect_trt.graph.index import Graph, all_nodes, spread
 from bisect_trt.graph.sized import SIZED_BY_DATA
 from bisect_trt.numerics.symptom import buried_reason, error_signature

@@ -8,9 +8,9 @@ import numpy as np
 import onnx
 from onnx import helper
 
+from bisect_trt.core.experiment import Experiment
 from bisect_trt.diagnose.fault import Fault
 from bisect_trt.diagnose.reduce.failures import Failure
-from bisect_trt.experiment import Experiment
 from bisect_trt.graph.extract import extract
 from bisect_trt.graph.index import Graph, bodies
 from bisect_trt.trial import Trial

@@ -13,11 +13,11 @@ from dataclasses import dataclass
 import numpy as np
 from onnx import TensorProto
 
+from bisect_trt.core.experiment import Layer
+from bisect_trt.core.findings import Rate
 from bisect_trt.diagnose.locate.lead import Lead
 from bisect_trt.diagnose.locate.triggers import heads_of
 from bisect_trt.diagnose.reduce.shrink import Part, shrink, without_readers
-from bisect_trt.experiment import Layer
-from bisect_trt.findings import Rate
 from bisect_trt.graph.index import spread
 from bisect_trt.graph.types import PRECISION_TYPES, numpy_type
 from bisect_trt.numerics.rounding import largest_finite

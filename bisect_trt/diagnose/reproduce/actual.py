@@ -9,12 +9,12 @@ from dataclasses import dataclass
 import ml_dtypes
 import numpy as np
 
+from bisect_trt.core.experiment import Outcome, Status
+from bisect_trt.core.findings import ActualState
 from bisect_trt.diagnose.explain import notes
 from bisect_trt.diagnose.reproduce.observe import Reproduction
 from bisect_trt.diagnose.reproduce.whole_model import WholeModel
 from bisect_trt.engines.process import dtype_named
-from bisect_trt.experiment import Outcome, Status
-from bisect_trt.findings import ActualState
 from bisect_trt.graph.types import numpy_type
 from bisect_trt.inputs.files import Stored
 from bisect_trt.numerics.compare import Comparison, State

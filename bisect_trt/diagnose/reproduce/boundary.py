@@ -8,7 +8,7 @@ from __future__ import annotations
 import heapq
 from collections.abc import Callable, Iterator, Mapping
 
-from bisect_trt.experiment import Shape
+from bisect_trt.core.experiment import Shape
 
 Shapes = Mapping[str, Shape]
 _MOST_REFUSED = 8  # In a row. The roundest sizes go first, so more would seldom find one that runs.

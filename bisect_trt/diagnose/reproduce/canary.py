@@ -9,8 +9,8 @@ from pathlib import Path
 import numpy as np
 import onnx.parser
 
+from bisect_trt.core.experiment import Experiment, Status
 from bisect_trt.diagnose.explain import stops
-from bisect_trt.experiment import Experiment, Status
 from bisect_trt.graph.index import Graph
 from bisect_trt.graph.types import opset_of
 from bisect_trt.trial import Context, Trial

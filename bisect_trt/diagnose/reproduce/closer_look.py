@@ -7,10 +7,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from bisect_trt import thresholds
+from bisect_trt.core.experiment import Form
 from bisect_trt.diagnose.explain import notes
 from bisect_trt.diagnose.locate.stretches import Stretches, check_stretches, stretch_ends
 from bisect_trt.diagnose.reproduce.observe import Reproduction
-from bisect_trt.experiment import Form
 from bisect_trt.numerics.compare import Comparison, State
 from bisect_trt.numerics.rounding import is_float, largest_finite
 from bisect_trt.trial import Observation, Trial

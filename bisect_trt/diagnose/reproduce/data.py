@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import numpy as np
 
+from bisect_trt.core.experiment import Status
 from bisect_trt.diagnose.reproduce import undefined
 from bisect_trt.diagnose.reproduce.observe import Reproduction
-from bisect_trt.experiment import Status
 from bisect_trt.numerics.rounding import is_float
 from bisect_trt.trial import Trial
 

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from bisect_trt.core.experiment import Status
 from bisect_trt.diagnose.explain import notes, stops
 from bisect_trt.diagnose.locate.layers import Layers
 from bisect_trt.diagnose.reproduce.observe import Reproduction, observe_runs
 from bisect_trt.diagnose.reproduce.samples import worst_outputs
-from bisect_trt.experiment import Status
 from bisect_trt.numerics.symptom import Match
 
 

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Collection
 
+from bisect_trt.core.experiment import Outcome
 from bisect_trt.diagnose.explain import notes, stops
 from bisect_trt.diagnose.reproduce.undefined import SIZED_BY_VALUES
 from bisect_trt.diagnose.reproduce.whole_model import Feeds, WholeModel, shapes_of
-from bisect_trt.experiment import Outcome
 from bisect_trt.inputs.ties import ReferenceFailure
 from bisect_trt.trial import Trial
 

@@ -5,10 +5,10 @@ from __future__ import annotations
 import dataclasses
 import itertools
 
+from bisect_trt.core.experiment import Outcome
 from bisect_trt.diagnose.explain import notes, stops
 from bisect_trt.diagnose.reproduce import gaps
 from bisect_trt.diagnose.reproduce.whole_model import Feeds, Setup, WholeModel
-from bisect_trt.experiment import Outcome
 from bisect_trt.inputs.generate import other_random_values
 from bisect_trt.inputs.indices import without_repeats
 

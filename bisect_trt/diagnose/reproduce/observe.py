@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
+from bisect_trt.core.experiment import Experiment, Form, Outcome, Status
+from bisect_trt.core.findings import Rate
 from bisect_trt.diagnose.classify.invalid_node import InvalidNode, invalid_node
 from bisect_trt.diagnose.explain import notes, stops
 from bisect_trt.diagnose.locate.builds import rebuilds_wanted
@@ -14,8 +16,6 @@ from bisect_trt.diagnose.locate.stretches import likely_stretches
 from bisect_trt.diagnose.reproduce import gaps
 from bisect_trt.diagnose.reproduce.boundary import Shapes, boundary
 from bisect_trt.diagnose.reproduce.whole_model import Setup, WholeModel, corner, size_of
-from bisect_trt.experiment import Experiment, Form, Outcome, Status
-from bisect_trt.findings import Rate
 from bisect_trt.inputs.bind import Sample
 from bisect_trt.numerics.compare import Comparison, State
 from bisect_trt.numerics.symptom import Symptom

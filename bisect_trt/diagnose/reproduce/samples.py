@@ -6,6 +6,7 @@ import dataclasses
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
 
+from bisect_trt.core.experiment import Shape, Status
 from bisect_trt.diagnose.explain import notes, stops
 from bisect_trt.diagnose.reproduce import gaps, invented
 from bisect_trt.diagnose.reproduce.observe import Reproduction, observe
@@ -19,7 +20,6 @@ from bisect_trt.diagnose.reproduce.whole_model import (
     shapes_of,
 )
 from bisect_trt.engines.feeds import in_engine_types
-from bisect_trt.experiment import Shape, Status
 from bisect_trt.inputs.bind import Sample
 from bisect_trt.numerics.compare import Comparison
 from bisect_trt.trial import Repeats

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
+from bisect_trt.core.experiment import Profile, Span
 from bisect_trt.diagnose.explain import notes
 from bisect_trt.diagnose.fault import ShapeDependence
 from bisect_trt.diagnose.locate.races import races
@@ -17,7 +18,6 @@ from bisect_trt.diagnose.reproduce.whole_model import (
     same_feeds,
     shapes_of,
 )
-from bisect_trt.experiment import Profile, Span
 from bisect_trt.graph.index import Graph
 from bisect_trt.graph.types import dimensions
 from bisect_trt.numerics.compare import State, compare

@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
+from bisect_trt.core.experiment import Experiment, Form, Profile, Shape, Span
 from bisect_trt.diagnose.problem import Problem
 from bisect_trt.diagnose.reproduce import undefined
-from bisect_trt.experiment import Experiment, Form, Profile, Shape, Span
 from bisect_trt.graph.types import fixed_shape, infer_types
 from bisect_trt.inputs.bind import Sample
 from bisect_trt.inputs.conform import Slot

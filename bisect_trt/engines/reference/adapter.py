@@ -10,6 +10,7 @@ import numpy as np
 import onnx
 import onnxruntime as ort
 
+from bisect_trt.core.experiment import BuildConfig, Experiment
 from bisect_trt.engines.process import read_tensors
 from bisect_trt.engines.reference.interpreter import Interpreter
 from bisect_trt.engines.reference.kernels import Kernels
@@ -20,7 +21,6 @@ from bisect_trt.engines.worker.heap import Heap
 from bisect_trt.engines.worker.serve import Channel
 from bisect_trt.engines.worker.spill import Room
 from bisect_trt.errors import InconclusiveError
-from bisect_trt.experiment import BuildConfig, Experiment
 from bisect_trt.graph.index import Graph
 from bisect_trt.numerics.evaluation import Question, Rounding
 

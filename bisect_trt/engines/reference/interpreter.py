@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import onnx
 
+from bisect_trt.core.experiment import Experiment
 from bisect_trt.engines.keys import tensors_digest
 from bisect_trt.engines.reference import products, slices
 from bisect_trt.engines.reference.kernels import Kernels, NoResultError
@@ -24,7 +25,6 @@ from bisect_trt.engines.reference.perturbed import (
     widen,
 )
 from bisect_trt.engines.reference.stored import Stored, apply, left_in_file
-from bisect_trt.experiment import Experiment
 from bisect_trt.graph import precision, weights
 from bisect_trt.graph.index import Graph, bodies, reads_of
 from bisect_trt.graph.types import LOW_FLOATS, numpy_type

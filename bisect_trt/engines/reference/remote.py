@@ -12,19 +12,19 @@ from typing import Any
 
 import onnx
 
+from bisect_trt.core.experiment import Experiment
+from bisect_trt.core.tasks import Work
 from bisect_trt.engines.budget import Budget
 from bisect_trt.engines.process import Reply, Worker, read_tensors
 from bisect_trt.engines.reference.operators import learn_types
 from bisect_trt.engines.worker import wire
 from bisect_trt.errors import InconclusiveError, InstallError, first_line
-from bisect_trt.experiment import Experiment
 from bisect_trt.graph.index import Graph
 from bisect_trt.graph.precision import formats_to_assume
 from bisect_trt.numerics.contenders import Contenders
 from bisect_trt.numerics.envelope import Envelope
 from bisect_trt.numerics.evaluation import Evaluation, Fact, Gap, Question, Reference, Run, Tensors
 from bisect_trt.numerics.ranking import Ranking
-from bisect_trt.tasks import Work
 
 _PARTS: dict[str, Any] = {"ranking": Ranking, "contenders": Contenders}  # Of an envelope.
 

@@ -10,11 +10,11 @@ import numpy as np
 import onnx
 import onnxruntime as ort
 
+from bisect_trt.core.experiment import Experiment
 from bisect_trt.engines.capacity import cores
 from bisect_trt.engines.reference.interpreter import Interpreter
 from bisect_trt.engines.reference.kernels import Kernels
 from bisect_trt.errors import InconclusiveError
-from bisect_trt.experiment import Experiment
 from bisect_trt.graph.index import Graph, all_nodes
 from bisect_trt.graph.types import LOW_FLOATS
 from bisect_trt.graph.weights import all_tensors

@@ -17,11 +17,11 @@ from concurrent import futures
 from pathlib import Path
 from typing import IO, Any
 
+from bisect_trt.core.options import split_words
 from bisect_trt.engines.host import PACKAGE
 from bisect_trt.engines.worker.child import Listener, in_background
 from bisect_trt.engines.worker.frames import Frames
 from bisect_trt.errors import BisectError, InconclusiveError, InputError, UnfitError, first_line
-from bisect_trt.options import split_words
 
 SILENCE_SECONDS = 120.0  # Long enough for a small board that is swapping.
 _GREETING_SECONDS = 180  # Long enough to type a password, or to start a container.
@@ -29,7 +29,10 @@ _PARTING_SECONDS = 10  # For the agent to end its processes and remove its folde
 _LAST_WORDS_SECONDS = 1
 _CALLS_IN_FLIGHT = 32  # Enough blocks to fill a fast link with a long round trip.
 _OLDEST_PYTHON = (3, 8)
-_AGENT = ("scratch", *(f"engines.worker.{name}" for name in ("child", "frames", "gpu", "agent")))
+_AGENT = (
+    "system.scratch",
+    *(f"engines.worker.{name}" for name in ("child", "frames", "gpu", "agent")),
+)
 # ssh hands its arguments to a shell and docker does not, so only plain words mean the same to both.
 # These make Python run the first line of its input, without waiting for the rest.
 _READ_A_LINE = ("-B", "-i", "-c", "pass")

@@ -17,7 +17,7 @@ import zipfile
 from pathlib import Path
 from typing import Any, NoReturn
 
-from ...scratch import scratch_folder
+from ...system.scratch import scratch_folder
 from .child import Child, temporary_files_in
 from .frames import DroppedError, Frames
 from .gpu import describe_gpu

@@ -17,9 +17,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from bisect_trt.core.experiment import Experiment, Profile
 from bisect_trt.diagnose.problem import Problem
 from bisect_trt.errors import InconclusiveError
-from bisect_trt.experiment import Experiment, Profile
 from bisect_trt.fix.crosscheck.agreement import differs, nudged
 from bisect_trt.fix.crosscheck.cuts import Cut, cuts_between
 from bisect_trt.fix.crosscheck.sizes import other_shapes, show_shapes

@@ -11,7 +11,7 @@ from collections import defaultdict
 from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from bisect_trt.experiment import Profile, Shape
+from bisect_trt.core.experiment import Profile, Shape
 from bisect_trt.graph.index import Graph
 from bisect_trt.graph.types import dimensions
 from bisect_trt.numerics.evaluation import Tensors

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 import onnx
 from onnx import helper
 
-from bisect_trt.experiment import Shape
+from bisect_trt.core.experiment import Shape
 from bisect_trt.graph.index import Graph, all_nodes, bodies, reads_of
 from bisect_trt.graph.types import dimensions, onnx_type_named
 from bisect_trt.numerics import noise

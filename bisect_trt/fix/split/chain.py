@@ -12,12 +12,12 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from bisect_trt.core.experiment import Experiment, Outcome, Status
 from bisect_trt.diagnose.explain.describe import listing
 from bisect_trt.diagnose.reproduce.observe import Reproduction
 from bisect_trt.diagnose.reproduce.samples import worst_outputs
 from bisect_trt.diagnose.reproduce.whole_model import WholeModel, holds
 from bisect_trt.errors import InconclusiveError
-from bisect_trt.experiment import Experiment, Outcome, Status
 from bisect_trt.fix.draft import Draft
 from bisect_trt.fix.split import Engine, Split
 from bisect_trt.fix.split.crossing import as_fed

@@ -8,8 +8,8 @@ import numpy as np
 import onnx
 from onnx import helper
 
+from bisect_trt.core.experiment import Profile, Shape, Span
 from bisect_trt.diagnose.reproduce.whole_model import holds, size_of
-from bisect_trt.experiment import Profile, Shape, Span
 from bisect_trt.fix.sizing import Extremes, may_resize
 from bisect_trt.fix.split.partition import Partition, Stage
 from bisect_trt.fix.verifier import Input

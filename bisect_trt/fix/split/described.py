@@ -6,8 +6,8 @@ import dataclasses
 from collections.abc import Callable
 from pathlib import Path
 
+from bisect_trt.core.findings import Fix, Stage
 from bisect_trt.diagnose.explain.describe import listing
-from bisect_trt.findings import Fix, Stage
 from bisect_trt.fix.remedy import short_listing
 from bisect_trt.fix.solve import Solver
 from bisect_trt.fix.split import Split

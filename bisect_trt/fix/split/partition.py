@@ -13,7 +13,7 @@ from dataclasses import dataclass
 import numpy as np
 import onnx
 
-from bisect_trt.experiment import Experiment
+from bisect_trt.core.experiment import Experiment
 from bisect_trt.fix.sizing import sized_by_data
 from bisect_trt.fix.split.arithmetic import arithmetic
 from bisect_trt.graph.extract import extract

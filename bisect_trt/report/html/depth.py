@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 from xml.etree.ElementTree import Element
 
-from bisect_trt.findings import Finding, Point, has_evidence
+from bisect_trt.core.findings import Finding, Point, has_evidence
 from bisect_trt.report.html.markup import figure, shortened, svg, tag
 from bisect_trt.report.text import number
 from bisect_trt.thresholds import ENVELOPE_FACTOR

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Mapping, Sequence
 from xml.etree.ElementTree import Element
 
-from bisect_trt.findings import Finding, Fusion, NodeInfo, Picture, Point
+from bisect_trt.core.findings import Finding, Fusion, NodeInfo, Picture, Point
 from bisect_trt.report.html.markup import figure, shortened, svg, tag
 from bisect_trt.report.text import number
 

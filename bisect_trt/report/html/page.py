@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence, Sized
 from importlib import resources
 from xml.etree.ElementTree import Element, tostring
 
-from bisect_trt.findings import Finding, Findings, Measurement, NodeInfo, Picture
+from bisect_trt.core.findings import Finding, Findings, Measurement, NodeInfo, Picture
 from bisect_trt.report import text
 from bisect_trt.report.conversion import conversion_rows
 from bisect_trt.report.fix_rows import fix_rows

@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterator
 from xml.etree.ElementTree import Element
 
-from bisect_trt.findings import Quantisation, QuantiserInfo
+from bisect_trt.core.findings import Quantisation, QuantiserInfo
 from bisect_trt.report.html.markup import figure, shortened, svg, tag
 from bisect_trt.report.text import more, number, size_of
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from xml.etree.ElementTree import Element
 
-from bisect_trt.findings import HeatMap
+from bisect_trt.core.findings import HeatMap
 from bisect_trt.report.html.markup import figure, svg, tag
 from bisect_trt.report.text import number
 

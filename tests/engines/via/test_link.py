@@ -11,6 +11,7 @@ import numpy as np
 import onnx
 import pytest
 
+from bisect_trt.core.options import split_words
 from bisect_trt.engines.host import run_to_end
 from bisect_trt.engines.via import files
 from bisect_trt.engines.via.host import reach
@@ -18,7 +19,6 @@ from bisect_trt.engines.via.link import Link
 from bisect_trt.engines.worker import wire
 from bisect_trt.engines.worker.frames import DroppedError, Frames
 from bisect_trt.errors import BisectError, InconclusiveError, InputError
-from bisect_trt.options import split_words
 from bisect_trt.sweep.plan import read_plan
 from tests.engines.via.far_side import eventually, is_running
 from tests.support import parse
@@ -210,7 +210,7 @@ def test_no_error_quotes_the_commands_arguments(via):
     ],
 )
 def test_a_backslash_is_a_paths_on_windows(monkeypatch, platform, text, words):
-    monkeypatch.setattr("bisect_trt.options.sys", SimpleNamespace(platform=platform))
+    monkeypatch.setattr("bisect_trt.core.options.sys", SimpleNamespace(platform=platform))
     assert split_words(text) == words.split("|")
 
 

@@ -14,13 +14,13 @@ import pytest
 
 import bisect_trt
 from bisect_trt.cli.main import main
+from bisect_trt.core.experiment import Experiment, Status
 from bisect_trt.engines.budget import Budget
 from bisect_trt.engines.candidate import WorkerEngine
 from bisect_trt.engines.engine import Build
 from bisect_trt.engines.via import link
 from bisect_trt.engines.via.host import reach
 from bisect_trt.errors import InconclusiveError, InputError, UnfitError
-from bisect_trt.experiment import Experiment, Status
 from bisect_trt.session import doctor
 from tests.engines.via.far_side import (
     TENSORRT_RTX,

@@ -7,15 +7,15 @@ import tempfile
 import onnx
 import pytest
 
-from bisect_trt import scratch
-from bisect_trt.scratch import scratch_folder
+from bisect_trt.system import scratch
+from bisect_trt.system.scratch import scratch_folder
 from tests.support import ON_ORT, environment, parse
 from tests.sweep.support import execute
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="uses links and SIGKILL")
 KILLED = """
 import os
-from bisect_trt.scratch import scratch_folder
+from bisect_trt.system.scratch import scratch_folder
 with scratch_folder() as folder:
     (folder / "weights").touch()
     os.kill(os.getpid(), 9)

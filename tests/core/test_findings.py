@@ -3,7 +3,7 @@ import json
 import jsonschema
 import pytest
 
-from bisect_trt import findings
+from bisect_trt.core import findings
 from bisect_trt.errors import InputError
 from tests import schema
 from tests.support import ROOT

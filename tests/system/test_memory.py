@@ -5,10 +5,10 @@ import re
 import numpy as np
 import pytest
 
+from bisect_trt.core.experiment import EngineInfo
+from bisect_trt.core.options import parse_size
 from bisect_trt.errors import UnfitError
-from bisect_trt.experiment import EngineInfo
-from bisect_trt.memory import Memory
-from bisect_trt.options import parse_size
+from bisect_trt.system.memory import Memory
 from bisect_trt.trial import SearchOptions
 from fixtures.builder import Builder
 from tests.simulation.harness import simulate
@@ -46,7 +46,7 @@ def test_an_engine_that_takes_more_than_the_limit_is_a_warning():
 
 
 def test_stretches_that_do_not_fit_stop_the_run_and_are_not_thinned(monkeypatch):
-    monkeypatch.setattr("bisect_trt.memory._PROCESS", 0)
+    monkeypatch.setattr("bisect_trt.system.memory._PROCESS", 0)
     b, engine = Builder(), TamperedEngine()
     engine.info = EngineInfo("coarse", float32_bits=10)
     model = b.model(b.dense_blocks(b.input("x", (1024, 8)), 8, 12))

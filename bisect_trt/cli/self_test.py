@@ -15,7 +15,8 @@ from typing import Any
 import numpy as np
 import onnx.parser
 
-from bisect_trt.api import run
+from bisect_trt.api.run import run
+from bisect_trt.core.experiment import EngineInfo, Experiment, Outcome, Span, Status
 from bisect_trt.engines.budget import Budget
 from bisect_trt.engines.candidate import WorkerEngine
 from bisect_trt.engines.discovery import packages_of, tensorrt_flavours
@@ -24,9 +25,8 @@ from bisect_trt.engines.feeds import in_engine_types
 from bisect_trt.engines.host import Host
 from bisect_trt.engines.via.host import reach
 from bisect_trt.errors import BisectError, InconclusiveError, first_line
-from bisect_trt.experiment import EngineInfo, Experiment, Outcome, Span, Status
-from bisect_trt.scratch import scratch_folder
 from bisect_trt.session.doctor import Check
+from bisect_trt.system.scratch import scratch_folder
 
 _BUILD_SECONDS = 120.0
 # Of a tensor's largest value. FP16 and TF32 stay under a tenth of this, and a mix-up is far over.

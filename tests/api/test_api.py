@@ -8,7 +8,7 @@ import onnx
 import pytest
 
 import bisect_trt
-from bisect_trt.api import _request
+from bisect_trt.api.run import _request
 from bisect_trt.cli.main import make_parser
 from tests.support import FIXTURES, environment, named, parse, session_of
 

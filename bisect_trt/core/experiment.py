@@ -8,14 +8,14 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Protocol
 
+from bisect_trt.core.options import FLAGS
 from bisect_trt.engines.table import EngineKind
 from bisect_trt.errors import first_line
-from bisect_trt.options import FLAGS
 
 if TYPE_CHECKING:
     import numpy as np
 
-    from bisect_trt.findings import FileChange
+    from bisect_trt.core.findings import FileChange
 
     Tensors = Mapping[str, np.ndarray]
 

@@ -16,10 +16,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
-from bisect_trt.destinations import holds_something, write_whole
+from bisect_trt.core.options import without_secrets
 from bisect_trt.errors import InputError
-from bisect_trt.limits import MAX_JSON_BYTES
-from bisect_trt.options import without_secrets
+from bisect_trt.system.destinations import holds_something, write_whole
+from bisect_trt.system.limits import MAX_JSON_BYTES
 
 FORMAT_VERSION = 1
 Verdict = Literal["agree", "diverge", "fails", "inconclusive"]

@@ -6,9 +6,9 @@ import onnx
 import pytest
 from onnx import helper
 
+from bisect_trt.core.options import Request
 from bisect_trt.errors import InputError
 from bisect_trt.inputs.files import read_file
-from bisect_trt.options import Request
 from bisect_trt.session.load import read_problem
 from bisect_trt.session.start import budget_of
 from tests.support import parse

@@ -13,7 +13,8 @@ from typing import Any
 import onnx
 from google.protobuf.message import EncodeError
 
-from bisect_trt import findings
+from bisect_trt.core import findings
+from bisect_trt.core.options import FLAGS, Request, parse_flags
 from bisect_trt.diagnose.record import Record
 from bisect_trt.engines.custom import Candidate
 from bisect_trt.errors import InputError
@@ -24,14 +25,13 @@ from bisect_trt.inputs.judge import on_copies
 from bisect_trt.inputs.trtexec import show_shapes
 from bisect_trt.numerics.arrays import as_array
 from bisect_trt.numerics.compare import Judge
-from bisect_trt.options import FLAGS, Request, parse_flags
 from bisect_trt.report.files import write_html
 from bisect_trt.report.html.page import render
 from bisect_trt.report.terminal import as_text
-from bisect_trt.scratch import scratch_folder
 from bisect_trt.session import investigate
 from bisect_trt.session.load import Given
 from bisect_trt.session.start import budget_of
+from bisect_trt.system.scratch import scratch_folder
 
 Model = str | os.PathLike[str] | onnx.ModelProto
 _PATHS = (str, os.PathLike)

@@ -1,0 +1,1 @@
+"""What programs call: `bisect_trt.run` and `bisect_trt.record`."""
