@@ -8,7 +8,7 @@ from pathlib import Path
 
 from bisect_trt.core import findings
 
-PATH = Path(findings.__file__).with_name("findings.schema.json")
+PATH = Path(findings.__file__).parents[1] / "findings.schema.json"
 _PLAIN_TYPES = {str: "string", int: "integer", float: "number", bool: "boolean", type(None): "null"}
 # These have a default in Python, but every release has written them and readers may rely on them.
 _ALWAYS_WRITTEN = {

@@ -117,13 +117,21 @@ def _repair(
     from bisect_trt.fix.repair import repair
 
     output: Path = arguments.output
-    allowed = arguments.allow_unverified, arguments.split, arguments.pad_nms
+    repair_to = functools.partial(
+        repair,
+        model=model,
+        session=session,
+        record=record,
+        allow_unverified=arguments.allow_unverified,
+        split=arguments.split,
+        nms_rows=arguments.pad_nms,
+    )
     if not is_stream(output):
-        repair(behind_links(output), model, session, record, *allowed)
+        repair_to(behind_links(output))
         return
     folder = session.scratch / "fixed"
     folder.mkdir()
-    repair(folder / "model.onnx", model, session, record, *allowed)
+    repair_to(folder / "model.onnx")
     if (fix := record.findings().fix) is None or not fix.path:
         return
     # This stands if the copy to the stream fails.

@@ -80,7 +80,7 @@ def self_test(python: str | None, via: str = "") -> Iterator[Check]:
 
 
 def check_behaviour(
-    engine: WorkerEngine, scratch: Path, plans_come_back: bool = True
+    engine: WorkerEngine, scratch: Path, *, plans_come_back: bool = True
 ) -> Iterator[Check]:
     info, probe = engine.info, _Probe(engine, scratch)
     checks: dict[str, tuple[bool, Callable[[_Probe], str]]] = {
@@ -112,7 +112,7 @@ def _test_engine(name: str, python: str, host: Host, via: str) -> Iterator[Check
             yield Check(name, not info.cannot_run, ", ".join(filter(None, (info.version, where))))
             yield from check_behaviour(engine, scratch, plans_come_back=not via)
         except BisectError as error:
-            yield Check(name, False, str(error))
+            yield Check(name, passed=False, detail=str(error))
             return
         finally:
             engine.close()
@@ -122,11 +122,13 @@ def _test_engine(name: str, python: str, host: Host, via: str) -> Iterator[Check
 
 def _attempt(subject: str, check: Callable[..., str], *arguments: Any) -> Check:
     try:
-        return Check(subject, True, check(*arguments))
+        return Check(subject, passed=True, detail=check(*arguments))
     except _Lacking as lack:
-        return Check(subject, False, f"{lack}, so a search takes more builds", optional=True)
+        return Check(
+            subject, passed=False, detail=f"{lack}, so a search takes more builds", optional=True
+        )
     except BisectError as error:
-        return Check(subject, False, error.problem)
+        return Check(subject, passed=False, detail=error.problem)
 
 
 def _marks(probe: _Probe) -> str:

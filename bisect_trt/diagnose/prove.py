@@ -182,7 +182,7 @@ def _survives_right_inputs(proof: Proof, same: set[str], closest: Observation) -
     identified = not explained.isdisjoint(proof.affected)
     if identified and all(_offset(proof.symptom, closest, name) <= 1 for name in explained):
         return proof
-    return _with_right_inputs(proof, identified)
+    return _with_right_inputs(proof, identified=identified)
 
 
 def _same(symptom: Symptom, seen: Observation) -> set[str]:
@@ -231,7 +231,7 @@ def _fed_wrong(cured: Trial, wrong: Mapping[str, np.ndarray]) -> Observation:
 
 
 def without_fault(
-    trial: Trial, nodes: Collection[int], widen: bool = False
+    trial: Trial, nodes: Collection[int], *, widen: bool = False
 ) -> tuple[Trial | None, bool]:
     """The trial with these nodes' results put right, and whether that took FP32 and no splice."""
     graph = trial.graph
@@ -336,7 +336,7 @@ def right_inputs(trial: Trial, nodes: Collection[int]) -> Trial | None:
     return trial.splice(inputs) if inputs else trial
 
 
-def _with_right_inputs(proof: Proof, identified: bool) -> Proof:
+def _with_right_inputs(proof: Proof, *, identified: bool) -> Proof:
     """Whether the fault outlives right values at the nodes' inputs, and whether these change it."""
     fed, affected = right_inputs(proof.trial, proof.nodes), proof.affected
     if fed is proof.trial:

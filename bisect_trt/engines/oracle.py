@@ -219,9 +219,9 @@ class GraphOracle:
         )
         sets_types = by_flag and self._engines.engine.info.kind.takes_settings
         converted = bool(wanted or widened or (config.interface_types and not sets_types))
-        return self._as_saved(build, converted), part.outputs
+        return self._as_saved(build, converted=converted), part.outputs
 
-    def _as_saved(self, build: Build, converted: bool) -> Build:
+    def _as_saved(self, build: Build, *, converted: bool) -> Build:
         """Comes as close to the user's file as the experiment asks and allows."""
         graph, saved, experiment = self._graph, self._graph.saved, build.experiment
         if saved is None or experiment.form is Form.COPY:

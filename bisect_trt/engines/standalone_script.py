@@ -90,7 +90,7 @@ def tensorrt_with_logger(engine: str) -> tuple[Any, Any]:
 
 
 def build(trt: Any, logger: Any, settings: dict[str, Any]) -> Any:
-    asked, creation = settings["builder"], trt.NetworkDefinitionCreationFlag
+    creation = trt.NetworkDefinitionCreationFlag
     flags = 1 << int(creation.STRONGLY_TYPED) if settings["strongly_typed"] else 0
     if hasattr(creation, "EXPLICIT_BATCH"):  # Version 8 needs it, and 10 ignores it.
         flags |= 1 << int(creation.EXPLICIT_BATCH)
@@ -100,7 +100,17 @@ def build(trt: Any, logger: Any, settings: dict[str, Any]) -> Any:
     if not parser.parse_from_file(str(HERE / "model.onnx")):
         errors = (str(parser.get_error(index)) for index in range(parser.num_errors))
         raise RuntimeError("\n".join(["The model does not parse.", *errors]))
+    set_flags(trt, network, config, settings)
+    if settings["timing_cache"]:  # It makes the builder pick the tactic that is wrong.
+        cache = config.create_timing_cache((HERE / settings["timing_cache"]).read_bytes())
+        if cache is None or not config.set_timing_cache(cache, ignore_mismatch=False):
+            raise ValueError("the timing cache is for another GPU or version of TensorRT")
+    add_profiles(builder, network, config, settings)
+    return accepted(builder.build_serialized_network(network, config), "build the engine")
 
+
+def set_flags(trt: Any, network: Any, config: Any, settings: dict[str, Any]) -> None:
+    asked = settings["builder"]
     switches = {name for name in ("fp16", "bf16", "sparse_weights") if asked.get(name)}
     if hasattr(trt.BuilderFlag, "FP16") and not settings["strongly_typed"]:
         for layer in (each for each in network if each.type.name.endswith("QUANTIZE")):
@@ -117,10 +127,9 @@ def build(trt: Any, logger: Any, settings: dict[str, Any]) -> Any:
     if settings["by_name"]:
         applier = runpy.run_path(str(HERE / "builder_settings.py"))["apply"]
         applier(trt, network, config, settings["by_name"])
-    if settings["timing_cache"]:  # It makes the builder pick the tactic that is wrong.
-        cache = config.create_timing_cache((HERE / settings["timing_cache"]).read_bytes())
-        if cache is None or not config.set_timing_cache(cache, ignore_mismatch=False):
-            raise ValueError("the timing cache is for another GPU or version of TensorRT")
+
+
+def add_profiles(builder: Any, network: Any, config: Any, settings: dict[str, Any]) -> None:
     with np.load(HERE / "inputs.npz") as feeds:
         for ranges in settings["profiles"]:
             profile = builder.create_optimization_profile()
@@ -132,7 +141,6 @@ def build(trt: Any, logger: Any, settings: dict[str, Any]) -> Any:
                 else:
                     profile.set_shape(name, *map(tuple, ranges.get(name, [feeds[name].shape] * 3)))
             config.add_optimization_profile(profile)
-    return accepted(builder.build_serialized_network(network, config), "build the engine")
 
 
 def accepted(result: Any, action: str) -> Any:
@@ -215,7 +223,7 @@ def onnxruntime(settings: dict[str, Any]) -> Infer:
     if provider == "TensorrtExecutionProvider":
         if settings["timing_cache"]:  # The provider takes a folder, and a file named for the GPU.
             folder = tempfile.mkdtemp()
-            atexit.register(shutil.rmtree, folder, True)
+            atexit.register(shutil.rmtree, folder, ignore_errors=True)
             name = f"{provider}_cache_sm{settings['capability']}.timing"
             shutil.copyfile(HERE / settings["timing_cache"], os.path.join(folder, name))
             given.update(trt_timing_cache_enable="True", trt_timing_cache_path=folder)

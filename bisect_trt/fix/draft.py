@@ -97,7 +97,9 @@ class Drafter:
             config = constrained(config, graph, names)  # Which holds a layer in FP32 throughout.
             return Draft(plan, problem, graph, config, Kept(kept.reasons))
         by_flag = self._engine.lowers_by_flag(config) and not problem.widened
-        wanted = precision.node_types(graph, whole(graph, config, problem.widened), not by_flag)
+        wanted = precision.node_types(
+            graph, whole(graph, config, problem.widened), lower=not by_flag
+        )
         if wanted or (config.precision and not by_flag):
             model = self._editor(graph).model
             summed = {
@@ -149,19 +151,7 @@ class Drafter:
         if remedy.kind == "save":  # The working copy has every other change already.
             drop_annotations(editor.model.graph, remedy.names, graph)
             return dataclasses.replace(problem, graph=editor.graph())
-        if remedy.kind == "rewrite":
-            done = editor.replace(remedy.names, registry()[remedy.how].rewrite)
-        elif remedy.kind == "general":
-            done = list(GENERAL[remedy.how].apply(graph, editor, remedy.names))
-        elif remedy.kind == "barrier":
-            done = editor.insert_after(remedy.names, BARRIERS[remedy.how])
-        elif remedy.kind == "own input":
-            done = editor.insert_before(remedy.names, BARRIERS[remedy.how])
-        else:
-            done = [n for n in remedy.names if n in graph.producer and n not in graph.outputs]
-            done = [name for name in done if graph.element_type(name)]
-            for name in done:
-                editor.model.graph.output.add(name=name, type=graph.types[name])
+        done = _edit(graph, editor, remedy)
         if not done:
             return None
         if remedy.kind == "general" and (changed := [n for n in remedy.names if n in done]):
@@ -191,6 +181,23 @@ class Drafter:
             return known.tensor_type.elem_type or self._elements.get(name, 0), dims
 
         return Editor(graph, describe)
+
+
+def _edit(graph: Graph, editor: Editor, remedy: Remedy) -> list[str]:
+    """Applies a remedy that changes nodes or outputs. Gives the names at which it applied."""
+    if remedy.kind == "rewrite":
+        return editor.replace(remedy.names, registry()[remedy.how].rewrite)
+    if remedy.kind == "general":
+        return list(GENERAL[remedy.how].apply(graph, editor, remedy.names))
+    if remedy.kind == "barrier":
+        return editor.insert_after(remedy.names, BARRIERS[remedy.how])
+    if remedy.kind == "own input":
+        return editor.insert_before(remedy.names, BARRIERS[remedy.how])
+    inner = [name for name in remedy.names if name in graph.producer and name not in graph.outputs]
+    typed = [name for name in inner if graph.element_type(name)]
+    for name in typed:
+        editor.model.graph.output.add(name=name, type=graph.types[name])
+    return typed
 
 
 def _forget_replaced(part: onnx.GraphProto) -> None:

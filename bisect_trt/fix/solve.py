@@ -29,7 +29,9 @@ class Solver:
         check_verifiable(problem, list(expected.survey.gaps))
         verifier.expect(findings)
         named = any(finding.nodes for finding in findings)
-        self.original = Result(*verifier.begin(any(f.nodes and not f.rate for f in findings)))
+        self.original = Result(
+            *verifier.begin(faulty=any(f.nodes and not f.rate for f in findings))
+        )
         if expected.low_precision:
             record.step("ranges")
         self.protection = Protection(problem, [each.trial for each in verifier.inputs], session)

@@ -103,7 +103,7 @@ class Verifier:
             if finding.kind == "nondeterministic" and finding.rate is None:  # No run was right.
                 self._repeats = dataclasses.replace(self._repeats, runs_differ=True)
 
-    def begin(self, faulty: bool = False) -> tuple[Draft, Grade]:
+    def begin(self, *, faulty: bool = False) -> tuple[Draft, Grade]:
         """Grades the model as it is, and adds inputs near the one that it fails on.
 
         If it is known to be `faulty` and passes, the fault hides in the envelope, and a draft has
@@ -118,7 +118,7 @@ class Verifier:
             if other := without_profile(self._model, setup, outcome):
                 self._model = other
                 self.inputs = self._inputs()
-                return self.begin(faulty)
+                return self.begin(faulty=faulty)
         if self._model.problem.judge is None and self.inputs[0].trial.expected.low_precision:
             self._ruined = set(ruined(grade.outputs))
         if self._ruined and grade.passed:
@@ -143,7 +143,9 @@ class Verifier:
                     self._model.listener.note(unfair(sample, why))
                     continue
                 setup = dataclasses.replace(near, sample=sample, origin=near.sample)
-                self.inputs.append(Input(setup, self._model.trial_of(setup), False, perturbed=True))
+                self.inputs.append(
+                    Input(setup, self._model.trial_of(setup), given=False, perturbed=True)
+                )
         return original, grade
 
     def prefetch(self, drafts: Sequence[Draft]) -> None:
@@ -198,7 +200,7 @@ class Verifier:
         each = min(self.inputs, key=self._raced.__contains__)
         return self.equivalence(draft.problem.graph, each.trial)
 
-    def latency(self, draft: Draft, as_deployed: bool = False) -> float | None:
+    def latency(self, draft: Draft, *, as_deployed: bool = False) -> float | None:
         """`as_deployed` is at the profile's opt, with the kernels that the engine settles on."""
         specialized = [each for each in self.inputs if each.setup.specialized and as_deployed]
         experiment = self._experiment(draft, (specialized or self.inputs)[0])
@@ -211,7 +213,7 @@ class Verifier:
         kept = experiment and dataclasses.replace(experiment, keeps_cache=True)
         return self._oracle(draft)(kept).timing_cache if kept else ""
 
-    def outputs(self, draft: Draft, simulated: bool = False) -> dict[int, Tensors]:
+    def outputs(self, draft: Draft, *, simulated: bool = False) -> dict[int, Tensors]:
         """Of a draft that has passed, by the position of each of the user's samples."""
         samples, found = self._model.problem.samples, {}
         for each in (each for each in self.inputs if each.given):

@@ -44,7 +44,7 @@ class LimitSearch:
                 return None  # Another plan would meet the same fault.
             loss, simulated = self._loss_of(result)
             if study.limit.allows(loss):
-                self.conversion = self._described(repair, loss, simulated)
+                self.conversion = self._described(repair, loss, simulated=simulated)
                 return result
             tried = f"keep {counted(len(repair.plan.names), 'node')} in FP32"
             refused = (
@@ -90,10 +90,12 @@ class LimitSearch:
                 return measured, False
         return study.beside_float(verifier.outputs(result.draft, simulated=True)), True
 
-    def _described(self, repair: Repair[Kept], loss: Loss, simulated: bool) -> Conversion:
+    def _described(self, repair: Repair[Kept], loss: Loss, *, simulated: bool) -> Conversion:
         unseen = repair.held_out_loss
         return dataclasses.replace(
-            words.graded(self._solver.problem, self._study, loss, simulated, None),
+            words.graded(
+                self._solver.problem, self._study, loss, simulated=simulated, nearest=None
+            ),
             chosen_on=len(repair.chosen_on),
             held_out=len(repair.held_out),
             held_out_error=finite_or_none(unseen.error) if unseen else None,

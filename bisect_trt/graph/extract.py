@@ -35,7 +35,6 @@ def is_whole(graph: Graph, experiment: Experiment) -> bool:
 
 
 def extract(graph: Graph, experiment: Experiment) -> Extract:
-    given = {**experiment.feeds, **experiment.constants}
     model = onnx.ModelProto(
         ir_version=graph.model.ir_version,
         opset_import=graph.model.opset_import,
@@ -46,16 +45,7 @@ def extract(graph: Graph, experiment: Experiment) -> Extract:
     part = model.graph
     part.name = graph.model.graph.name or "graph"
 
-    renamed = {}
-    for index in sorted(experiment.nodes):
-        node = part.node.add()
-        node.CopyFrom(graph.nodes[index])
-        for position, name in enumerate(node.output):
-            if name in given:
-                node.output[position] = renamed[name] = name + _MADE
-            elif name in graph.types and not is_standard(node):
-                part.value_info.add(name=name, type=graph.types[name])
-
+    renamed = _copy_nodes(graph, experiment, part)
     for name in dict.fromkeys([*graph.read_by(experiment.nodes), *experiment.outputs]):
         if name in experiment.constants:
             part.initializer.append(numpy_helper.from_array(experiment.constants[name], name))
@@ -76,6 +66,21 @@ def extract(graph: Graph, experiment: Experiment) -> Extract:
     else:
         _as_the_file_has_it(graph, part)
     return Extract(model, outputs)
+
+
+def _copy_nodes(graph: Graph, experiment: Experiment, part: onnx.GraphProto) -> dict[str, str]:
+    """A result that is also fed from outside takes a new name. Gives these names, by the old."""
+    given = {*experiment.feeds, *experiment.constants}
+    renamed = {}
+    for index in sorted(experiment.nodes):
+        node = part.node.add()
+        node.CopyFrom(graph.nodes[index])
+        for position, name in enumerate(node.output):
+            if name in given:
+                node.output[position] = renamed[name] = name + _MADE
+            elif name in graph.types and not is_standard(node):
+                part.value_info.add(name=name, type=graph.types[name])
+    return renamed
 
 
 def _as_the_file_has_it(graph: Graph, part: onnx.GraphProto) -> None:

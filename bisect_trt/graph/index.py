@@ -132,9 +132,12 @@ class Graph:
         for index in chosen & self.quantizers:
             if index in self.dequantizers:
                 source = self.producer.get(self.reads[index][0], -1)
-                halves.update([source] if source in self.quantizers else [])
-            elif chosen.isdisjoint(below := self.dequantizers.intersection(self.readers(index))):
-                halves |= below
+                if source in self.quantizers:
+                    halves.add(source)
+            else:
+                below = self.dequantizers.intersection(self.readers(index))
+                if chosen.isdisjoint(below):
+                    halves |= below
         return chosen | halves
 
     def ends_in_pair(self, nodes: Collection[int]) -> bool:
@@ -143,13 +146,13 @@ class Graph:
         return any(all(r not in nodes for r in self.readers(index)) for index in held)
 
     def ancestors(
-        self, tensors: Iterable[str], stop: Container[str] = (), by_value: bool = False
+        self, tensors: Iterable[str], stop: Container[str] = (), *, by_value: bool = False
     ) -> set[int]:
         """Producers of `tensors`, back to `stop`. `by_value` also ends at a reader of shapes."""
-        return set(self.post_order(tensors, stop, by_value))
+        return set(self.post_order(tensors, stop, by_value=by_value))
 
     def post_order(
-        self, tensors: Iterable[str], stop: Container[str] = (), by_value: bool = False
+        self, tensors: Iterable[str], stop: Container[str] = (), *, by_value: bool = False
     ) -> list[int]:
         """The same nodes, depth first, which keeps each branch together."""
 
@@ -208,13 +211,7 @@ class Graph:
     def _dependency_order(self, nodes: list[onnx.NodeProto]) -> list[int]:
         """Keeps the file's order wherever that is valid."""
         given = {*self.inputs, *self.initializers}
-        writer: dict[str, int] = {}
-        for position, node in enumerate(nodes):
-            for name in filter(None, node.output):
-                if name in writer or name in given:
-                    raise InputError(f"The model defines the tensor '{name}' twice.", EXPORT_AGAIN)
-                writer[name] = position
-
+        writer = _writers(nodes, given)
         readers: dict[int, list[int]] = defaultdict(list)
         waiting = []
         for position, node in enumerate(nodes):
@@ -245,6 +242,17 @@ class Graph:
         return order
 
 
+def _writers(nodes: list[onnx.NodeProto], given: Collection[str]) -> dict[str, int]:
+    """By tensor: the position of the node that makes it."""
+    writer: dict[str, int] = {}
+    for position, node in enumerate(nodes):
+        for name in filter(None, node.output):
+            if name in writer or name in given:
+                raise InputError(f"The model defines the tensor '{name}' twice.", EXPORT_AGAIN)
+            writer[name] = position
+    return writer
+
+
 def spread(
     start: Iterable[int], step: Callable[[int], Iterable[int]], radius: int | None = None
 ) -> set[int]:
@@ -268,7 +276,7 @@ def clusters(nodes: Iterable[int], step: Callable[[int], Iterable[int]]) -> Iter
         yield group
 
 
-def name_uniquely(nodes: list[onnx.NodeProto], keep_repeats: bool = False) -> None:
+def name_uniquely(nodes: list[onnx.NodeProto], *, keep_repeats: bool = False) -> None:
     """Engines report by node name, so an unnamed or repeated one gets its place in the file."""
     taken: set[str] = set()
     for position, node in enumerate(nodes):

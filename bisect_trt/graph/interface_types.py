@@ -21,7 +21,7 @@ def type_name(element: int) -> str:
     return next((name for name, each in _ELEMENTS.items() if each == element), "fp32")
 
 
-def changed_types(model: onnx.ModelProto, formats: str, inputs: bool) -> dict[str, str] | None:
+def changed_types(model: onnx.ModelProto, formats: str, *, inputs: bool) -> dict[str, str] | None:
     """The tensors that get another type. None unless a Cast can do it all: no layout, no scale.
 
     Raises ValueError if there is neither one format nor one for each tensor.

@@ -93,6 +93,7 @@ def prepare(
     model: onnx.ModelProto,
     path: Path,
     scratch: Path,
+    *,
     own_weights: bool = False,
     edited: bool = False,
     plugins: Collection[str] = (),

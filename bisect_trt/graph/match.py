@@ -23,7 +23,10 @@ class Difference:
 
 def difference(model: Graph, sibling: Graph) -> Difference:
     for by_value in (True, False):  # The second suits a sibling with other weights.
-        ours, theirs = _fingerprints(model, by_value), _fingerprints(sibling, by_value)
+        ours, theirs = (
+            _fingerprints(model, by_value=by_value),
+            _fingerprints(sibling, by_value=by_value),
+        )
         by_print = {fingerprint: name for name, fingerprint in ours.items()}
         twins = {
             name: name if ours.get(name) == fingerprint else by_print[fingerprint]
@@ -43,7 +46,7 @@ def difference(model: Graph, sibling: Graph) -> Difference:
     )
 
 
-def _fingerprints(graph: Graph, by_value: bool) -> dict[str, bytes]:
+def _fingerprints(graph: Graph, *, by_value: bool) -> dict[str, bytes]:
     def digest(*parts: object) -> bytes:
         return hashlib.blake2b(repr(parts).encode(), digest_size=16).digest()
 

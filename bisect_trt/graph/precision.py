@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Protocol
 
 import ml_dtypes
@@ -29,7 +29,7 @@ class WeightConverter(Protocol):
     def __call__(self, tensor: TensorProto, element_type: int, divisor: int = 1) -> TensorProto: ...
 
 
-def node_types(graph: Graph, experiment: Experiment, lower: bool = True) -> dict[str, int]:
+def node_types(graph: Graph, experiment: Experiment, *, lower: bool = True) -> dict[str, int]:
     """The nodes, by name, that this experiment computes in another type than the model's."""
     wanted: dict[str, int] = {}
     if lower and experiment.config.precision:
@@ -66,7 +66,9 @@ def can_widen(graph: Graph, index: int) -> bool:
     )
 
 
-def formats_to_assume(graph: Graph, experiment: Experiment, narrow: bool) -> tuple[str, list[int]]:
+def formats_to_assume(
+    graph: Graph, experiment: Experiment, *, narrow: bool
+) -> tuple[str, list[int]]:
     """For the reference: the precision, and the nodes that are spared it.
 
     Where the builder has a choice, ranges are those of FP16 and rounding is that of BF16. A node
@@ -124,100 +126,131 @@ def retype(
     if not wanted:
         return
     part = model.graph
-    constants = {tensor.name: tensor for tensor in part.initializer}
-    for node in part.node:
-        if node.op_type == "Constant" and node.attribute[0].name == "value":
-            constants[node.output[0]] = node.attribute[0].t
-    nodes: list[onnx.NodeProto] = []
-    held: dict[str, int] = {}  # The type of each tensor whose producer was retyped.
-    copies: set[str] = set()
-
-    def declared(name: str) -> int:
-        return graph.element_type(original_name(name))
-
-    def spelled(name: str, element_type: int) -> str:
-        own = element_type == declared(name)
-        return name if own else f"{name}/{numpy_type(element_type).name}"
-
-    def view(name: str, element_type: int) -> str:
-        have = held.get(name, declared(name))
-        copy = spelled(name, element_type)
-        if have != element_type and copy not in copies:
-            copies.add(copy)
-            if name in constants and not _is_widened_by_cast(constants[name], element_type):
-                part.initializer.append(convert(constants[name], element_type))
-                part.initializer[-1].name = copy
-            else:
-                source = spelled(name, have)
-                nodes.append(
-                    helper.make_node("Cast", [source], [copy], f"{copy}/cast", to=element_type)
-                )
-        return copy
-
-    def widened_from(name: str, element_type: int) -> str:
-        narrow, copy = view(name, element_type), f"{name}/widened"
-        if copy not in copies:
-            copies.add(copy)
-            nodes.append(
-                helper.make_node("Cast", [narrow], [copy], f"{copy}/cast", to=TensorProto.FLOAT)
-            )
-        return copy
-
-    def scaled_down(node: onnx.NodeProto, divisor: int) -> list[onnx.NodeProto]:
-        result, half, wide = node.output[0], TensorProto.FLOAT16, TensorProto.FLOAT
-        node.input[0] = view(node.input[0], half)
-        for position, name in enumerate(node.input[1:], 1):
-            node.input[position] = name and f"{name}/over{divisor}"
-            if name and node.input[position] not in copies:
-                copies.add(node.input[position])
-                part.initializer.append(convert(constants[name], half, divisor))
-                part.initializer[-1].name = node.input[position]
-        small, widened, factor = (
-            f"{result}/{step}" for step in ("scaled", "scaled/float32", "factor")
-        )
-        part.initializer.append(numpy_helper.from_array(np.array(divisor, np.float32), factor))
-        node.output[0], held[result] = small, wide
-        return [
-            node,
-            helper.make_node("Cast", [small], [widened], f"{small}/cast", to=wide),
-            helper.make_node("Mul", [widened, factor], [spelled(result, wide)], f"{small}/undo"),
-        ]
-
+    retyper = _Retyper(model, graph, convert)
     for original in part.node:
         node = onnx.NodeProto()
         node.CopyFrom(original)
-        target = wanted.get(node.name)
-        if target is None:
-            if node.op_type == "Shape" and node.input[0] in held:
-                node.input[0] = spelled(node.input[0], held[node.input[0]])
-            else:
-                for name in filter(held.__contains__, reads_of(node)):
-                    view(name, declared(name))
-            nodes.append(node)
-            continue
-        if scaled and node.name in scaled:
-            replacement = scaled_down(node, scaled[node.name])  # It may add a Cast first.
-            nodes.extend(replacement)
-            continue
-        schema = schema_of(model, node)
+        if node.name not in wanted:
+            retyper.add_unchanged(node)
+        elif scaled and node.name in scaled:
+            retyper.add_scaled_down(node, scaled[node.name])
+        else:
+            retyper.add_retyped(node, wanted[node.name], (summed or {}).get(node.name))
+    retyper.cast_back(value.name for value in part.output)
+    _replace_nodes(part, retyper.nodes)
+
+
+class _Retyper:
+    """Collects a model's nodes in order, with a Cast wherever a reader needs another type."""
+
+    def __init__(self, model: onnx.ModelProto, graph: Graph, convert: WeightConverter) -> None:
+        self.nodes: list[onnx.NodeProto] = []
+        self._model, self._graph, self._convert = model, graph, convert
+        self._constants = {tensor.name: tensor for tensor in model.graph.initializer}
+        for node in model.graph.node:
+            if node.op_type == "Constant" and node.attribute[0].name == "value":
+                self._constants[node.output[0]] = node.attribute[0].t
+        self._held: dict[str, int] = {}  # The type of each tensor whose producer was retyped.
+        self._copies: set[str] = set()
+
+    def add_unchanged(self, node: onnx.NodeProto) -> None:
+        if node.op_type == "Shape" and node.input[0] in self._held:
+            node.input[0] = self._name_in(node.input[0], self._held[node.input[0]])
+        else:
+            self.cast_back(reads_of(node))
+        self.nodes.append(node)
+
+    def add_retyped(self, node: onnx.NodeProto, target: int, operand_type: int | None) -> None:
+        """With an `operand_type`, the first two inputs are rounded to it and widened again."""
+        schema = schema_of(self._model, node)
         assert schema is not None
         for position, name in enumerate(node.input):
-            if summed and node.name in summed and position < 2:
-                node.input[position] = widened_from(name, summed[node.name])
-            elif name and declared(name) in _FLOATS:
-                free = _takes_any_float(schema.inputs, position)
-                own = held.get(name, declared(name)) if node.op_type == "Cast" else target
-                node.input[position] = view(name, own if free else declared(name))
+            if operand_type is not None and position < 2:
+                node.input[position] = self._widened_from(name, operand_type)
+            elif name and self._declared(name) in _FLOATS:
+                if not _takes_any_float(schema.inputs, position):
+                    element_type = self._declared(name)
+                elif node.op_type == "Cast":
+                    element_type = self._current(name)
+                else:
+                    element_type = target
+                node.input[position] = self._as_type(name, element_type)
         for position, name in enumerate(node.output):
-            if declared(name) in _FLOATS and _takes_any_float(schema.outputs, position):
-                held[name] = target
-                node.output[position] = spelled(name, target)
-        _retype_attributes(node, target, convert)
-        nodes.append(node)
+            if self._declared(name) in _FLOATS and _takes_any_float(schema.outputs, position):
+                self._held[name] = target
+                node.output[position] = self._name_in(name, target)
+        _retype_attributes(node, target, self._convert)
+        self.nodes.append(node)
 
-    for value in part.output:
-        if value.name in held:
-            view(value.name, declared(value.name))
+    def add_scaled_down(self, node: onnx.NodeProto, divisor: int) -> None:
+        """The product runs in FP16 on divided weights, and is multiplied back up in FP32."""
+        result, half, wide = node.output[0], TensorProto.FLOAT16, TensorProto.FLOAT
+        node.input[0] = self._as_type(node.input[0], half)
+        for position, name in enumerate(node.input[1:], 1):
+            if name:
+                copy = node.input[position] = f"{name}/over{divisor}"
+                if copy not in self._copies:
+                    self._add_weight(copy, self._convert(self._constants[name], half, divisor))
+        small, widened, factor = f"{result}/scaled", f"{result}/scaled/float32", f"{result}/factor"
+        self._model.graph.initializer.append(
+            numpy_helper.from_array(np.array(divisor, np.float32), factor)
+        )
+        node.output[0], self._held[result] = small, wide
+        restored = self._name_in(result, wide)
+        self.nodes += [
+            node,
+            helper.make_node("Cast", [small], [widened], f"{small}/cast", to=wide),
+            helper.make_node("Mul", [widened, factor], [restored], f"{small}/undo"),
+        ]
+
+    def cast_back(self, names: Iterable[str]) -> None:
+        """Makes sure that these tensors exist under their own names, in their own types."""
+        for name in names:
+            if name in self._held:
+                self._as_type(name, self._declared(name))
+
+    def _declared(self, name: str) -> int:
+        return self._graph.element_type(original_name(name))
+
+    def _current(self, name: str) -> int:
+        return self._held.get(name, self._declared(name))
+
+    def _name_in(self, name: str, element_type: int) -> str:
+        if element_type == self._declared(name):
+            return name
+        return f"{name}/{numpy_type(element_type).name}"
+
+    def _as_type(self, name: str, element_type: int) -> str:
+        """The name of the tensor in this type. It is made if it does not exist yet."""
+        current, copy = self._current(name), self._name_in(name, element_type)
+        if current != element_type and copy not in self._copies:
+            weight = self._constants.get(name)
+            if weight is not None and not _is_widened_by_cast(weight, element_type):
+                self._add_weight(copy, self._convert(weight, element_type))
+            else:
+                self._add_cast(self._name_in(name, current), copy, element_type)
+        return copy
+
+    def _widened_from(self, name: str, element_type: int) -> str:
+        narrow, copy = self._as_type(name, element_type), f"{name}/widened"
+        if copy not in self._copies:
+            self._add_cast(narrow, copy, TensorProto.FLOAT)
+        return copy
+
+    def _add_cast(self, source: str, copy: str, element_type: int) -> None:
+        self._copies.add(copy)
+        self.nodes.append(
+            helper.make_node("Cast", [source], [copy], f"{copy}/cast", to=element_type)
+        )
+
+    def _add_weight(self, copy: str, tensor: TensorProto) -> None:
+        self._copies.add(copy)
+        self._model.graph.initializer.append(tensor)
+        self._model.graph.initializer[-1].name = copy
+
+
+def _replace_nodes(part: onnx.GraphProto, nodes: Sequence[onnx.NodeProto]) -> None:
+    """Also drops the weights and constants that nothing reads any more."""
     used = {name for node in nodes for name in reads_of(node)} | {v.name for v in part.output}
     kept = [tensor for tensor in part.initializer if tensor.name in used]
     gone = {tensor.name for tensor in part.initializer} - used

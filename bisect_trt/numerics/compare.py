@@ -160,11 +160,32 @@ def _floats(
         reason = "rounding alone makes it NaN or infinite"
         return Comparison(State.UNJUDGED, math.inf, noise, reason=reason)
 
-    def held_to(seen: Distance, bulk: float, worst: float, ties: bool) -> Comparison:
+    found = _as_a_whole(reference, actual, scale, apart, step, envelope, margin)
+    if not found.wrong:
+        found = _by_parts(reference, actual, scale, bits, envelope, margin, found)
+    if found.right and apart.bulk > BLIND_ERROR:
+        reason = "rounding alone can move it about as far as its own size"
+        return replace(found, state=State.UNJUDGED, reason=reason)
+    return found
+
+
+def _as_a_whole(
+    reference: np.ndarray,
+    actual: np.ndarray,
+    scale: Scale,
+    apart: Distance,
+    step: float,
+    envelope: Envelope,
+    margin: Margin,
+) -> Comparison:
+    """Holds all elements to the envelope, and those that no near tie moves to a narrower one."""
+
+    def held_to(seen: Distance, bulk: float, worst: float, *, ties: bool) -> Comparison:
         noise, worst = max(bulk, ONE_ROUNDING * step), max(worst, _WORST_ROUNDING * step)
         reach, allowed = margin.bulk * noise, margin.local * worst
         if ties:
-            reach = max(reach, PUSHED_MARGIN * envelope.pushed_bulk * (not margin.strict))
+            if not margin.strict:
+                reach = max(reach, PUSHED_MARGIN * envelope.pushed_bulk)
             if envelope.pushed_worst > worst:  # No tie moves an element further than a push does.
                 allowed = min(allowed, thresholds.TIE_MARGIN * envelope.pushed_worst)
             allowed = max(allowed, PUSHED_MARGIN * envelope.pushed_worst)
@@ -177,12 +198,7 @@ def _floats(
         calm = distance(reference, np.where(envelope.calm, actual, reference), scale)
         quiet = held_to(calm, envelope.calm_bulk, envelope.calm_worst, ties=False)
         if quiet.wrong and quiet.excess > found.excess:
-            found = quiet
-    if not found.wrong:
-        found = _by_parts(reference, actual, scale, bits, envelope, margin, found)
-    if found.right and apart.bulk > BLIND_ERROR:
-        reason = "rounding alone can move it about as far as its own size"
-        return replace(found, state=State.UNJUDGED, reason=reason)
+            return quiet
     return found
 
 

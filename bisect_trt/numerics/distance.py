@@ -49,7 +49,10 @@ def scale_of(reference: np.ndarray) -> Scale:
         return (each[each < limit] for each in sizes)
 
     below = sampled
-    if sample.size < flat.size and sum(map(np.count_nonzero, below(_fill_from(below, True)))) < 64:
+    if (
+        sample.size < flat.size
+        and sum(map(np.count_nonzero, below(_fill_from(below, alone=True)))) < 64
+    ):
         below = every  # A sample can miss the few values that are no fill or zero.
     fill_from, squares, count = _fill_from(below), 0.0, 0
     with np.errstate(over="ignore"):
@@ -58,7 +61,7 @@ def scale_of(reference: np.ndarray) -> Scale:
     return Scale(max(math.sqrt(squares / max(count, 1)), _TINY), fill_from)
 
 
-def _fill_from(below: _Sizes, alone: bool = False) -> float:
+def _fill_from(below: _Sizes, *, alone: bool = False) -> float:
     """Fills are huge or nearly equal, and far above all else. `alone`: there may be no other."""
     found = math.inf
     for share, least in ((0.0, MASK_MAGNITUDE), (1.0, 0.0)):

@@ -44,6 +44,7 @@ def summarise(
     rounded: Sequence[np.ndarray | None],
     pushed: Sequence[np.ndarray | None],
     ranked: Collection[int] = (),
+    *,
     cascaded: bool = False,
 ) -> Envelope:
     """`ranked`: how many rows the rankings above it pick. `cascaded`: ties above it turn others."""
@@ -59,7 +60,7 @@ def summarise(
 
     trials, pushes = usable(rounded), usable(pushed)
     if is_float(reference.dtype):
-        found = _floats(reference, trials, pushes, cascaded)
+        found = _floats(reference, trials, pushes, cascaded=cascaded)
     else:  # Equal labels can be paired in many ways, so one that any run moves is excused.
         found = _integers(reference, trials, [*pushes, *(whole if ranking else ())])
         found = replace(found, worst=math.inf) if ranked else found
@@ -96,7 +97,7 @@ def _integers(
 
 
 def _floats(
-    reference: np.ndarray, trials: list[np.ndarray], pushes: list[np.ndarray], cascaded: bool
+    reference: np.ndarray, trials: list[np.ndarray], pushes: list[np.ndarray], *, cascaded: bool
 ) -> Envelope:
     scale = scale_of(reference)
     near, far = ([distance(reference, run, scale) for run in runs] for runs in (trials, pushes))

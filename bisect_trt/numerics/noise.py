@@ -107,5 +107,7 @@ def push(
     # Neighbours in rank go opposite ways, so each close pair swaps in one of the two directions.
     axis = ranked_axis(node)
     odd = np.zeros(exact.shape, bool)
-    np.put_along_axis(odd.swapaxes(axis, 0), exact.argsort(axis).swapaxes(axis, 0)[1::2], True, 0)
+    np.put_along_axis(
+        odd.swapaxes(axis, 0), exact.argsort(axis).swapaxes(axis, 0)[1::2], values=True, axis=0
+    )
     return np.negative(shift, out=shift, where=~odd)

@@ -77,7 +77,7 @@ def largest_magnitude(array: np.ndarray) -> float:
 
 
 def round_mantissa(
-    array: np.ndarray, bits: int, seed: int | None, truncate: bool = False
+    array: np.ndarray, bits: int, seed: int | None, *, truncate: bool = False
 ) -> np.ndarray:
     """To nearest with no seed, else up or down at random. A value that fits never moves."""
     if bits >= 23:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -34,9 +34,9 @@ def investigate(
     afterwards: Afterwards | None = None,
     saved: Findings | None = None,
     given: Given = NOTHING_GIVEN,
+    *,
     full_pictures: bool = False,
     advise: Afterwards = lambda model, session, record: None,
-    *,
     to_cure: bool = False,
     first: Callable[[Problem, Session], None] = lambda problem, session: None,
 ) -> Findings:
@@ -74,11 +74,9 @@ def investigate(
                 record.set(environment=session.environment())
                 context = session.context(problem.graph, record)
                 diagnose_without_engine(problem, context, record, unfit)
-            elif problem.build_only:
-                model, session = build_under_each(problem, sessions, record)
-                advise(model, session, record)
-            elif saved is None:
-                model, session = diagnose_under_each(problem, sessions, record)
+            elif saved is None or problem.build_only:
+                examine = build_under_each if problem.build_only else diagnose_under_each
+                model, session = examine(problem, sessions, record)
                 advise(model, session, record)
             else:
                 record.adopt(saved)
@@ -90,7 +88,11 @@ def investigate(
                 illustrate(record, thorough=full_pictures)
         except InconclusiveError as stop:
             record.cut_short(stop.problem, stop.next_step)
+    _note_journal_trouble(sessions, record)
+    return record.findings()
+
+
+def _note_journal_trouble(sessions: Sequence[Session], record: Record) -> None:
     for store in (each.engines.journal.store for each in sessions if each.engines.journal):
         if store.trouble:
             record.note(f"The journal in {store.folder} is incomplete: {store.trouble}.")
-    return record.findings()

@@ -37,10 +37,10 @@ def checkup(python: str | None, via: str = "") -> Iterator[Check]:
         theirs, ours = packages_of(python, host), packages_of(sys.executable)
         found = installation_of(python, host)
     if found.gpu:
-        yield Check("GPU", True, found.describe_gpu())
+        yield Check("GPU", passed=True, detail=found.describe_gpu())
     else:
         advice = "Install the driver, or start the container with `--gpus all`."
-        yield Check("GPU", False, f"{found.cannot_run}. {advice}")
+        yield Check("GPU", passed=False, detail=f"{found.cannot_run}. {advice}")
 
     runtimes = [
         f"{name} {ours[name]}" for name in ("onnxruntime", "onnxruntime-gpu") if name in ours
@@ -48,8 +48,8 @@ def checkup(python: str | None, via: str = "") -> Iterator[Check]:
     if len(runtimes) > 1:
         yield Check(
             "ONNX Runtime packages",
-            False,
-            f"{' and '.join(runtimes)} overwrite each other's files. Run "
+            passed=False,
+            detail=f"{' and '.join(runtimes)} overwrite each other's files. Run "
             "`pip uninstall -y onnxruntime onnxruntime-gpu`, then install one of them.",
         )
     else:
@@ -63,7 +63,11 @@ def checkup(python: str | None, via: str = "") -> Iterator[Check]:
 
     flavours = tensorrt_flavours(theirs)
     if not flavours:
-        yield Check("TensorRT", False, f"not found under {host.title(python)}. {INSTALL_TENSORRT}")
+        yield Check(
+            "TensorRT",
+            passed=False,
+            detail=f"not found under {host.title(python)}. {INSTALL_TENSORRT}",
+        )
     for name in flavours:
         trouble = found.trouble_with_cuda(name)
         detail = f"{found.describe_cuda(name)}. {trouble}".strip()
@@ -83,10 +87,21 @@ def _try(subject: str, candidate: str, python: str, reference: str = "cpu", via:
     except BisectError as error:
         if optional:
             advice = "Only --reference cuda needs it: `pip install 'onnxruntime-gpu[cuda,cudnn]'`."
-            return Check(subject, False, f"not usable. {advice}", optional)
+            return Check(subject, passed=False, detail=f"not usable. {advice}", optional=optional)
         advice = "" if isinstance(error, InstallError) else error.next_step
-        return Check(subject, False, f"{error.problem} {advice or 'Install it again.'}")
+        return Check(
+            subject, passed=False, detail=f"{error.problem} {advice or 'Install it again.'}"
+        )
     if status is Status.BUILT:
-        return Check(subject, False, f"{info.version} parses and builds, but running needs a GPU.")
+        return Check(
+            subject,
+            passed=False,
+            detail=f"{info.version} parses and builds, but running needs a GPU.",
+        )
     follows = f". {consequences(info)}" if info.kind.module else ""
-    return Check(subject, True, f"{info.version} runs a tiny model correctly{follows}", optional)
+    return Check(
+        subject,
+        passed=True,
+        detail=f"{info.version} runs a tiny model correctly{follows}",
+        optional=optional,
+    )

@@ -213,7 +213,15 @@ def _load(
     beside = read_definitions(request.definitions)
     libraries = (*request.plugins, *request.dynamic_plugins)
     plugins = standing_for_plugins(model, {*OURS, *(f.name for f in beside)}, libraries)
-    graph = prepare(model, path, scratch, request.fp16 or request.bf16, freed, plugins, beside)
+    graph = prepare(
+        model,
+        path,
+        scratch,
+        own_weights=request.fp16 or request.bf16,
+        edited=freed,
+        plugins=plugins,
+        definitions=beside,
+    )
     check_definitions(graph)
     return graph, profiles, types, lacking
 
@@ -222,7 +230,7 @@ def _interface_types(model: onnx.ModelProto, request: Request) -> tuple[dict[str
     types, lacking = {}, []
     for end, formats in (("input", request.input_formats), ("output", request.output_formats)):
         try:
-            changed = changed_types(model, formats, end == "input") if formats else {}
+            changed = changed_types(model, formats, inputs=end == "input") if formats else {}
         except ValueError:
             problem = f"The number of {end} formats in {formats} is not that of the model's {end}s."
             raise InputError(problem, "Give one for all, or one for each.") from None

@@ -60,6 +60,7 @@ class Expected:
         experiment: Experiment,
         lender: Expected | None = None,
         strict: Strict | None = None,
+        *,
         handed_over: bool = False,
     ) -> None:
         """`handed_over`: each output ends a stretch, and the feeds hold the engine's own values."""
@@ -91,7 +92,7 @@ class Expected:
             return self._survey
 
     @contextlib.contextmanager
-    def meanwhile(self, envelope: bool = False) -> Iterator[None]:
+    def meanwhile(self, *, envelope: bool = False) -> Iterator[None]:
         """Has the reference work while the caller waits for a build, if memory allows."""
         over = threading.Event()
 
@@ -179,7 +180,7 @@ class Expected:
         return {name: self._values[name] for name in wanted}
 
     def judge(
-        self, tensors: Mapping[str, np.ndarray], thorough: bool = True, refine: bool = True
+        self, tensors: Mapping[str, np.ndarray], *, thorough: bool = True, refine: bool = True
     ) -> dict[str, Comparison]:
         """The envelope is computed only for tensors that need one, and refined for close calls.
 

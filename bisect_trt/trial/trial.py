@@ -152,7 +152,7 @@ class Trial:
         return self.expected.meanwhile(envelope=is_deep and self.expected.low_precision)
 
     def judge(
-        self, outcome: Outcome, outputs: Collection[str] | None = None, refine: bool = True
+        self, outcome: Outcome, outputs: Collection[str] | None = None, *, refine: bool = True
     ) -> Observation:
         names = self.outputs if outputs is None else outputs
         actual = {name: outcome.tensors[name] for name in names if name in outcome.tensors}
@@ -212,6 +212,7 @@ class Trial:
         core: Collection[int],
         keep: Iterable[str] = (),
         apart: Collection[str] = (),
+        *,
         untied: bool = False,
     ) -> Trial | None:
         """These nodes alone, on right values. The tensors in `apart` are fed, and output too.
@@ -220,7 +221,7 @@ class Trial:
         may end at a quantise pair, and feed one pair in place of another.
         """
         graph = self.graph
-        nodes = self._with_support(self._without_loose_pairs(core, untied), untied)
+        nodes = self._with_support(self._without_loose_pairs(core, untied=untied), untied=untied)
         handed = set(apart)
         inner = {
             name
@@ -349,7 +350,7 @@ class Trial:
     def _varies(self, name: str) -> bool:
         return self.spans.varies(name, self.expected.facts.get(name))
 
-    def _with_support(self, core: Collection[int], untied: bool) -> set[int]:
+    def _with_support(self, core: Collection[int], *, untied: bool) -> set[int]:
         """Adds the producer of every tensor that can be neither fed nor baked in."""
         graph = self.graph
         nodes, pending = set(core), list(core)
@@ -367,7 +368,7 @@ class Trial:
                     pending.append(producer)
         return nodes
 
-    def _without_loose_pairs(self, core: Collection[int], untied: bool) -> set[int]:
+    def _without_loose_pairs(self, core: Collection[int], *, untied: bool) -> set[int]:
         """Drops nodes whose results could only leave the cut through an uncuttable tensor."""
         graph, nodes = self.graph, set(core)
         for index in sorted(core, reverse=True):

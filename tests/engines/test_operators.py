@@ -28,7 +28,7 @@ def chain(element):
 
 @pytest.mark.parametrize("element", ["float", "float16", "bfloat16"])
 def test_onnxruntime_tells_the_types_of_its_own_operators(element, tmp_path):
-    graph = prepare(chain(element), tmp_path, tmp_path, [])
+    graph = prepare(chain(element), tmp_path, tmp_path)
     before = graph.model.SerializeToString()
     learn_types(graph, Kernels().result_types)
     names = ("e", "lengths", "soft", "bad", "back")
@@ -48,10 +48,10 @@ def test_a_fault_between_such_operators_is_cut_out():
 
 def test_only_the_stated_type_of_a_plugins_result_can_refuse_a_model(tmp_path):
     text = "g (int32[2] i, float[2] b) => (float[2] y) {} {{ e = acme.Embed(i)  y = Add(e, b) }}"
-    graph = prepare(parse(text.format("")), tmp_path, tmp_path, [])
+    graph = prepare(parse(text.format("")), tmp_path, tmp_path)
     assert graph.element_type("e") == TensorProto.FLOAT
     with pytest.raises(InputError, match="mix INT32 and FLOAT"):
-        prepare(parse(text.format("<int32[2] e>")), tmp_path, tmp_path, [])
+        prepare(parse(text.format("<int32[2] e>")), tmp_path, tmp_path)
 
 
 def run(node, *values):

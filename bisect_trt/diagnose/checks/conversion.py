@@ -35,7 +35,7 @@ def check(subject: Subject, earlier: Sequence[CheckResult]) -> Iterator[CheckRes
 
     peak = peak_over([model.trial(sample.feeds) for sample in model.problem.samples])
     nearest = nearest_limit(study.graph, study.formats, peak)
-    graded = words.graded(model.problem, study, loss, loss is simulated, nearest)
+    graded = words.graded(model.problem, study, loss, simulated=loss is simulated, nearest=nearest)
     if study.limit.allows(loss):
         yield CheckResult("passed", conversion=graded)
         return

@@ -143,7 +143,7 @@ def _explain(actual: ActualOutputs, mistakes: Mistakes, changed: Feeds) -> Expla
 
 
 def _explain_outputs(
-    actual: ActualOutputs, mistakes: Mistakes, trial: Trial, misread: bool
+    actual: ActualOutputs, mistakes: Mistakes, trial: Trial, *, misread: bool
 ) -> Explanation | None:
     """A caller who feeds in the wrong way may read in that way too, but not in yet another."""
     results, suspect = trial.expected.values(trial.outputs), _suspect(actual)

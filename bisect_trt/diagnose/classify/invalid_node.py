@@ -21,5 +21,5 @@ def invalid_node(trial: Trial) -> InvalidNode | None:
     live = trial.graph.ancestors(trial.outputs, trial.given)
     for name, gap in trial.expected.survey.gaps.items():
         if gap.invalid and (index := trial.graph.index[name]) in live:
-            return InvalidNode(trial, "model", frozenset({index}), True, reason=gap.reason)
+            return InvalidNode(trial, "model", frozenset({index}), proven=True, reason=gap.reason)
     return None

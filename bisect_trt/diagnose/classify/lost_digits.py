@@ -58,7 +58,15 @@ def lost_digits(trial: Trial, seen: Observation, outputs: list[str]) -> LostDigi
     how = "cancellation" if graph.nodes[index].op_type in _SUMS else "amplification"
     nodes = frozenset([index] * (gains[index] >= SUDDEN_GAIN))
     cause = Cause(how if nodes else "drift", index, gains[index])
-    return LostDigits(trial, "precision", nodes, False, seen, cause=cause, outputs=tuple(outputs))
+    return LostDigits(
+        trial,
+        "precision",
+        nodes,
+        proven=False,
+        observation=seen,
+        cause=cause,
+        outputs=tuple(outputs),
+    )
 
 
 def magnified_rounding(trial: Trial, seen: Observation, growth: Growth) -> LostDigits | None:

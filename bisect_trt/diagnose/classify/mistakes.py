@@ -102,7 +102,9 @@ def readings(
             numbers = is_float(other.dtype) == is_float(given.dtype)
             values = given.reshape(-1) if numbers else reinterpreted(given, actual.types[source])
             yield Reading(
-                (Mistake("swapped outputs", (name,), True, sources=(source,)),), source, values
+                (Mistake("swapped outputs", (name,), on_output=True, sources=(source,)),),
+                source,
+                values,
             )
 
 

@@ -23,7 +23,7 @@ from bisect_trt.trial import Trial
 _MOST_TRIED_APART = 8  # Each try is a pass of the reference.
 
 
-def cause_of(cut: Cut, cured_by_float32: bool) -> Cause | None:
+def cause_of(cut: Cut, *, cured_by_float32: bool) -> Cause | None:
     """Only if FP32 cures the engine, and the format is shown to be why."""
     trial = cut.trial
     if not trial.expected.low_precision:

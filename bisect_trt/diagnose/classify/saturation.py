@@ -34,7 +34,9 @@ def behind(export: Fault) -> Saturation | None:
     before = _apart(dict(theirs.tensors), trial.expected.values(trial.outputs))
     for cause, unclipped in _clippings(trial):
         if (after := _apart(dict(theirs.tensors), unclipped)) < before / TELLING_FACTOR:
-            fault = Saturation(trial, "precision", frozenset({cause.node}), True, theirs)
+            fault = Saturation(
+                trial, "precision", frozenset({cause.node}), proven=True, observation=theirs
+            )
             return replace(fault, cause=cause, errors=(before, after), engine_ran=export.engine_ran)
     return None
 

@@ -77,7 +77,7 @@ def classify(fault: WrongValues) -> Iterator[WrongValues]:
     yield replace(fault, proven=proven and not trial.expected.low_precision)
 
     trial.listener.step("explain")
-    if cut and (cause := number_formats.cause_of(cut, proof.widened)):
+    if cut and (cause := number_formats.cause_of(cut, cured_by_float32=proof.widened)):
         fault = replace(fault, kind=kind if by_run else "precision", cause=cause)
     yield fault
     if cut and not by_run and not trial.engine.repeatable_builds:

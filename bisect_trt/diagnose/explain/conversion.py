@@ -45,7 +45,8 @@ def graded(
     problem: Problem,
     study: ConversionStudy,
     loss: Loss,
-    simulated: bool,  # noqa: FBT001
+    *,
+    simulated: bool,
     nearest: Reading | None,
 ) -> Conversion:
     asked, within = problem.conversion.limit, study.limit.allows(loss)

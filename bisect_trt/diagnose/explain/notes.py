@@ -192,7 +192,7 @@ def engine_file_unlike(*, wrong: bool) -> str:
     return f"Your engine file is {state}: the findings are about our rebuild."
 
 
-def disturbing_mark(mark: str, breaks: bool) -> str:  # noqa: FBT001
+def disturbing_mark(mark: str, *, breaks: bool) -> str:
     how = "stops the engine from building or running" if breaks else "changes the other outputs"
     avoided = "It is not an output of your model, so the search left it alone."
     return f"Making {mark} an output {how}. {avoided}"

@@ -108,7 +108,7 @@ def fails_by_cache(trial: Trial, seen: Observation) -> Builds | None:
     if again.outcome.status is not status or not is_right(with_cache(trial, good).observe()):
         return None
     suspects = _suspects([seen.outcome], [fresh.outcome], again.outcome.layers)
-    return Builds(pinned, again, good, suspects, 1, None, True)
+    return Builds(pinned, again, good, suspects, 1, None, users_cache=True)
 
 
 def _suspects(

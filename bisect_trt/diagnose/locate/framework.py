@@ -238,7 +238,9 @@ class FrameworkValues:
         signs = np.random.default_rng(0).choice([-1.0, 1.0], right.shape)
         after = self._after(tensor, np.asarray(right * (1 + min(error, NOTABLE_ERROR) * signs)))
         moved = {name: value for name, value in after.items() if name in self.agreeing}
-        return any(found.wrong for found in self.trial.expected.judge(moved, False).values())
+        return any(
+            found.wrong for found in self.trial.expected.judge(moved, thorough=False).values()
+        )
 
     def _after(self, tensor: str, value: np.ndarray) -> Mapping[str, np.ndarray]:
         """What the next nodes give with this value for the tensor."""

@@ -25,7 +25,7 @@ def differences(one: Layers, other: Layers) -> Iterator[Difference]:
         all(any(getattr(layer, told) for layer in layers) for layers in (one, other))
         for told in ("nodes", "tactic")
     )
-    first, second = _grouped(one, by_nodes), _grouped(other, by_nodes)
+    first, second = _grouped(one, by_nodes=by_nodes), _grouped(other, by_nodes=by_nodes)
     for key in dict.fromkeys([*first, *second]):
         pair = tuple(first[key]), tuple(second[key])
         picks = [[_pick(layer) for layer in group] for group in pair]
@@ -51,7 +51,7 @@ def pick_of(layer: Layer) -> object:
     return _key(layer), _pick(layer)
 
 
-def _grouped(layers: Layers, by_nodes: bool) -> dict[object, list[Layer]]:
+def _grouped(layers: Layers, *, by_nodes: bool) -> dict[object, list[Layer]]:
     groups = defaultdict(list)
     for layer in layers:
         groups[_key(layer) if by_nodes else layer.name].append(layer)

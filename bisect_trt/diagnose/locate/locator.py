@@ -228,7 +228,7 @@ class Locator:
         if match is Match.GONE:
             return marks[0]
         if len(self._banned) <= _MOST_MENTIONED:
-            self.trial.listener.warn(notes.disturbing_mark(marks[0], match is Match.BROKEN))
+            self.trial.listener.warn(notes.disturbing_mark(marks[0], breaks=match is Match.BROKEN))
         return None
 
     def _look(self, marks: Sequence[str]) -> Match | None:

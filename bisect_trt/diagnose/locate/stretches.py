@@ -94,7 +94,7 @@ def likely_stretches(trial: Trial) -> Experiment | None:
 
 
 def check_stretches(
-    trial: Trial, outputs: Collection[str], avoid: Collection[str] = (), again: bool = False
+    trial: Trial, outputs: Collection[str], avoid: Collection[str] = (), *, again: bool = False
 ) -> Stretches | None:
     """None if the trial is one stretch. The tensors in `avoid` are not marked.
 

@@ -163,7 +163,7 @@ def _failing(trial: Trial, places: list[Place], failure: Failure) -> list[Place]
         return [place for place in places if failure.in_cut(place.cut)]
     ends = [name for place in places if place.cut for name in place.cut.outputs]
     apart = set(ends).difference(name for place in places for name in place.part.keep)
-    many = trial.cut(alike.nodes_of(places), ends, apart, places[0].part.untied)
+    many = trial.cut(alike.nodes_of(places), ends, apart, untied=places[0].part.untied)
     if many is not None and not failure.attempt(many).failed:
         return []
     half = len(places) // 2

@@ -64,60 +64,84 @@ def isolate(
     triggers: Sequence[str],
     innocent: Collection[int],
 ) -> Cut | None:
-    cuts: dict[Part, Cut] = {}
+    cutter, graph = _Cutter(trial), trial.graph
+    for part in _attempts(trial, lead, layers, triggers, innocent):
+        cutter.trial.expected.values([*graph.read_by(part.nodes), *graph.written_by(part.nodes)])
+        wrong = cutter.fails(part)
+        if wrong is not None and (cut := cutter.smallest(part, wrong)):
+            return cut
+    return None
 
-    unanswered: list[frozenset[int]] = []
-    low_ends = False
 
-    def fails(part: Part) -> Collection[str] | None:
-        nonlocal trial
-        if (cut := trial.cut(part.nodes, part.keep, untied=part.untied)) is None:
+class _Cutter:
+    """Builds parts of one trial by themselves, and remembers those that are wrong."""
+
+    def __init__(self, trial: Trial) -> None:
+        self.trial = trial
+        self._cuts: dict[Part, Cut] = {}
+        self._unanswered: list[frozenset[int]] = []  # Parts that were neither right nor wrong.
+        self._low_ends = False
+
+    def fails(self, part: Part) -> Collection[str] | None:
+        """The tensors that are wrong, if any are."""
+        cut = self.trial.cut(part.nodes, part.keep, untied=part.untied)
+        if cut is None or _fed_out_of_range(self.trial, cut):
             return None
-        if _fed_out_of_range(trial, cut):
-            return None
-        if low_ends:
-            cut = _with_low_ends(trial, cut)
+        if self._low_ends:
+            cut = _with_low_ends(self.trial, cut)
         observation = cut.observe()
         if not observation.symptom:
-            if observation.outcome.failed or not all(
-                c.right for c in observation.comparisons.values()
-            ):
-                unanswered.append(part.nodes)
+            all_right = all(each.right for each in observation.comparisons.values())
+            if observation.outcome.failed or not all_right:
+                self._unanswered.append(part.nodes)
             return None
-        # Or else a lucky run would clear a smaller cut.
-        trial = trial.repeating(flaky.as_its_runs_need(cut, observation))
-        cuts[part] = Cut(part, cut.repeating(trial.repeats), observation)
+        # Later cuts run as often as this one needs, so that no lucky run clears a smaller one.
+        self.trial = self.trial.repeating(flaky.as_its_runs_need(cut, observation))
+        self._cuts[part] = Cut(part, cut.repeating(self.trial.repeats), observation)
         return list(observation.symptom.wrong)
 
-    def prefetch(parts: Iterable[Part]) -> None:
-        likely = (trial.cut(part.nodes, part.keep, untied=part.untied) for part in parts)
-        trial.prefetch(cut.asked() for cut in likely if cut)
-
-    graph = trial.graph
-    for part in _attempts(trial, lead, layers, triggers, innocent):
-        trial.expected.values([*graph.read_by(part.nodes), *graph.written_by(part.nodes)])
-        if (wrong := fails(part)) is None:
-            continue
-        trial.listener.step("shrink")
-        part = shrink(graph, part, fails, wrong, prefetch)
-        part = without_readers(graph, part, fails, lambda failing: cuts[failing].trial.nodes)
-        if part not in cuts and fails(part) is None:
-            continue
-        if len(part.nodes) > 1 and _builder_picks_types(trial):
-            low_ends = True
-            if low_ends := (wrong := fails(part)) is not None:
-                part = shrink(graph, part, fails, wrong or ())
+    def smallest(self, part: Part, wrong: Collection[str]) -> Cut | None:
+        """Shrinks a part that fails. None if what is left does not fail when it is built."""
+        graph, cuts = self.trial.graph, self._cuts
+        self.trial.listener.step("shrink")
+        part = shrink(graph, part, self.fails, wrong, self._prefetch)
+        part = without_readers(graph, part, self.fails, lambda failing: cuts[failing].trial.nodes)
+        if part not in cuts and self.fails(part) is None:
+            return None
+        if len(part.nodes) > 1 and _builder_picks_types(self.trial):
+            part = self._shrink_with_low_ends(part)
         if len(part.nodes) == 1:
             return cuts[part]
-        alone = None if part.untied else _wrong_alone(trial, part) if len(part.nodes) > 2 else []
-        for index in alone or ():
-            if fails(single := Part(frozenset({index}))) is not None:
+        wrong_alone = self._nodes_wrong_alone(part)
+        for index in wrong_alone or ():
+            single = Part(frozenset({index}))
+            if self.fails(single) is not None:
                 return cuts[single]
         minimal = not any(
-            len(part.nodes - nodes) == 1 and nodes < part.nodes for nodes in unanswered
+            len(part.nodes - nodes) == 1 and nodes < part.nodes for nodes in self._unanswered
         )
-        return Cut(part, cuts[part].trial, cuts[part].observation, minimal and alone == [], minimal)
-    return None
+        each_right_alone = minimal and wrong_alone == []
+        return Cut(part, cuts[part].trial, cuts[part].observation, each_right_alone, minimal)
+
+    def _shrink_with_low_ends(self, part: Part) -> Part:
+        self._low_ends = True
+        wrong = self.fails(part)
+        if wrong is None:
+            self._low_ends = False
+            return part
+        return shrink(self.trial.graph, part, self.fails, wrong)
+
+    def _nodes_wrong_alone(self, part: Part) -> list[int] | None:
+        """None if that cannot be told."""
+        if part.untied:
+            return None
+        if len(part.nodes) <= 2:  # Shrinking has tried each by itself.
+            return []
+        return _wrong_alone(self.trial, part)
+
+    def _prefetch(self, parts: Iterable[Part]) -> None:
+        likely = (self.trial.cut(part.nodes, part.keep, untied=part.untied) for part in parts)
+        self.trial.prefetch(cut.asked() for cut in likely if cut)
 
 
 def _builder_picks_types(trial: Trial) -> bool:

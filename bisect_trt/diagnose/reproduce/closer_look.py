@@ -105,7 +105,7 @@ def _marked(seen: Reproduction, avoid: set[str]) -> Stretches | None:
     trial, outputs = seen.trial, seen.observation.tensors.values()
     # A label can be the same in every run, though what it is made from is not.
     again = not seen.runs_alike or not all(is_float(value.dtype) for value in outputs)
-    stretches = check_stretches(trial, trial.outputs, avoid, again)
+    stretches = check_stretches(trial, trial.outputs, avoid, again=again)
     if stretches is None:
         return None
     marks = stretch_ends(trial, trial.outputs, avoid) if stretches.outcome.failed else []
@@ -113,7 +113,7 @@ def _marked(seen: Reproduction, avoid: set[str]) -> Stretches | None:
         if not stretches.outcome.failed:
             break
         left_out = avoid | set(marks).difference(marks[start::step])
-        stretches = check_stretches(trial, trial.outputs, left_out, again) or stretches
+        stretches = check_stretches(trial, trial.outputs, left_out, again=again) or stretches
     harmless = dict.fromkeys(_harmless_overflows(stretches), _OUT_OF_RANGE)
     return replace(stretches, ends={**stretches.ends, **harmless})
 

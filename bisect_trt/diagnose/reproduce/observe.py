@@ -63,8 +63,10 @@ class Reproduction:
         return bool(self.rate and self.rate.varies == "run") and is_large(self.trial)
 
 
-def observe(model: WholeModel, setup: Setup, repeats: Repeats, first: bool = False) -> Reproduction:
-    trial, outcome = _build_and_run(model.trial_of(setup).repeating(repeats), first)
+def observe(
+    model: WholeModel, setup: Setup, repeats: Repeats, *, first: bool = False
+) -> Reproduction:
+    trial, outcome = _build_and_run(model.trial_of(setup).repeating(repeats), first=first)
     if invalid := invalid_node(trial):
         unjudged = trial.judge(Outcome(Status.BUILT))
         return Reproduction(model, setup, trial, unjudged, invalid=invalid)
@@ -92,7 +94,7 @@ def observe_runs(
         return Reproduction(model, setup, trial, seen)
     # A race may need the larger shapes, but hardly other data.
     seconds = trial.engine.repeat_seconds / (1 if first or setup.origin else 10)
-    repeated = _repeated(trial, seen, first, seconds)
+    repeated = _repeated(trial, seen, first=first, seconds=seconds)
     observation, rate = repeated.observation, repeated.rate
     acceptable = model.accepts(trial, observation)
     if acceptable:  # So must every other run be.
@@ -110,7 +112,7 @@ def unrun(model: WholeModel, sample: Sample) -> Reproduction:
     return Reproduction(model, Setup(sample), trial, trial.judge(Outcome(Status.BUILT)))
 
 
-def _build_and_run(as_given: Trial, first: bool) -> tuple[Trial, Outcome]:
+def _build_and_run(as_given: Trial, *, first: bool) -> tuple[Trial, Outcome]:
     # Recorded draws would hide a random operator that does not build.
     if as_given.graph.random and (outcome := as_given.attempt(build_only=True)).failed:
         return as_given, outcome
@@ -138,7 +140,7 @@ def _likely_next(trial: Trial) -> Iterator[Experiment | None]:
     yield from likely_pieces(trial.but(form=Form.COPY))
 
 
-def _repeated(trial: Trial, seen: Observation, first: bool, seconds: float) -> flaky.Repeated:
+def _repeated(trial: Trial, seen: Observation, *, first: bool, seconds: float) -> flaky.Repeated:
     """Runs again, and builds again, for a fault that comes and goes."""
     repeated = flaky.Repeated(seen)
     if first or seen.symptom or seconds or trial.repeats.runs_differ:

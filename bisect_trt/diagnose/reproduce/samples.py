@@ -85,7 +85,7 @@ def setups(model: WholeModel) -> Iterator[Setup]:
     """Of our own making, only those that the reference runs or that the user's shapes rule out."""
     tried: list[object] = []
 
-    def is_new(number: int, feeds: Feeds, distinct: bool) -> bool:
+    def is_new(number: int, feeds: Feeds, *, distinct: bool) -> bool:
         profile = model.problem.profiles[number] if model.problem.profiles else {}
         values = [feeds[name].tolist() for name in profile if profile[name].values]
         tried.append(key := (number, shapes_of(feeds), values, distinct))
@@ -96,12 +96,12 @@ def setups(model: WholeModel) -> Iterator[Setup]:
         if (number := model.profile_holding(sample.feeds)) is None:
             model.listener.note(notes.outside_profile(sample))
         else:
-            some |= is_new(number, sample.feeds, False)
+            some |= is_new(number, sample.feeds, distinct=False)
             yield Setup(sample, number)
 
     for setup in _at_bounds(model):
         feeds = setup.sample.feeds
-        if not (setup.specialized or is_new(setup.profile, feeds, setup.distinct)):
+        if not (setup.specialized or is_new(setup.profile, feeds, distinct=setup.distinct)):
             continue
         if (refusal := model.refusal(feeds)) and not gaps.convicts(model, feeds, refusal):
             dropped.append((setup.sample, refusal))
@@ -123,7 +123,7 @@ def _at_bounds(model: WholeModel) -> Iterator[Setup]:
             has_rows = _rows_can_differ(model, shapes)
             if distinct and not has_rows:
                 continue
-            for feeds in model.near_bound(profile, bound, distinct):
+            for feeds in model.near_bound(profile, bound, distinct=distinct):
                 if moved := any(feeds[name].shape != shapes[name] for name in shapes):
                     model.listener.note(notes.bound_moved(model.ties))
                 label = notes.at_bound(
@@ -138,4 +138,6 @@ def _at_bounds(model: WholeModel) -> Iterator[Setup]:
 
 def _rows_can_differ(model: WholeModel, shapes: Mapping[str, Shape]) -> bool:
     sample = model.origin.feeds
-    return not same_feeds(model.stretched(sample, shapes), model.stretched(sample, shapes, True))
+    return not same_feeds(
+        model.stretched(sample, shapes), model.stretched(sample, shapes, distinct=True)
+    )

@@ -31,54 +31,73 @@ def smallest_failing_shape(bad: Reproduction) -> tuple[Reproduction, Shapes | No
     """Also returns the largest shapes below it that are right, if any are."""
     if not _can_vary(bad):
         return bad, None
-    model, repeats = bad.model, bad.trial.repeats
-    model.listener.step("shapes")
-    profile = model.problem.profiles[bad.setup.profile]
-    origin = bad.setup.origin or bad.setup.sample
-    held = {name: bad.setup.sample.feeds[name] for name in profile if profile[name].values}
-    found = {repr(_within(profile, bad)): bad}
+    bad.model.listener.step("shapes")
+    other = _AtOtherShapes(bad)
+    lowest = other.really_fed(corner(other.profile, 0))
+    wrong_at_lowest = other.is_wrong(lowest)
+    if wrong_at_lowest:
+        return (other.observed(lowest) if other.is_bad(lowest) else bad), None
+    passing, failing = boundary(lowest, _within(other.profile, bad), other.is_wrong)
+    if not other.is_bad(failing):
+        return bad, None
+    if wrong_at_lowest is None and passing == lowest:
+        return other.observed(failing), None
+    if _values_decide(other.observed(failing), other.setup(passing).sample.feeds):
+        return bad, None
+    return other.observed(failing), other.really_fed(passing)
 
-    def setup_at(shapes: Shapes) -> Setup:
-        feeds = model.near({**origin.feeds, **held}, shapes, profile, bad.setup.distinct)[0]
-        return bad.setup.on(feeds)
 
-    def taken(shapes: Shapes) -> Shapes:
-        feeds = setup_at(shapes).sample.feeds
-        return {name: feeds[name].shape for name in profile}
+class _AtOtherShapes:
+    """Runs a bad input again at other shapes of its profile."""
 
-    def observed(shapes: Shapes) -> Reproduction:
-        if repr(shapes) not in found:
-            found[repr(shapes)] = observe(model, setup_at(shapes), repeats)
-        return found[repr(shapes)]
+    def __init__(self, bad: Reproduction) -> None:
+        self._bad, self._model = bad, bad.model
+        self.profile = profile = bad.model.problem.profiles[bad.setup.profile]
+        origin = bad.setup.origin or bad.setup.sample
+        held = {name: bad.setup.sample.feeds[name] for name in profile if profile[name].values}
+        self._feeds = {**origin.feeds, **held}
+        self._seen = {repr(_within(profile, bad)): bad}
 
-    def is_bad(shapes: Shapes) -> bool | None:
-        if repr(shapes) in found:
-            return found[repr(shapes)].bad
-        feeds = setup_at(shapes).sample.feeds
+    def setup(self, shapes: Shapes) -> Setup:
+        setup = self._bad.setup
+        feeds = self._model.near(self._feeds, shapes, self.profile, distinct=setup.distinct)[0]
+        return setup.on(feeds)
+
+    def really_fed(self, shapes: Shapes) -> Shapes:
+        """The nearest shapes that the model can take."""
+        feeds = self.setup(shapes).sample.feeds
+        return {name: feeds[name].shape for name in self.profile}
+
+    def observed(self, shapes: Shapes) -> Reproduction:
+        key = repr(shapes)
+        if key not in self._seen:
+            self._seen[key] = observe(self._model, self.setup(shapes), self._bad.trial.repeats)
+        return self._seen[key]
+
+    def is_bad(self, shapes: Shapes) -> bool | None:
+        """None if these shapes show nothing either way."""
+        bad, model = self._bad, self._model
+        if repr(shapes) in self._seen:
+            return self._seen[repr(shapes)].bad
+        feeds = self.setup(shapes).sample.feeds
         refusal = model.refusal(feeds)
         if refusal and not (bad.invalid and gaps.convicts(model, feeds, refusal)):
             return None
-        seen = observed(shapes)
-        ours = model.problem.covering and seen.observation.outcome.failed
-        return None if seen.void or (ours and not bad.observation.outcome.failed) else seen.bad
+        seen = self.observed(shapes)
+        fails_in_our_profile = model.problem.covering and seen.observation.outcome.failed
+        if seen.void or (fails_in_our_profile and not bad.observation.outcome.failed):
+            return None
+        return seen.bad
 
-    def is_wrong(shapes: Shapes) -> bool | None:
-        # Runs that differ say so sooner than the reference does.
-        feeds = model.stretched({**origin.feeds, **held}, shapes, bad.setup.distinct)
-        trial = model.trial(feeds, bad.setup.profile) if bad.is_race else None
-        return bool(trial and races(trial.repeating(repeats))) or is_bad(shapes)
-
-    lowest = taken(corner(profile, 0))
-    if at_lowest := is_wrong(lowest):
-        return (observed(lowest) if is_bad(lowest) else bad), None
-    passing, failing = boundary(lowest, _within(profile, bad), is_wrong)
-    if not is_bad(failing):
-        return bad, None
-    if at_lowest is None and passing == lowest:
-        return observed(failing), None
-    if _values_decide(observed(failing), setup_at(passing).sample.feeds):
-        return bad, None
-    return observed(failing), taken(passing)
+    def is_wrong(self, shapes: Shapes) -> bool | None:
+        """As `is_bad`, but runs that differ settle it without waiting for the reference."""
+        bad = self._bad
+        feeds = self._model.stretched(self._feeds, shapes, distinct=bad.setup.distinct)
+        if bad.is_race:
+            trial = self._model.trial(feeds, bad.setup.profile)
+            if races(trial.repeating(bad.trial.repeats)):
+                return True
+        return self.is_bad(shapes)
 
 
 def _values_decide(bad: Reproduction, right: Feeds) -> bool:
@@ -87,7 +106,7 @@ def _values_decide(bad: Reproduction, right: Feeds) -> bool:
     if bad.is_race or bad.invalid or bad.observation.outcome.failed:
         return False
     for distinct in (False, True):
-        feeds = model.filled(right, shapes_of(setup.sample.feeds), distinct)
+        feeds = model.filled(right, shapes_of(setup.sample.feeds), distinct=distinct)
         if same_feeds(feeds, setup.sample.feeds) or model.refusal(feeds) or model.unfair(feeds):
             return False
         if observe(model, setup.on(feeds), bad.trial.repeats).bad:
@@ -134,8 +153,10 @@ def warn_if_rows_mix(seen: list[Reproduction]) -> None:
 
 def other_profile(graph: Graph, profile: Profile, feeds: Feeds) -> Profile:
     """For the same input: a wide profile in place of a fixed one, and otherwise no spans."""
+    if is_dynamic(profile):
+        return {}
     other = {}
-    for name in () if is_dynamic(profile) else profile:
+    for name in profile:
         dims, shape = dimensions(graph.inputs[name].type), feeds[name].shape
         if dims and isinstance(dims[0], str):
             wide = (max(_WIDE_BATCH, 2 * shape[0]), *shape[1:])
@@ -165,8 +186,10 @@ def _profile_matters(bad: Reproduction, profile: Profile) -> bool | None:
 
 
 def _wrong_rows(bad: Reproduction, batch: int) -> tuple[int, ...]:
+    if not batch:
+        return ()
     rows: set[int] = set()
-    for wrong in bad.observation.symptom.wrong.values() if batch else ():
+    for wrong in bad.observation.symptom.wrong.values():
         if wrong.expected.shape[:1] == (batch,) and wrong.comparison.state is not State.SHAPE:
             rows.update(np.flatnonzero(wrong.mask.reshape(batch, -1).any(axis=1)).tolist())
     return tuple(sorted(rows))

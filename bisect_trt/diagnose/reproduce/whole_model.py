@@ -109,7 +109,7 @@ class WholeModel:
             return f"{trial.graph.nodes[index].name} {why.value}"
         return f"{tensor} is all NaN" if (tensor := undefined.only_nan(trial)) else ""
 
-    def stretched(self, sample: Feeds, shapes: Shapes, distinct: bool = False) -> Feeds:
+    def stretched(self, sample: Feeds, shapes: Shapes, *, distinct: bool = False) -> Feeds:
         """With no help from the reference. `distinct` makes the added rows unlike each other."""
         feeds = at_shapes(sample, shapes)
         grown = [name for name in feeds if feeds[name].size > sample[name].size]
@@ -122,27 +122,27 @@ class WholeModel:
                 break
         return feeds | without_repeats(self.context.graph, {name: feeds[name] for name in grown})
 
-    def filled(self, sample: Feeds, shapes: Shapes, distinct: bool = False) -> Feeds:
+    def filled(self, sample: Feeds, shapes: Shapes, *, distinct: bool = False) -> Feeds:
         """Positions go on counting if the reference takes that. Other values are repeated."""
-        repeated = self.stretched(sample, shapes, distinct)
+        repeated = self.stretched(sample, shapes, distinct=distinct)
         counted = self._counted(repeated)
         return repeated if self.counts and self.refusal(counted) else counted
 
     def near(
-        self, sample: Feeds, shapes: Shapes, profile: Profile, distinct: bool = False
+        self, sample: Feeds, shapes: Shapes, profile: Profile, *, distinct: bool = False
     ) -> list[Feeds]:
         """The sample at these shapes or, if they break a tie, at the nearest in the profile."""
-        feeds = self.filled(sample, shapes, distinct)
+        feeds = self.filled(sample, shapes, distinct=distinct)
         if not self.refusal(feeds):
             return [feeds]
         now = shapes_of(feeds)
         low, high = ({**now, **corner(profile, bound)} for bound in (0, 2))
         nearest = self.ties.nearest(now, low, high)
-        return [self.filled(sample, each, distinct) for each in nearest] or [feeds]
+        return [self.filled(sample, each, distinct=distinct) for each in nearest] or [feeds]
 
-    def near_bound(self, profile: Profile, bound: int, distinct: bool = False) -> list[Feeds]:
+    def near_bound(self, profile: Profile, bound: int, *, distinct: bool = False) -> list[Feeds]:
         sample = with_values(self.origin.feeds, profile, bound)
-        return self.near(sample, corner(profile, bound), profile, distinct)
+        return self.near(sample, corner(profile, bound), profile, distinct=distinct)
 
     def runnable_random(self) -> Feeds | None:
         """The random sample, with the sizes that the user left open changed so that it runs."""

@@ -78,7 +78,9 @@ class Interpreter:
         graph, node = self.graph, self.promoted(index)
 
         def run(arrays: Sequence[Any]) -> slices.Answer:
-            return self.kernels.run(node, arrays, graph.model, graph.types, may_substitute)
+            return self.kernels.run(
+                node, arrays, graph.model, graph.types, may_substitute=may_substitute
+            )
 
         if not any(isinstance(value, Stored) for value in values):
             return run(values)
@@ -288,7 +290,7 @@ class _Pass:
                 runs[:trials],
                 runs[trials:],
                 self.ranked.get(name, ()),
-                name in self.cascaded,
+                cascaded=name in self.cascaded,
             )
         if name in self.wanted:
             self.deliver(name, exact)

@@ -38,6 +38,38 @@ class NoResultError(Exception):
         self.gap = gap
 
 
+class _SingleNode:
+    """One node with its names taken out, and the values that it is about to be given."""
+
+    def __init__(
+        self,
+        node: onnx.NodeProto,
+        values: Sequence[Any],
+        model: onnx.ModelProto,
+        types: Mapping[str, onnx.TypeProto],
+    ) -> None:
+        self.node, self.names = _anonymous(node)
+        self.is_large = any(getattr(each, "size", 0) >= _THREADED_FROM_ELEMENTS for each in values)
+        self.opsets = tuple((entry.domain, entry.version) for entry in model.opset_import)
+        self._reads, self._values = reads_of(node), values
+        self._model, self._types = model, types
+
+    def input_types(self, *, sized: bool) -> tuple[bytes, ...]:
+        pairs = zip(self._reads, self._values, strict=True)
+        return tuple(_describe(value, self._types.get(name), sized=sized) for name, value in pairs)
+
+    def as_model(self, input_types: tuple[bytes, ...]) -> onnx.ModelProto:
+        inputs = [
+            onnx.ValueInfoProto(name=name, type=onnx.TypeProto.FromString(value_type))
+            for name, value_type in zip(self.names, input_types, strict=True)
+        ]
+        outputs = [onnx.ValueInfoProto(name=name) for name in self.node.output if name]
+        graph = helper.make_graph([self.node], "node", inputs, outputs)
+        return onnx.ModelProto(
+            ir_version=self._model.ir_version, opset_import=self._model.opset_import, graph=graph
+        )
+
+
 class Kernels:
     """Nodes that differ only in names, weights or sizes share one session."""
 
@@ -54,6 +86,7 @@ class Kernels:
         values: Sequence[Any],
         model: onnx.ModelProto,
         types: Mapping[str, onnx.TypeProto],
+        *,
         may_substitute: bool = True,
     ) -> tuple[list[Any], Kernel, bool]:
         """The results, the kernel that gave them, and whether that is ONNX's evaluator."""
@@ -62,38 +95,11 @@ class Kernels:
                 return own(values), own, False
             except (ValueError, IndexError) as error:
                 raise NoResultError(Gap(first_line(error), invalid=False)) from error
-        alone, names = _anonymous(node)
-        large = any(getattr(value, "size", 0) >= _THREADED_FROM_ELEMENTS for value in values)
-        opsets = tuple((entry.domain, entry.version) for entry in model.opset_import)
-
-        def describe(sized: bool) -> tuple[bytes, ...]:
-            pairs = zip(reads_of(node), values, strict=True)
-            return tuple(_describe(value, types.get(name), sized) for name, value in pairs)
-
-        def single(described: tuple[bytes, ...]) -> onnx.ModelProto:
-            inputs = [
-                onnx.ValueInfoProto(name=name, type=onnx.TypeProto.FromString(value_type))
-                for name, value_type in zip(names, described, strict=True)
-            ]
-            outputs = [onnx.ValueInfoProto(name=name) for name in alone.output if name]
-            graph = helper.make_graph([alone], "node", inputs, outputs)
-            return onnx.ModelProto(
-                ir_version=model.ir_version, opset_import=model.opset_import, graph=graph
-            )
-
-        def load(described: tuple[bytes, ...]) -> Kernel | Exception:
-            key = (alone.SerializeToString(), described, large, opsets)
-            if key not in self._sessions:
-                try:
-                    self._sessions[key] = self._session(single(described), names, large)
-                except Exception as error:  # ORT's error types share no base class.
-                    self._sessions[key] = error
-            return self._sessions[key]
-
-        kernel = _known_wrong(node, values) or load(describe(sized=False))
+        single = _SingleNode(node, values, model, types)
+        kernel = _known_wrong(node, values) or self._kernel(single, sized=False)
         # Some operators load only with known sizes, such as the length of a Resize's `sizes`.
         if isinstance(kernel, _REFUSALS):
-            kernel = load(describe(sized=True))
+            kernel = self._kernel(single, sized=True)
         if isinstance(kernel, Exception):
             gap = Gap(_reason(kernel), invalid=False)
         else:
@@ -106,7 +112,7 @@ class Kernels:
         if not may_substitute:
             raise NoResultError(gap)
         try:
-            kernel = _evaluator(single(describe(sized=False)), names)
+            kernel = _evaluator(single.as_model(single.input_types(sized=False)), single.names)
             return kernel(values), kernel, True
         except Exception as error:
             raise NoResultError(gap) from error
@@ -119,7 +125,19 @@ class Kernels:
             return []
         return [onnx_type_in(value.type) for value in session.get_outputs()]
 
-    def _load(self, model: bytes, large: bool) -> ort.InferenceSession:
+    def _kernel(self, single: _SingleNode, *, sized: bool) -> Kernel | Exception:
+        types, large = single.input_types(sized=sized), single.is_large
+        key = (single.node.SerializeToString(), types, large, single.opsets)
+        if key not in self._sessions:
+            try:
+                self._sessions[key] = self._session(
+                    single.as_model(types), single.names, large=large
+                )
+            except Exception as error:  # ORT's error types share no base class.
+                self._sessions[key] = error
+        return self._sessions[key]
+
+    def _load(self, model: bytes, *, large: bool) -> ort.InferenceSession:
         options = ort.SessionOptions()
         options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
         options.enable_cpu_mem_arena = options.enable_mem_pattern = False
@@ -128,8 +146,8 @@ class Kernels:
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
         return ort.InferenceSession(model, options, self.providers, enable_fallback=False)
 
-    def _session(self, model: onnx.ModelProto, names: list[str], large: bool) -> Kernel:
-        session = self._load(model.SerializeToString(), large)
+    def _session(self, model: onnx.ModelProto, names: list[str], *, large: bool) -> Kernel:
+        session = self._load(model.SerializeToString(), large=large)
         if _CUDA in str(self.providers) and _CUDA not in session.get_providers():
             raise RuntimeError("ONNX Runtime fell back to the CPU")
         for value in (*session.get_inputs(), *session.get_outputs()):
@@ -178,7 +196,7 @@ def _anonymous(node: onnx.NodeProto) -> tuple[onnx.NodeProto, list[str]]:
     return alone, list(names.values())
 
 
-def _describe(value: Any, declared: onnx.TypeProto | None, sized: bool) -> bytes:
+def _describe(value: Any, declared: onnx.TypeProto | None, *, sized: bool) -> bytes:
     if declared is not None and declared.HasField("optional_type"):
         described = declared
     elif isinstance(value, np.ndarray):

@@ -108,7 +108,7 @@ class Formats:
             if index in self.graph.derived or node.op_type == "Cast" or is_integral(exact):
                 return 0
         plain = product or node.op_type in noise.ORDINARY_OPS
-        return self.bits(index, name, self.question.rounding.results * plain)
+        return self.bits(index, name, self.question.rounding.results if plain else 0)
 
 
 def handed_over(formats: Formats, name: str, value: Any, keep: Keep) -> Lanes:
@@ -125,79 +125,112 @@ def perturbed_runs(
     formats: Formats, index: int, kernel: Kernel, inputs: list[Lanes], exact: list[Any], keep: Keep
 ) -> list[list[Any]]:
     """The node's results in each rounded run, and then in two pushed runs if there are any."""
-    graph, trials = formats.graph, formats.question.rounded_runs
-    node, reads = graph.nodes[index], graph.reads[index]
-    input_bits = [formats.of_input(index, *pair) for pair in zip(reads, inputs, strict=True)]
-    output_bits = [
-        formats.of_output(index, *pair) for pair in zip(graph.writes[index], exact, strict=True)
-    ]
-    if formats.adds_up_in_fp16(index):
-        # Terms of both signs err as their operands do, and terms of one sign as their sum does.
-        lost = formats.lost_in_sums(index, inputs)
-        input_bits[:2] = [max(bits - lost, 0) for bits in input_bits[:2]]
-        output_bits = [max(bits - lost, 0) for bits in output_bits]
-    jitter_bits = formats.of_inner_steps(index, inputs)
-    varied = any(len(lanes) > 1 for lanes in inputs) or any(input_bits) or bool(jitter_bits)
-    unordered = is_unordered(node)
-    if not (varied or unordered or any(output_bits)):
+    trials = formats.question.rounded_runs
+    node = _PerturbedNode(formats, index, kernel, inputs, exact, keep)
+    if not (node.inputs_vary or node.unordered or any(node.output_bits)):
         return []
-    truncating = noise.PRODUCTS.get(node.op_type) in formats.question.rounding.truncating
-    shared: dict[int, tuple[int, np.ndarray]] = {}
+    runs = [node.rounded_run(run) for run in range(1, trials + 1)]
+    if node.decides or node.unordered or any(len(lanes) > trials + 1 for lanes in inputs):
+        runs += [node.pushed_run(trials + 1, 1), node.pushed_run(trials + 2, -1)]
+    if formats.question.handed_over:
+        if (fixed := with_itself(formats.graph, index, lane(inputs, 0))) is not None:
+            return [[np.where(fixed, exact[0], r[0])] if _like(r[0], fixed) else r for r in runs]
+    return runs
 
-    def rounded(value: Any, bits: int, run: int, slot: int, cut: bool = False) -> Any:
+
+class _PerturbedNode:
+    """Runs one node as a healthy engine might: rounded, or with near ties pushed either way."""
+
+    def __init__(
+        self,
+        formats: Formats,
+        index: int,
+        kernel: Kernel,
+        inputs: list[Lanes],
+        exact: list[Any],
+        keep: Keep,
+    ) -> None:
+        self._formats, self._index, self._kernel = formats, index, kernel
+        self._inputs, self._exact, self._keep = inputs, exact, keep
+        self._node, self._reads = formats.graph.nodes[index], formats.graph.reads[index]
+        reads = zip(self._reads, inputs, strict=True)
+        writes = zip(formats.graph.writes[index], exact, strict=True)
+        self._input_bits = [formats.of_input(index, *pair) for pair in reads]
+        self.output_bits = [formats.of_output(index, *pair) for pair in writes]
+        if formats.adds_up_in_fp16(index):
+            # Terms of both signs err as their operands do, and terms of one sign as their sum does.
+            lost = formats.lost_in_sums(index, inputs)
+            self._input_bits[:2] = [max(bits - lost, 0) for bits in self._input_bits[:2]]
+            self.output_bits = [max(bits - lost, 0) for bits in self.output_bits]
+        self._jitter_bits = formats.of_inner_steps(index, inputs)
+        self.inputs_vary = (
+            any(len(lanes) > 1 for lanes in inputs)
+            or any(self._input_bits)
+            or bool(self._jitter_bits)
+        )
+        self.unordered = is_unordered(self._node)
+        self.decides = self.inputs_vary and noise.decides(self._node, exact[0])
+        product = noise.PRODUCTS.get(self._node.op_type)
+        self._truncates = product in formats.question.rounding.truncating
+        self._large_weights: dict[int, tuple[int, np.ndarray]] = {}  # By slot: a run, its value.
+        self._read: list[list[Any]] = []  # The operands of each rounded run, if the node decides.
+
+    def rounded_run(self, run: int) -> list[Any]:
+        values = [
+            self._operand(slot, value, run) for slot, value in enumerate(lane(self._inputs, run))
+        ]
+        if self.decides:
+            values = [self._keep(value) for value in values]
+            self._read.append(values)
+        results = self._exact
+        if self.inputs_vary:
+            results = attempt(self._kernel, values, len(self._exact))
+        del values
+        pairs = enumerate(zip(results, self.output_bits, strict=True), 8)
+        return [self._keep(self._rounded(value, bits, run, slot)) for slot, (value, bits) in pairs]
+
+    def pushed_run(self, run: int, sign: int) -> list[Any]:
+        values = [
+            self._pushed(slot, value, sign) for slot, value in enumerate(lane(self._inputs, run))
+        ]
+        results = attempt(self._kernel, values, len(self._exact))
+        if self.unordered and LOST is not results[0]:
+            results = _in_another_order(self._node, results, sign)
+        return [self._keep(result) for result in results]
+
+    def _rounded(self, value: Any, bits: int, run: int, slot: int, *, cut: bool = False) -> Any:
         if not bits or not isinstance(value, np.ndarray | Stored):
             return value
         if isinstance(value, Stored) and value.fits(bits):
             return value
-        seed = (index * 64 + run) * 16 + slot if run > 1 else None
-        return apply(round_mantissa, value, bits, seed, cut and run == 2)
+        seed = (self._index * 64 + run) * 16 + slot if run > 1 else None
+        return apply(_truncated if cut and run == 2 else round_mantissa, value, bits, seed)
 
-    def operand(slot: int, value: Any, run: int) -> Any:
-        cut = truncating and formats.type_of(index, reads[slot]) not in LOW_FLOATS
-        if slot in jitter_bits:
-            value = rounded(value, input_bits[slot], run, slot)
-            return apply(jitter, value, jitter_bits[slot], index + run)
+    def _operand(self, slot: int, value: Any, run: int) -> Any:
+        index, bits = self._index, self._input_bits[slot]
+        cut = self._truncates and self._formats.type_of(index, self._reads[slot]) not in LOW_FLOATS
+        if slot in self._jitter_bits:
+            value = self._rounded(value, bits, run, slot)
+            return apply(jitter, value, self._jitter_bits[slot], index + run)
         is_large = isinstance(value, np.ndarray) and value.size > _LARGE_WEIGHT
-        if len(inputs[slot]) > 1 or not is_large:
-            return rounded(value, input_bits[slot], run, slot, cut)
-        run = min(run, _ROUNDINGS_OF_A_LARGE_WEIGHT)
+        if len(self._inputs[slot]) > 1 or not is_large:
+            return self._rounded(value, bits, run, slot, cut=cut)
+        run, shared = min(run, _ROUNDINGS_OF_A_LARGE_WEIGHT), self._large_weights
         if slot not in shared or shared[slot][0] != run:
-            shared[slot] = run, keep(rounded(value, input_bits[slot], run, slot, cut))
+            shared[slot] = run, self._keep(self._rounded(value, bits, run, slot, cut=cut))
         return shared[slot][1]
 
-    deciding = varied and noise.decides(node, exact[0])
-    read: list[list[Any]] = []
-
-    def rounded_run(run: int) -> list[Any]:
-        values = [operand(slot, value, run) for slot, value in enumerate(lane(inputs, run))]
-        if deciding:
-            read.append(values := [keep(value) for value in values])
-        results = attempt(kernel, values, len(exact)) if varied else exact
-        del values
-        pairs = enumerate(zip(results, output_bits, strict=True), 8)
-        return [keep(rounded(value, bits, run, slot)) for slot, (value, bits) in pairs]
-
-    def pushed(slot: int, value: Any, sign: int) -> Any:
-        if not deciding or not _like(value, inputs[slot][0]):
+    def _pushed(self, slot: int, value: Any, sign: int) -> Any:
+        exact = self._inputs[slot][0]
+        if not self.decides or not _like(value, exact):
             return value
-        others = [run[slot] for run in read if _like(run[slot], value)]
-        shift = noise.push(node, slot, inputs[slot][0], others)
+        others = [run[slot] for run in self._read if _like(run[slot], value)]
+        shift = noise.push(self._node, slot, exact, others)
         return np.asarray(value + sign * shift, value.dtype) if np.any(shift) else value
 
-    def pushed_run(run: int, sign: int) -> list[Any]:
-        values = [pushed(slot, value, sign) for slot, value in enumerate(lane(inputs, run))]
-        results = attempt(kernel, values, len(exact))
-        if unordered and LOST is not results[0]:
-            results = _in_another_order(node, results, sign)
-        return [keep(result) for result in results]
 
-    runs = [rounded_run(run) for run in range(1, trials + 1)]
-    if deciding or unordered or any(len(lanes) > trials + 1 for lanes in inputs):
-        runs += [pushed_run(trials + 1, 1), pushed_run(trials + 2, -1)]
-    if formats.question.handed_over:
-        if (fixed := with_itself(graph, index, lane(inputs, 0))) is not None:
-            return [[np.where(fixed, exact[0], r[0])] if _like(r[0], fixed) else r for r in runs]
-    return runs
+def _truncated(array: np.ndarray, bits: int, seed: int | None) -> np.ndarray:
+    return round_mantissa(array, bits, seed, truncate=True)
 
 
 def _in_another_order(node: onnx.NodeProto, results: list[Any], sign: int) -> list[Any]:
@@ -226,8 +259,9 @@ def runs_of_bodies(
     decides = any(noise.may_decide(inner) for inner in all_nodes([node]))
     pushed = decides or any(len(lanes) > trials + 1 for lanes in inputs)
     runs = []
-    for number in range(1, trials + 1 + 2 * pushed):
-        fewer = _PUSHED_BITS * (number > trials)
+    count = trials + 2 if pushed else trials
+    for number in range(1, count + 1):
+        fewer = _PUSHED_BITS if number > trials else 0
         given = dict(zip(reads, lane(inputs, number), strict=True))
         given.update(inside.settings(operands - fewer, results - fewer, number))
         runs.append(run(rounding if decides or not fewer else node, given))

@@ -60,7 +60,7 @@ class RemoteReference:
         Path(model).write_bytes(graph.model.SerializeToString())
 
         def evaluate(experiment: Experiment, question: Question) -> Evaluation:
-            precision, widened = formats_to_assume(graph, experiment, question.narrow)
+            precision, widened = formats_to_assume(graph, experiment, narrow=question.narrow)
             reply = self._evaluate(
                 _work_of(question),
                 model=model,

@@ -126,7 +126,7 @@ class Adapter:
 
         self.errors.clear()
         self.shortages.clear()
-        self._activate(request["profile"], request["specialized"])
+        self._activate(request["profile"], specialized=request["specialized"])
         self.channel.enter("run")
         feeds = {
             self.renamed.get(name, name): FormattedArray(_packed(tensor), tensor.shape)
@@ -298,13 +298,15 @@ class Adapter:
         types = {name: _dtype_name(self.engine.get_tensor_dtype(name)) for name in names}
         return {"layers": layers, "types": types}
 
-    def _activate(self, profile: int, specialized: bool) -> None:
+    def _activate(self, profile: int, *, specialized: bool) -> None:
         if self.runner_key == (profile, specialized):
             return
         self._release_runner()
         self.channel.enter("start")
         if self.rtx:
-            context = self.kernels.create_context(self.engine, self._pinned(specialized))
+            context = self.kernels.create_context(
+                self.engine, self._pinned(specialized=specialized)
+            )
         else:
             context = self.engine.create_execution_context()
         if context is None:
@@ -314,7 +316,7 @@ class Adapter:
         self._attempt(runner.activate)
         self.runner, self.runner_key = runner, (profile, specialized)
 
-    def _pinned(self, specialized: bool) -> Any:
+    def _pinned(self, *, specialized: bool) -> Any:
         """Left alone, RTX swaps kernels in the background, and no two runs are comparable."""
         strategies = self.trt.DynamicShapesKernelSpecializationStrategy
         self.runtime_config = self.engine.create_runtime_config()  # Must outlive the context.

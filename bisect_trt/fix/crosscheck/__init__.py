@@ -209,7 +209,9 @@ def _differ(cut: Cut, old: _Part, probe: Probe, expected: Tensors, found: Tensor
     def any_output(nearby: Sequence[Tensors]) -> bool:
         return any(
             name not in found
-            or differs(value, found[name], [run[name] for run in nearby], cut.bits, cut.quantises)
+            or differs(
+                value, found[name], [run[name] for run in nearby], cut.bits, quantised=cut.quantises
+            )
             for name, value in expected.items()
         )
 

@@ -39,6 +39,7 @@ def differs(
     found: np.ndarray,
     nearby: Sequence[np.ndarray],
     bits: int,
+    *,
     quantised: bool = False,
 ) -> bool:
     """`nearby` are the original's results on nudged inputs."""

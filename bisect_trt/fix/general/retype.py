@@ -100,7 +100,7 @@ def _node(
             require(site.element_type(source) in targets)
             return [read(source, result)]
         wide = _INT64 if result in (TensorProto.UINT16, TensorProto.UINT32) else _INT32
-        return [_narrowed(site, 0, read(source, wide), wide, True, twins)]
+        return [_narrowed(site, 0, read(source, wide), wide, wraps=True, twins=twins)]
 
     inputs = [formal_at(schema.inputs, position) for position in range(len(site.inputs))]
     chosen = {
@@ -118,7 +118,9 @@ def _node(
     for position, name in enumerate(node.output):
         if name and (held := chosen.get(formal_at(schema.outputs, position).type_str)):
             wraps = node.op_type not in _PICKING
-            results[position] = _narrowed(site, position, results[position], held, wraps, twins)
+            results[position] = _narrowed(
+                site, position, results[position], held, wraps=wraps, twins=twins
+            )
     return results
 
 
@@ -140,6 +142,7 @@ def _narrowed(
     position: int,
     value: str,
     held: int,
+    *,
     wraps: bool,
     twins: dict[str, tuple[str, int]],
 ) -> str:

@@ -56,7 +56,7 @@ def _visible(mask: Tensor, keys: Tensor, batch: Tensor) -> Tensor:
     return (keys < bounds.gather(0)) & ~(keys < starts)
 
 
-def rotated(heads: Tensor, positions: Tensor, caches: list[Tensor], interleaved: bool) -> Tensor:
+def rotated(heads: Tensor, positions: Tensor, caches: list[Tensor], *, interleaved: bool) -> Tensor:
     """Turns pairs of the first features, by the cosines and sines for [batch, tokens] positions."""
     half = caches[0].size(1)
     cosines, sines = (cache.gather(positions).widened().unsqueeze(1) for cache in caches)

@@ -44,7 +44,9 @@ def trailing_axes(site: Site) -> range:
     return range(axis if axis < 0 else axis - site.rank(site.inputs[0]), 0)
 
 
-def over_last_axis(x: Tensor, scale: Tensor, shift: Tensor | None, centred: bool = True) -> Tensor:
+def over_last_axis(
+    x: Tensor, scale: Tensor, shift: Tensor | None, *, centred: bool = True
+) -> Tensor:
     """As ONNX Runtime's fused norms do it, with their default epsilon."""
     if centred:
         x = x - x.reduce("Mean", -1, keep=True)

@@ -41,7 +41,7 @@ def rewrite(site: Site) -> list[str]:
             [operand(site, 7), operand(site, 8)],
             site.attribute("rotary_interleaved", 0),
         )
-        query, key = (rotated(x, positions, caches, pairs) for x in (query, key))
+        query, key = (rotated(x, positions, caches, interleaved=pairs) for x in (query, key))
 
     past = optional(site, 3)
     room = total if past is None else total.at_least(past.size(2))

@@ -13,4 +13,7 @@ def rewrite(site: Site) -> list[str]:
     require(site.opset >= 12)  # Before that, ONNX Runtime's mask is not all true.
     x, ratio, training = operand(site, 0), optional(site, 1), optional(site, 2)
     require(training is None or training.value == 0 or (ratio and ratio.value == 0))
-    return [x.name, constant(site, True, BOOL).op("Expand", x.op("Shape", element=INT64)).name]
+    return [
+        x.name,
+        constant(site, value=True, element=BOOL).op("Expand", x.op("Shape", element=INT64)).name,
+    ]

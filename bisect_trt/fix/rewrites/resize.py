@@ -99,7 +99,7 @@ def _is_resized(site: Site, axis: _Axis, axes: Sequence[_Axis]) -> Tensor:
     deciding = [axis] if site.attribute("antialias", 0) else axes
     changes = [~each.new.equals(each.old) for each in deciding]
     if any(change.value for change in changes):
-        return constant(site, True, BOOL)
+        return constant(site, value=True, element=BOOL)
     return functools.reduce(Tensor.__or__, changes)
 
 

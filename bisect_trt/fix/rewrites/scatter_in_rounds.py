@@ -37,7 +37,7 @@ def rewrite(site: Site) -> str:
         body = site.body([(INT64, 0), (BOOL, 0), (element, 2), (INT32, 1)], one_round)
         start = (
             scatter.count,
-            constant(site, True, BOOL),
+            constant(site, value=True, element=BOOL),
             scatter.table,
             scatter.targets.cast(INT32),
         )

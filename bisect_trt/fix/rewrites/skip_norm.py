@@ -18,6 +18,6 @@ def rewrite(site: Site) -> list[str]:
     shift, bias = (optional(site, 3), optional(site, 4)) if centred else (None, optional(site, 3))
     with site.in_float32():
         total = plus(x.widened() + skip.widened(), bias)
-        y = over_last_axis(total, scale, shift, centred)
+        y = over_last_axis(total, scale, shift, centred=centred)
     # The two outputs in between are statistics for training.
     return [y.cast(x.element).name, "", "", total.cast(x.element).name]

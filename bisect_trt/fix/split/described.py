@@ -39,9 +39,9 @@ def described(split: Split, output: Path, describe: Callable[[Result, Solver], F
     if any(engine.open_ended for engine in engines.values()):
         costs.append(_BEYOND)
     stages = (
-        Stage(str(path), True, part.share, fixes[part].flags)
+        Stage(str(path), on_engine=True, share=part.share, flags=fixes[part].flags)
         if part.engine
-        else Stage(str(path), False, part.share)
+        else Stage(str(path), on_engine=False, share=part.share)
         for part, path in paths.items()
     )
     step = "Build each engine with its flags above." if len(fixes) > 1 else main.next_step
