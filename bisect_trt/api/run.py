@@ -125,7 +125,8 @@ def _request(model: Path, options: Mapping[str, Any]) -> Request:
 
     for name in options.keys() - FLAGS:
         raise TypeError(f"run() got an unexpected keyword argument '{name}'")
-    if isinstance(settings := options.get("provider_option"), Mapping):
+    settings = options.get("provider_option")
+    if isinstance(settings, Mapping):
         options = {**options, "provider_option": [f"{k}={v}" for k, v in settings.items()]}
     chosen = {name: written(value) for name, value in options.items() if value is not None}
     return parse_flags(model, Request(model, **chosen).flags(), "The options")

@@ -38,7 +38,8 @@ def write_model(trial: Trial, folder: Path) -> None:
         if value.type.HasField("tensor_type") and dimensions(value.type) is None:
             inferred = dimensions(graph.types[value.name])
             value.type.tensor_type.shape.SetInParent()
-            for _ in fact.shape if fact else inferred or ():
+            rank = len(fact.shape if fact else inferred or ())
+            for _ in range(rank):
                 value.type.tensor_type.shape.dim.add()
     for tensor in filter(weights.is_external, weights.model_tensors(model)):
         weights.embed(tensor, graph.weights_folder)

@@ -120,10 +120,12 @@ class _Draft:
                 key = (node.op_type, attribute.name, "presence")
                 drop = functools.partial(_drop, attribute)
                 yield Item(key, place, "its name", drop, may_set_sizes=True)
-            for tensor in [attribute.t] if field == "t" else attribute.tensors:
+            tensors = [attribute.t] if field == "t" else attribute.tensors
+            for tensor in tensors:
                 yield self._tensor(tensor, place)
             one = field == "sparse_tensor"
-            for sparse in [attribute.sparse_tensor] if one else attribute.sparse_tensors:
+            sparse_tensors = [attribute.sparse_tensor] if one else attribute.sparse_tensors
+            for sparse in sparse_tensors:
                 yield from self._sparse(sparse, place)
 
     def _tensor(self, tensor: onnx.TensorProto, place: str) -> Item:

@@ -26,7 +26,8 @@ class Destination:
 
     def tidy(self) -> None:
         """Removes whichever of our files stayed empty."""
-        for path in (self.log, self.json) if self.fresh else (self.log,):
+        ours = (self.log, self.json) if self.fresh else (self.log,)
+        for path in ours:
             if path and not destinations.holds_something(path):
                 destinations.remove(path)
 

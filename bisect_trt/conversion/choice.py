@@ -66,7 +66,8 @@ class Chooser:
 
         needed = Kept()
         for (change, names), before in reversed(list(zip(self._steps, plans[:-1], strict=False))):
-            if not meets(base := before | needed):
+            base = before | needed
+            if not meets(base):
                 left = [name for name in names if name not in needed.wide]
                 needed |= change(self._fewest(left, change, base, samples, limit), Reason.LIMIT)
         return self._safe | needed

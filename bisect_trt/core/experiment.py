@@ -231,7 +231,8 @@ class EngineInfo:
     @property
     def capability(self) -> int:
         """Its GPU's compute capability, as 86 for 8.6."""
-        return int(found[1]) if (found := re.search(r"\(sm_(\d+)\)", self.gpu)) else 0
+        found = re.search(r"\(sm_(\d+)\)", self.gpu)
+        return int(found[1]) if found else 0
 
     @property
     def release(self) -> tuple[int, ...]:

@@ -361,7 +361,8 @@ def parse_flags(model: Path, flags: Sequence[str], whose: str) -> Request:
         def error(self, message: str) -> NoReturn:
             raise InputError(f"{whose} are not valid: {message}.", "See `bisect-trt run --help`.")
 
-    add_problem_flags(parser := Parser(add_help=False, allow_abbrev=False))
+    parser = Parser(add_help=False, allow_abbrev=False)
+    add_problem_flags(parser)
     return replace(request_from(parser.parse_args(["model", *flags])), model=model)
 
 

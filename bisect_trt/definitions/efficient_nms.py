@@ -49,7 +49,8 @@ def define(site: Site) -> list[str]:
 
 def _candidates(site: Site, scores: Tensor) -> Tensor:
     """Images by pairs. A score that equals the threshold counts."""
-    require(isinstance(threshold := site.attribute("score_threshold"), float))
+    threshold = site.attribute("score_threshold")
+    require(isinstance(threshold, float))
     if site.attribute("score_activation", 0):
         with np.errstate(all="ignore"):
             threshold = np.log(np.float64(max(threshold, 0)) / np.float64(max(1 - threshold, 0)))

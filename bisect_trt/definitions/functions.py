@@ -126,7 +126,8 @@ def _described(site: Site, name: str, tensor: str) -> onnx.ValueInfoProto:
 
 def _parsed(content: bytes, path: Path) -> list[onnx.FunctionProto]:
     try:
-        if (model := onnx.ModelProto.FromString(content)).HasField("graph") or model.functions:
+        model = onnx.ModelProto.FromString(content)
+        if model.HasField("graph") or model.functions:
             return list(model.functions)
     except DecodeError:
         pass

@@ -97,5 +97,6 @@ def _until_stopped(record: Record) -> Iterator[None]:
 
 def _aside(record: Record, problem: Problem, context: Context) -> list[Fault]:
     """A diagnosis of part of a model, which adds nothing to the main one's record."""
-    diagnose(problem, context.for_graph(problem.graph, own := Record(record.budget)), own)
+    own = Record(record.budget)
+    diagnose(problem, context.for_graph(problem.graph, own), own)
     return own.faults

@@ -80,7 +80,8 @@ class _Search:
                 continue
             if not (fault := hunt(trial, seen, symptom, self.about, leads, self.aside)):
                 raise stops.no_node_shown(symptom)
-            if (proof := fault.proof).cured is not None:  # It may have uncovered a race.
+            proof = fault.proof
+            if proof.cured is not None:  # It may have uncovered a race.
                 self.whole = self.whole.repeating(proof.cured.repeats)
             # Upstream of another fault we compare at tensors of our own choosing, which are marks.
             at_the_end = not set(trial.outputs).isdisjoint(trial.graph.written_by(fault.nodes))
@@ -165,12 +166,17 @@ class _Search:
         self, trial: Trial, seen: Observation, symptom: Symptom
     ) -> tuple[Trial, Observation, Symptom]:
         """A fault that was found in another trial may reach this one's outputs by another path."""
+        if not symptom:
+            return trial, seen, symptom
         cured = trial
-        for places in self.found if symptom else ():
+        for places in self.found:
             left = [n for n in places if n <= cured.nodes and not n <= cured.experiment.widened]
             if left:
                 cured = without_fault(cured, frozenset().union(*left))[0] or cured
-        if cured is trial or (after := cured.observe()).outcome.failed:
+        if cured is trial:
+            return trial, seen, symptom
+        after = cured.observe()
+        if after.outcome.failed:
             return trial, seen, symptom
         return cured, after, after.symptom.within(symptom)
 
@@ -199,7 +205,9 @@ class _Search:
             for fault in faults:
                 self.faults[fault.identity] = replace(fault, about=steady)
                 yield self.faults[fault.identity]
-        for identity, patterns in () if self.about.to_cure else self.patterns.items():
+        if self.about.to_cure:
+            return
+        for identity, patterns in self.patterns.items():
             named = self.faults[identity]
             if named.kind != "precision" and (patterns[1:] or patterns[0].places[1:]):
                 others = len(self.faults) > 1

@@ -123,7 +123,8 @@ def _prove_in(
     cured, after, widened = attempt
     if not _is_fingerprint(symptom):  # A NaN looks the same in every run, whatever races behind it.
         if (needed := flaky.as_its_runs_need(cured, after)) != cured.repeats:
-            after = (cured := cured.repeating(needed)).observe()
+            cured = cured.repeating(needed)
+            after = cured.observe()
     proof = _right_values_cure(replace(proof, cured=cured, widened=widened), after)
     if proof.standing is Standing.MASKED:
         return proof
@@ -279,7 +280,8 @@ def _best_replay(
     """Of all that the nodes can be seen to give, what brings back the most of the symptom."""
     replays = []
     for values in itertools.chain([wrong], _with_inner_tensors(trial, nodes, wrong, keep)):
-        replays.append((values, replay := trial.replay(values)))
+        replay = trial.replay(values)
+        replays.append((values, replay))
         if replay.match(symptom) is Match.SAME:
             return values, replay
 
@@ -298,9 +300,11 @@ def _with_inner_tensors(
     unshown = [name for name in trial.leaving(nodes) if name not in wrong]
     others = trial.nodes.difference(nodes)
     readers = {r for name in unshown for r in graph.consumers.get(name, ()) if r in others}
-    # With all that lies between, or right values would be fed in place of wrong ones.
+    if not readers:
+        return
+    # The cut takes in all that lies between. Otherwise right values would be fed for wrong ones.
     between = graph.descendants(nodes) & graph.ancestors(graph.written_by(readers), trial.given)
-    for added in (between - set(nodes), set()) if readers else ():
+    for added in (between - set(nodes), set()):
         shown = [*keep, *wrong, *trial.leaving(added or nodes)]
         wider = trial.cut({*nodes, *added}, shown, untied=graph.ends_in_pair(nodes))
         if wider is not None and (observation := wider.observe()).symptom:

@@ -129,8 +129,11 @@ class Record:
 
     def built(self, experiment: Experiment, outcome: Outcome, seconds: float) -> None:
         sizes, status = (len(experiment.nodes), len(experiment.outputs)), outcome.status.value
-        said = f"{status}: {first_line(outcome.message, 200)}" * outcome.failed
-        said = said or "it parses" * experiment.parse_only
+        said = ""
+        if outcome.failed:
+            said = f"{status}: {first_line(outcome.message, 200)}"
+        elif experiment.parse_only:
+            said = "it parses"
         build = BuildRecord(self._step, *sizes, status, round(seconds, 2), said)
         self._unexplained = not said
         self.set(experiments=(*self._findings.experiments, build))

@@ -22,7 +22,8 @@ _MOST_ROUNDS = 20  # Only a round that meets a new cause counts.
 
 
 def find_refusals(trial: Trial, seen: Observation, about: Circumstances) -> Iterator[Unsupported]:
-    _check_blameable(outcome := seen.outcome)
+    outcome = seen.outcome
+    _check_blameable(outcome)
     if outcome.stage in ("parse", "build"):
         trial = trial.but(build_only=True)
     if not outcome.named_nodes:
@@ -62,7 +63,8 @@ class _Search:
                 raise stops.merely_slow(outcome)
             cured = after and not Failure.of(whole.graph, outcome).shown_by(whole.graph, after)
             for key in named:  # 5. Classify.
-                if (fault := self.faults[key]).reasons:
+                fault = self.faults[key]
+                if fault.reasons:
                     yield from self._kept(
                         key, [replace(fault, proven=True, in_model="parser_names_it")]
                     )

@@ -38,7 +38,8 @@ class Budget:
 
     @contextlib.contextmanager
     def busy(self, work: Work, nodes: int = 0) -> Iterator[Task]:
-        self.tasks.append(task := Task(work, self.seconds, nodes))
+        task = Task(work, self.seconds, nodes)
+        self.tasks.append(task)
         try:
             yield task
         finally:
@@ -73,8 +74,9 @@ class Budget:
 
     def check_builds(self) -> None:
         if self.max_builds is not None and self.builds >= self.max_builds:
+            builds = "build" if self.max_builds == 1 else "builds"
             raise InconclusiveError(
-                f"The budget of {self.max_builds} build{'s' * (self.max_builds != 1)} ran out.",
+                f"The budget of {self.max_builds} {builds} ran out.",
                 "Raise --max-builds.",
             )
 

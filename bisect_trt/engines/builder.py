@@ -113,7 +113,8 @@ class Builder:
             return first
         tally = Tally(experiment.runs, experiment.seconds, first.tensors)  # It has no worker.
         while tally.left:
-            if (again := self.engine.run(feeds, experiment)).failed:
+            again = self.engine.run(feeds, experiment)
+            if again.failed:
                 return again
             tally.add(again.tensors)
         others, counts = tuple(tally.results[1:]), tuple(tally.counts)

@@ -75,7 +75,7 @@ class WorkerEngine:
             )
         info = EngineInfo(self._name, **reply.result, device=self._device, kind=ENGINES[self._name])
         probed = info.float32_bits < thresholds.MOST_TRUSTED_BITS
-        seconds = thresholds.REPEAT_SECONDS * bool(info.gpu)
+        seconds = thresholds.REPEAT_SECONDS if info.gpu else 0.0
         return dataclasses.replace(info, probed=probed, repeat_seconds=seconds)
 
     def build(self, build: Build) -> Outcome:

@@ -82,7 +82,8 @@ class LocalHost:
         return Child(command, listener)
 
     def start_worker(self, python: str, adapter: str, scratch: str, listener: Listener) -> Process:
-        untouched = ["-B"] * (python != sys.executable)  # Not even bytecode is written into it.
+        # Not even bytecode is written into another interpreter.
+        untouched = [] if python == sys.executable else ["-B"]
         arguments = [str(PACKAGE / LAUNCHER), str(polygraphy_folder().parent), adapter]
         return Child([python, *untouched, *arguments], listener, scratch)
 

@@ -119,7 +119,9 @@ class Engines:
     def prefetch(self, jobs: Iterable[Job]) -> None:
         """In this order, as spares come free, and in place of those that still wait."""
         self._spares.forget()
-        for job in jobs if self.has_spares and not self._begun_has_failed else ():
+        if not self.has_spares or self._begun_has_failed:
+            return
+        for job in jobs:
             if not self._is_known(job):
                 self._spares.offer(job, self.budget)
 
@@ -145,7 +147,8 @@ class Engines:
         wait(self._begun.values())
         if job.key not in self._begun:
             return self._main.answer(job, self.budget.spend_build)
-        if (answer := self._begun.pop(job.key).result()).built:
+        answer = self._begun.pop(job.key).result()
+        if answer.built:
             self.budget.spend_build()
         return answer
 
@@ -234,9 +237,10 @@ class GraphOracle:
         for change in experiment.changes or ():
             if change.kind in ("stale annotations", "annotations"):
                 drop_annotations(build.model.graph, change.names, graph)
-        for tensor in all_tensors(build.model.graph) if saved.moved_to else ():
-            if location_of(tensor) == saved.moved_to:
-                embed(tensor, graph.weights_folder)
+        if saved.moved_to:
+            for tensor in all_tensors(build.model.graph):
+                if location_of(tensor) == saved.moved_to:
+                    embed(tensor, graph.weights_folder)
         return build
 
 

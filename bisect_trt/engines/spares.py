@@ -71,5 +71,6 @@ class Spares:
                 if job.engine_key not in self._begun:
                     budget.unused_builds += 1
                     builder = min(idle, key=lambda each: each.began)  # Its engine is the oldest.
-                    self._begun[job.engine_key] = job.key, (future := builder.begin(job))
+                    future = builder.begin(job)
+                    self._begun[job.engine_key] = job.key, future
                     future.add_done_callback(self._start)

@@ -328,11 +328,12 @@ def reproduce() -> int:
             infer = (tensorrt if settings["engine"].startswith("tensorrt") else onnxruntime)(
                 settings
             )
-            for actual in results(infer, feeds, settings) if infer else ():
-                for name, atol in settings["atol"].items():
-                    if problem := differs(expected[name], actual[name], atol):
-                        print(f"BUG: {name} {problem}")
-                        return 1
+            if infer:
+                for actual in results(infer, feeds, settings):
+                    for name, atol in settings["atol"].items():
+                        if problem := differs(expected[name], actual[name], atol):
+                            print(f"BUG: {name} {problem}")
+                            return 1
     except Exception as error:
         if isinstance(error, OWN_ERRORS) or not settings["fails"]:
             raise

@@ -87,8 +87,10 @@ def is_quantised_dynamically(graph: Graph) -> bool:
 
 def _for_a_plugin(finding: Finding, graph: Graph, engine: EngineInfo) -> Iterator[str]:
     """Only the parser can miss a plugin, and no library of the user's has one of NVIDIA's."""
+    if finding.cause != "parse error":
+        return
     names, defined = set(names_in(finding)), {node.op_type for node in defined_nodes(graph)}
-    for node in all_nodes(graph.nodes) if finding.cause == "parse error" else ():
+    for node in all_nodes(graph.nodes):
         if node.name not in names or is_standard(node) or node.domain == "com.microsoft":
             continue
         is_nvidias = node.op_type.endswith("_TRT") or node.op_type.startswith("TRT_")
@@ -109,7 +111,7 @@ def _for_node(node: NodeInfo, domain: str, engine: EngineInfo) -> str:
         types = {tensor.dtype for tensor in (*node.inputs, *node.outputs)}
         if "int32" in types:
             return "Quantise with the bias left in float (`QuantizeBias: False` in ONNX Runtime)."
-        return "Quantise symmetrically, to INT8 and not UINT8." * ("uint8" in types)
+        return "Quantise symmetrically, to INT8 and not UINT8." if "uint8" in types else ""
     if domain == "com.microsoft":
         return f"{node.op_type} is ONNX Runtime's own: export the model without its optimiser."
     if node.op_type in SIZED_BY_DATA:
@@ -128,7 +130,8 @@ def _what_fix_can_do(fault: Fault, problem: Problem, session: Session, record: R
         return "`bisect-trt fix` can try to avoid it with the same inputs and outputs."
     drafter = Drafter(problem, session, trial.expected.facts)
     drafter.learn([finding])
-    remedies = changes_of(with_inner_names(graph), names := names_in(finding))
+    names = names_in(finding)
+    remedies = changes_of(with_inner_names(graph), names)
     if finding.cause == "parse error":  # Out of its branch, the node would be refused as well.
         remedies = [remedy for remedy in remedies if remedy.names == names]
     if remedy := next((each for each in remedies if drafter.problem((each,))), None):

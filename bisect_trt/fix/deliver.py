@@ -45,13 +45,15 @@ def deliver(
             draft = draws.built_and_recorded(draft, session)
             if cached := timing_cache.needs_cache(record.findings().findings):
                 draft = timing_cache.with_own_cache(draft, verifier)
-            if not (grade := verifier.as_saved(draft, result.draft)).passed:
+            grade = verifier.as_saved(draft, result.draft)
+            if not grade.passed:
                 raise FileFailsError(grade)
         record.step("measure")  # The file's engine is most often still loaded.
         with contextlib.suppress(InconclusiveError):  # The model matters more than its latency.
             fix = timed(fix, solver, Result(draft, grade), session, record)
         if cached:
-            check_free(beside := timing_cache.cache_path(output))
+            beside = timing_cache.cache_path(output)
+            check_free(beside)
             write_whole(beside, Path(draft.config.timing_cache).read_bytes())
             fix = timing_cache.told_of_cache(fix, beside, record.findings())
     record.withdraw_cautions()

@@ -24,7 +24,8 @@ def build_flags(
     flags = trtexec_flags(config, engine, graph)
     profiles = profiles if takes_profiles(engine) else profiles[:1]
     for number, profile in enumerate(profiles):
-        flags += [f"--profile={number}"] * (len(profiles) > 1)
+        if len(profiles) > 1:
+            flags.append(f"--profile={number}")
         for position, bound in enumerate(("min", "opt", "max")):
             shapes = {n: (span.values or span.shapes)[position] for n, span in profile.items()}
             flags.append(f"--{bound}Shapes={show_shapes(shapes)}")

@@ -20,6 +20,7 @@ def around(trial: Trial, nodes: Collection[int]) -> frozenset[int]:
 def ladder(graph: Graph, seeds: Collection[int]) -> Iterator[set[int]]:
     """Ever more nodes around the seeds, and at last all."""
     data = set(range(len(graph.nodes))) - graph.literals
-    for radius in (0, *_RADII) if seeds else ():
-        yield spread(seeds, lambda i: set(graph.neighbours(i)) - graph.derived, radius)
+    if seeds:
+        for radius in (0, *_RADII):
+            yield spread(seeds, lambda i: set(graph.neighbours(i)) - graph.derived, radius)
     yield data

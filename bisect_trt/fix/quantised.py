@@ -107,9 +107,9 @@ class Recoverer:
                     recovery = recounted(recovery, graph, result.draft.problem.graph)
                 return Recovered(recovery, solver, result, loss)
             said = f"on the engine, the error is {number(loss.error)}"
-            self.attempts.append(
-                Attempt(tried, said + ", and your judge refuses" * bool(loss.rejected))
-            )
+            if loss.rejected:
+                said += ", and your judge refuses"
+            self.attempts.append(Attempt(tried, said))
             self._record.step("choose scales")
         return None
 
@@ -144,11 +144,14 @@ class Recoverer:
         if fix.path and ran:
             own = latency_as_it_is(self._model, self._session) if before else None
             fix = dataclasses.replace(fix, latency_before=own, latency_float32=self._in_float())
-        steps = [fix.next_step, "It holds its own scales, so leave out --calib." * asked.simulated]
+        steps = [fix.next_step]
+        if asked.simulated:
+            steps.append("It holds its own scales, so leave out --calib.")
         if recovery.held_out < FEW_HELD_OUT:
             few = f"only {recovery.held_out}" if recovery.held_out else "no"
+            samples = "samples" if recovery.held_out > 1 else "sample"
             steps.append(
-                f"With {few} sample{'s' * (recovery.held_out > 1)} held out, it is not shown to "
+                f"With {few} {samples} held out, it is not shown to "
                 f"hold on other data: give at least {2 * FEW_HELD_OUT} samples in all."
             )
         return dataclasses.replace(

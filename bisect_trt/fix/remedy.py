@@ -61,7 +61,7 @@ class Remedy:
     @property
     def cost(self) -> str:
         if self.kind == "rewrite":
-            return IN_FLOATS * ("MatMulInteger" in registry()[self.how].OP_TYPES)
+            return IN_FLOATS if "MatMulInteger" in registry()[self.how].OP_TYPES else ""
         return GENERAL[self.how].cost if self.kind == "general" else ""
 
 

@@ -144,7 +144,8 @@ class Search:
             if draft.plan in self._failed or (self._best and not _keeps_interface(draft.plan)):
                 continue
             self._verifier.prefetch(list(waiting))
-            if (grade := self._verifier.first(draft)).passed:
+            grade = self._verifier.first(draft)
+            if grade.passed:
                 self._record.step("verify")
                 grade = self._verified(draft)
             result = self._attempted(draft, grade)
@@ -198,10 +199,11 @@ class Search:
         found, known = aside.findings().findings, [_fault(each) for each in before.findings]
         if found and all(_fault(finding) in known for finding in found):
             return []
-        for fault in aside.faults if report else ():
-            if _fault(aside.finding(fault)) not in known:
-                after = show_plan(result.draft.plan)
-                self._record.keep(dataclasses.replace(fault, uncovered_by=after))
+        if report:
+            for fault in aside.faults:
+                if _fault(aside.finding(fault)) not in known:
+                    after = show_plan(result.draft.plan)
+                    self._record.keep(dataclasses.replace(fault, uncovered_by=after))
         return [self._faulty(result, found)]
 
     def _diagnosis(self, result: Result, *, to_cure: bool) -> Record:

@@ -86,7 +86,8 @@ class Extremes:
         found = self._run(forced, self._wanted)
         for index in self._forced:
             for change in self._changes(index, found, resize):
-                if not (other := self._run({**forced, **change}, self._wanted)).gaps:
+                other = self._run({**forced, **change}, self._wanted)
+                if not other.gaps:
                     found, forced = other, {**forced, **change}
                     break
         return found, forced

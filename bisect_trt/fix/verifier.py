@@ -129,9 +129,10 @@ class Verifier:
             self.inputs = [
                 dataclasses.replace(c, trial=t) for c, t in zip(usual, strictly, strict=True)
             ]
-            failed = (grade := self.by_outputs(original)).failed_on
+            grade = self.by_outputs(original)
+            failed = grade.failed_on
             others = [each for each in usual if not failed or each.setup is not failed.setup]
-            self.inputs = [*filter(None, [failed]), *others]
+            self.inputs = [failed, *others] if failed else others
         near, slots = self.inputs[0].setup, interface_of(self._model.context.graph).inputs
         for seed in range(_PERTURBATIONS):
             if feeds := perturbed(near.sample.feeds, slots, seed):
@@ -293,7 +294,8 @@ class Verifier:
         if first.status is Status.BUILT:
             return self._on_the_reference(draft, each)
         for seen in self._runs(each, first, outcomes):
-            if not (grade := self._graded(seen)).passed:
+            grade = self._graded(seen)
+            if not grade.passed:
                 break
         return grade, seen
 

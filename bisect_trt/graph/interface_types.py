@@ -34,7 +34,8 @@ def changed_types(model: onnx.ModelProto, formats: str, *, inputs: bool) -> dict
     changed = {}
     for value, entry in zip(values, entries if entries[1:] else entries * len(values), strict=True):
         name, _, layout = entry.rpartition(":")
-        pair = {own := value.type.tensor_type.elem_type, _ELEMENTS.get(name) if name else own}
+        own = value.type.tensor_type.elem_type
+        pair = {own, _ELEMENTS.get(name) if name else own}
         castable = any(pair <= set(kind.values()) for kind in (_FLOATS, _INTEGERS))
         if layout != "chw" or (len(pair) > 1 and (not castable or value.name in passed_on)):
             return None

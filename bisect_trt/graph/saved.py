@@ -46,8 +46,8 @@ def changes_needed(
     counts = Counter(node.name for node in model.graph.node if node.name)
     version, opset = model.ir_version, opset_of(model)
     changes = (
-        FileChange("IR version", (str(version),) * (version != _usable(version))),
-        FileChange("opset", (str(opset),) * (0 < opset < _OLDEST_RUNNABLE_OPSET)),
+        FileChange("IR version", (str(version),) if version != _usable(version) else ()),
+        FileChange("opset", (str(opset),) if 0 < opset < _OLDEST_RUNNABLE_OPSET else ()),
         FileChange("functions", tuple(f.name for f in model.functions if f.name not in plugins)),
         FileChange("node names", tuple(name for name, count in counts.items() if count > 1)),
         FileChange("external weights", tuple(dict.fromkeys(embedded))),

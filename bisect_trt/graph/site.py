@@ -62,7 +62,8 @@ class Site:
             require(name in defaults and self.attribute(name) == defaults[name])
 
     def element_type(self, tensor: str) -> int:
-        require(element := self._describe(tensor)[0])
+        element = self._describe(tensor)[0]
+        require(element)
         return element
 
     def dimensions(self, tensor: str) -> Dimensions:

@@ -123,7 +123,8 @@ def read_tensor(tensor: TensorProto, folder: Path) -> np.ndarray:
 def identity(tensor: TensorProto, folder: Path) -> Hashable:
     """Of an external tensor's values, without reading them. It changes if their file does."""
     location, offset = _place(tensor)
-    status = (path := folder / location).stat()
+    path = folder / location
+    status = path.stat()
     return path, status.st_ino, status.st_ctime_ns, offset, tensor.data_type, tuple(tensor.dims)
 
 

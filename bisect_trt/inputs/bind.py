@@ -244,7 +244,8 @@ def bind(
         for slot in interface.inputs
     }
     _check_shared_dimensions(feeds, interface.inputs)
-    if len(in_order := [name for name in names if not paired[name].name]) > 1:
+    in_order = [name for name in names if not paired[name].name]
+    if len(in_order) > 1:
         notes.append(f"Files not named after an input went in this order: {', '.join(in_order)}.")
     return Sample(_label(stored), feeds, _as_expected(expected, interface), inner=_as_inner(inner))
 

@@ -22,7 +22,8 @@ def load_judge(name: str) -> Judge:
     if not where or not function:
         raise InputError(f"The judge '{name}' names no function.", _HOW)
     is_file = where.endswith(".py")
-    sys.path.insert(0, folder := str(Path(where).absolute().parent if is_file else Path.cwd()))
+    folder = str(Path(where).absolute().parent if is_file else Path.cwd())
+    sys.path.insert(0, folder)
     try:
         found = runpy.run_path(where)[function] if is_file else pkgutil.resolve_name(name)
     except (Exception, SystemExit) as error:

@@ -216,7 +216,8 @@ def _by_parts(
     if (tied and not margin.strict) or (envelope.bulk and envelope.parts is None):
         return whole
     parts = Parts(reference, scale, None if tied else envelope.calm)
-    if not (sizes := parts.sizes).any():
+    sizes = parts.sizes
+    if not sizes.any():
         return whole
     measured = np.zeros(len(sizes)) if envelope.parts is None else envelope.parts
     # A sigmoid or a softmax errs near zero by as much as it does near one.
@@ -226,7 +227,8 @@ def _by_parts(
         relative = max(relative, float((measured / np.maximum(sizes, least)).max()))
     noise = np.maximum(parts.noise(measured), np.maximum(relative * sizes, least))
     errors = parts.errors(actual)
-    if (excess := errors / (margin.local * noise)).max() > 1:
+    excess = errors / (margin.local * noise)
+    if excess.max() > 1:
         part, wrong = parts.worst(excess)
         size, *norms = (float(np.linalg.norm(each[wrong])) for each in (sizes, errors, noise))
         error, own = (norm / size for norm in norms)

@@ -68,10 +68,11 @@ def _fill_from(below: _Sizes, *, alone: bool = False) -> float:
         peak = max((sizes.max(initial=0) for sizes in below(found)), default=0)
         limit = (1 - FILL_SPREAD) * max(share * peak, least)
         rest, lowest, filled = 0.0, math.inf, 0
-        for sizes in below(found) if peak >= limit else ():
-            fills = sizes[sizes >= limit]
-            rest = max(rest, sizes.max(initial=0, where=sizes < limit))
-            lowest, filled = min(lowest, fills.min(initial=math.inf)), filled + fills.size
+        if peak >= limit:
+            for sizes in below(found):
+                fills = sizes[sizes >= limit]
+                rest = max(rest, sizes.max(initial=0, where=sizes < limit))
+                lowest, filled = min(lowest, fills.min(initial=math.inf)), filled + fills.size
         if filled > share and (rest or alone) and lowest > FILL_GAP * max(rest, 1.0):
             found = float(lowest) / 2
     return found
@@ -115,9 +116,11 @@ def distance(reference: np.ndarray, actual: np.ndarray, scale: Scale | None = No
             if np.isnan(got[0]) and np.isnan(got).all():  # As it is behind an overflow.
                 wrong += got.size - int(np.count_nonzero(np.isnan(expected)))
                 continue
-        if not (narrow and math.isfinite(sum(found := _measure(expected, got, scale)))):
+        found = _measure(expected, got, scale) if narrow else None
+        if found is None or not math.isfinite(sum(found)):
             expected, got = expected.astype(np.float64), got.astype(np.float64)
-            if not (finite := np.isfinite(got - expected)).all():
+            finite = np.isfinite(got - expected)
+            if not finite.all():
                 wrong += int(misplaced(expected, got).sum())
                 expected, got = expected[finite], got[finite]
             found = _measure(expected, got, scale)

@@ -78,9 +78,11 @@ class Parts:
     def _count(self) -> np.ndarray:
         size, left_out = self._reference.size, self._zeros()
         for number, at in enumerate(self._blocks):
-            if (compared := self._compared(at)).all():
+            compared = self._compared(at)
+            if compared.all():
                 self._whole.add(number)
-            if not (counted := compared & (self._reference[at] != 0)).all():
+            counted = compared & (self._reference[at] != 0)
+            if not counted.all():
                 _add(left_out, at, (~counted).astype(np.float32))
         return np.concatenate([*(size // len(each) - each for each in left_out.values()), []])
 

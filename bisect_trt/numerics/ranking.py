@@ -111,7 +111,9 @@ def _in_place(expected: np.ndarray, got: np.ndarray) -> np.ndarray:
     """The batches in which `_pair` would surely move no row, and find no stranger."""
     batches, rows, width = expected.shape
     found, step = np.zeros(batches, bool), _AT_ONCE // (rows * rows * width)
-    for start in range(0, batches, step) if step else ():
+    if not step:
+        return found
+    for start in range(0, batches, step):
         one, other = (_bounded(each[start : start + step]) for each in (expected, got))
         apart = np.linalg.norm(one - other, axis=2)
         usual = np.median(apart, 1, keepdims=True) if is_float(expected.dtype) else 0.0

@@ -102,7 +102,8 @@ def fewest(
         removed.append(ranking.pop())
         if ranking.rest > look_below and len(removed) > 2:
             continue
-        if limit.allows(loss := loss_without(removed)):
+        loss = loss_without(removed)
+        if limit.allows(loss):
             break
         too_few = len(removed)
         if loss.error > 3 * ranking.rest and len(removed) < len(items):

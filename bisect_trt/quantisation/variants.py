@@ -77,7 +77,8 @@ class Variants:
             if array.itemsize > 1:
                 tensor = self._file.store(name, array)
             else:  # ONNX packs the types of under a byte.
-                self._file.take(tensor := numpy_helper.from_array(array, name), self.folder)
+                tensor = numpy_helper.from_array(array, name)
+                self._file.take(tensor, self.folder)
             self._stored[name, key] = tensor
         return self._stored[name, key]
 

@@ -129,10 +129,12 @@ def _node(node: NodeInfo) -> Text:
 
 
 def _other_nodes(names: Sequence[str]) -> str:
-    if len(whole := ", ".join(names)) < _LONGEST_LIST:
+    whole = ", ".join(names)
+    if len(whole) < _LONGEST_LIST:
         return f"and {whole}"
     path = words.shared_path(names)
-    if len(short := ", ".join(name.removeprefix(path) for name in names)) < _LONGEST_LIST:
+    short = ", ".join(name.removeprefix(path) for name in names)
+    if len(short) < _LONGEST_LIST:
         return f"and under {path} the nodes {short}"
     return words.more(len(names), "nodes", f"up to {names[-1]}")
 

@@ -25,7 +25,7 @@ def fix_rows(
     how = "build the original (built and checked)" if fix.older_flags_verified else how
     rows = {
         "Model": [fix.path],
-        "Beside": [*fix.parts, *filter(None, [fix.timing_cache])],
+        "Beside": [*fix.parts, fix.timing_cache] if fix.timing_cache else [*fix.parts],
         "Changes": [*fix.changes],
         "Stages": [_stage(stage) for stage in fix.stages],
         "Cost": [*fix.costs],

@@ -111,7 +111,8 @@ def show_progress(console: Console, budget: Spending) -> Iterator[Update]:
             if budget.seconds >= told_at + _SILENT_SECONDS:
                 tell()
 
-    (thread := threading.Thread(target=keep_telling, daemon=True)).start()
+    thread = threading.Thread(target=keep_telling, daemon=True)
+    thread.start()
     try:
         yield update
     finally:

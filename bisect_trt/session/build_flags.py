@@ -60,14 +60,15 @@ def _line(
     command = parse_trtexec(request.trtexec, request.model)
     if command.switched_off:
         warn(f"In trtexec, --stronglyTyped switches off {listing(command.switched_off)}.")
-    for name, text in command.options.items() if release else ():
-        if FLAGS[name].size and name not in request.changes():
-            if (size := pool_bytes(release, text)) != parse_size(text):
-                config = config.but(**{FLAGS[name].setting: size})
-                warn(
-                    f"The trtexec of {engine.title} reads the size {text} as {size:,} bytes, and "
-                    f"so did we. Write {parse_size(text) / (1 << 20):g}, with no unit."
-                )
+    if release:
+        for name, text in command.options.items():
+            if FLAGS[name].size and name not in request.changes():
+                if (size := pool_bytes(release, text)) != parse_size(text):
+                    config = config.but(**{FLAGS[name].setting: size})
+                    warn(
+                        f"The trtexec of {engine.title} reads the size {text} as {size:,} bytes, "
+                        f"and so did we. Write {parse_size(text) / (1 << 20):g}, with no unit."
+                    )
     if not engine.kind.has_own_release:
         return config
     if absent := [f"--{name}" for name in command.given if not has_flag(release, name)]:
@@ -99,7 +100,7 @@ def _constraints(problem: Problem, engine: EngineInfo, warn: Callable[[str], Non
         return config.unconstrained()
 
     names = [node.name for node in all_nodes(problem.graph.nodes)]
-    allowed = {config.precision, *["bf16"] * config.also_bf16}
+    allowed = {config.precision, "bf16"} if config.also_bf16 else {config.precision}
     for setting, types in given.items():
         if engine.kind.has_own_release and not has_patterns(engine.release):
             if whole := [p for p in types if "*" in p and p != "*" and p not in names]:
@@ -140,5 +141,8 @@ def _can_honour(problem: Problem, engine: EngineInfo, name: str) -> bool:
 
 def _spelt(name: str, config: BuildConfig) -> str:
     value = config.flags()[name]
-    value = ",".join(value) if isinstance(value, tuple) else f"{value}{'B' * FLAGS[name].size}"
+    if isinstance(value, tuple):
+        value = ",".join(value)
+    else:
+        value = f"{value}B" if FLAGS[name].size else str(value)
     return FLAGS[name].trtexec.split()[0].format(value)

@@ -30,12 +30,14 @@ def trtexec_flags(config: BuildConfig, engine: EngineInfo, graph: Graph) -> list
             pools.append(spelling.format(mebibytes).removeprefix(_POOLS))
         else:
             words.append(spelling.format(item))
-    return words + [_POOLS + ",".join(pools)] * bool(pools) + _quantised(config, engine, graph)
+    if pools:
+        words.append(_POOLS + ",".join(pools))
+    return words + _quantised(config, engine, graph)
 
 
 def polygraphy_flags(config: BuildConfig, engine: EngineInfo, graph: Graph) -> list[str] | None:
     """None if Polygraphy cannot be told the same."""
-    words = ["--tf32"] * config.tf32
+    words = ["--tf32"] if config.tf32 else []
     for name, item in _flags(replace(config, tf32=True), engine):
         if not FLAGS[name].polygraphy:
             return None

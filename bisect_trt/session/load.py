@@ -143,14 +143,17 @@ def for_engine(problem: Problem, engine: EngineInfo, notes: list[str], record: R
         raise InputError(
             f"{engine.name} {engine.version} has no counterpart for {lacking[0]}.", hint
         )
-    lacking += ["every profile but the first"] * (kind.is_provider and len(problem.profiles) > 1)
+    if kind.is_provider and len(problem.profiles) > 1:
+        lacking.append("every profile but the first")
     if unhonoured := (*problem.unhonoured, *lacking):
         record.warn(f"Could not honour {listing(unhonoured, 12)}.")
     if config.precision:
         by_flag = engine.lowers_by_flag(config)
         how = "set the builder flag" if by_flag else "converted the model, all but its interface"
-        flags = f"--{config.precision}{' and --bf16' * config.also_bf16}"
-        against = " The reference runs the FP32 original." * (not problem.build_only)
+        flags = f"--{config.precision}"
+        if config.also_bf16:
+            flags += " and --bf16"
+        against = "" if problem.build_only else " The reference runs the FP32 original."
         notes.append(f"{flags} {how}.{against}")
     return dataclasses.replace(problem, unhonoured=unhonoured)
 
@@ -209,7 +212,8 @@ def _load(
     freed = declared != [value.SerializeToString() for value in model.graph.input]
     types, lacking = _interface_types(model, request)
     retype_interface(model, types)
-    notes += [f"The I/O formats give {listing(types)} another type."] * bool(types)
+    if types:
+        notes.append(f"The I/O formats give {listing(types)} another type.")
     beside = read_definitions(request.definitions)
     libraries = (*request.plugins, *request.dynamic_plugins)
     plugins = standing_for_plugins(model, {*OURS, *(f.name for f in beside)}, libraries)
@@ -234,8 +238,10 @@ def _interface_types(model: onnx.ModelProto, request: Request) -> tuple[dict[str
         except ValueError:
             problem = f"The number of {end} formats in {formats} is not that of the model's {end}s."
             raise InputError(problem, "Give one for all, or one for each.") from None
-        types.update(changed or {})
-        lacking += [f"--{end}IOFormats={formats}"] * (changed is None)
+        if changed is None:
+            lacking.append(f"--{end}IOFormats={formats}")
+        else:
+            types.update(changed)
     return types, lacking
 
 
@@ -265,9 +271,10 @@ def _samples(
         feeds = random_feeds(interface.inputs, shapes, request.seed)
         feeds = dict(with_values(feeds, profiles[0] if profiles else {}, 1))
         samples = [Sample(f"random data, seed {request.seed}", feeds, random=bool(feeds))]
-    for name in ("expected", "actual") if len(samples) > 1 or samples[0].random else ():
-        if getattr(request, name) or getattr(given, name):
-            raise InputError(f"--{name} needs exactly one sample.", "Give it with --input.")
+    if len(samples) > 1 or samples[0].random:
+        for name in ("expected", "actual"):
+            if getattr(request, name) or getattr(given, name):
+                raise InputError(f"--{name} needs exactly one sample.", "Give it with --input.")
     if request.expected or given.expected:
         expected, inner = load_expected(request.expected, interface, given.expected, notes)
         expected, inner = {**samples[0].expected, **expected}, {**samples[0].inner, **inner}

@@ -42,7 +42,8 @@ def check_paths(path: Path, rows: Sequence[Row]) -> None:
         raise _taken(path)
     if is_stream(path):
         return  # Nothing is made beside a stream.
-    with refusing(folder := folder_of(path), "--html"):
+    folder = folder_of(path)
+    with refusing(folder, "--html"):
         if folder.is_symlink() or (folder.exists() and not folder.is_dir()):
             raise _taken(folder)
         check_writable(folder / path.name if folder.exists() else folder, "--html")

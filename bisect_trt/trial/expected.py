@@ -209,11 +209,8 @@ class Expected:
 
         decide(expected)
         first, second = self._runs
-        for name in expected if self.lender else ():
-            if results[name].state is State.VALUES and (lent := self._borrowed(name)):
-                found = self._compare(name, expected[name], tensors[name], lent)
-                if found.right and found.excess < thresholds.BORROWED_EXCESS:
-                    results[name] = found
+        if self.lender:
+            self._clear_by_borrowed_envelopes(expected, tensors, results)
         decide(self._measure([name for name in expected if results[name].wrong], first))
         close = [name for name in expected if results[name].wrong and is_close(name)]
         if refine:
@@ -257,7 +254,7 @@ class Expected:
         for index in self._experiment.nodes - graph.derived:
             op_type, made = graph.nodes[index].op_type, graph.writes[index][0]
             if op_type not in noise.EXACT_OPS and graph.element_type(made) in _ROUNDED_TYPES:
-                probed = self._rounding.results * (op_type in noise.ORDINARY_OPS)
+                probed = self._rounding.results if op_type in noise.ORDINARY_OPS else 0
                 bits = self.bits(made, probed or self._rounding.operands)
                 squares += (ONE_ROUNDING * 2.0**-bits) ** 2 * (1 + (op_type in noise.PRODUCTS))
         return math.sqrt(squares)
@@ -351,6 +348,16 @@ class Expected:
             rounding=self._rounding,
             handed_over=self._handed_over and bool(question.rounded_runs),
         )
+
+    def _clear_by_borrowed_envelopes(
+        self, expected: Tensors, tensors: Tensors, results: dict[str, Comparison]
+    ) -> None:
+        """Replaces each result that the lender's envelope shows to be well within rounding."""
+        for name in expected:
+            if results[name].state is State.VALUES and (lent := self._borrowed(name)):
+                found = self._compare(name, expected[name], tensors[name], lent)
+                if found.right and found.excess < thresholds.BORROWED_EXCESS:
+                    results[name] = found
 
     def _borrowed(self, name: str) -> Envelope | None:
         """Relative noise hardly depends on the input, so one that is known or cheap can stand in.

@@ -119,7 +119,8 @@ class Trial:
 
     def begin(self) -> bool:
         """Says that the plain attempt comes next. True if it is now made in the background."""
-        return (experiment := self.asked()) is not None and self.context.oracle.begin(experiment)
+        experiment = self.asked()
+        return experiment is not None and self.context.oracle.begin(experiment)
 
     def asked(self, marks: Iterable[str] = (), **changes: Any) -> Experiment | None:
         """What `attempt` would put to the oracle."""
@@ -322,11 +323,12 @@ class Trial:
         graph, blank = self.graph, self.experiment.build_only
         exact = [n for n in names if not blank or graph.is_derived(n) or self._is_few(n)]
         values = {n: self.as_fed(n, v) for n, v in self.expected.values(exact).items()}
-        for name in names if blank else ():
-            if name not in values and (shape := self._shape(name)) is not None:
-                element = graph.element_type(name)
-                dtype = numpy_type(element) if element else np.dtype(np.float32)
-                values[name] = np.broadcast_to(np.zeros((), dtype), shape)
+        if blank:
+            for name in names:
+                if name not in values and (shape := self._shape(name)) is not None:
+                    element = graph.element_type(name)
+                    dtype = numpy_type(element) if element else np.dtype(np.float32)
+                    values[name] = np.broadcast_to(np.zeros((), dtype), shape)
         return values
 
     def _is_known(self, name: str) -> bool:

@@ -29,11 +29,13 @@ def check(subject: Subject, earlier: Sequence[CheckResult]) -> Iterator[CheckRes
     failed = [each for each in earlier if each.check == "expected" and each.state == "failed"]
     if failed:
         # Another cause, such as a quantiser or the engine, may have been found for the outputs.
-        if isinstance(outputs := failed[0].fault, ExportDiffers) and outputs.differing[0].inner:
+        outputs = failed[0].fault
+        if isinstance(outputs, ExportDiffers) and outputs.differing[0].inner:
             yield _compared(subject, outputs.differing[0], outputs)
         return
     for sample in samples:
-        yield (result := _compared(subject, sample, None))
+        result = _compared(subject, sample, None)
+        yield result
         if result.state == "failed":
             return
 

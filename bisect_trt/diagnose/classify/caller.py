@@ -155,8 +155,10 @@ def _explain_outputs(
         if name not in results:
             return None
         ways = [Reading((), name, actual.observation.tensors[name].reshape(-1))]
-        for way in readings(actual, name, results) if misread and name in suspect else ():
-            ways += [way] * (not kinds or all(each.kind in kinds for each in way.mistakes))
+        if misread and name in suspect:
+            for way in readings(actual, name, results):
+                if not kinds or all(each.kind in kinds for each in way.mistakes):
+                    ways.append(way)
         fits = [(way, fit) for way in ways if (fit := _fit(actual, name, way, trial, results))]
         if not fits:
             return None
@@ -193,7 +195,8 @@ def _fit(
     if name in _suspect(actual) and not zeros and error * MISTAKE_FACTOR > before:
         return None  # Before the reference is asked for an envelope.
     whole = np.concatenate([read, result.reshape(-1)[count:]]).reshape(result.shape)
-    if not (found := trial.expected.judge({way.source: whole})[way.source]).right:
+    found = trial.expected.judge({way.source: whole})[way.source]
+    if not found.right:
         return None
 
     # An exact zero is a digit's worth of luck in a float, and a bit's worth in an integer.

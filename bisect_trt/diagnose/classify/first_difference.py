@@ -132,7 +132,8 @@ def _constants(graph: Graph, index: int) -> set[float]:
     for name in node.input[: _AXES_FROM.get(node.op_type)]:
         tensor = graph.stored_tensor(name)
         if tensor is not None and math.prod(tensor.dims) <= _FEW_VALUES:
-            if (value := read_tensor(tensor, graph.weights_folder)).dtype.kind in "iuf":
+            value = read_tensor(tensor, graph.weights_folder)
+            if value.dtype.kind in "iuf":
                 numbers.update(value.astype(np.float64).flat)
     return numbers
 

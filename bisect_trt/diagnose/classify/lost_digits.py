@@ -56,7 +56,7 @@ def lost_digits(trial: Trial, seen: Observation, outputs: list[str]) -> LostDigi
         gains[index] = made / max(read, one_rounding) if made * SUDDEN_GAIN > final else 0.0
     index = max(gains, key=gains.__getitem__)
     how = "cancellation" if graph.nodes[index].op_type in _SUMS else "amplification"
-    nodes = frozenset([index] * (gains[index] >= SUDDEN_GAIN))
+    nodes = frozenset({index}) if gains[index] >= SUDDEN_GAIN else frozenset()
     cause = Cause(how if nodes else "drift", index, gains[index])
     return LostDigits(
         trial,

@@ -80,8 +80,9 @@ def mistaken_feeds(actual: ActualOutputs) -> Iterator[tuple[Mistakes, Feeds]]:
         yield about(mistakes, *values), values
     yield from _swapped(data)
     for mistakes, values in changed.items():
-        for name in values if len(values) > 1 else ():
-            yield about(mistakes, name), {name: values[name]}
+        if len(values) > 1:
+            for name in values:
+                yield about(mistakes, name), {name: values[name]}
 
 
 def readings(
@@ -115,10 +116,13 @@ def about(mistakes: Mistakes, *tensors: str, on_output: bool = False) -> Mistake
 def _rearranged(value: np.ndarray) -> Iterator[_Change]:
     """An image library gives channels last and in reverse, so both together are tried too."""
     flips: list[_Change] = [((), value)]
-    for axis in sorted({value.ndim - 1, 1, 0 if value.ndim == 3 else 1}) if value.ndim > 2 else ():
-        if value.shape[axis] in (3, 4):
-            order = [2, 1, 0, 3][: value.shape[axis]]
-            flips.append(((Mistake("channel order", (), axes=(axis,)),), value.take(order, axis)))
+    if value.ndim > 2:
+        for axis in sorted({value.ndim - 1, 1, 0 if value.ndim == 3 else 1}):
+            if value.shape[axis] in (3, 4):
+                order = [2, 1, 0, 3][: value.shape[axis]]
+                flips.append(
+                    ((Mistake("channel order", (), axes=(axis,)),), value.take(order, axis))
+                )
     yield from flips[1:]
     for (flip, flipped), axes in itertools.product(flips, _axis_orders(value.shape)):
         layout = Mistake("layout", (), axes=axes)

@@ -57,7 +57,10 @@ def overflowing_piece(trial: Trial, symptom: Symptom) -> Piece | None:
         return None
     if not expected.low_precision or expected.cheap or trial.repeats != Repeats():
         return None
-    if trial.context.options.binary or len(causes := number_formats.overflows(trial)) != 1:
+    if trial.context.options.binary:
+        return None
+    causes = number_formats.overflows(trial)
+    if len(causes) != 1:
         return None
     trial.listener.step("locate")
     if (cut := trial.cut([causes[0].node])) is None:
@@ -85,7 +88,8 @@ def widen_all(
         widened = trial.but(widened=trial.experiment.widened | nodes)
         if not trial.experiment.config.precision:  # Then the outputs are in 16 bits themselves.
             widened = in_float32(trial, nodes)
-        if not (after := widened.observe()).outcome.failed:
+        after = widened.observe()
+        if not after.outcome.failed:
             break
     if after.match(seen.symptom) in (Match.SAME, Match.BROKEN):
         return [], trial, seen

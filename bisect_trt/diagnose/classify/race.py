@@ -36,11 +36,13 @@ def follow_race(
     race = Race(trial, "nondeterministic", observation=seen, rate=about.rate, shapes=about.shapes)
 
     def narrowed() -> Race:
-        trial.suspect(nodes := frozenset(search.suspects))
+        nodes = frozenset(search.suspects)
+        trial.suspect(nodes)
         found = replace(race, nodes=nodes, seen=dict(search.moved), target=search.target)
         return replace(found, withdrawn=len(nodes) > _MOST_NAMED)
 
-    if not (race := narrowed()).withdrawn:
+    race = narrowed()
+    if not race.withdrawn:
         yield race
         if about.to_cure:
             return race, None
@@ -51,10 +53,12 @@ def follow_race(
         return race, [Lead(cut.part.nodes, cut.target, growth=0), lead]
     trial.listener.step("locate")
     search.narrow()
-    if (race := narrowed()).withdrawn:
+    race = narrowed()
+    if race.withdrawn:
         return None, []
     hidden_inside = bool(search.hiders) and len(race.nodes) > 1
-    yield (race := replace(race, hidden_inside=hidden_inside, needs_whole_model=True))
+    race = replace(race, hidden_inside=hidden_inside, needs_whole_model=True)
+    yield race
     trial.listener.step("explain")
     if cure := next((name for name in search.hiders if _cures(trial, name)), None):
         yield replace(race, hiders=(cure,))

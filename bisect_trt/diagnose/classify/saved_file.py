@@ -76,12 +76,14 @@ def compare_with_copy(trial: Trial, seen: Observation) -> Baseline:
     kinds = {change.kind for change in cure}
     same_stage = still_bad and ours.outcome.status is seen.outcome.status
     # Inlining changes the names in an error, and a right annotation is no fault of the file.
-    if kinds - {"annotations", *["functions"] * same_stage}:
+    harmless = {"annotations", "functions"} if same_stage else {"annotations"}
+    if kinds - harmless:
         return Baseline(copy if still_bad else None, ours, cure, in_file=True)
     if same_stage and "annotations" not in kinds:
         return Baseline(copy, _with_our_names(trial, seen, ours))
     faithful = trial.but(form=Form.FAITHFUL)
-    if _alike(trial, seen, again := faithful.observe()):
+    again = faithful.observe()
+    if _alike(trial, seen, again):
         return Baseline(faithful, _with_our_names(trial, seen, again), cure)
     return Baseline(None, seen, cure, in_file=True)
 

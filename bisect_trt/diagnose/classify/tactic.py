@@ -41,7 +41,8 @@ def name_tactic(found: Builds) -> Iterator[BadTactic]:
     """Yields every suspect at once, and then only those that are wrong when cut out."""
     trial, seen = found.trial, found.seen
     fault = BadTactic(trial, "tactic", builds=found, observation=seen, rate=found.rate)
-    yield (fault := _naming(fault, found.suspects))
+    fault = _naming(fault, found.suspects)
+    yield fault
     if seen.outcome.failed:
         about = Circumstances(GoodModel(), lambda outer: None)
         if (first := next(find_refusals(trial, seen, about), None)) and first.cut:

@@ -40,7 +40,8 @@ def classify(fault: Unsupported, trial: Trial) -> Iterator[Unsupported]:
     # An error that shows only next to one of our own splices may be of our making.
     spliced = {name for name in trial.given if name in graph.producer}
     proven = any(spliced.isdisjoint(graph.read_by(place.order)) for place in fault.places)
-    yield (fault := replace(fault, proven=proven, in_model="right_values_cure"))
+    fault = replace(fault, proven=proven, in_model="right_values_cure")
+    yield fault
     if outcome.status is Status.TIMEOUT:
         return
 
@@ -63,10 +64,12 @@ def classify(fault: Unsupported, trial: Trial) -> Iterator[Unsupported]:
 
     if served := [n for n in trial.outputs if fault.nodes & graph.ancestors([n], trial.given)]:
         triggers = triggering_outputs(trial, victim_of(trial, served), shows, good.extra_outputs)
-        yield (fault := replace(fault, triggers=tuple(triggers)))
+        fault = replace(fault, triggers=tuple(triggers))
+        yield fault
     if outcome.stage != "parse":
         hiders = hiding_marks(trial, first.order, cures, [good.taps])
-        yield (fault := replace(fault, hiders=everywhere(hiders)))
+        fault = replace(fault, hiders=everywhere(hiders))
+        yield fault
     yield replace(fault, inner=fault.about.look_inside(fault))
 
 

@@ -89,14 +89,18 @@ def classify(fault: WrongValues) -> Iterator[WrongValues]:
                 return  # Another output or a mark would only have its layer timed anew.
             trial = trial.repeating(trial.repeats.after(rate))
             fault = replace(fault, trial=trial, cut=cut.trial.repeating(trial.repeats))
-            yield (fault := replace(fault, kind="nondeterministic", rate=rate))
+            fault = replace(fault, kind="nondeterministic", rate=rate)
+            yield fault
     if proof.standing is Standing.CAUSE:
         cured = fault.proof.symptom.wrong.keys() - proof.remaining.wrong.keys()
         victim = victim_of(trial, {*proof.affected, *cured})
-        yield (fault := replace(fault, victim=victim, triggers=_triggers(fault, victim)))
+        fault = replace(fault, victim=victim, triggers=_triggers(fault, victim))
+        yield fault
         if fault.kind != "precision" and not fault.has_likes:
-            yield (fault := replace(fault, hiders=_hiders(fault)))
-        yield (fault := replace(fault, right_layers=_right_layers(fault)))
+            fault = replace(fault, hiders=_hiders(fault))
+            yield fault
+        fault = replace(fault, right_layers=_right_layers(fault))
+        yield fault
     if inner := about.look_inside(fault):
         yield replace(fault, inner=inner)
 

@@ -50,11 +50,13 @@ def family(names: Sequence[str], among: Collection[str]) -> list[str]:
     """A pattern such as `past.*.key` stands for many names, if it fits none of the others."""
     found, others = [], set(among) - set(names)
     for group in _grouped(names, _stem):
-        if _stands_for(whole := f"{_stem(group[0])}*", group, others):
+        whole = f"{_stem(group[0])}*"
+        if _stands_for(whole, group, others):
             found.append(whole)
             continue
         for kind in _grouped(group, _numberless):
-            if _stands_for(pattern := _numberless(kind[0]), kind, others):
+            pattern = _numberless(kind[0])
+            if _stands_for(pattern, kind, others):
                 found.append(pattern)
             else:
                 found += kind
@@ -166,7 +168,8 @@ def neighbourhood(trial: Trial, culprits: Collection[int]) -> set[int]:
     places = list(itertools.islice(groups, _MOST_PLACES + 1))
     core = sorted(places[0] if len(places) > _MOST_PLACES else culprits)[:_MOST_NEIGHBOURS]
     near = set(core)
-    for radius in (1, 2, 3) if len(core) == 1 else (1, 2):
+    radii = (1, 2, 3) if len(core) == 1 else (1, 2)
+    for radius in radii:
         wider = spread(core, step, radius)
         room = 2 * _MOST_NEIGHBOURS if radius == 1 else _MOST_NEIGHBOURS
         if len(wider) <= room:

@@ -83,7 +83,8 @@ def compare_builds(trial: Trial, seen: Observation, rate: Rate) -> Builds | None
         return None
 
     pinned, bad = with_cache(trial, wrong[0].outcome.timing_cache), wrong[0]
-    if (again := pinned.observe()).match(bad.symptom) is not Match.SAME:
+    again = pinned.observe()
+    if again.match(bad.symptom) is not Match.SAME:
         return None
     if not is_right(with_cache(trial, right[0].timing_cache).observe()):
         return None
@@ -104,7 +105,8 @@ def fails_by_cache(trial: Trial, seen: Observation) -> Builds | None:
     fresh = trial.judge(trial.attempt(build_repeat=1))
     if not is_right(fresh) or not (good := fresh.outcome.timing_cache):
         return None
-    again = (pinned := with_cache(trial, users)).observe()
+    pinned = with_cache(trial, users)
+    again = pinned.observe()
     if again.outcome.status is not status or not is_right(with_cache(trial, good).observe()):
         return None
     suspects = _suspects([seen.outcome], [fresh.outcome], again.outcome.layers)

@@ -37,7 +37,8 @@ class GoodModel:
         taps = [*self.taps, *triggers, *graph.read_by(heads)]
         nodes = heads | {graph.producer[name] for name in taps if name in graph.producer}
         nodes.update(reader for name in self.taps for reader in graph.consumers.get(name, ()))
-        if 0 < len(nodes := (nodes & trial.nodes) - graph.derived) <= _MOST_DIFFERING_NODES:
+        nodes = (nodes & trial.nodes) - graph.derived
+        if 0 < len(nodes) <= _MOST_DIFFERING_NODES:
             yield Lead(frozenset(nodes), growth=int(bool(self.taps)))
 
 

@@ -109,9 +109,11 @@ def that_fit(
     kept = [name for name in known if chosen[name]]
     kept = kept if fit(kept) else []
     others, share = [name for name in known if name not in set(kept)], 1.0
-    while not fit(names := kept + _evenly(others, int(share * len(others)))):
+    while True:
+        names = kept + _evenly(others, int(share * len(others)))
+        if fit(names):
+            return names
         share *= 0.9
-    return names
 
 
 def _evenly(names: list[str], count: int) -> list[str]:

@@ -39,7 +39,9 @@ def hiders_of_a_cut(cut: Trial) -> tuple[str, ...]:
 
 
 def likely_hiders(trial: Trial, nodes: Collection[int]) -> Iterator[Experiment | None]:
-    for name in () if trial.repeats.comes_and_goes else _own_marks(trial, nodes)[0][:_SINGLE_TRIES]:
+    if trial.repeats.comes_and_goes:
+        return
+    for name in _own_marks(trial, nodes)[0][:_SINGLE_TRIES]:
         yield trial.asked([name])
 
 

@@ -53,7 +53,8 @@ def _where_nan_begins(trial: Trial, symptom: Symptom) -> Iterator[Piece]:
     if not 0 < sum(expected.facts[name].size for name in marks) <= expected.markable_bytes:
         return
     trial.listener.step("locate")
-    if (seen := trial.observe(marks)).match(symptom) is not Match.SAME:
+    seen = trial.observe(marks)
+    if seen.match(symptom) is not Match.SAME:
         return
     suspects, own = graph.ancestors(symptom.wrong, trial.given, by_value=True), seen.tensors
     shown = (name for name in graph.written_by(suspects) if name in own)
@@ -139,14 +140,7 @@ def _divisions(trial: Trial) -> Iterator[list[frozenset[int]]]:
     if len(order) <= _FEWEST_NODES or options.binary or trial.repeats != Repeats():
         return
     facts = trial.expected.facts
-    allowed = {name for name in graph.written_by(order) if graph.can_mark(name) and name in facts}
-    costs = [
-        # A tensor that several nodes read is most often written out anyway.
-        len(live) - 0.5 * (len(graph.readers(index)) > 1)
-        if allowed.issuperset(graph.writes[index])
-        else math.inf
-        for index, live in zip(order, live_tensors(graph, order, allowed), strict=True)
-    ]
+    costs = _costs_of_ending(trial, order)
 
     def cut_at(ends: list[int]) -> list[frozenset[int]]:
         bounds = itertools.pairwise([0, *(end + 1 for end in ends), len(order)])
@@ -159,12 +153,31 @@ def _divisions(trial: Trial) -> Iterator[list[frozenset[int]]]:
         return small and len(names) <= options.max_marks
 
     length = _PIECE_NODES
-    while not all(map(fits, _in_builds(cut_at(ends := _cheapest_ends(costs, length))))):
-        if (length := 2 * length) > len(order) // 2:
+    ends = _cheapest_ends(costs, length)
+    while not all(map(fits, _in_builds(cut_at(ends)))):
+        length *= 2
+        if length > len(order) // 2:
             return
+        ends = _cheapest_ends(costs, length)
     for chosen in (ends, _between_ends(costs, ends)):
-        if all(map(fits, _in_builds(pieces := cut_at(chosen)))):
+        pieces = cut_at(chosen)
+        if all(map(fits, _in_builds(pieces))):
             yield pieces
+
+
+def _costs_of_ending(trial: Trial, order: list[int]) -> list[float]:
+    """For each node: how many tensors would cross to the next piece, if one ended there."""
+    graph, facts = trial.graph, trial.expected.facts
+    allowed = {name for name in graph.written_by(order) if graph.can_mark(name) and name in facts}
+    costs: list[float] = []
+    for index, live in zip(order, live_tensors(graph, order, allowed), strict=True):
+        if not allowed.issuperset(graph.writes[index]):
+            costs.append(math.inf)
+        elif len(graph.readers(index)) > 1:  # Such a tensor is most often written out anyway.
+            costs.append(len(live) - 0.5)
+        else:
+            costs.append(len(live))
+    return costs
 
 
 def _cheapest_ends(costs: Sequence[float], length: int) -> list[int]:

@@ -53,7 +53,8 @@ def compare_runs(trial: Trial, marks: Iterable[str] = ()) -> RunDifferences | No
     steady = {*trial.outputs, *marks}
     repeats = replace(trial.repeats, runs=max(trial.repeats.runs, SHORT_BURST))
     for burst in repeats.bursts(trial.engine.repeat_seconds)[: 1 + trial.repeats.runs_differ]:
-        if (outcome := trial.attempt(marks, **burst)).status is not Status.RAN:
+        outcome = trial.attempt(marks, **burst)
+        if outcome.status is not Status.RAN:
             return None
         steady &= outcome.tensors.keys()
         for again in outcome.others:
@@ -100,7 +101,8 @@ class RaceSearch:
     def block_marks(self) -> Iterator[list[str]]:
         """Where the graph is narrowest, which seldom disturbs it. Then more sparsely."""
         trial, order = self.trial, self.suspects
-        for gap in _NODES_BETWEEN_MARKS if is_large(trial) else _NODES_BETWEEN_MARKS_IF_SMALL:
+        gaps = _NODES_BETWEEN_MARKS if is_large(trial) else _NODES_BETWEEN_MARKS_IF_SMALL
+        for gap in gaps:
             marks = choose.narrowest(trial.graph, order, len(order) // gap + 1, self._unseen())
             size = 4 * sum(math.prod(trial.expected.facts[name].shape) for name in marks)
             if 0 < len(marks) <= trial.context.options.max_marks and size <= RACE_BYTES:

@@ -107,7 +107,8 @@ def check_stretches(
     outcome = trial.attempt(marks, form=Form.COPY)
     if outcome.status is not Status.RAN:
         return Stretches(trial, outcome, {})
-    if (first := judge_stretches(trial, outcome)).wrong or not again:
+    first = judge_stretches(trial, outcome)
+    if first.wrong or not again:
         return first
     burst = {"runs": flaky.runs_to_agree(trial, outcome), "seconds": trial.engine.repeat_seconds}
     runs = trial.attempt(marks, form=Form.COPY, **burst).results

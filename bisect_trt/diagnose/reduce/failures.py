@@ -116,11 +116,14 @@ def picking_rows(trial: Trial, outcome: Outcome) -> dict[Hashable, Refused]:
     Those that hold the same such operator are one fault, whatever their sizes and bodies.
     """
     graph, failure = trial.graph, Failure.of(trial.graph, outcome)
+    if outcome.status not in _WORDED:
+        return {}
     groups: dict[Hashable, list[Place]] = defaultdict(list)
-    for index in sorted(trial.nodes) if outcome.status in _WORDED else ():
+    for index in sorted(trial.nodes):
         inner = all_nodes([graph.nodes[index]])
         if operators := SIZED_BY_DATA.intersection(node.op_type for node in inner):
-            if failure.in_cut(cut := trial.cut([index])):
+            cut = trial.cut([index])
+            if failure.in_cut(cut):
                 key = (graph.nodes[index].op_type, operators, failure)
                 groups[key].append(Place.of(Part(frozenset({index})), cut))
     return {key: Refused(trial, tuple(places)) for key, places in groups.items()}

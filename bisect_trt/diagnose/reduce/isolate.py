@@ -181,7 +181,10 @@ def _fed_out_of_range(trial: Trial, cut: Trial) -> bool:
 def _wrong_alone(trial: Trial, part: Part) -> list[int] | None:
     """One build in which every node has inputs and outputs of its own. None if it does not run."""
     apart = trial.cut(part.nodes, apart=trial.graph.written_by(part.nodes))
-    if apart is None or (observation := apart.observe()).outcome.failed:
+    if apart is None:
+        return None
+    observation = apart.observe()
+    if observation.outcome.failed:
         return None
     return sorted({trial.graph.producer[name] for name in observation.symptom.wrong})
 

@@ -54,7 +54,8 @@ def without_readers(
         parts.append(nodes)
     for rest in parts:
         keep = tuple(name for name in part.keep if graph.producer.get(name) in rest)
-        if (wrong := fails(smaller := Part(rest, keep, untied=True))) is not None:
+        smaller = Part(rest, keep, untied=True)
+        if (wrong := fails(smaller)) is not None:
             return without_readers(graph, shrink(graph, smaller, fails, wrong), fails, built)
     return replace(part, nodes=graph.whole_pairs(part.nodes)) if part.untied else part
 

@@ -127,10 +127,12 @@ def _shaped(trial: Trial, name: str, value: np.ndarray, like: np.ndarray) -> np.
         value = value[: like.size]  # The buffer was made for the profile's largest shape.
     if value.size == like.size and value.ndim != like.ndim:
         return value.reshape(like.shape)
-    for move in ((-1, 1), (1, -1)) if value.ndim == like.ndim > 2 else ():
-        if (moved := np.moveaxis(value, *move)).shape == like.shape:
-            trial.listener.note(notes.actual_transposed(name, value.shape, like.shape))
-            return np.ascontiguousarray(moved)
+    if value.ndim == like.ndim > 2:
+        for move in ((-1, 1), (1, -1)):
+            moved = np.moveaxis(value, *move)
+            if moved.shape == like.shape:
+                trial.listener.note(notes.actual_transposed(name, value.shape, like.shape))
+                return np.ascontiguousarray(moved)
     return value
 
 

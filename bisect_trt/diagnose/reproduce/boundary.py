@@ -35,7 +35,8 @@ def boundary(
 
     def choices(low: int, high: int) -> Iterator[int]:
         # Small shapes are much cheaper to check, so the search doubles before it halves.
-        yield (middle := min(2 * low + 1, (low + high) // 2))
+        middle = min(2 * low + 1, (low + high) // 2)
+        yield middle
         others = (step for step in range(low + 1, high) if step != middle)
         yield from heapq.nlargest(_MOST_REFUSED, others, key=roundness)
 

@@ -78,7 +78,8 @@ def observe(
         return Reproduction(model, setup, trial, trial.judge(outcome))
     racing = bool(model.problem.profiles and trial.engine.gpu) and is_large(trial) and races(trial)
     if racing and (smaller := _smallest_race(model, setup, trial)):
-        if (seen := observe(model, smaller, repeats)).bad:
+        seen = observe(model, smaller, repeats)
+        if seen.bad:
             return seen
     _check_who_ran(trial, outcome)
     trial, outcome = gaps.comparable(trial, outcome)
@@ -126,7 +127,8 @@ def _build_and_run(as_given: Trial, *, first: bool) -> tuple[Trial, Outcome]:
         outcome = trial.attempt()
     if not outcome.failed or trial is as_given or invalid_node(trial):
         return trial, outcome
-    if not (own := as_given.attempt()).failed:
+    own = as_given.attempt()
+    if not own.failed:
         raise stops.broken_by_our_values(outcome, draws=True)
     return as_given, own
 
@@ -145,7 +147,8 @@ def _repeated(trial: Trial, seen: Observation, *, first: bool, seconds: float) -
     repeated = flaky.Repeated(seen)
     if first or seen.symptom or seconds or trial.repeats.runs_differ:
         repeated = flaky.repeat_runs(trial, seen, seconds)
-    trial.listener.saw((seen := repeated.observation).summary)
+    seen = repeated.observation
+    trial.listener.saw(seen.summary)
     steady = not (repeated.rate or repeated.straying or seen.outcome.failed)
     ours = not trial.experiment.engine_file
     if first and steady and ours and (rebuilds := rebuilds_wanted(trial, seen)):
@@ -168,7 +171,8 @@ def _smallest_race(model: WholeModel, setup: Setup, trial: Trial) -> Setup | Non
             racing.append(setup.on(smaller))
         return differ
 
-    if not runs_differ(lowest := corner(profile, 0)):
+    lowest = corner(profile, 0)
+    if not runs_differ(lowest):
         boundary(lowest, {name: feeds[name].shape for name in profile}, runs_differ)
     if not racing:  # The search will be at these shapes, once the reference has judged them.
         trial.prefetch(likely_block(trial.but(form=Form.COPY)))

@@ -34,7 +34,8 @@ def reproduce(model: WholeModel) -> list[Reproduction]:
     for setup in setups(model):
         if setup.origin and any(earlier.bad for earlier in seen):
             break
-        seen.append(last := observe(model, setup, repeats, first=not seen))
+        last = observe(model, setup, repeats, first=not seen)
+        seen.append(last)
         outcome, repeats = last.observation.outcome, last.trial.repeats
         if outcome.failed and (other := invented.without_profile(model, setup, outcome)):
             return reproduce(other)
@@ -88,7 +89,8 @@ def setups(model: WholeModel) -> Iterator[Setup]:
     def is_new(number: int, feeds: Feeds, *, distinct: bool) -> bool:
         profile = model.problem.profiles[number] if model.problem.profiles else {}
         values = [feeds[name].tolist() for name in profile if profile[name].values]
-        tried.append(key := (number, shapes_of(feeds), values, distinct))
+        key = (number, shapes_of(feeds), values, distinct)
+        tried.append(key)
         return tried.count(key) == 1
 
     some, dropped = False, []

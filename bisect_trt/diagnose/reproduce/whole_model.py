@@ -107,7 +107,8 @@ class WholeModel:
             found = {index: why for index, why in found.items() if index not in known}
         for index, why in found.items():
             return f"{trial.graph.nodes[index].name} {why.value}"
-        return f"{tensor} is all NaN" if (tensor := undefined.only_nan(trial)) else ""
+        tensor = undefined.only_nan(trial)
+        return f"{tensor} is all NaN" if tensor else ""
 
     def stretched(self, sample: Feeds, shapes: Shapes, *, distinct: bool = False) -> Feeds:
         """With no help from the reference. `distinct` makes the added rows unlike each other."""

@@ -109,7 +109,8 @@ class Adapter:
 def _plain(value: Any, arrays: dict[str, np.ndarray]) -> Any:
     """For JSON. An array goes into `arrays`, and its key stands in for it."""
     if isinstance(value, np.ndarray):
-        arrays[key := str(len(arrays))] = value
+        key = str(len(arrays))
+        arrays[key] = value
         return key
     if dataclasses.is_dataclass(value):
         return {name: _plain(field, arrays) for name, field in vars(value).items()}

@@ -97,7 +97,8 @@ class Interpreter:
         if index not in self._promoted:
             node = onnx.NodeProto()
             node.CopyFrom(self.graph.nodes[index])
-            for tensor in weights.all_tensors(holder := onnx.GraphProto(node=[node])):
+            holder = onnx.GraphProto(node=[node])
+            for tensor in weights.all_tensors(holder):
                 if weights.is_external(tensor):
                     weights.embed(tensor, self.graph.weights_folder)
             precision.promote(holder.node[0], precision.weight_converter(self.graph, None))
@@ -162,7 +163,9 @@ class _Pass:
 
     def _step(self, index: int, readers: Mapping[str, int]) -> None:
         inputs = [self._read(index, name) for name in self.graph.reads[index]]
-        for name, lanes in self._compute(index, inputs).items() if all(inputs) else ():
+        if not all(inputs):
+            return
+        for name, lanes in self._compute(index, inputs).items():
             self._record(name, lanes)
             if readers[name] and name not in self.given:
                 self.live[name] = lanes
@@ -220,7 +223,8 @@ class _Pass:
             formats = [self.formats.type_of(index, name) for name in writes]
             results = [_hold(*pair) for pair in zip(results, formats, strict=True)]
 
-        runs = [results := [self._keep(result) for result in results]]
+        results = [self._keep(result) for result in results]
+        runs = [results]
         if self.question.rounded_runs and index not in graph.random:  # A new draw is no rounding.
             if any(bodies(node)):
                 runs += self._runs_of_bodies(index, inputs)
@@ -256,7 +260,8 @@ class _Pass:
             cascaded = cascaded or not all(np.array_equal(*pair) for pair in turned)
         for name in graph.writes[index]:
             self.ranked[name] = counts
-            self.cascaded.update([name] * cascaded)
+            if cascaded:
+                self.cascaded.add(name)
 
     def _note_contenders(self, index: int, name: str, scores: list[Any], picks: Any) -> None:
         if all(is_wide_float(run) and run.shape == scores[0].shape for run in scores):

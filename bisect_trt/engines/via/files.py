@@ -44,7 +44,8 @@ class Files:
         inline = set(layout.inline)
         self._send(source, target, {span: span in inline for span in _cut(source, layout.inline)})
         for location, spans in layout.external.items():
-            if (file := weights_folder / location).is_file():
+            file = weights_folder / location
+            if file.is_file():
                 self._send_weights(file, f"{target.rpartition('/')[0]}/{location}", spans)
 
     def fetch(self, source: str, target: Path) -> bool:

@@ -80,7 +80,8 @@ class Frames:
 def _read_frame(incoming: IO[bytes]) -> tuple[dict[str, Any], bytes]:
     def read(size: int) -> bytes:
         with contextlib.suppress(OSError):
-            if len(data := incoming.read(size)) == size:
+            data = incoming.read(size)
+            if len(data) == size:
                 return data
         raise DroppedError("it was closed")
 

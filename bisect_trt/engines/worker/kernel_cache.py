@@ -39,7 +39,8 @@ class KernelCache:
 
     def _share(self) -> None:
         with contextlib.suppress(OSError):
-            with open(draft := f"{self._own}.part", "wb") as file:
+            draft = f"{self._own}.part"
+            with open(draft, "wb") as file:
                 file.write(self._cache.serialize())
             os.replace(draft, self._own)
             self._merged[self._own] = os.stat(self._own).st_mtime_ns

@@ -72,8 +72,9 @@ class Adapter:
             # Packing copies every weight, and changes no fusion.
             options.add_session_config_entry("session.disable_prepacking", "1")
         self.channel.enter("launch")
-        for plugin in request["config"]["plugins"] if not self.tensorrt else ():
-            options.register_custom_ops_library(plugin)
+        if not self.tensorrt:
+            for plugin in request["config"]["plugins"]:
+                options.register_custom_ops_library(plugin)
         providers: Any = [self.provider]
         if self.tensorrt:
             self.profiling = options.enable_profiling = True

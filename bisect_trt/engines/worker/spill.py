@@ -54,7 +54,8 @@ def _watch() -> None:
     while True:
         for _ in range(_LOOKS_IN_A_ROW):
             time.sleep(_WATCH_SECONDS)
-            least = min(least, now := resident().mapped)
+            now = resident().mapped
+            least = min(least, now)
             if now > least + _MOST_RESIDENT:
                 _drop_pages()
                 least = resident().mapped
@@ -114,5 +115,6 @@ def _new_file(size: int) -> tuple[IO[bytes], mmap.mmap]:
     """It has no name, and lasts as long as the map."""
     file = tempfile.TemporaryFile()  # noqa: SIM115
     file.truncate(size)
-    weakref.finalize(content := map_file(file), file.close)
+    content = map_file(file)
+    weakref.finalize(content, file.close)
     return file, content

@@ -275,7 +275,9 @@ class Adapter:
         return cache
 
     def _hold_in_float32(self, network: Any, names: set[str]) -> None:
-        for layer in network if names else ():
+        if not names:
+            return
+        for layer in network:
             if names & {layer.name, *_onnx_nodes(getattr(layer, "metadata", ""))}:
                 outputs = [layer.get_output(index) for index in range(layer.num_outputs)]
                 if all(output.dtype.name in ("FLOAT", "HALF", "BF16") for output in outputs):

@@ -45,8 +45,10 @@ def other_shapes(
 ) -> list[dict[str, Shape]]:
     """For these inputs, with the most telling first."""
     sizes = _free_sizes(graph, sample, profiles, inputs)
+    if not sizes:
+        return []
     found: list[dict[str, Shape]] = []
-    for wanted in _choices(sizes) if sizes else ():
+    for wanted in _choices(sizes):
         shapes = {name: list(sample[name].shape) for size in sizes for name, _ in size.axes}
         for size in sizes:
             for name, axis in size.axes:

@@ -63,7 +63,8 @@ def _expanded(site: Site, model: onnx.ModelProto) -> list[str]:
     if axes := _SQUEEZED_AXES.get(call.op_type):
         given[_AXES] = site.integers(axes)
         for node in all_nodes(body.node):
-            node.input.extend([_AXES] * (node.op_type == "Squeeze" and len(node.input) == 1))
+            if node.op_type == "Squeeze" and len(node.input) == 1:
+                node.input.append(_AXES)
     results = iter(inline(site, body, given))
     # The last node takes over the operator's name, which would mislead if it were refused too.
     return [name and site.op("Identity", next(results)) for name in call.output]

@@ -128,7 +128,9 @@ def _target(
     op_type: str, element: int, formal: onnx.defs.OpSchema.FormalParameter, targets: Targets
 ) -> int:
     """Zero if this input has to keep its type."""
-    for target in targets.get(element, ()) if formal.name != "axes" else ():
+    if formal.name == "axes":
+        return 0
+    for target in targets.get(element, ()):
         exact = _PICKING if element == _BOOL else _PICKING | _COUNTING
         same = element == _DOUBLE or op_type in exact
         same = same or (op_type in _INTEGER_ONLY and target != _FLOAT)

@@ -14,7 +14,8 @@ def plain_terms(site: Site) -> tuple[list[str], str]:
     require(len(terms) == len(site.inputs))
     letters = sorted(set(left) - set(",."))
     if not arrow:
-        result = "..." * ("..." in left) + "".join(c for c in letters if left.count(c) == 1)
+        ellipsis = "..." if "..." in left else ""
+        result = ellipsis + "".join(c for c in letters if left.count(c) == 1)
 
     widths = [
         site.rank(tensor) - len(term.replace("...", "")) if "..." in term else 0

@@ -51,7 +51,8 @@ def _neighbours(places: Tensor, size: Tensor) -> list[tuple[Tensor, Tensor]]:
     places = places.at_least(-2).at_most(size.cast(FLOAT) + 1)  # Fits any integer type.
     below = places.op("Floor")
     pixel, fraction = below.cast(INT64), places - below
-    return [
-        (each.where(valid := inside(each, size), 0), weight.where(valid, 0))
-        for each, weight in ((pixel, 1 - fraction), (pixel + 1, fraction))
-    ]
+    sides = []
+    for each, weight in ((pixel, 1 - fraction), (pixel + 1, fraction)):
+        valid = inside(each, size)
+        sides.append((each.where(valid, 0), weight.where(valid, 0)))
+    return sides

@@ -15,7 +15,8 @@ _LARGEST = 8  # Each row costs about fifty nodes.
 
 def rewrite(site: Site) -> str:
     x = operand(site, 0)
-    require(0 < (side := int(x.size(-1))) <= _LARGEST)
+    side = int(x.size(-1))
+    require(0 < side <= _LARGEST)
     with site.in_float32():
         rest = x.widened()
         y = rest.alike(1)

@@ -27,7 +27,8 @@ def rewrite(site: Site) -> list[str]:
         if site.node.op_type == "AveragePool":
             y = _sum(wide, slides) / _counts(site, slides)
         else:
-            require((p := site.attribute("p", 2)) > 0)
+            p = site.attribute("p", 2)
+            require(p > 0)
             y = _sum(wide.op("Abs").op("Pow", p), slides).op("Pow", 1 / p)
     return [y.cast(x.element).name]
 

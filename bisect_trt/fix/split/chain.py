@@ -80,10 +80,11 @@ def _judged(split: Split, model: WholeModel, run: _Run) -> Reproduction:
     wrong = seen.observation.symptom.wrong if seen.bad else {}
     if plainly := [name for name in wrong if name not in _behind_decisions(split)]:
         raise _fails(f"{listing(plainly)} is wrong on {label}")
-    for engine, feeds, outcome in run.engines if wrong or seen.unjudged else ():
-        stage = engine.solver.verifier.inputs[0].trial.but(feeds=feeds)
-        if off := stage.judge(outcome).symptom.wrong:
-            raise _fails(f"{listing(off)} is wrong in the chain on {label}")
+    if wrong or seen.unjudged:
+        for engine, feeds, outcome in run.engines:
+            stage = engine.solver.verifier.inputs[0].trial.but(feeds=feeds)
+            if off := stage.judge(outcome).symptom.wrong:
+                raise _fails(f"{listing(off)} is wrong in the chain on {label}")
     comparisons = dict(seen.observation.comparisons)
     for name in wrong:
         comparisons[name] = replace(comparisons[name], state=State.UNJUDGED, reason=_TURNED)

@@ -105,7 +105,8 @@ def paths_of(split: Split, output: Path) -> dict[Part, Path]:
     paths, engines = {}, 0
     for part in split.parts:
         if part.engine:
-            kind = f"engine{(engines := engines + 1)}"
+            engines += 1
+            kind = f"engine{engines}"
         elif part is split.parts[-1]:
             kind = "after"
         else:

@@ -85,7 +85,8 @@ class Partition:
         varying = self._behind | graph.descendants([*switches, *told])
         for index, node in enumerate(graph.nodes):
             if node.op_type in ("Shape", "Size") and index not in varying:
-                if self._is_few(name := node.output[0]):
+                name = node.output[0]
+                if self._is_few(name):
                     fact = self._facts[name]
                     known[name] = np.array(fact.values, np.int64).reshape(fact.shape)
         return known
@@ -190,7 +191,8 @@ class Partition:
         left = [name for name in graph.outputs if name not in made and name not in graph.inputs]
         last = max(levels, default=0)
         if left:  # Outputs that are constants or sizes.
-            levels.setdefault(last := last + last % 2, set())
+            last = last + last % 2
+            levels.setdefault(last, set())
         stages: list[Stage] = []
         wanted = set(graph.outputs)
         for level, own in reversed(levels.items()):
