@@ -25,7 +25,7 @@ from bisect_trt.engines.feeds import in_engine_types
 from bisect_trt.engines.host import Host
 from bisect_trt.engines.via.host import reach
 from bisect_trt.errors import BisectError, InconclusiveError, first_line
-from bisect_trt.session.doctor import Check
+from bisect_trt.session.doctor import Checkup
 from bisect_trt.system.scratch import scratch_folder
 
 _BUILD_SECONDS = 120.0
@@ -71,7 +71,7 @@ class _Probe:
         return dataclasses.replace(ran, layers=built.layers, types=built.types)
 
 
-def self_test(python: str | None, via: str = "") -> Iterator[Check]:
+def self_test(python: str | None, via: str = "") -> Iterator[Checkup]:
     """On each TensorRT that the interpreter has, or else on ONNX Runtime."""
     with reach(via, [python] if python else []) as host:
         python = python or host.python
@@ -81,7 +81,7 @@ def self_test(python: str | None, via: str = "") -> Iterator[Check]:
 
 def check_behaviour(
     engine: WorkerEngine, scratch: Path, *, plans_come_back: bool = True
-) -> Iterator[Check]:
+) -> Iterator[Checkup]:
     info, probe = engine.info, _Probe(engine, scratch)
     checks: dict[str, tuple[bool, Callable[[_Probe], str]]] = {
         "Marks": (True, _marks),
@@ -102,17 +102,17 @@ def check_behaviour(
             yield _attempt(subject, check, probe)
 
 
-def _test_engine(name: str, python: str, host: Host, via: str) -> Iterator[Check]:
+def _test_engine(name: str, python: str, host: Host, via: str) -> Iterator[Checkup]:
     with scratch_folder() as scratch:
         budget = Budget(build_timeout=_BUILD_SECONDS)
         engine = WorkerEngine(name, python, scratch, scratch / "engine.log", budget, host)
         try:
             info = engine.info
             where = f"can only build, as {info.cannot_run}" if info.cannot_run else info.gpu
-            yield Check(name, not info.cannot_run, ", ".join(filter(None, (info.version, where))))
+            yield Checkup(name, not info.cannot_run, ", ".join(filter(None, (info.version, where))))
             yield from check_behaviour(engine, scratch, plans_come_back=not via)
         except BisectError as error:
-            yield Check(name, passed=False, detail=str(error))
+            yield Checkup(name, passed=False, detail=str(error))
             return
         finally:
             engine.close()
@@ -120,15 +120,15 @@ def _test_engine(name: str, python: str, host: Host, via: str) -> Iterator[Check
         yield _attempt("Diagnosis", _diagnosis, info, python, via)
 
 
-def _attempt(subject: str, check: Callable[..., str], *arguments: Any) -> Check:
+def _attempt(subject: str, check: Callable[..., str], *arguments: Any) -> Checkup:
     try:
-        return Check(subject, passed=True, detail=check(*arguments))
+        return Checkup(subject, passed=True, detail=check(*arguments))
     except _Lacking as lack:
-        return Check(
+        return Checkup(
             subject, passed=False, detail=f"{lack}, so a search takes more builds", optional=True
         )
     except BisectError as error:
-        return Check(subject, passed=False, detail=error.problem)
+        return Checkup(subject, passed=False, detail=error.problem)
 
 
 def _marks(probe: _Probe) -> str:

@@ -24,7 +24,7 @@ Formats = Mapping[int, np.dtype]  # The nodes that compute in a 16-bit type.
 
 
 @dataclass(frozen=True)
-class Reading:
+class RangeUse:
     """How near a tensor comes to the end of its type."""
 
     tensor: str
@@ -74,7 +74,7 @@ def protected(
 
 def nearest_limit(
     graph: Graph, formats: Formats, peak: Peak, kept: Kept | None = None
-) -> Reading | None:
+) -> RangeUse | None:
     """Of the tensors that depend on the input, and that have 16 bits once `kept` is applied."""
     exempt, kept = _exempt(graph), kept or Kept()
     readings = []
@@ -86,7 +86,7 @@ def nearest_limit(
         if node not in kept.summed:
             peaks |= {name: peak(name) / kept.scaled.get(node, 1) for name in graph.writes[index]}
         readings += [
-            Reading(name, value, dtype)
+            RangeUse(name, value, dtype)
             for name, value in peaks.items()
             if name not in exempt and 0 < value < math.inf
         ]

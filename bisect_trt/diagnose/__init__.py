@@ -1,4 +1,14 @@
-"""The method, numbered as in docs/search.md. Steps give facts, and only this file records them."""
+"""The method of a diagnosis.
+
+1. Reproduce: run the user's model on the engine, and put what it gives to the checks in `checks/`.
+2. Locate: if a check fails, narrow down which nodes may be the cause.
+3. Reduce: cut those nodes out, and shrink them to the fewest that are wrong by themselves.
+4. Prove: show that their wrong values give the symptom, and that right values there cure it.
+5. Classify: find the kind of fault, and what hides or cures it.
+6. Explain: put the facts into words, as a finding.
+
+Steps give facts, and only this file records them. `verdict.py` turns the record into a verdict.
+"""
 
 from __future__ import annotations
 
@@ -17,7 +27,7 @@ from bisect_trt.diagnose.record import Record
 from bisect_trt.diagnose.reduce.bodies import look_inside
 from bisect_trt.diagnose.reproduce import engine_file
 from bisect_trt.diagnose.reproduce.actual import compare_actual
-from bisect_trt.diagnose.reproduce.observe import Reproduction, unrun
+from bisect_trt.diagnose.reproduce.observe import Reproduction, without_running
 from bisect_trt.diagnose.reproduce.samples import reproduce
 from bisect_trt.diagnose.reproduce.whole_model import WholeModel
 from bisect_trt.diagnose.search import faults_behind
@@ -34,7 +44,7 @@ def diagnose(
     model = WholeModel(context, problem)
     ours = Subject(Origin.OUR_BUILD, model, (), study=study)
     with record.under_way():
-        with _until_stopped(record):
+        with _recording_stops(record):
             seen = reproduce(model)  # 1. Reproduce, and check.
             model = seen[0].model
             ours = our_build(model, seen, study=study)
@@ -42,10 +52,12 @@ def diagnose(
             results = judge(ours, record)
             if problem.engine_file:
                 _judge_engine_file(ours, record)
-            inside = functools.partial(look_inside, diagnose=functools.partial(_aside, record))
+            inside = functools.partial(
+                look_inside, diagnose=functools.partial(_diagnose_separately, record)
+            )
             for fault in faults_behind(results, inside):  # 2. Locate to 5. classify.
                 record.keep(fault)  # 6. Explain.
-        with _until_stopped(record):
+        with _recording_stops(record):
             judge(ours, record, LAST_CHECKS)
     return model
 
@@ -55,7 +67,7 @@ def diagnose_without_engine(
 ) -> None:
     """What the reference alone can tell of the outputs that the user gave."""
     model = WholeModel(context, problem)
-    seen, actual = [unrun(model, problem.samples[0])], compare_actual(model, ())
+    seen, actual = [without_running(model, problem.samples[0])], compare_actual(model, ())
     record.set(actual=describe_actual(actual))
     not_run = why.problem, why.next_step
     judge(Subject(Origin.OUR_BUILD, model, seen, not_run=not_run, actual=actual), record)
@@ -88,15 +100,16 @@ def _judge_engine_file(ours: Subject, record: Record) -> None:
 
 
 @contextlib.contextmanager
-def _until_stopped(record: Record) -> Iterator[None]:
+def _recording_stops(record: Record) -> Iterator[None]:
+    """A limit or an error ends this part of the work, and is recorded as a check not done."""
     try:
         yield
     except (InconclusiveError, UnfitError) as stop:
         record.cut_short(stop.problem, stop.next_step)
 
 
-def _aside(record: Record, problem: Problem, context: Context) -> list[Fault]:
-    """A diagnosis of part of a model, which adds nothing to the main one's record."""
+def _diagnose_separately(record: Record, problem: Problem, context: Context) -> list[Fault]:
+    """Diagnoses the body of an If, Loop or Scan, and adds nothing to the main record."""
     own = Record(record.budget)
     diagnose(problem, context.for_graph(problem.graph, own), own)
     return own.faults

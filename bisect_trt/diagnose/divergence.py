@@ -11,7 +11,7 @@ from bisect_trt.diagnose.classify.race import Race, follow_race
 from bisect_trt.diagnose.classify.wrong_values import WrongValues, classify
 from bisect_trt.diagnose.explain import notes, stops
 from bisect_trt.diagnose.fault import Circumstances, Fault
-from bisect_trt.diagnose.hunt import hunt, set_aside
+from bisect_trt.diagnose.find_cause import fault_or_warning, find_cause
 from bisect_trt.diagnose.locate.lead import Lead
 from bisect_trt.diagnose.locate.races import has_blocks
 from bisect_trt.diagnose.prove import Standing, prove, without_fault
@@ -34,10 +34,10 @@ def find_wrong_values(
     overflows, trial, seen = widen_all(trial, seen, about)
     yield from overflows
     if seen.symptom:
-        yield from _Search(trial, about, overflows).run(seen, first)
+        yield from _WrongValueSearch(trial, about, overflows).run(seen, first)
 
 
-class _Search:
+class _WrongValueSearch:
     """Invariant: each pending trial is wrong in a way that no fault in hand accounts for."""
 
     def __init__(self, whole: Trial, about: Circumstances, earlier: Iterable[Fault]) -> None:
@@ -45,8 +45,8 @@ class _Search:
         self.faults = {fault.identity: fault for fault in earlier}
         self.patterns: dict[object, list[Pattern]] = {}  # By the identity of their fault.
         self.found: list[list[frozenset[int]]] = []  # For each search, the places that it led to.
-        self.masked: list[tuple[WrongValues, Pattern | None]] = []  # To cure one changed nothing.
-        self.aside: dict[frozenset[int], Fault | str] = {}  # Nodes that are not the cause.
+        self.masked: list[tuple[WrongValues, Pattern | None]] = []  # Curing one changed nothing.
+        self.unproven: dict[frozenset[int], Fault | str] = {}  # Wrong, but not shown to matter.
         self.race: Race | None = None  # The latest, as far as comparing runs has placed it.
         self.beside_a_race = whole.repeats.comes_and_goes and not about.rate
 
@@ -55,14 +55,14 @@ class _Search:
             yield from self._one_by_one(observation, leads)
             for fault, pattern in self.masked:
                 if not any(fault.nodes <= other.nodes for other in self.faults.values()):
-                    yield from self._unmask(fault, pattern)
+                    yield from self._prove_alone(fault, pattern)
             if not self.faults and not self.race:
                 raise stops.none_tied_to_outputs()
-            yield from self._last_touches(observation.symptom)
+            yield from self._complete_faults(observation.symptom)
         except InconclusiveError:
-            yield from self._still_aside()
+            yield from self._report_unproven()
             raise
-        yield from self._still_aside()
+        yield from self._report_unproven()
 
     def _one_by_one(self, observation: Observation, first: Iterable[Lead]) -> Iterator[Fault]:
         pending = [(self.whole, observation, observation.symptom, True)]
@@ -70,7 +70,7 @@ class _Search:
         while pending:
             trial, seen, symptom, users_outputs = pending.pop()
             trial = trial.repeating(self.whole.repeats)
-            trial, seen, symptom = self._put_right(trial, seen, symptom)
+            trial, seen, symptom = self._without_known_faults(trial, seen, symptom)
             if not symptom:
                 continue
             if earlier + len(self.found) >= _MOST_FAULTS:
@@ -78,14 +78,16 @@ class _Search:
             leads = yield from self._first_leads(trial, seen, first)
             if leads is None:
                 continue
-            if not (fault := hunt(trial, seen, symptom, self.about, leads, self.aside)):
+            if not (fault := find_cause(trial, seen, symptom, self.about, leads, self.unproven)):
                 raise stops.no_node_shown(symptom)
             proof = fault.proof
             if proof.cured is not None:  # It may have uncovered a race.
                 self.whole = self.whole.repeating(proof.cured.repeats)
             # Upstream of another fault we compare at tensors of our own choosing, which are marks.
             at_the_end = not set(trial.outputs).isdisjoint(trial.graph.written_by(fault.nodes))
-            yield from self._take(replace(fault, through_mark=at_the_end and not users_outputs))
+            yield from self._add_fault(
+                replace(fault, through_mark=at_the_end and not users_outputs)
+            )
             if self.about.to_cure and fault.identity in self.faults and self._recurs(fault):
                 return  # A remedy in all its like places will show whether there is more.
 
@@ -112,7 +114,7 @@ class _Search:
         self.race, leads = yield from follow_race(trial, seen, about)
         return (leads or ()) if self.beside_a_race else leads
 
-    def _take(self, fault: WrongValues) -> Iterator[Fault]:
+    def _add_fault(self, fault: WrongValues) -> Iterator[Fault]:
         """Finds a fault's other places, and names it unless another fault masks it."""
         known = [nodes for places in self.found for nodes in places]
         is_masked = fault.proof.standing is Standing.MASKED
@@ -120,12 +122,12 @@ class _Search:
             self.found.append([fault.nodes])
             return
         if not is_masked:  # At once, in case the time runs out.
-            yield from self._kept(itertools.islice(classify(fault), 1))
+            yield from self._record(itertools.islice(classify(fault), 1))
         pattern = Pattern.of(self.whole, fault, fault.nodes.union(*known))
         places = [place.part.nodes for place in pattern.places] if pattern else []
         self.found.append(list(dict.fromkeys([fault.nodes, *places])))
         if not is_masked:
-            yield from self._name(fault, pattern)
+            yield from self._classify(fault, pattern)
             return
         self.masked.append((fault, pattern if fault.nodes in places else None))
         if pattern and places != [fault.nodes]:  # In a chain, only the last reaches the outputs.
@@ -133,25 +135,25 @@ class _Search:
             there = replace(fault, nodes=last.part.nodes, isolated=last, cut=last.trial)
             self.masked.append((replace(there, target=last.target), pattern))
 
-    def _name(self, fault: WrongValues, pattern: Pattern | None) -> Iterator[Fault]:
+    def _classify(self, fault: WrongValues, pattern: Pattern | None) -> Iterator[Fault]:
         """Classifies a fault. If it is an earlier one's bug again, it becomes part of that."""
         if pattern is None:
-            yield from self._kept(classify(fault))
+            yield from self._record(classify(fault))
             return
         has_likes = bool(pattern.places[1:]) or (self.about.to_cure and self._recurs(fault))
         for named in classify(replace(fault, has_likes=has_likes)):
-            yield from self._kept([in_all_places(named, [pattern], self.whole)])
+            yield from self._record([in_all_places(named, [pattern], self.whole)])
         for identity, patterns in self.patterns.items():
             same = self.faults[identity]
             if same.proven and named.proven and same.kind == named.kind:
                 if isinstance(same, WrongValues) and patterns[0].resembles(pattern):
                     patterns.append(pattern)
                     joined = in_all_places(same, patterns, self.whole)
-                    yield from self._kept([joined, replace(named, withdrawn=True)])
+                    yield from self._record([joined, replace(named, withdrawn=True)])
                     return
         self.patterns[fault.identity] = [pattern]
 
-    def _kept(self, faults: Iterable[Fault]) -> Iterator[Fault]:
+    def _record(self, faults: Iterable[Fault]) -> Iterator[Fault]:
         for fault in faults:
             self.faults[fault.identity] = fault
             if fault.withdrawn:
@@ -162,7 +164,7 @@ class _Search:
                 self.race = replace(self.race, withdrawn=True)  # The fault says more.
                 yield self.race
 
-    def _put_right(
+    def _without_known_faults(
         self, trial: Trial, seen: Observation, symptom: Symptom
     ) -> tuple[Trial, Observation, Symptom]:
         """A fault that was found in another trial may reach this one's outputs by another path."""
@@ -180,7 +182,7 @@ class _Search:
             return trial, seen, symptom
         return cured, after, after.symptom.within(symptom)
 
-    def _unmask(self, fault: WrongValues, pattern: Pattern | None) -> Iterator[Fault]:
+    def _prove_alone(self, fault: WrongValues, pattern: Pattern | None) -> Iterator[Fault]:
         """Another fault gave the same symptom. With all others put right, this must show alone."""
         alone: Trial | None = self.whole
         earlier = [[f.nodes] for f in self.faults.values() if not isinstance(f, WrongValues)]
@@ -193,12 +195,12 @@ class _Search:
             proof = prove(alone, seen.symptom, fault.nodes, cut.values, cut.part.keep)
             if proof.standing is Standing.CAUSE:
                 shown = replace(fault, trial=alone, observation=seen, proof=proof)
-                yield from self._name(replace(shown, through_mark=False), pattern)
+                yield from self._classify(replace(shown, through_mark=False), pattern)
                 return
-        self.aside[fault.nodes] = set_aside(fault.proof, cut, notes.masked(fault.target))
+        self.unproven[fault.nodes] = fault_or_warning(fault.proof, cut, notes.masked(fault.target))
 
-    def _last_touches(self, symptom: Symptom) -> Iterator[Fault]:
-        """What can only be told once every fault is known."""
+    def _complete_faults(self, symptom: Symptom) -> Iterator[Fault]:
+        """Adds to the faults what can only be told once all of them are known."""
         if self.about.unsteady and any(fault.rate for fault in self.faults.values()):
             steady = replace(self.about, unsteady=False)  # The race is why the runs differ.
             faults = [each for each in self.faults.values() if isinstance(each, WrongValues)]
@@ -215,16 +217,16 @@ class _Search:
                 self.faults[identity] = replace(named, hiders=marks)
                 yield self.faults[identity]
 
-    def _still_aside(self) -> Iterator[Fault]:
-        """Nodes that were set aside beside another fault may have been proven since."""
+    def _report_unproven(self) -> Iterator[Fault]:
+        """Tells of nodes that are wrong but unproven, unless a fault has since taken them in."""
         named = {index for fault in self.faults.values() for index in fault.nodes}
-        for nodes, aside in self.aside.items():
-            if isinstance(aside, str):
+        for nodes, unproven in self.unproven.items():
+            if isinstance(unproven, str):
                 if not nodes <= named:
-                    self.whole.listener.warn(aside)
+                    self.whole.listener.warn(unproven)
             elif named.isdisjoint(nodes):
                 named |= nodes
-                yield aside
+                yield unproven
 
 
 def _upstream(fault: WrongValues) -> tuple[Trial, Observation] | None:

@@ -30,8 +30,10 @@ _SPLICE_ATTEMPTS = 3
 
 
 class Standing(enum.Enum):
-    CAUSE = "cause"
-    INNOCENT = "innocent"
+    """What a proof has shown of some nodes."""
+
+    CAUSE = "cause"  # Their wrong values give the symptom, and right ones there change it.
+    INNOCENT = "innocent"  # They may be wrong, but that is not what spoils the outputs.
     MASKED = "masked"  # Curing it changes too little. Ask again when the other faults are cured.
     UNTESTED = "untested"  # No build with right values there would run.
 
@@ -45,13 +47,13 @@ class Proof:
     nodes: frozenset[int]
     wrong_values: Mapping[str, np.ndarray]
     standing: Standing = Standing.INNOCENT
-    cured: Trial | None = None
-    remaining: Symptom = field(default_factory=lambda: Symptom({}))
-    affected: tuple[str, ...] = ()
-    widened: bool = False
+    cured: Trial | None = None  # The trial with the nodes' results put right.
+    remaining: Symptom = field(default_factory=lambda: Symptom({}))  # What is wrong even then.
+    affected: tuple[str, ...] = ()  # The outputs that these nodes spoil.
+    widened: bool = False  # The cure was to run them in FP32, and not a splice.
     same_values: bool = False  # The replay gave the user's wrong values, not just wrong ones.
-    survives_right_inputs: bool | None = None
-    more_upstream: bool = False
+    survives_right_inputs: bool | None = None  # None if that was not tried.
+    more_upstream: bool = False  # Another fault lies before these nodes.
 
 
 def prove(
@@ -68,7 +70,7 @@ def prove(
     `cleared` nodes were right in their pieces. If the wrong values are all of the symptom, those
     are not built again. `afterwards` is what the caller is likely to ask next.
     """
-    rest = _without(trial, set(cleared) - trial.graph.descendants(nodes))
+    rest = _with_nodes_spliced_out(trial, set(cleared) - trial.graph.descendants(nodes))
     trial.prefetch(itertools.chain(_likely_builds(rest or trial, symptom, nodes), afterwards))
     wrong, replay = _best_replay(trial, symptom, nodes, wrong, keep)
     if rest and is_all_of(symptom, replay):
@@ -80,7 +82,7 @@ def prove(
 
 def is_all_of(symptom: Symptom, replay: Observation) -> bool:
     """Whether every wrong output has come back, to within rounding."""
-    offsets = (_offset(symptom, replay, name) for name in symptom.wrong)
+    offsets = (_gap_to_symptom(symptom, replay, name) for name in symptom.wrong)
     return replay.match(symptom) is Match.SAME and max(offsets) <= 1
 
 
@@ -95,7 +97,7 @@ def lost_in_rounding(proof: Proof) -> bool:
     return all(each.comparison.excess < CLEAR_EXCESS for each in effect.wrong.values())
 
 
-def _without(trial: Trial, nodes: Collection[int]) -> Trial | None:
+def _with_nodes_spliced_out(trial: Trial, nodes: Collection[int]) -> Trial | None:
     graph = trial.graph
     return trial.splice(filter(graph.can_mark, trial.leaving(nodes))) if nodes else None
 
@@ -122,16 +124,16 @@ def _prove_in(
         return proof
     cured, after, widened = attempt
     if not _is_fingerprint(symptom):  # A NaN looks the same in every run, whatever races behind it.
-        if (needed := flaky.as_its_runs_need(cured, after)) != cured.repeats:
+        if (needed := flaky.repeats_needed(cured, after)) != cured.repeats:
             cured = cured.repeating(needed)
             after = cured.observe()
     proof = _right_values_cure(replace(proof, cured=cured, widened=widened), after)
     if proof.standing is Standing.MASKED:
         return proof
 
-    closest, same = replay, _same(symptom, replay)
+    closest, same = replay, _wrong_in_same_way(symptom, replay)
     if proof.remaining and not widened:
-        closest = _fed_wrong(cured, wrong)
+        closest = _run_on_wrong_values(cured, wrong)
         same |= _brought_back_by_candidate(symptom, closest, after)
         proof = _without_faults_of_the_splice(proof, same, replay, closest)
     return _survives_right_inputs(proof, same, closest)
@@ -148,16 +150,18 @@ def _wrong_values_reproduce(proof: Proof, replay: Observation) -> Proof:
         return (mild and moved) or _contributes(symptom, replay, name)
 
     affected = tuple(filter(spoils, symptom.wrong))
-    same = bool(_same(symptom, replay))
+    same = bool(_wrong_in_same_way(symptom, replay))
     standing = Standing.UNTESTED if affected else Standing.INNOCENT
     return replace(proof, standing=standing, affected=affected, same_values=same)
 
 
 def _right_values_cure(proof: Proof, after: Observation) -> Proof:
-    """Right values spliced in must move one of those. Beside a larger fault, that is a little."""
-    symptom, same = proof.symptom, _same(proof.symptom, after)
+    """Right values must move an affected output, if only a little beside a larger fault."""
+    symptom, same = proof.symptom, _wrong_in_same_way(proof.symptom, after)
     moved = (
-        n for n in proof.affected if n not in same or _offset(symptom, after, n) > SLIGHT_OFFSET
+        n
+        for n in proof.affected
+        if n not in same or _gap_to_symptom(symptom, after, n) > SLIGHT_OFFSET
     )
     proof = replace(proof, remaining=after.symptom.within(symptom))
     if affected := tuple(moved):
@@ -168,29 +172,30 @@ def _right_values_cure(proof: Proof, after: Observation) -> Proof:
 def _without_faults_of_the_splice(
     proof: Proof, same: set[str], replay: Observation, fed_wrong: Observation
 ) -> Proof:
-    """Where the replay is the whole of an error, the user's build has no other fault."""
+    """If the replay explains an output's whole error, what remains was made by our splice."""
     symptom, remaining = proof.symptom, dict(proof.remaining.wrong)
     for name in _fingerprints(symptom, same).intersection(remaining, fed_wrong.tensors):
-        if _offset(symptom, replay, name) < 1 < _offset(symptom, fed_wrong, name):
+        if _gap_to_symptom(symptom, replay, name) < 1 < _gap_to_symptom(symptom, fed_wrong, name):
             del remaining[name]
     return replace(proof, remaining=Symptom(remaining))
 
 
 def _survives_right_inputs(proof: Proof, same: set[str], closest: Observation) -> Proof:
-    """Needed where the wrong values are no fingerprint, or are only a part of the error."""
+    """Feeds the nodes right inputs, unless their wrong values already explain the whole error."""
     proof = replace(proof, same_values=bool(same.intersection(proof.affected)))
     explained = _fingerprints(proof.symptom, same)
     identified = not explained.isdisjoint(proof.affected)
-    if identified and all(_offset(proof.symptom, closest, name) <= 1 for name in explained):
+    if identified and all(_gap_to_symptom(proof.symptom, closest, name) <= 1 for name in explained):
         return proof
     return _with_right_inputs(proof, identified=identified)
 
 
-def _same(symptom: Symptom, seen: Observation) -> set[str]:
+def _wrong_in_same_way(symptom: Symptom, seen: Observation) -> set[str]:
     return {name for name, match in seen.each(symptom).items() if match is Match.SAME}
 
 
 def _is_fingerprint(symptom: Symptom) -> bool:
+    """Whether the wrong values could hardly come from another fault, as NaN or zeros could."""
     return all(each.distinctive for each in symptom.wrong.values())
 
 
@@ -202,8 +207,11 @@ def _brought_back_by_candidate(
     symptom: Symptom, fed_wrong: Observation, cured: Observation
 ) -> set[str]:
     """With a second fault downstream, only the candidate itself can bring the symptom back."""
-    offsets = {name: _offset(symptom, fed_wrong, name) for name in _same(symptom, fed_wrong)}
-    return {n for n in offsets if offsets[n] < _offset(symptom, cured, n) / TELLING_FACTOR}
+    offsets = {
+        name: _gap_to_symptom(symptom, fed_wrong, name)
+        for name in _wrong_in_same_way(symptom, fed_wrong)
+    }
+    return {n for n in offsets if offsets[n] < _gap_to_symptom(symptom, cured, n) / TELLING_FACTOR}
 
 
 def _contributes(symptom: Symptom, replay: Observation, name: str) -> bool:
@@ -214,7 +222,7 @@ def _contributes(symptom: Symptom, replay: Observation, name: str) -> bool:
     return whole.error_of(replay.tensors[name], found) > whole.comparison.error / TELLING_FACTOR
 
 
-def _offset(symptom: Symptom, observation: Observation, name: str) -> float:
+def _gap_to_symptom(symptom: Symptom, observation: Observation, name: str) -> float:
     """How far an output is from the user's wrong one. Up to 1 is rounding."""
     recorded, seen = symptom.wrong[name], observation.tensors.get(name)
     if seen is None or seen.shape != recorded.actual.shape or not recorded.distinctive:
@@ -222,7 +230,7 @@ def _offset(symptom: Symptom, observation: Observation, name: str) -> float:
     return recorded.offset(seen)
 
 
-def _fed_wrong(cured: Trial, wrong: Mapping[str, np.ndarray]) -> Observation:
+def _run_on_wrong_values(cured: Trial, wrong: Mapping[str, np.ndarray]) -> Observation:
     """Runs the engine that was built for the splice again, on the wrong values."""
     feeds = dict(cured.experiment.feeds)
     for name, value in wrong.items():
@@ -249,7 +257,7 @@ def without_fault(
 
 
 def in_float32(trial: Trial, nodes: set[int]) -> Trial:
-    """An output keeps its type, so one that cannot hold its value has no cure but to go."""
+    """Runs these nodes in FP32. An output whose type cannot hold its right value is dropped."""
     made = [name for name in trial.graph.written_by(nodes) if name in trial.outputs]
     lost = _out_of_range(trial, made)
     outputs = tuple(name for name in trial.outputs if name not in lost)
@@ -287,7 +295,7 @@ def _best_replay(
 
     def shortfall(replay: Observation) -> tuple[int, float]:
         missed = sum(not _contributes(symptom, replay, name) for name in symptom.wrong)
-        return missed, sum(_offset(symptom, replay, name) for name in symptom.wrong)
+        return missed, sum(_gap_to_symptom(symptom, replay, name) for name in symptom.wrong)
 
     return min(replays, key=lambda pair: shortfall(pair[1]))
 
@@ -312,7 +320,7 @@ def _with_inner_tensors(
 
 
 def _cure(trial: Trial, nodes: Collection[int]) -> tuple[Trial, Observation, bool] | None:
-    """A splice or a Cast can break the build. Then it moves one node downstream."""
+    """Puts the nodes' results right. If that breaks the build, tries one node further down."""
     graph, region = trial.graph, set(nodes)
 
     def inseparable(index: int) -> list[int]:
@@ -347,15 +355,17 @@ def _with_right_inputs(proof: Proof, *, identified: bool) -> Proof:
         return replace(proof, survives_right_inputs=True)
     if fed is None or (seen := fed.observe()).outcome.failed:
         return proof if identified else replace(proof, standing=Standing.UNTESTED)
-    survives = bool((seen.symptom.wrong.keys() & affected) - _same(proof.remaining, seen))
-    upstream = survives and any(_offset(proof.symptom, seen, n) > 1 for n in affected)
+    survives = bool(
+        (seen.symptom.wrong.keys() & affected) - _wrong_in_same_way(proof.remaining, seen)
+    )
+    upstream = survives and any(_gap_to_symptom(proof.symptom, seen, n) > 1 for n in affected)
     if not identified and not survives:
-        drowned = _drowned(proof.remaining, seen)
+        drowned = _hidden_by_larger_fault(proof.remaining, seen)
         proof = replace(proof, standing=Standing.MASKED if drowned else Standing.INNOCENT)
     return replace(proof, survives_right_inputs=survives, more_upstream=upstream)
 
 
-def _drowned(remaining: Symptom, seen: Observation) -> bool:
+def _hidden_by_larger_fault(remaining: Symptom, seen: Observation) -> bool:
     """On right inputs the nodes still move an output, but far less than another fault does."""
-    names = _fingerprints(remaining, _same(remaining, seen))
-    return any(_offset(remaining, seen, name) > SLIGHT_OFFSET for name in names)
+    names = _fingerprints(remaining, _wrong_in_same_way(remaining, seen))
+    return any(_gap_to_symptom(remaining, seen, name) > SLIGHT_OFFSET for name in names)

@@ -37,7 +37,7 @@ class Record:
         self.budget = budget
         self._on_change, self._on_progress, self._parent = on_change, on_progress, parent
         self._kept: dict[object, tuple[Fault, Finding]] = {}
-        self._unexplained = False
+        self._last_build_undescribed = False
         self._step = "load"
         self._shapes: ShapeDependence | None = None
         self._suspects: Sequence[str] | None = None
@@ -103,7 +103,7 @@ class Record:
             self.keep(result.fault)
 
     def keep(self, fault: Fault) -> None:
-        """Takes the place of any earlier copy of it."""
+        """Records a fault, in place of any earlier copy of it."""
         self._kept[fault.identity], self._suspects = (fault, finding_of(fault)), None
         if fault.withdrawn:
             del self._kept[fault.identity]
@@ -135,17 +135,18 @@ class Record:
         elif experiment.parse_only:
             said = "it parses"
         build = BuildRecord(self._step, *sizes, status, round(seconds, 2), said)
-        self._unexplained = not said
+        self._last_build_undescribed = not said
         self.set(experiments=(*self._findings.experiments, build))
         self.step(self._step)
 
     def saw(self, text: str) -> None:
+        """Tells what the latest build showed, if nothing has yet."""
         if self._parent is not None:
             self._parent.saw(text)
-        if self._unexplained and text:
+        if self._last_build_undescribed and text:
             *earlier, latest = self._findings.experiments
             self.set(experiments=(*earlier, dataclasses.replace(latest, showed=text)))
-        self._unexplained = False
+        self._last_build_undescribed = False
 
     def compared(self, outputs: Mapping[str, Comparison]) -> None:
         self.set(outputs=measurements(outputs))

@@ -28,10 +28,10 @@ def find_refusals(trial: Trial, seen: Observation, about: Circumstances) -> Iter
         trial = trial.but(build_only=True)
     if not outcome.named_nodes:
         check_engine_works(trial.context.for_graph, trial.listener, trial)
-    return _Search(trial, about).run(outcome)
+    return _RefusalSearch(trial, about).run(outcome)
 
 
-class _Search:
+class _RefusalSearch:
     """Each round takes out the nodes that fail, and builds the rest."""
 
     def __init__(self, whole: Trial, about: Circumstances) -> None:

@@ -30,7 +30,7 @@ LookInside = Callable[[Fault], Fault | None]
 
 
 def faults_behind(results: Sequence[CheckResult], inside: LookInside) -> Iterator[Fault]:
-    """Follows the plainest symptom. One search finds every fault that adds to it."""
+    """Searches from one symptom: wrong outputs, else a missed criterion, else a wrong stretch."""
     failed = [result for result in results if result.shows_symptom]
     bad = [result.seen for result in failed if result.seen and result.seen.bad]
     wrong = [seen for seen in bad if not seen.only_misses_criterion]
@@ -64,7 +64,7 @@ def _behind_outputs(bad: Reproduction, inside: LookInside) -> Iterator[Fault]:
         return
 
     good = study_good_model(base.trial, bad.model.problem)
-    if base.in_file:  # What was learnt above is about that fault, and not about this one.
+    if base.in_file:  # The shapes, data and rate above describe the file's fault, not the next.
         about = Circumstances(good, inside)
     else:
         unsteady = bad.rate is not None and bad.rate.wrong == bad.rate.trials
@@ -88,7 +88,7 @@ def _behind_outputs(bad: Reproduction, inside: LookInside) -> Iterator[Fault]:
 
 
 def _behind_criterion(seen: Reproduction, inside: LookInside) -> Iterator[Fault]:
-    """The user's criterion fails in any case, so that is the finding if no node is."""
+    """The outputs miss the user's criterion. If no node is shown wrong, that is the finding."""
     judge = seen.model.problem.judge
     assert judge is not None
     look, found = CloserLook(seen, None, seen.trial.expected.rounding_misses(judge)), False

@@ -14,7 +14,7 @@ from bisect_trt.core.experiment import EngineInfo
 from bisect_trt.core.findings import CheckRecord, Findings, Reach, finite_or_none
 from bisect_trt.diagnose.checks.result import CheckResult
 from bisect_trt.diagnose.checks.subject import Origin
-from bisect_trt.diagnose.explain import build_only, calling, verdicts
+from bisect_trt.diagnose.explain import build_only, checklist, verdicts
 from bisect_trt.diagnose.fault import ShapeDependence
 
 UNDECIDED = Findings("inconclusive", summary=verdicts.NOT_ENDED, complete=False)
@@ -28,7 +28,7 @@ def decide(
     gave_no_values: bool,
     shapes: ShapeDependence | None,
 ) -> Findings:
-    """`facts` is all that the run has recorded."""
+    """Gives `facts`, which is all that the run has recorded, its verdict and summary."""
     stops = [result for result in results if result.cut_short]
     facts = replace(facts, complete=ended and not stops)
     if any(result.check for result in results):
@@ -44,7 +44,7 @@ def decide(
     if (against := objection(results)) and not against.waived:
         summary = verdicts.no_node(facts.outputs, against.reason, shapes)
         return replace(facts, verdict="inconclusive", summary=summary, next_step=against.next_step)
-    if ended and against:
+    if ended and against:  # With --build-only, all that is lacking is what the user waived.
         summary, next_step = build_only.builds(_engines(results))
         facts = replace(facts, verdict="inconclusive", summary=summary, next_step=next_step)
         return replace(facts, only_built=True)
@@ -59,8 +59,8 @@ def decide(
         summary=verdicts.agree(_engines(results)),
         warnings=tuple(dict.fromkeys((*facts.warnings, *verdicts.beside_agreement(compared)))),
         reach=_reach(results),
-        checklist=calling.checklist(compared[0].seen),
-        checklist_in_brief=calling.in_brief(compared[0].seen),
+        checklist=checklist.in_full(compared[0].seen),
+        checklist_in_brief=checklist.in_brief(compared[0].seen),
     )
 
 
@@ -79,7 +79,7 @@ def objection(results: Iterable[CheckResult]) -> CheckResult | None:
 
 
 def _left_open(results: Sequence[CheckResult]) -> list[str]:
-    """Beside findings. Once the engine has a symptom, checks that were not done matter little."""
+    """Warnings, beside findings, of work left undone. After a symptom, only stops are told."""
     said = [verdicts.more_to_find(r.reason, r.next_step) for r in results if r.cut_short]
     if not any(result.shows_symptom for result in results):
         explained = [
@@ -117,7 +117,7 @@ def _with_covers(facts: Findings, results: Sequence[CheckResult]) -> Findings:
 
 
 def _reach(results: Sequence[CheckResult]) -> Reach:
-    """A fault shows on the input and in the check that see most, but in any subject."""
+    """The smallest fault that would show: by a subject's best check, in the worst subject."""
     groups = ([r.reach for r in group if r.reach] for group in _by_subject(results))
     each = [
         Reach(

@@ -12,7 +12,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Protocol
 
-from bisect_trt.engines.worker.child import Child, Listener
+from bisect_trt.engines.worker.child import Child, ProcessListener
 from bisect_trt.engines.worker.gpu import describe_gpu
 
 PACKAGE = Path(__file__).parents[1]
@@ -45,10 +45,12 @@ class Host(Protocol):
     def identity(self, python: str, variables: Sequence[str]) -> tuple[object, ...]:
         """What tells that interpreter, under these environment variables, from any other."""
 
-    def start(self, command: Sequence[str], listener: Listener) -> Process:
+    def start(self, command: Sequence[str], listener: ProcessListener) -> Process:
         """Raises OSError if there is no such program."""
 
-    def start_worker(self, python: str, adapter: str, scratch: str, listener: Listener) -> Process:
+    def start_worker(
+        self, python: str, adapter: str, scratch: str, listener: ProcessListener
+    ) -> Process:
         """Likewise. `scratch` is what the method of that name gave."""
 
     def scratch(self, ours: Path) -> str:
@@ -78,10 +80,12 @@ class LocalHost:
     def identity(self, python: str, variables: Sequence[str]) -> tuple[object, ...]:
         return os.path.abspath(python), [os.environ.get(name) for name in variables]
 
-    def start(self, command: Sequence[str], listener: Listener) -> Process:
+    def start(self, command: Sequence[str], listener: ProcessListener) -> Process:
         return Child(command, listener)
 
-    def start_worker(self, python: str, adapter: str, scratch: str, listener: Listener) -> Process:
+    def start_worker(
+        self, python: str, adapter: str, scratch: str, listener: ProcessListener
+    ) -> Process:
         # Not even bytecode is written into another interpreter.
         untouched = [] if python == sys.executable else ["-B"]
         arguments = [str(PACKAGE / LAUNCHER), str(polygraphy_folder().parent), adapter]

@@ -17,11 +17,11 @@ from bisect_trt.diagnose.problem import Problem
 from bisect_trt.diagnose.record import Record
 from bisect_trt.diagnose.reproduce.whole_model import WholeModel
 from bisect_trt.errors import InconclusiveError
+from bisect_trt.fix.bodies import with_inner_names
 from bisect_trt.fix.draft import Drafter
-from bisect_trt.fix.draws import unrecordable
 from bisect_trt.fix.general.quantised import QUANTISERS
-from bisect_trt.fix.inner import with_inner_names
 from bisect_trt.fix.optimisers import guilty_optimisers
+from bisect_trt.fix.random_draws import unrecordable
 from bisect_trt.fix.split.partition import Partition
 from bisect_trt.fix.suggest import changes_of, is_race, names_in
 from bisect_trt.graph.index import Graph, all_nodes

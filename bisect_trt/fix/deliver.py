@@ -9,10 +9,10 @@ from pathlib import Path
 from bisect_trt.core.findings import Fix
 from bisect_trt.diagnose.record import Record
 from bisect_trt.errors import InconclusiveError
-from bisect_trt.fix import describe, draws, timing_cache
+from bisect_trt.fix import describe, random_draws, timing_cache
 from bisect_trt.fix.solve import Solver
 from bisect_trt.fix.timing import timed
-from bisect_trt.fix.verifier import Grade, Result
+from bisect_trt.fix.verifier.grade import Grade, GradedDraft
 from bisect_trt.fix.write import check_free, reopened, staged
 from bisect_trt.session.start import Session
 from bisect_trt.system.destinations import write_whole
@@ -33,16 +33,16 @@ class FileFailsError(InconclusiveError):
 
 
 def deliver(
-    fix: Fix, output: Path, solver: Solver, result: Result, session: Session, record: Record
+    fix: Fix, output: Path, solver: Solver, result: GradedDraft, session: Session, record: Record
 ) -> Fix:
     record.step("verify the file")
     verifier = solver.verifier
     surveys = [each.trial.expected.facts for each in verifier.inputs]
-    graph = draws.restored(result.draft.graph, solver.problem.random_nodes)
+    graph = random_draws.restored(result.draft.graph, solver.problem.random_nodes)
     with staged(graph, surveys, output) as file:
         draft = dataclasses.replace(result.draft, graph=reopened(file, graph, session.scratch))
         with session.engines.budget.lifted():
-            draft = draws.built_and_recorded(draft, session)
+            draft = random_draws.built_and_recorded(draft, session)
             if cached := timing_cache.needs_cache(record.findings().findings):
                 draft = timing_cache.with_own_cache(draft, verifier)
             grade = verifier.as_saved(draft, result.draft)
@@ -50,7 +50,7 @@ def deliver(
                 raise FileFailsError(grade)
         record.step("measure")  # The file's engine is most often still loaded.
         with contextlib.suppress(InconclusiveError):  # The model matters more than its latency.
-            fix = timed(fix, solver, Result(draft, grade), session, record)
+            fix = timed(fix, solver, GradedDraft(draft, grade), session, record)
         if cached:
             beside = timing_cache.cache_path(output)
             check_free(beside)

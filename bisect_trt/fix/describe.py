@@ -14,7 +14,7 @@ from bisect_trt.fix.flags import build_flags, takes_profiles
 from bisect_trt.fix.kept_nodes import with_kept_nodes
 from bisect_trt.fix.remedy import short_listing
 from bisect_trt.fix.solve import Solver
-from bisect_trt.fix.verifier import Grade, Result
+from bisect_trt.fix.verifier.grade import Grade, GradedDraft
 from bisect_trt.report.text import error_of, worst_first
 
 _ON_A_GPU = "Run the same command on a machine with an NVIDIA GPU"
@@ -69,7 +69,7 @@ def no_remedy(fix: Fix, solver: Solver, engine: EngineInfo, *, split: bool) -> F
     tries = _NONE_WORKS.get(tried, f"None of the {tried} remedies that were tried works")
     if split:
         tries += ", and no split was found"
-    stuck = set(solver.search.beyond)
+    stuck = set(solver.search.stuck_at)
     findings = [f for f in solver.findings if stuck & {n.name for n in f.nodes}] or solver.findings
     steps = [step for finding in findings for step in advice.at_the_source(finding, graph, engine)]
     if not split and advice.can_split(findings, solver.verifier.inputs[0].trial):
@@ -110,7 +110,7 @@ def not_run(fix: Fix, engine: EngineInfo) -> Fix:
     )
 
 
-def fixed(fix: Fix, result: Result, solver: Solver, engine: EngineInfo) -> Fix:
+def fixed(fix: Fix, result: GradedDraft, solver: Solver, engine: EngineInfo) -> Fix:
     draft, problem = result.draft, solver.problem
     fix = with_kept_nodes(fix, draft, solver)
     config = dataclasses.replace(draft.config, timing_cache="")  # It holds for one machine only.

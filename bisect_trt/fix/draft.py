@@ -15,11 +15,11 @@ from bisect_trt.core.experiment import BuildConfig
 from bisect_trt.core.findings import Finding
 from bisect_trt.diagnose.problem import Problem
 from bisect_trt.fix.barriers import BARRIERS
+from bisect_trt.fix.bodies import inner_types, with_inner_names
 from bisect_trt.fix.crosscheck import CrossCheck
 from bisect_trt.fix.flags import constrained, with_plain_names
 from bisect_trt.fix.general import GENERAL
 from bisect_trt.fix.general.unused import prune
-from bisect_trt.fix.inner import inner_types, with_inner_names
 from bisect_trt.fix.remedy import Plan, Remedy
 from bisect_trt.fix.rewrites import registry
 from bisect_trt.graph import precision, weights

@@ -22,7 +22,8 @@ from bisect_trt.diagnose.record import Record
 from bisect_trt.fix.general.fold import Folder
 from bisect_trt.fix.general.unused import prune
 from bisect_trt.fix.solve import Solver
-from bisect_trt.fix.verifier import Input, Result
+from bisect_trt.fix.verifier.grade import GradedDraft
+from bisect_trt.fix.verifier.inputs import Input
 from bisect_trt.graph.annotations import drop_annotations
 from bisect_trt.graph.edit import Editor
 from bisect_trt.graph.index import Graph
@@ -52,7 +53,7 @@ class _CannotPadError(Exception):
 @dataclass(frozen=True, eq=False)
 class Padded:
     solver: Solver
-    result: Result
+    result: GradedDraft
     rows: int
     outputs: Rows
 

@@ -7,7 +7,7 @@ import functools
 from collections.abc import Sequence
 
 from bisect_trt.conversion.kept import Kept, Reason, in_float32
-from bisect_trt.conversion.margin import Formats, Peak, Reading, nearest_limit, protected
+from bisect_trt.conversion.margin import Formats, Peak, RangeUse, nearest_limit, protected
 from bisect_trt.conversion.study import whole
 from bisect_trt.diagnose.classify.conversion import peak_over
 from bisect_trt.diagnose.classify.overflows import forced_by_range
@@ -35,7 +35,7 @@ class Protection:
     def safe(self, graph: Graph) -> Kept:
         return self._safe(graph) if self._trials[0].expected.low_precision else Kept()
 
-    def nearest(self, draft: Draft) -> Reading | None:
+    def nearest(self, draft: Draft) -> RangeUse | None:
         """The tensor with the least room, of those that the draft holds in 16 bits."""
         if not self._trials[0].expected.low_precision:
             return None

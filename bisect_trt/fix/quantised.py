@@ -21,7 +21,7 @@ from bisect_trt.errors import InconclusiveError
 from bisect_trt.fix.remedy import short_listing
 from bisect_trt.fix.solve import Solver
 from bisect_trt.fix.timing import latency_as_it_is, latency_in_float
-from bisect_trt.fix.verifier import Result
+from bisect_trt.fix.verifier.grade import GradedDraft
 from bisect_trt.graph.index import Graph
 from bisect_trt.quantisation.blame import measurements
 from bisect_trt.quantisation.loss import Loss
@@ -42,7 +42,7 @@ class Recovered:
 
     recovery: Recovery
     solver: Solver
-    result: Result
+    result: GradedDraft
     loss: Loss  # Against float: the engine's, or with no GPU the reference's.
 
 

@@ -18,10 +18,11 @@ import onnx
 from bisect_trt.core.experiment import Status
 from bisect_trt.core.findings import Finding
 from bisect_trt.fix.draft import Draft, Drafter
-from bisect_trt.fix.hopeless import beyond_any_remedy
 from bisect_trt.fix.remedy import Plan, Remedy
 from bisect_trt.fix.suggest import barriers, changes_of, names_in
-from bisect_trt.fix.verifier import Grade, Result, Verifier
+from bisect_trt.fix.unfixable_sizes import beyond_any_remedy
+from bisect_trt.fix.verifier import Verifier
+from bisect_trt.fix.verifier.grade import Grade, GradedDraft
 from bisect_trt.graph.index import Graph, all_nodes
 from bisect_trt.graph.sized import picks_rows
 
@@ -52,8 +53,10 @@ class _Choice:
     refusal: Refusal
     waiting: Sequence[Refusal]  # Known to be refused too, and not yet treated.
     remedies: Iterator[Remedy]
-    result: Result | None
-    unfinished: list[Result] = field(default_factory=list)  # Tried, and left something refused.
+    result: GradedDraft | None
+    unfinished: list[GradedDraft] = field(
+        default_factory=list
+    )  # Tried, and left something refused.
 
 
 class RefusalSearch:
@@ -63,11 +66,11 @@ class RefusalSearch:
         self,
         drafter: Drafter,
         verifier: Verifier,
-        diagnose: Callable[[Result], Sequence[Finding]],
+        diagnose: Callable[[GradedDraft], Sequence[Finding]],
         give_up: Callable[[Draft, Grade], object],
     ) -> None:
         """`give_up` is told of each draft that leads nowhere."""
-        self.beyond: tuple[str, ...] = ()  # The nodes at which the search ended.
+        self.stuck_at: tuple[str, ...] = ()  # The nodes at which the search ended.
         # One of them picks rows, and no barrier or build flag makes an engine take that.
         self.is_hopeless = False
         self._drafter = drafter
@@ -75,14 +78,14 @@ class RefusalSearch:
         self._diagnose = diagnose
         self._give_up = give_up
 
-    def drafts(self, base: Result, findings: Sequence[Finding]) -> Iterator[Result]:
+    def drafts(self, base: GradedDraft, findings: Sequence[Finding]) -> Iterator[GradedDraft]:
         """Those that build. Asking for another says that the last one would not do."""
         known = [Refusal.of(finding, base.grade) for finding in findings] or self._refused(base)
         # These seldom have a remedy, and then nothing that is spent on the others can help.
         picking = [each for each in known if _picks_rows(each, self._graph(base.draft.plan))]
         known.sort(key=lambda each: each not in picking)
         if picking and (stuck := beyond_any_remedy(self._verifier.inputs[0].trial)):
-            self.beyond, self.is_hopeless = stuck, True
+            self.stuck_at, self.is_hopeless = stuck, True
             return
         stack = [self._choice(base.draft.plan, known, None)] if known else []
         tries = _MOST_TRIES_A_FINDING * len(known)
@@ -92,7 +95,7 @@ class RefusalSearch:
                 if (draft := self._drafter.draft((*top.plan, remedy))) is None:
                     continue
                 tries -= 1
-                result = Result(draft, self._verifier.first(draft))
+                result = GradedDraft(draft, self._verifier.first(draft))
                 if result.grade.status not in REFUSED:
                     yield result
                 elif top.waiting and not self._newly_named(result, top):
@@ -106,7 +109,7 @@ class RefusalSearch:
             else:
                 self._go_back(stack)
 
-    def _build_on(self, result: Result, stack: list[_Choice]) -> None:
+    def _build_on(self, result: GradedDraft, stack: list[_Choice]) -> None:
         likeness = self._verifier.likeness(result.draft)
         self._drafter.learn_ranks(likeness.ranks)
         if likeness.objection:
@@ -116,17 +119,19 @@ class RefusalSearch:
         else:
             self._give_up(result.draft, result.grade)
 
-    def _keeps_operator(self, result: Result, last: _Choice) -> bool:
+    def _keeps_operator(self, result: GradedDraft, last: _Choice) -> bool:
         nodes = all_nodes(self._graph(last.plan).nodes)
         before = {node.op_type for node in nodes if node.name in last.refusal.nodes}
         return any(node.op_type in before for node in self._newly_named(result, last))
 
-    def _newly_named(self, result: Result, last: _Choice | None) -> list[onnx.NodeProto]:
+    def _newly_named(self, result: GradedDraft, last: _Choice | None) -> list[onnx.NodeProto]:
         expected = {name for refusal in (last.waiting if last else ()) for name in refusal.nodes}
         new = result.grade.named - expected
         return [n for n in all_nodes(self._graph(result.draft.plan).nodes) if n.name in new]
 
-    def _choice(self, plan: Plan, refusals: Sequence[Refusal], result: Result | None) -> _Choice:
+    def _choice(
+        self, plan: Plan, refusals: Sequence[Refusal], result: GradedDraft | None
+    ) -> _Choice:
         first, graph = refusals[0], self._graph(plan)
         remedies = (
             remedy
@@ -135,7 +140,7 @@ class RefusalSearch:
         )
         return _Choice(plan, first, refusals[1:], remedies, result)
 
-    def _refused(self, result: Result, last: _Choice | None = None) -> list[Refusal]:
+    def _refused(self, result: GradedDraft, last: _Choice | None = None) -> list[Refusal]:
         """By the parser's word if it names nodes, which spares a diagnosis."""
         graph = self._graph(result.draft.plan)
         before = self._graph(last.plan) if last else graph
@@ -160,7 +165,7 @@ class RefusalSearch:
             if treated or _changed(stuck.refusal, before, after):
                 return
             stack.pop()
-        self.beyond = self.beyond or stuck.refusal.nodes
+        self.stuck_at = self.stuck_at or stuck.refusal.nodes
         self.is_hopeless = self.is_hopeless or _picks_rows(stuck.refusal, after)
 
     def _graph(self, plan: Plan) -> Graph:

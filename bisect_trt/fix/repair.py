@@ -12,16 +12,16 @@ from bisect_trt.core.findings import Fix
 from bisect_trt.diagnose.explain.describe import measurements
 from bisect_trt.diagnose.record import Record
 from bisect_trt.diagnose.reproduce.whole_model import WholeModel
-from bisect_trt.fix import advice, describe, draws, quantised, timing_cache
+from bisect_trt.fix import advice, describe, quantised, random_draws, timing_cache
 from bisect_trt.fix.deliver import FileFailsError, deliver
 from bisect_trt.fix.general import IN_FLOATS
-from bisect_trt.fix.older import with_older_flags
 from bisect_trt.fix.padded import pad_nms
 from bisect_trt.fix.solve import Solver
 from bisect_trt.fix.split import described as split_words
 from bisect_trt.fix.split import find_split
 from bisect_trt.fix.split.files import write_split
-from bisect_trt.fix.verifier import Result
+from bisect_trt.fix.verifier.grade import GradedDraft
+from bisect_trt.fix.weak_typing import with_weak_typing_flags
 from bisect_trt.fix.within_limit import LimitSearch
 from bisect_trt.fix.write import check_free
 from bisect_trt.session.start import Session
@@ -83,7 +83,7 @@ class _Repair:
         return recoverer.described(fix, found)
 
     def _change_model(self, model: WholeModel, *, with_cache: bool) -> Fix:
-        model = draws.with_recorded_draws(model, self.session)
+        model = random_draws.with_recorded_draws(model, self.session)
         solver = Solver(model, self.session, self.record)
         limited = None
         if model.problem.conversion.is_graded:
@@ -115,11 +115,11 @@ class _Repair:
             fix = dataclasses.replace(fix, conversion=limited.conversion if limited else None)
             if not with_cache:
                 with self.session.engines.budget.lifted():
-                    fix = with_older_flags(fix, result, solver, self.engine)
+                    fix = with_weak_typing_flags(fix, result, solver, self.engine)
             try:
                 return self._deliver(fix, solver, result), True
             except FileFailsError as error:
-                if not solver.verifier.expects_a_race or not result.draft.plan:
+                if not solver.verifier.reruns.expects_a_race or not result.draft.plan:
                     raise
                 solver.search.reject(result.draft, error.grade)
 
@@ -142,7 +142,7 @@ class _Repair:
             fix = split_words.as_written(describe.with_grade(fix, grade), self.output, grade)
         return self._with_caveats(fix, model)
 
-    def _deliver(self, fix: Fix, solver: Solver, result: Result) -> Fix:
+    def _deliver(self, fix: Fix, solver: Solver, result: GradedDraft) -> Fix:
         if not self.may_write:
             return fix
         return deliver(fix, self.output, solver, result, self.session, self.record)
@@ -158,7 +158,7 @@ class _Repair:
 
 def _searched(
     solver: Solver, limited: LimitSearch | None, record: Record
-) -> tuple[Fix, Result | None]:
+) -> tuple[Fix, GradedDraft | None]:
     try:
         result = (limited or solver).solve()
     finally:  # An interrupted search still says what it tried.

@@ -30,7 +30,8 @@ from bisect_trt.fix.refusals import REFUSED, RefusalSearch
 from bisect_trt.fix.remedy import Plan, Remedy, show_plan
 from bisect_trt.fix.suggest import is_race, remedies_for
 from bisect_trt.fix.trim import Trimmer
-from bisect_trt.fix.verifier import Grade, Result, Verifier
+from bisect_trt.fix.verifier import Verifier
+from bisect_trt.fix.verifier.grade import Grade, GradedDraft
 from bisect_trt.session.start import Session
 
 _STAGES = (Status.PARSE_ERROR, Status.BUILD_ERROR, Status.START_ERROR, Status.RUN_ERROR)
@@ -40,13 +41,13 @@ _HELPS = 0.9  # The share of the error that is left. Rounding moves a fault's er
 
 
 @dataclass(eq=False)
-class _Faulty:
+class _FailingDraft:
     """A draft that fails, with its faults and the remedies for them that are still to be tried."""
 
-    result: Result
+    result: GradedDraft
     findings: Sequence[Finding]
     tiers: Iterator[list[Draft]]
-    failures: list[Result] = field(default_factory=list)  # Of its remedies. Not yet diagnosed.
+    failures: list[GradedDraft] = field(default_factory=list)  # Of its remedies. Not yet diagnosed.
 
 
 class Search:
@@ -68,9 +69,9 @@ class Search:
         self._record = record
         self._forced = forced
         self._failed: set[Plan] = set()
-        self._diagnosed: list[Result] = []
+        self._diagnosed: list[GradedDraft] = []
         self._refusals_diagnosed = 0
-        self._best: Result | None = None
+        self._best: GradedDraft | None = None
         # Set by a caller who puts the written file to every check, and calls `reject` if it fails.
         self.file_is_checked = False
         self._refusals = RefusalSearch(drafter, verifier, self._refusals_in, self._attempted)
@@ -82,15 +83,15 @@ class Search:
         return [*self._attempts, *(Attempt(show_plan(plan), why) for plan, why in rejected)]
 
     @property
-    def beyond(self) -> tuple[str, ...]:
+    def stuck_at(self) -> tuple[str, ...]:
         """The refused nodes for which every remedy was tried."""
-        return self._refusals.beyond
+        return self._refusals.stuck_at
 
-    def run(self, original: Result, findings: Sequence[Finding]) -> Result | None:
+    def run(self, original: GradedDraft, findings: Sequence[Finding]) -> GradedDraft | None:
         """Once any draft has passed, a budget that runs out only ends the search for a better."""
         self._best = None
         try:
-            self._cure(original, findings)
+            self._find_any_cure(original, findings)
         except InconclusiveError:
             if self._best is None:
                 raise
@@ -114,29 +115,29 @@ class Search:
         self._attempts = [attempt for attempt in self._attempts if attempt.remedy != plan]
         self._attempted(draft, grade)
 
-    def converted_only(self) -> Result | None:
+    def converted_only(self) -> GradedDraft | None:
         self._record.step("verify")
         if (draft := self._drafter.draft(())) is None:
             return None
         result = self._attempted(draft, self._verifier.full(draft))
         return result if result.grade.passed else None
 
-    def _cure(self, original: Result, findings: Sequence[Finding]) -> None:
-        queue = deque([self._faulty(original, findings)])
+    def _find_any_cure(self, original: GradedDraft, findings: Sequence[Finding]) -> None:
+        queue = deque([self._with_remedies(original, findings)])
         while queue:
             faulty = queue[0]
             if (tier := next(faulty.tiers, None)) is None:
                 queue.popleft()
-                onward = self._last_resort(faulty)
+                follow_ups = self._look_for_second_fault(faulty)
             else:
                 failures = self._try(tier, faulty)
                 if self._best and _keeps_interface(self._best.draft.plan):
                     return
-                onward = self._onward(faulty, failures)
-            queue.extendleft(reversed(onward))
+                follow_ups = self._partly_cured(faulty, failures)
+            queue.extendleft(reversed(follow_ups))
 
-    def _try(self, tier: list[Draft], faulty: _Faulty) -> list[Result]:
-        """Until one passes, which becomes the best. Returns those that failed."""
+    def _try(self, tier: list[Draft], faulty: _FailingDraft) -> list[GradedDraft]:
+        """Tries drafts until one passes, and keeps that as the best. Returns those that failed."""
         self._record.step("try remedies")
         waiting, failures = deque(tier), []
         while waiting:
@@ -153,30 +154,37 @@ class Search:
                 self._best = result
                 break
             failures.append(result)
-            if _helps(result, faulty.result) and (wider := self._widened(draft, faulty)):
+            if _helps(result, faulty.result) and (wider := self._in_more_places(draft, faulty)):
                 waiting.appendleft(wider)
         return failures
 
-    def _widened(self, draft: Draft, faulty: _Faulty) -> Draft | None:
+    def _in_more_places(self, draft: Draft, faulty: _FailingDraft) -> Draft | None:
         base = faulty.result.draft
         added = draft.plan[len(base.plan) :]
         wider = tuple(places.widened(base.problem.graph, each) or each for each in added)
         return None if wider == added else self._drafter.draft((*base.plan, *wider))
 
-    def _onward(self, faulty: _Faulty, failures: list[Result]) -> list[_Faulty]:
-        """What a tier's failures have left to be cured, where they did cure something."""
+    def _partly_cured(
+        self, faulty: _FailingDraft, failures: list[GradedDraft]
+    ) -> list[_FailingDraft]:
+        """Of the drafts that failed, those that cured something, each with what is still wrong."""
         base = faulty.result
         advanced = [each for each in failures if self._has_advanced(base, each)]
-        refused = [each for each in failures if each not in advanced and _may_be_mended(each, base)]
+        refused = [
+            each for each in failures if each not in advanced and _has_new_refusal(each, base)
+        ]
         cured_a_cut = [each for each in failures if _has_grounds(each, base, "cut")]
         cured_a_cut = [each for each in cured_a_cut if each.grade.outputs]
         # Only a draft that has advanced is sure to show a fault that is not of our making.
-        ours = not advanced or not faulty.findings
-        deeper = self._diagnose(advanced or cured_a_cut, faulty, report=not ours)
+        report = bool(advanced and faulty.findings)
+        deeper = self._diagnose(advanced or cured_a_cut, faulty, report=report)
         faulty.failures += [each for each in failures if each not in advanced]
-        return [*deeper, *(_Faulty(each, (), self._past_refusals(each, ())) for each in refused)]
+        return [
+            *deeper,
+            *(_FailingDraft(each, (), self._mending_refusals(each, ())) for each in refused),
+        ]
 
-    def _last_resort(self, faulty: _Faulty) -> list[_Faulty]:
+    def _look_for_second_fault(self, faulty: _FailingDraft) -> list[_FailingDraft]:
         """One remedy cannot cure two faults, and the second may not have been found."""
         base = faulty.result
         changed = [each for each in faulty.failures if _error(each) < _error(base) / 2]
@@ -186,28 +194,31 @@ class Search:
         ran = [each for each in faulty.failures if each.grade.outputs]
         return self._diagnose(changed or ran[:1], faulty, report=False)
 
-    def _diagnose(self, failures: list[Result], before: _Faulty, *, report: bool) -> list[_Faulty]:
-        """The least wrong of these drafts, if it has a fault that is new."""
+    def _diagnose(
+        self, failures: list[GradedDraft], before: _FailingDraft, *, report: bool
+    ) -> list[_FailingDraft]:
+        """Diagnoses the least wrong of these drafts, and gives it if it has a fault that is new."""
         if self._best or not failures or len(self._diagnosed) >= _MOST_DIAGNOSES:
             return []
         result = min(failures, key=_error)
         in_full = result is before.result
-        if self._diagnosed.count(result) > in_full:
+        most_times = 2 if in_full else 1  # The first diagnosis may have stopped early.
+        if self._diagnosed.count(result) >= most_times:
             return []
         self._diagnosed.append(result)
-        aside = self._diagnosis(result, to_cure=not in_full)
-        found, known = aside.findings().findings, [_fault(each) for each in before.findings]
-        if found and all(_fault(finding) in known for finding in found):
+        separate = self._diagnosis(result, to_cure=not in_full)
+        found, known = separate.findings().findings, [_identity(each) for each in before.findings]
+        if found and all(_identity(finding) in known for finding in found):
             return []
         if report:
-            for fault in aside.faults:
-                if _fault(aside.finding(fault)) not in known:
+            for fault in separate.faults:
+                if _identity(separate.finding(fault)) not in known:
                     after = show_plan(result.draft.plan)
                     self._record.keep(dataclasses.replace(fault, uncovered_by=after))
-        return [self._faulty(result, found)]
+        return [self._with_remedies(result, found)]
 
-    def _diagnosis(self, result: Result, *, to_cure: bool) -> Record:
-        """On the input that it failed on. A smaller one goes first, to lend its envelope."""
+    def _diagnosis(self, result: GradedDraft, *, to_cure: bool) -> Record:
+        """Diagnoses a draft on the input that failed. A smaller one first lends its envelope."""
         assert result.grade.failed_on is not None
         failed, origin = result.grade.failed_on.setup.sample, result.grade.failed_on.setup.origin
         grown = origin and size_of(origin.feeds) < size_of(failed.feeds)
@@ -216,33 +227,35 @@ class Search:
             result.draft.problem, samples=samples, good=None, engine_file="", actual={}
         )
         problem = dataclasses.replace(problem, to_cure=problem.to_cure and to_cure)
-        aside = Record(self._record.budget, parent=self._record)
-        context = self._session.context(problem.graph, aside)
+        separate = Record(self._record.budget, parent=self._record)
+        context = self._session.context(problem.graph, separate)
         if problem.to_cure and result.grade.runs_differ:
             trial = WholeModel(context, problem).trial_of(result.grade.failed_on.setup)
             if race := race_in(trial, result.grade.outputs):
-                aside.keep(race)
-                return aside
-        diagnose(problem, context, aside)
+                separate.keep(race)
+                return separate
+        diagnose(problem, context, separate)
         self._session.engines.budget.check_time()
-        return aside
+        return separate
 
-    def _faulty(self, result: Result, findings: Sequence[Finding]) -> _Faulty:
+    def _with_remedies(self, result: GradedDraft, findings: Sequence[Finding]) -> _FailingDraft:
         self._drafter.learn(findings)
-        self._verifier.expect(findings)
+        self._verifier.reruns.expect(findings)
         tiers = self._tiers(result, findings)
         # A failure that a mark hides lies in fusion, where a barrier changes less.
         if result.grade.status in REFUSED and not all(f.hidden_by for f in findings):
             if all(finding.nodes and not finding.cured_by for finding in findings):
                 tiers = itertools.takewhile(lambda _: not self._refusals.is_hopeless, tiers)
-                tiers = itertools.chain(self._past_refusals(result, findings), tiers)
-        return _Faulty(result, findings, tiers)
+                tiers = itertools.chain(self._mending_refusals(result, findings), tiers)
+        return _FailingDraft(result, findings, tiers)
 
-    def _past_refusals(self, base: Result, findings: Sequence[Finding]) -> Iterator[list[Draft]]:
+    def _mending_refusals(
+        self, base: GradedDraft, findings: Sequence[Finding]
+    ) -> Iterator[list[Draft]]:
         self._record.step("try remedies")
         yield from ([built.draft] for built in self._refusals.drafts(base, findings))
 
-    def _refusals_in(self, result: Result) -> Sequence[Finding]:
+    def _refusals_in(self, result: GradedDraft) -> Sequence[Finding]:
         self._refusals_diagnosed += 1
         if self._refusals_diagnosed > _MOST_REFUSALS_DIAGNOSED:
             return ()
@@ -250,7 +263,7 @@ class Search:
         self._drafter.learn(findings)
         return findings
 
-    def _tiers(self, base: Result, findings: Sequence[Finding]) -> Iterator[list[Draft]]:
+    def _tiers(self, base: GradedDraft, findings: Sequence[Finding]) -> Iterator[list[Draft]]:
         """Each draft has one remedy for every finding: its next, or else its last."""
         plan = base.draft.plan
         of_range = [f for f in findings if f.cause in ("overflow", "clamped constant")]
@@ -265,8 +278,8 @@ class Search:
             fresh = [each for each in dict.fromkeys(plans) if each not in self._failed]
             yield [draft for each in fresh if (draft := self._drafter.draft(each))]
 
-    def _remedies(self, base: Result, finding: Finding | None) -> Iterator[list[Remedy]]:
-        """The tiers of those that apply."""
+    def _remedies(self, base: GradedDraft, finding: Finding | None) -> Iterator[list[Remedy]]:
+        """The remedies that apply to this finding, tier by tier."""
         plan, trial = base.draft.plan, self._verifier.inputs[0].trial
         problem = self._drafter.problem(plan) or base.draft.problem
         place = None
@@ -279,7 +292,7 @@ class Search:
             if usable := [r for r in tier if r not in plan and self._drafter.problem((*plan, r))]:
                 yield usable
 
-    def _trimmed(self, cure: Result, original: Result, faults: int) -> Result:
+    def _trimmed(self, cure: GradedDraft, original: GradedDraft, faults: int) -> GradedDraft:
         self._record.step("trim")
         trimmer = Trimmer(cure, self._drafter, self._verifier, self._passing)
 
@@ -297,7 +310,7 @@ class Search:
             trimmer.lighten_barriers(baseline)
         return trimmer.best
 
-    def _passing(self, plan: Plan) -> Result | None:
+    def _passing(self, plan: Plan) -> GradedDraft | None:
         if plan in self._failed or (draft := self._drafter.draft(plan)) is None:
             return None
         grade = self._verified(draft)
@@ -309,14 +322,14 @@ class Search:
             return self._verifier.by_outputs(draft)
         return self._verifier.full(draft)
 
-    def _attempted(self, draft: Draft, grade: Grade) -> Result:
+    def _attempted(self, draft: Draft, grade: Grade) -> GradedDraft:
         if not grade.passed:
             self._failed.add(draft.plan)
         passed = "works" if grade.status is Status.RAN else "builds"
         self._attempts.append(Attempt(show_plan(draft.plan), grade.objection or passed))
-        return Result(draft, grade)
+        return GradedDraft(draft, grade)
 
-    def _has_advanced(self, base: Result, result: Result) -> bool:
+    def _has_advanced(self, base: GradedDraft, result: GradedDraft) -> bool:
         """Whether what was wrong is gone, and something else stands in the way."""
         before, after = base.grade, result.grade
         if before.status in (Status.RAN, Status.BUILT):
@@ -333,17 +346,17 @@ def _keeps_interface(plan: Plan) -> bool:
     return all(remedy.keeps_interface for remedy in plan)
 
 
-def _has_grounds(result: Result, base: Result, *grounds: str) -> bool:
+def _has_grounds(result: GradedDraft, base: GradedDraft, *grounds: str) -> bool:
     return any(remedy.grounds in grounds for remedy in result.draft.plan[len(base.draft.plan) :])
 
 
-def _helps(result: Result, base: Result) -> bool:
+def _helps(result: GradedDraft, base: GradedDraft) -> bool:
     if not result.grade.outputs:
         return False
     return _has_grounds(result, base, "cut", "race") or _error(result) < _HELPS * _error(base)
 
 
-def _may_be_mended(result: Result, base: Result) -> bool:
+def _has_new_refusal(result: GradedDraft, base: GradedDraft) -> bool:
     """Whether the engine refuses nodes that replace others, or that it never got to before."""
     added = result.draft.plan[len(base.draft.plan) :]
     replaced = any(remedy.kind in ("rewrite", "general", "save") for remedy in added)
@@ -354,10 +367,10 @@ def _wrong(grade: Grade) -> set[str]:
     return {name for name, found in grade.outputs.items() if not found.right}
 
 
-def _error(result: Result) -> float:
+def _error(result: GradedDraft) -> float:
     return max((found.error for found in result.grade.outputs.values()), default=math.inf)
 
 
-def _fault(finding: Finding) -> tuple[bool, set[str]]:
+def _identity(finding: Finding) -> tuple[bool, set[str]]:
     """A node that was refused and is now wrong has another fault."""
     return finding.kind == "unsupported", {node.name for node in finding.nodes}

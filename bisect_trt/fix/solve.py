@@ -10,7 +10,8 @@ from bisect_trt.fix.draft import Drafter
 from bisect_trt.fix.protection import Protection
 from bisect_trt.fix.search import Search
 from bisect_trt.fix.verifiable import check_verifiable
-from bisect_trt.fix.verifier import Result, Verifier
+from bisect_trt.fix.verifier import Verifier
+from bisect_trt.fix.verifier.grade import GradedDraft
 from bisect_trt.session.start import Session
 
 
@@ -27,9 +28,9 @@ class Solver:
         self.verifier = verifier = Verifier(model, session)
         expected = verifier.inputs[0].trial.expected
         check_verifiable(problem, list(expected.survey.gaps))
-        verifier.expect(findings)
+        verifier.reruns.expect(findings)
         named = any(finding.nodes for finding in findings)
-        self.original = Result(
+        self.original = GradedDraft(
             *verifier.begin(faulty=any(f.nodes and not f.rate for f in findings))
         )
         if expected.low_precision:
@@ -40,13 +41,13 @@ class Solver:
         self.is_right = self.original.grade.passed and not (safe or named or too_far)
         self.search = Search(self.drafter, verifier, session, record, set(safe.wide))
 
-    def solve(self) -> Result | None:
+    def solve(self) -> GradedDraft | None:
         if self._may_need_no_remedy() and (result := self.search.converted_only()):
             return result
         return self.search.run(self.original, self.findings)
 
     def _may_need_no_remedy(self) -> bool:
-        """Beyond the nodes that every draft keeps in FP32."""
+        """Whether the nodes that every draft keeps in FP32 may be all that it takes."""
         if self.original.grade.passed and not any(finding.nodes for finding in self.findings):
             return True
         of_types = all(f.kind == "precision" and f.cause != "saturation" for f in self.findings)

@@ -11,14 +11,15 @@ from bisect_trt.diagnose.reproduce.whole_model import WholeModel
 from bisect_trt.fix.draft import Draft
 from bisect_trt.fix.remedy import Remedy
 from bisect_trt.fix.solve import Solver
-from bisect_trt.fix.verifier import Result, Verifier
+from bisect_trt.fix.verifier import Verifier
+from bisect_trt.fix.verifier.grade import GradedDraft
 from bisect_trt.graph.index import Graph
 from bisect_trt.graph.weights import total_bytes
 from bisect_trt.session.start import Session
 from bisect_trt.system.memory import LARGE_WEIGHTS
 
 
-def timed(fix: Fix, solver: Solver, result: Result, session: Session, record: Record) -> Fix:
+def timed(fix: Fix, solver: Solver, result: GradedDraft, session: Session, record: Record) -> Fix:
     """Back to back, so that the figures can be compared."""
     problem, verifier, draft = solver.problem, solver.verifier, result.draft
     if session.engine.cannot_run:

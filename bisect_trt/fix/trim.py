@@ -11,7 +11,8 @@ from bisect_trt.fix import places
 from bisect_trt.fix.barriers import BARRIERS, BARRIERS_TO_A_RACE
 from bisect_trt.fix.draft import Drafter
 from bisect_trt.fix.remedy import Plan, Remedy
-from bisect_trt.fix.verifier import Result, Verifier
+from bisect_trt.fix.verifier import Verifier
+from bisect_trt.fix.verifier.grade import GradedDraft
 
 _MOST_BUILDS = 24
 _AFFORDABLE = 1.05  # Times the original's latency. Few users would wait for a faster fix.
@@ -23,10 +24,10 @@ class Trimmer:
 
     def __init__(
         self,
-        best: Result,
+        best: GradedDraft,
         drafter: Drafter,
         verifier: Verifier,
-        passing: Callable[[Plan], Result | None],
+        passing: Callable[[Plan], GradedDraft | None],
     ) -> None:
         """`passing` verifies a plan."""
         self.best = best

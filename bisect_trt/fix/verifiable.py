@@ -9,7 +9,7 @@ from bisect_trt.definitions import in_standard_onnx
 from bisect_trt.diagnose.explain.describe import listing
 from bisect_trt.diagnose.problem import Problem
 from bisect_trt.errors import InconclusiveError
-from bisect_trt.fix.draws import unrecordable
+from bisect_trt.fix.random_draws import unrecordable
 from bisect_trt.graph.index import all_nodes
 from bisect_trt.graph.types import is_standard
 from bisect_trt.numerics.evaluation import Question

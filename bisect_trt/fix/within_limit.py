@@ -14,7 +14,7 @@ from bisect_trt.diagnose.explain import conversion as words
 from bisect_trt.diagnose.record import Record
 from bisect_trt.diagnose.reproduce.whole_model import WholeModel
 from bisect_trt.fix.solve import Solver
-from bisect_trt.fix.verifier import Result
+from bisect_trt.fix.verifier.grade import GradedDraft
 from bisect_trt.quantisation.held_out import Repair, cautious_plans
 from bisect_trt.quantisation.loss import Limit, Loss
 from bisect_trt.report.text import counted, number
@@ -36,7 +36,7 @@ class LimitSearch:
         """Saved findings may come from a run with another limit, or with none."""
         return self._study.limit.allows(self._loss_of(self._solver.original)[0])
 
-    def solve(self) -> Result | None:
+    def solve(self) -> GradedDraft | None:
         study, solver = self._study, self._solver
         for repair in self._plans():
             solver.protection.for_limit = repair.plan
@@ -80,7 +80,7 @@ class LimitSearch:
             next_step=words.unreachable(converted=not self._solver.problem.config.precision),
         )
 
-    def _loss_of(self, result: Result) -> tuple[Loss, bool]:
+    def _loss_of(self, result: GradedDraft) -> tuple[Loss, bool]:
         """Of the draft itself, which may have more remedies. An engine on the CPU skips Casts."""
         verifier, study = self._solver.verifier, self._study
         engine = verifier.inputs[0].trial.engine

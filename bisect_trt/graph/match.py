@@ -14,14 +14,14 @@ _SAMPLED_ELEMENTS = 256
 
 
 @dataclass(frozen=True)
-class Difference:
+class GraphDifference:
     twins: dict[str, str]  # Each tensor of the sibling that the model has too, to the model's name.
     extra_outputs: tuple[str, ...]  # Only the model has these outputs.
     missing_outputs: tuple[str, ...]  # Only the sibling has these, by its names.
     own_nodes: frozenset[int]  # Nodes of the model with no twin.
 
 
-def difference(model: Graph, sibling: Graph) -> Difference:
+def difference(model: Graph, sibling: Graph) -> GraphDifference:
     for by_value in (True, False):  # The second suits a sibling with other weights.
         ours, theirs = (
             _fingerprints(model, by_value=by_value),
@@ -38,7 +38,7 @@ def difference(model: Graph, sibling: Graph) -> Difference:
     our_outputs = {ours[name] for name in model.outputs}
     their_outputs = {theirs[name] for name in sibling.outputs}
     shared = set(theirs.values())
-    return Difference(
+    return GraphDifference(
         twins,
         tuple(name for name in model.outputs if ours[name] not in their_outputs),
         tuple(name for name in sibling.outputs if theirs[name] not in our_outputs),

@@ -13,7 +13,7 @@ from bisect_trt import thresholds
 from bisect_trt.numerics.chunks import chunks
 from bisect_trt.numerics.distance import Distance, Scale, distance, misplaced, scale_of
 from bisect_trt.numerics.envelope import Envelope, largest_gap
-from bisect_trt.numerics.parts import Part, Parts
+from bisect_trt.numerics.parts import AxisPart, TensorParts
 from bisect_trt.numerics.rounding import MANTISSA_BITS, convert, is_float
 from bisect_trt.thresholds import BLIND_ERROR, ENVELOPE_FACTOR, PUSHED_MARGIN
 
@@ -24,11 +24,13 @@ Judge = Callable[[str, np.ndarray, np.ndarray], bool]
 
 
 class State(enum.Enum):
+    """A tensor is right, wrong in one of three ways, or beyond judging."""
+
     RIGHT = "right"
-    VALUES = "values"
-    NON_FINITE = "non-finite"
+    VALUES = "values"  # Further off than rounding explains.
+    NON_FINITE = "non-finite"  # NaN or infinity in other places than the reference has them.
     SHAPE = "shape"
-    UNJUDGED = "unjudged"
+    UNJUDGED = "unjudged"  # Rounding alone could give this, but so could a fault.
 
 
 @dataclass(frozen=True)
@@ -67,7 +69,7 @@ class Comparison:
     reason: str = ""  # Why it is unjudged.
     reach: float = math.inf  # The relative error from which it would have been wrong.
     local: bool = False  # It is wrong in places only, and right in bulk.
-    part: Part | None = None  # Wrong only at its own scale. The numbers above are then its own.
+    part: AxisPart | None = None  # Wrong only at its own scale. The numbers above are then its own.
     margin: Margin = Margin()
 
     @property
@@ -87,9 +89,11 @@ def compare(
     margin: Margin = Margin(),
     fine_bits: int | None = None,
 ) -> Comparison:
-    """An empty envelope allows one rounding only, so what passes without one passes with any.
+    """A tensor is wrong if it is further from the reference than `margin` times the envelope.
 
-    One rounding keeps `bits`. A small part may also err by one to `fine_bits` of a value near 1.
+    An empty envelope allows a single rounding to `bits` of mantissa, so whatever passes without an
+    envelope passes with any. A row or channel of small values may also be off by as much as
+    rounding a value near 1 to `fine_bits` gives.
     """
     if reference.shape != actual.shape:
         if envelope.unstable:
@@ -100,7 +104,7 @@ def compare(
     if is_float(reference.dtype):
         result = _floats(reference, actual, (bits, fine_bits or bits), envelope, margin)
     else:
-        result = _exact(reference, actual, envelope, margin)
+        result = _integers(reference, actual, envelope, margin)
     if result.wrong and envelope.unstable and not margin.strict:
         reason = "rounding alone changes which elements it holds"
         return Comparison(State.UNJUDGED, result.error, reason=reason)
@@ -113,7 +117,7 @@ def fits(values: np.ndarray, dtype: np.dtype) -> bool:
     return bits is None or not compare(values, convert(values, dtype), bits).wrong
 
 
-def _exact(
+def _integers(
     reference: np.ndarray, actual: np.ndarray, envelope: Envelope, margin: Margin
 ) -> Comparison:
     differing = np.asarray(reference != actual)
@@ -126,11 +130,10 @@ def _exact(
     unexcused = differing if envelope.flips is None else differing & ~envelope.flips
     farthest = largest_gap(reference, actual)
     # A label's number says nothing of how near it is, and rounding moves those by any amount.
-    too_far = farthest > thresholds.INTEGER_MARGIN * envelope.worst and envelope.worst <= (
-        thresholds.FEW_STEPS * (float(reference.max()) - float(reference.min()))
-        if farthest > 1
-        else 0
-    )
+    few_steps = 0.0
+    if farthest > 1:
+        few_steps = thresholds.FEW_STEPS * (float(reference.max()) - float(reference.min()))
+    too_far = farthest > thresholds.INTEGER_MARGIN * envelope.worst and envelope.worst <= few_steps
     if int(unexcused.sum()) > envelope.unseen_flips or too_far:
         return Comparison(State.VALUES, share, noise, math.inf)
     usual = envelope.bulk * reference.size
@@ -162,7 +165,7 @@ def _floats(
 
     found = _as_a_whole(reference, actual, scale, apart, step, envelope, margin)
     if not found.wrong:
-        found = _by_parts(reference, actual, scale, bits, envelope, margin, found)
+        found = _part_by_part(reference, actual, scale, bits, envelope, margin, found)
     if found.right and apart.bulk > BLIND_ERROR:
         reason = "rounding alone can move it about as far as its own size"
         return replace(found, state=State.UNJUDGED, reason=reason)
@@ -202,7 +205,7 @@ def _as_a_whole(
     return found
 
 
-def _by_parts(
+def _part_by_part(
     reference: np.ndarray,
     actual: np.ndarray,
     scale: Scale,
@@ -215,7 +218,7 @@ def _by_parts(
     tied = envelope.calm is not None and not envelope.calm.any()
     if (tied and not margin.strict) or (envelope.bulk and envelope.parts is None):
         return whole
-    parts = Parts(reference, scale, None if tied else envelope.calm)
+    parts = TensorParts(reference, scale, None if tied else envelope.calm)
     sizes = parts.sizes
     if not sizes.any():
         return whole

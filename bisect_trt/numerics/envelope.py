@@ -11,7 +11,7 @@ import numpy as np
 from bisect_trt.numerics.chunks import chunks
 from bisect_trt.numerics.contenders import Contenders
 from bisect_trt.numerics.distance import Distance, distance, misplaced, scale_of
-from bisect_trt.numerics.parts import Parts
+from bisect_trt.numerics.parts import TensorParts
 from bisect_trt.numerics.ranking import Ranking, learn_ranking
 from bisect_trt.numerics.rounding import is_float
 
@@ -111,7 +111,7 @@ def _floats(
         calm = np.zeros(reference.shape, bool) if cascaded else _untouched(reference, pushes)
         runs = trials if calm.any() else ()
         quiet = [distance(reference, np.where(calm, run, reference), scale) for run in runs]
-    parts = Parts(reference, scale, calm if calm is not None and calm.any() else None)
+    parts = TensorParts(reference, scale, calm if calm is not None and calm.any() else None)
     squares = sum((parts.errors(run) ** 2 for run in trials), np.zeros(len(parts.sizes)))
     return Envelope(
         *_noise(near),

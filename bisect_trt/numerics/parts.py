@@ -18,7 +18,7 @@ _Block = tuple[slice, ...]
 
 
 @dataclass(frozen=True)
-class Part:
+class AxisPart:
     """Some places along one axis."""
 
     axis: int
@@ -28,7 +28,7 @@ class Part:
         return tensor.take(self.places, self.axis)
 
 
-class Parts:
+class TensorParts:
     """Measures all parts of one tensor. A result has a number for each, axis after axis.
 
     A zero adds nothing to a part's size: it is mostly a clamp, which says nothing of how close the
@@ -63,12 +63,12 @@ class Parts:
         ends = np.cumsum([self._reference.shape[axis] for axis in self._axes], dtype=int)
         return np.split(numbers, ends)[:-1]
 
-    def worst(self, excess: np.ndarray) -> tuple[Part, np.ndarray]:
+    def worst(self, excess: np.ndarray) -> tuple[AxisPart, np.ndarray]:
         """Those over 1 on the axis that holds the worst, and where they stand among all parts."""
         axes = zip(self._axes, self.by_axis(np.arange(len(excess))), strict=True)
         axis, numbers = max(axes, key=lambda pair: excess[pair[1]].max())
         places = np.flatnonzero(excess[numbers] > 1)
-        return Part(axis, tuple(places.tolist())), numbers[places]
+        return AxisPart(axis, tuple(places.tolist())), numbers[places]
 
     def _compared(self, at: _Block) -> np.ndarray:
         sizes, fill_from = np.abs(self._reference[at]), self._scale.fill_from

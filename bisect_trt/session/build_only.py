@@ -11,7 +11,7 @@ from bisect_trt.diagnose.checks.subject import Subject
 from bisect_trt.diagnose.explain import build_only as words
 from bisect_trt.diagnose.problem import Problem
 from bisect_trt.diagnose.record import Record
-from bisect_trt.diagnose.reproduce.observe import Reproduction, unrun
+from bisect_trt.diagnose.reproduce.observe import Reproduction, without_running
 from bisect_trt.diagnose.reproduce.whole_model import WholeModel, shapes_of
 from bisect_trt.graph.index import Graph
 from bisect_trt.inputs.interface import interface_of
@@ -85,7 +85,7 @@ def _built(model: WholeModel) -> list[Reproduction]:
     """Empty if a build fails. Under a profile, one engine serves every sample."""
     samples = model.problem.samples[: 1 if model.problem.profiles else None]
     distinct = {repr(shapes_of(sample.feeds)): sample for sample in reversed(samples)}
-    seen = [unrun(model, sample) for sample in distinct.values()]
+    seen = [without_running(model, sample) for sample in distinct.values()]
     return seen if all(each.trial.attempt().status is Status.BUILT for each in seen) else []
 
 

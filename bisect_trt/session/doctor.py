@@ -24,36 +24,36 @@ _TINY_MODEL_SECONDS = 120.0
 
 
 @dataclass(frozen=True)
-class Check:
+class Checkup:
     subject: str
     passed: bool
     detail: str
     optional: bool = False
 
 
-def checkup(python: str | None, via: str = "") -> Iterator[Check]:
+def checkup(python: str | None, via: str = "") -> Iterator[Checkup]:
     with reach(via, [python] if python else []) as host:
         python = python or host.python
         theirs, ours = packages_of(python, host), packages_of(sys.executable)
         found = installation_of(python, host)
     if found.gpu:
-        yield Check("GPU", passed=True, detail=found.describe_gpu())
+        yield Checkup("GPU", passed=True, detail=found.describe_gpu())
     else:
         advice = "Install the driver, or start the container with `--gpus all`."
-        yield Check("GPU", passed=False, detail=f"{found.cannot_run}. {advice}")
+        yield Checkup("GPU", passed=False, detail=f"{found.cannot_run}. {advice}")
 
     runtimes = [
         f"{name} {ours[name]}" for name in ("onnxruntime", "onnxruntime-gpu") if name in ours
     ]
     if len(runtimes) > 1:
-        yield Check(
+        yield Checkup(
             "ONNX Runtime packages",
             passed=False,
             detail=f"{' and '.join(runtimes)} overwrite each other's files. Run "
             "`pip uninstall -y onnxruntime onnxruntime-gpu`, then install one of them.",
         )
     else:
-        yield Check(
+        yield Checkup(
             "ONNX Runtime packages",
             bool(runtimes),
             runtimes[0] if runtimes else "none. Run `pip install onnxruntime`.",
@@ -63,7 +63,7 @@ def checkup(python: str | None, via: str = "") -> Iterator[Check]:
 
     flavours = tensorrt_flavours(theirs)
     if not flavours:
-        yield Check(
+        yield Checkup(
             "TensorRT",
             passed=False,
             detail=f"not found under {host.title(python)}. {INSTALL_TENSORRT}",
@@ -71,11 +71,13 @@ def checkup(python: str | None, via: str = "") -> Iterator[Check]:
     for name in flavours:
         trouble = found.trouble_with_cuda(name)
         detail = f"{found.describe_cuda(name)}. {trouble}".strip()
-        yield Check(f"CUDA for {name}", not trouble, detail)
+        yield Checkup(f"CUDA for {name}", not trouble, detail)
         yield _try(name, name, python, via=via)
 
 
-def _try(subject: str, candidate: str, python: str, reference: str = "cpu", via: str = "") -> Check:
+def _try(
+    subject: str, candidate: str, python: str, reference: str = "cpu", via: str = ""
+) -> Checkup:
     record, optional = Record(Budget(build_timeout=_TINY_MODEL_SECONDS)), reference == "cuda"
     asked = Request(Path(), candidate=candidate, reference=reference, python=[python], workers=1)
     try:
@@ -87,19 +89,19 @@ def _try(subject: str, candidate: str, python: str, reference: str = "cpu", via:
     except BisectError as error:
         if optional:
             advice = "Only --reference cuda needs it: `pip install 'onnxruntime-gpu[cuda,cudnn]'`."
-            return Check(subject, passed=False, detail=f"not usable. {advice}", optional=optional)
+            return Checkup(subject, passed=False, detail=f"not usable. {advice}", optional=optional)
         advice = "" if isinstance(error, InstallError) else error.next_step
-        return Check(
+        return Checkup(
             subject, passed=False, detail=f"{error.problem} {advice or 'Install it again.'}"
         )
     if status is Status.BUILT:
-        return Check(
+        return Checkup(
             subject,
             passed=False,
             detail=f"{info.version} parses and builds, but running needs a GPU.",
         )
     follows = f". {consequences(info)}" if info.kind.module else ""
-    return Check(
+    return Checkup(
         subject,
         passed=True,
         detail=f"{info.version} runs a tiny model correctly{follows}",

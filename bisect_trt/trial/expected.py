@@ -26,7 +26,7 @@ from bisect_trt.numerics import noise
 from bisect_trt.numerics.compare import ONE_ROUNDING, Comparison, Judge, Margin, State, compare
 from bisect_trt.numerics.contenders import picks_twice
 from bisect_trt.numerics.envelope import Envelope
-from bisect_trt.numerics.evaluation import Evaluation, Fact, Question, Rounding
+from bisect_trt.numerics.evaluation import Evaluation, Fact, Question, Rounding, Tensors
 from bisect_trt.numerics.offsets import offset_bits
 from bisect_trt.numerics.rounding import MANTISSA_BITS, convert, is_float, largest_magnitude
 from bisect_trt.trial.context import Context
@@ -70,7 +70,7 @@ class Expected:
         self._experiment = experiment
         self._values: dict[str, np.ndarray] = {}
         self._envelopes: dict[str, tuple[int, Envelope]] = {}
-        self._strict: dict[frozenset[int], Mapping[str, np.ndarray]] = {}
+        self._in_own_types: dict[frozenset[int], Mapping[str, np.ndarray]] = {}
         self.lender = lender  # The same model on another input.
         self._survey: Evaluation | None = None
         self._surveying, self._measuring = threading.Lock(), threading.Lock()
@@ -207,7 +207,7 @@ class Expected:
             close = found.excess < thresholds.CLOSE_CALL and few
             return thorough and (close or not is_float(value.dtype))
 
-        decide(expected)
+        decide(expected)  # Most tensors are within a single rounding, and need no envelope.
         first, second = self._runs
         if self.lender:
             self._clear_by_borrowed_envelopes(expected, tensors, results)
@@ -216,7 +216,7 @@ class Expected:
         if refine:
             decide(self._measure(close, second))
             return results
-        return {**results, **dict.fromkeys(self._short_of(close, second), _TOO_CLOSE)}
+        return {**results, **dict.fromkeys(self._with_fewer_runs(close, second), _TOO_CLOSE)}
 
     def in_order(self, tensors: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
         """With ranked rows in the reference's order, as far as rounding moves them."""
@@ -231,13 +231,13 @@ class Expected:
         return ordered
 
     def held_to(self, strict: Strict | None) -> Expected:
-        """Shares all that has been computed."""
+        """A copy that judges by `strict`, and shares all that has been computed."""
         other = copy.copy(self)
         other.strict = strict
         return other
 
     def take_right_values(self, other: Expected) -> None:
-        """From an experiment that differs only in its nodes' types, which no exact pass reads."""
+        """Reuses the exact values of an experiment that differs only in its nodes' types."""
         self._survey, self._values = other._survey, dict(other._values)
 
     def rounding_misses(self, judge: Judge) -> bool:
@@ -256,22 +256,25 @@ class Expected:
             if op_type not in noise.EXACT_OPS and graph.element_type(made) in _ROUNDED_TYPES:
                 probed = self._rounding.results if op_type in noise.ORDINARY_OPS else 0
                 bits = self.bits(made, probed or self._rounding.operands)
-                squares += (ONE_ROUNDING * 2.0**-bits) ** 2 * (1 + (op_type in noise.PRODUCTS))
+                roundings = 2 if op_type in noise.PRODUCTS else 1
+                squares += (ONE_ROUNDING * 2.0**-bits) ** 2 * roundings
         return math.sqrt(squares)
 
-    def held_strictly(self, widened: frozenset[int]) -> Mapping[str, np.ndarray]:
+    def in_own_types(self, widened: frozenset[int]) -> Mapping[str, np.ndarray]:
         """The outputs when every node but these is held to its own type, range and all."""
-        if widened not in self._strict:
+        if widened not in self._in_own_types:
             wider = dataclasses.replace(
                 self._experiment, widened=self._experiment.widened | widened
             )
-            self._strict[widened] = self._context.reference(wider, Question(narrow=True)).tensors
-        return self._strict[widened]
+            self._in_own_types[widened] = self._context.reference(
+                wider, Question(narrow=True)
+            ).tensors
+        return self._in_own_types[widened]
 
     def between(
         self, name: str, one: np.ndarray, other: np.ndarray, noise: float = 0.0
     ) -> Comparison:
-        """With no envelope of its own: held to `noise`, or else to a single rounding."""
+        """Compares two values of a tensor, allowing `noise` or else a single rounding."""
         wide = convert(one, np.float32) if one.itemsize < 4 and is_float(one.dtype) else one
         return compare(
             wide, other, self.bits(name), Envelope(noise, thresholds.WORST_OVER_BULK * noise)
@@ -295,7 +298,7 @@ class Expected:
         return self._context.reference(part, self._asked(question))
 
     def bits(self, tensor: str, probed: int = 0) -> int:
-        """Of mantissa, that the candidate keeps of this tensor: at least, or as probes show."""
+        """How many mantissa bits the candidate keeps of this tensor: the least, or as probed."""
         element = self._context.graph.element_type(tensor)
         own = numpy_type(element).name if element in LOW_FLOATS else ""
         lowered = {"fp16": "float16", "bf16": "bfloat16"}.get(self._experiment.config.coarsest, "")
@@ -374,22 +377,24 @@ class Expected:
 
     @property
     def cheap(self) -> bool:
+        """Whether the model is small enough for the reference to run it many times."""
         return self.elements <= _SMALL_ELEMENTS and len(self._experiment.nodes) <= _FEW_NODES
 
     @property
     def _runs(self) -> tuple[int, int]:
-        """For a first envelope, and for a close call."""
+        """How many rounded runs measure a first envelope, and how many settle a close call."""
         return thresholds.ROUNDED_RUNS if self.cheap else thresholds.ROUNDED_RUNS_IF_LARGE
 
-    def _short_of(self, names: list[str], runs: int) -> list[str]:
+    def _with_fewer_runs(self, names: list[str], runs: int) -> list[str]:
         return [name for name in names if self._envelopes.get(name, (0,))[0] < runs]
 
     def _measure(self, names: list[str], runs: int) -> list[str]:
+        """Sees to it that each tensor has an envelope from this many runs. Returns `names`."""
         if not names:
             return names
         graph, experiment = self._context.graph, self._experiment
         with self._measuring:
-            if new := self._short_of(names, runs):
+            if new := self._with_fewer_runs(names, runs):
                 given = {*experiment.feeds, *experiment.constants}
                 producers = {graph.producer.get(name, -1) for name in new} & experiment.nodes
                 nodes = producers | graph.ancestors(graph.read_by(producers), stop=given)

@@ -71,7 +71,7 @@ def repeat_runs(trial: Trial, first: Observation, seconds: float) -> Repeated:
     return Repeated(worst, rate, runs, None, all(_repeats(each, first) for each in outcomes), every)
 
 
-def as_its_runs_need(trial: Trial, seen: Observation) -> Repeats:
+def repeats_needed(trial: Trial, seen: Observation) -> Repeats:
     """For a part of a model. Another fault can hide its race from the model's own outputs."""
     if trial.repeats.comes_and_goes or trial.repeats.builds > 1:
         return trial.repeats

@@ -39,8 +39,10 @@ class Observation:
     @property
     def summary(self) -> str:
         if not self.symptom:
+            if not self.comparisons:
+                return ""
             right = all(found.right for found in self.comparisons.values())
-            return "" if not self.comparisons else "right" if right else "beyond judging"
+            return "right" if right else "beyond judging"
         name, wrong = max(self.symptom.wrong.items(), key=lambda item: item[1].comparison.error)
         found = wrong.comparison
         size = f"off by {found.error:.2g}" if found.state is State.VALUES else found.state.value
@@ -63,6 +65,7 @@ class Observation:
         return symptom.match(self.tensors, self.comparisons)
 
     def each(self, symptom: Symptom) -> dict[str, Match]:
+        """As `match`, but for each output of the symptom."""
         return symptom.each(self.tensors, self.comparisons)
 
 
@@ -85,17 +88,22 @@ class Trial:
         self.given = {*experiment.feeds, *experiment.constants}
 
     def but(self, lender: Expected | None = None, **changes: Any) -> Trial:
+        """A copy with changes to its experiment. `lender` has envelopes that it may borrow."""
         experiment = dataclasses.replace(self.experiment, **changes)
-        unseen = changes.keys() <= {"form", "specialized", "engine_file"}  # By the reference.
+        same_for_reference = changes.keys() <= {"form", "specialized", "engine_file"}
         strict = self.expected.strict
-        expected = self.expected if unseen else Expected(self.context, experiment, lender, strict)
+        expected = (
+            self.expected
+            if same_for_reference
+            else Expected(self.context, experiment, lender, strict)
+        )
         only_types = "widened" in changes and changes.keys() <= {"widened", "outputs"}
         if only_types and experiment.outputs == self.outputs:
             expected.take_right_values(self.expected)
         return Trial(self.context, experiment, self.spans, self.repeats, expected)
 
     def held_to(self, strict: Strict | None) -> Trial:
-        """Its splices inherit that, and its cuts do not."""
+        """The same trial, judged more strictly. Its splices stay strict, and its cuts do not."""
         expected = (
             self.expected if strict is self.expected.strict else self.expected.held_to(strict)
         )
@@ -112,7 +120,7 @@ class Trial:
 
     def attempt(self, marks: Iterable[str] = (), **changes: Any) -> Outcome:
         """One answer from the candidate, not yet judged."""
-        experiment, spliced = self._asking(marks, changes)
+        experiment, spliced = self._experiment_for(marks, changes)
         outcome = Outcome(Status.RAN) if experiment is None else self.context.oracle(experiment)
         first, *others = ({**each, **spliced} for each in (outcome.tensors, *outcome.others))
         return dataclasses.replace(outcome, tensors=first, others=tuple(others))
@@ -124,7 +132,7 @@ class Trial:
 
     def asked(self, marks: Iterable[str] = (), **changes: Any) -> Experiment | None:
         """What `attempt` would put to the oracle."""
-        return self._asking(marks, changes)[0]
+        return self._experiment_for(marks, changes)[0]
 
     def prefetch(self, likely: Iterable[Experiment | None]) -> None:
         """What may come next, for spare workers. A generator is run only if there are any."""
@@ -155,6 +163,7 @@ class Trial:
     def judge(
         self, outcome: Outcome, outputs: Collection[str] | None = None, *, refine: bool = True
     ) -> Observation:
+        """Compares the outputs of one run with the reference. The wrong ones are the symptom."""
         names = self.outputs if outputs is None else outputs
         actual = {name: outcome.tensors[name] for name in names if name in outcome.tensors}
         ran = outcome.status is Status.RAN
@@ -171,16 +180,20 @@ class Trial:
     def judge_runs(
         self, outcome: Outcome, outputs: Collection[str] | None = None
     ) -> list[Observation]:
-        """Each different result. One that strays from the best is wrong, envelope or not."""
+        """Judges each different run. One far from the best run is wrong, even in the envelope."""
         # On a large model, one plainly wrong run spares the others a finer envelope.
-        spared = bool(outcome.others) and not self.expected.cheap
-        seen = [self.judge(result, outputs, refine=False) for result in outcome.results * spared]
+        seen = []
+        if outcome.others and not self.expected.cheap:
+            seen = [self.judge(result, outputs, refine=False) for result in outcome.results]
         if not any(each.symptom for each in seen):
             seen = [self.judge(result, outputs) for result in outcome.results]
         best = min(seen, key=lambda each: each.severity)
-        return [each if each is best or each.symptom else self._beside(best, each) for each in seen]
+        return [
+            each if each is best or each.symptom else self._against_best_run(best, each)
+            for each in seen
+        ]
 
-    def _beside(self, best: Observation, seen: Observation) -> Observation:
+    def _against_best_run(self, best: Observation, seen: Observation) -> Observation:
         comparisons, wrong = dict(seen.comparisons), {}
         for name, found in seen.comparisons.items():
             value = seen.tensors[name]
@@ -270,7 +283,7 @@ class Trial:
         element = self.graph.element_type(name)
         return convert(value, numpy_type(element)) if element else value
 
-    def _asking(
+    def _experiment_for(
         self, marks: Iterable[str], changes: Mapping[str, Any]
     ) -> tuple[Experiment | None, dict[str, np.ndarray]]:
         """The experiment for the oracle, and the outputs that are spliced in and so not asked."""
@@ -297,7 +310,7 @@ class Trial:
         self, nodes: frozenset[int], outputs: tuple[str, ...], sources: list[str]
     ) -> Trial | None:
         graph, base = self.graph, self.experiment
-        values = self._recorded([name for name in sources if name not in self.given])
+        values = self._values_to_feed([name for name in sources if name not in self.given])
         values.update({**base.feeds, **base.constants})
         if any(name not in values for name in sources):
             return None
@@ -318,10 +331,10 @@ class Trial:
             nodes=nodes, outputs=outputs, feeds=feeds, constants=constants, profiles=profiles
         )
 
-    def _recorded(self, names: list[str]) -> dict[str, np.ndarray]:
+    def _values_to_feed(self, names: list[str]) -> dict[str, np.ndarray]:
         """A build needs only shapes, and these may be known where the reference has no values."""
         graph, blank = self.graph, self.experiment.build_only
-        exact = [n for n in names if not blank or graph.is_derived(n) or self._is_few(n)]
+        exact = [n for n in names if not blank or graph.is_derived(n) or self._has_few_values(n)]
         values = {n: self.as_fed(n, v) for n, v in self.expected.values(exact).items()}
         if blank:
             for name in names:
@@ -335,7 +348,7 @@ class Trial:
         by_shape = self.experiment.build_only and not self.graph.is_derived(name)
         return name in self.expected.facts or (by_shape and self._shape(name) is not None)
 
-    def _is_few(self, name: str) -> bool:
+    def _has_few_values(self, name: str) -> bool:
         return name in self.expected.facts and self.expected.facts[name].values is not None
 
     def _shape(self, name: str) -> tuple[int, ...] | None:

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from bisect_trt.diagnose.reduce.minimal import minimal_subset
-from bisect_trt.diagnose.reduce.shrink import Part, shrink
+from bisect_trt.diagnose.reduce.shrink import Selection, shrink
 from bisect_trt.diagnose.reproduce.boundary import boundary
 from bisect_trt.graph.index import Graph
 from tests.simulation.networks import Network, random_topology
@@ -28,7 +28,7 @@ def test_shrinking_ends_where_no_node_can_go_even_if_failure_is_not_monotone(see
     def fails(part):
         return () if {a, b} <= part.nodes and (c not in part.nodes or d in part.nodes) else None
 
-    assert shrink(graph, Part(frozenset(range(120))), fails).nodes == {a, b}
+    assert shrink(graph, Selection(frozenset(range(120))), fails).nodes == {a, b}
 
 
 def test_dimensions_that_are_equal_move_together_to_the_boundary():

@@ -110,7 +110,7 @@ def test_the_self_test_fails_where_the_engine_is_wrong(stand_in, cli):
 def test_doctor_says_what_it_found_and_what_follows(
     stand_in, cli, monkeypatch, release, machine, status, words
 ):
-    real, passed = doctor._try, doctor.Check("ONNX Runtime", True, "not tried")
+    real, passed = doctor._try, doctor.Checkup("ONNX Runtime", True, "not tried")
     monkeypatch.setattr(
         doctor, "_try", lambda *a, **k: real(*a, **k) if a[1] == "tensorrt" else passed
     )

@@ -95,7 +95,7 @@ def test_every_fp16_value_is_widened_exactly(monkeypatch):
 def test_a_product_is_remembered_by_all_that_went_into_it_and_within_its_room():
     remembered, computed = slices.Remembered(), []
     remembered.room = 4 * 400
-    weight, x = stored.Stored(normal(2, 2), "file"), normal(2)
+    weight, x = stored.LazyWeight(normal(2, 2), "file"), normal(2)
     plain, scaled = (onnx.helper.make_node("Gemm", [], [], alpha=each) for each in (1.0, 2.0))
 
     def compute(values):
@@ -111,7 +111,7 @@ def test_a_product_is_remembered_by_all_that_went_into_it_and_within_its_room():
         (plain, x, weight),
         (scaled, x, weight),
         (plain, x, stored.apply(np.round, weight, 2)),
-        (plain, x, stored.Stored(weight.array, "another file")),
+        (plain, x, stored.LazyWeight(weight.array, "another file")),
     ]
     assert all(is_computed(*each) for each in different)
     assert is_computed(plain, -x, weight, perturbed=True)

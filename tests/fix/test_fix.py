@@ -101,7 +101,7 @@ def test_a_remedy_that_only_suits_the_given_sample_is_refused(fix):
 def test_an_input_that_cannot_be_judged_stops_a_fix_only_if_it_is_the_users(
     fix, monkeypatch, on_the_sample
 ):
-    seen = Verifier._seen
+    seen = Verifier._judged
 
     def blind(self, each, outcome):
         judged = seen(self, each, outcome)
@@ -111,7 +111,7 @@ def test_an_input_that_cannot_be_judged_stops_a_fix_only_if_it_is_the_users(
         unjudged = dataclasses.replace(judged.observation, comparisons=found, symptom=Symptom({}))
         return dataclasses.replace(judged, observation=unjudged)
 
-    monkeypatch.setattr(Verifier, "_seen", blind)
+    monkeypatch.setattr(Verifier, "_judged", blind)
     found, _ = fix(chain("y = Softmax(x)"), TamperedEngine(replacing("Softmax", "Hardmax")))
     if on_the_sample:
         assert found.fix.attempts[0].result == "The output y cannot be judged: a near tie"

@@ -9,7 +9,7 @@ from bisect_trt.numerics import ranking
 from bisect_trt.numerics.compare import Tolerance, compare
 from bisect_trt.numerics.distance import Scale
 from bisect_trt.numerics.envelope import summarise
-from bisect_trt.numerics.parts import Parts
+from bisect_trt.numerics.parts import TensorParts
 from bisect_trt.numerics.symptom import Match, WrongTensor
 
 
@@ -17,7 +17,7 @@ from bisect_trt.numerics.symptom import Match, WrongTensor
 def test_parts_are_measured_across_the_edges_of_blocks(shape):
     values = np.random.default_rng(0).standard_normal(shape, np.float32)
     values.flat[1:1000:7] = 0
-    parts = Parts(values, Scale(1.0), None)
+    parts = TensorParts(values, Scale(1.0), None)
     axes = [a for a, size in enumerate(shape) if 1 < size <= max(128, values.size // 4)]
     for axis, sizes in zip(axes, parts.by_axis(parts.sizes), strict=True):
         rows = np.moveaxis(values, axis, 0).reshape(shape[axis], -1).astype(np.float64)

@@ -9,6 +9,7 @@ from bisect_trt.diagnose.checks.subject import Subject
 from bisect_trt.diagnose.classify.caller import find_mistake
 from bisect_trt.diagnose.explain import reasons
 from bisect_trt.diagnose.explain.actual import unexplained, without_a_run
+from bisect_trt.diagnose.reproduce.criterion import Criterion
 
 
 def check(subject: Subject, earlier: Sequence[CheckResult]) -> Iterator[CheckResult]:
@@ -22,7 +23,7 @@ def check(subject: Subject, earlier: Sequence[CheckResult]) -> Iterator[CheckRes
         return
     else:
         said = unexplained(actual, inquiry)
-    if inquiry.fault or actual.state == "fault" or actual.acceptable is False:
+    if inquiry.fault or actual.state == "fault" or actual.criterion is Criterion.MISSED:
         yield CheckResult("failed", actual.ours, *said, fault=inquiry.fault)
     else:
         yield CheckResult("not done", actual.ours, *said)

@@ -14,8 +14,8 @@ from bisect_trt.diagnose.classify.export import (
     left_to_the_framework,
 )
 from bisect_trt.diagnose.explain import export, notes, reasons
-from bisect_trt.diagnose.reproduce import gaps
-from bisect_trt.diagnose.reproduce.observe import Reproduction, unrun
+from bisect_trt.diagnose.reproduce import reference_limits
+from bisect_trt.diagnose.reproduce.observe import Reproduction, without_running
 from bisect_trt.inputs.bind import Sample
 from bisect_trt.numerics.symptom import Match
 from bisect_trt.trial import Observation
@@ -64,14 +64,14 @@ def _not_comparable(ours: Reproduction, theirs: Observation) -> reasons.Said | N
 def on_sample(subject: Subject, sample: Sample) -> Reproduction:
     """No engine ran a sample that lies outside the profile, or that comes after a failure."""
     ran = (each for each in subject.seen if each.setup.sample is sample)
-    return next(ran, None) or unrun(subject.model, sample)
+    return next(ran, None) or without_running(subject.model, sample)
 
 
 def _differs(
     ours: Reproduction, theirs: Observation, differing: list[Sample], agreeing: list[Sample]
 ) -> CheckResult:
     """It is the export's fault only if our build does not differ from the reference too."""
-    if not ours.bad and (unknown := gaps.unknown_in(ours.trial)):
+    if not ours.bad and (unknown := reference_limits.unknown_in(ours.trial)):
         return CheckResult(
             "failed", ours, *reasons.unknown_node_or_export(ours.trial.names(unknown))
         )

@@ -15,6 +15,7 @@ from bisect_trt.diagnose.classify.export import (
 )
 from bisect_trt.diagnose.classify.first_difference import first_difference
 from bisect_trt.diagnose.explain import export as words
+from bisect_trt.diagnose.locate.export_search import ExportSearch
 from bisect_trt.diagnose.locate.framework import FrameworkValues
 from bisect_trt.diagnose.reproduce.observe import Reproduction
 from bisect_trt.inputs.bind import Sample
@@ -45,11 +46,12 @@ def _compared(subject: Subject, sample: Sample, outputs: ExportDiffers | None) -
     ours, model = on_sample(subject, sample), subject.model
     trial = as_the_framework_rounds(model.trial(sample.feeds), {**sample.inner, **sample.expected})
     values = FrameworkValues(trial, sample, left_to_the_framework(trial))
-    at = values.first_difference()
+    search = ExportSearch(values)
+    at = search.first_difference()
     # The user's own criterion has passed the outputs, and says what is good enough.
     is_tolerated = not outputs and model.problem.judge is not None and bool(sample.expected)
     if at and (outputs or at.certain) and not is_tolerated:
-        fault = first_difference(values, at, outputs or _outputs_agree(ours))
+        fault = first_difference(values, search, at, outputs or _outputs_agree(ours))
         if outputs or fault.wrong_alone:
             return CheckResult("failed", ours, words.INNER_DIFFERS, fault=fault)
     if outputs:

@@ -10,8 +10,9 @@ from bisect_trt.core.findings import Reach, finite_or_none
 from bisect_trt.diagnose.checks.result import CheckResult
 from bisect_trt.diagnose.checks.subject import Origin, Subject
 from bisect_trt.diagnose.explain import coverage, reasons
-from bisect_trt.diagnose.reproduce import gaps, undefined
+from bisect_trt.diagnose.reproduce import reference_limits, undefined
 from bisect_trt.diagnose.reproduce.closer_look import reach_of_outputs
+from bisect_trt.diagnose.reproduce.criterion import Criterion
 from bisect_trt.diagnose.reproduce.observe import Reproduction
 from bisect_trt.numerics.rounding import is_float
 from bisect_trt.thresholds import TELLING_FACTOR
@@ -32,7 +33,7 @@ def check(subject: Subject, earlier: Sequence[CheckResult]) -> Iterator[CheckRes
 
 def _judged(subject: Subject, seen: Reproduction) -> CheckResult:
     observation = seen.observation
-    if observation.symptom and seen.acceptable is None:
+    if observation.symptom and seen.criterion is Criterion.NOT_APPLIED:
         return CheckResult("failed", seen, *reasons.wrong_outputs(subject, seen))
     if (ours := subject.rebuilt(seen)) and (name := _further_off(seen, ours)):
         return CheckResult("failed", seen, *reasons.further_off(name, seen, ours))
@@ -44,8 +45,8 @@ def _judged(subject: Subject, seen: Reproduction) -> CheckResult:
 
 
 def _further_off(theirs: Reproduction, ours: Reproduction) -> str | None:
-    """An engine file cannot be looked into. But our build shows what rounding really gives."""
-    if theirs.acceptable is not None:
+    """An output of the user's engine file that is far worse than rounding made it in our build."""
+    if theirs.criterion is not Criterion.NOT_APPLIED:
         return None
     own = ours.observation.comparisons
     far = [
@@ -68,9 +69,9 @@ def _shows_nothing(seen: Reproduction) -> reasons.Said | None:
         return reasons.not_compared(missing)
     if tensor := undefined.only_nan(trial):
         return reasons.only_nan(seen, tensor)
-    if unknown := gaps.unknown_in(trial):
+    if unknown := reference_limits.unknown_in(trial):
         behind = set(graph.written_by(graph.descendants(unknown))).intersection(graph.outputs)
-        if not behind <= seen.setup.sample.expected.keys():  # Or else another check judges them.
+        if not behind <= seen.setup.sample.expected.keys():  # If so, `expected` judges them.
             return reasons.unknown_nodes(trial.names(unknown))
     if drawn := [name for name in graph.outputs if graph.producer.get(name) in graph.random]:
         return reasons.random_outputs(drawn)
@@ -85,4 +86,6 @@ def _reach(subject: Subject, seen: Reproduction) -> Reach | None:
             return None
     error = finite_or_none(reach_of_outputs(seen))
     worst = None if subject.origin is Origin.ENGINE_FILE else error
-    return Reach(error, worst, error, 0, seen.runs, by_criterion=seen.acceptable is not None)
+    return Reach(
+        error, worst, error, 0, seen.runs, by_criterion=seen.criterion is not Criterion.NOT_APPLIED
+    )

@@ -12,7 +12,7 @@ from bisect_trt.diagnose.classify import number_formats, saturation
 from bisect_trt.diagnose.classify.conversion import peak_over
 from bisect_trt.diagnose.classify.out_of_range import out_of_range
 from bisect_trt.diagnose.explain import conversion as words
-from bisect_trt.diagnose.reproduce.observe import Reproduction, unrun
+from bisect_trt.diagnose.reproduce.observe import Reproduction, without_running
 
 
 def check(subject: Subject, earlier: Sequence[CheckResult]) -> Iterator[CheckResult]:
@@ -48,4 +48,4 @@ def _inputs(subject: Subject) -> list[Reproduction]:
         return list(subject.seen)
     seen = [] if problem.build_only else list(subject.seen)
     others = (s for s in problem.samples if all(each.setup.sample is not s for each in seen))
-    return seen + [unrun(subject.model, sample) for sample in others if not sample.random]
+    return seen + [without_running(subject.model, sample) for sample in others if not sample.random]

@@ -15,13 +15,14 @@ from bisect_trt.diagnose.classify.lost_digits import (
 )
 from bisect_trt.diagnose.explain import notes, reasons
 from bisect_trt.diagnose.locate.stretches import Growth
+from bisect_trt.diagnose.reproduce.criterion import Criterion
 from bisect_trt.diagnose.reproduce.observe import Reproduction
 from bisect_trt.thresholds import NOTABLE_ERROR
 
 
 def check(subject: Subject, earlier: Sequence[CheckResult]) -> Iterator[CheckResult]:
     for seen in subject.that_ran():
-        if seen.acceptable is not None:
+        if seen.criterion is not Criterion.NOT_APPLIED:
             continue  # The user's criterion says what is of use.
         found = seen.observation.comparisons
         uncured = [name for name in subject.ruined if found[name].error > NOTABLE_ERROR]

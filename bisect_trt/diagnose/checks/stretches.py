@@ -14,6 +14,7 @@ from bisect_trt.diagnose.reproduce.closer_look import (
     look_closer,
     reach_of_outputs,
 )
+from bisect_trt.diagnose.reproduce.criterion import Criterion
 from bisect_trt.diagnose.reproduce.observe import Reproduction
 from bisect_trt.thresholds import WANTED_REACH
 
@@ -21,7 +22,7 @@ from bisect_trt.thresholds import WANTED_REACH
 def check(subject: Subject, earlier: Sequence[CheckResult]) -> Iterator[CheckResult]:
     if subject.own_nodes is None:
         return
-    for seen in _in_need(subject):
+    for seen in _inputs_to_check(subject):
         look = look_closer(subject.own_nodes(seen))
         if (stretches := look.stretches) is None:
             continue  # The whole model is one stretch.
@@ -37,13 +38,17 @@ def check(subject: Subject, earlier: Sequence[CheckResult]) -> Iterator[CheckRes
         yield CheckResult("passed", seen, reach=_reach(stretches), growth=growth)
 
 
-def _in_need(subject: Subject) -> list[Reproduction]:
+def _inputs_to_check(subject: Subject) -> list[Reproduction]:
     """Those whose outputs could hide a fault. Of large inputs of our making, only the worst."""
-    ran = [each for each in subject.that_ran() if each.acceptable is None and not each.void]
+    ran = [
+        each
+        for each in subject.that_ran()
+        if each.criterion is Criterion.NOT_APPLIED and not each.void
+    ]
     ran = [each for each in ran if each.observation.comparisons]
-    blind = list(filter(_can_hide_a_fault, ran))
-    blind.sort(key=_clearly_further_off)
-    return blind[:1] + [each for each in blind[1:] if _is_worth_a_look(each)]
+    noisy = list(filter(_can_hide_a_fault, ran))
+    noisy.sort(key=_clearly_further_off)
+    return noisy[:1] + [each for each in noisy[1:] if _is_worth_a_look(each)]
 
 
 def _can_hide_a_fault(seen: Reproduction) -> bool:

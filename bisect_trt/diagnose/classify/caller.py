@@ -17,9 +17,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from bisect_trt.core.experiment import Outcome, Status
-from bisect_trt.diagnose.classify.mistakes import Mistakes, Reading, mistaken_feeds, readings
+from bisect_trt.diagnose.classify.mistakes import Misreading, Mistakes, mistaken_feeds, readings
 from bisect_trt.diagnose.fault import Fault
 from bisect_trt.diagnose.reproduce.actual import ActualOutputs, in_precision
+from bisect_trt.diagnose.reproduce.criterion import Criterion
 from bisect_trt.diagnose.reproduce.whole_model import Feeds
 from bisect_trt.errors import InconclusiveError
 from bisect_trt.numerics.distance import distance, element_errors
@@ -63,7 +64,12 @@ class Inquiry:
 
 @np.errstate(all="ignore")  # Misread bytes are any number at all.
 def find_mistake(actual: ActualOutputs | None) -> Inquiry:
-    if actual is None or actual.acceptable or actual.same or not (wanted := _suspect(actual)):
+    if (
+        actual is None
+        or actual.criterion is Criterion.MET
+        or actual.same
+        or not (wanted := _suspect(actual))
+    ):
         return Inquiry()
     actual.trial.listener.step("try a caller's mistakes")
     theirs = actual.observation.tensors
@@ -154,7 +160,7 @@ def _explain_outputs(
             continue  # Nothing can be said of it.
         if name not in results:
             return None
-        ways = [Reading((), name, actual.observation.tensors[name].reshape(-1))]
+        ways = [Misreading((), name, actual.observation.tensors[name].reshape(-1))]
         if misread and name in suspect:
             for way in readings(actual, name, results):
                 if not kinds or all(each.kind in kinds for each in way.mistakes):
@@ -174,7 +180,11 @@ def _explain_outputs(
 
 
 def _fit(
-    actual: ActualOutputs, name: str, way: Reading, trial: Trial, results: Mapping[str, np.ndarray]
+    actual: ActualOutputs,
+    name: str,
+    way: Misreading,
+    trial: Trial,
+    results: Mapping[str, np.ndarray],
 ) -> tuple[float, float] | None:
     """The digits that this reading accounts for and the error that it leaves, if it is right."""
     result, given = results[way.source], actual.observation.tensors[name].reshape(-1)
@@ -259,7 +269,7 @@ def _out_of_range(actual: ActualOutputs) -> str:
     trial, theirs = actual.trial, actual.observation
     precision = trial.experiment.config.precision or "fp16"
     with contextlib.suppress(InconclusiveError):
-        held = in_precision(trial, precision).expected.held_strictly(frozenset())
+        held = in_precision(trial, precision).expected.in_own_types(frozenset())
         narrow = trial.judge(Outcome(Status.RAN, held), theirs.symptom.wrong)
         if narrow.symptom and narrow.match(theirs.symptom) is Match.SAME:
             return precision

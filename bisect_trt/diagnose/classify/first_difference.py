@@ -10,7 +10,8 @@ import numpy as np
 import onnx
 
 from bisect_trt.diagnose.classify.export import ExportDiffers
-from bisect_trt.diagnose.locate.framework import Difference, FrameworkValues
+from bisect_trt.diagnose.locate.export_search import ExportSearch
+from bisect_trt.diagnose.locate.framework import FrameworkValues, ValueMismatch
 from bisect_trt.graph.index import Graph
 from bisect_trt.graph.weights import read_tensor
 from bisect_trt.inputs.bind import Sample
@@ -45,7 +46,7 @@ class BakedIn:
 class FirstDifference(ExportDiffers):
     """It has no nodes if the export lacks a step."""
 
-    at: Difference
+    at: ValueMismatch
     wrong: WrongTensor
     baked: BakedIn | None = None
     dropped_inputs: tuple[str, ...] = ()  # The samples differ in them, and the model lacks them.
@@ -57,7 +58,7 @@ class FirstDifference(ExportDiffers):
 
 
 def first_difference(
-    values: FrameworkValues, at: Difference, outputs: ExportDiffers
+    values: FrameworkValues, search: ExportSearch, at: ValueMismatch, outputs: ExportDiffers
 ) -> FirstDifference:
     """`outputs` is what the outputs alone have shown. This takes its place."""
     trial, value = values.trial, values.values[at.key]
@@ -70,7 +71,7 @@ def first_difference(
         stretches = values.stretches(at)
         assert stretches.expected is not None
         expected, found = stretches.expected, stretches.ends[at.tensor]
-        nodes = values.nodes_before(at.tensor, found.error)
+        nodes = search.nodes_before(at.tensor, found.error)
     own = expected.values([at.tensor]).get(at.tensor, value)
     changed = list(_changed_traits(outputs))
     return FirstDifference(

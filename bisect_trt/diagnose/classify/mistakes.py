@@ -56,7 +56,7 @@ _Change = tuple[Mistakes, np.ndarray]
 
 
 @dataclass(frozen=True, eq=False)
-class Reading:
+class Misreading:
     """What the engine wrote, if the caller read it with these mistakes."""
 
     mistakes: Mistakes
@@ -87,7 +87,7 @@ def mistaken_feeds(actual: ActualOutputs) -> Iterator[tuple[Mistakes, Feeds]]:
 
 def readings(
     actual: ActualOutputs, name: str, results: Mapping[str, np.ndarray]
-) -> Iterator[Reading]:
+) -> Iterator[Misreading]:
     """The ways to misread the output `name`, where the engine's outputs are `results`."""
     given, result = actual.observation.tensors[name], results[name]
     changes = [*_misread(given, actual.types[name])]
@@ -97,12 +97,12 @@ def readings(
         if not given.reshape(-1)[result[0].size :].any():
             changes.append(((Mistake("first row", ()),), given.reshape(-1)[: result[0].size]))
     for mistakes, values in changes:
-        yield Reading(about(mistakes, name, on_output=True), name, values.reshape(-1))
+        yield Misreading(about(mistakes, name, on_output=True), name, values.reshape(-1))
     for source, other in results.items():
         if source != name and other.dtype != object:
             numbers = is_float(other.dtype) == is_float(given.dtype)
             values = given.reshape(-1) if numbers else reinterpreted(given, actual.types[source])
-            yield Reading(
+            yield Misreading(
                 (Mistake("swapped outputs", (name,), on_output=True, sources=(source,)),),
                 source,
                 values,

@@ -30,7 +30,7 @@ def cause_of(cut: Cut, *, cured_by_float32: bool) -> Cause | None:
         return None
     if unfit := _unfit_output(cut):
         return unfit
-    held = trial.expected.held_strictly(frozenset())
+    held = trial.expected.in_own_types(frozenset())
     narrow, symptom = trial.judge(Outcome(Status.RAN, held)), cut.observation.symptom
     # An engine that also accumulates in 16 bits overflows in more elements than the reference.
     both_overflow = any(
@@ -109,7 +109,7 @@ def _harmful(trial: Trial, causes: list[Cause]) -> list[Cause]:
         groups[alike or cause.node].add(cause.node)
     harmless: set[int] = set()
     for nodes in groups.values():
-        held = trial.expected.held_strictly(trial.nodes - nodes)
+        held = trial.expected.in_own_types(trial.nodes - nodes)
         found = trial.expected.judge(held).values()
         if len(found) == len(trial.outputs) and not any(
             each.wrong or math.isinf(each.error) for each in found

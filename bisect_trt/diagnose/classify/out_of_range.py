@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from bisect_trt.diagnose.classify import number_formats
 from bisect_trt.diagnose.classify.lost_digits import ruined
-from bisect_trt.diagnose.classify.overflows import forced_by_range, held_strictly
+from bisect_trt.diagnose.classify.overflows import forced_by_range, in_own_types
 from bisect_trt.diagnose.fault import Cause, Fault
 from bisect_trt.quantisation.loss import loss_of
 from bisect_trt.thresholds import NOTABLE_ERROR
@@ -24,10 +24,10 @@ class OutOfRange(Fault):
 def out_of_range(trial: Trial, sample: str) -> OutOfRange | None:
     """None if the outputs survive, as they do an overflow that only feeds a Tanh."""
     overflows = number_formats.overflows(trial)
-    held, right = trial.expected.held_strictly(frozenset()), trial.expected.survey.tensors
+    held, right = trial.expected.in_own_types(frozenset()), trial.expected.survey.tensors
     if not overflows and held.keys() >= right.keys() and loss_of(right, held).error < NOTABLE_ERROR:
         return None  # That spares the envelope.
-    seen = held_strictly(trial, set())
+    seen = in_own_types(trial, set())
     if not seen.symptom and not (overflows and ruined(seen.comparisons)):
         return None
 
@@ -36,7 +36,7 @@ def out_of_range(trial: Trial, sample: str) -> OutOfRange | None:
     causes = causes or [c for c in number_formats.clamped_constants(trial) if c.node in forced]
     causes = causes or number_formats.underflows(trial)[:1]
     nodes = frozenset(cause.node for cause in causes)
-    cured = bool(nodes) and nodes <= forced and not held_strictly(trial, forced).symptom
+    cured = bool(nodes) and nodes <= forced and not in_own_types(trial, forced).symptom
     return OutOfRange(
         trial,
         "precision",

@@ -40,7 +40,7 @@ def forced_by_range(trials: Sequence[Trial]) -> set[int]:
     kept = set().union(*touching)
     for region in _regions(trials[0].graph, kept):
         trial = trials[max(range(len(trials)), key=lambda i: len(touching[i] & region))]
-        found = held_strictly(trial, kept - region).comparisons
+        found = in_own_types(trial, kept - region).comparisons
         if len(found) == len(trial.outputs) and all(each.right for each in found.values()):
             kept -= region
     return kept
@@ -94,7 +94,7 @@ def widen_all(
     if after.match(seen.symptom) in (Match.SAME, Match.BROKEN):
         return [], trial, seen
 
-    alike = held_strictly(trial, set()).match(seen.symptom) is Match.SAME
+    alike = in_own_types(trial, set()).match(seen.symptom) is Match.SAME
     more, culprits = bool(after.symptom), frozenset(cause.node for cause in causes)
     fault = Overflows(trial, "precision", culprits, alike and not more, seen, shapes=about.shapes)
     fault = replace(fault, cut=trial.cut([causes[0].node]), cause=causes[0], causes=tuple(causes))
@@ -112,6 +112,6 @@ def _regions(graph: Graph, nodes: set[int]) -> list[set[int]]:
     return list(alike.values())
 
 
-def held_strictly(trial: Trial, widened: set[int]) -> Observation:
-    tensors = trial.expected.held_strictly(frozenset(widened))
+def in_own_types(trial: Trial, widened: set[int]) -> Observation:
+    tensors = trial.expected.in_own_types(frozenset(widened))
     return trial.judge(Outcome(Status.RAN, tensors))

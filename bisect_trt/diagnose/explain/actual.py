@@ -12,6 +12,7 @@ from bisect_trt.diagnose.explain.describe import Words, listing
 from bisect_trt.diagnose.explain.evidence import confirmed
 from bisect_trt.diagnose.explain.sizes import Inputs, show_sizes
 from bisect_trt.diagnose.reproduce.actual import ActualOutputs
+from bisect_trt.diagnose.reproduce.criterion import Criterion
 from bisect_trt.inputs.conform import show_shape
 from bisect_trt.numerics.compare import State
 from bisect_trt.report.text import sentences
@@ -58,10 +59,10 @@ def unexplained(actual: ActualOutputs, inquiry: Inquiry) -> tuple[str, str]:
 
 def _headline(actual: ActualOutputs) -> str:
     if actual.state == "fault":
-        passing = ", though they pass your tolerance" if actual.acceptable else ""
+        passing = ", though they pass your tolerance" if actual.criterion is Criterion.MET else ""
         return f"Your outputs are wrong by more than rounding{passing}."
     if actual.state == "rounding":
-        failing = ", but miss your tolerance" if actual.acceptable is False else ""
+        failing = ", but miss your tolerance" if actual.criterion is Criterion.MISSED else ""
         return f"Your outputs differ by rounding alone{failing}."
     if actual.coarser:
         return f"Your outputs are right only if they were computed in {actual.coarser.upper()}."

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from dataclasses import replace
 
-from bisect_trt.conversion.margin import Reading
+from bisect_trt.conversion.margin import RangeUse
 from bisect_trt.conversion.study import ConversionStudy
 from bisect_trt.core.findings import Conversion, Finding, Headroom
 from bisect_trt.diagnose.classify.conversion import ConversionLoss
@@ -21,13 +21,13 @@ from bisect_trt.report.text import counted, number
 CAUSE = "conversion"
 
 
-def headroom(nearest: Reading | None) -> Headroom | None:
+def headroom(nearest: RangeUse | None) -> Headroom | None:
     if nearest is None:
         return None
     return Headroom(nearest.tensor, nearest.peak, nearest.share, TITLES[nearest.dtype.name])
 
 
-def little_room(nearest: Reading) -> str:
+def little_room(nearest: RangeUse) -> str:
     title = TITLES[nearest.dtype.name]
     return (
         f"{nearest.tensor} reaches {nearest.share:.0%} of {title}'s range, so another input may "
@@ -47,7 +47,7 @@ def graded(
     loss: Loss,
     *,
     simulated: bool,
-    nearest: Reading | None,
+    nearest: RangeUse | None,
 ) -> Conversion:
     asked, within = problem.conversion.limit, study.limit.allows(loss)
     where = "Simulated on the reference" if simulated else "On the engine"

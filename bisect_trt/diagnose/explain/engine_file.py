@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 
 from bisect_trt.core.experiment import Layer
 from bisect_trt.diagnose.explain.describe import listing
-from bisect_trt.diagnose.locate.layers import Difference, differences
+from bisect_trt.diagnose.locate.layers import LayerDifference, differences
 
 
 def layer_notes(theirs: Sequence[Layer], ours: Sequence[Layer]) -> Iterator[str]:
@@ -22,7 +22,7 @@ def layer_notes(theirs: Sequence[Layer], ours: Sequence[Layer]) -> Iterator[str]
     yield from map(_sentence, found)
 
 
-def _sentence(difference: Difference) -> str:
+def _sentence(difference: LayerDifference) -> str:
     theirs, ours = difference.one, difference.other
     name = (theirs or ours)[0].name
     if not (theirs and ours):

@@ -13,7 +13,7 @@ from bisect_trt.diagnose.classify.first_difference import BakedIn, FirstDifferen
 from bisect_trt.diagnose.explain import describe, notes
 from bisect_trt.diagnose.explain.describe import Words, listing
 from bisect_trt.diagnose.explain.evidence import NEAR_NOISE, confirmed, engines_agree, lacking
-from bisect_trt.diagnose.locate.framework import Difference
+from bisect_trt.diagnose.locate.framework import ValueMismatch
 from bisect_trt.graph.source import module_of
 from bisect_trt.inputs.bind import Sample
 from bisect_trt.inputs.recorded import MODULE, module_value
@@ -36,7 +36,7 @@ def left_to_the_framework(output: str, node: onnx.NodeProto) -> tuple[str, str]:
     return f"{differs}: {node.name} draws random numbers.", "Make the noise an input of the model."
 
 
-def may_differ(at: Difference) -> tuple[str, str]:
+def may_differ(at: ValueMismatch) -> tuple[str, str]:
     differs = f"{at.tensor} differs from {_value(at)}, which may be the value of another tensor."
     return differs, "Try another input, on which the outputs may show it."
 
@@ -104,7 +104,7 @@ def _first_difference(fault: FirstDifference, finding: Finding) -> Finding:
     )
 
 
-def _value(at: Difference) -> str:
+def _value(at: ValueMismatch) -> str:
     if at.key == at.tensor:
         return at.tensor
     value = module_value(at.key)

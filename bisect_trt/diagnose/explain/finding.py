@@ -12,12 +12,12 @@ from bisect_trt.diagnose.explain import (
     causes,
     conversion,
     describe,
+    engine_faults,
     export,
     precision,
     quantisation,
     saved_file,
     tactics,
-    wording,
 )
 from bisect_trt.diagnose.explain.describe import listing
 from bisect_trt.diagnose.explain.sizes import name_of, show_sizes, sizes
@@ -25,7 +25,7 @@ from bisect_trt.diagnose.fault import Fault, ShapeDependence
 from bisect_trt.report.text import shared_start
 
 _WORDS = {
-    **wording.WORDS,
+    **engine_faults.WORDS,
     **precision.WORDS,
     **saved_file.WORDS,
     **export.WORDS,

@@ -10,6 +10,7 @@ from bisect_trt.diagnose.explain import notes
 from bisect_trt.diagnose.explain.describe import listing
 from bisect_trt.diagnose.problem import Problem
 from bisect_trt.diagnose.reproduce.closer_look import CloserLook
+from bisect_trt.diagnose.reproduce.criterion import Criterion
 from bisect_trt.diagnose.reproduce.observe import Reproduction
 from bisect_trt.report.text import counted, number
 
@@ -49,7 +50,7 @@ def wrong_outputs(subject: Subject, seen: Reproduction) -> Said:
         if len(subject.seen) > 1:
             return f"{differ}. It shows on {seen.setup.sample.label}.", _SAME_BUILD
         return f"{differ}.", _SAME_BUILD
-    if seen.acceptable is None:
+    if seen.criterion is Criterion.NOT_APPLIED:
         return _off(seen, list(seen.observation.symptom.wrong)), ""
     return _off(seen, seen.model.missed(seen.trial, seen.observation)), ""
 

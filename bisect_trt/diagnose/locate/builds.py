@@ -134,7 +134,7 @@ def _number_format_explains(trial: Trial, seen: Observation) -> bool:
     """Timing also picks a layer's precision. A tactic that overflows as FP16 must is no bad one."""
     if not trial.expected.low_precision:
         return False
-    narrow = trial.judge(Outcome(Status.RAN, trial.expected.held_strictly(frozenset())))
+    narrow = trial.judge(Outcome(Status.RAN, trial.expected.in_own_types(frozenset())))
     # An engine that also accumulates in 16 bits overflows in more elements than the reference.
     return Match.SAME in narrow.each(seen.symptom).values() or any(
         narrow.comparisons[name].state is wrong.comparison.state is State.NON_FINITE

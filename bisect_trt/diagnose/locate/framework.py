@@ -1,15 +1,9 @@
-"""Finds the first tensor that differs from the framework's value for it.
-
-A tensor's own name says which value is its. A module's path does not: the exporter may have folded
-the module into another, and it may be called twice. So a value counts as a tensor's only if the two
-agree, or if later tensors agree once that value is put in the tensor's place.
-"""
+"""Pairs the values that the user recorded in their framework with the tensors of the model."""
 
 from __future__ import annotations
 
 import functools
-import itertools
-from collections.abc import Container, Iterator, Mapping
+from collections.abc import Container
 from dataclasses import dataclass
 
 import numpy as np
@@ -18,21 +12,13 @@ from bisect_trt.core.experiment import Outcome, Status
 from bisect_trt.diagnose.locate.stretches import Stretches, judge_stretches
 from bisect_trt.graph.modules import Modules
 from bisect_trt.inputs.bind import Sample
-from bisect_trt.inputs.recorded import INPUT, module_value
-from bisect_trt.numerics.evaluation import Question
+from bisect_trt.inputs.recorded import INPUT
 from bisect_trt.numerics.likeness import nearest
-from bisect_trt.numerics.rounding import is_float
-from bisect_trt.thresholds import NOTABLE_ERROR, SPLICE_GAIN
 from bisect_trt.trial import Trial
-
-_MOST_SPLICES = 64  # Each is a pass of the reference over the next few layers.
-_NODES_AFTER_A_SPLICE = 300  # A transformer's layer with its shape arithmetic has about 150.
-_VALUES_A_TENSOR = 4
-_MOST_SKIPS = 8  # Each costs a pass too.
 
 
 @dataclass(frozen=True)
-class Difference:
+class ValueMismatch:
     """A tensor, and the framework's value that it should have."""
 
     tensor: str
@@ -46,10 +32,10 @@ class FrameworkValues:
     def __init__(self, trial: Trial, sample: Sample, excused: Container[str]) -> None:
         """`excused` are the tensors that may differ in a right export."""
         self.trial, self.graph = trial, trial.graph
-        self._modules = Modules(trial.graph)
+        self.modules = Modules(trial.graph)
         inner = {key: value for key, value in sample.inner.items() if not key.startswith(INPUT)}
         self.values = {**inner, **sample.expected}
-        self._order = {key: position for position, key in enumerate(self.values)}
+        self.order = {key: position for position, key in enumerate(self.values)}
         facts = trial.expected.facts
         made = [name for name in self.graph.written_by(trial.nodes) if name in facts]
         made = [name for name in made if name not in excused]
@@ -57,23 +43,24 @@ class FrameworkValues:
         self.named = [
             name
             for name in made
-            if name in sample.expected or (name in inner and not self._modules.nodes(name))
+            if name in sample.expected or (name in inner and not self.modules.nodes(name))
         ]
-        self._unnamed = {key: value for key, value in inner.items() if key not in self.named}
-        self._made = made
+        # The other values, whose tensors have to be found by likeness.
+        self.unnamed = {key: value for key, value in inner.items() if key not in self.named}
+        self.made = made  # The tensors that could have a value.
 
     @functools.cached_property
-    def _near(self) -> dict[str, str]:
+    def most_alike(self) -> dict[str, str]:
         """By tensor: the key of the value that is most like it, if any is."""
         expected = self.trial.expected
-        shapes = {value.shape for value in self._unnamed.values()}
-        alike = [name for name in self._made if expected.facts[name].shape in shapes]
-        return nearest(self._unnamed, expected.values(alike))
+        shapes = {value.shape for value in self.unnamed.values()}
+        alike = [name for name in self.made if expected.facts[name].shape in shapes]
+        return nearest(self.unnamed, expected.values(alike))
 
     @functools.cached_property
     def agreeing(self) -> dict[str, str]:
         """By tensor: the key of the value that it agrees with."""
-        pairs = self._near | {name: name for name in self.named}
+        pairs = self.most_alike | {name: name for name in self.named}
         values = {name: self.values[key] for name, key in pairs.items()}
         found = self.trial.expected.judge(values, thorough=False)
         return {name: key for name, key in pairs.items() if found[name].right}
@@ -85,181 +72,19 @@ class FrameworkValues:
         known.update(self.trial.experiment.feeds)
         return [
             key
-            for key, value in self._unnamed.items()
-            if not any(_same(value, other) for other in known.values())
+            for key, value in self.unnamed.items()
+            if not any(same_value(value, other) for other in known.values())
         ]
 
-    def stretches(self, *differences: Difference) -> Stretches:
+    def stretches(self, *differences: ValueMismatch) -> Stretches:
         """Each tensor that has a value, computed from the framework's own values before it."""
         pairs = {**self.agreeing, **{name: name for name in self.named}}
         pairs.update((each.tensor, each.key) for each in differences)
         tensors = {name: self.values[key] for name, key in pairs.items()}
         return judge_stretches(self.trial, Outcome(Status.RAN, tensors))
 
-    def nodes_before(self, tensor: str, error: float) -> frozenset[int]:
-        """Those between it and the tensors that agree, or that cannot be off by its `error`."""
-        graph, stops = self.graph, self.agreeing.keys() - {tensor}
-        nodes = graph.ancestors([tensor], stops, by_value=True)
-        read = graph.read_by(nodes - self._cleared)
-        skips = [name for name in read if graph.producer.get(name) in nodes & self._cleared]
-        stops |= {name for name in skips[:_MOST_SKIPS] if self._would_show(name, error)}
-        nodes = graph.ancestors([tensor], stops, by_value=True) - graph.literals
-        # TorchScript hands a shared weight on through an Identity.
-        aliases = {
-            i for i in nodes & self.graph.derived if self.graph.nodes[i].op_type == "Identity"
-        }
-        return frozenset(nodes - aliases or nodes)
 
-    def first_difference(self) -> Difference | None:
-        wrong = self.stretches().wrong if self.named else []
-        wrong = sorted(set(wrong).intersection(self.named), key=self.graph.producer.__getitem__)
-        leads = list(itertools.islice(self._leads(wrong[:1]), _MOST_SPLICES))
-        for lead in leads:
-            if confirmed := self._confirmed(lead):
-                return confirmed
-        open_leads = (
-            each for each in leads if self.graph.producer.get(each.tensor) not in self._cleared
-        )
-        if by_path := next(filter(self._leaves_its_module, open_leads), None):
-            if not any(_same(self.values[by_path.key], self.values[end]) for end in wrong[:1]):
-                return by_path
-        return Difference(wrong[0], wrong[0], certain=True) if wrong else None
-
-    @functools.cached_property
-    def _cleared(self) -> set[int]:
-        """The nodes behind floats that agree. That is only a hint: a softmax can hide much."""
-        floats = [name for name, key in self.agreeing.items() if is_float(self.values[key].dtype)]
-        return self.graph.ancestors(floats, by_value=True)
-
-    def _leads(self, wrong: list[str]) -> Iterator[Difference]:
-        """In the graph's order. Before a `wrong` tensor, one that agrees may lack its next step."""
-        graph, facts = self.graph, self.trial.expected.facts
-        if wrong:
-            suspects = graph.ancestors(wrong, self.agreeing, by_value=True) - graph.literals
-            read = graph.read_by(suspects)
-            tensors = [name for name in read if name in self.agreeing or name in graph.inputs]
-            tensors += [name for name in graph.written_by(suspects) if name in self._made]
-        else:  # A label, or a small weight, can keep a mistake from the outputs.
-            tensors = [name for name in self._made if name not in self.agreeing]
-            shapes = {self.values[key].shape for key in self.unmatched}
-            tensors = [name for name in tensors if facts[name].shape in shapes]
-        tensors = [name for name in tensors if name in self.agreeing or name not in self.named]
-        for name in sorted(tensors, key=lambda name: graph.producer.get(name, -1)):
-            keys = self._values_for(name) if name in facts else iter(())
-            if not wrong:
-                keys = (key for key in keys if self._is_likely(key, name))
-            for key in itertools.islice(keys, _VALUES_A_TENSOR):
-                yield Difference(name, key, certain=False)
-
-    def _is_likely(self, key: str, tensor: str) -> bool:
-        """With nothing known to be wrong, no splice is spent on a value that only fits in shape."""
-        is_its = self._near.get(tensor) == key or self._is_at_its_module(key, tensor)
-        return is_its and key in self.unmatched
-
-    def _values_for(self, tensor: str) -> Iterator[str]:
-        """Those of its own module, or else of a module that has no nodes and ran at that point."""
-        graph, fact = self.graph, self.trial.expected.facts[tensor]
-        before = graph.written_by(graph.ancestors([tensor], by_value=True))
-        orders = (self._order[self.agreeing[name]] for name in before if name in self.agreeing)
-        since, unmatched = max(orders, default=0), set(self.unmatched)
-        agrees = tensor in self.agreeing or tensor in graph.inputs
-        is_cleared = not agrees and graph.producer[tensor] in self._cleared
-        for key, value in self._unnamed.items():
-            is_later, is_new = self._order[key] >= since, key in unmatched
-            if is_float(value.dtype) != ("float" in fact.dtype) or self._is_anothers(key, tensor):
-                continue
-            nodes = self._modules.nodes(module_value(key).path)
-            is_own = self._is_at_its_module(key, tensor)
-            if self._near.get(tensor) == key and not agrees:
-                yield key
-            elif is_own and not agrees:
-                is_end = self._leaves_its_module(Difference(tensor, key, certain=False))
-                fits = value.shape == fact.shape or (is_end and value.ndim == len(fact.shape))
-                if fits and (is_new or (is_later and not is_cleared)):
-                    yield key
-            elif (is_own or not nodes) and value.shape == fact.shape and is_later and is_new:
-                yield key
-
-    def _is_at_its_module(self, key: str, tensor: str) -> bool:
-        place = module_value(key)
-        nodes = self._modules.nodes(place.path)
-        if place.argument:
-            return not nodes.isdisjoint(self.graph.consumers.get(tensor, ()))
-        return self.graph.producer.get(tensor) in nodes
-
-    def _is_anothers(self, key: str, tensor: str) -> bool:
-        """The value is much like another tensor that differs, as that of another call may be."""
-        return tensor not in self.agreeing and tensor not in self._likes.get(key, [tensor])
-
-    @functools.cached_property
-    def _likes(self) -> dict[str, set[str]]:
-        """By key: the tensors that are most like a value, or a copy of it, and do not agree."""
-        likes: dict[str, set[str]] = {}
-        for name in self._near.keys() - self.agreeing.keys():
-            for key in self.unmatched:
-                if _same(self.values[key], self.values[self._near[name]]):
-                    likes.setdefault(key, set()).add(name)
-        return likes
-
-    def _leaves_its_module(self, lead: Difference) -> bool:
-        place = module_value(lead.key)
-        nodes = self._modules.nodes(place.path)
-        if place.argument or self.graph.producer.get(lead.tensor) not in nodes:
-            return False
-        if lead.tensor in self.agreeing:
-            return False
-        return not nodes.issuperset(self.graph.consumers.get(lead.tensor, ()))
-
-    def _confirmed(self, lead: Difference) -> Difference | None:
-        """If later tensors agree once the value is in its place."""
-        value, expected = self.values[lead.key], self.trial.expected
-        after = self._after(lead.tensor, value)
-        # A value that some tensor has already could come up again by chance, as beside zeros.
-        unmatched = {key: self.values[key] for key in self.unmatched}
-        pairs = nearest(unmatched, after) | {n: n for n in self.named if n in after}
-        theirs = {n: self.values[pairs[n]] for n in after if n in pairs and n not in self.agreeing}
-        end, gained = lead.tensor, False
-        for name, old in expected.judge(theirs, thorough=False).items():
-            right = theirs[name]
-            new = expected.between(name, right, after[name], old.noise)
-            if not new.right or new.error * SPLICE_GAIN >= old.error:
-                continue
-            if _same(right, value):
-                end = name  # Such as a Relu's own result, which passes through it again.
-            # A Reshape or a Transpose would pass any value on, and so shows nothing.
-            gained |= name in self.named or not _same_elements(right, value)
-        return Difference(end, lead.key, certain=True) if gained else None
-
-    def _would_show(self, tensor: str, error: float) -> bool:
-        """Whether a tensor that agrees would not, if this one were that far off."""
-        right = self.trial.expected.values([tensor]).get(tensor)
-        if right is None or not is_float(right.dtype):
-            return False
-        signs = np.random.default_rng(0).choice([-1.0, 1.0], right.shape)
-        after = self._after(tensor, np.asarray(right * (1 + min(error, NOTABLE_ERROR) * signs)))
-        moved = {name: value for name, value in after.items() if name in self.agreeing}
-        return any(
-            found.wrong for found in self.trial.expected.judge(moved, thorough=False).values()
-        )
-
-    def _after(self, tensor: str, value: np.ndarray) -> Mapping[str, np.ndarray]:
-        """What the next nodes give with this value for the tensor."""
-        graph, expected = self.graph, self.trial.expected
-        below = graph.descendants(graph.consumers.get(tensor, ())) & self.trial.nodes
-        nodes = sorted(below)[:_NODES_AFTER_A_SPLICE]
-        made = graph.written_by(nodes)
-        read = set(graph.read_by(nodes)) - set(made)
-        start = expected.values(name for name in read if name in graph.producer)
-        start[tensor] = self.trial.as_fed(tensor, value)
-        found = expected.ask(made, Question(), start).tensors
-        return {name: found[name] for name in made if name in found}
-
-
-def _same(one: np.ndarray, other: np.ndarray) -> bool:
+def same_value(one: np.ndarray, other: np.ndarray) -> bool:
     if one.shape != other.shape or not np.array_equal(one.flat[:8], other.flat[:8]):
         return one is other
     return np.array_equal(one, other)
-
-
-def _same_elements(one: np.ndarray, other: np.ndarray) -> bool:
-    return one.size == other.size and np.array_equal(np.sort(one, None), np.sort(other, None))

@@ -12,14 +12,14 @@ Layers = Sequence[Layer]
 
 
 @dataclass(frozen=True)
-class Difference:
+class LayerDifference:
     """What two engines made of the same nodes. One that grouped them otherwise has no layer."""
 
     one: tuple[Layer, ...]
     other: tuple[Layer, ...]
 
 
-def differences(one: Layers, other: Layers) -> Iterator[Difference]:
+def differences(one: Layers, other: Layers) -> Iterator[LayerDifference]:
     """By their nodes, tactics and formats, as far as both engines tell these."""
     by_nodes, by_tactic = (
         all(any(getattr(layer, told) for layer in layers) for layers in (one, other))
@@ -30,7 +30,7 @@ def differences(one: Layers, other: Layers) -> Iterator[Difference]:
         pair = tuple(first[key]), tuple(second[key])
         picks = [[_pick(layer) for layer in group] for group in pair]
         if not all(pair) or (by_tactic and picks[0] != picks[1]):
-            yield Difference(*pair)
+            yield LayerDifference(*pair)
 
 
 def counterparts(layer: Layer, layers: Layers) -> list[Layer]:

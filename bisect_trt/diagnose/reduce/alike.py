@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 
-from bisect_trt.diagnose.reduce.shrink import Part
+from bisect_trt.diagnose.reduce.shrink import Selection
 from bisect_trt.graph.index import Graph, bodies, spread
 from bisect_trt.trial import Trial
 
@@ -18,11 +18,11 @@ class Place:
     """One of the places that have a pattern. Nodes at the same position in `order` correspond."""
 
     order: tuple[int, ...]
-    part: Part
+    part: Selection
     cut: Trial | None
 
     @classmethod
-    def of(cls, part: Part, cut: Trial | None) -> Place:
+    def of(cls, part: Selection, cut: Trial | None) -> Place:
         return cls(tuple(sorted(part.nodes)), part, cut)
 
 
@@ -47,7 +47,7 @@ def lookalikes(trial: Trial, first: Place, taken: Collection[int] = ()) -> list[
     places = []
     for order in like_nodes(graph, core, trial.nodes.difference(taken), links):
         keep = tuple(_counterparts(graph, first.part.keep, first.order, order))
-        part = Part(frozenset(order), keep, first.part.untied)
+        part = Selection(frozenset(order), keep, first.part.untied)
         places.append(Place(order, part, trial.cut(part.nodes, keep, untied=part.untied)))
     return places
 

@@ -16,7 +16,7 @@ from bisect_trt.core.experiment import Outcome, Status
 from bisect_trt.diagnose.explain import stops
 from bisect_trt.diagnose.reduce import alike
 from bisect_trt.diagnose.reduce.alike import Place
-from bisect_trt.diagnose.reduce.shrink import Part, shrink, without_readers
+from bisect_trt.diagnose.reduce.shrink import Selection, shrink, without_readers
 from bisect_trt.graph.index import Graph, all_nodes, spread
 from bisect_trt.graph.sized import SIZED_BY_DATA
 from bisect_trt.numerics.symptom import buried_reason, error_signature
@@ -97,7 +97,7 @@ def named_by_parser(trial: Trial, outcome: Outcome) -> dict[Hashable, Refused]:
     def places(names: Collection[str]) -> tuple[Place, ...]:
         """Only the first needs its cut, for the bundle."""
         indices = sorted(graph.index[name] for name in names)
-        parts = [Part(nodes) for nodes in dict.fromkeys(map(with_its_list, indices))]
+        parts = [Selection(nodes) for nodes in dict.fromkeys(map(with_its_list, indices))]
         return tuple(Place.of(p, alone(p.nodes) if p is parts[0] else None) for p in parts)
 
     apart = alone({each for index in named for each in with_its_list(index)}) if named else None
@@ -125,7 +125,7 @@ def picking_rows(trial: Trial, outcome: Outcome) -> dict[Hashable, Refused]:
             cut = trial.cut([index])
             if failure.in_cut(cut):
                 key = (graph.nodes[index].op_type, operators, failure)
-                groups[key].append(Place.of(Part(frozenset({index})), cut))
+                groups[key].append(Place.of(Selection(frozenset({index})), cut))
     return {key: Refused(trial, tuple(places)) for key, places in groups.items()}
 
 
@@ -173,30 +173,30 @@ def _failing(trial: Trial, places: list[Place], failure: Failure) -> list[Place]
     return _failing(trial, places[:half], failure) + _failing(trial, places[half:], failure)
 
 
-def _smallest_failing(trial: Trial, failure: Failure) -> Part | None:
+def _smallest_failing(trial: Trial, failure: Failure) -> Selection | None:
     """None if a timeout turns out to belong to no small part."""
     graph = trial.graph
 
-    def fails(part: Part) -> Collection[str] | None:
+    def fails(part: Selection) -> Collection[str] | None:
         cut = trial.cut(part.nodes, part.keep, untied=part.untied)
         if cut is None or not failure.shown_by(graph, failure.attempt(cut)):
             return None
         trial.suspect(part.nodes)
         return ()
 
-    part = Part(trial.nodes - graph.literals, trial.outputs)
+    part = Selection(trial.nodes - graph.literals, trial.outputs)
     while failure.status is Status.TIMEOUT and len(part.nodes) > MOST_HANGING_NODES:
         # Each timeout costs a whole deadline, so give up as soon as no half has the hang.
         order = sorted(part.nodes)
         half, quarter = (len(order) + 1) // 2, len(order) // 4
         halves = (order[:half], order[half:], order[quarter : quarter + half + 1])
-        parts = (Part(frozenset(nodes), part.keep) for nodes in halves)
+        parts = (Selection(frozenset(nodes), part.keep) for nodes in halves)
         smaller = next((other for other in parts if fails(other) is not None), None)
         if smaller is None:
             return None
         part = smaller
 
-    def built(part: Part) -> Collection[int]:
+    def built(part: Selection) -> Collection[int]:
         cut = trial.cut(part.nodes, part.keep, untied=part.untied)
         return cut.nodes if cut else ()
 
@@ -204,11 +204,11 @@ def _smallest_failing(trial: Trial, failure: Failure) -> Part | None:
     return _one_that_fails_alike(trial, part, failure) or part
 
 
-def _one_that_fails_alike(trial: Trial, part: Part, failure: Failure) -> Part | None:
+def _one_that_fails_alike(trial: Trial, part: Selection, failure: Failure) -> Selection | None:
     """An error that spells out a node's surroundings reads differently once they are cut away."""
     if part.untied or failure.status not in _WORDED or not 1 < len(part.nodes) <= _MOST_TRIED_ALONE:
         return None
     for index in sorted(part.nodes):
         if (cut := trial.cut([index])) and failure.resembles(trial.graph, cut.attempt()):
-            return Part(frozenset({index}))
+            return Selection(frozenset({index}))
     return None

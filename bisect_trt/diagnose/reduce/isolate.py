@@ -17,7 +17,7 @@ from bisect_trt.core.experiment import Layer
 from bisect_trt.core.findings import Rate
 from bisect_trt.diagnose.locate.lead import Lead
 from bisect_trt.diagnose.locate.triggers import heads_of
-from bisect_trt.diagnose.reduce.shrink import Part, shrink, without_readers
+from bisect_trt.diagnose.reduce.shrink import Selection, shrink, without_readers
 from bisect_trt.graph.index import spread
 from bisect_trt.graph.types import PRECISION_TYPES, numpy_type
 from bisect_trt.numerics.rounding import largest_finite
@@ -32,7 +32,7 @@ _SMALL_MODEL = 24
 class Cut:
     """Some nodes that are wrong alone, on right inputs."""
 
-    part: Part
+    part: Selection
     trial: Trial
     observation: Observation
     each_right_alone: bool | None = None
@@ -78,11 +78,11 @@ class _Cutter:
 
     def __init__(self, trial: Trial) -> None:
         self.trial = trial
-        self._cuts: dict[Part, Cut] = {}
+        self._cuts: dict[Selection, Cut] = {}
         self._unanswered: list[frozenset[int]] = []  # Parts that were neither right nor wrong.
         self._low_ends = False
 
-    def fails(self, part: Part) -> Collection[str] | None:
+    def fails(self, part: Selection) -> Collection[str] | None:
         """The tensors that are wrong, if any are."""
         cut = self.trial.cut(part.nodes, part.keep, untied=part.untied)
         if cut is None or _fed_out_of_range(self.trial, cut):
@@ -96,11 +96,11 @@ class _Cutter:
                 self._unanswered.append(part.nodes)
             return None
         # Later cuts run as often as this one needs, so that no lucky run clears a smaller one.
-        self.trial = self.trial.repeating(flaky.as_its_runs_need(cut, observation))
+        self.trial = self.trial.repeating(flaky.repeats_needed(cut, observation))
         self._cuts[part] = Cut(part, cut.repeating(self.trial.repeats), observation)
         return list(observation.symptom.wrong)
 
-    def smallest(self, part: Part, wrong: Collection[str]) -> Cut | None:
+    def smallest(self, part: Selection, wrong: Collection[str]) -> Cut | None:
         """Shrinks a part that fails. None if what is left does not fail when it is built."""
         graph, cuts = self.trial.graph, self._cuts
         self.trial.listener.step("shrink")
@@ -114,7 +114,7 @@ class _Cutter:
             return cuts[part]
         wrong_alone = self._nodes_wrong_alone(part)
         for index in wrong_alone or ():
-            single = Part(frozenset({index}))
+            single = Selection(frozenset({index}))
             if self.fails(single) is not None:
                 return cuts[single]
         minimal = not any(
@@ -123,7 +123,7 @@ class _Cutter:
         each_right_alone = minimal and wrong_alone == []
         return Cut(part, cuts[part].trial, cuts[part].observation, each_right_alone, minimal)
 
-    def _shrink_with_low_ends(self, part: Part) -> Part:
+    def _shrink_with_low_ends(self, part: Selection) -> Selection:
         self._low_ends = True
         wrong = self.fails(part)
         if wrong is None:
@@ -131,7 +131,7 @@ class _Cutter:
             return part
         return shrink(self.trial.graph, part, self.fails, wrong)
 
-    def _nodes_wrong_alone(self, part: Part) -> list[int] | None:
+    def _nodes_wrong_alone(self, part: Selection) -> list[int] | None:
         """None if that cannot be told."""
         if part.untied:
             return None
@@ -139,7 +139,7 @@ class _Cutter:
             return []
         return _wrong_alone(self.trial, part)
 
-    def _prefetch(self, parts: Iterable[Part]) -> None:
+    def _prefetch(self, parts: Iterable[Selection]) -> None:
         likely = (self.trial.cut(part.nodes, part.keep, untied=part.untied) for part in parts)
         self.trial.prefetch(cut.asked() for cut in likely if cut)
 
@@ -178,7 +178,7 @@ def _fed_out_of_range(trial: Trial, cut: Trial) -> bool:
     )
 
 
-def _wrong_alone(trial: Trial, part: Part) -> list[int] | None:
+def _wrong_alone(trial: Trial, part: Selection) -> list[int] | None:
     """One build in which every node has inputs and outputs of its own. None if it does not run."""
     apart = trial.cut(part.nodes, apart=trial.graph.written_by(part.nodes))
     if apart is None:
@@ -195,7 +195,7 @@ def _attempts(
     layers: Sequence[Layer],
     triggers: Sequence[str],
     innocent: Collection[int],
-) -> Iterator[Part]:
+) -> Iterator[Selection]:
     graph = trial.graph
     usable = trial.nodes - graph.literals - set(innocent)
     seed = lead.nodes & usable
@@ -234,7 +234,7 @@ def _attempts(
     sets += map(near, _RADII[: lead.growth])
     if lead.final and seed:  # A long fusion above it, where a cut that grows all ways is too large.
         sets.append(spread([max(seed)], lambda i: {n for n in step(i) if n < i}, _RADII[-1]))
-    tried: set[Part] = set()
+    tried: set[Selection] = set()
     for position, nodes in enumerate(sets):
         chosen = frozenset(nodes) & usable
         # A cut that is most of the model isolates nothing.
@@ -243,7 +243,7 @@ def _attempts(
             continue
         read = set(graph.read_by(chosen))
         kept = [n for n in (*trial.outputs, lead.target) if n and graph.producer.get(n) in chosen]
-        part = Part(chosen, tuple(dict.fromkeys(name for name in kept if name in read)))
+        part = Selection(chosen, tuple(dict.fromkeys(name for name in kept if name in read)))
         if part not in tried:
             tried.add(part)
             yield part

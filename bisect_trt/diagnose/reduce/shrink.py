@@ -16,7 +16,7 @@ _LIKELY_SIZES = (2, 3, 4, 8)  # Most faults need few nodes, so these come before
 
 
 @dataclass(frozen=True)
-class Part:
+class Selection:
     """The nodes of a cut, before it is made."""
 
     nodes: frozenset[int]
@@ -25,23 +25,23 @@ class Part:
 
 
 # The part's outputs that are wrong, which may be none if it fails outright. None if it passes.
-Fails = Callable[[Part], Collection[str] | None]
-Prefetch = Callable[[Iterable[Part]], None]  # Hears of the parts that may be tried next.
+Fails = Callable[[Selection], Collection[str] | None]
+Prefetch = Callable[[Iterable[Selection]], None]  # Hears of the parts that may be tried next.
 
 
 def shrink(
     graph: Graph,
-    part: Part,
+    part: Selection,
     fails: Fails,
     wrong: Collection[str] = (),
     prefetch: Prefetch = lambda parts: None,
-) -> Part:
+) -> Selection:
     return _Shrinker(graph, part, fails, wrong, prefetch).run()
 
 
 def without_readers(
-    graph: Graph, part: Part, fails: Fails, built: Callable[[Part], Collection[int]]
-) -> Part:
+    graph: Graph, part: Selection, fails: Fails, built: Callable[[Selection], Collection[int]]
+) -> Selection:
     """A cut keeps a quantise pair only for a reader. If it fails without, that is a bystander.
 
     `built` gives the nodes of a failing part's cut.
@@ -54,7 +54,7 @@ def without_readers(
         parts.append(nodes)
     for rest in parts:
         keep = tuple(name for name in part.keep if graph.producer.get(name) in rest)
-        smaller = Part(rest, keep, untied=True)
+        smaller = Selection(rest, keep, untied=True)
         if (wrong := fails(smaller)) is not None:
             return without_readers(graph, shrink(graph, smaller, fails, wrong), fails, built)
     return replace(part, nodes=graph.whole_pairs(part.nodes)) if part.untied else part
@@ -62,16 +62,21 @@ def without_readers(
 
 class _Shrinker:
     def __init__(
-        self, graph: Graph, part: Part, fails: Fails, wrong: Collection[str], prefetch: Prefetch
+        self,
+        graph: Graph,
+        part: Selection,
+        fails: Fails,
+        wrong: Collection[str],
+        prefetch: Prefetch,
     ) -> None:
         self._prefetch = prefetch
         self.graph = graph
         self.part = part
         self.wrong = wrong
         self._fails = fails
-        self._passed: set[Part] = set()
+        self._passed: set[Selection] = set()
 
-    def run(self) -> Part:
+    def run(self) -> Selection:
         self._keep_what_feeds_the_error()
         self._trim(self._order()[::-1])
         self._trim(self._farthest_first(), _LIKELY_SIZES)
@@ -85,13 +90,15 @@ class _Shrinker:
             pass
         return self.part
 
-    def _smaller(self, nodes: Iterable[int], keep: tuple[str, ...] | None = None) -> Part | None:
+    def _smaller(
+        self, nodes: Iterable[int], keep: tuple[str, ...] | None = None
+    ) -> Selection | None:
         """None if there is nothing new to try."""
         chosen = frozenset(nodes)
         kept = self.part.keep if keep is None else keep
         read = set(self.graph.read_by(chosen))
         kept = tuple(n for n in kept if n in read and self.graph.producer.get(n) in chosen)
-        smaller = Part(chosen, kept, self.part.untied)
+        smaller = Selection(chosen, kept, self.part.untied)
         return None if not chosen or smaller == self.part or smaller in self._passed else smaller
 
     def _expect(self, sets: Iterable[Iterable[int]]) -> None:

@@ -12,6 +12,7 @@ import numpy as np
 from bisect_trt.core.experiment import Outcome, Status
 from bisect_trt.core.findings import ActualState
 from bisect_trt.diagnose.explain import notes
+from bisect_trt.diagnose.reproduce.criterion import Criterion
 from bisect_trt.diagnose.reproduce.observe import Reproduction
 from bisect_trt.diagnose.reproduce.whole_model import WholeModel
 from bisect_trt.engines.process import dtype_named
@@ -37,7 +38,7 @@ class ActualOutputs:
     observation: Observation
     types: Mapping[str, np.dtype]  # Of the engine's inputs and outputs, or else the model's.
     ours: Reproduction | None  # Our build on that sample, if it ran.
-    acceptable: bool | None = None  # By the user's own tolerance or judge, if there is one.
+    criterion: Criterion = Criterion.NOT_APPLIED
     coarser: str = ""  # A precision that was not asked for, and whose rounding explains them.
     same: bool | None = None  # As our build's, to within rounding.
     same_bits: bool = False
@@ -51,7 +52,9 @@ class ActualOutputs:
 
     @property
     def passes(self) -> bool:
-        return self.state == "rounding" if self.acceptable is None else self.acceptable
+        if self.criterion is Criterion.NOT_APPLIED:
+            return self.state == "rounding"
+        return self.criterion is Criterion.MET
 
 
 @np.errstate(all="ignore")  # Misread bytes are any number at all.
@@ -77,7 +80,7 @@ def compare_actual(model: WholeModel, seen: Sequence[Reproduction]) -> ActualOut
             values[name] = _shaped(trial, name, values[name], like)
 
     theirs = _judged(trial, values)
-    judged = ActualOutputs(model, trial, theirs, types, ours, _accepted(model, trial, theirs))
+    judged = ActualOutputs(model, trial, theirs, types, ours, _by_criterion(model, trial, theirs))
     judged = dataclasses.replace(judged, coarser=_coarser(trial, theirs))
     if ours is None or not values.keys() <= built.keys():
         return judged
@@ -145,13 +148,13 @@ def _judged(trial: Trial, values: Mapping[str, np.ndarray]) -> Observation:
     return dataclasses.replace(seen, comparisons=comparisons)
 
 
-def _accepted(model: WholeModel, trial: Trial, theirs: Observation) -> bool | None:
+def _by_criterion(model: WholeModel, trial: Trial, theirs: Observation) -> Criterion:
     """A judge is asked only about tensors of the right shape, and never vouches for the others."""
     found = theirs.comparisons
     right = trial.expected.values(name for name in found if found[name] is not _RANDOM)
     if len(right) < len(found) or any(right[n].shape != theirs.tensors[n].shape for n in right):
-        return None
-    return model.accepts(trial, theirs)
+        return Criterion.NOT_APPLIED
+    return model.by_criterion(trial, theirs)
 
 
 def _coarser(trial: Trial, theirs: Observation) -> str:

@@ -10,6 +10,7 @@ from bisect_trt import thresholds
 from bisect_trt.core.experiment import Form
 from bisect_trt.diagnose.explain import notes
 from bisect_trt.diagnose.locate.stretches import Stretches, check_stretches, stretch_ends
+from bisect_trt.diagnose.reproduce.criterion import Criterion
 from bisect_trt.diagnose.reproduce.observe import Reproduction
 from bisect_trt.numerics.compare import Comparison, State
 from bisect_trt.numerics.rounding import is_float, largest_finite
@@ -38,7 +39,7 @@ class CloserLook:
 
     @functools.cached_property
     def better_when_marked(self) -> list[str]:
-        """A faint fault in a fusion that marks undo shows in no stretch, but only in this way."""
+        """Outputs that marks bring closer: the only sign of a faint fault in a fusion they undo."""
         if not (self.stretches and self.stretches.ends):
             return []
         expected, marked = self.stretches.trial.expected, self.stretches.outcome.tensors
@@ -53,7 +54,7 @@ class CloserLook:
     def suspect(self) -> tuple[Trial, Observation] | None:
         """The trial with its outputs held strictly, if there is cause and that shows a symptom."""
         seen, judge = self.seen, self.seen.model.problem.judge
-        missed = seen.acceptable is False and not self.by_rounding
+        missed = seen.criterion is Criterion.MISSED and not self.by_rounding
         faulty = bool(self.wrong_ends)
         if not (faulty or missed or self.better_when_marked):
             return None
@@ -64,7 +65,7 @@ class CloserLook:
 
 
 def reach_of_outputs(seen: Reproduction) -> float:
-    """The error of one node from which they would be wrong. Its rounding is diluted as it is."""
+    """How large a relative error in one node would have to be for the outputs to show it."""
     trial, found = seen.trial, seen.observation.comparisons
     inner = thresholds.ENVELOPE_FACTOR * trial.expected.summed_rounding
     reaches = [inner]
@@ -127,7 +128,7 @@ def _harmless_overflows(stretches: Stretches) -> Iterator[str]:
         is_large = dtype is not None and stretches.expected.peak(end) > largest_finite(dtype)
         if not is_large and stretches.ends[end].state is not State.NON_FINITE:
             continue
-        held = stretches.expected.held_strictly(frozenset())
+        held = stretches.expected.in_own_types(frozenset())
         own, noise = stretches.outcome.tensors[end], stretches.ends[end].noise
         if end in held and stretches.expected.between(end, held[end], own, noise).right:
             if all(found.right for found in stretches.replay(end).comparisons.values()):

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from bisect_trt.core.experiment import Status
 from bisect_trt.diagnose.explain import notes, stops
 from bisect_trt.diagnose.locate.layers import Layers
+from bisect_trt.diagnose.reproduce.criterion import Criterion
 from bisect_trt.diagnose.reproduce.observe import Reproduction, observe_runs
 from bisect_trt.diagnose.reproduce.samples import worst_outputs
 from bisect_trt.numerics.symptom import Match
@@ -48,7 +49,9 @@ def compare_with_rebuild(
         if not passed:
             listener.compared(worst_outputs(theirs))
         elif doubtful := next((each for each in theirs if each.observation.doubtful), None):
-            doubt = notes.doubt(doubtful.observation, tolerated=doubtful.acceptable is not None)
+            doubt = notes.doubt(
+                doubtful.observation, tolerated=doubtful.criterion is not Criterion.NOT_APPLIED
+            )
             listener.warn(notes.engine_file_doubtful(doubt))
         else:
             listener.note(notes.ENGINE_FILE_AGREES)

@@ -7,7 +7,7 @@ import itertools
 
 from bisect_trt.core.experiment import Outcome
 from bisect_trt.diagnose.explain import notes, stops
-from bisect_trt.diagnose.reproduce import gaps
+from bisect_trt.diagnose.reproduce import reference_limits
 from bisect_trt.diagnose.reproduce.whole_model import Feeds, Setup, WholeModel
 from bisect_trt.inputs.generate import other_random_values
 from bisect_trt.inputs.indices import without_repeats
@@ -24,7 +24,9 @@ def keeping_ties(model: WholeModel) -> WholeModel:
         model = model.but(samples=[dataclasses.replace(model.origin, feeds=feeds)])
     model = _with_fair_values(model)
     sample = model.origin
-    if (refusal := model.refusal(sample.feeds)) and not gaps.convicts(model, sample.feeds, refusal):
+    if (refusal := model.refusal(sample.feeds)) and not reference_limits.fails_by_users_shapes(
+        model, sample.feeds, refusal
+    ):
         raise stops.no_random_input(sample, refusal)
     return model
 
@@ -65,7 +67,7 @@ def without_profile(model: WholeModel, setup: Setup, failure: Outcome) -> WholeM
         return model.but(profiles=(), covering=False)
 
     if unchecked and len(model.ties.groups) > 1:
-        if gaps.may_break_a_tie(model, sample.feeds, sample.feeds):
+        if reference_limits.may_break_a_tie(model, sample.feeds, sample.feeds):
             raise stops.fails_on_our_input(sample, trial.graph.inputs, failure)
     profiles = tuple(map(model.consistent, problem.profiles))
     if profiles == problem.profiles:

@@ -13,8 +13,9 @@ from bisect_trt.diagnose.locate.builds import rebuilds_wanted
 from bisect_trt.diagnose.locate.pieces import likely_pieces
 from bisect_trt.diagnose.locate.races import is_large, likely_block, races
 from bisect_trt.diagnose.locate.stretches import likely_stretches
-from bisect_trt.diagnose.reproduce import gaps
+from bisect_trt.diagnose.reproduce import reference_limits
 from bisect_trt.diagnose.reproduce.boundary import Shapes, boundary
+from bisect_trt.diagnose.reproduce.criterion import Criterion
 from bisect_trt.diagnose.reproduce.whole_model import Setup, WholeModel, corner, size_of
 from bisect_trt.inputs.bind import Sample
 from bisect_trt.numerics.compare import Comparison, State
@@ -33,28 +34,31 @@ class Reproduction:
     setup: Setup
     trial: Trial
     observation: Observation
-    rate: Rate | None = None
-    invalid: InvalidNode | None = None
-    acceptable: bool | None = None  # By the user's own tolerance or judge, if there is one.
+    rate: Rate | None = None  # How often it is wrong, if runs or builds differ.
+    invalid: InvalidNode | None = None  # A node that no engine could run on this sample.
+    criterion: Criterion = Criterion.NOT_APPLIED
     runs: int = 1
     runs_alike: bool = True
     # Outputs on which two runs differ, where that was seen before any was judged.
     apart: Mapping[str, Comparison] = field(default_factory=dict)
-    void: str = ""  # What makes this input of ours unfit to convict or acquit.
+    void: str = ""  # If we made this input up: why its results show nothing either way.
 
     @property
     def bad(self) -> bool:
+        """Whether it failed or is wrong. A criterion of the user's overrules the envelope."""
         if self.invalid or self.observation.outcome.failed:
             return True
-        return bool(self.observation.symptom) if self.acceptable is None else not self.acceptable
+        if self.criterion is Criterion.NOT_APPLIED:
+            return bool(self.observation.symptom)
+        return self.criterion is Criterion.MISSED
 
     @property
     def only_misses_criterion(self) -> bool:
-        return self.acceptable is False and not self.observation.symptom
+        return self.criterion is Criterion.MISSED and not self.observation.symptom
 
     @property
     def unjudged(self) -> list[str]:
-        found = self.observation.comparisons if self.acceptable is None else {}
+        found = self.observation.comparisons if self.criterion is Criterion.NOT_APPLIED else {}
         return [name for name in found if found[name].state is State.UNJUDGED]
 
     @property
@@ -81,8 +85,8 @@ def observe(
         seen = observe(model, smaller, repeats)
         if seen.bad:
             return seen
-    _check_who_ran(trial, outcome)
-    trial, outcome = gaps.comparable(trial, outcome)
+    _note_fallbacks(trial, outcome)
+    trial, outcome = reference_limits.comparable(trial, outcome)
     # If this run of a race is a close call, another will be plainly wrong.
     return observe_runs(model, setup, trial, trial.judge(outcome, refine=not racing), first=first)
 
@@ -97,17 +101,18 @@ def observe_runs(
     seconds = trial.engine.repeat_seconds / (1 if first or setup.origin else 10)
     repeated = _repeated(trial, seen, first=first, seconds=seconds)
     observation, rate = repeated.observation, repeated.rate
-    acceptable = model.accepts(trial, observation)
-    if acceptable:  # So must every other run be.
-        missed = (each for each in repeated.every if each is not observation)
-        if other := next((each for each in missed if not model.accepts(trial, each)), None):
-            observation, acceptable = other, False
+    criterion = model.by_criterion(trial, observation)
+    if criterion is Criterion.MET:  # Every other run has to meet it too.
+        for other in repeated.every:
+            if other is not observation and model.by_criterion(trial, other) is not Criterion.MET:
+                observation, criterion = other, Criterion.MISSED
+                break
     trial = trial.repeating(trial.repeats.after(rate or repeated.straying))
     runs, alike = repeated.runs, repeated.alike
-    return Reproduction(model, setup, trial, observation, rate, None, acceptable, runs, alike)
+    return Reproduction(model, setup, trial, observation, rate, None, criterion, runs, alike)
 
 
-def unrun(model: WholeModel, sample: Sample) -> Reproduction:
+def without_running(model: WholeModel, sample: Sample) -> Reproduction:
     """For a sample that only the reference is asked about."""
     trial = model.trial(sample.feeds)
     return Reproduction(model, Setup(sample), trial, trial.judge(Outcome(Status.BUILT)))
@@ -117,9 +122,9 @@ def _build_and_run(as_given: Trial, *, first: bool) -> tuple[Trial, Outcome]:
     # Recorded draws would hide a random operator that does not build.
     if as_given.graph.random and (outcome := as_given.attempt(build_only=True)).failed:
         return as_given, outcome
-    trial = gaps.without_randomness(as_given)
+    trial = reference_limits.without_randomness(as_given)
     begun = first and trial.begin()
-    # Later, the probes would unload the engine.
+    # Probe the rounding now, since a probe after the build would unload the engine.
     trial.context.rounding(trial.graph, trial.experiment.config)
     if begun:
         trial.prefetch(_likely_next(trial))
@@ -179,7 +184,7 @@ def _smallest_race(model: WholeModel, setup: Setup, trial: Trial) -> Setup | Non
     return racing[-1] if racing else None
 
 
-def _check_who_ran(trial: Trial, outcome: Outcome) -> None:
+def _note_fallbacks(trial: Trial, outcome: Outcome) -> None:
     if substituted := trial.expected.survey.substituted:
         trial.listener.note(notes.evaluator_stood_in(substituted))
     if outcome.elsewhere and len(outcome.elsewhere) >= len(trial.nodes - trial.graph.derived):

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from bisect_trt.core.experiment import Shape, Status
 from bisect_trt.diagnose.explain import notes, stops
-from bisect_trt.diagnose.reproduce import gaps, invented
+from bisect_trt.diagnose.reproduce import invented, reference_limits
 from bisect_trt.diagnose.reproduce.observe import Reproduction, observe
 from bisect_trt.diagnose.reproduce.shapes import warn_if_rows_mix
 from bisect_trt.diagnose.reproduce.whole_model import (
@@ -105,7 +105,9 @@ def setups(model: WholeModel) -> Iterator[Setup]:
         feeds = setup.sample.feeds
         if not (setup.specialized or is_new(setup.profile, feeds, distinct=setup.distinct)):
             continue
-        if (refusal := model.refusal(feeds)) and not gaps.convicts(model, feeds, refusal):
+        if (refusal := model.refusal(feeds)) and not reference_limits.fails_by_users_shapes(
+            model, feeds, refusal
+        ):
             dropped.append((setup.sample, refusal))
             model.listener.note(notes.dropped(setup.sample, refusal))
         elif some and not refusal and (why := model.unfair(feeds)):

@@ -8,7 +8,7 @@ from bisect_trt.core.experiment import Profile, Span
 from bisect_trt.diagnose.explain import notes
 from bisect_trt.diagnose.fault import ShapeDependence
 from bisect_trt.diagnose.locate.races import races
-from bisect_trt.diagnose.reproduce import gaps
+from bisect_trt.diagnose.reproduce import reference_limits
 from bisect_trt.diagnose.reproduce.boundary import Shapes, boundary
 from bisect_trt.diagnose.reproduce.observe import Reproduction, observe
 from bisect_trt.diagnose.reproduce.whole_model import (
@@ -81,7 +81,9 @@ class _AtOtherShapes:
             return self._seen[repr(shapes)].bad
         feeds = self.setup(shapes).sample.feeds
         refusal = model.refusal(feeds)
-        if refusal and not (bad.invalid and gaps.convicts(model, feeds, refusal)):
+        if refusal and not (
+            bad.invalid and reference_limits.fails_by_users_shapes(model, feeds, refusal)
+        ):
             return None
         seen = self.observed(shapes)
         fails_in_our_profile = model.problem.covering and seen.observation.outcome.failed

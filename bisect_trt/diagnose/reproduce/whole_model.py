@@ -13,6 +13,7 @@ import numpy as np
 from bisect_trt.core.experiment import Experiment, Form, Profile, Shape, Span
 from bisect_trt.diagnose.problem import Problem
 from bisect_trt.diagnose.reproduce import undefined
+from bisect_trt.diagnose.reproduce.criterion import Criterion
 from bisect_trt.graph.types import fixed_shape, infer_types
 from bisect_trt.inputs.bind import Sample
 from bisect_trt.inputs.conform import Slot
@@ -65,7 +66,7 @@ class WholeModel:
         if not (known and expected and same_feeds(known, feeds)):
             first_feeds, first = next(iter(self._known.values()), (feeds, None))
             smaller = size_of(first_feeds) <= size_of(feeds)
-            lender = first.lender or first if first and smaller else None
+            lender = (first.lender or first) if first and smaller else None
             expected = Expected(self.context, experiment, lender)
         self._known[_key(feeds)] = (feeds, expected)
         return Trial(self.context, experiment, self._spans, expected=expected)
@@ -73,10 +74,10 @@ class WholeModel:
     def trial_of(self, setup: Setup) -> Trial:
         return self.trial(setup.sample.feeds, setup.profile).but(specialized=setup.specialized)
 
-    def accepts(self, trial: Trial, seen: Observation) -> bool | None:
-        """By the user's own tolerance or judge, if there is one."""
-        judged = self.problem.judge is not None and not seen.outcome.failed
-        return not self.missed(trial, seen) if judged else None
+    def by_criterion(self, trial: Trial, seen: Observation) -> Criterion:
+        if self.problem.judge is None or seen.outcome.failed:
+            return Criterion.NOT_APPLIED
+        return Criterion.MISSED if self.missed(trial, seen) else Criterion.MET
 
     def missed(self, trial: Trial, seen: Observation) -> list[str]:
         judge = self.problem.judge

@@ -28,7 +28,7 @@ _LEAVES_A_GAP = 1 << 20  # Bytes. After a smaller tensor, a look at the heap is 
 _IN_FLIGHT = 2  # A result, and its rounded copy.
 
 
-class Adapter:
+class ReferenceAdapter:
     def __init__(self, channel: Channel, request: dict[str, Any]) -> None:
         self.heap = Heap()
         self.channel = channel
@@ -115,3 +115,6 @@ def _plain(value: Any, arrays: dict[str, np.ndarray]) -> Any:
     if dataclasses.is_dataclass(value):
         return {name: _plain(field, arrays) for name, field in vars(value).items()}
     return value
+
+
+ADAPTER = ReferenceAdapter  # The class that `serve` makes of this module.

@@ -24,7 +24,7 @@ from bisect_trt.engines.reference.perturbed import (
     runs_of_bodies,
     widen,
 )
-from bisect_trt.engines.reference.stored import Stored, apply, left_in_file
+from bisect_trt.engines.reference.stored import LazyWeight, apply, left_in_file
 from bisect_trt.graph import precision, weights
 from bisect_trt.graph.index import Graph, bodies, reads_of
 from bisect_trt.graph.types import LOW_FLOATS, numpy_type
@@ -82,7 +82,7 @@ class Interpreter:
                 node, arrays, graph.model, graph.types, may_substitute=may_substitute
             )
 
-        if not any(isinstance(value, Stored) for value in values):
+        if not any(isinstance(value, LazyWeight) for value in values):
             return run(values)
         on_cpu = len(self.kernels.providers) == 1
         return slices.run_on_stored(node, values, run, self._remembered, on_cpu=on_cpu)

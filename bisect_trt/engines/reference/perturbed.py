@@ -16,7 +16,7 @@ from onnx import TensorProto
 from bisect_trt.engines.reference import bodies as inside
 from bisect_trt.engines.reference.exact_ties import with_itself
 from bisect_trt.engines.reference.kernels import Kernel
-from bisect_trt.engines.reference.stored import Stored, apply, loaded, to_float32
+from bisect_trt.engines.reference.stored import LazyWeight, apply, loaded, to_float32
 from bisect_trt.graph.index import Graph, all_nodes, bodies
 from bisect_trt.graph.quantise_ops import QUANTISING
 from bisect_trt.graph.types import LOW_FLOATS, PRECISION_TYPES, numpy_type
@@ -199,9 +199,9 @@ class _PerturbedNode:
         return [self._keep(result) for result in results]
 
     def _rounded(self, value: Any, bits: int, run: int, slot: int, *, cut: bool = False) -> Any:
-        if not bits or not isinstance(value, np.ndarray | Stored):
+        if not bits or not isinstance(value, np.ndarray | LazyWeight):
             return value
-        if isinstance(value, Stored) and value.fits(bits):
+        if isinstance(value, LazyWeight) and value.fits(bits):
             return value
         seed = (self._index * 64 + run) * 16 + slot if run > 1 else None
         return apply(_truncated if cut and run == 2 else round_mantissa, value, bits, seed)
@@ -287,7 +287,9 @@ def widen(value: Any) -> Any:
 
 
 def is_wide_float(value: Any) -> bool:
-    return isinstance(value, Stored) or (isinstance(value, np.ndarray) and value.dtype.char in "fd")
+    return isinstance(value, LazyWeight) or (
+        isinstance(value, np.ndarray) and value.dtype.char in "fd"
+    )
 
 
 def is_integral(array: np.ndarray) -> bool:

@@ -11,7 +11,7 @@ import onnx
 
 from bisect_trt.engines.keys import tensors_digest
 from bisect_trt.engines.reference.kernels import Kernel
-from bisect_trt.engines.reference.stored import Stored, loaded, threads
+from bisect_trt.engines.reference.stored import LazyWeight, loaded, threads
 from bisect_trt.graph.index import reads_of
 from bisect_trt.graph.types import is_standard
 
@@ -101,8 +101,8 @@ def run_on_stored(
     return [remembered.result(node, values, product, perturbed=False)], kernel, substituted
 
 
-def _key_of(value: Stored | np.ndarray) -> Hashable:
-    if isinstance(value, Stored):
+def _key_of(value: LazyWeight | np.ndarray) -> Hashable:
+    if isinstance(value, LazyWeight):
         return value.source, value.steps
     return tensors_digest({"": value})
 

@@ -31,7 +31,7 @@ _MOST_THREADS = 16  # More would only wait for Python's lock.
 
 
 @dataclass(frozen=True, eq=False)
-class Stored:
+class LazyWeight:
     """Stands for FP32 values: the weight's, with each of `steps` applied to every element."""
 
     array: np.ndarray
@@ -61,25 +61,25 @@ class Stored:
         return values
 
 
-def left_in_file(tensor: TensorProto, folder: Path) -> Stored | None:
+def left_in_file(tensor: TensorProto, folder: Path) -> LazyWeight | None:
     """None for any tensor but a large matrix of floats."""
     is_matrix = len(tensor.dims) == 2 and tensor.data_type in LOW_FLOATS | {TensorProto.FLOAT}
     if not is_matrix or math.prod(tensor.dims) < _FEWEST_ELEMENTS:
         return None
     if not weights.is_external(tensor):
         return None
-    return Stored(weights.read_tensor(tensor, folder), weights.identity(tensor, folder))
+    return LazyWeight(weights.read_tensor(tensor, folder), weights.identity(tensor, folder))
 
 
 def apply(function: Callable[..., np.ndarray], value: Any, *arguments: Hashable) -> Any:
     """`function` works element by element. On a stored weight it waits until values are read."""
-    if isinstance(value, Stored):
+    if isinstance(value, LazyWeight):
         return dataclasses.replace(value, steps=(*value.steps, (function, *arguments)))
     return function(value, *arguments)
 
 
 def loaded(value: Any) -> Any:
-    return value[...] if isinstance(value, Stored) else value
+    return value[...] if isinstance(value, LazyWeight) else value
 
 
 def to_float32(array: np.ndarray) -> np.ndarray:

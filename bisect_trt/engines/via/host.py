@@ -25,7 +25,7 @@ from bisect_trt.engines.host import (
 from bisect_trt.engines.keys import digest_of, file_digest
 from bisect_trt.engines.via.files import Files
 from bisect_trt.engines.via.link import Link
-from bisect_trt.engines.worker.child import Listener
+from bisect_trt.engines.worker.child import ProcessListener
 
 # The keys of a request, or of its `config`, that name files which the worker only reads.
 _READ = ("engine_file",)
@@ -75,13 +75,17 @@ class RemoteHost:
     def identity(self, python: str, variables: Sequence[str]) -> tuple[object, ...]:
         return self._via, python, self.platform(), self._link.call("variables", names=variables)
 
-    def start(self, command: Sequence[str], listener: Listener, scratch: str = "") -> Process:
+    def start(
+        self, command: Sequence[str], listener: ProcessListener, scratch: str = ""
+    ) -> Process:
         number = self._link.listen(listener)
         if error := self._link.call("start", process=number, command=command, scratch=scratch):
             raise OSError(*error)
         return _RemoteProcess(self._link, number)
 
-    def start_worker(self, python: str, adapter: str, scratch: str, listener: Listener) -> Process:
+    def start_worker(
+        self, python: str, adapter: str, scratch: str, listener: ProcessListener
+    ) -> Process:
         code = self._path("code")
         command = [python, "-B", f"{code}/{PACKAGE.name}/{LAUNCHER}", code, adapter]
         return self.start(command, listener, scratch)

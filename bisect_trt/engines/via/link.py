@@ -19,7 +19,7 @@ from typing import IO, Any
 
 from bisect_trt.core.options import split_words
 from bisect_trt.engines.host import PACKAGE
-from bisect_trt.engines.worker.child import Listener, in_background
+from bisect_trt.engines.worker.child import ProcessListener, in_background
 from bisect_trt.engines.worker.frames import Frames
 from bisect_trt.errors import BisectError, InconclusiveError, InputError, UnfitError, first_line
 
@@ -75,7 +75,7 @@ class Link:
         self._numbers = itertools.count()
         self._lock = threading.Lock()
         self._waiting: dict[int, futures.Future[Any]] = {}
-        self._listeners: dict[int, Listener] = {}
+        self._listeners: dict[int, ProcessListener] = {}
         self._dropped = ""
         self._last_stderr: collections.deque[str] = collections.deque(maxlen=1)
         self._process = _spawn(self._words, python, folder)
@@ -115,7 +115,7 @@ class Link:
             self._frames.send({"number": number, "call": call, **arguments}, payload)
         return answer
 
-    def listen(self, listener: Listener) -> int:
+    def listen(self, listener: ProcessListener) -> int:
         """The number for a process that is about to be started."""
         with self._lock:
             number = next(self._numbers)

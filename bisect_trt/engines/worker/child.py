@@ -15,7 +15,7 @@ _DYING_SECONDS = 30  # A process that is stuck in the GPU's driver outlives even
 _HUGE_PAGES = "glibc.malloc.hugetlb=1"  # A large tensor is then allocated in a third of the time.
 
 
-class Listener(Protocol):
+class ProcessListener(Protocol):
     """Hears a process line by line, from other threads. `ended` comes last."""
 
     def replied(self, line: bytes) -> None: ...
@@ -32,7 +32,9 @@ class Child:
     other process gets no input, and replies on its standard output.
     """
 
-    def __init__(self, command: Sequence[str], listener: Listener, scratch: str = "") -> None:
+    def __init__(
+        self, command: Sequence[str], listener: ProcessListener, scratch: str = ""
+    ) -> None:
         ours, theirs = os.pipe()
         environment = {**os.environ, "PYTHONUNBUFFERED": "1"}
         options = _own_group()
@@ -82,7 +84,7 @@ class Child:
             else:
                 os.killpg(self._process.pid, signal.SIGKILL)
 
-    def _watch(self, readers: list[threading.Thread], listener: Listener) -> None:
+    def _watch(self, readers: list[threading.Thread], listener: ProcessListener) -> None:
         status = self._process.wait()
         self._kill()
         for reader in readers:

@@ -13,7 +13,7 @@ from .serve import Channel
 _WHEEL = re.compile(r"(tensorrt(?:-rtx)?)-cu(\d+)(?:-bindings|-libs)?")
 
 
-class Adapter:
+class InventoryAdapter:
     def __init__(self, channel: Channel, request: dict[str, Any]) -> None:
         pass
 
@@ -44,3 +44,6 @@ def _runtime() -> str:
     except (OSError, PolygraphyException):
         return ""
     return cuda_version(version.value) if version.value else "of an unknown version"
+
+
+ADAPTER = InventoryAdapter  # The class that `serve` makes of this module.

@@ -26,7 +26,7 @@ from .timing_cache import TimingCache
 _RTX_PLUGIN = "onnxruntime_ep_nv_tensorrt_rtx"
 
 
-class Adapter:
+class OnnxRuntimeAdapter:
     def __init__(self, channel: Channel, request: dict[str, Any]) -> None:
         self.channel = channel
         self.scratch = request["scratch"]
@@ -205,3 +205,6 @@ class Adapter:
 def _plain(error: Exception) -> str:
     """The message without the C++ signature that precedes it, which can fill a screen."""
     return re.sub(r"\S*/(\w+\.(?:h|cc):\d+) .*?\)(?: const)? (?=[A-Z])", r"\1 ", str(error))
+
+
+ADAPTER = OnnxRuntimeAdapter  # The class that `serve` makes of this module.

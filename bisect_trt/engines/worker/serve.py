@@ -69,7 +69,7 @@ def serve(adapter_module: str, descriptor: int) -> None:
         try:
             if adapter is None:
                 use_gpu(int(request.get("gpu", 0)))
-                adapter = importlib.import_module(adapter_module).Adapter(channel, request)
+                adapter = importlib.import_module(adapter_module).ADAPTER(channel, request)
             channel.send({"result": getattr(adapter, request["call"])(request), "peak": peak()})
         except Exception as error:
             refused = isinstance(error, EngineError)

@@ -37,7 +37,7 @@ _SHORT_OF_MEMORY = re.compile(
 )
 
 
-class Adapter:
+class TensorRTAdapter:
     def __init__(self, channel: Channel, request: dict[str, Any]) -> None:
         self.channel = channel
         self.rtx = request["engine"] == "tensorrt-rtx"
@@ -437,3 +437,6 @@ def _onnx_nodes(metadata: str) -> list[str]:
     """After a name and " | " may come the node's doc string, or the function that it is in."""
     entries = re.findall(r"\[ONNX Layer: (.*?)\](?=[\x1e\x1f]|\[ONNX Layer: |$)", metadata)
     return [entry.partition(" | ")[0] for entry in entries]
+
+
+ADAPTER = TensorRTAdapter  # The class that `serve` makes of this module.

@@ -21,7 +21,7 @@ from bisect_trt.core.experiment import Experiment, Profile
 from bisect_trt.diagnose.problem import Problem
 from bisect_trt.errors import InconclusiveError
 from bisect_trt.fix.crosscheck.agreement import differs, nudged
-from bisect_trt.fix.crosscheck.cuts import Cut, cuts_between
+from bisect_trt.fix.crosscheck.cuts import ChangedRegion, cuts_between
 from bisect_trt.fix.crosscheck.sizes import other_shapes, show_shapes
 from bisect_trt.fix.crosscheck.values import awkward, mixed_mask, switched
 from bisect_trt.graph.index import Graph
@@ -81,7 +81,7 @@ class CrossCheck:
 
     def objection(self, changed: Graph) -> str:
         """Where and how the changed graph differs. Empty if it does not."""
-        cuts: dict[Hashable, Cut] = {}
+        cuts: dict[Hashable, ChangedRegion] = {}
         for cut in cuts_between(self._original, changed):
             cuts.setdefault(cut.form(self._facts), cut)  # The earliest is the quickest to reach.
         fresh = {form: cut for form, cut in cuts.items() if form not in self._answers}
@@ -115,7 +115,9 @@ class CrossCheck:
             found = above.evaluate({**self._sample, **resized})
             yield Probe(f"at {show_shapes(shapes)}", found.tensors)
 
-    def _objection_to(self, cut: Cut, reference: Reference, reaching: Sequence[Probe]) -> str:
+    def _objection_to(
+        self, cut: ChangedRegion, reference: Reference, reaching: Sequence[Probe]
+    ) -> str:
         sized = [
             Probe(probe.words, {name: probe.tensors[name] for name in cut.inputs})
             for probe in reaching
@@ -169,7 +171,7 @@ class _Part:
         return found.tensors if found.tensors and not found.gaps else None
 
 
-def _probes(cut: Cut, sized: Sequence[Probe]) -> Iterator[Probe]:
+def _probes(cut: ChangedRegion, sized: Sequence[Probe]) -> Iterator[Probe]:
     for probe in sized:
         yield probe
         # A switch may be all that keeps a branch from the sizes that it cannot take.
@@ -195,7 +197,7 @@ def _base_for_values(sized: Sequence[Probe]) -> Probe:
     return max(cheap, key=elements) if cheap else min(sized, key=elements)
 
 
-def _shows_nothing(cut: Cut, results: Tensors) -> bool:
+def _shows_nothing(cut: ChangedRegion, results: Tensors) -> bool:
     """Empty results, or levels whose scale was worked out from an infinity."""
     scales = (value for value in results.values() if value.dtype.kind == "f" and value.size == 1)
     if cut.quantises and not all(np.isfinite(scale) for scale in scales):
@@ -203,7 +205,9 @@ def _shows_nothing(cut: Cut, results: Tensors) -> bool:
     return not any(value.size for value in results.values())
 
 
-def _differ(cut: Cut, old: _Part, probe: Probe, expected: Tensors, found: Tensors) -> bool:
+def _differ(
+    cut: ChangedRegion, old: _Part, probe: Probe, expected: Tensors, found: Tensors
+) -> bool:
     """By more than the old nodes do from themselves, when their inputs' last bits change."""
 
     def any_output(nearby: Sequence[Tensors]) -> bool:

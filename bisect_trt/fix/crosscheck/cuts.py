@@ -19,7 +19,7 @@ _LARGEST_SETTING = 64  # Elements. A larger weight is data, and one stands for a
 
 
 @dataclass(frozen=True, eq=False)
-class Cut:
+class ChangedRegion:
     """Nodes of each graph that read the same tensors, and should write the same."""
 
     original: Graph
@@ -86,7 +86,7 @@ class Cut:
         return tuple(parts)
 
 
-def cuts_between(original: Graph, changed: Graph) -> Iterator[Cut]:
+def cuts_between(original: Graph, changed: Graph) -> Iterator[ChangedRegion]:
     replaced = {
         index
         for index, node in enumerate(original.nodes)
@@ -107,7 +107,7 @@ def cuts_between(original: Graph, changed: Graph) -> Iterator[Cut]:
         old, new = (frozenset(graph.ancestors(outputs, given)) for graph in (original, changed))
         read = dict.fromkeys([*original.read_by(old), *changed.read_by(new)])
         inputs = [name for name in read if name in given or name in original.inputs]
-        yield Cut(original, changed, old, new, tuple(inputs), tuple(outputs))
+        yield ChangedRegion(original, changed, old, new, tuple(inputs), tuple(outputs))
 
 
 def _weight(graph: Graph, name: str) -> Hashable:

@@ -22,7 +22,7 @@ _NEAR_A_PIXEL = 6
 
 
 @dataclass(frozen=True)
-class _Axis:
+class _Bins:
     """The bins along the image's height or width."""
 
     starts: Tensor  # Boxes by bins.
@@ -60,17 +60,17 @@ def rewrite(site: Site) -> str:
         return pooled.transpose(0, 3, 1, 2).cast(x.element).name
 
 
-def _axis(site: Site, position: int, bins: int, size: Tensor) -> _Axis:
+def _axis(site: Site, position: int, bins: int, size: Tensor) -> _Bins:
     default = "half_pixel" if site.opset >= _HALF_PIXEL_FROM_OPSET else "output_half_pixel"
     is_shifted = site.attribute("coordinate_transformation_mode", default) == "half_pixel"
     boxes = operand(site, 1).widened() * site.attribute("spatial_scale", 1.0)
     boxes = boxes - 0.5 if is_shifted else boxes
     start, end = boxes.gather([position], 1), boxes.gather([position + 2], 1)
     length = (end - start if is_shifted else (end - start).op("Max", 1)) / bins
-    return _Axis(start + count_to(site, bins).cast(FLOAT) * length, length, size)
+    return _Bins(start + count_to(site, bins).cast(FLOAT) * length, length, size)
 
 
-def _neighbours(axis: _Axis, ratio: int) -> list[tuple[Tensor, Tensor]]:
+def _neighbours(axis: _Bins, ratio: int) -> list[tuple[Tensor, Tensor]]:
     """The pixel on either side of each sample, and its weight: boxes by bins by samples."""
     steps = (count_to(axis.size.site, ratio).cast(FLOAT) + 0.5) * axis.length.on_axis(1) / ratio
     places, counts = axis.clamped(axis.starts.on_axis(1) + steps)
@@ -80,7 +80,7 @@ def _neighbours(axis: _Axis, ratio: int) -> list[tuple[Tensor, Tensor]]:
     return [(pixel.cast(INT64), weight.where(counts, 0)) for pixel, weight in pairs]
 
 
-def _by_products(x: Tensor, images: Tensor, rows: _Axis, columns: _Axis) -> Tensor:
+def _by_products(x: Tensor, images: Tensor, rows: _Bins, columns: _Bins) -> Tensor:
     """The images of a batch lie below each other, and a box has weights for its own only."""
     site, (batch, channels, height, width) = x.site, x.sizes
     own = images.on_axis(3).equals(count_to(site, batch).on_axis(1))
@@ -100,7 +100,7 @@ def _by_products(x: Tensor, images: Tensor, rows: _Axis, columns: _Axis) -> Tens
     return spoiler.where(spoilt, pooled(values.where(is_finite, 0)))
 
 
-def _weights(axis: _Axis) -> Tensor:
+def _weights(axis: _Bins) -> Tensor:
     """Boxes by bins by pixels."""
     site, starts, length = axis.size.site, axis.starts.on_axis(2), axis.length.on_axis(2)
     pixels = count_to(site, axis.size).cast(FLOAT).on_axis(1)

@@ -15,9 +15,9 @@ from bisect_trt.diagnose.problem import Problem
 from bisect_trt.diagnose.record import Record
 from bisect_trt.fix.solve import Solver
 from bisect_trt.fix.split.crossing import Crossing
-from bisect_trt.fix.split.partition import Partition, Stage
+from bisect_trt.fix.split.partition import Partition, StageNodes
 from bisect_trt.fix.suggest import names_in
-from bisect_trt.fix.verifier import Result
+from bisect_trt.fix.verifier.grade import GradedDraft
 from bisect_trt.graph.index import Graph, all_nodes
 from bisect_trt.session.start import Session
 
@@ -25,19 +25,19 @@ _MOST_CUTS = 8  # Each costs a diagnosis.
 
 
 @dataclass(frozen=True, eq=False)
-class Engine:
+class SolvedStage:
     """The draft of a stage that passes."""
 
     solver: Solver
-    result: Result
+    result: GradedDraft
     open_ended: tuple[str, ...]  # Its inputs whose size may depend on the data.
 
 
 @dataclass(frozen=True, eq=False)
-class Part:
+class SplitPart:
     graph: Graph  # As it was cut out.
     share: float  # Of the model's arithmetic.
-    engine: Engine | None = None  # None for ONNX Runtime's.
+    engine: SolvedStage | None = None  # None for ONNX Runtime's.
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,18 +45,18 @@ class Split:
     """A model's parts in running order."""
 
     whole: Solver
-    parts: Sequence[Part]
+    parts: Sequence[SplitPart]
     staying: tuple[str, ...]  # The nodes that no engine could have.
 
     @property
-    def engines(self) -> list[Part]:
+    def engines(self) -> list[SplitPart]:
         """The one with the most arithmetic is first."""
         return sorted((part for part in self.parts if part.engine), key=lambda part: -part.share)
 
 
 def find_split(whole: Solver, session: Session, record: Record) -> Split | None:
     graph, checks = whole.problem.graph, whole.verifier.inputs
-    solved: dict[Stage, Part] = {}
+    solved: dict[StageNodes, SplitPart] = {}
     avoided = _in_the_way(graph, whole, set())
     for _ in range(_MOST_CUTS if avoided else 0):
         record.step("split")
@@ -68,7 +68,7 @@ def find_split(whole: Solver, session: Session, record: Record) -> Split | None:
         for stage in partition.stages:
             part = partition.model_of(stage, crossing.described(stage))
             if not stage.on_engine:
-                parts.append(Part(in_standard_onnx(part), stage.share))
+                parts.append(SplitPart(in_standard_onnx(part), stage.share))
                 continue
             if stage not in solved:
                 solver = _solver_of(part, crossing, whole.problem, session, record)
@@ -77,7 +77,9 @@ def find_split(whole: Solver, session: Session, record: Record) -> Split | None:
                     more |= _in_the_way(graph, solver, avoided) or stage.nodes - graph.derived
                     continue
                 open_ended = tuple(name for name in crossing.open_ended if name in part.inputs)
-                solved[stage] = Part(part, stage.share, Engine(solver, result, open_ended))
+                solved[stage] = SplitPart(
+                    part, stage.share, SolvedStage(solver, result, open_ended)
+                )
             parts.append(solved[stage])
         if not more:
             return Split(
@@ -89,7 +91,7 @@ def find_split(whole: Solver, session: Session, record: Record) -> Split | None:
 
 def _in_the_way(graph: Graph, solver: Solver, known: set[int]) -> set[int]:
     named = (name for finding in solver.findings for name in names_in(finding))
-    return _holding(graph, solver.search.beyond) - known or _holding(graph, named) - known
+    return _holding(graph, solver.search.stuck_at) - known or _holding(graph, named) - known
 
 
 def _holding(graph: Graph, names: Iterable[str]) -> set[int]:

@@ -14,14 +14,16 @@ import numpy as np
 
 from bisect_trt.core.experiment import Experiment, Outcome, Status
 from bisect_trt.diagnose.explain.describe import listing
+from bisect_trt.diagnose.reproduce.criterion import Criterion
 from bisect_trt.diagnose.reproduce.observe import Reproduction
 from bisect_trt.diagnose.reproduce.samples import worst_outputs
 from bisect_trt.diagnose.reproduce.whole_model import WholeModel, holds
 from bisect_trt.errors import InconclusiveError
 from bisect_trt.fix.draft import Draft
-from bisect_trt.fix.split import Engine, Split
+from bisect_trt.fix.split import SolvedStage, Split
 from bisect_trt.fix.split.crossing import as_fed
-from bisect_trt.fix.verifier import Grade, Input
+from bisect_trt.fix.verifier.grade import Grade
+from bisect_trt.fix.verifier.inputs import Input
 from bisect_trt.graph.index import Graph, all_nodes
 from bisect_trt.numerics.compare import State
 from bisect_trt.numerics.evaluation import Question
@@ -39,7 +41,7 @@ class _Run:
     check: Input
     values: Values
     # What each engine was given, and what it gave.
-    engines: list[tuple[Engine, Values, Outcome]] = field(default_factory=list)
+    engines: list[tuple[SolvedStage, Values, Outcome]] = field(default_factory=list)
 
 
 def grade_chain(
@@ -74,7 +76,7 @@ def grade_chain(
 
 def _judged(split: Split, model: WholeModel, run: _Run) -> Reproduction:
     seen, label = _seen(model, run), run.check.setup.sample.label
-    if seen.acceptable is False:
+    if seen.criterion is Criterion.MISSED:
         missed = listing(model.missed(seen.trial, seen.observation))
         raise _fails(f"{missed} misses your criterion on {label}")
     wrong = seen.observation.symptom.wrong if seen.bad else {}
@@ -107,8 +109,8 @@ def _behind_decisions(split: Split) -> set[str]:
 def _seen(model: WholeModel, run: _Run) -> Reproduction:
     trial = run.check.trial
     observation = trial.judge(Outcome(Status.RAN, run.values))
-    acceptable = model.accepts(trial, observation)
-    return Reproduction(model, run.check.setup, trial, observation, acceptable=acceptable)
+    criterion = model.by_criterion(trial, observation)
+    return Reproduction(model, run.check.setup, trial, observation, criterion=criterion)
 
 
 def _on_reference(split: Split, graph: Graph, values: Values) -> None:
@@ -118,7 +120,9 @@ def _on_reference(split: Split, graph: Graph, values: Values) -> None:
     values.update(found.tensors)
 
 
-def _on_engine(split: Split, engine: Engine, draft: Draft, run: _Run, session: Session) -> None:
+def _on_engine(
+    split: Split, engine: SolvedStage, draft: Draft, run: _Run, session: Session
+) -> None:
     """Or on ONNX Runtime, where the chain would be: with no GPU, and beyond the profile."""
     graph, profiles = draft.graph, draft.problem.profiles
     feeds = as_fed(graph, run.values)

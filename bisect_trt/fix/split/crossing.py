@@ -11,8 +11,8 @@ from onnx import helper
 from bisect_trt.core.experiment import Profile, Shape, Span
 from bisect_trt.diagnose.reproduce.whole_model import holds, size_of
 from bisect_trt.fix.sizing import Extremes, may_resize
-from bisect_trt.fix.split.partition import Partition, Stage
-from bisect_trt.fix.verifier import Input
+from bisect_trt.fix.split.partition import Partition, StageNodes
+from bisect_trt.fix.verifier.inputs import Input
 from bisect_trt.graph.index import Graph
 from bisect_trt.graph.shape_inputs import shape_inputs
 from bisect_trt.graph.types import dimensions, fixed_shape, numpy_type, onnx_type_named
@@ -42,7 +42,7 @@ class Crossing:
         self._results = [n for stage in engines for n in stage.outputs if n in behind]
         self._seen = [self._shapes_under(number) for number in range(len(profiles) or 1)]
 
-    def described(self, stage: Stage) -> dict[str, onnx.ValueInfoProto]:
+    def described(self, stage: StageNodes) -> dict[str, onnx.ValueInfoProto]:
         return {name: self._described(name, stage) for name in stage.inputs}
 
     def profiles(self, part: Graph) -> tuple[Profile, ...]:
@@ -106,7 +106,7 @@ class Crossing:
         usual = span.shapes[1] if span else fact.shape
         return Span((low, tuple(map(min, map(max, usual, low), high)), high))
 
-    def _described(self, name: str, stage: Stage) -> onnx.ValueInfoProto:
+    def _described(self, name: str, stage: StageNodes) -> onnx.ValueInfoProto:
         graph, fact = self._graph, self._first.expected.facts[name]
         if name in graph.inputs:
             return graph.inputs[name]
@@ -120,7 +120,7 @@ class Crossing:
         element = graph.element_type(name) or onnx_type_named(fact.dtype)
         return helper.make_tensor_value_info(name, element, dims)
 
-    def _size(self, name: str, axis: int, stage: Stage) -> int | str:
+    def _size(self, name: str, axis: int, stage: StageNodes) -> int | str:
         """For an axis that ONNX cannot infer. Axes that always moved together share a name."""
         own_name = f"cut{stage.inputs.index(name)}_{axis}"
         if not stage.on_engine:

@@ -12,7 +12,7 @@ from bisect_trt.fix.remedy import short_listing
 from bisect_trt.fix.solve import Solver
 from bisect_trt.fix.split import Split
 from bisect_trt.fix.split.files import paths_of, script_path
-from bisect_trt.fix.verifier import Grade, Result
+from bisect_trt.fix.verifier.grade import Grade, GradedDraft
 from bisect_trt.numerics.compare import State
 from bisect_trt.report.text import counted
 
@@ -23,7 +23,7 @@ _BEYOND = (
 )
 
 
-def described(split: Split, output: Path, describe: Callable[[Result, Solver], Fix]) -> Fix:
+def described(split: Split, output: Path, describe: Callable[[GradedDraft, Solver], Fix]) -> Fix:
     """`describe` tells of one engine, as if it were the whole fix."""
     paths, engines = paths_of(split, output), {p: p.engine for p in split.engines if p.engine}
     fixes = {part: describe(engine.result, engine.solver) for part, engine in engines.items()}

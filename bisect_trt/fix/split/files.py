@@ -9,11 +9,11 @@ import pprint
 from pathlib import Path
 
 from bisect_trt.diagnose.reproduce.whole_model import WholeModel
-from bisect_trt.fix import draws
+from bisect_trt.fix import random_draws
 from bisect_trt.fix.draft import Draft
-from bisect_trt.fix.split import Part, Split
+from bisect_trt.fix.split import Split, SplitPart
 from bisect_trt.fix.split.chain import grade_chain
-from bisect_trt.fix.verifier import Grade
+from bisect_trt.fix.verifier.grade import Grade
 from bisect_trt.fix.write import reopened, staged, staged_text
 from bisect_trt.graph.index import Graph
 from bisect_trt.graph.types import dimensions
@@ -100,7 +100,7 @@ def paths_in_the_way(output: Path) -> list[Path]:
     return [script_path(output), *(path for each in patterns for path in output.parent.glob(each))]
 
 
-def paths_of(split: Split, output: Path) -> dict[Part, Path]:
+def paths_of(split: Split, output: Path) -> dict[SplitPart, Path]:
     """The engine with the most arithmetic gets `output`."""
     paths, engines = {}, 0
     for part in split.parts:
@@ -124,14 +124,14 @@ def write_split(split: Split, output: Path, model: WholeModel, session: Session)
     with contextlib.ExitStack() as stack:
         for part, path in paths.items():
             graph = part.engine.result.draft.graph if part.engine else part.graph
-            graph = draws.restored(graph, random_nodes)
+            graph = random_draws.restored(graph, random_nodes)
             file = stack.enter_context(staged(graph, surveys, path))
             saved = reopened(file, graph, session.scratch)
             if part.engine:
                 draft = dataclasses.replace(part.engine.result.draft, graph=saved)
-                files.append(draws.built_and_recorded(draft, session))
+                files.append(random_draws.built_and_recorded(draft, session))
             else:
-                files.append(draws.recorded(saved))
+                files.append(random_draws.recorded(saved))
             stages.append(_entry(part, graph, path))
         grade = grade_chain(split, files, model, session)
         text = _CHAIN.format(
@@ -143,7 +143,7 @@ def write_split(split: Split, output: Path, model: WholeModel, session: Session)
     return grade
 
 
-def _entry(part: Part, graph: Graph, path: Path) -> dict[str, object]:
+def _entry(part: SplitPart, graph: Graph, path: Path) -> dict[str, object]:
     entry = {
         "file": path.name,
         "engine": part.engine is not None,

@@ -28,7 +28,7 @@ _MOST_GIVEN_AWAY = 0.05  # In all, of what the engine could have taken.
 
 
 @dataclass(frozen=True)
-class Stage:
+class StageNodes:
     on_engine: bool
     nodes: frozenset[int]
     inputs: tuple[str, ...]
@@ -63,7 +63,7 @@ class Partition:
         has_engine = any(stage.on_engine for stage in self.stages)
         return has_engine and self._engine_only.isdisjoint(self._outside & self._live)
 
-    def model_of(self, stage: Stage, inputs: Mapping[str, onnx.ValueInfoProto]) -> Graph:
+    def model_of(self, stage: StageNodes, inputs: Mapping[str, onnx.ValueInfoProto]) -> Graph:
         graph = self.graph
         model = extract(graph, Experiment(stage.nodes, stage.outputs, {}, self._known)).model
         model.metadata_props.extend(graph.model.metadata_props)
@@ -185,7 +185,7 @@ class Partition:
             return "float" not in self._facts[node.output[0]].dtype
         return noise.may_decide(node)
 
-    def _stages(self) -> list[Stage]:
+    def _stages(self) -> list[StageNodes]:
         graph, levels = self.graph, self._levels()
         made = set(graph.written_by(self._live - self._shared))
         left = [name for name in graph.outputs if name not in made and name not in graph.inputs]
@@ -193,7 +193,7 @@ class Partition:
         if left:  # Outputs that are constants or sizes.
             last = last + last % 2
             levels.setdefault(last, set())
-        stages: list[Stage] = []
+        stages: list[StageNodes] = []
         wanted = set(graph.outputs)
         for level, own in reversed(levels.items()):
             extra = left if level == last else []
@@ -202,7 +202,7 @@ class Partition:
             held = {*graph.written_by(nodes), *graph.initializers, *self._known}
             inputs = tuple(name for name in graph.read_by(nodes) if name not in held)
             wanted.update(inputs)
-            stages.insert(0, Stage(bool(level % 2), nodes, inputs, outputs, self._share(own)))
+            stages.insert(0, StageNodes(bool(level % 2), nodes, inputs, outputs, self._share(own)))
         return stages
 
     def _sources(self, names: Collection[str]) -> set[int]:

@@ -24,6 +24,7 @@ def test_a_worker_has_our_polygraphy_and_leaves_the_interpreter_as_it_was(tmp_pa
         "    def __init__(self, channel, request): pass\n"
         "    def describe(self, request):\n"
         "        return {'from': polygraphy.__path__, 'onnx': importlib.util.find_spec('onnx')}\n"
+        "ADAPTER = Adapter\n"
     )
     before = set(site.iterdir())
     worker = Worker(str(python), "asking", tmp_path, tmp_path / "log")

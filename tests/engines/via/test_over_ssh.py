@@ -146,7 +146,7 @@ def test_an_engine_file_is_checked_and_a_bundle_verified_there(classic, cli, cap
 
 
 def test_doctor_and_its_self_test_ask_the_other_side(classic, cli, capsys, monkeypatch):
-    real, passed = doctor._try, doctor.Check("ONNX Runtime", True, "not tried")
+    real, passed = doctor._try, doctor.Checkup("ONNX Runtime", True, "not tried")
     monkeypatch.setattr(doctor, "_try", lambda *a, **k: real(*a, **k) if k.get("via") else passed)
     assert cli("doctor", *classic[1]) == cli("doctor", "--self-test", *classic[1]) == 0
     said = " ".join(capsys.readouterr().out.split())

@@ -9,7 +9,7 @@ from bisect_trt.core.findings import Attempt, Fix
 from bisect_trt.fix.draft import Draft
 from bisect_trt.fix.flags import build_flags, can_name, constrained
 from bisect_trt.fix.solve import Solver
-from bisect_trt.fix.verifier import Result
+from bisect_trt.fix.verifier.grade import GradedDraft
 from bisect_trt.graph.precision import can_widen
 from bisect_trt.graph.types import PRECISION_TYPES
 from bisect_trt.session.commands import format_flags, trtexec_flags
@@ -17,7 +17,9 @@ from bisect_trt.session.commands import format_flags, trtexec_flags
 _ANY_WEAKLY_TYPED = EngineInfo("", precision_flags=True)
 
 
-def with_older_flags(fix: Fix, result: Result, solver: Solver, engine: EngineInfo) -> Fix:
+def with_weak_typing_flags(
+    fix: Fix, result: GradedDraft, solver: Solver, engine: EngineInfo
+) -> Fix:
     """Where the engine at hand takes them, they are built and verified, or else left out."""
     problem, graph = solver.problem, solver.problem.graph
     wide = [n for n in fix.float32_nodes if n in graph.index and can_widen(graph, graph.index[n])]

@@ -24,15 +24,15 @@ from bisect_trt.trial import Observation, Trial
 _MOST_LEADS = 16
 
 
-def hunt(
+def find_cause(
     trial: Trial,
     seen: Observation,
     symptom: Symptom,
     about: Circumstances,
     first: Iterable[Lead],
-    aside: dict[frozenset[int], Fault | str],
+    unproven: dict[frozenset[int], Fault | str],
 ) -> WrongValues | None:
-    """Nodes that are wrong but not shown to be the cause go into `aside`."""
+    """Nodes that are wrong but not shown to be the cause go into `unproven`."""
     listener, locator = trial.listener, Locator(trial, symptom)
     listener.step("locate")  # 2. Locate.
     clues = Clues(trial, symptom, about.good, locator)
@@ -62,7 +62,7 @@ def hunt(
             return dataclasses.replace(fault, seen=locator.seen, hiding_sets=locator.hiding_sets)
         if cut is not None:
             innocent |= nodes
-            aside[nodes] = set_aside(proof, cut, notes.acquitted(target))
+            unproven[nodes] = fault_or_warning(proof, cut, notes.acquitted(target))
         locator.refute(cut.observation.symptom.wrong if cut else wrong)
         listener.step("locate")
     return None
@@ -83,7 +83,7 @@ def _with_its_likes(alone: Proof, cut: Cut, about: Circumstances) -> Proof | Non
     return dataclasses.replace(together, nodes=alone.nodes)
 
 
-def set_aside(proof: Proof, cut: Cut | None, acquittal: str) -> Fault | str:
+def fault_or_warning(proof: Proof, cut: Cut | None, acquittal: str) -> Fault | str:
     """For nodes that the proof does not tie to the outputs: a warning, if it acquits them.
 
     Near rounding it acquits nothing, and a lucky run would acquit a race. Those stay faults.

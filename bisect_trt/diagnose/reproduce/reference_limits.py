@@ -12,7 +12,7 @@ from bisect_trt.inputs.ties import ReferenceFailure
 from bisect_trt.trial import Trial
 
 
-def convicts(model: WholeModel, feeds: Feeds, refusal: ReferenceFailure) -> bool:
+def fails_by_users_shapes(model: WholeModel, feeds: Feeds, refusal: ReferenceFailure) -> bool:
     """Whether an input of our making fails by the user's own shapes, and by nothing of ours."""
     problem, ties, shapes = model.problem, model.ties, shapes_of(feeds)
     invalid = model.expected(feeds).survey.gaps[refusal.node].invalid
@@ -27,7 +27,7 @@ def convicts(model: WholeModel, feeds: Feeds, refusal: ReferenceFailure) -> bool
 
 
 def may_break_a_tie(model: WholeModel, feeds: Feeds, inputs: Collection[str]) -> bool:
-    """One that we did not find: sizes were ours to choose, or were set apart in several inputs."""
+    """Whether sizes of our choosing may differ where the model, unknown to us, needs them equal."""
     problem, origin = model.problem, model.origin
     sizes = [model.ties.free_sizes(name) for name in inputs]
     chosen = set().union(*sizes)

@@ -12,7 +12,7 @@ from bisect_trt.inputs.interface import interface_of
 _SET_SHAPE = "set_input_shape before every run"
 
 
-def checklist(seen: Reproduction) -> tuple[str, ...]:
+def in_full(seen: Reproduction) -> tuple[str, ...]:
     """A line for each tensor."""
     interface, items = interface_of(seen.trial.graph), []
     for slot in interface.inputs:

@@ -4,72 +4,33 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
 
 from bisect_trt.conversion.study import like_the_engine, whole
 from bisect_trt.core.experiment import Experiment, Oracle, Outcome, Status
-from bisect_trt.core.findings import Finding
 from bisect_trt.diagnose.checks import run_checks
 from bisect_trt.diagnose.checks.result import CheckResult
 from bisect_trt.diagnose.checks.subject import Origin, Subject
 from bisect_trt.diagnose.classify.lost_digits import ruined
 from bisect_trt.diagnose.explain.describe import listing
-from bisect_trt.diagnose.explain.notes import dropped, unfair
 from bisect_trt.diagnose.reproduce.invented import keeping_ties, without_profile
 from bisect_trt.diagnose.reproduce.observe import Reproduction
-from bisect_trt.diagnose.reproduce.samples import setups, worst_outputs
-from bisect_trt.diagnose.reproduce.whole_model import Setup, WholeModel, holds, shapes_of
+from bisect_trt.diagnose.reproduce.samples import worst_outputs
+from bisect_trt.diagnose.reproduce.whole_model import WholeModel
 from bisect_trt.diagnose.verdict import objection
 from bisect_trt.errors import InconclusiveError, first_line
 from bisect_trt.fix.draft import Draft
 from bisect_trt.fix.equivalence import Equivalence, Likeness
-from bisect_trt.fix.perturb import perturbed
-from bisect_trt.graph.index import Graph, all_nodes
-from bisect_trt.inputs.bind import Sample
-from bisect_trt.inputs.interface import interface_of
-from bisect_trt.numerics.compare import Comparison
+from bisect_trt.fix.verifier.grade import Grade
+from bisect_trt.fix.verifier.inputs import Input, experiment_on, inputs_near, inputs_of
+from bisect_trt.fix.verifier.reruns import Reruns
 from bisect_trt.numerics.evaluation import Evaluation, Question, Tensors
 from bisect_trt.numerics.symptom import Symptom
 from bisect_trt.session.start import Session
-from bisect_trt.thresholds import PATIENCE_WITH_A_RACE, PATIENCE_WITH_NO_RACE
-from bisect_trt.trial import Context, Observation, Repeats, Trial, flaky
+from bisect_trt.trial import Context, Observation, Trial, flaky
 from bisect_trt.trial.expected import Strict
 
-_PERTURBATIONS = 2
 _NOT_THE_DRAFTS_FAULT = (Status.OUT_OF_MEMORY, Status.HARNESS_ERROR)
-
-
-@dataclass(frozen=True, eq=False)
-class Input:
-    """One input that a draft must get right."""
-
-    setup: Setup
-    trial: Trial  # Of the original model.
-    given: bool  # The user's own sample, which no profile may leave out.
-    perturbed: bool = False
-
-
-@dataclass(frozen=True, eq=False)
-class Grade:
-    status: Status
-    objection: str = ""  # Empty if it passed.
-    failed_on: Input | None = None
-    outputs: Mapping[str, Comparison] = field(default_factory=dict)  # The worst of each.
-    covers: tuple[str, ...] = ()
-    named: frozenset[str] = frozenset()  # The nodes that the parser refused.
-    runs_differ: bool = False  # Then `outputs` compares two runs with each other.
-
-    @property
-    def passed(self) -> bool:
-        return not self.objection
-
-
-@dataclass(frozen=True, eq=False)
-class Result:
-    draft: Draft
-    grade: Grade
 
 
 class Verifier:
@@ -87,21 +48,9 @@ class Verifier:
         )
         self._oracles: dict[Draft, Oracle] = {}
         self._ruined: set[str] = set()  # Outputs that rounding alone ruins in the original.
-        self._repeats = Repeats()
+        self.reruns = Reruns(session)
         self._passed: dict[Draft, tuple[Grade, dict[Input, Outcome]]] = {}
-        self._raced: set[Input] = set()
-        self.inputs = self._inputs()
-
-    @property
-    def expects_a_race(self) -> bool:
-        return self._repeats.runs_differ
-
-    def expect(self, findings: Sequence[Finding]) -> None:
-        """A fault that came and went has to stay away for as long as it takes to be sure."""
-        for finding in findings:
-            self._repeats = self._repeats.after(finding.rate)
-            if finding.kind == "nondeterministic" and finding.rate is None:  # No run was right.
-                self._repeats = dataclasses.replace(self._repeats, runs_differ=True)
+        self.inputs = inputs_of(self._model)
 
     def begin(self, *, faulty: bool = False) -> tuple[Draft, Grade]:
         """Grades the model as it is, and adds inputs near the one that it fails on.
@@ -117,7 +66,7 @@ class Verifier:
             setup, outcome = grade.failed_on.setup, grade.failed_on.trial.attempt()
             if other := without_profile(self._model, setup, outcome):
                 self._model = other
-                self.inputs = self._inputs()
+                self.inputs = inputs_of(self._model)
                 return self.begin(faulty=faulty)
         if self._model.problem.judge is None and self.inputs[0].trial.expected.low_precision:
             self._ruined = set(ruined(grade.outputs))
@@ -133,32 +82,19 @@ class Verifier:
             failed = grade.failed_on
             others = [each for each in usual if not failed or each.setup is not failed.setup]
             self.inputs = [failed, *others] if failed else others
-        near, slots = self.inputs[0].setup, interface_of(self._model.context.graph).inputs
-        for seed in range(_PERTURBATIONS):
-            if feeds := perturbed(near.sample.feeds, slots, seed):
-                sample = Sample(f"{near.sample.label} perturbed ({seed + 1})", feeds)
-                if refusal := self._model.refusal(feeds):
-                    self._model.listener.note(dropped(sample, refusal))
-                    continue
-                if why := self._model.unfair(feeds):
-                    self._model.listener.note(unfair(sample, why))
-                    continue
-                setup = dataclasses.replace(near, sample=sample, origin=near.sample)
-                self.inputs.append(
-                    Input(setup, self._model.trial_of(setup), given=False, perturbed=True)
-                )
+        self.inputs += inputs_near(self._model, self.inputs[0].setup)
         return original, grade
 
     def prefetch(self, drafts: Sequence[Draft]) -> None:
-        asked = ((draft, self._experiment(draft, self.inputs[0])) for draft in drafts)
+        asked = ((draft, experiment_on(draft, self.inputs[0])) for draft in drafts)
         self._engines.prefetch(self._engines.oracle(d.graph).job(each) for d, each in asked if each)
 
     def first(self, draft: Draft) -> Grade:
-        """Only the input that failed last, which is the likeliest to fail again."""
+        """Grades the outputs on one input: that which failed last, and is likeliest to again."""
         return self._by_outputs(draft, self.inputs[:1])[0]
 
     def by_outputs(self, draft: Draft) -> Grade:
-        """Every input, but no look inside, which would take another build."""
+        """Grades the outputs on every input. Checking the stretches would take another build."""
         return self._on_every_input(draft)[0]
 
     def full(self, draft: Draft) -> Grade:
@@ -166,12 +102,12 @@ class Verifier:
         grade, seen = self._on_every_input(draft)
         if not grade.passed or grade.status is not Status.RAN:
             return grade
-        subject = self._subject(list(seen), self._own_nodes(draft, seen))
+        subject = self._for_checks(list(seen), self._own_nodes(draft, seen))
         if (against := objection(run_checks(subject))) is None:
             self._passed[draft] = grade, _steady_outcomes(seen)
             return grade
         failed_on = seen[against.seen] if against.seen else self.inputs[0]
-        return dataclasses.replace(grade, objection=_in_brief(against), failed_on=failed_on)
+        return dataclasses.replace(grade, objection=_first_sentence(against), failed_on=failed_on)
 
     def as_saved(self, saved: Draft, draft: Draft) -> Grade:
         """For the file of a draft that has passed. It is built, and run on every input.
@@ -179,12 +115,10 @@ class Verifier:
         The other checks see only the nodes and weights, which are the draft's. They are made again
         unless the file's engine gives what the draft's gave, bit for bit in every run.
         """
-        if draft not in self._passed or saved.config != draft.config or self.expects_a_race:
+        if draft not in self._passed or saved.config != draft.config or self.reruns.expects_a_race:
             return self.full(saved)
-        (passed, before), (grade, seen) = (
-            self._passed[draft],
-            self._by_outputs(saved, self.inputs[:]),
-        )
+        passed, before = self._passed[draft]
+        grade, seen = self._by_outputs(saved, list(self.inputs))
         if not grade.passed:
             return grade
         now = _steady_outcomes(seen)
@@ -198,19 +132,19 @@ class Verifier:
 
         A race says nothing of the values, and may need an input that is slow on the reference.
         """
-        each = min(self.inputs, key=self._raced.__contains__)
+        each = min(self.inputs, key=self.reruns.raced.__contains__)
         return self.equivalence(draft.problem.graph, each.trial)
 
     def latency(self, draft: Draft, *, as_deployed: bool = False) -> float | None:
         """`as_deployed` is at the profile's opt, with the kernels that the engine settles on."""
         specialized = [each for each in self.inputs if each.setup.specialized and as_deployed]
-        experiment = self._experiment(draft, (specialized or self.inputs)[0])
+        experiment = experiment_on(draft, (specialized or self.inputs)[0])
         if experiment is None or self._engines.engine.info.cannot_run:
             return None
         return self._oracle(draft)(dataclasses.replace(experiment, timed=True)).latency
 
     def timing_cache(self, draft: Draft) -> str:
-        experiment = self._experiment(draft, self.inputs[0])
+        experiment = experiment_on(draft, self.inputs[0])
         kept = experiment and dataclasses.replace(experiment, keeps_cache=True)
         return self._oracle(draft)(kept).timing_cache if kept else ""
 
@@ -220,17 +154,10 @@ class Verifier:
         for each in (each for each in self.inputs if each.given):
             position = next(i for i, sample in enumerate(samples) if sample is each.setup.sample)
             if simulated:
-                found[position] = self._held(draft, each, self._like_the_engine).tensors
-            elif experiment := self._experiment(draft, each):
+                found[position] = self._on_reference(draft, each, self._like_the_engine).tensors
+            elif experiment := experiment_on(draft, each):
                 found[position] = self._oracle(draft)(experiment).tensors
         return found
-
-    def _inputs(self) -> list[Input]:
-        return [
-            Input(setup, self._model.trial_of(setup), setup.origin is None)
-            for setup in setups(self._model)
-            if setup.origin is None or not self._model.refusal(setup.sample.feeds)
-        ]
 
     def _on_every_input(self, draft: Draft) -> tuple[Grade, dict[Reproduction, Input]]:
         grade, seen = self._by_outputs(draft, list(self.inputs))
@@ -249,7 +176,7 @@ class Verifier:
         one skipped. An engine on the CPU skips so many that its own error would mislead."""
         evidence = list(ran)
         for each in ran.values():
-            held, seen = self._as_typed(draft, each, Question(narrow=True))
+            held, seen = self._graded_on_reference(draft, each, Question(narrow=True))
             if not held.passed:
                 self.inputs.insert(0, self.inputs.pop(self.inputs.index(each)))
                 said = f"with every Cast honoured, {held.objection}"
@@ -265,7 +192,7 @@ class Verifier:
         passed: dict[Reproduction, Input] = {}
         status, listener = Status.BUILT, self._model.listener
         for each in inputs:
-            experiment = self._experiment(draft, each)
+            experiment = experiment_on(draft, each)
             if experiment is None and not each.given:
                 continue
             listener.saw("")
@@ -275,7 +202,7 @@ class Verifier:
                 continue
             if not grade.passed:
                 if seen and seen.apart:
-                    self._raced.add(each)
+                    self.reruns.raced.add(each)
                 self.inputs.insert(0, self.inputs.pop(self.inputs.index(each)))
                 return dataclasses.replace(grade, failed_on=each), passed
             if seen:
@@ -288,82 +215,73 @@ class Verifier:
     ) -> tuple[Grade, Reproduction | None]:
         if experiment is None:
             return Grade(Status.BUILT, f"its profile leaves out {each.setup.sample.label}"), None
-        outcomes = self._distinct_outcomes(draft, each.trial, experiment)
+        outcomes = self.reruns.distinct_outcomes(
+            self._oracle(draft), each.trial, experiment, self.inputs[0]
+        )
         with each.trial.expected.meanwhile():
             first = next(outcomes)
         if first.status is Status.BUILT:
-            return self._on_the_reference(draft, each)
-        for seen in self._runs(each, first, outcomes):
+            return self._without_running(draft, each)
+        for seen in self._judged_runs(each, first, outcomes):
             grade = self._graded(seen)
             if not grade.passed:
                 break
         return grade, seen
 
-    def _runs(
+    def _judged_runs(
         self, each: Input, first: Outcome, others: Iterator[Outcome]
     ) -> Iterator[Reproduction]:
         """Each different result. Runs that differ spare a large model its envelope."""
         if each.trial.expected.cheap or first.failed:
-            yield self._seen(each, first)
+            yield self._judged(each, first)
         later = []
         for other in others:
             later.append(other)
-            if apart := self._apart(each.trial, first, other):
+            if apart := self.reruns.differences(each.trial, first, other):
                 unjudged = Observation(other, other.tensors, {}, Symptom({}))
                 yield Reproduction(self._model, each.setup, each.trial, unjudged, apart=apart)
         for outcome in (*later, first):
-            yield dataclasses.replace(self._seen(each, outcome), runs_alike=not later)
+            yield dataclasses.replace(self._judged(each, outcome), runs_alike=not later)
 
-    def _apart(self, trial: Trial, first: Outcome, other: Outcome) -> dict[str, Comparison]:
-        """Two runs can differ by more than rounding, and each still lie inside the envelope."""
-        needs_same_bits = self.expects_a_race and self._repeats.builds == 1
-        if other.failed or not (needs_same_bits or self._engines.engine.info.repeatable_builds):
-            return {}
-        outputs = {name: first.tensors[name] for name in trial.outputs if name in first.tensors}
-        found = flaky.differences(trial, outputs, other.tensors)
-        if needs_same_bits and not _adds_in_any_order(trial.graph):
-            return found  # A remedy may have made the race smaller, and not cured it.
-        return {name: apart for name, apart in found.items() if apart.wrong}
-
-    def _seen(self, each: Input, outcome: Outcome) -> Reproduction:
+    def _judged(self, each: Input, outcome: Outcome) -> Reproduction:
         if outcome.status in _NOT_THE_DRAFTS_FAULT:
             raise InconclusiveError(f"The engine gave no answer: {first_line(outcome.message)}.")
         observation = each.trial.judge(outcome)
         if outcome.status is Status.RAN and not observation.comparisons:
             raise InconclusiveError("No output of the model is a tensor, so no fix can be checked.")
-        acceptable = self._model.accepts(each.trial, observation)
-        return Reproduction(self._model, each.setup, each.trial, observation, acceptable=acceptable)
+        criterion = self._model.by_criterion(each.trial, observation)
+        return Reproduction(self._model, each.setup, each.trial, observation, criterion=criterion)
 
     def _graded(self, seen: Reproduction) -> Grade:
         outcome, outputs = seen.observation.outcome, seen.apart or seen.observation.comparisons
         if outcome.failed:
             named = frozenset(outcome.named_nodes)
             return Grade(outcome.status, outcome.status.value, named=named)
-        against = objection(run_checks(self._subject([seen])))
-        said = _in_brief(against) if against else ""
+        against = objection(run_checks(self._for_checks([seen])))
+        said = _first_sentence(against) if against else ""
         return Grade(outcome.status, said, outputs=outputs, runs_differ=bool(seen.apart))
 
-    def _on_the_reference(self, draft: Draft, each: Input) -> tuple[Grade, Reproduction | None]:
-        """With every node held to its own type, so that an overflow shows."""
+    def _without_running(self, draft: Draft, each: Input) -> tuple[Grade, Reproduction | None]:
+        """The reference stands in for the engine. Nodes keep their types, so an overflow shows."""
         if draft.graph is each.trial.graph:
             return Grade(Status.BUILT), None
         if unlike := self.equivalence(draft.problem.graph, each.trial).objection:
             return Grade(Status.BUILT, unlike), None
         is_low = each.trial.expected.low_precision
-        return self._as_typed(
+        return self._graded_on_reference(
             draft, each, self._like_the_engine if is_low else Question(narrow=True)
         )
 
-    def _as_typed(
+    def _graded_on_reference(
         self, draft: Draft, each: Input, question: Question
     ) -> tuple[Grade, Reproduction | None]:
-        held = self._held(draft, each, question)
+        held = self._on_reference(draft, each, question)
         if held.gaps:
             return Grade(Status.BUILT, f"the reference cannot run {listing(held.gaps)}"), None
-        seen = self._seen(each, Outcome(Status.RAN, held.tensors))
+        seen = self._judged(each, Outcome(Status.RAN, held.tensors))
         return dataclasses.replace(self._graded(seen), status=Status.BUILT), seen
 
-    def _held(self, draft: Draft, each: Input, question: Question) -> Evaluation:
+    def _on_reference(self, draft: Draft, each: Input, question: Question) -> Evaluation:
         feeds = {name: each.trial.experiment.feeds[name] for name in draft.graph.inputs}
         experiment = dataclasses.replace(whole(draft.graph, draft.config), feeds=feeds)
         return self._reference_of(draft.graph)(experiment, question)
@@ -373,7 +291,7 @@ class Verifier:
         context, config = self._model.context, self._model.problem.config
         return like_the_engine(context.engine, context.rounding(context.graph, config))
 
-    def _subject(
+    def _for_checks(
         self,
         seen: Sequence[Reproduction],
         own_nodes: Callable[[Reproduction], Reproduction] | None = None,
@@ -389,53 +307,11 @@ class Verifier:
             return dataclasses.replace(own, oracle=self._oracle(draft))
 
         def as_its_own_trial(seen: Reproduction) -> Reproduction:
-            experiment = self._experiment(draft, inputs[seen])
+            experiment = experiment_on(draft, inputs[seen])
             assert experiment is not None  # The draft has run on this input.
             return dataclasses.replace(seen, trial=Trial(context(), experiment))
 
         return as_its_own_trial
-
-    def _distinct_outcomes(
-        self, draft: Draft, trial: Trial, experiment: Experiment
-    ) -> Iterator[Outcome]:
-        oracle = self._oracle(draft)
-        first = oracle(experiment)
-        yield first
-        if first.status is not Status.RAN:
-            return
-        runs = max(self._repeats.runs, flaky.runs_to_agree(trial, first))
-        bursts = Repeats(runs).bursts(self._patience(trial) * trial.engine.repeat_seconds)
-        if self.expects_a_race and trial is self.inputs[0].trial and trial.engine.gpu:
-            bursts.append({**bursts[-1], "shares_gpu": True})
-        for build, burst in itertools.product(range(self._repeats.builds), bursts):
-            again = oracle(dataclasses.replace(experiment, build_repeat=build, **burst))
-            yield from (r for r in again.results if r.failed or not flaky.same_outcome(first, r))
-
-    def _patience(self, trial: Trial) -> float:
-        """A race hangs on the shapes. Those that it was not seen at run as long as in `run`."""
-        if not self.expects_a_race:
-            return PATIENCE_WITH_NO_RACE
-        raced = {each.trial for each in (self.inputs[0], *self._raced)}
-        if trial in raced:
-            return PATIENCE_WITH_A_RACE
-        shapes = [shapes_of(each.experiment.feeds) for each in raced]
-        return PATIENCE_WITH_NO_RACE if shapes_of(trial.experiment.feeds) in shapes else 1.0
-
-    def _experiment(self, draft: Draft, each: Input) -> Experiment | None:
-        """None if the draft's profiles do not hold the input's shapes."""
-        profiles, base = draft.problem.profiles, each.trial.experiment
-        order = sorted(range(len(profiles)), key=lambda index: index != base.profile)
-        holding = [index for index in order if holds(profiles[index], base.feeds)]
-        if profiles and not holding:
-            return None
-        return dataclasses.replace(
-            base,
-            nodes=frozenset(range(len(draft.graph.nodes))),
-            outputs=draft.graph.outputs,
-            config=draft.config,
-            profiles=profiles,
-            profile=holding[0] if holding else 0,
-        )
 
     def _oracle(self, draft: Draft) -> Oracle:
         if draft not in self._oracles:
@@ -447,18 +323,12 @@ def _steady_outcomes(seen: Mapping[Reproduction, Input]) -> dict[Input, Outcome]
     return {each: run.observation.outcome for run, each in seen.items() if run.runs_alike}
 
 
-def _adds_in_any_order(graph: Graph) -> bool:
-    """A GPU adds up scattered updates as they come, so such a model's last bits always vary."""
-    scatters = (node for node in all_nodes(graph.nodes) if node.op_type.startswith("Scatter"))
-    return any(each.s in (b"add", b"mul") for node in scatters for each in node.attribute)
-
-
 def _is_our_near_tie(each: Input, seen: Reproduction) -> bool:
-    """An input of ours that shows nothing. In low precision it may be an overflow, which counts."""
+    """Whether a perturbed input is merely beyond judging. In 16 bits that may be an overflow."""
     if not each.perturbed or each.trial.expected.low_precision:
         return False
     return bool(seen.unjudged) and not seen.observation.symptom
 
 
-def _in_brief(against: CheckResult) -> str:
+def _first_sentence(against: CheckResult) -> str:
     return against.reason.partition(". ")[0].removesuffix(".")
