@@ -35,7 +35,7 @@ from bisect_trt.system.scratch import scratch_folder
 
 Model = str | os.PathLike[str] | onnx.ModelProto
 _PATHS = (str, os.PathLike)
-_NOTEBOOK_HEIGHT = {True: 900, False: 420}  # In pixels, with findings and without.
+_HEIGHT_WITH_FINDINGS, _HEIGHT_WITHOUT = 900, 420  # Of the frame in a notebook, in pixels.
 
 
 class Result(findings.Findings):
@@ -57,7 +57,8 @@ class Result(findings.Findings):
         return f"<Result {self.label}: {self.summary!r}>"
 
     def _repr_html_(self) -> str:
-        size = f"width: 100%; height: {_NOTEBOOK_HEIGHT[bool(self.findings)]}px; border: 0"
+        height = _HEIGHT_WITH_FINDINGS if self.findings else _HEIGHT_WITHOUT
+        size = f"width: 100%; height: {height}px; border: 0"
         return f'<iframe sandbox style="{size}" srcdoc="{html.escape(render(self))}"></iframe>'
 
 
@@ -87,7 +88,9 @@ def run(
     own = None if candidate is None or isinstance(candidate, str) else candidate
     if own is not None and not callable(getattr(own, "build", None)):
         raise InputError("The candidate has no `build` method.", "See `bisect_trt.Candidate`.")
-    samples = inputs if isinstance(inputs, list) else [] if inputs is None else [inputs]
+    if inputs is None:
+        inputs = []
+    samples = inputs if isinstance(inputs, list) else [inputs]
     files = [os.fspath(sample) for sample in samples if isinstance(sample, _PATHS)]
     if files and len(files) < len(samples):
         raise InputError("The inputs mix files and arrays.", "Give one or the other.")

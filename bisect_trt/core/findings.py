@@ -365,7 +365,7 @@ class Stage:
     """One file of a split."""
 
     path: str
-    on_engine: bool  # Or else it runs on ONNX Runtime.
+    on_engine: bool  # False if it runs on ONNX Runtime.
     share: float  # Of the model's arithmetic, on the first sample.
     flags: tuple[str, ...] = ()  # For trtexec, to build its engine.
 

@@ -99,7 +99,8 @@ class Engines:
             if answer.outcome.status is Status.OUT_OF_MEMORY and self._spares:
                 self._spares.dismiss()
                 answer = self._from_main(job)
-        self.budget.runs += answer.ran * answer.outcome.runs
+        if answer.ran:
+            self.budget.runs += answer.outcome.runs
         key = job.key if answer.ran else job.engine_key
         if answer.outcome.status is not Status.OUT_OF_MEMORY and not experiment.timed:
             self._remember(key, answer.outcome)

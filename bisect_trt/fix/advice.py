@@ -62,7 +62,7 @@ def advise(model: WholeModel, session: Session, record: Record) -> None:
         if not steps or finding.hidden_by or finding.triggered_by or finding.shapes:
             steps.append(finding.next_step)
         with contextlib.suppress(InconclusiveError):  # Checking a remedy takes the reference.
-            if not problem.to_cure:  # Or else `fix` is about to find out.
+            if not problem.to_cure:  # Under `fix`, the search for a remedy will tell.
                 steps.append(_what_fix_can_do(fault, problem, session, record))
         steps.append(_BUNDLE)
         record.keep(replace(fault, advice=" ".join(filter(None, steps))))

@@ -124,9 +124,11 @@ def prepare(
     moved = own_weights or not any(map(weights.is_external, weights.model_tensors(model)))
     if moved:
         folder = Path(tempfile.mkdtemp(prefix="weights-", dir=scratch)).resolve()
-        files = [weights.WeightFile(folder / name) for name in (_INLINE_WEIGHTS, "external.bin")]
+        inline = weights.WeightFile(folder / _INLINE_WEIGHTS)
+        external = weights.WeightFile(folder / "external.bin")
         for tensor in weights.model_tensors(model):
-            files[weights.is_external(tensor)].take(tensor, home)
+            file = external if weights.is_external(tensor) else inline
+            file.take(tensor, home)
         model = onnx.ModelProto.FromString(model.SerializeToString())  # Frees the moved bytes.
     try:
         model = modernised(model, {change.kind: change.names for change in changes})
@@ -137,7 +139,7 @@ def prepare(
     if definitions:
         model.functions.extend(definitions)
         _check_size(model)
-    saved = SavedFile(path.absolute(), home, changes, _INLINE_WEIGHTS * moved)
+    saved = SavedFile(path.absolute(), home, changes, _INLINE_WEIGHTS if moved else "")
     graph = Graph(model, folder, None if edited else saved)
     check_nodes(graph)
     return graph

@@ -41,7 +41,8 @@ def nests_deeper(data: Bytes, message: range, kind: Any, inner: Any, limit: int)
         for number, span in fields(data, message):
             field = kind.fields_by_number.get(number)
             if field is not None and field.message_type is not None:
-                waiting.append((span, field.message_type, depth + (field.message_type is inner)))
+                deeper = depth + 1 if field.message_type is inner else depth
+                waiting.append((span, field.message_type, deeper))
     return False
 
 

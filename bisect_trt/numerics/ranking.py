@@ -35,7 +35,8 @@ class Ranking:
         expected, got = _rows(reference, self.axis), _rows(actual, self.axis)
         surplus = got.shape[1] - expected.shape[1]
         allowed = min(self.replaced, math.ceil(BLIND_ERROR * expected.shape[1]))
-        if abs(surplus) > allowed * self.resizes or not _in_range(reference, actual):
+        most_surplus = allowed if self.resizes else 0
+        if abs(surplus) > most_surplus or not _in_range(reference, actual):
             return actual
         with np.errstate(all="ignore"):
             ordered = expected.astype(actual.dtype)

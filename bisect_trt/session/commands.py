@@ -60,7 +60,8 @@ def _flags(config: BuildConfig, engine: EngineInfo) -> Iterator[tuple[str, Any]]
         config = config.converted(engine)
     if engine.release and (sources := sources_in(config.flat()["tactic_sources"])):
         kept = (name for name in sources if has_tactic_source(engine.release, name))
-        config = config.but(tactic_sources=",".join("-+"[sources[n]] + n for n in kept) or None)
+        signed = (f"+{name}" if sources[name] else f"-{name}" for name in kept)
+        config = config.but(tactic_sources=",".join(signed) or None)
     for name, value in config.flags().items():
         yield from ((name, item) for item in (value if isinstance(value, tuple) else [value]))
 

@@ -87,7 +87,9 @@ def _result(
         if status is not Status.RAN:
             return "builds" if status is Status.BUILT else "fails"
         judged = all(each.right for each in seen.comparisons.values())
-        return "wrong" if seen.symptom else "right" if judged else "unknown"
+        if seen.symptom:
+            return "wrong"
+        return "right" if judged else "unknown"
 
     minimal = state(fault.cut) if fault.cut else "unknown"
     whole = state(fault.trial.but(form=Form.FILE))

@@ -175,7 +175,9 @@ def _tally(
 def _rate(varies: Literal["run", "build"], tries: Iterable[tuple[bool, int]]) -> Rate:
     hits = trials = 0
     for hit, count in tries:
-        hits, trials = hits + hit * count, trials + count
+        trials += count
+        if hit:
+            hits += count
     low, high = wilson_interval(hits, trials)
     return Rate(varies, hits, trials, round(low, 4), round(high, 4))
 

@@ -154,7 +154,8 @@ def _axis_orders(shape: Shape) -> Iterator[tuple[int, ...]]:
 
 def _mistyped(value: np.ndarray, taken: np.dtype) -> Iterator[_Change]:
     """With no engine to ask, INT64 may also be the INT32 that TensorRT 8 makes of it."""
-    for engine in (taken, np.dtype(np.int32))[: 1 + (taken == np.int64)]:
+    engine_types = [taken, np.dtype(np.int32)] if taken == np.int64 else [taken]
+    for engine in engine_types:
         for caller in _holding(value, engine):
             read = _buffer(reinterpreted(convert(value, caller), engine), value.shape)
             yield (_type_mistake(engine, caller),), convert(read, value.dtype)

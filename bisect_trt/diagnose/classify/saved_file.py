@@ -45,7 +45,11 @@ class Baseline:
 
 def file_fault(trial: Trial, seen: Observation, cure: tuple[FileChange, ...]) -> FileFault:
     stale = any(change.kind == "stale annotations" for change in cure)
-    kind: Kind = "model" if stale else "unsupported" if seen.outcome.failed else "fusion"
+    kind: Kind = "fusion"
+    if stale:
+        kind = "model"
+    elif seen.outcome.failed:
+        kind = "unsupported"
     return FileFault(trial, kind, proven=bool(cure), observation=seen, cured_by=cure)
 
 

@@ -54,7 +54,9 @@ def classify(fault: Unsupported, trial: Trial) -> Iterator[Unsupported]:
 
     def shows(outputs: tuple[str, ...]) -> bool | None:
         result = trial.attempt(outputs=outputs)
-        return True if failure.shown_by(graph, result) else None if result.failed else False
+        if failure.shown_by(graph, result):
+            return True
+        return None if result.failed else False
 
     def everywhere(marks: list[str]) -> tuple[str, ...]:
         return (*marks, *alike.in_every_place(graph, marks, first, fault.places[1:]))

@@ -68,7 +68,10 @@ def classify(fault: WrongValues) -> Iterator[WrongValues]:
         yield replace(fault, kind="model", left_open=left_open)
         return
     kind: Kind = "operator" if cut and len(fault.nodes) == 1 else "fusion"
-    kind = "nondeterministic" if by_run else "shape" if about.shapes else kind
+    if by_run:
+        kind = "nondeterministic"
+    elif about.shapes:
+        kind = "shape"
     doubted = not (cut and cut.minimal) or fault.near_noise or fault.through_mark
     proven = proof.standing is Standing.CAUSE and not doubted
     fault = replace(fault, trial=trial, kind=kind, proven=proven, rate=by_run, shapes=about.shapes)

@@ -50,7 +50,9 @@ def handovers(graph: Graph, nodes: Collection[int]) -> dict[str, bool]:
     for index in order:
         op_type, reads = graph.nodes[index].op_type, graph.reads[index]
         moves = op_type in noise.EXACT_OPS or index in graph.quantizers
-        depth = max((depths.get(name, 0) for name in reads), default=0) + (not moves)
+        depth = max((depths.get(name, 0) for name in reads), default=0)
+        if not moves:
+            depth += 1
         if op_type == "Softmax" or ((moves or op_type == "Cast") and attention.intersection(reads)):
             attention.update(graph.writes[index])
         joins = op_type in ("Add", "Sum") and sum(not graph.is_derived(n) for n in reads) > 1

@@ -52,7 +52,10 @@ def compare_runs(trial: Trial, marks: Iterable[str] = ()) -> RunDifferences | No
     moved: dict[str, Comparison] = {}
     steady = {*trial.outputs, *marks}
     repeats = replace(trial.repeats, runs=max(trial.repeats.runs, SHORT_BURST))
-    for burst in repeats.bursts(trial.engine.repeat_seconds)[: 1 + trial.repeats.runs_differ]:
+    bursts = repeats.bursts(trial.engine.repeat_seconds)
+    if not trial.repeats.runs_differ:  # With no race known, the short burst is enough.
+        bursts = bursts[:1]
+    for burst in bursts:
         outcome = trial.attempt(marks, **burst)
         if outcome.status is not Status.RAN:
             return None

@@ -52,7 +52,7 @@ class Cut:
         repeats = self.trial.repeats
         if not repeats.runs_differ or repeats.builds > 1:
             return None
-        seconds = self.trial.engine.repeat_seconds * repeats.comes_and_goes
+        seconds = self.trial.engine.repeat_seconds if repeats.comes_and_goes else 0.0
         rate = flaky.repeat_runs(self.trial, self.observation, seconds).rate
         return rate if rate and rate.wrong < rate.trials else None
 

@@ -163,7 +163,8 @@ def _coarser(trial: Trial, theirs: Observation) -> str:
     if not wrong or trial.experiment.config.precision:
         return ""
     short = all(_equal(value, convert(value, ml_dtypes.bfloat16)) for value in wrong.values())
-    for precision in ("fp16", "bf16")[: 1 + short]:
+    precisions = ["fp16", "bf16"] if short else ["fp16"]
+    for precision in precisions:
         found = in_precision(trial, precision).expected.judge(wrong)
         if all(each.right for each in found.values()):
             return precision

@@ -138,7 +138,7 @@ class _Pass:
         retyped = precision.node_types(graph, experiment) if perturbed else {}
         lowered = experiment.config.precision
         self.formats = Formats(graph, retyped, lowered, interpreter.float32_bits, question)
-        kept = range(question.rounded_runs * question.keep_runs)
+        kept = range(question.rounded_runs if question.keep_runs else 0)
         self.runs: list[dict[str, np.ndarray]] = [{} for _ in kept]
         self.ranked: dict[str, set[int]] = {}
         self.cascaded: set[str] = set()

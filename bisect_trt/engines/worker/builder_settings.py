@@ -43,7 +43,8 @@ def sources_in(text: str | None) -> dict[str, bool]:
 def apply(trt: Any, network: Any, config: Any, settings: Mapping[str, Any]) -> None:
     for name, on in sources_in(settings.get("tactic_sources")).items():
         bit = 1 << int(getattr(trt.TacticSource, name)) if hasattr(trt.TacticSource, name) else 0
-        config.set_tactic_sources(config.get_tactic_sources() & ~bit | bit * on)
+        sources = config.get_tactic_sources()
+        config.set_tactic_sources(sources | bit if on else sources & ~bit)
     if settings.get("max_aux_streams") is not None:
         config.max_aux_streams = settings["max_aux_streams"]
     if settings.get("tactic_shared_bytes") is not None:

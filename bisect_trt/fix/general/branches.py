@@ -28,7 +28,8 @@ def taken(graph: Graph, editor: Editor, names: Collection[str]) -> list[str]:
         condition = folded.get(site.inputs[0], site.constant(site.inputs[0]))
         if condition is None:
             raise NotApplicableError
-        return inline(site, site.attribute(_SIDES[not condition.all()]), {})
+        taken = "then_branch" if condition.all() else "else_branch"
+        return inline(site, site.attribute(taken), {})
 
     return editor.replace({node.name for node in choices if node.input[0] in asked}, rewrite)
 

@@ -108,7 +108,8 @@ def _joined(site: Site) -> str:
     result = site.node.output[0]
     trips = Tensor(site, site.element_type(result), site.inputs[0] + _COLLECTED)
     stacks = site.attribute("new_axis", 0)
-    axis, rank = site.attribute("axis") % site.rank(result), site.rank(result) + (not stacks)
+    axis = site.attribute("axis") % site.rank(result)
+    rank = site.rank(result) if stacks else site.rank(result) + 1
     moved = trips.transpose(*range(1, axis + 1), 0, *range(axis + 1, rank))
     if stacks:
         return moved.op("Identity").name
