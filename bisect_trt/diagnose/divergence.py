@@ -140,8 +140,10 @@ class _WrongValueSearch:
         if pattern is None:
             yield from self._record(classify(fault))
             return
-        has_likes = bool(pattern.places[1:]) or (self.about.to_cure and self._recurs(fault))
-        for named in classify(replace(fault, has_likes=has_likes)):
+        has_similar_places = bool(pattern.places[1:]) or (
+            self.about.to_cure and self._recurs(fault)
+        )
+        for named in classify(replace(fault, has_similar_places=has_similar_places)):
             yield from self._record([in_all_places(named, [pattern], self.whole)])
         for identity, patterns in self.patterns.items():
             same = self.faults[identity]

@@ -56,7 +56,7 @@ def find_cause(
             # Any splice cures a fault that needs the whole model, so that refutes nothing.
             proof = dataclasses.replace(proof, standing=Standing.UNTESTED)
         if proof.standing is Standing.INNOCENT and cut is not None:
-            proof = _with_its_likes(proof, cut, about) or proof
+            proof = _prove_with_similar_places(proof, cut, about) or proof
         if proof.standing is not Standing.INNOCENT:
             fault = WrongValues.of(seen, proof, cut, target, about)
             return dataclasses.replace(fault, seen=locator.seen, hiding_sets=locator.hiding_sets)
@@ -68,7 +68,7 @@ def find_cause(
     return None
 
 
-def _with_its_likes(alone: Proof, cut: Cut, about: Circumstances) -> Proof | None:
+def _prove_with_similar_places(alone: Proof, cut: Cut, about: Circumstances) -> Proof | None:
     """One place of many may be too little to change a label, where all of them together do."""
     trial, symptom = alone.trial, alone.symptom
     if all(wrong.distinctive for wrong in symptom.wrong.values()):
@@ -84,9 +84,10 @@ def _with_its_likes(alone: Proof, cut: Cut, about: Circumstances) -> Proof | Non
 
 
 def fault_or_warning(proof: Proof, cut: Cut | None, acquittal: str) -> Fault | str:
-    """For nodes that the proof does not tie to the outputs: a warning, if it acquits them.
+    """What to report of nodes that are wrong, but that the proof does not tie to the outputs.
 
-    Near rounding it acquits nothing, and a lucky run would acquit a race. Those stay faults.
+    Mostly that is the warning `acquittal`. But a proof cannot clear an error that is close to
+    rounding, and may clear a race by a lucky run, so those are reported as faults.
     """
     if cut and (cut.rate or lost_in_rounding(proof)):
         return wrong_alone(proof.trial, cut)

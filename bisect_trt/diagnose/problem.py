@@ -37,7 +37,8 @@ class Problem:
     used_profile: int = 0  # A sample runs under this one, if it holds the sample.
     actual: Mapping[str, Stored] = field(default_factory=dict)  # The user's, for the only sample.
     build_only: bool = False  # The candidate is never run.
-    # A fix needs no proof, so the search ends at a race's block, or at a fault that has likes.
+    # `fix` needs no proof. So the search may end once it knows the block that holds a race, or
+    # one place of a fault that has several.
     to_cure: bool = False
     # By name, the nodes in whose place `graph` reads recorded draws.
     random_nodes: Mapping[str, onnx.NodeProto] = field(default_factory=dict)

@@ -20,7 +20,12 @@ _SHORTEST_LINE = 4
 
 @dataclass(frozen=True, eq=False)
 class Envelope:
-    """How far healthy rounding moves one tensor. The empty one allows a single rounding."""
+    """How far healthy rounding moves one tensor. The empty one allows a single rounding.
+
+    The reference is run several times with results rounded as an engine might round them, and twice
+    more with every near tie pushed one way and then the other. `bulk` is the relative L2 error of
+    such a run, and `worst` the error of its worst element.
+    """
 
     bulk: float = 0.0  # For integers, the share that a rounded run changes.
     worst: float = 0.0  # For integers, the largest change in any run.
@@ -47,7 +52,11 @@ def summarise(
     *,
     cascaded: bool = False,
 ) -> Envelope:
-    """`ranked`: how many rows the rankings above it pick. `cascaded`: ties above it turn others."""
+    """Makes the envelope of one tensor from its rounded and pushed runs.
+
+    `ranked` holds the numbers of rows that a TopK or NonMaxSuppression above it picks. `cascaded`
+    says that one tie above it can turn others.
+    """
     every = [run for run in (*rounded, *pushed) if run is not None]
     whole = [run for run in every if run.shape == reference.shape]
     unstable = len(whole) < len(rounded) + len(pushed)

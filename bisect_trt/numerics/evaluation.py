@@ -44,6 +44,8 @@ class Gap:
 
 @dataclass(frozen=True, eq=False)
 class Evaluation:
+    """The reference's answer to a question."""
+
     tensors: Mapping[str, np.ndarray] = field(default_factory=dict)
     envelopes: Mapping[str, Envelope] = field(default_factory=dict)
     facts: Mapping[str, Fact] = field(default_factory=dict)
@@ -64,6 +66,8 @@ class Rounding:
 
 @dataclass(frozen=True)
 class Question:
+    """What the reference is to compute. The empty one asks for exact values alone."""
+
     rounded_runs: int = 0  # For the envelope.
     narrow: bool = False  # Hold every result to its own number format, range included.
     ranges: bool = False

@@ -33,7 +33,7 @@ class WrongTensor:
 
     @property
     def distinctive(self) -> bool:
-        """Wrong floats are a fingerprint of their cause. NaN or a flipped label is not."""
+        """Whether the values identify their cause. Wrong floats do, but NaN or a label does not."""
         return self.comparison.state is State.VALUES and is_float(self.expected.dtype)
 
     @property
@@ -50,14 +50,16 @@ class WrongTensor:
         return mask
 
     def error_of(self, actual: np.ndarray, found: Comparison) -> float:
-        """That of other values, on the scale of this one's: in its part, if it has one."""
+        """The error of other values, measured as this one's was: within its part, if any."""
         if self.comparison.part is None or actual.shape != self.expected.shape:
             return found.error
-        return distance(self._shown(self.expected), self._shown(actual)).bulk
+        return distance(self._wrong_part(self.expected), self._wrong_part(actual)).bulk
 
     def offset(self, actual: np.ndarray) -> float:
         """How far other values are from these wrong ones. Up to 1 is rounding."""
-        return distance(self._shown(self.actual), self._shown(actual)).bulk / self._threshold
+        return (
+            distance(self._wrong_part(self.actual), self._wrong_part(actual)).bulk / self._threshold
+        )
 
     def match(self, actual: np.ndarray, comparison: Comparison) -> Match:
         if comparison.right:
@@ -73,7 +75,9 @@ class WrongTensor:
 
         moved = size = 0.0
         if math.isinf(self._worst):
-            for right, *both in chunks(*map(self._shown, (self.expected, self.actual, actual))):
+            for right, *both in chunks(
+                *map(self._wrong_part, (self.expected, self.actual, actual))
+            ):
                 before, after = (misplaced(right, each) for each in both)
                 moved += int(np.count_nonzero(before != after))
                 size += int(np.count_nonzero(before))
@@ -96,13 +100,13 @@ class WrongTensor:
     def _threshold(self) -> float:
         return self.comparison.margin.bulk * self.comparison.noise
 
-    def _shown(self, tensor: np.ndarray) -> np.ndarray:
+    def _wrong_part(self, tensor: np.ndarray) -> np.ndarray:
         return self.comparison.part.of(tensor) if self.comparison.part else tensor
 
     def _errors(self, actual: np.ndarray) -> Iterator[np.ndarray]:
-        expected = self._shown(self.expected)
+        expected = self._wrong_part(self.expected)
         typical = scale_of(expected).typical
-        for right, got in chunks(expected, self._shown(actual)):
+        for right, got in chunks(expected, self._wrong_part(actual)):
             yield errors_of_chunk(right, got, typical)
 
 

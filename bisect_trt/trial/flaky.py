@@ -47,7 +47,7 @@ def repeat_runs(trial: Trial, first: Observation, seconds: float) -> Repeated:
     for_a_rate = min(RUNS_FOR_A_RATE, affordable)
     if first.symptom:
         outcome = trial.attempt(runs=for_a_rate)
-        again = bool(seconds and not _repeats(outcome, first))
+        again = bool(seconds and not _all_identical_to(outcome, first))
     else:
         outcome = trial.attempt(runs=min(RUNS_TO_AGREE, affordable), seconds=seconds)
         again = bool(outcome.others) and outcome.runs < for_a_rate
@@ -58,21 +58,28 @@ def repeat_runs(trial: Trial, first: Observation, seconds: float) -> Repeated:
         return Repeated(trial.judge(outcomes[-1]), runs=0)
     seen = [(first, 1)]
     for outcome in outcomes:
-        judged = [first] if _repeats(outcome, first) else trial.judge_runs(outcome)
+        judged = [first] if _all_identical_to(outcome, first) else trial.judge_runs(outcome)
         # Where no result recurs, those that were kept are a fair sample, and all that we know.
-        sample = not _recurs(outcome) and any(each.symptom for each in judged[:-1])
+        sample = not _has_repeated_result(outcome) and any(each.symptom for each in judged[:-1])
         seen += zip(judged, outcome.counts if sample else _with_unkept_runs(outcome), strict=True)
     runs, (worst, rate) = 1 + sum(each.runs for each in outcomes), _tally(seen, "run")
-    always = worst.symptom and (rate is None or (rate.wrong == rate.trials and _recurs(outcome)))
+    always = worst.symptom and (
+        rate is None or (rate.wrong == rate.trials and _has_repeated_result(outcome))
+    )
     every = tuple(dict.fromkeys(each for each, _ in seen))
-    if always and (straying := _straying(trial, outcome, worst)):
+    if always and (straying := _rate_of_outliers(trial, outcome, worst)):
         worst = max(judged, key=lambda each: each.severity)
         return Repeated(worst, None, runs, straying, alike=False, every=every)
-    return Repeated(worst, rate, runs, None, all(_repeats(each, first) for each in outcomes), every)
+    return Repeated(
+        worst, rate, runs, None, all(_all_identical_to(each, first) for each in outcomes), every
+    )
 
 
 def repeats_needed(trial: Trial, seen: Observation) -> Repeats:
-    """For a part of a model. Another fault can hide its race from the model's own outputs."""
+    """How often a cut or a splice must be repeated, going by its own runs.
+
+    The whole model's count may be too low, since another fault can hide a race from its outputs.
+    """
     if trial.repeats.comes_and_goes or trial.repeats.builds > 1:
         return trial.repeats
     repeated = repeat_runs(trial, seen, 0.0)
@@ -81,18 +88,19 @@ def repeats_needed(trial: Trial, seen: Observation) -> Repeats:
     return trial.repeats.after(rate or repeated.straying)
 
 
-def _recurs(outcome: Outcome) -> bool:
+def _has_repeated_result(outcome: Outcome) -> bool:
+    """Whether two of the runs gave the same result."""
     return max(outcome.counts) > 1
 
 
-def _straying(trial: Trial, outcome: Outcome, seen: Observation) -> Rate | None:
+def _rate_of_outliers(trial: Trial, outcome: Outcome, seen: Observation) -> Rate | None:
     """How often a run leaves the commonest result, by more than sums in a changing order would."""
     if not outcome.others:
         return None
     commonest = outcome.results[outcome.counts.index(max(outcome.counts))]
     usual = {name: commonest.tensors[name] for name in seen.comparisons}
     least = {
-        name: 0.0 if _recurs(outcome) else STRAYING_SHARE * found.reach
+        name: 0.0 if _has_repeated_result(outcome) else STRAYING_SHARE * found.reach
         for name, found in seen.comparisons.items()
     }
 
@@ -104,12 +112,15 @@ def _straying(trial: Trial, outcome: Outcome, seen: Observation) -> Rate | None:
     return rate if rate.low >= LEAST_STRAYING else None
 
 
-def _repeats(outcome: Outcome, first: Observation) -> bool:
+def _all_identical_to(outcome: Outcome, first: Observation) -> bool:
     return not outcome.others and same_outcome(outcome, first.outcome)
 
 
 def _with_unkept_runs(outcome: Outcome) -> list[int]:
-    """Results that came once stand for those that were not kept, but for the farthest off."""
+    """The count of each result, with the runs whose results were not kept shared out.
+
+    They go to the results that came only once, leaving out the one that is farthest off.
+    """
     counts, unkept = list(outcome.counts), outcome.runs - sum(outcome.counts)
     rare = [place for place, count in enumerate(counts[:-1]) if count == 1] or [len(counts) - 1]
     for turn, place in enumerate(rare):
@@ -160,6 +171,7 @@ def _may_race_on_a_cpu(trial: Trial) -> bool:
 def _tally(
     seen: list[tuple[Observation, int]], varies: Literal["run", "build"]
 ) -> tuple[Observation, Rate | None]:
+    """The worst result, and the rate of wrong ones unless the fault is steady."""
     wrong = [observation for observation, _ in seen if observation.symptom]
     if not wrong:
         return seen[0][0], None
@@ -197,6 +209,7 @@ def same_outcome(one: Outcome, other: Outcome) -> bool:
 def differences(
     trial: Trial, first: Mapping[str, np.ndarray], again: Mapping[str, np.ndarray]
 ) -> dict[str, Comparison]:
+    """Compares the tensors on which two runs are not identical."""
     return {
         name: trial.expected.between(name, value, again[name])
         for name, value in first.items()

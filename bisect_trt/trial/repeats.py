@@ -37,7 +37,7 @@ class Repeats:
         return [short, {"runs": self.runs, "seconds": seconds / (3 if often else 1)}]
 
     def after(self, rate: Rate | None) -> Repeats:
-        """Enough for a fault at this rate too."""
+        """These repeats, raised so that a fault at this rate would hardly be missed."""
         if rate is None:
             return self
         needed = math.ceil(math.log(1 - CONFIDENCE) / math.log(1 - min(max(rate.low, 1e-4), 0.99)))

@@ -62,7 +62,7 @@ def _not_comparable(ours: Reproduction, theirs: Observation) -> reasons.Said | N
 
 
 def on_sample(subject: Subject, sample: Sample) -> Reproduction:
-    """No engine ran a sample that lies outside the profile, or that comes after a failure."""
+    """Our run of a sample. One outside the profile, or after a failure, was never run."""
     ran = (each for each in subject.seen if each.setup.sample is sample)
     return next(ran, None) or without_running(subject.model, sample)
 

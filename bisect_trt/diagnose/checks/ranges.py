@@ -42,7 +42,7 @@ def check(subject: Subject, earlier: Sequence[CheckResult]) -> Iterator[CheckRes
 
 
 def _inputs(subject: Subject) -> list[Reproduction]:
-    """One build serves many samples. With none given, --build-only needs no reference."""
+    """The inputs whose ranges are checked. With no run, that is each of the user's samples."""
     problem = subject.model.problem
     if any(subject.that_ran()):
         return list(subject.seen)

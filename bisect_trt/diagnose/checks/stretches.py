@@ -39,7 +39,11 @@ def check(subject: Subject, earlier: Sequence[CheckResult]) -> Iterator[CheckRes
 
 
 def _inputs_to_check(subject: Subject) -> list[Reproduction]:
-    """Those whose outputs could hide a fault. Of large inputs of our making, only the worst."""
+    """The inputs on which noisy outputs could hide a fault.
+
+    Large inputs of our own making are costly, so one counts only if it is the furthest off or has
+    an output that is beyond judging.
+    """
     ran = [
         each
         for each in subject.that_ran()

@@ -32,12 +32,14 @@ _NEAR = 3  # Nodes between a fault and an output that could change how it is fus
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class WrongValues(Fault):
+    """Nodes that give wrong values, with the cut that shows it and the proof that it matters."""
+
     about: Circumstances
     isolated: Cut | None  # None if the fault does not survive being cut out.
     proof: Proof
     target: str  # The first wrong tensor.
     hiding_sets: Sequence[Sequence[str]] = ()  # Marks that lost the symptom on the way.
-    has_likes: bool = False  # Other places are wrong in the same way, so no mark cures it alone.
+    has_similar_places: bool = False  # They are wrong too, so no single mark cures the model.
     through_mark: bool = False  # Another fault covers it, so only a mark of ours showed it.
     path: Mapping[str, Comparison] = field(default_factory=dict)
     victim: str = ""  # The output that the triggers spoil.
@@ -67,11 +69,8 @@ def classify(fault: WrongValues) -> Iterator[WrongValues]:
     if left_open := _left_open(fault):
         yield replace(fault, kind="model", left_open=left_open)
         return
-    kind: Kind = "operator" if cut and len(fault.nodes) == 1 else "fusion"
-    if by_run:
-        kind = "nondeterministic"
-    elif about.shapes:
-        kind = "shape"
+    kind: Kind = "nondeterministic" if by_run else _kind_if_steady(fault)
+    # "Proven" needs a clear error in a minimal cut, and a proof that ties it to the outputs.
     doubted = not (cut and cut.minimal) or fault.near_noise or fault.through_mark
     proven = proof.standing is Standing.CAUSE and not doubted
     fault = replace(fault, trial=trial, kind=kind, proven=proven, rate=by_run, shapes=about.shapes)
@@ -99,7 +98,7 @@ def classify(fault: WrongValues) -> Iterator[WrongValues]:
         victim = victim_of(trial, {*proof.affected, *cured})
         fault = replace(fault, victim=victim, triggers=_triggers(fault, victim))
         yield fault
-        if fault.kind != "precision" and not fault.has_likes:
+        if fault.kind != "precision" and not fault.has_similar_places:
             fault = replace(fault, hiders=_hiders(fault))
             yield fault
         fault = replace(fault, right_layers=_right_layers(fault))
@@ -108,8 +107,14 @@ def classify(fault: WrongValues) -> Iterator[WrongValues]:
         yield replace(fault, inner=inner)
 
 
+def _kind_if_steady(fault: WrongValues) -> Kind:
+    if fault.about.shapes:
+        return "shape"
+    return "operator" if fault.isolated and len(fault.nodes) == 1 else "fusion"
+
+
 def _left_open(fault: WrongValues) -> Open | None:
-    """An empty result is defined well enough, where the user's own input asks for it."""
+    """Why ONNX does not define the nodes' result, if it does not. An empty result is defined."""
     reasons = undefined.left_open(fault.trial, fault.nodes).values()
     return next((why for why in reasons if why is not Open.NO_SIZE), None)
 
@@ -120,10 +125,8 @@ def _path(fault: WrongValues) -> dict[str, Comparison]:
     if not fault.proof.affected:
         return {}
     output = victim_of(trial, fault.proof.affected)
-    names, last = (
-        _steps_to(trial, list(values), output),
-        fault.proof.symptom.wrong[output].comparison,
-    )
+    names = _steps_to(trial, list(values), output)
+    last = fault.proof.symptom.wrong[output].comparison
     carried = trial.replay(values, [name for name in names if name not in seen]).tensors
     # Their own envelopes would cost more than the whole proof, so their noise is left unknown.
     errors = {
@@ -150,7 +153,11 @@ def _steps_to(trial: Trial, start: list[str], output: str) -> list[str]:
 
 
 def _triggers(fault: WrongValues, victim: str) -> tuple[str, ...]:
-    """It takes a whole build to ask. One node that is wrong alone, far from them, has none."""
+    """The model's other outputs without which the fault is gone.
+
+    To find them takes a build of the whole model. That is skipped for a single node that is wrong
+    alone and lies far from every other output.
+    """
     trial, graph = fault.trial, fault.trial.graph
     if fault.isolated and len(fault.nodes) == 1:
         data = trial.nodes - graph.derived
@@ -163,6 +170,7 @@ def _triggers(fault: WrongValues, victim: str) -> tuple[str, ...]:
 
 
 def _hiders(fault: WrongValues) -> tuple[str, ...]:
+    """The tensors that make the fault disappear when they are marked as outputs."""
     trial, remaining = fault.trial, fault.proof.remaining
 
     def cures(marks: list[str]) -> bool:
@@ -175,10 +183,10 @@ def _hiders(fault: WrongValues) -> tuple[str, ...]:
         cure = (name for name in hiders_of_a_cut(fault.isolated.trial) if cures([name]))
         return tuple(itertools.islice(cure, 1))
     known = [*fault.hiding_sets, fault.about.good.taps]
-    return tuple(_its_own(fault, hiding_marks(trial, fault.nodes, cures, known)))
+    return tuple(_hiding_this_fault(fault, hiding_marks(trial, fault.nodes, cures, known)))
 
 
-def _its_own(fault: WrongValues, marks: list[str]) -> list[str]:
+def _hiding_this_fault(fault: WrongValues, marks: list[str]) -> list[str]:
     """Of marks that do what the splice does, those that hide this fault.
 
     The splice also cuts off any fault above, so some marks may be there to hide that one.
@@ -190,7 +198,8 @@ def _its_own(fault: WrongValues, marks: list[str]) -> list[str]:
     if inside and fault.observation and fault.observation.match(proof.remaining) is not Match.SAME:
         return marks
 
-    if alone := fault.cut if proof.remaining else right_inputs(trial, fault.nodes):
+    alone = fault.cut if proof.remaining else right_inputs(trial, fault.nodes)
+    if alone:
         near = [name for name in marks if trial.graph.producer[name] in alone.nodes]
         if near and alone.observe().symptom and is_right(alone.observe(near)):
             return minimal_subset(near, lambda some: is_right(alone.observe(some)))
@@ -198,7 +207,7 @@ def _its_own(fault: WrongValues, marks: list[str]) -> list[str]:
 
 
 def _right_layers(fault: WrongValues) -> tuple[Layer, ...]:
-    """Each of these engines was built already."""
+    """The layers of an engine that lacks the fault. Any such engine has been built already."""
     if fault.about.good.layers or not (fault.triggers or fault.hiders):
         return fault.about.good.layers
     if fault.triggers:

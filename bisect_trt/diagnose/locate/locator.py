@@ -52,6 +52,7 @@ class Locator:
         self._doubted: set[str] = set()
 
     def leads(self) -> Iterator[Lead]:
+        """Marks more and more tensors, and yields a lead whenever few suspects are left."""
         offered: set[Lead] = set()
         while (target := self._target()) is not None:
             order, unseen = self._suspects(target)
@@ -66,7 +67,7 @@ class Locator:
                     self._refuted.add(target)
                     self._dismissed.add(target)
                     continue
-                if self._looked_again(target, region):
+                if self._marked_inputs_together(target, region):
                     continue
                 lead = Lead(region, target, growth=4, final=self._begins_at(target, region))
                 if lead in offered:
@@ -78,7 +79,7 @@ class Locator:
                 lead = Lead(frozenset(order), target)
                 small = len(lead.nodes - self.graph.derived) <= _WORTH_CUTTING
                 if not (self.hiding_sets and small) or any(not old.final for old in offered):
-                    hider = self._probe(self._marks(order, unseen))
+                    hider = self._find_hiding_mark(self._marks(order, unseen))
                     if hider is not None:
                         producer = self.graph.producer[hider]
                         readers = self.trial.nodes.intersection(self.graph.consumers[hider])
@@ -116,10 +117,11 @@ class Locator:
             if len(unshown - self.graph.derived) <= 4 * _WORTH_CUTTING:
                 yield Lead(frozenset(unshown | (layer & suspects)))
 
-    def _looked_again(self, target: str, region: Collection[int]) -> bool:
-        """A label or a NaN stays the same while a mark hides one of its causes.
+    def _marked_inputs_together(self, target: str, region: Collection[int]) -> bool:
+        """Marks the target and all its inputs in one build, if that is needed, and says so.
 
-        The inputs may have been seen right only in such a build, so this marks them all at once.
+        A wrong label or a NaN can stay the same while a mark hides one of its causes. The inputs
+        may have been seen right only in such a build.
         """
         is_fingerprint = all(wrong.distinctive for wrong in self.symptom.wrong.values())
         inputs = [name for name in self.graph.read_by(region) if name in self.seen]
@@ -128,11 +130,11 @@ class Locator:
         if is_fingerprint or is_settled or not inputs:
             return False
         self._looked_at_again.add(target)
-        self._look(sorted(together))
+        self._observe_marks(sorted(together))
         return True
 
     def _begins_at(self, target: str, region: Collection[int]) -> bool:
-        """An error that only just crosses the threshold here may have begun anywhere above."""
+        """Whether the error jumps here. One that barely crosses the threshold may be older."""
         if self.trial.expected.strict:  # Marks are judged by the usual threshold.
             return False
         found = self.seen.get(target) or self.symptom.wrong[target].comparison
@@ -140,10 +142,12 @@ class Locator:
         return all(found.excess > TELLING_FACTOR * c.excess for c in before if c and c.right)
 
     def _stops(self) -> set[str]:
+        """The tensors behind which the search need not look."""
         right = {name for name, found in self.seen.items() if found.right}
         return right | self._dismissed | self.trial.given
 
     def _target(self) -> str | None:
+        """The earliest wrong tensor whose error can still reach a wrong output."""
         graph, stops = self.graph, self._stops()
         outputs = [name for name in self.symptom.wrong if name in graph.producer]
         reach = graph.ancestors(outputs, stops, by_value=True)
@@ -202,9 +206,9 @@ class Locator:
             or sorted(unseen)[:1]
         )
 
-    def _probe(self, marks: list[str]) -> str | None:
+    def _find_hiding_mark(self, marks: list[str]) -> str | None:
         """Looks at these tensors. Returns a mark that hides the fault, if it comes upon one."""
-        match = self._look(marks)
+        match = self._observe_marks(marks)
         if match is None:
             return None
         # Few marks hide a fault, so fewer or other ones usually miss it. That is the cheap way out.
@@ -214,7 +218,7 @@ class Locator:
         confirmed = True
         while len(marks) > 1:
             half = marks[: len(marks) // 2]
-            result = self._look(half)
+            result = self._observe_marks(half)
             confirmed = result is not None
             if result is not None:
                 marks, match = half, result
@@ -222,7 +226,7 @@ class Locator:
             target = self._target()
             unseen = self._suspects(target)[1] if target else set()
             marks = [name for name in marks if name in unseen]
-        if not marks or (not confirmed and (match := self._look(marks)) is None):  # type: ignore[assignment]
+        if not marks or (not confirmed and (match := self._observe_marks(marks)) is None):  # type: ignore[assignment]
             return None
         self._banned.add(marks[0])
         if match is Match.GONE:
@@ -231,8 +235,11 @@ class Locator:
             self.trial.listener.warn(notes.disturbing_mark(marks[0], breaks=match is Match.BROKEN))
         return None
 
-    def _look(self, marks: Sequence[str]) -> Match | None:
-        """None if the symptom stayed, and then the marks are recorded. Else what they did to it."""
+    def _observe_marks(self, marks: Sequence[str]) -> Match | None:
+        """Builds with these marks. If the symptom stays, records their values and gives None.
+
+        Otherwise it gives what the marks did to the symptom.
+        """
         observation = self.trial.observe(marks)
         match = observation.match(self.symptom)
         still_wrong = any(name in observation.symptom.wrong for name in self.symptom.wrong)

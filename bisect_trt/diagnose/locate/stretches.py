@@ -1,5 +1,7 @@
 """Finds a fault that the rounding of all the other nodes hides.
 
+A stretch is a short run of nodes that ends where an engine seldom fuses.
+
 One build marks the ends of the stretches, and the reference computes each stretch from the engine's
 own values at its start. None inherits any rounding, and no tie above it excuses anything.
 """
@@ -83,6 +85,7 @@ def growth_of(stretches: Stretches) -> Growth:
 
 
 def is_faint(symptom: Symptom) -> bool:
+    """Whether every wrong output is only a little past its threshold."""
     return all(wrong.comparison.excess < FAINT_EXCESS for wrong in symptom.wrong.values())
 
 
@@ -130,8 +133,8 @@ def judge_stretches(trial: Trial, outcome: Outcome) -> Stretches:
 
 
 def stretch_ends(trial: Trial, outputs: Collection[str], avoid: Collection[str] = ()) -> list[str]:
-    """As many as one build can mark."""
-    chosen = dict.fromkeys(_drowned(trial, outputs), False) | _handovers(trial, outputs)
+    """The tensors at which stretches end: as many as one build can mark."""
+    chosen = dict.fromkeys(_small_terms_of_sums(trial, outputs), False) | _handovers(trial, outputs)
     order = sorted(chosen.keys() - avoid, key=lambda name: (trial.graph.producer[name], name))
     chosen = {name: chosen[name] for name in order}
     most = trial.context.options.max_marks
@@ -139,9 +142,9 @@ def stretch_ends(trial: Trial, outputs: Collection[str], avoid: Collection[str] 
 
 
 def can_hide_a_large_fault(trial: Trial) -> bool:
-    """Whatever the outputs' noise: behind a decision, or in a term that a sum drowns."""
+    """Whether a decision, or a sum with far larger terms, could keep it from the outputs."""
     decides = any(_handovers(trial, trial.outputs).values())
-    return decides or bool(_drowned(trial, trial.outputs))
+    return decides or bool(_small_terms_of_sums(trial, trial.outputs))
 
 
 def stretch_nodes(trial: Trial, ends: Iterable[str], end: str) -> frozenset[int]:
@@ -154,7 +157,7 @@ def _handovers(trial: Trial, outputs: Iterable[str]) -> dict[str, bool]:
     return {name: chosen[name] for name in chosen if name not in (*trial.outputs, *trial.given)}
 
 
-def _drowned(trial: Trial, outputs: Iterable[str]) -> list[str]:
+def _small_terms_of_sums(trial: Trial, outputs: Iterable[str]) -> list[str]:
     nodes = trial.graph.ancestors(outputs, trial.given, by_value=True)
     facts, formats = trial.expected.facts, trial.expected.formats
 

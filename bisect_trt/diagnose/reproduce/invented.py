@@ -24,9 +24,8 @@ def keeping_ties(model: WholeModel) -> WholeModel:
         model = model.but(samples=[dataclasses.replace(model.origin, feeds=feeds)])
     model = _with_fair_values(model)
     sample = model.origin
-    if (refusal := model.refusal(sample.feeds)) and not reference_limits.fails_by_users_shapes(
-        model, sample.feeds, refusal
-    ):
+    refusal = model.refusal(sample.feeds)
+    if refusal and not reference_limits.fails_by_users_shapes(model, sample.feeds, refusal):
         raise stops.no_random_input(sample, refusal)
     return model
 

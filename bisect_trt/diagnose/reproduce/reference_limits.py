@@ -99,7 +99,10 @@ def unknown_in(trial: Trial) -> set[int]:
 
 
 def comparable(trial: Trial, outcome: Outcome) -> tuple[Trial, Outcome]:
-    """A random node behind an unknown one can only be given its draws once that has values."""
+    """The trial and its outcome, with unknown and random nodes replaced by recorded values.
+
+    Unknown nodes go first, since a random node behind one needs its values.
+    """
     judged = without_randomness(around_unknown_nodes(trial))
     if left := trial.graph.random & judged.nodes:
         raise stops.draws_unrecorded(trial.names(left)[0])

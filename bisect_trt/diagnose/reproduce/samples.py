@@ -27,6 +27,7 @@ from bisect_trt.trial.spans import is_dynamic
 
 
 def reproduce(model: WholeModel) -> list[Reproduction]:
+    """What the engine gave on each input that was run."""
     model.listener.step("reproduce")
     model = invented.keeping_ties(model)
     problem, listener, repeats = model.problem, model.listener, Repeats()
@@ -64,7 +65,7 @@ def worst_outputs(seen: Sequence[Reproduction]) -> dict[str, Comparison]:
 
 
 def _note_wrong_samples(model: WholeModel, seen: list[Reproduction]) -> None:
-    """Of the user's own. No sample is to blame if the very first engine is never made."""
+    """Says which of the user's samples are wrong, unless no engine was built at all."""
     own, count = [each for each in seen if each.setup.origin is None], len(model.problem.samples)
     first = seen[0].observation.outcome
     if count == 1 or (first.failed and first.stage in ("parse", "build")):
@@ -83,7 +84,10 @@ def _check_types(seen: list[Reproduction]) -> None:
 
 
 def setups(model: WholeModel) -> Iterator[Setup]:
-    """Of our own making, only those that the reference runs or that the user's shapes rule out."""
+    """The user's samples, and then inputs that we make at the bounds of each profile.
+
+    One of ours is kept only if the reference can run it, or if the user's shapes are why it cannot.
+    """
     tried: list[object] = []
 
     def is_new(number: int, feeds: Feeds, *, distinct: bool) -> bool:
@@ -93,29 +97,28 @@ def setups(model: WholeModel) -> Iterator[Setup]:
         tried.append(key)
         return tried.count(key) == 1
 
-    some, dropped = False, []
+    any_to_run, dropped = False, []
     for sample in model.problem.samples:
         if (number := model.profile_holding(sample.feeds)) is None:
             model.listener.note(notes.outside_profile(sample))
         else:
-            some |= is_new(number, sample.feeds, distinct=False)
+            any_to_run |= is_new(number, sample.feeds, distinct=False)
             yield Setup(sample, number)
 
     for setup in _at_bounds(model):
         feeds = setup.sample.feeds
         if not (setup.specialized or is_new(setup.profile, feeds, distinct=setup.distinct)):
             continue
-        if (refusal := model.refusal(feeds)) and not reference_limits.fails_by_users_shapes(
-            model, feeds, refusal
-        ):
+        refusal = model.refusal(feeds)
+        if refusal and not reference_limits.fails_by_users_shapes(model, feeds, refusal):
             dropped.append((setup.sample, refusal))
             model.listener.note(notes.dropped(setup.sample, refusal))
-        elif some and not refusal and (why := model.unfair(feeds)):
+        elif any_to_run and not refusal and (why := model.unfair(feeds)):
             model.listener.note(notes.unfair(setup.sample, why))
         else:
-            some = True
+            any_to_run = True
             yield setup
-    if not some:
+    if not any_to_run:
         raise stops.no_input_in_profile(*dropped[-1])
 
 

@@ -100,7 +100,7 @@ class WholeModel:
         return self._refusal(self.expected(feeds))
 
     def unfair(self, feeds: Feeds) -> str:
-        """What ONNX leaves open on an input of our making, and not on the user's own too."""
+        """Why an input of our making is no fair test, if ONNX leaves a result on it undefined."""
         trial = self.trial(feeds)
         found = undefined.left_open(trial)
         if found and not self.origin.random:
