@@ -71,10 +71,10 @@ class Engines:
 
     def _probed(self, probe: Callable[..., _Found], config: BuildConfig) -> _Found:
         if (key := (probe, repr(config))) not in self._probes:
-            aside = copy.copy(self)
-            aside.budget = dataclasses.replace(self.budget, max_builds=None)
-            aside._on_build = lambda *built: None
-            self._probes[key] = probe(aside.oracle, self.engine.info, config)
+            uncounted = copy.copy(self)
+            uncounted.budget = dataclasses.replace(self.budget, max_builds=None)
+            uncounted._on_build = lambda *built: None
+            self._probes[key] = probe(uncounted.oracle, self.engine.info, config)
         return self._probes[key]
 
     @property

@@ -35,6 +35,7 @@ class FileFailsError(InconclusiveError):
 def deliver(
     fix: Fix, output: Path, solver: Solver, result: GradedDraft, session: Session, record: Record
 ) -> Fix:
+    """Raises `FileFailsError`, and leaves no file, if the saved model does not pass."""
     record.step("verify the file")
     verifier = solver.verifier
     surveys = [each.trial.expected.facts for each in verifier.inputs]

@@ -26,7 +26,7 @@ _NONE_WORKS = {
 
 
 def out_of_reach(findings: Sequence[Finding]) -> Fix | None:
-    """If one of the faults is of a kind that no change to the model can avoid."""
+    """The outcome, if one of the faults is of a kind that no change to the model can avoid."""
     for finding in findings:
         if finding.kind in ("model", "export") and not finding.cured_by:
             summary = "The fault is in the model itself, so no equivalent model can avoid it."
@@ -41,7 +41,7 @@ def out_of_reach(findings: Sequence[Finding]) -> Fix | None:
 
 
 def with_grade(fix: Fix, grade: Grade) -> Fix:
-    """Of an engine that did not run, only a conversion's error can be told."""
+    """Adds the errors that were measured. With no run, only a conversion's can be simulated."""
     simulated = grade.status is not Status.RAN and bool(fix.converted_to or fix.float32_nodes)
     after = measurements(grade.outputs) if grade.status is Status.RAN or simulated else ()
     return dataclasses.replace(fix, after=after, covers=grade.covers, simulated=simulated)
@@ -111,6 +111,7 @@ def not_run(fix: Fix, engine: EngineInfo) -> Fix:
 
 
 def fixed(fix: Fix, result: GradedDraft, solver: Solver, engine: EngineInfo) -> Fix:
+    """Fills in the changes, costs and build flags of a draft that has passed."""
     draft, problem = result.draft, solver.problem
     fix = with_kept_nodes(fix, draft, solver)
     config = dataclasses.replace(draft.config, timing_cache="")  # It holds for one machine only.

@@ -63,7 +63,7 @@ class Drafter:
         self.rejected: dict[Plan, str] = {}  # Those that differ from the original, and how.
 
     def learn(self, findings: Iterable[Finding]) -> None:
-        """Of the tensors inside a body, only a finding knows anything."""
+        """Takes types and ranks from findings, which alone know the tensors inside a body."""
         for node in (node for finding in findings for node in finding.nodes):
             for tensor in (*node.inputs, *node.outputs):
                 self._elements[tensor.name] = onnx_type_named(tensor.dtype)

@@ -53,7 +53,7 @@ class FirstPlace:
         )
 
     def cures(self, remedies: Sequence[Remedy]) -> list[Remedy]:
-        """Those that make the cut right, the fastest first."""
+        """The remedies that make the cut right, the fastest first."""
         latencies: dict[Remedy, float] = {}
         for remedy in remedies:
             outcome = self._outcome((*self.plan, remedy), timed=True)

@@ -76,7 +76,7 @@ class Padded:
 def pad_nms(
     whole: Solver, rows: int, fix: Fix, session: Session, record: Record
 ) -> tuple[Padded | None, Fix]:
-    """Also gives `fix` with this attempt, if it fails."""
+    """The padded model if it passes, and `fix`, which lists the attempt if it does not."""
     record.step("pad")
     try:
         graph, outputs = _Padder(whole, rows).padded()
@@ -84,10 +84,10 @@ def pad_nms(
         problem = dataclasses.replace(
             whole.problem, graph=graph, samples=samples, good=None, engine_file="", actual={}
         )
-        aside = Record(record.budget, parent=record)
-        model = diagnose(problem, session.context(graph, aside), aside)
+        own_record = Record(record.budget, parent=record)
+        model = diagnose(problem, session.context(graph, own_record), own_record)
         session.engines.budget.check_time()
-        solver = Solver(model, session, aside)
+        solver = Solver(model, session, own_record)
         if (result := solver.solve()) is None:
             last = (each.result for each in reversed(solver.search.attempts))
             raise _CannotPadError(next(last, solver.original.grade.objection))

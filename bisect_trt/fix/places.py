@@ -45,7 +45,7 @@ def in_each_place(graph: Graph, finding: Finding, tensors: Sequence[str]) -> lis
 
 
 def inner_tensors(graph: Graph, finding: Finding) -> list[str]:
-    """In each place: between the nodes, or else on both sides of the one. And at any trigger."""
+    """The tensors between a finding's nodes, or on both sides of a single one, and triggers."""
     tensors = []
     for nodes in clusters(nodes_in(graph, finding), graph.neighbours):
         made, read = graph.written_by(nodes), graph.read_by(nodes)

@@ -177,10 +177,10 @@ class Recoverer:
             accuracy=None,
             held_to_float=True,
         )
-        aside = Record(self._record.budget, parent=self._record)
-        model = diagnose(problem, self._session.context(graph, aside), aside)
+        own_record = Record(self._record.budget, parent=self._record)
+        model = diagnose(problem, self._session.context(graph, own_record), own_record)
         self._session.engines.budget.check_time()
-        return Solver(model, self._session, aside)
+        return Solver(model, self._session, own_record)
 
     def _changes(self, recovery: Recovery) -> Iterator[str]:
         asked = self._model.problem.accuracy

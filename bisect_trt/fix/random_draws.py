@@ -103,7 +103,7 @@ def restored(graph: Graph, random_nodes: Mapping[str, onnx.NodeProto]) -> Graph:
 
 
 def built_and_recorded(saved: Draft, session: Session) -> Draft:
-    """For the file that is to be written. It must build as it is, and can then be run on draws."""
+    """Checks that the saved file builds as it is, and gives it recorded draws to be run on."""
     graph, profiles = saved.graph, saved.problem.profiles
     if not graph.random:
         return saved

@@ -20,7 +20,7 @@ from bisect_trt.core.findings import Finding
 from bisect_trt.fix.draft import Draft, Drafter
 from bisect_trt.fix.remedy import Plan, Remedy
 from bisect_trt.fix.suggest import barriers, changes_of, names_in
-from bisect_trt.fix.unfixable_sizes import beyond_any_remedy
+from bisect_trt.fix.unfixable_sizes import unfixable_nodes
 from bisect_trt.fix.verifier import Verifier
 from bisect_trt.fix.verifier.grade import Grade, GradedDraft
 from bisect_trt.graph.index import Graph, all_nodes
@@ -79,12 +79,12 @@ class RefusalSearch:
         self._give_up = give_up
 
     def drafts(self, base: GradedDraft, findings: Sequence[Finding]) -> Iterator[GradedDraft]:
-        """Those that build. Asking for another says that the last one would not do."""
+        """Yields changed drafts that build. Asking for another says that the last would not do."""
         known = [Refusal.of(finding, base.grade) for finding in findings] or self._refused(base)
         # These seldom have a remedy, and then nothing that is spent on the others can help.
         picking = [each for each in known if _picks_rows(each, self._graph(base.draft.plan))]
         known.sort(key=lambda each: each not in picking)
-        if picking and (stuck := beyond_any_remedy(self._verifier.inputs[0].trial)):
+        if picking and (stuck := unfixable_nodes(self._verifier.inputs[0].trial)):
             self.stuck_at, self.is_hopeless = stuck, True
             return
         stack = [self._choice(base.draft.plan, known, None)] if known else []

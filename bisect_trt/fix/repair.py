@@ -105,7 +105,7 @@ class _Repair:
     def _by_remedies(
         self, solver: Solver, limited: LimitSearch | None, *, with_cache: bool
     ) -> tuple[Fix, bool]:
-        """Also says whether one works. The search goes on if a race comes back in the file."""
+        """The fix, and whether it works. The search goes on if a race comes back in the file."""
         solver.search.file_is_checked = self.may_write
         while True:
             fix, result = _searched(solver, limited, self.record)
@@ -170,6 +170,6 @@ def _searched(
 
 
 def _needs_converting(solver: Solver, engine: EngineInfo) -> bool:
-    """Where FP16 is no builder flag, the user has no way to the engine that was right but ours."""
+    """Whether a right model must be written all the same, as no builder flag gives its type."""
     config = solver.problem.config
     return bool(config.precision) and not engine.lowers_by_flag(config) and not solver.findings

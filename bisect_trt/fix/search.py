@@ -109,7 +109,7 @@ class Search:
         self._failed.clear()
 
     def reject(self, draft: Draft, grade: Grade) -> None:
-        """For a draft whose file has failed, as when a race had only become rare."""
+        """Takes back a draft whose file has failed, as when a race had only become rare."""
         self.file_is_checked = False
         plan = show_plan(draft.plan)
         self._attempts = [attempt for attempt in self._attempts if attempt.remedy != plan]
@@ -206,13 +206,13 @@ class Search:
         if self._diagnosed.count(result) >= most_times:
             return []
         self._diagnosed.append(result)
-        separate = self._diagnosis(result, to_cure=not in_full)
-        found, known = separate.findings().findings, [_identity(each) for each in before.findings]
+        own_record = self._diagnosis(result, to_cure=not in_full)
+        found, known = own_record.findings().findings, [_identity(each) for each in before.findings]
         if found and all(_identity(finding) in known for finding in found):
             return []
         if report:
-            for fault in separate.faults:
-                if _identity(separate.finding(fault)) not in known:
+            for fault in own_record.faults:
+                if _identity(own_record.finding(fault)) not in known:
                     after = show_plan(result.draft.plan)
                     self._record.keep(dataclasses.replace(fault, uncovered_by=after))
         return [self._with_remedies(result, found)]
@@ -227,16 +227,16 @@ class Search:
             result.draft.problem, samples=samples, good=None, engine_file="", actual={}
         )
         problem = dataclasses.replace(problem, to_cure=problem.to_cure and to_cure)
-        separate = Record(self._record.budget, parent=self._record)
-        context = self._session.context(problem.graph, separate)
+        own_record = Record(self._record.budget, parent=self._record)
+        context = self._session.context(problem.graph, own_record)
         if problem.to_cure and result.grade.runs_differ:
             trial = WholeModel(context, problem).trial_of(result.grade.failed_on.setup)
             if race := race_in(trial, result.grade.outputs):
-                separate.keep(race)
-                return separate
-        diagnose(problem, context, separate)
+                own_record.keep(race)
+                return own_record
+        diagnose(problem, context, own_record)
         self._session.engines.budget.check_time()
-        return separate
+        return own_record
 
     def _with_remedies(self, result: GradedDraft, findings: Sequence[Finding]) -> _FailingDraft:
         self._drafter.learn(findings)
@@ -298,7 +298,7 @@ class Search:
 
         @functools.cache
         def baseline() -> float:
-            """Of the first model that runs."""
+            """The latency of the first model that runs, or zero."""
             ran = next((each for each in (original, *self._diagnosed) if each.grade.outputs), None)
             return (ran and self._verifier.latency(ran.draft)) or 0.0
 

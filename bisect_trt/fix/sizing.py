@@ -73,7 +73,7 @@ class Extremes:
         return self._resized(_grown)[0].facts
 
     def smallest(self, results: Collection[str]) -> Facts:
-        """At one row, or else at some larger size from which the reference gets to `results`."""
+        """The facts at one row, or at a larger size if the reference needs that for `results`."""
         for share in (0, 1 / 8, 1 / 2):
             found, forced = self._resized(functools.partial(_shrunk, share))
             if not self._run(forced, results).gaps:

@@ -112,7 +112,7 @@ def _against_a_steady_fault(
 
 
 def names_in(finding: Finding) -> tuple[str, ...]:
-    """Less the quantisers that only came along with an operator."""
+    """The finding's nodes, without the quantisers that only came along with an operator."""
     return tuple(node.name for node in finding.nodes if not node.supporting)
 
 

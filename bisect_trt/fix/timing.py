@@ -49,12 +49,12 @@ def timed(fix: Fix, solver: Solver, result: GradedDraft, session: Session, recor
 def latency_in_float(
     original: Graph, problem: Problem, session: Session, record: Record
 ) -> float | None:
-    """Of the float model, if it takes the same inputs and builds."""
+    """The latency of the float model, if it takes the same inputs and builds."""
     if original.inputs != problem.graph.inputs:
         return None
-    aside = Record(record.budget, parent=record)
+    own_record = Record(record.budget, parent=record)
     problem = dataclasses.replace(problem, graph=original, config=problem.config.but(precision=""))
-    return latency_as_it_is(WholeModel(session.context(original, aside), problem), session)
+    return latency_as_it_is(WholeModel(session.context(original, own_record), problem), session)
 
 
 def latency_as_it_is(model: WholeModel, session: Session) -> float | None:

@@ -94,7 +94,7 @@ class Trimmer:
                 yield self._changed(position, names=rest)
 
     def _with_other_barriers(self, position: int) -> Iterator[Plan]:
-        """Those before it in its table have failed. The last for a race is only a last resort."""
+        """The plan with each later barrier of the table, but for a race's last resort."""
         remedy = self.best.draft.plan[position]
         table = list(BARRIERS_TO_A_RACE if remedy.grounds == "race" else BARRIERS)
         end = -1 if remedy.grounds == "race" else None

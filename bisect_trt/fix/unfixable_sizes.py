@@ -13,7 +13,7 @@ from bisect_trt.graph.sized import picks_rows
 from bisect_trt.trial import Trial
 
 
-def beyond_any_remedy(whole: Trial) -> tuple[str, ...]:
+def unfixable_nodes(whole: Trial) -> tuple[str, ...]:
     graph, whole = whole.graph, whole.but(form=Form.COPY, build_only=True)
     sized = sized_by_data(graph, whole.expected.facts) & graph.ancestors(graph.outputs)
     pickers = {index for index in sized if picks_rows(graph.nodes[index])}

@@ -20,7 +20,7 @@ _ANY_WEAKLY_TYPED = EngineInfo("", precision_flags=True)
 def with_weak_typing_flags(
     fix: Fix, result: GradedDraft, solver: Solver, engine: EngineInfo
 ) -> Fix:
-    """Where the engine at hand takes them, they are built and verified, or else left out."""
+    """Adds the flags. If the engine at hand takes them, they must first pass the verifier."""
     problem, graph = solver.problem, solver.problem.graph
     wide = [n for n in fix.float32_nodes if n in graph.index and can_widen(graph, graph.index[n])]
     if (

@@ -81,7 +81,7 @@ class LimitSearch:
         )
 
     def _loss_of(self, result: GradedDraft) -> tuple[Loss, bool]:
-        """Of the draft itself, which may have more remedies. An engine on the CPU skips Casts."""
+        """The draft's loss, and whether it is simulated, as for a CPU engine that skips Casts."""
         verifier, study = self._solver.verifier, self._study
         engine = verifier.inputs[0].trial.engine
         if not engine.cannot_run:

@@ -77,7 +77,7 @@ def summarise(
 
 
 def largest_gap(reference: np.ndarray, actual: np.ndarray) -> float:
-    """For integers. Values that are no numbers differ by one."""
+    """The largest difference between integers. Values that are no numbers differ by one."""
     gap = 0.0
     for expected, got in chunks(reference, actual):
         if (expected != got).any():

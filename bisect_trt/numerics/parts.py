@@ -64,7 +64,7 @@ class TensorParts:
         return np.split(numbers, ends)[:-1]
 
     def worst(self, excess: np.ndarray) -> tuple[AxisPart, np.ndarray]:
-        """Those over 1 on the axis that holds the worst, and where they stand among all parts."""
+        """The parts with an excess over 1 on the worst one's axis, and their places among all."""
         axes = zip(self._axes, self.by_axis(np.arange(len(excess))), strict=True)
         axis, numbers = max(axes, key=lambda pair: excess[pair[1]].max())
         places = np.flatnonzero(excess[numbers] > 1)

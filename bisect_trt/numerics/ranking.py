@@ -60,7 +60,7 @@ class Ranking:
 def learn_ranking(
     reference: np.ndarray, runs: Sequence[np.ndarray], counts: Collection[int]
 ) -> Ranking | None:
-    """From perturbed runs. `counts` are the numbers of rows that rankings above it pick."""
+    """Finds in perturbed runs which axis is ranked. `counts` are the rows that rankings pick."""
     shapes = [run.shape for run in runs if run.ndim == reference.ndim]
     for axis, size in enumerate(reference.shape):
         varies = any(shape[axis] != size for shape in shapes)

@@ -79,7 +79,7 @@ def largest_magnitude(array: np.ndarray) -> float:
 def round_mantissa(
     array: np.ndarray, bits: int, seed: int | None, *, truncate: bool = False
 ) -> np.ndarray:
-    """To nearest with no seed, else up or down at random. A value that fits never moves."""
+    """Rounds to nearest, or with a seed up or down at random. A value that fits never moves."""
     if bits >= 23:
         return convert(convert(array, np.float32), array.dtype)
     source = np.ascontiguousarray(convert(array, np.float32)).reshape(-1).view(np.uint32)

@@ -167,7 +167,7 @@ class Expected:
         return peaks.get(name, 0.0)
 
     def values(self, names: Iterable[str]) -> dict[str, np.ndarray]:
-        """In FP32 or better. A tensor that the reference cannot compute is left out."""
+        """The right values, in FP32 or better. Those that cannot be computed are left out."""
         wanted = [name for name in names if name in self.facts]
         missing = [name for name in wanted if name not in self._values]
         if missing:
@@ -219,7 +219,7 @@ class Expected:
         return {**results, **dict.fromkeys(self._with_fewer_runs(close, second), _TOO_CLOSE)}
 
     def in_order(self, tensors: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
-        """With ranked rows in the reference's order, as far as rounding moves them."""
+        """Puts ranked rows in the reference's order, as far as rounding could have moved them."""
         ordered = dict(tensors)
         for name in tensors.keys() & self._envelopes:
             envelope = self._envelopes[name][1]

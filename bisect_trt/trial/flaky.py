@@ -147,7 +147,7 @@ def runs_to_agree(trial: Trial, outcome: Outcome) -> int:
 
 
 def _affordable_runs(trial: Trial, outcome: Outcome) -> int:
-    """On a GPU, what costs time is moving the tensors there and back."""
+    """How many runs fit a fixed amount of work. On a GPU, that is mostly moving the tensors."""
     if trial.engine.gpu:
         work = _ELEMENTS_A_BYTE_COSTS * (
             outcome.size + sum(value.nbytes for value in trial.experiment.feeds.values())

@@ -139,7 +139,7 @@ class Trial:
         self.context.oracle.prefetch(filter(None, likely))
 
     def observe(self, marks: Iterable[str] = (), **changes: Any) -> Observation:
-        """On a flaky engine, tries until it is wrong or has been right often enough."""
+        """Builds, runs and judges. A flaky engine runs until wrong, or right often enough."""
         marks = tuple(marks)
         outputs = changes.get("outputs", self.outputs)
         bursts = self.repeats.bursts(self.engine.repeat_seconds)

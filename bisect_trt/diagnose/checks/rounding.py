@@ -40,7 +40,11 @@ def check(subject: Subject, earlier: Sequence[CheckResult]) -> Iterator[CheckRes
 
 
 def _ruinous_rounding(seen: Reproduction, growth: Growth | None) -> LostDigits | None:
-    """In a 16-bit type, FP32 shows that rounding is the cause. Otherwise the stretches do."""
+    """The fault, if rounding alone ruins an output.
+
+    In a 16-bit type, the same model in FP32 shows that rounding is the cause. In FP32, the evidence
+    is that every stretch is right.
+    """
     trial, observation = seen.trial, seen.observation
     if seen.void or not (outputs := ruined(observation.comparisons)):
         return None

@@ -65,7 +65,10 @@ def _is_worth_a_look(seen: Reproduction) -> bool:
 
 
 def _clearly_further_off(seen: Reproduction) -> float:
-    """For sorting. Healthy inputs differ a little, and then the user's first is the cheapest."""
+    """A sort key that puts the worst input first.
+
+    It is coarse, so that among healthy inputs the user's first, which is the cheapest, stays first.
+    """
     return -math.floor(4 * seen.observation.severity[1])
 
 

@@ -36,7 +36,7 @@ def study_of(model: WholeModel) -> ConversionStudy:
 
 
 def peak_over(trials: Sequence[Trial]) -> Peak:
-    """Of the model's tensors, over these inputs. A weight is read only once."""
+    """Gives each tensor's largest magnitude over these inputs. A weight is read only once."""
     first, peaks = trials[0], dict[str, float]()
     for trial in trials:
         for name, fact in trial.expected.facts.items():

@@ -94,7 +94,7 @@ def first_difference(
 def _baked_in(
     graph: Graph, nodes: frozenset[int], changed: list[tuple[Trait, float, Sample]]
 ) -> BakedIn | None:
-    """Of several, the largest, which is the least likely to be equal by chance."""
+    """A constant that equals a changed trait: the largest, which is least likely chance."""
     found = [
         BakedIn(index, trait, value, sample)
         for index in sorted(nodes)
@@ -105,7 +105,7 @@ def _baked_in(
 
 
 def _changed_traits(fault: ExportDiffers) -> Iterator[tuple[Trait, float, Sample]]:
-    """Those that all agreeing samples share, and that the sample which differs does not have."""
+    """The traits that all agreeing samples share, and that the differing sample lacks."""
     if not fault.agreeing:
         return
     first, *others = map(_traits, fault.agreeing)

@@ -70,7 +70,7 @@ def lost_digits(trial: Trial, seen: Observation, outputs: list[str]) -> LostDigi
 
 
 def magnified_rounding(trial: Trial, seen: Observation, growth: Growth) -> LostDigits | None:
-    """For a model that makes much of even FP32's rounding, such as that of TF32 products."""
+    """The fault of a model that magnifies even FP32's rounding, or that of TF32 products."""
     found = seen.comparisons
     far = tuple(name for name in found if BLIND_ERROR < found[name].error < math.inf)
     if not far:

@@ -24,7 +24,7 @@ _MOST_TRIED_APART = 8  # Each try is a pass of the reference.
 
 
 def cause_of(cut: Cut, *, cured_by_float32: bool) -> Cause | None:
-    """Only if FP32 cures the engine, and the format is shown to be why."""
+    """The limit of a 16-bit type that makes the cut wrong, if that is shown and FP32 cures it."""
     trial = cut.trial
     if not trial.expected.low_precision:
         return None
@@ -102,7 +102,7 @@ def _may_apply_a_mask(trial: Trial, index: int) -> bool:
 
 
 def _harmful(trial: Trial, causes: list[Cause]) -> list[Cause]:
-    """Those that spoil an output when they alone are held to their type."""
+    """The overflows that spoil an output when only their nodes are held to their type."""
     groups = defaultdict(set)
     for cause in causes:
         alike = len(causes) > _MOST_TRIED_APART and trial.graph.nodes[cause.node].op_type

@@ -28,7 +28,7 @@ def warn(trial: Trial) -> None:
 
 
 def behind(export: Fault) -> Saturation | None:
-    """For outputs that differ from those that the user expects, if one quantiser is why."""
+    """The quantiser whose clipping explains why the outputs are not those that the user expects."""
     trial, theirs = export.trial, export.observation
     assert theirs is not None
     before = _apart(dict(theirs.tensors), trial.expected.values(trial.outputs))
@@ -42,7 +42,7 @@ def behind(export: Fault) -> Saturation | None:
 
 
 def _clippings(trial: Trial) -> list[tuple[Cause, dict[str, np.ndarray]]]:
-    """Each with the outputs, had that one quantiser not clipped."""
+    """Each quantiser that clips, with the outputs as they would be if it did not."""
     graph = trial.graph
     pairs = []
     for index in sorted(graph.quantizers & trial.nodes - graph.derived):

@@ -74,7 +74,7 @@ def _naming(fault: BadTactic, picks: tuple[Pick, ...]) -> BadTactic:
 
 
 def _nodes(trial: Trial, pick: Pick) -> set[int]:
-    """Less those that only make its weights, which a layer also lists."""
+    """The nodes of a layer, without those that only make its weights."""
     graph = trial.graph
     return {graph.index[n] for n in pick.layer.nodes if n in graph.index} - graph.derived
 

@@ -29,7 +29,7 @@ def wrong_alone(trial: Trial, cut: Cut) -> WrongAlone:
 
 
 def cut_out(stretches: Stretches, ends: list[str]) -> Iterator[WrongAlone]:
-    """Those of these stretches that stay wrong on the reference's values."""
+    """Cuts these stretches out, and yields those that stay wrong on the reference's values."""
     trial = stretches.trial.but(form=Form.COPY)
     for end in ends:
         cuts = (

@@ -97,7 +97,7 @@ def compare_builds(trial: Trial, seen: Observation, rate: Rate) -> Builds | None
 
 
 def fails_by_cache(trial: Trial, seen: Observation) -> Builds | None:
-    """For a model that gives no values with the user's timing cache."""
+    """Compares builds with and without the user's timing cache, if with it the engine fails."""
     users, status = trial.experiment.config.timing_cache, seen.outcome.status
     if not users or status in (Status.PARSE_ERROR, Status.OUT_OF_MEMORY, Status.HARNESS_ERROR):
         return None

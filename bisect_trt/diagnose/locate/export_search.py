@@ -32,10 +32,10 @@ class ExportSearch:
     def __init__(self, theirs: FrameworkValues) -> None:
         self._theirs = theirs
         self.trial, self.graph = theirs.trial, theirs.graph
-        self._modules = theirs.modules
+        self._modules, self._values = theirs.modules, theirs.values
 
     def nodes_before(self, tensor: str, error: float) -> frozenset[int]:
-        """Those between it and the tensors that agree, or that cannot be off by its `error`."""
+        """The nodes between a tensor and earlier ones that agree, or cannot be off by `error`."""
         graph, stops = self.graph, self._theirs.agreeing.keys() - {tensor}
         nodes = graph.ancestors([tensor], stops, by_value=True)
         read = graph.read_by(nodes - self._cleared)
@@ -62,8 +62,7 @@ class ExportSearch:
         )
         if by_path := next(filter(self._leaves_its_module, open_leads), None):
             if not any(
-                same_value(self._theirs.values[by_path.key], self._theirs.values[end])
-                for end in wrong[:1]
+                same_value(self._values[by_path.key], self._values[end]) for end in wrong[:1]
             ):
                 return by_path
         return ValueMismatch(wrong[0], wrong[0], certain=True) if wrong else None
@@ -72,14 +71,16 @@ class ExportSearch:
     def _cleared(self) -> set[int]:
         """The nodes behind floats that agree. That is only a hint: a softmax can hide much."""
         floats = [
-            name
-            for name, key in self._theirs.agreeing.items()
-            if is_float(self._theirs.values[key].dtype)
+            name for name, key in self._theirs.agreeing.items() if is_float(self._values[key].dtype)
         ]
         return self.graph.ancestors(floats, by_value=True)
 
     def _leads(self, wrong: list[str]) -> Iterator[ValueMismatch]:
-        """In the graph's order. Before a `wrong` tensor, one that agrees may lack its next step."""
+        """Pairs of a tensor and a value that may be its own, in the graph's order.
+
+        Before a `wrong` tensor, one that agrees is offered too, since the export may lack the step
+        that should follow it.
+        """
         graph, facts = self.graph, self.trial.expected.facts
         if wrong:
             suspects = graph.ancestors(wrong, self._theirs.agreeing, by_value=True) - graph.literals
@@ -90,7 +91,7 @@ class ExportSearch:
             tensors += [name for name in graph.written_by(suspects) if name in self._theirs.made]
         else:  # A label, or a small weight, can keep a mistake from the outputs.
             tensors = [name for name in self._theirs.made if name not in self._theirs.agreeing]
-            shapes = {self._theirs.values[key].shape for key in self._theirs.unmatched}
+            shapes = {self._values[key].shape for key in self._theirs.unmatched}
             tensors = [name for name in tensors if facts[name].shape in shapes]
         tensors = [
             name
@@ -105,12 +106,16 @@ class ExportSearch:
                 yield ValueMismatch(name, key, certain=False)
 
     def _is_likely(self, key: str, tensor: str) -> bool:
-        """With nothing known to be wrong, no splice is spent on a value that only fits in shape."""
+        """Whether more than its shape suggests that a value belongs to this tensor."""
         is_its = self._theirs.most_alike.get(tensor) == key or self._is_at_its_module(key, tensor)
         return is_its and key in self._theirs.unmatched
 
     def _values_for(self, tensor: str) -> Iterator[str]:
-        """Those of its own module, or else of a module that has no nodes and ran at that point."""
+        """The keys of values that may be this tensor's.
+
+        They are those of its own module, and of any module that ran at that point and left no
+        nodes.
+        """
         graph, fact = self.graph, self.trial.expected.facts[tensor]
         before = graph.written_by(graph.ancestors([tensor], by_value=True))
         orders = (
@@ -151,12 +156,11 @@ class ExportSearch:
     @functools.cached_property
     def _likes(self) -> dict[str, set[str]]:
         """By key: the tensors that are most like a value, or a copy of it, and do not agree."""
+        theirs = self._theirs
         likes: dict[str, set[str]] = {}
-        for name in self._theirs.most_alike.keys() - self._theirs.agreeing.keys():
-            for key in self._theirs.unmatched:
-                if same_value(
-                    self._theirs.values[key], self._theirs.values[self._theirs.most_alike[name]]
-                ):
+        for name in theirs.most_alike.keys() - theirs.agreeing.keys():
+            for key in theirs.unmatched:
+                if same_value(theirs.values[key], theirs.values[theirs.most_alike[name]]):
                     likes.setdefault(key, set()).add(name)
         return likes
 
@@ -170,14 +174,14 @@ class ExportSearch:
         return not nodes.issuperset(self.graph.consumers.get(lead.tensor, ()))
 
     def _confirmed(self, lead: ValueMismatch) -> ValueMismatch | None:
-        """If later tensors agree once the value is in its place."""
-        value, expected = self._theirs.values[lead.key], self.trial.expected
+        """The lead as a certain mismatch, if later tensors agree once its value is spliced in."""
+        value, expected = self._values[lead.key], self.trial.expected
         after = self._after(lead.tensor, value)
         # A value that some tensor has already could come up again by chance, as beside zeros.
-        unmatched = {key: self._theirs.values[key] for key in self._theirs.unmatched}
+        unmatched = {key: self._values[key] for key in self._theirs.unmatched}
         pairs = nearest(unmatched, after) | {n: n for n in self._theirs.named if n in after}
         theirs = {
-            n: self._theirs.values[pairs[n]]
+            n: self._values[pairs[n]]
             for n in after
             if n in pairs and n not in self._theirs.agreeing
         }

@@ -93,7 +93,7 @@ def _size_of_sum(graph: Graph, index: int, facts: Mapping[str, Fact]) -> float:
 
 
 def _reaches_a_softmax(graph: Graph, index: int) -> bool:
-    """Then the large term is a mask, and attention stays whole."""
+    """Whether a sum feeds a Softmax. Then its large term is a mask, and attention stays whole."""
     near = spread([index], graph.readers, _MASK_TO_SOFTMAX)
     return any(graph.nodes[each].op_type == "Softmax" for each in near)
 

@@ -39,7 +39,7 @@ def leads_in_piece(trial: Trial, piece: Piece | None) -> Iterator[Lead]:
 
 
 def _leads_among(trial: Trial, lead: Lead) -> Iterator[Lead]:
-    """First a node that is wrong by itself, where no other dilutes the error."""
+    """Yields a node of the lead that is wrong by itself, if there is one, and then the lead."""
     graph = trial.graph
     computing = lead.nodes - graph.derived
     made = graph.written_by(computing)

@@ -83,7 +83,7 @@ def _wrong_in_place(trial: Trial, symptom: Symptom, piece: Piece) -> bool:
 
 
 def _wrong_alone(trial: Trial, outputs: Collection[str]) -> Iterator[Piece]:
-    """Those that reach these outputs. If none is wrong, the model is cut again in other places."""
+    """The pieces behind these outputs that are wrong. If none is, the model is cut elsewhere."""
     graph = trial.graph
     suspects = graph.ancestors(outputs, trial.given, by_value=True)
     for pieces in _divisions(trial):

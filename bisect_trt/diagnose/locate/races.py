@@ -37,12 +37,12 @@ class RunDifferences:
 
 
 def is_large(trial: Trial) -> bool:
-    """So large that each build counts."""
+    """Whether the model is so large that each build counts."""
     return len(trial.nodes - trial.graph.derived) > _LARGE_NODES
 
 
 def has_blocks(trial: Trial) -> bool:
-    """In a smaller model, marking everything and judging each run costs less."""
+    """Whether to search block by block. In a smaller model, marking everything costs less."""
     return len(trial.nodes - trial.graph.derived) > 2 * _NODES_IN_A_BLOCK
 
 
@@ -102,7 +102,7 @@ class RaceSearch:
         return [index for index in order if index not in graph.derived]
 
     def block_marks(self) -> Iterator[list[str]]:
-        """Where the graph is narrowest, which seldom disturbs it. Then more sparsely."""
+        """Sets of marks, ever sparser, where the graph is narrowest and they seldom hide a race."""
         trial, order = self.trial, self.suspects
         gaps = _NODES_BETWEEN_MARKS if is_large(trial) else _NODES_BETWEEN_MARKS_IF_SMALL
         for gap in gaps:

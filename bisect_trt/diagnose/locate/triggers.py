@@ -27,7 +27,10 @@ def heads_of(trial: Trial, outputs: Collection[str]) -> set[int]:
 
 
 def triggers_of(trial: Trial, victim: str, remaining: Symptom, likely: Sequence[str]) -> list[str]:
-    """Of wrong values. `remaining` is what other faults leave once this one is gone."""
+    """The other outputs without which `victim` is right.
+
+    `remaining` is what other faults leave wrong once this one is gone.
+    """
 
     def shows(outputs: tuple[str, ...]) -> bool | None:
         seen = trial.observe(outputs=outputs)

@@ -40,7 +40,7 @@ def has_body(graph: Graph, nodes: Iterable[int]) -> bool:
 
 
 def lookalikes(trial: Trial, first: Place, taken: Collection[int] = ()) -> list[Place]:
-    """In running order. They share no node with each other, with `first` or with `taken`."""
+    """The places like `first`, in running order. No two share a node, and none is `taken`."""
     graph, core = trial.graph, first.part.nodes
     between = graph.descendants(core) & graph.ancestors(graph.written_by(core), trial.given)
     links = between & support_of([first])

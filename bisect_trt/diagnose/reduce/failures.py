@@ -161,7 +161,7 @@ def without(trial: Trial, nodes: Collection[int]) -> Trial | None:
 
 
 def _failing(trial: Trial, places: list[Place], failure: Failure) -> list[Place]:
-    """Those that fail so when cut out. One build of many, each apart, can clear them all."""
+    """The places that fail in this way when cut out. One build of many can clear them all."""
     if len(places) <= _FEW_PLACES:
         return [place for place in places if failure.in_cut(place.cut)]
     ends = [name for place in places if place.cut for name in place.cut.outputs]

@@ -48,7 +48,7 @@ class Cut:
 
     @functools.cached_property
     def rate(self) -> Rate | None:
-        """If some runs are right. That tells a race from a steady fault in the same model."""
+        """How often the cut is wrong, if some runs are right. A steady fault has no rate."""
         repeats = self.trial.repeats
         if not repeats.runs_differ or repeats.builds > 1:
             return None

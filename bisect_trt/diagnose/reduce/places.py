@@ -65,7 +65,7 @@ class Pattern:
         return cls({place: cuts[place] for place in (first, *shown)})
 
     def is_wrong_in_first_place(self, trial: Trial) -> bool:
-        """For a first place that no proof has tied to the outputs."""
+        """Whether the first place is wrong among its neighbours too. No proof has shown it yet."""
         first = self.places[0]
         return _shows_there(self.cuts[first], _among_neighbours(trial, first, self.cuts))
 

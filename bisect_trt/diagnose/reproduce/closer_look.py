@@ -34,7 +34,7 @@ class CloserLook:
 
     @property
     def wrong_ends(self) -> list[str]:
-        """Of the stretches that are wrong, the most wrong first."""
+        """The last tensor of each stretch that is wrong, the most wrong first."""
         return self.stretches.wrong if self.stretches else []
 
     @functools.cached_property
@@ -102,7 +102,7 @@ def _in_users_build(seen: Reproduction) -> Stretches | None:
 
 
 def _marked(seen: Reproduction, avoid: set[str]) -> Stretches | None:
-    """With fewer marks, and so with longer stretches, if the engine fails with them all."""
+    """Checks the stretches. If their marks break the build, it tries fewer and longer ones."""
     trial, outputs = seen.trial, seen.observation.tensors.values()
     # A label can be the same in every run, though what it is made from is not.
     again = not seen.runs_alike or not all(is_float(value.dtype) for value in outputs)

@@ -14,7 +14,7 @@ from bisect_trt.inputs.indices import without_repeats
 
 
 def keeping_ties(model: WholeModel) -> WholeModel:
-    """With a random sample and a covering profile that the model can take."""
+    """The model, with any sample or profile of our making resized so that it can take them."""
     if model.problem.covering:
         model = model.but(profiles=tuple(map(model.consistent, model.problem.profiles)))
     if not model.origin.random:

@@ -113,7 +113,7 @@ def observe_runs(
 
 
 def without_running(model: WholeModel, sample: Sample) -> Reproduction:
-    """For a sample that only the reference is asked about."""
+    """A reproduction with no engine's values, for a sample that only the reference is given."""
     trial = model.trial(sample.feeds)
     return Reproduction(model, Setup(sample), trial, trial.judge(Outcome(Status.BUILT)))
 
@@ -164,7 +164,7 @@ def _repeated(trial: Trial, seen: Observation, *, first: bool, seconds: float) -
 
 
 def _smallest_race(model: WholeModel, setup: Setup, trial: Trial) -> Setup | None:
-    """If the runs differ at smaller shapes too, that spares the reference the larger envelope."""
+    """The smallest input on which the runs still differ, whose envelope costs less."""
     feeds, profile = setup.sample.feeds, model.problem.profiles[setup.profile]
     racing: list[Setup] = []
 

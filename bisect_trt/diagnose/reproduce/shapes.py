@@ -28,7 +28,7 @@ _WIDE_BATCH = 32
 
 
 def smallest_failing_shape(bad: Reproduction) -> tuple[Reproduction, Shapes | None]:
-    """Also returns the largest shapes below it that are right, if any are."""
+    """The run at the smallest shapes that are bad, and the largest right ones below, if any."""
     if not _can_vary(bad):
         return bad, None
     bad.model.listener.step("shapes")

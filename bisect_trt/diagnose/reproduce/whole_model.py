@@ -112,7 +112,7 @@ class WholeModel:
         return f"{tensor} is all NaN" if tensor else ""
 
     def stretched(self, sample: Feeds, shapes: Shapes, *, distinct: bool = False) -> Feeds:
-        """With no help from the reference. `distinct` makes the added rows unlike each other."""
+        """The sample resized with no check by the reference. `distinct` makes added rows differ."""
         feeds = at_shapes(sample, shapes)
         grown = [name for name in feeds if feeds[name].size > sample[name].size]
         slots = [slot for slot in self._slots if distinct and slot.name in grown]

@@ -57,7 +57,7 @@ class ChangedRegion:
 
     @property
     def bits(self) -> int:
-        """To which the two sides should agree. A new constant is rounded to the model's type."""
+        """The mantissa bits to which both sides should agree. New constants are rounded too."""
         elements = map(self.original.element_type, (*self.inputs, *self.outputs))
         narrow = LOW_FLOATS.intersection(elements)
         return min(

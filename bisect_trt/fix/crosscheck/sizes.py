@@ -43,7 +43,7 @@ class _Size:
 def other_shapes(
     graph: Graph, sample: Tensors, profiles: Sequence[Profile], inputs: Collection[str]
 ) -> list[dict[str, Shape]]:
-    """For these inputs, with the most telling first."""
+    """Other shapes to try for these inputs, with the most telling first."""
     sizes = _free_sizes(graph, sample, profiles, inputs)
     if not sizes:
         return []

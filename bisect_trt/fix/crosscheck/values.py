@@ -26,7 +26,7 @@ def mixed_mask(value: np.ndarray) -> np.ndarray:
 
 
 def awkward(value: np.ndarray, element: int) -> Iterator[tuple[str, np.ndarray]]:
-    """Each with its name. `element` is the type in the model, which the reference may widen."""
+    """Awkward values of this shape, each with its name. `element` is the type in the model."""
     if not value.size or (value.ndim < 2 and value.size <= _LONGEST_SETTING):
         return
     if value.dtype.kind in "biuf":

@@ -19,7 +19,10 @@ _GUARDED = frozenset("Compress Loop NonMaxSuppression NonZero Range Unique".spli
 
 
 def taken(graph: Graph, editor: Editor, names: Collection[str]) -> list[str]:
-    """With every other If that asks the same, whose other branch may not even be valid."""
+    """Replaces an If of constant condition with the branch that it takes.
+
+    So does every other If with that condition, since its other branch may not even be valid.
+    """
     choices = [node for node in all_nodes(graph.nodes) if node.op_type == "If"]
     asked = {node.input[0] for node in choices if node.name in names}
     folded = Folder(graph).values(asked) if asked else {}

@@ -29,7 +29,7 @@ _LOCAL = "local"
 
 
 def at_nodes(graph: Graph, editor: Editor, names: Collection[str]) -> list[str]:
-    """Each node if it is constant, and otherwise those of its inputs that are."""
+    """Folds each node if it is constant, and otherwise those of its inputs that are."""
     nodes = {graph.index[name] for name in names if name in graph.index}
     # A weight stays quantised, unless its own quantiser is what the engine refuses.
     folder = Folder(graph, kept=graph.quantizers - nodes)
@@ -69,7 +69,7 @@ class Folder:
         return editor.replace({graph.nodes[index].name for index in chosen}, constants)
 
     def values(self, wanted: Iterable[str]) -> dict[str, np.ndarray]:
-        """Of those that constant nodes make."""
+        """The values of those wanted tensors that constant nodes make."""
         tensors = [n for n in dict.fromkeys(wanted) if self._graph.producer.get(n) in self.constant]
         if not tensors:
             return {}

@@ -21,7 +21,7 @@ _COLLECTED = "/collected"
 
 
 def unroll(graph: Graph, editor: Editor, names: Collection[str]) -> list[str]:
-    """Those whose number of trips follows from weights and fixed sizes, with no early end."""
+    """Unrolls loops whose number of trips follows from weights and sizes, with no early end."""
     loops = _loops_at(graph, names)
     folded = Folder(graph).values(name for loop in loops for name in loop.input[:2])
 

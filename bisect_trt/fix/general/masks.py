@@ -19,7 +19,7 @@ _ON_EVERY_ROW = "/on every row"
 
 
 def on_every_row(graph: Graph, editor: Editor, names: Collection[str]) -> list[str]:
-    """With every other NonZero that can go too, since an export has several for one mask."""
+    """Replaces these NonZeros and all others that can go, as one mask often has several."""
     pickers = only_scattered_back(graph)
     sources, scatters, _ = _follow(graph, pickers)
     chosen = [graph.nodes[index].name for index in sorted(pickers)]

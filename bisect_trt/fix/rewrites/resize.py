@@ -45,7 +45,7 @@ def rewrite(site: Site) -> str:
     x, mode = operand(site, 0), site.attribute("mode", "nearest")
     require(mode == "nearest" or (mode in _REACH and x.element not in BYTES))
     with site.in_float32():
-        y, beyond = x.widened(), []
+        y, outside_masks = x.widened(), []
         axes = list(_axes(site, x))
         for axis in axes:
             later, resized = x.rank - 1 - axis.number, _is_resized(site, axis, axes)
@@ -57,8 +57,10 @@ def rewrite(site: Site) -> str:
                 y = y.gather(_clamped(pixels, axis), axis.number).weighted(weights.on_axis(later))
                 y = y.reduce("Sum", axis.number + 1)
             if axis.region:
-                beyond.append(((places < 0) | (places > axis.old.cast(FLOAT) - 1)).on_axis(later))
-        for outside in beyond:
+                outside_masks.append(
+                    ((places < 0) | (places > axis.old.cast(FLOAT) - 1)).on_axis(later)
+                )
+        for outside in outside_masks:
             y = y.where(~outside, site.attribute("extrapolation_value", 0.0))
     return y.cast(x.element).name
 

@@ -116,7 +116,7 @@ def _solver_of(
         to_cure=whole.to_cure,
         random_nodes=whole.random_nodes,
     )
-    aside = Record(record.budget, parent=record)
-    model = diagnose(problem, session.context(part, aside), aside)
+    own_record = Record(record.budget, parent=record)
+    model = diagnose(problem, session.context(part, own_record), own_record)
     session.engines.budget.check_time()
-    return Solver(model, session, aside)
+    return Solver(model, session, own_record)

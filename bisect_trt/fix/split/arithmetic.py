@@ -30,7 +30,7 @@ _ENDLESS = 1 << 20  # A Loop with more trips than this relies on its condition.
 
 
 def arithmetic(graph: Graph, facts: Mapping[str, Fact]) -> list[int]:
-    """By node. What follows from weights and sizes alone counts for nothing."""
+    """The count for each node. What follows from weights and sizes alone counts for nothing."""
     shapes = {name: tuple(tensor.dims) for name, tensor in graph.initializers.items()}
     shapes.update((name, fact.shape) for name, fact in facts.items())
     counts = []

@@ -123,7 +123,7 @@ def _on_reference(split: Split, graph: Graph, values: Values) -> None:
 def _on_engine(
     split: Split, engine: SolvedStage, draft: Draft, run: _Run, session: Session
 ) -> None:
-    """Or on ONNX Runtime, where the chain would be: with no GPU, and beyond the profile."""
+    """Runs a stage on its engine, or on ONNX Runtime with no GPU and beyond the profile."""
     graph, profiles = draft.graph, draft.problem.profiles
     feeds = as_fed(graph, run.values)
     holding = [number for number, profile in enumerate(profiles) if holds(profile, feeds)]

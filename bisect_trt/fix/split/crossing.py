@@ -121,7 +121,7 @@ class Crossing:
         return helper.make_tensor_value_info(name, element, dims)
 
     def _size(self, name: str, axis: int, stage: StageNodes) -> int | str:
-        """For an axis that ONNX cannot infer. Axes that always moved together share a name."""
+        """The size or name of an axis that ONNX cannot infer. Axes that move together share one."""
         own_name = f"cut{stage.inputs.index(name)}_{axis}"
         if not stage.on_engine:
             return own_name

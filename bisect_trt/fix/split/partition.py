@@ -172,7 +172,7 @@ class Partition:
         yield nodes & graph.descendants(deciding) - self._outside
 
     def _is_heavy(self, index: int) -> bool:
-        """Or unfit to be parted from its neighbours."""
+        """Whether a node does much arithmetic, or cannot be parted from its neighbours."""
         node = self.graph.nodes[index]
         if node.op_type in noise.PRODUCTS or node.op_type in noise.HOLD_PRODUCTS:
             return True

@@ -128,9 +128,10 @@ class Verifier:
         return self.full(saved)
 
     def likeness(self, draft: Draft) -> Likeness:
-        """A closer look than an engine's rounding allows, on the input that failed last.
+        """Compares a draft with the original on the reference, more closely than an engine can.
 
-        A race says nothing of the values, and may need an input that is slow on the reference.
+        It uses the input that failed last, unless that showed a race. A race says nothing of the
+        values, and may need an input that is slow on the reference.
         """
         each = min(self.inputs, key=self.reruns.raced.__contains__)
         return self.equivalence(draft.problem.graph, each.trial)
@@ -149,7 +150,7 @@ class Verifier:
         return self._oracle(draft)(kept).timing_cache if kept else ""
 
     def outputs(self, draft: Draft, *, simulated: bool = False) -> dict[int, Tensors]:
-        """Of a draft that has passed, by the position of each of the user's samples."""
+        """What a draft that has passed gives, by the position of each of the user's samples."""
         samples, found = self._model.problem.samples, {}
         for each in (each for each in self.inputs if each.given):
             position = next(i for i, sample in enumerate(samples) if sample is each.setup.sample)
@@ -172,8 +173,11 @@ class Verifier:
     def _with_every_cast(
         self, draft: Draft, grade: Grade, ran: Mapping[Reproduction, Input]
     ) -> Grade:
-        """For a converted model that has passed, since another build may keep a Cast that this
-        one skipped. An engine on the CPU skips so many that its own error would mislead."""
+        """Grades a converted model on the reference too, with no Cast skipped.
+
+        Another build may keep a Cast that this one skipped. An engine on the CPU skips so many that
+        its own error would mislead, so there the reference's error is reported as well.
+        """
         evidence = list(ran)
         for each in ran.values():
             held, seen = self._graded_on_reference(draft, each, Question(narrow=True))
@@ -231,7 +235,7 @@ class Verifier:
     def _judged_runs(
         self, each: Input, first: Outcome, others: Iterator[Outcome]
     ) -> Iterator[Reproduction]:
-        """Each different result. Runs that differ spare a large model its envelope."""
+        """Judges each different result. If runs differ, a large model needs no envelope."""
         if each.trial.expected.cheap or first.failed:
             yield self._judged(each, first)
         later = []
