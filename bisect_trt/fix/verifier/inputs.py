@@ -51,7 +51,7 @@ def inputs_near(model: WholeModel, near: Setup) -> Iterator[Input]:
                 model.listener.note(unfair(sample, why))
                 continue
             setup = dataclasses.replace(near, sample=sample, origin=near.sample)
-            yield (Input(setup, model.trial_of(setup), given=False, perturbed=True))
+            yield Input(setup, model.trial_of(setup), given=False, perturbed=True)
 
 
 def experiment_on(draft: Draft, each: Input) -> Experiment | None:

@@ -45,9 +45,8 @@ class Reruns:
         if first.status is not Status.RAN:
             return
         runs = max(self._repeats.runs, flaky.runs_to_agree(trial, first))
-        bursts = Repeats(runs).bursts(
-            self._patience(trial, likeliest) * trial.engine.repeat_seconds
-        )
+        seconds = self._patience(trial, likeliest) * trial.engine.repeat_seconds
+        bursts = Repeats(runs).bursts(seconds)
         if self.expects_a_race and trial is likeliest.trial and trial.engine.gpu:
             bursts.append({**bursts[-1], "shares_gpu": True})
         for build, burst in itertools.product(range(self._repeats.builds), bursts):
@@ -67,9 +66,8 @@ class Reruns:
     def differences(self, trial: Trial, first: Outcome, other: Outcome) -> dict[str, Comparison]:
         """Two runs can differ by more than rounding, and each still lie inside the envelope."""
         needs_same_bits = self.expects_a_race and self._repeats.builds == 1
-        if other.failed or not (
-            needs_same_bits or self._session.engines.engine.info.repeatable_builds
-        ):
+        engine = self._session.engines.engine.info
+        if other.failed or not (needs_same_bits or engine.repeatable_builds):
             return {}
         outputs = {name: first.tensors[name] for name in trial.outputs if name in first.tensors}
         found = flaky.differences(trial, outputs, other.tensors)
