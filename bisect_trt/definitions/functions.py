@@ -23,7 +23,7 @@ from bisect_trt.graph.types import opset_of
 
 _MOST_BYTES = 1 << 26
 _PLUGIN_ATTRIBUTES = ("plugin_version", "plugin_namespace")
-_SEE_THE_MANUAL = "docs/plugins.md shows how to write one."
+_SEE_THE_MANUAL = "docs/guides/plugins.md shows how to write one."
 
 
 def read_functions(path: Path) -> list[onnx.FunctionProto]:

@@ -36,7 +36,7 @@ _LISTS = ("inputs", "precisions", "pythons", "flags")
 _BOUNDS = ("min", "opt", "max")
 _MOST_TOML_BYTES = 1 << 24
 _MOST_ROWS = 100_000
-_SEE = "See docs/sweep.md."
+_SEE = "See docs/guides/sweep.md."
 BUILD_ONLY = "--build-only"
 
 
