@@ -17,7 +17,9 @@ from tests.fix.remedies import floats, model_of, operators
 from tests.simulation.harness import simulate
 from tests.support import ON_ORT, ROOT, TamperedEngine, named, run_on_ort, swapping
 
-(MANUAL,) = re.findall(r"```onnx\n(.*?)```", (ROOT / "docs/plugins.md").read_text(), re.DOTALL)
+(MANUAL,) = re.findall(
+    r"```onnx\n(.*?)```", (ROOT / "docs/guides/plugins.md").read_text(), re.DOTALL
+)
 X = {"x": floats(np.random.default_rng(0), 8, 8)}
 CLIPPED = """g (float[8,8] x) => (float[8,8] y) {{
     a = MatMul(x, x)  clip = acme.SoftClip<limit=1.0{}>(a)  y = MatMul(clip, x) }}"""

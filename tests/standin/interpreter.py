@@ -1,4 +1,4 @@
-"""Makes interpreters whose `tensorrt` is the stand-in in site/. docs/engines.md describes it."""
+"""Makes interpreters whose `tensorrt` is the stand-in in site/. CONTRIBUTING.md describes it."""
 
 import dataclasses
 import importlib
