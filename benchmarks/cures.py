@@ -79,6 +79,7 @@ def _in_turn(barrier, lock):
     barrier.wait(timeout=180)
     with lock:
         yield
+    barrier.wait(timeout=180)  # A process that ends would disturb those that are still timed.
 
 
 def _measure(arguments, options, barrier, lock):
@@ -172,7 +173,7 @@ def main():
 
 
 def _runs(seen):
-    return f"{seen['unlike the first']} of {seen['runs']} differ, error {seen['error']:.1e}"
+    return f"{seen['results']} results in {seen['runs']} runs, error {seen['error']:.1e}"
 
 
 if __name__ == "__main__":

@@ -50,7 +50,7 @@ def engine_of(model, batch):
 
 
 def latency_of(runner):
-    """The median of fifteen rounds, in milliseconds, with nothing copied."""
+    """The least of fifteen rounds, in milliseconds, with nothing copied."""
     rounds = []
     for _ in range(15):
         began = time.perf_counter()
@@ -58,7 +58,7 @@ def latency_of(runner):
             runner.context.execute_async_v3(runner.stream.ptr)
         runner.stream.synchronize()
         rounds.append(100 * (time.perf_counter() - began))
-    return float(np.median(rounds))
+    return min(rounds)
 
 
 def measure(path, sample, original=None, *, fp16=False, runs=2000, batch=0, alone=None):
@@ -80,6 +80,7 @@ def measure(path, sample, original=None, *, fp16=False, runs=2000, batch=0, alon
     return {
         "runs": runs,
         "unlike the first": len(results) - 1,
+        "results": len({each.tobytes() for each in results}),
         "error": float(np.nan_to_num(np.max(errors), nan=np.inf, posinf=np.inf)),
         "latency": latency,
     }

@@ -162,9 +162,16 @@ class _WrongValueSearch:
                 del self.faults[fault.identity]
             self.whole = self.whole.repeating(self.whole.repeats.after(fault.rate))
             yield fault
-            if self.race and not self.race.withdrawn and (fault.rate or not self.beside_a_race):
+            if self.race and not self.race.withdrawn and self._is_the_race(fault):
                 self.race = replace(self.race, withdrawn=True)  # The fault says more.
                 yield self.race
+
+    def _is_the_race(self, fault: Fault) -> bool:
+        if fault.rate:
+            return True
+        if isinstance(fault, WrongValues) and fault.isolated:
+            return fault.isolated.runs_differ
+        return not self.beside_a_race
 
     def _without_known_faults(
         self, trial: Trial, seen: Observation, symptom: Symptom

@@ -56,7 +56,7 @@ def find_cause(
             # Any splice cures a fault that needs the whole model, so that refutes nothing.
             proof = dataclasses.replace(proof, standing=Standing.UNTESTED)
         if proof.standing is Standing.INNOCENT and cut is not None:
-            proof = _prove_with_similar_places(proof, cut, about) or proof
+            proof = _second_opinion(proof, cut, about)
         if proof.standing is not Standing.INNOCENT:
             fault = WrongValues.of(seen, proof, cut, target, about)
             return dataclasses.replace(fault, seen=locator.seen, hiding_sets=locator.hiding_sets)
@@ -66,6 +66,14 @@ def find_cause(
         locator.refute(cut.observation.symptom.wrong if cut else wrong)
         listener.step("locate")
     return None
+
+
+def _second_opinion(acquittal: Proof, cut: Cut, about: Circumstances) -> Proof:
+    """For nodes that are wrong when cut out, and that the proof has acquitted."""
+    if acquittal.cured is not None and acquittal.remaining and cut.runs_differ:
+        # A larger fault drowns this race. It is put right, or every mark below it would be wrong.
+        return dataclasses.replace(acquittal, standing=Standing.MASKED)
+    return _prove_with_similar_places(acquittal, cut, about) or acquittal
 
 
 def _prove_with_similar_places(alone: Proof, cut: Cut, about: Circumstances) -> Proof | None:
@@ -89,6 +97,6 @@ def fault_or_warning(proof: Proof, cut: Cut | None, acquittal: str) -> Fault | s
     Mostly that is the warning `acquittal`. But a proof cannot clear an error that is close to
     rounding, and may clear a race by a lucky run, so those are reported as faults.
     """
-    if cut and (cut.rate or lost_in_rounding(proof)):
+    if cut and (cut.rate or cut.runs_differ or lost_in_rounding(proof)):
         return wrong_alone(proof.trial, cut)
     return acquittal

@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import functools
 import itertools
 import math
 from collections import deque
@@ -295,19 +294,14 @@ class Search:
     def _trimmed(self, cure: GradedDraft, original: GradedDraft, faults: int) -> GradedDraft:
         self._record.step("trim")
         trimmer = Trimmer(cure, self._drafter, self._verifier, self._passing)
-
-        @functools.cache
-        def baseline() -> float:
-            """The latency of the first model that runs, or zero."""
-            ran = next((each for each in (original, *self._diagnosed) if each.grade.outputs), None)
-            return (ran and self._verifier.latency(ran.draft)) or 0.0
-
+        first_to_run = next((e for e in (original, *self._diagnosed) if e.grade.outputs), None)
         with contextlib.suppress(InconclusiveError):
             # A remedy can be left over from a first guess only if another followed it.
             if self._diagnosed or len(cure.draft.plan) > max(faults, 1):
                 trimmer.drop_needless_remedies()
             trimmer.keep_fewest_in_float32()
-            trimmer.lighten_barriers(baseline)
+            if first_to_run:
+                trimmer.lighten_barriers(first_to_run.draft)
         return trimmer.best
 
     def _passing(self, plan: Plan) -> GradedDraft | None:

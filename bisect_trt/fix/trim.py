@@ -4,17 +4,19 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
+import statistics
 from collections.abc import Callable, Iterator, Sequence
 
 from bisect_trt.diagnose.reduce.minimal import minimal_subset
 from bisect_trt.fix import places
 from bisect_trt.fix.barriers import BARRIERS, BARRIERS_TO_A_RACE
-from bisect_trt.fix.draft import Drafter
+from bisect_trt.fix.draft import Draft, Drafter
 from bisect_trt.fix.remedy import Plan, Remedy
 from bisect_trt.fix.verifier import Verifier
 from bisect_trt.fix.verifier.grade import GradedDraft
 
 _MOST_BUILDS = 24
+_TIMINGS = 3
 _AFFORDABLE = 1.05  # Times the original's latency. Few users would wait for a faster fix.
 _NOTICEABLY = 1.03  # Latencies closer than this are equal.
 
@@ -33,6 +35,7 @@ class Trimmer:
         self.best = best
         self._drafter, self._verifier, self._passing = drafter, verifier, passing
         self._builds = itertools.count()
+        self._timed: dict[Plan, list[float]] = {}
 
     def drop_needless_remedies(self) -> None:
         for remedy in self.best.draft.plan:
@@ -56,42 +59,51 @@ class Trimmer:
             fewest = minimal_subset(optional, lambda kept: self._seems_right(with_only(kept)))
             self._adopt(with_only(fewest))
 
-    def lighten_barriers(self, baseline: Callable[[], float]) -> None:
-        """For as long as they cost too much. `baseline` gives the latency without them, or zero.
+    def lighten_barriers(self, without: Draft) -> None:
+        """For as long as they cost too much beside the draft `without` them.
 
         A barrier that costs little stays, even where no fault was seen: another load or another
         shape could bring one out there.
         """
         for position, remedy in enumerate(self.best.draft.plan):
             # A barrier that cured its cut was the fastest there.
-            if remedy.kind == "barrier" and remedy.grounds != "cut" and baseline():
-                self._lighten(position, _AFFORDABLE * baseline())
-
-    def _lighten(self, position: int, affordable: float) -> None:
-        latency = self._verifier.latency(self.best.draft) or 0.0
-        for plan in self._with_fewer_groups(position):
-            if latency <= affordable:
+            if remedy.kind != "barrier" or remedy.grounds == "cut":
+                continue
+            own, baseline = self._timings(self.best.draft), self._timings(without)
+            if not (own and baseline):
                 return
-            if self._adopt(plan):
-                latency = self._verifier.latency(self.best.draft) or 0.0
+            if remedy.grounds == "race":
+                self._keep_fewer_groups(position, _AFFORDABLE * statistics.median(baseline))
+            self._try_faster_barriers(position, _AFFORDABLE * max(baseline))
+
+    def _keep_fewer_groups(self, position: int, affordable: float) -> None:
+        """Like places stay or go together, since a race can be rare in any one of them."""
+        draft = self.best.draft
+        before = self._drafter.problem(draft.plan[:position]) or draft.problem
+
+        def is_adopted(groups: list[list[str]]) -> bool:
+            if statistics.median(self._timings(self.best.draft) or [0.0]) <= affordable:
+                return False
+            return self._adopt(self._changed(position, names=tuple(itertools.chain(*groups))))
+
+        minimal_subset(places.like_groups(before.graph, draft.plan[position].names), is_adopted)
+
+    def _try_faster_barriers(self, position: int, affordable: float) -> None:
+        """On a shared GPU timings scatter, so a difference counts only if all of them show it."""
         for plan in self._with_other_barriers(position):
+            latency = min(self._timings(self.best.draft), default=0.0)
             if latency <= affordable:
                 return
             draft = self._drafter.draft(plan)
-            other = self._verifier.latency(draft) if draft else None
-            if other and _NOTICEABLY * other < latency and self._adopt(plan):
-                latency = other
+            if draft and _NOTICEABLY * max(self._timings(draft), default=latency) < latency:
+                self._adopt(plan)
 
-    def _with_fewer_groups(self, position: int) -> Iterator[Plan]:
-        """Like places stay or go together, since a race can be rare in any one of them."""
-        plan = self.best.draft.plan
-        before = self._drafter.problem(plan[:position])
-        if before is None or plan[position].grounds != "race":
-            return
-        for group in reversed(places.like_groups(before.graph, plan[position].names)):
-            names = self.best.draft.plan[position].names
-            if rest := tuple(name for name in names if name not in group):
-                yield self._changed(position, names=rest)
+    def _timings(self, draft: Draft) -> list[float]:
+        """Empty if the engine cannot time it."""
+        if draft.plan not in self._timed:
+            latencies = (self._verifier.latency(draft) for _ in range(_TIMINGS))
+            self._timed[draft.plan] = [latency for latency in latencies if latency]
+        return self._timed[draft.plan]
 
     def _with_other_barriers(self, position: int) -> Iterator[Plan]:
         """The plan with each later barrier of the table, but for a race's last resort."""

@@ -85,11 +85,16 @@ def rows_picked(node: onnx.NodeProto, results: Sequence[np.ndarray]) -> set[int]
 
 
 def push(
-    node: onnx.NodeProto, position: int, exact: np.ndarray, rounded: Sequence[np.ndarray]
+    node: onnx.NodeProto,
+    position: int,
+    exact: np.ndarray,
+    rounded: Sequence[np.ndarray],
+    value: np.ndarray,
 ) -> np.ndarray | float:
     """A shift of several times an input's noise. One way or the other, it turns each close call.
 
-    An element that no rounding moves is not shifted, so identical inputs get no excuse.
+    It is for `value`, which earlier pushes may have moved. An element that no rounding moves is
+    not shifted, so identical inputs get no excuse.
     """
     if not rounded or not is_float(exact.dtype):
         return 0.0
@@ -107,7 +112,19 @@ def push(
     # Neighbours in rank go opposite ways, so each close pair swaps in one of the two directions.
     axis = ranked_axis(node)
     odd = np.zeros(exact.shape, bool)
-    np.put_along_axis(
-        odd.swapaxes(axis, 0), exact.argsort(axis).swapaxes(axis, 0)[1::2], values=True, axis=0
-    )
+    every_second = value.argsort(axis).swapaxes(axis, 0)[1::2]
+    np.put_along_axis(odd.swapaxes(axis, 0), every_second, values=True, axis=0)
+    if _is_ranked_already(exact, axis):  # A second push would swap back what the first has swapped.
+        with np.errstate(invalid="ignore"):
+            shift[np.abs(value - exact) >= shift / 2] = 0
     return np.negative(shift, out=shift, where=~odd)
+
+
+def _is_ranked_already(scores: np.ndarray, axis: int) -> bool:
+    """Whether they fall or rise all along, but for those that were struck out."""
+    rows = np.moveaxis(scores, axis, -1).reshape(-1, scores.shape[axis])
+    for row in rows:
+        steps = np.diff(row[np.isfinite(row) & (row != 0)])
+        if (steps > 0).any() and (steps < 0).any():
+            return False
+    return True

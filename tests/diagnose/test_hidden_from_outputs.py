@@ -4,6 +4,7 @@ import itertools
 
 import numpy as np
 import pytest
+from onnx import numpy_helper
 
 import bisect_trt
 from tests.diagnose.scripted import Scripted, diagnosed, model_of, normal, proven
@@ -130,3 +131,26 @@ def test_a_layer_scale_that_underflows_fp16_is_no_fault():
         a = MatMul(x, w)  weak = Mul(a, scale)  s = Add(x, weak)  y = MatMul(s, w) }"""
     model = model_of(text, w=(normal(16, 16) / 4).astype(np.float16), scale=np.float16(1e-6))
     assert diagnosed(model, {"x": normal(12, 16, dtype=np.float16)}).verdict == "agree"
+
+
+@pytest.mark.parametrize("again", ["v", "gathered"])
+def test_two_rankings_in_a_row_may_swap_a_near_tie(again):
+    """The second ranks the first one's values, as after a suppression, or the rows it picked."""
+    model = model_of(
+        f"""g (float[1, 24, 8] x) => (y) {{ h = MatMul(x, w)  s = Squeeze(h, last)
+            v, i = TopK<axis = 1>(s, k)  gathered = GatherElements<axis = 1>(s, i)
+            top, j = TopK<axis = 1>({again}, k)  picks = GatherElements<axis = 1>(i, j)
+            y = Gather(boxes, picks) }}""",
+        w=(8, 1),
+        boxes=normal(24, 4),
+        last=[2],
+        k=[12],
+    )
+    x, w = normal(1, 24, 8), numpy_helper.to_array(model.graph.initializer[0])
+    order = np.argsort(-(x @ w).ravel())
+    x[0, order[5]] = 0.9985 * x[0, order[4]]  # Too far apart for a rounded run to swap them.
+    scores = (x @ w).ravel()
+    lift = np.zeros((1, 24, 1), np.float32)
+    lift[0, order[4:6], 0] = np.array([-0.55, 0.55]) * (scores[order[4]] - scores[order[5]])
+    found = diagnosed(model, {"x": x}, Scripted({"h": lambda h: h + lift}))
+    assert found.verdict == "agree"

@@ -144,3 +144,9 @@ def test_a_race_that_the_outputs_rounding_covers_is_seen_in_its_stretch():
 
     findings = simulate(*case(deep(), rows=64), CustomEngine(SometimesOff()))
     assert findings.verdict == "inconclusive" and "gets t14 wrong" in findings.summary
+
+
+@pytest.mark.parametrize("steady", [Rule("n53"), Rule("n53", "rows")])
+def test_a_race_that_spoils_every_run_does_not_hide_a_larger_fault_below(steady):
+    findings = run(residual(70), [Jitter("n21", size=0.1), steady])
+    assert named(findings) == [["n21"], ["n53"]] and not findings.warnings

@@ -16,6 +16,7 @@ from onnx import TensorProto
 from bisect_trt.core.experiment import Layer
 from bisect_trt.core.findings import Rate
 from bisect_trt.diagnose.locate.lead import Lead
+from bisect_trt.diagnose.locate.races import races
 from bisect_trt.diagnose.locate.triggers import heads_of
 from bisect_trt.diagnose.reduce.shrink import Selection, shrink, without_readers
 from bisect_trt.graph.index import spread
@@ -45,6 +46,10 @@ class Cut:
     @property
     def target(self) -> str:
         return min(self.observation.symptom.wrong, key=self.trial.graph.producer.__getitem__)
+
+    @functools.cached_property
+    def runs_differ(self) -> bool:
+        return self.trial.repeats.runs_differ and races(self.trial)
 
     @functools.cached_property
     def rate(self) -> Rate | None:

@@ -225,7 +225,7 @@ class _PerturbedNode:
         if not self.decides or not _like(value, exact):
             return value
         others = [run[slot] for run in self._read if _like(run[slot], value)]
-        shift = noise.push(self._node, slot, exact, others)
+        shift = noise.push(self._node, slot, exact, others, value)
         return np.asarray(value + sign * shift, value.dtype) if np.any(shift) else value
 
 

@@ -206,7 +206,7 @@ class Verifier:
                 continue
             if not grade.passed:
                 if seen and seen.apart:
-                    self.reruns.raced.add(each)
+                    self.reruns.saw_runs_differ(each)
                 self.inputs.insert(0, self.inputs.pop(self.inputs.index(each)))
                 return dataclasses.replace(grade, failed_on=each), passed
             if seen:

@@ -36,6 +36,10 @@ class Reruns:
             if finding.kind == "nondeterministic" and finding.rate is None:  # No run was right.
                 self._repeats = dataclasses.replace(self._repeats, runs_differ=True)
 
+    def saw_runs_differ(self, each: Input) -> None:
+        self.raced.add(each)
+        self._repeats = dataclasses.replace(self._repeats, runs_differ=True)
+
     def distinct_outcomes(
         self, oracle: Oracle, trial: Trial, experiment: Experiment, likeliest: Input
     ) -> Iterator[Outcome]:
