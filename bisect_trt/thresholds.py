@@ -37,7 +37,8 @@ DROWNED = 32.0
 SMALL_PART_MARGIN = 5.0
 # A reach is stated for this share of a tensor's parts. The rest are mostly close to zero.
 MOST_PARTS = 0.9
-# A ranked row this many times further from its partner than is usual is another row.
+# After a TopK, the engine's rows are paired with the reference's. A pair this many times further
+# apart than the median pair is two different rows, and not one row with rounding.
 STRANGER_DISTANCE = 10.0
 # No FP32 result is trusted further: reordered sums and folded normalisations lose the other bits.
 MOST_TRUSTED_BITS = 14

@@ -130,8 +130,9 @@ class Request:
         "your trtexec command line, in quotes. Its build flags, shapes and inputs are used",
         runs_code=True, private=True)
     fp16: bool = _switch("",
-        "build an FP32 model in FP16. `fix` then writes an FP16 model with what needs it kept in "
-        "FP32", trtexec="--fp16", polygraphy="--fp16")
+        "build an FP32 model in FP16: by the builder flag up to TensorRT 10, and otherwise by "
+        "converting it. `fix` writes an FP16 model, with what needs it kept in FP32",
+        trtexec="--fp16", polygraphy="--fp16")
     bf16: bool = _switch("",
         "build an FP32 model in BF16. `fix` then writes a BF16 model with what needs it kept in "
         "FP32", trtexec="--bf16", polygraphy="--bf16")
@@ -227,8 +228,8 @@ class Request:
     build_only: bool = _switch("",
         "check only that the model builds, and compare no values. TensorRT-RTX needs no GPU for it")
     strategy: str = _row("auto", "",
-        "how the faulty node is searched for. binary halves the suspects with only a few extra "
-        "outputs in each build (default: auto)", str, ("auto", "binary"))
+        "how the faulty node is searched for. With binary it bisects, and adds only a few "
+        "outputs to each build (default: auto)", str, ("auto", "binary"))
     max_marks: int = _row(256, "N",
         "the most inner tensors to make outputs of in one build (default: 256)", _COUNT)
     rebuilds: int | None = _row(None, "N",

@@ -125,7 +125,9 @@ def _what_fix_can_do(fault: Fault, problem: Problem, session: Session, record: R
     if trial.expected.survey.gaps or unrecordable(graph) or problem.unhonoured:
         return ""  # No fix could be verified.
     if is_race(finding):
-        return "`bisect-trt fix` can try barriers between these nodes, here and in like places."
+        return (
+            "`bisect-trt fix` can try barriers between these nodes, wherever this pattern recurs."
+        )
     if finding.hidden_by or finding.cured_by or finding.kind == "fusion":
         return "`bisect-trt fix` can try to avoid it with the same inputs and outputs."
     drafter = Drafter(problem, session, trial.expected.facts)

@@ -140,7 +140,7 @@ def fixed(fix: Fix, result: GradedDraft, solver: Solver, engine: EngineInfo) -> 
     fix = dataclasses.replace(
         fix,
         status="fixed",
-        summary="The changed model agrees with the original's reference.",
+        summary="The changed model agrees with the original on ONNX Runtime.",
         next_step=" ".join(steps),
         changes=tuple(changes),
         costs=tuple(dict.fromkeys(costs)),

@@ -66,7 +66,7 @@ class Padded:
         )
         return dataclasses.replace(
             fix,
-            summary="The padded model agrees with the original's reference, up to its count.",
+            summary="The padded model agrees with the original on ONNX Runtime, up to its count.",
             changes=(change, *fix.changes),
             costs=(cost, *fix.costs),
             next_step=f"{fix.next_step} Read only as many rows as {counts} says.",

@@ -64,7 +64,7 @@ def told_of_cache(fix: Fix, path: Path, findings: Findings) -> Fix:
     """What the search took for the original had the good cache already."""
     return replace(
         fix,
-        summary="With a good timing cache, the model agrees with the original's reference.",
+        summary="With a good timing cache, the model agrees with the original on ONNX Runtime.",
         timing_cache=str(path),
         before=findings.outputs,
         latency_before=None,

@@ -34,7 +34,7 @@ def headroom_lines(room: Headroom | None) -> list[str]:
         return []
     share = f"{number(100 * room.share)}%" if room.share >= 0.001 else "under 0.1%"
     share += f" of {room.dtype}'s limit"
-    return [f"nearest to overflow is {room.tensor}, which reaches {number(room.peak)}: {share}"]
+    return [f"now nearest to overflow is {room.tensor}, at {number(room.peak)}: {share}"]
 
 
 def kept_lines(fix: Fix, total: str) -> list[str]:

@@ -144,7 +144,7 @@ def reach(found: Reach) -> str:
     if not found.error:
         noticed = "Any change in a result would have been noticed"
     else:
-        noticed = f"A typical node that is {_percent(found.error)} off would have been noticed"
+        noticed = f"An error of under {_percent(found.error)} in one node could have been missed"
     if not found.stretches:
         return f"{noticed}. {runs}"
     if found.worst is None:
@@ -154,7 +154,8 @@ def reach(found: Reach) -> str:
     fused = "it changed an output"
     if found.at_outputs:
         fused = f"it changed a result by {_percent(found.at_outputs)} or more"
-    return f"{noticed}. A bug in a fused layer would be noticed only if {fused}. {runs}"
+    hidden = "A bug that vanishes when more tensors are made outputs"
+    return f"{noticed}. {hidden} would be noticed only if {fused}. {runs}"
 
 
 def _percent(share: float) -> str:
@@ -223,7 +224,8 @@ def circumstances(finding: Finding) -> list[tuple[str, list[str]]]:
         rows.append(("Trigger", f"it shows only when the model also outputs {outputs}"))
     if finding.hidden_by:
         outputs = ", ".join(finding.hidden_by)
-        rows.append(("Cure", f"it goes if the model also outputs {outputs} (built and checked)"))
+        cure = f"the fault disappears if the model also outputs {outputs} (built and checked)"
+        rows.append(("Cure", cure))
     if finding.shapes:
         rows.append(("Shapes", finding.shapes.summary))
     if rate := finding.rate:

@@ -149,7 +149,7 @@ def for_engine(problem: Problem, engine: EngineInfo, notes: list[str], record: R
         record.warn(f"Could not honour {listing(unhonoured, 12)}.")
     if config.precision:
         by_flag = engine.lowers_by_flag(config)
-        how = "set the builder flag" if by_flag else "converted the model, all but its interface"
+        how = "set the builder flag" if by_flag else "converted all but the inputs and outputs"
         flags = f"--{config.precision}"
         if config.also_bf16:
             flags += " and --bf16"

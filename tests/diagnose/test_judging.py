@@ -212,7 +212,7 @@ def test_an_agree_states_its_reach_and_a_fault_of_that_size_is_seen(body, stretc
     jsonschema.validate(json.loads(to_json(findings)), json.loads(schema.read_text()))
     assert (reach.stretches > 0, findings.cost.builds) == (stretches, 1 + stretches)
     assert (
-        reach.error <= 0.01 and reach.runs >= 16 and "would have been noticed" in as_text(findings)
+        reach.error <= 0.01 and reach.runs >= 16 and "could have been missed" in as_text(findings)
     )
     faulty = diagnose(case(body), {"u7" if stretches else "y": 1 + 1.5 * reach.worst})
     assert faulty.findings or "the engine gets t7 wrong" in faulty.summary

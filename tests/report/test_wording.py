@@ -119,8 +119,10 @@ def test_an_attempt_is_told_by_how_it_differs_from_the_one_before():
 
 def test_the_reach_of_an_agreement_needs_no_glossary():
     assert text.reach(Reach(7.8e-5, 0.01, 2.12, 9, 1)) == (
-        "A typical node that is 0.0078% off would have been noticed (1% where rounding is worst). "
-        "A bug in a fused layer would be noticed only if it changed a result by 212% or more. "
+        "An error of under 0.0078% in one node could have been missed "
+        "(1% where rounding is worst). "
+        "A bug that vanishes when more tensors are made outputs "
+        "would be noticed only if it changed a result by 212% or more. "
         "Compared in 1 run."
     )
 

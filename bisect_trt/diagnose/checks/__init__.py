@@ -3,6 +3,11 @@
 To add one, write a file with `check(subject, earlier)` and give it a row here. It yields a result
 for each input that it applies to. `verdict.py` needs no change: any result but `passed` keeps a run
 from `agree`.
+
+A result that is `failed` makes a finding if it has a `fault`, and starts the search if its run's
+outputs are wrong. Otherwise the verdict is `inconclusive`. Either way, later checks that need a
+right engine are skipped. For each run in `subject.seen`, `observation.tensors` holds the engine's
+values, and `trial.expected.values(names)` gives the reference's.
 """
 
 from __future__ import annotations

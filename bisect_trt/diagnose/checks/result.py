@@ -14,7 +14,11 @@ from bisect_trt.diagnose.reproduce.observe import Reproduction
 
 @dataclass(frozen=True, eq=False)
 class CheckResult:
-    """Passed with its reach, failed with a symptom or a fault, or not done with the reason."""
+    """What one check found on one input.
+
+    One that passed may say how small a fault it would have seen, which is its `reach`. One that
+    failed or was not done says why.
+    """
 
     state: CheckState
     seen: Reproduction | None = None  # The input that it is about, if it is about one.

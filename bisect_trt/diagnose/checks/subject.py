@@ -26,7 +26,8 @@ class Subject:
     origin: Origin
     model: WholeModel  # The user's, whose reference decides what is right.
     seen: Sequence[Reproduction]
-    # Gives the same run as a trial of the subject's own nodes. None if they cannot be marked.
+    # Restates a run in terms of the subject's graph, so that its inner tensors can be made outputs.
+    # None for an engine file, which cannot be rebuilt with more outputs.
     own_nodes: Callable[[Reproduction], Reproduction] | None = None
     not_run: tuple[str, str] | None = None  # Why there is no engine at all, and what to do.
     actual: ActualOutputs | None = None

@@ -32,7 +32,7 @@ def in_brief(seen: Reproduction) -> str:
         parts.append(f"Feed {_by_type(interface.inputs, seen, 'contiguous ')}.")
     if any(_needs_shape(slot, seen) for slot in interface.inputs):
         parts.append(f"Call {_SET_SHAPE}.")
-    parts.append(f"Read {_by_type(interface.outputs, seen)}, by name.")
+    parts.append(f"Read {_by_type(interface.outputs, seen)}, by name and not by position.")
     return " ".join((*parts, *_profile(seen)))
 
 

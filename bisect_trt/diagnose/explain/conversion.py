@@ -73,7 +73,7 @@ def out_of_range(fault: OutOfRange) -> str:
 
 def _out_of_range(fault: OutOfRange, finding: Finding) -> Finding:
     spoilt = listing(finding.affected_outputs) or "an output"
-    shown = f"no engine was run; in the model's 16-bit types, the reference gets {spoilt} wrong"
+    shown = f"in a simulation of the model's 16-bit types, {spoilt} comes out wrong"
     evidence = [confirmed("reference_shows_it", shown)]
     if fault.proven:
         cure = "with these nodes, and those that read them, in FP32, it is right"

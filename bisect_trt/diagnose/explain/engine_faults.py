@@ -79,8 +79,10 @@ def _in_many_places(fault: WrongValues, finding: Finding) -> str:
         return f"{finding.message}. In all, {pattern} is wrong {where}"
     if pattern.startswith(_GROUP):
         pattern = pattern[0].upper() + pattern[1:]
-    wrong = "sometimes wrong" if fault.rate else "wrong"
-    return f"{pattern} is {wrong} on {fault.trial.engine.title} {where}"
+    said = f"{pattern} is wrong on {fault.trial.engine.title} {where}"
+    if rate := fault.rate:
+        said += f", in {rate.wrong} of {counted(rate.trials, rate.varies)}"
+    return said
 
 
 def _in_one_place(fault: WrongValues, finding: Finding) -> str:
@@ -241,7 +243,7 @@ def _tied_to_outputs(proof: Proof) -> Iterator[Evidence]:
     """Whether these nodes, and none before them, are what makes the outputs wrong."""
     if proof.cured:
         how = "with it in FP32" if proof.widened else "with its result corrected"
-        result = "that error leaves the outputs" if proof.remaining else "the outputs agree"
+        result = "its error is gone, and others remain" if proof.remaining else "the outputs agree"
         yield confirmed("right_values_cure", f"{how}, {result}")
     else:
         yield lacking("right_values_cure", "with its result corrected, no build runs")
@@ -250,7 +252,7 @@ def _tied_to_outputs(proof: Proof) -> Iterator[Evidence]:
 
     check, corrected = "survives_right_inputs", "with only its inputs corrected"
     if proof.survives_right_inputs:
-        yield confirmed(check, f"{corrected}, the outputs stay wrong")
+        yield confirmed(check, f"{corrected}, the outputs stay wrong, so the cause is here")
     elif proof.survives_right_inputs is not None:
         yield lacking(check, f"{corrected}, the outputs agree too, so the cause may lie earlier")
     elif proof.cured and proof.standing is not Standing.CAUSE:
@@ -293,7 +295,7 @@ def _fusion(fault: WrongValues) -> tuple[Fusion, ...]:
     if fault.right_layers is None:
         return ()
     trial, own, good = fault.trial, fault.proof.nodes, fault.about.good
-    title, built = f"also giving {listing(fault.hiders)}", set(trial.nodes)
+    title, built = f"also outputting {listing(fault.hiders)}", set(trial.nodes)
     if good.layers:
         title, built = "the --good model", built - good.own_nodes
     elif fault.triggers:

@@ -46,9 +46,10 @@ def _magnified_rounding(fault: LostDigits, growth: Growth, finding: Finding) -> 
     assert fault.observation is not None
     found = fault.observation.comparisons
     worst = max(fault.outputs, key=lambda name: found[name].error)
-    said = f"{notes.off_by(worst, found[worst])}, since the model magnifies the engine's rounding"
+    off = notes.off_by(worst, found[worst])
+    said = f"The output {off}, since the model magnifies ordinary rounding"
     right = f"{notes.every_section(growth.stretches)} is right"
-    step = "The engine has no fault here. Say what is good enough with --judge"
+    step = "This is no bug in the engine. If you can accept it, say so with --rtol or --judge"
     if fault.trial.engine.kind.has_own_release and fault.trial.experiment.config.tf32:
         step += ", or build with --no-tf32"
     return replace(
@@ -60,7 +61,7 @@ def _magnified_rounding(fault: LostDigits, growth: Growth, finding: Finding) -> 
         evidence=(
             confirmed("reference_shows_it", _ROUNDS_ALIKE),
             confirmed("stretches_right", right),
-            lacking("node_cures", "no wider type was tried for the nodes where it grows"),
+            lacking("node_cures", "it is not shown that more precise nodes would cure it"),
         ),
         next_step=f"{step}.",
     )
