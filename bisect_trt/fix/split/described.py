@@ -49,7 +49,9 @@ def described(split: Split, output: Path, describe: Callable[[GradedDraft, Solve
         main,
         after=(),  # Any figures so far are those of one engine.
         covers=(),
-        summary="The model is split, and its parts together agree with the original on ONNX Runtime.",
+        summary=(
+            "The model is split, and its parts together agree with the original on ONNX Runtime."
+        ),
         changes=tuple(changes),
         costs=tuple(dict.fromkeys(costs)),
         next_step=f"{step} {script_path(output).name} chains the parts.",
