@@ -25,23 +25,23 @@ _SIZE_ATTRIBUTES = ("group", "num_groups", "hidden_size")
 
 
 def reduce(reproducer: Reproducer, gate: Gate) -> Reproducer:
-    seen = gate(reproducer)
+    observed = gate(reproducer)
     tried: set[int] = set()
-    while seen is not None and _bytes(reproducer) > _SMALL_ENOUGH_BYTES:
+    while observed is not None and _bytes(reproducer) > _SMALL_ENOUGH_BYTES:
         size = max(_sizes(reproducer) - tried, default=1)
         if size == 1:
             break
         tried.add(size)
-        for smaller in _attempts(reproducer, seen, size):
+        for smaller in _attempts(reproducer, observed, size):
             if (still := gate(smaller)) is not None:
-                reproducer, seen = smaller, still
+                reproducer, observed = smaller, still
                 break
     return reproducer
 
 
-def _attempts(reproducer: Reproducer, seen: Observation, size: int) -> Iterator[Reproducer]:
+def _attempts(reproducer: Reproducer, observed: Observation, size: int) -> Iterator[Reproducer]:
     """Smallest first, each cropped round the places where the fault may live."""
-    centres = dict.fromkeys([*_places(reproducer, seen, size), 0])
+    centres = dict.fromkeys([*_places(reproducer, observed, size), 0])
     # One and two are special to engines, and an odd size may be what the fault needs.
     for smaller in dict.fromkeys((1, 2, 4, 7, 8, 16, 32, 64, 256, size // 4, size // 2)):
         if 0 < smaller < size:
@@ -49,9 +49,11 @@ def _attempts(reproducer: Reproducer, seen: Observation, size: int) -> Iterator[
                 yield _cropped(reproducer, size, start, smaller)
 
 
-def _places(reproducer: Reproducer, seen: Observation, size: int) -> Iterator[int]:
+def _places(reproducer: Reproducer, observed: Observation, size: int) -> Iterator[int]:
     """Where, along axes of this size, the first wrong element and the largest input lie."""
-    maps = [w.mask for w in seen.symptom.wrong.values() if w.comparison.state is not State.SHAPE]
+    maps = [
+        w.mask for w in observed.symptom.wrong.values() if w.comparison.state is not State.SHAPE
+    ]
     if maps:
         maps += [
             np.abs(convert(v, np.float32)) for v in reproducer.feeds.values() if is_float(v.dtype)

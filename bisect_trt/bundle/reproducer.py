@@ -79,11 +79,13 @@ class Gate:
             self._external = {place for place, tensor in places if weights.is_external(tensor)}
         self._session = session
         self._reference_runs = not source.expected.survey.gaps
-        seen = source.observe()
-        self._failure = Failure.of(source.graph, seen.outcome) if seen.outcome.failed else None
-        self._states = {wrong.comparison.state for wrong in seen.symptom.wrong.values()}
+        observed = source.observe()
+        self._failure = (
+            Failure.of(source.graph, observed.outcome) if observed.outcome.failed else None
+        )
+        self._states = {wrong.comparison.state for wrong in observed.symptom.wrong.values()}
         # Every attempt on a hang costs a whole deadline.
-        hangs = seen.outcome.status is Status.TIMEOUT
+        hangs = observed.outcome.status is Status.TIMEOUT
         needs_cache = source.experiment.keeps_cache  # A timing cache is only for these sizes.
         self.can_shrink = (
             fault.cut is not None and self._reference_runs and not hangs and not needs_cache
@@ -131,9 +133,9 @@ class Gate:
         trial = self.trial(reproducer)
         if self._reference_runs and trial.expected.survey.gaps:
             return None
-        seen = trial.observe()
+        observed = trial.observe()
         if self._failure is not None:
-            return seen if self._failure.shown_by(trial.graph, seen.outcome) else None
-        found = [wrong.comparison for wrong in seen.symptom.wrong.values()]
+            return observed if self._failure.shown_by(trial.graph, observed.outcome) else None
+        found = [wrong.comparison for wrong in observed.symptom.wrong.values()]
         clear = any(c.state in self._states and c.excess >= CLEAR_EXCESS for c in found)
-        return seen if clear else None
+        return observed if clear else None

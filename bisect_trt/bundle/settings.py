@@ -25,7 +25,7 @@ from bisect_trt.trial import Observation, Trial
 _BOUNDS = ("min", "opt", "max")
 
 
-def script_settings(trial: Trial, seen: Observation, timeout: float) -> dict[str, Any]:
+def script_settings(trial: Trial, observed: Observation, timeout: float) -> dict[str, Any]:
     experiment, engine = trial.experiment, trial.engine
     config, flat = experiment.config, experiment.config.flat()
     builder: dict[str, Any] = {"tf32": config.tf32}
@@ -53,12 +53,12 @@ def script_settings(trial: Trial, seen: Observation, timeout: float) -> dict[str
         "profile": experiment.profile,
         "shapes": {name: value.shape for name, value in experiment.feeds.items()},
         "build_only": experiment.build_only,
-        "fails": seen.outcome.failed,
+        "fails": observed.outcome.failed,
         "builds": trial.repeats.builds,
         "runs": trial.repeats.runs,
         "seconds": patience if trial.repeats.runs_differ else 0.0,
         "timeout_seconds": timeout,
-        "atol": {name: _tolerance(wrong) for name, wrong in seen.symptom.wrong.items()},
+        "atol": {name: _tolerance(wrong) for name, wrong in observed.symptom.wrong.items()},
     }
 
 

@@ -127,26 +127,28 @@ def _write_one(
             if plugins := settings.plugin_names(source.experiment.config.plugins):
                 remains.append(f"No plugin library: the script looks for {', '.join(plugins)}.")
         trial = gate.trial(reproducer)
-        seen = trial.observe()
+        observed = trial.observe()
         expected = trial.expected.values(trial.outputs)
         if isinstance(fault, ExportDiffers):
             names = dict(zip(source.outputs, trial.outputs, strict=True))
             given = fault.differing[0].expected
             expected = {} if anonymous else {names[name]: value for name, value in given.items()}
-            seen = trial.judge(Outcome(Status.RAN, expected))
+            observed = trial.judge(Outcome(Status.RAN, expected))
 
         shutil.rmtree(folder, ignore_errors=True)
         folder.mkdir(parents=True)
         files.write_model(trial, folder)
-        files.write_tensors(in_engine_types(reproducer.feeds, seen.outcome.types), expected, folder)
+        files.write_tensors(
+            in_engine_types(reproducer.feeds, observed.outcome.types), expected, folder
+        )
         verified, commands = _write_and_run_script(
-            trial, seen, folder, session, anonymous=anonymous
+            trial, observed, folder, session, anonymous=anonymous
         )
         environment = record.findings().environment
         text = markdown.report(
             record.finding(fault),
             trial,
-            seen,
+            observed,
             environment,
             commands,
             remains,
@@ -175,17 +177,17 @@ def _with_safe_names(reproducer: Reproducer) -> Reproducer:
 
 
 def _write_and_run_script(
-    trial: Trial, seen: Observation, folder: Path, session: Session, *, anonymous: bool
+    trial: Trial, observed: Observation, folder: Path, session: Session, *, anonymous: bool
 ) -> tuple[bool, dict[str, str]]:
     timeout = session.engines.budget.build_timeout + _STARTUP_SECONDS
-    described = settings.script_settings(trial, seen, timeout)
+    described = settings.script_settings(trial, observed, timeout)
     script = resources.files("bisect_trt.engines").joinpath("standalone_script.py")
     (folder / "reproduce.py").write_bytes(script.read_bytes())
     if described["by_name"]:
         applier = resources.files("bisect_trt.engines.worker").joinpath("builder_settings.py")
         (folder / applier.name).write_bytes(applier.read_bytes())
     if described["timing_cache"]:
-        cache = seen.outcome.timing_cache or trial.experiment.config.timing_cache
+        cache = observed.outcome.timing_cache or trial.experiment.config.timing_cache
         shutil.copyfile(cache, folder / described["timing_cache"])
     host = session.host
     there = {**described, "plugins": [host.lend(Path(path)) for path in described["plugins"]]}
@@ -198,9 +200,9 @@ def _write_and_run_script(
         described["plugins"] = [f"./{name}" for name in settings.plugin_names(described["plugins"])]
     (folder / "settings.json").write_text(json.dumps(described), encoding="utf-8")
 
-    if seen.outcome.status is Status.CRASH:
+    if observed.outcome.status is Status.CRASH:
         verified = result.returncode not in (0, 1, 2)
-    elif seen.outcome.status is Status.TIMEOUT:
+    elif observed.outcome.status is Status.TIMEOUT:
         verified = "Timeout (" in result.stderr
     else:
         verified = result.returncode == 1 and "BUG: " in result.stdout

@@ -27,7 +27,7 @@ from bisect_trt.diagnose.record import Record
 from bisect_trt.diagnose.reduce.bodies import look_inside
 from bisect_trt.diagnose.reproduce import engine_file
 from bisect_trt.diagnose.reproduce.actual import compare_actual
-from bisect_trt.diagnose.reproduce.observe import Reproduction, without_running
+from bisect_trt.diagnose.reproduce.observe import ModelRun, without_running
 from bisect_trt.diagnose.reproduce.samples import reproduce
 from bisect_trt.diagnose.reproduce.whole_model import WholeModel
 from bisect_trt.diagnose.search import faults_behind
@@ -45,9 +45,9 @@ def diagnose(
     ours = Subject(Origin.OUR_BUILD, model, (), study=study)
     with record.under_way():
         with _recording_stops(record):
-            seen = reproduce(model)  # 1. Reproduce, and check.
-            model = seen[0].model
-            ours = our_build(model, seen, study=study)
+            runs = reproduce(model)  # 1. Reproduce, and check.
+            model = runs[0].model
+            ours = our_build(model, runs, study=study)
             record.set(actual=describe_actual(ours.actual))
             results = judge(ours, record)
             if problem.engine_file:
@@ -67,17 +67,17 @@ def diagnose_without_engine(
 ) -> None:
     """What the reference alone can tell of the outputs that the user gave."""
     model = WholeModel(context, problem)
-    seen, actual = [without_running(model, problem.samples[0])], compare_actual(model, ())
+    runs, actual = [without_running(model, problem.samples[0])], compare_actual(model, ())
     record.set(actual=describe_actual(actual))
     not_run = why.problem, why.next_step
-    judge(Subject(Origin.OUR_BUILD, model, seen, not_run=not_run, actual=actual), record)
+    judge(Subject(Origin.OUR_BUILD, model, runs, not_run=not_run, actual=actual), record)
 
 
 def our_build(
-    model: WholeModel, seen: Sequence[Reproduction], study: Callable[[], Study] | None = None
+    model: WholeModel, runs: Sequence[ModelRun], study: Callable[[], Study] | None = None
 ) -> Subject:
-    actual = compare_actual(model, seen)
-    return Subject(Origin.OUR_BUILD, model, seen, lambda each: each, actual=actual, study=study)
+    actual = compare_actual(model, runs)
+    return Subject(Origin.OUR_BUILD, model, runs, lambda each: each, actual=actual, study=study)
 
 
 def judge(subject: Subject, record: Record, table: Sequence[Check] = CHECKS) -> list[CheckResult]:
@@ -92,11 +92,11 @@ def judge(subject: Subject, record: Record, table: Sequence[Check] = CHECKS) -> 
 
 def _judge_engine_file(ours: Subject, record: Record) -> None:
     """Its results count for the verdict, but only our own build can be searched."""
-    if seen := engine_file.observe_file(ours.seen):
-        layers = engine_file.layers_of_both(seen, ours.seen)
+    if runs := engine_file.observe_file(ours.runs):
+        layers = engine_file.layers_of_both(runs, ours.runs)
         record.set(engine_layers=tuple(layer_notes(*layers)))
-        results = judge(Subject(Origin.ENGINE_FILE, ours.model, seen, rebuild=ours), record)
-        engine_file.compare_with_rebuild(seen, ours.seen, passed=objection(results) is None)
+        results = judge(Subject(Origin.ENGINE_FILE, ours.model, runs, rebuild=ours), record)
+        engine_file.compare_with_rebuild(runs, ours.runs, passed=objection(results) is None)
 
 
 @contextlib.contextmanager

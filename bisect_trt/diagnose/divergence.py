@@ -26,15 +26,15 @@ _MOST_FAULTS = 10
 
 
 def find_wrong_values(
-    trial: Trial, seen: Observation, about: Circumstances, first: Iterable[Lead] = ()
+    trial: Trial, observed: Observation, about: Circumstances, first: Iterable[Lead] = ()
 ) -> Iterator[Fault]:
-    again = trial.expected.ask(seen.symptom.wrong, Question()).tensors
+    again = trial.expected.ask(observed.symptom.wrong, Question()).tensors
     if any(found.wrong for found in trial.expected.judge(again).values()):
         raise stops.unsteady_reference()
-    overflows, trial, seen = widen_all(trial, seen, about)
+    overflows, trial, observed = widen_all(trial, observed, about)
     yield from overflows
-    if seen.symptom:
-        yield from _WrongValueSearch(trial, about, overflows).run(seen, first)
+    if observed.symptom:
+        yield from _WrongValueSearch(trial, about, overflows).run(observed, first)
 
 
 class _WrongValueSearch:
@@ -68,17 +68,19 @@ class _WrongValueSearch:
         pending = [(self.whole, observation, observation.symptom, True)]
         earlier = len(self.faults)
         while pending:
-            trial, seen, symptom, users_outputs = pending.pop()
+            trial, observed, symptom, users_outputs = pending.pop()
             trial = trial.repeating(self.whole.repeats)
-            trial, seen, symptom = self._without_known_faults(trial, seen, symptom)
+            trial, observed, symptom = self._without_known_faults(trial, observed, symptom)
             if not symptom:
                 continue
             if earlier + len(self.found) >= _MOST_FAULTS:
                 raise stops.too_many_faults(_MOST_FAULTS)
-            leads = yield from self._first_leads(trial, seen, first)
+            leads = yield from self._first_leads(trial, observed, first)
             if leads is None:
                 continue
-            if not (fault := find_cause(trial, seen, symptom, self.about, leads, self.unproven)):
+            if not (
+                fault := find_cause(trial, observed, symptom, self.about, leads, self.unproven)
+            ):
                 raise stops.no_node_shown(symptom)
             proof = fault.proof
             if proof.cured is not None:  # It may have uncovered a race.
@@ -104,14 +106,14 @@ class _WrongValueSearch:
         return any(like_nodes(whole.graph, fault.nodes, whole.nodes))
 
     def _first_leads(
-        self, trial: Trial, seen: Observation, given: Iterable[Lead]
+        self, trial: Trial, observed: Observation, given: Iterable[Lead]
     ) -> Generator[Fault, None, Iterable[Lead] | None]:
         """A race is followed by comparing runs. None if that has said all there is to say."""
         is_first = not self.found
         if not (trial.repeats.runs_differ and has_blocks(trial) and (is_first or self.about.rate)):
             return given if is_first else ()
         about = replace(self.about, to_cure=False) if self.beside_a_race else self.about
-        self.race, leads = yield from follow_race(trial, seen, about)
+        self.race, leads = yield from follow_race(trial, observed, about)
         return (leads or ()) if self.beside_a_race else leads
 
     def _add_fault(self, fault: WrongValues) -> Iterator[Fault]:
@@ -174,21 +176,21 @@ class _WrongValueSearch:
         return not self.beside_a_race
 
     def _without_known_faults(
-        self, trial: Trial, seen: Observation, symptom: Symptom
+        self, trial: Trial, observed: Observation, symptom: Symptom
     ) -> tuple[Trial, Observation, Symptom]:
         """A fault that was found in another trial may reach this one's outputs by another path."""
         if not symptom:
-            return trial, seen, symptom
+            return trial, observed, symptom
         cured = trial
         for places in self.found:
             left = [n for n in places if n <= cured.nodes and not n <= cured.experiment.widened]
             if left:
                 cured = without_fault(cured, frozenset().union(*left))[0] or cured
         if cured is trial:
-            return trial, seen, symptom
+            return trial, observed, symptom
         after = cured.observe()
         if after.outcome.failed:
-            return trial, seen, symptom
+            return trial, observed, symptom
         return cured, after, after.symptom.within(symptom)
 
     def _prove_alone(self, fault: WrongValues, pattern: Pattern | None) -> Iterator[Fault]:
@@ -200,10 +202,10 @@ class _WrongValueSearch:
             if alone and (left := [nodes for nodes in others if nodes <= alone.nodes]):
                 alone = without_fault(alone, frozenset().union(*left))[0]
         cut = fault.isolated
-        if alone and cut and fault.nodes <= alone.nodes and (seen := alone.observe()).symptom:
-            proof = prove(alone, seen.symptom, fault.nodes, cut.values, cut.part.keep)
+        if alone and cut and fault.nodes <= alone.nodes and (observed := alone.observe()).symptom:
+            proof = prove(alone, observed.symptom, fault.nodes, cut.values, cut.part.keep)
             if proof.standing is Standing.CAUSE:
-                shown = replace(fault, trial=alone, observation=seen, proof=proof)
+                shown = replace(fault, trial=alone, observation=observed, proof=proof)
                 yield from self._classify(replace(shown, through_mark=False), pattern)
                 return
         self.unproven[fault.nodes] = fault_or_warning(fault.proof, cut, notes.masked(fault.target))
@@ -247,6 +249,6 @@ def _upstream(fault: WrongValues) -> tuple[Trial, Observation] | None:
     inner = set(graph.read_by(graph.ancestors(inputs, trial.given, by_value=True)))
     for ends in dict.fromkeys((inputs, tuple(name for name in inputs if name not in inner))):
         above = trial.cut(graph.ancestors(ends, trial.given), ends)
-        if above and (seen := above.observe()).symptom:
-            return above, seen
+        if above and (observed := above.observe()).symptom:
+            return above, observed
     return None

@@ -57,7 +57,7 @@ class Fault:
     proven: bool = False
     observation: Observation | None = None  # Of `trial`.
     cut: Trial | None = None  # In which it shows alone.
-    seen: Mapping[str, Comparison] = field(default_factory=dict)  # The tensors that were marked.
+    marked: Mapping[str, Comparison] = field(default_factory=dict)  # How each mark compared.
     rate: Rate | None = None
     shapes: ShapeDependence | None = None
     cause: Cause | None = None

@@ -26,7 +26,7 @@ _MOST_LEADS = 16
 
 def find_cause(
     trial: Trial,
-    seen: Observation,
+    observed: Observation,
     symptom: Symptom,
     about: Circumstances,
     first: Iterable[Lead],
@@ -40,11 +40,11 @@ def find_cause(
     innocent: set[int] = set()
     for lead in itertools.islice(leads, _MOST_LEADS):
         listener.step("cut out")  # 3. Reduce.
-        if cut := isolate(trial, lead, seen.outcome.layers, clues.triggers, innocent):
+        if cut := isolate(trial, lead, observed.outcome.layers, clues.triggers, innocent):
             nodes, keep, wrong, target = cut.part.nodes, cut.part.keep, cut.values, cut.target
         elif lead.final and lead.target is not None:
             nodes, keep, target = lead.nodes - trial.graph.derived or lead.nodes, (), lead.target
-            wrong = {target: {**seen.tensors, **locator.wrong_values}[target]}
+            wrong = {target: {**observed.tensors, **locator.wrong_values}[target]}
         else:
             listener.step("locate")
             continue
@@ -58,8 +58,10 @@ def find_cause(
         if proof.standing is Standing.INNOCENT and cut is not None:
             proof = _second_opinion(proof, cut, about)
         if proof.standing is not Standing.INNOCENT:
-            fault = WrongValues.of(seen, proof, cut, target, about)
-            return dataclasses.replace(fault, seen=locator.seen, hiding_sets=locator.hiding_sets)
+            fault = WrongValues.of(observed, proof, cut, target, about)
+            return dataclasses.replace(
+                fault, marked=locator.marked, hiding_sets=locator.hiding_sets
+            )
         if cut is not None:
             innocent |= nodes
             unproven[nodes] = fault_or_warning(proof, cut, notes.acquitted(target))

@@ -190,8 +190,8 @@ def _survives_right_inputs(proof: Proof, same: set[str], closest: Observation) -
     return _with_right_inputs(proof, identified=identified)
 
 
-def _wrong_in_same_way(symptom: Symptom, seen: Observation) -> set[str]:
-    return {name for name, match in seen.each(symptom).items() if match is Match.SAME}
+def _wrong_in_same_way(symptom: Symptom, observed: Observation) -> set[str]:
+    return {name for name, match in observed.each(symptom).items() if match is Match.SAME}
 
 
 def _is_fingerprint(symptom: Symptom) -> bool:
@@ -353,19 +353,19 @@ def _with_right_inputs(proof: Proof, *, identified: bool) -> Proof:
     fed, affected = right_inputs(proof.trial, proof.nodes), proof.affected
     if fed is proof.trial:
         return replace(proof, survives_right_inputs=True)
-    if fed is None or (seen := fed.observe()).outcome.failed:
+    if fed is None or (observed := fed.observe()).outcome.failed:
         return proof if identified else replace(proof, standing=Standing.UNTESTED)
     survives = bool(
-        (seen.symptom.wrong.keys() & affected) - _wrong_in_same_way(proof.remaining, seen)
+        (observed.symptom.wrong.keys() & affected) - _wrong_in_same_way(proof.remaining, observed)
     )
-    upstream = survives and any(_gap_to_symptom(proof.symptom, seen, n) > 1 for n in affected)
+    upstream = survives and any(_gap_to_symptom(proof.symptom, observed, n) > 1 for n in affected)
     if not identified and not survives:
-        drowned = _hidden_by_larger_fault(proof.remaining, seen)
+        drowned = _hidden_by_larger_fault(proof.remaining, observed)
         proof = replace(proof, standing=Standing.MASKED if drowned else Standing.INNOCENT)
     return replace(proof, survives_right_inputs=survives, more_upstream=upstream)
 
 
-def _hidden_by_larger_fault(remaining: Symptom, seen: Observation) -> bool:
+def _hidden_by_larger_fault(remaining: Symptom, observed: Observation) -> bool:
     """On right inputs the nodes still move an output, but far less than another fault does."""
-    names = _fingerprints(remaining, _wrong_in_same_way(remaining, seen))
-    return any(_gap_to_symptom(remaining, seen, name) > SLIGHT_OFFSET for name in names)
+    names = _fingerprints(remaining, _wrong_in_same_way(remaining, observed))
+    return any(_gap_to_symptom(remaining, observed, name) > SLIGHT_OFFSET for name in names)

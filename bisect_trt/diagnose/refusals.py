@@ -21,8 +21,10 @@ from bisect_trt.trial import Observation, Trial
 _MOST_ROUNDS = 20  # Only a round that meets a new cause counts.
 
 
-def find_refusals(trial: Trial, seen: Observation, about: Circumstances) -> Iterator[Unsupported]:
-    outcome = seen.outcome
+def find_refusals(
+    trial: Trial, observed: Observation, about: Circumstances
+) -> Iterator[Unsupported]:
+    outcome = observed.outcome
     _check_blameable(outcome)
     if outcome.stage in ("parse", "build"):
         trial = trial.but(build_only=True)

@@ -21,7 +21,7 @@ from bisect_trt.diagnose.refusals import find_refusals
 from bisect_trt.diagnose.reproduce import shapes
 from bisect_trt.diagnose.reproduce.closer_look import CloserLook, look_closer
 from bisect_trt.diagnose.reproduce.data import on_random_data
-from bisect_trt.diagnose.reproduce.observe import Reproduction
+from bisect_trt.diagnose.reproduce.observe import ModelRun
 from bisect_trt.errors import InconclusiveError, UnfitError
 
 _MOST_CUT_OUT = 3  # Each is a few builds, and more are mostly the same fault again.
@@ -32,8 +32,8 @@ LookInside = Callable[[Fault], Fault | None]
 def faults_behind(results: Sequence[CheckResult], inside: LookInside) -> Iterator[Fault]:
     """Searches from one symptom: wrong outputs, else a missed criterion, else a wrong stretch."""
     failed = [result for result in results if result.shows_symptom]
-    bad = [result.seen for result in failed if result.seen and result.seen.bad]
-    wrong = [seen for seen in bad if not seen.only_misses_criterion]
+    bad = [result.run for result in failed if result.run and result.run.bad]
+    wrong = [run for run in bad if not run.only_misses_criterion]
     looks = [result.look for result in failed if result.look]
     if wrong:
         yield from _behind_outputs(wrong[0], inside)
@@ -43,7 +43,7 @@ def faults_behind(results: Sequence[CheckResult], inside: LookInside) -> Iterato
         yield from _behind_stretches(looks[0], inside)
 
 
-def _behind_outputs(bad: Reproduction, inside: LookInside) -> Iterator[Fault]:
+def _behind_outputs(bad: ModelRun, inside: LookInside) -> Iterator[Fault]:
     # First what the symptom depends on: tactics, shapes, data, and how the file is saved.
     if builds := tactic.follows_the_cache(bad):
         yield from tactic.name_tactic(builds)
@@ -87,13 +87,13 @@ def _behind_outputs(bad: Reproduction, inside: LookInside) -> Iterator[Fault]:
         raise
 
 
-def _behind_criterion(seen: Reproduction, inside: LookInside) -> Iterator[Fault]:
+def _behind_criterion(run: ModelRun, inside: LookInside) -> Iterator[Fault]:
     """The outputs miss the user's criterion. If no node is shown wrong, that is the finding."""
-    judge = seen.model.problem.judge
+    judge = run.model.problem.judge
     assert judge is not None
-    look, found = CloserLook(seen, None, seen.trial.expected.rounding_misses(judge)), False
+    look, found = CloserLook(run, None, run.trial.expected.rounding_misses(judge)), False
     try:
-        look = replace(look_closer(seen), by_rounding=look.by_rounding)
+        look = replace(look_closer(run), by_rounding=look.by_rounding)
         for fault in _behind_stretches(look, inside):
             found = True
             yield fault
@@ -121,8 +121,8 @@ def _behind_stretches(look: CloserLook, inside: LookInside) -> Iterator[Fault]:
         except NoNodeError:
             if proven:
                 raise
-            trial.listener.compared(look.seen.observation.comparisons)
+            trial.listener.compared(look.run.observation.comparisons)
     if (stretches := look.stretches) and not named:
         yield from cut_out(stretches, stretches.wrong[:_MOST_CUT_OUT])
         if rest := stretches.wrong[_MOST_CUT_OUT:]:
-            look.seen.trial.listener.warn(notes.more_wrong_stretches(rest))
+            look.run.trial.listener.warn(notes.more_wrong_stretches(rest))

@@ -48,19 +48,19 @@ def decide(
         summary, next_step = build_only.builds(_engines(results))
         facts = replace(facts, verdict="inconclusive", summary=summary, next_step=next_step)
         return replace(facts, only_built=True)
-    compared = [result for result in results if result.check == "outputs" and result.seen]
+    compared = [result for result in results if result.check == "outputs" and result.run]
     if not ended or not compared:
         return replace(facts, verdict="inconclusive", summary=verdicts.NOT_ENDED, complete=False)
 
-    assert compared[0].seen is not None
+    assert compared[0].run is not None
     return replace(
         facts,
         verdict="agree",
         summary=verdicts.agree(_engines(results)),
         warnings=tuple(dict.fromkeys((*facts.warnings, *verdicts.beside_agreement(compared)))),
         reach=_reach(results),
-        checklist=checklist.in_full(compared[0].seen),
-        checklist_in_brief=checklist.in_brief(compared[0].seen),
+        checklist=checklist.in_full(compared[0].run),
+        checklist_in_brief=checklist.in_brief(compared[0].run),
     )
 
 
@@ -83,10 +83,10 @@ def _left_open(results: Sequence[CheckResult]) -> list[str]:
     said = [verdicts.more_to_find(r.reason, r.next_step) for r in results if r.cut_short]
     if not any(result.shows_symptom for result in results):
         explained = [
-            result.seen for result in results if result.check == "rounding" and result.fault
+            result.run for result in results if result.check == "rounding" and result.fault
         ]
         undone = (r for r in results if r.state == "not done" and not (r.cut_short or r.waived))
-        said += [result.reason for result in undone if result.seen not in explained][:1]
+        said += [result.reason for result in undone if result.run not in explained][:1]
     return said
 
 
@@ -146,6 +146,6 @@ def _listed(results: Sequence[CheckResult]) -> tuple[CheckRecord, ...]:
             subject = verdicts.title_of(result.subject)
             entry = CheckRecord(result.check, subject, result.state, reason=result.reason)
             labels = inputs.setdefault(entry, [])
-            if result.seen is not None:
-                labels.append(result.seen.setup.sample.label)
+            if result.run is not None:
+                labels.append(result.run.setup.sample.label)
     return tuple(replace(entry, inputs=tuple(labels)) for entry, labels in inputs.items())

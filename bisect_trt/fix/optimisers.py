@@ -41,8 +41,8 @@ def guilty_optimisers(fault: Fault, finding: Finding) -> list[str]:
     cut.listener.step("find the optimiser pass")
 
     def cures_cut(names: Sequence[str]) -> bool:
-        seen = _without(cut, names)
-        return not seen.outcome.failed and not seen.symptom
+        observed = _without(cut, names)
+        return not observed.outcome.failed and not observed.symptom
 
     if not cures_cut(_PASSES):
         return []

@@ -45,8 +45,8 @@ class Remedy:
         if self.kind == "general":
             return GENERAL[self.how].title.format(names)
         return {
-            "barrier": f"put {self.how} after {names}, as a barrier to fusion",
-            "own input": f"put {self.how} before {names}, as a barrier to fusion side by side",
+            "barrier": f"put {self.how} after {names}, to stop fusion and change no value",
+            "own input": f"put {self.how} before {names}, to stop fusion and change no value",
             "float32": f"keep {names} in FP32",
             "sums": f"add up {names} in FP32",
             "output": f"add {names} to the model's outputs",

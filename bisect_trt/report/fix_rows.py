@@ -57,10 +57,11 @@ def _errors(fix: Fix) -> list[str]:
         return conversion.error_lines(fix)
     before = {found.tensor: error_of(found) for found in fix.before}
     after = "after, simulated" if fix.simulated else "after"
-    return [
-        f"{found.tensor}: {before.get(found.tensor, 'no result')} before, {error_of(found)} {after}"
-        for found in worst_first(fix.after)
-    ]
+    lines = []
+    for found in worst_first(fix.after):
+        earlier = f"{before[found.tensor]} before, " if found.tensor in before else ""
+        lines.append(f"{found.tensor}: {earlier}{error_of(found)} {after}")
+    return lines
 
 
 def _latency(fix: Fix) -> str:

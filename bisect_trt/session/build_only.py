@@ -11,7 +11,7 @@ from bisect_trt.diagnose.checks.subject import Subject
 from bisect_trt.diagnose.explain import build_only as words
 from bisect_trt.diagnose.problem import Problem
 from bisect_trt.diagnose.record import Record
-from bisect_trt.diagnose.reproduce.observe import Reproduction, without_running
+from bisect_trt.diagnose.reproduce.observe import ModelRun, without_running
 from bisect_trt.diagnose.reproduce.whole_model import WholeModel, shapes_of
 from bisect_trt.graph.index import Graph
 from bisect_trt.inputs.interface import interface_of
@@ -58,9 +58,9 @@ def build_under_each(
     def built(problem: Problem) -> list[Subject] | None:
         subjects = []
         for session in sessions:
-            if not (seen := _built(WholeModel(session.context(problem.graph, record), problem))):
+            if not (runs := _built(WholeModel(session.context(problem.graph, record), problem))):
                 return None
-            subjects.append(our_build(seen[0].model, seen))
+            subjects.append(our_build(runs[0].model, runs))
         return subjects
 
     record.set(environment=sessions[-1].environment())
@@ -81,12 +81,12 @@ def build_under_each(
     return model, sessions[-1]
 
 
-def _built(model: WholeModel) -> list[Reproduction]:
+def _built(model: WholeModel) -> list[ModelRun]:
     """Empty if a build fails. Under a profile, one engine serves every sample."""
     samples = model.problem.samples[: 1 if model.problem.profiles else None]
     distinct = {repr(shapes_of(sample.feeds)): sample for sample in reversed(samples)}
-    seen = [without_running(model, sample) for sample in distinct.values()]
-    return seen if all(each.trial.attempt().status is Status.BUILT for each in seen) else []
+    runs = [without_running(model, sample) for sample in distinct.values()]
+    return runs if all(each.trial.attempt().status is Status.BUILT for each in runs) else []
 
 
 def _warn_of_free_shapes(problem: Problem, engine: EngineInfo, record: Record) -> None:

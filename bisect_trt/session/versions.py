@@ -65,8 +65,8 @@ def _by_every_check(model: WholeModel, context: Context) -> str:
     samples = [dataclasses.replace(sample, expected={}) for sample in model.problem.samples]
     problem = dataclasses.replace(model.problem, samples=samples, actual={}, unhonoured=())
     unheard = context.for_graph(problem.graph, Record(Budget()))
-    seen = reproduce(WholeModel(unheard, problem))
-    if (against := objection(run_checks(our_build(seen[0].model, seen)))) is None:
+    runs = reproduce(WholeModel(unheard, problem))
+    if (against := objection(run_checks(our_build(runs[0].model, runs)))) is None:
         return "right"
     return "wrong" if against.state == "failed" else "unknown"
 
@@ -78,16 +78,16 @@ def _result(
 
     def state(trial: Trial) -> str:
         again = Trial(context, trial.experiment, trial.spans, trial.repeats)
-        seen = again.observe()
-        if seen.outcome.status is Status.RAN and not seen.symptom:
+        observed = again.observe()
+        if observed.outcome.status is Status.RAN and not observed.symptom:
             # It may only have become rarer.
-            seen = flaky.repeat_runs(again, seen, context.engine.repeat_seconds).observation
-        if (status := seen.outcome.status) in (Status.OUT_OF_MEMORY, Status.HARNESS_ERROR):
+            observed = flaky.repeat_runs(again, observed, context.engine.repeat_seconds).observation
+        if (status := observed.outcome.status) in (Status.OUT_OF_MEMORY, Status.HARNESS_ERROR):
             return "unknown"
         if status is not Status.RAN:
             return "builds" if status is Status.BUILT else "fails"
-        judged = all(each.right for each in seen.comparisons.values())
-        if seen.symptom:
+        judged = all(each.right for each in observed.comparisons.values())
+        if observed.symptom:
             return "wrong"
         return "right" if judged else "unknown"
 

@@ -75,14 +75,14 @@ def repeat_runs(trial: Trial, first: Observation, seconds: float) -> Repeated:
     )
 
 
-def repeats_needed(trial: Trial, seen: Observation) -> Repeats:
+def repeats_needed(trial: Trial, observed: Observation) -> Repeats:
     """How often a cut or a splice must be repeated, going by its own runs.
 
     The whole model's count may be too low, since another fault can hide a race from its outputs.
     """
     if trial.repeats.comes_and_goes or trial.repeats.builds > 1:
         return trial.repeats
-    repeated = repeat_runs(trial, seen, 0.0)
+    repeated = repeat_runs(trial, observed, 0.0)
     if (rate := repeated.rate) and rate.wrong == 1 and not trial.engine.repeatable_builds:
         return trial.repeats  # That run may have been of another build.
     return trial.repeats.after(rate or repeated.straying)
@@ -93,15 +93,15 @@ def _has_repeated_result(outcome: Outcome) -> bool:
     return max(outcome.counts) > 1
 
 
-def _rate_of_outliers(trial: Trial, outcome: Outcome, seen: Observation) -> Rate | None:
+def _rate_of_outliers(trial: Trial, outcome: Outcome, observed: Observation) -> Rate | None:
     """How often a run leaves the commonest result, by more than sums in a changing order would."""
     if not outcome.others:
         return None
     commonest = outcome.results[outcome.counts.index(max(outcome.counts))]
-    usual = {name: commonest.tensors[name] for name in seen.comparisons}
+    usual = {name: commonest.tensors[name] for name in observed.comparisons}
     least = {
         name: 0.0 if _has_repeated_result(outcome) else STRAYING_SHARE * found.reach
-        for name, found in seen.comparisons.items()
+        for name, found in observed.comparisons.items()
     }
 
     def strays(run: Outcome) -> bool:

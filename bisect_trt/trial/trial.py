@@ -193,10 +193,10 @@ class Trial:
             for each in seen
         ]
 
-    def _against_best_run(self, best: Observation, seen: Observation) -> Observation:
-        comparisons, wrong = dict(seen.comparisons), {}
-        for name, found in seen.comparisons.items():
-            value = seen.tensors[name]
+    def _against_best_run(self, best: Observation, observed: Observation) -> Observation:
+        comparisons, wrong = dict(observed.comparisons), {}
+        for name, found in observed.comparisons.items():
+            value = observed.tensors[name]
             if found.right and is_float(value.dtype):
                 apart = self.expected.between(name, best.tensors[name], value)
                 clear = self.repeats.runs_differ or apart.error > STRAYING_SHARE * found.reach
@@ -204,7 +204,7 @@ class Trial:
                     found = dataclasses.replace(found, state=State.VALUES, excess=apart.excess)
                     comparisons[name] = found
                     wrong[name] = WrongTensor(self.expected.values([name])[name], value, found)
-        return dataclasses.replace(seen, comparisons=comparisons, symptom=Symptom(wrong))
+        return dataclasses.replace(observed, comparisons=comparisons, symptom=Symptom(wrong))
 
     def replay(self, values: Mapping[str, np.ndarray], also: Iterable[str] = ()) -> Observation:
         """What the reference makes of these values, with no engine involved."""

@@ -256,4 +256,4 @@ def test_nodes_that_are_merged_for_sharing_an_input_each_get_their_own(tmp_path)
     text = """g (float[4, 8] x) => (float[4, 8] y) { h = Sin(x)  q = MatMul(h, u)
         k = MatMul(h, v)  p = Mul(q, k)  y = Tanh(p) }"""
     found = diagnosed(model_of(text, u=(8, 8), v=(8, 8)), Merging(), tmp_path / "f.onnx")
-    assert found.fix.changes == ("put two negations before k, as a barrier to fusion side by side",)
+    assert found.fix.changes == ("put two negations before k, to stop fusion and change no value",)

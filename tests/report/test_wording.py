@@ -72,7 +72,7 @@ def unproven(fault):
     yield ExportDiffers(trial, observation=seen), "rounding noise"
     yield QuantisationLoss(trial, cost=Quantisation(0.3, 1, 1, simulated=True)), "only simulated"
 
-    builds = SimpleNamespace(seen=seen, users_cache=True, rate=None, right=1)
+    builds = SimpleNamespace(observed=seen, users_cache=True, rate=None, right=1)
     tactic = BadTactic(trial, **own, builds=builds)
     yield tactic, "no layer was shown"
     yield replace(tactic, refused=True), "good cache"

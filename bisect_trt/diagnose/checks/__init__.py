@@ -6,7 +6,7 @@ from `agree`.
 
 A result that is `failed` makes a finding if it has a `fault`, and starts the search if its run's
 outputs are wrong. Otherwise the verdict is `inconclusive`. Either way, later checks that need a
-right engine are skipped. For each run in `subject.seen`, `observation.tensors` holds the engine's
+right engine are skipped. For each run in `subject.runs`, `observation.tensors` holds the engine's
 values, and `trial.expected.values(names)` gives the reference's.
 """
 

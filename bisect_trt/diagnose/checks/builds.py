@@ -12,8 +12,8 @@ from bisect_trt.diagnose.explain import reasons
 def check(subject: Subject, earlier: Sequence[CheckResult]) -> Iterator[CheckResult]:
     if subject.not_run:
         return
-    for seen in subject.seen:
-        if seen.invalid or seen.observation.outcome.failed:
-            yield CheckResult("failed", seen, *reasons.gives_no_values(subject, seen))
+    for run in subject.runs:
+        if run.invalid or run.observation.outcome.failed:
+            yield CheckResult("failed", run, *reasons.gives_no_values(subject, run))
         else:
-            yield CheckResult("passed", seen)
+            yield CheckResult("passed", run)

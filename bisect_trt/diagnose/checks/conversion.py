@@ -26,7 +26,7 @@ def check(subject: Subject, earlier: Sequence[CheckResult]) -> Iterator[CheckRes
     model.listener.step("conversion")
     study = study_of(model)
     loss = simulated = study.loss(Kept(), study.everything)
-    sound = any(subject.that_ran()) and not any(seen.bad for seen in subject.seen)
+    sound = any(subject.that_ran()) and not any(run.bad for run in subject.runs)
     if sound and (outputs := engine_outputs(model)):
         measured = study.beside_float(outputs)
         trusted = bool(model.context.engine.gpu) and simulated.error <= RUINOUS_ERROR

@@ -11,8 +11,8 @@ from bisect_trt.diagnose.reproduce.criterion import Criterion
 
 
 def check(subject: Subject, earlier: Sequence[CheckResult]) -> Iterator[CheckResult]:
-    for seen in subject.that_ran():
-        if seen.criterion is Criterion.MET:
-            yield CheckResult("passed", seen)
-        elif seen.criterion is Criterion.MISSED:
-            yield CheckResult("failed", seen, *reasons.wrong_outputs(subject, seen))
+    for run in subject.that_ran():
+        if run.criterion is Criterion.MET:
+            yield CheckResult("passed", run)
+        elif run.criterion is Criterion.MISSED:
+            yield CheckResult("failed", run, *reasons.wrong_outputs(subject, run))

@@ -15,7 +15,7 @@ from bisect_trt.diagnose.classify.export import (
 )
 from bisect_trt.diagnose.explain import export, notes, reasons
 from bisect_trt.diagnose.reproduce import reference_limits
-from bisect_trt.diagnose.reproduce.observe import Reproduction, without_running
+from bisect_trt.diagnose.reproduce.observe import ModelRun, without_running
 from bisect_trt.inputs.bind import Sample
 from bisect_trt.numerics.symptom import Match
 from bisect_trt.trial import Observation
@@ -53,7 +53,7 @@ def check(subject: Subject, earlier: Sequence[CheckResult]) -> Iterator[CheckRes
         listener.note(notes.EXPORT_SOUND)
 
 
-def _not_comparable(ours: Reproduction, theirs: Observation) -> reasons.Said | None:
+def _not_comparable(ours: ModelRun, theirs: Observation) -> reasons.Said | None:
     excused = left_to_the_framework(ours.model.trial(ours.setup.sample.feeds))
     if not theirs.symptom.wrong.keys() <= excused.keys():
         return None
@@ -61,14 +61,14 @@ def _not_comparable(ours: Reproduction, theirs: Observation) -> reasons.Said | N
     return export.left_to_the_framework(name, ours.trial.graph.nodes[excused[name]])
 
 
-def on_sample(subject: Subject, sample: Sample) -> Reproduction:
+def on_sample(subject: Subject, sample: Sample) -> ModelRun:
     """Our run of a sample. One outside the profile, or after a failure, was never run."""
-    ran = (each for each in subject.seen if each.setup.sample is sample)
+    ran = (each for each in subject.runs if each.setup.sample is sample)
     return next(ran, None) or without_running(subject.model, sample)
 
 
 def _differs(
-    ours: Reproduction, theirs: Observation, differing: list[Sample], agreeing: list[Sample]
+    ours: ModelRun, theirs: Observation, differing: list[Sample], agreeing: list[Sample]
 ) -> CheckResult:
     """It is the export's fault only if our build does not differ from the reference too."""
     if not ours.bad and (unknown := reference_limits.unknown_in(ours.trial)):

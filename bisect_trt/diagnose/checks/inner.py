@@ -17,7 +17,7 @@ from bisect_trt.diagnose.classify.first_difference import first_difference
 from bisect_trt.diagnose.explain import export as words
 from bisect_trt.diagnose.locate.export_search import ExportSearch
 from bisect_trt.diagnose.locate.framework import FrameworkValues
-from bisect_trt.diagnose.reproduce.observe import Reproduction
+from bisect_trt.diagnose.reproduce.observe import ModelRun
 from bisect_trt.inputs.bind import Sample
 
 
@@ -66,7 +66,7 @@ def _compared(subject: Subject, sample: Sample, outputs: ExportDiffers | None) -
     return CheckResult("passed", ours)
 
 
-def _outputs_agree(ours: Reproduction) -> ExportDiffers:
+def _outputs_agree(ours: ModelRun) -> ExportDiffers:
     return ExportDiffers(
         ours.trial,
         observation=compare_expected(ours),

@@ -13,7 +13,7 @@ from bisect_trt.diagnose.explain import coverage, reasons
 from bisect_trt.diagnose.reproduce import reference_limits, undefined
 from bisect_trt.diagnose.reproduce.closer_look import reach_of_outputs
 from bisect_trt.diagnose.reproduce.criterion import Criterion
-from bisect_trt.diagnose.reproduce.observe import Reproduction
+from bisect_trt.diagnose.reproduce.observe import ModelRun
 from bisect_trt.numerics.rounding import is_float
 from bisect_trt.thresholds import TELLING_FACTOR
 from bisect_trt.trial.expected import Strict
@@ -21,30 +21,30 @@ from bisect_trt.trial.flaky import same_outcome
 
 
 def check(subject: Subject, earlier: Sequence[CheckResult]) -> Iterator[CheckResult]:
-    for seen in subject.seen:
-        if seen.invalid or seen.apart:
+    for run in subject.runs:
+        if run.invalid or run.apart:
             continue  # Another check fails, and no values were compared.
-        if seen.observation.outcome.status is Status.BUILT:
+        if run.observation.outcome.status is Status.BUILT:
             waived = subject.model.problem.build_only
-            yield CheckResult("not done", seen, *reasons.not_run(subject), waived=waived)
-        elif seen.observation.outcome.status is Status.RAN:
-            yield replace(_judged(subject, seen), covered=coverage.covered(seen))
+            yield CheckResult("not done", run, *reasons.not_run(subject), waived=waived)
+        elif run.observation.outcome.status is Status.RAN:
+            yield replace(_judged(subject, run), covered=coverage.covered(run))
 
 
-def _judged(subject: Subject, seen: Reproduction) -> CheckResult:
-    observation = seen.observation
-    if observation.symptom and seen.criterion is Criterion.NOT_APPLIED:
-        return CheckResult("failed", seen, *reasons.wrong_outputs(subject, seen))
-    if (ours := subject.rebuilt(seen)) and (name := _further_off(seen, ours)):
-        return CheckResult("failed", seen, *reasons.further_off(name, seen, ours))
-    if blind := _shows_nothing(seen):
-        return CheckResult("not done", seen, *blind)
-    if seen.unjudged and not subject.model.problem.held_to_float:
-        return CheckResult("not done", seen, *reasons.unjudged(subject, seen))
-    return CheckResult("passed", seen, reach=_reach(subject, seen))
+def _judged(subject: Subject, run: ModelRun) -> CheckResult:
+    observation = run.observation
+    if observation.symptom and run.criterion is Criterion.NOT_APPLIED:
+        return CheckResult("failed", run, *reasons.wrong_outputs(subject, run))
+    if (ours := subject.rebuilt(run)) and (name := _further_off(run, ours)):
+        return CheckResult("failed", run, *reasons.further_off(name, run, ours))
+    if blind := _shows_nothing(run):
+        return CheckResult("not done", run, *blind)
+    if run.unjudged and not subject.model.problem.held_to_float:
+        return CheckResult("not done", run, *reasons.unjudged(subject, run))
+    return CheckResult("passed", run, reach=_reach(subject, run))
 
 
-def _further_off(theirs: Reproduction, ours: Reproduction) -> str | None:
+def _further_off(theirs: ModelRun, ours: ModelRun) -> str | None:
     """An output of the user's engine file that is far worse than rounding made it in our build."""
     if theirs.criterion is not Criterion.NOT_APPLIED:
         return None
@@ -58,34 +58,39 @@ def _further_off(theirs: Reproduction, ours: Reproduction) -> str | None:
     return next(iter(strictly.symptom.wrong), None)
 
 
-def _shows_nothing(seen: Reproduction) -> reasons.Said | None:
+def _shows_nothing(run: ModelRun) -> reasons.Said | None:
     """Why outputs that match are no evidence, by any criterion."""
-    trial, graph, compared = seen.trial, seen.trial.graph, seen.observation.comparisons
-    if seen.void:
-        return reasons.void_input(seen)
+    trial, graph, compared = run.trial, run.trial.graph, run.observation.comparisons
+    if run.void:
+        return reasons.void_input(run)
     if not compared:
         return reasons.NO_TENSOR_OUTPUT
     if missing := [name for name in graph.outputs if name not in compared]:
         return reasons.not_compared(missing)
     if tensor := undefined.only_nan(trial):
-        return reasons.only_nan(seen, tensor)
+        return reasons.only_nan(run, tensor)
     if unknown := reference_limits.unknown_in(trial):
         behind = set(graph.written_by(graph.descendants(unknown))).intersection(graph.outputs)
-        if not behind <= seen.setup.sample.expected.keys():  # If so, `expected` judges them.
+        if not behind <= run.setup.sample.expected.keys():  # If so, `expected` judges them.
             return reasons.unknown_nodes(trial.names(unknown))
     if drawn := [name for name in graph.outputs if graph.producer.get(name) in graph.random]:
         return reasons.random_outputs(drawn)
     return None
 
 
-def _reach(subject: Subject, seen: Reproduction) -> Reach | None:
+def _reach(subject: Subject, run: ModelRun) -> Reach | None:
     """None for an engine file that computes just what our build does, and so shares its reach."""
-    outcome = seen.observation.outcome
-    if (ours := subject.rebuilt(seen)) and same_outcome(outcome, ours.observation.outcome):
+    outcome = run.observation.outcome
+    if (ours := subject.rebuilt(run)) and same_outcome(outcome, ours.observation.outcome):
         if all(is_float(value.dtype) for value in outcome.tensors.values()):
             return None
-    error = finite_or_none(reach_of_outputs(seen))
+    error = finite_or_none(reach_of_outputs(run))
     worst = None if subject.origin is Origin.ENGINE_FILE else error
     return Reach(
-        error, worst, error, 0, seen.runs, by_criterion=seen.criterion is not Criterion.NOT_APPLIED
+        error,
+        worst,
+        error,
+        0,
+        run.times_run,
+        by_criterion=run.criterion is not Criterion.NOT_APPLIED,
     )

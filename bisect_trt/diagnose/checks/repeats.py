@@ -10,8 +10,8 @@ from bisect_trt.diagnose.explain import reasons
 
 
 def check(subject: Subject, earlier: Sequence[CheckResult]) -> Iterator[CheckResult]:
-    for seen in subject.that_ran():
-        if seen.apart or (seen.rate and seen.bad):
-            yield CheckResult("failed", seen, *reasons.runs_differ(subject, seen))
-        elif seen.runs > 1:
-            yield CheckResult("passed", seen)
+    for run in subject.that_ran():
+        if run.apart or (run.rate and run.bad):
+            yield CheckResult("failed", run, *reasons.runs_differ(subject, run))
+        elif run.times_run > 1:
+            yield CheckResult("passed", run)

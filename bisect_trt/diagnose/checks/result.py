@@ -9,7 +9,7 @@ from bisect_trt.diagnose.checks.subject import Subject
 from bisect_trt.diagnose.fault import Fault
 from bisect_trt.diagnose.locate.stretches import Growth
 from bisect_trt.diagnose.reproduce.closer_look import CloserLook
-from bisect_trt.diagnose.reproduce.observe import Reproduction
+from bisect_trt.diagnose.reproduce.observe import ModelRun
 
 
 @dataclass(frozen=True, eq=False)
@@ -21,7 +21,7 @@ class CheckResult:
     """
 
     state: CheckState
-    seen: Reproduction | None = None  # The input that it is about, if it is about one.
+    run: ModelRun | None = None  # The input that it is about, if it is about one.
     reason: str = ""  # A sentence, unless it passed.
     next_step: str = ""
     check: str = ""  # The table fills in these two.

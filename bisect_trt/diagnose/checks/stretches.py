@@ -15,30 +15,30 @@ from bisect_trt.diagnose.reproduce.closer_look import (
     reach_of_outputs,
 )
 from bisect_trt.diagnose.reproduce.criterion import Criterion
-from bisect_trt.diagnose.reproduce.observe import Reproduction
+from bisect_trt.diagnose.reproduce.observe import ModelRun
 from bisect_trt.thresholds import WANTED_REACH
 
 
 def check(subject: Subject, earlier: Sequence[CheckResult]) -> Iterator[CheckResult]:
     if subject.own_nodes is None:
         return
-    for seen in _inputs_to_check(subject):
-        look = look_closer(subject.own_nodes(seen))
+    for run in _inputs_to_check(subject):
+        look = look_closer(subject.own_nodes(run))
         if (stretches := look.stretches) is None:
             continue  # The whole model is one stretch.
         if stretches.outcome.failed:
-            yield CheckResult("not done", seen, *reasons.marks_fail(stretches.outcome))
+            yield CheckResult("not done", run, *reasons.marks_fail(stretches.outcome))
             return
         if look.wrong_ends or look.suspect():
-            yield CheckResult("failed", seen, *reasons.wrong_stretches(look), look=look)
+            yield CheckResult("failed", run, *reasons.wrong_stretches(look), look=look)
             return
         growth = None
-        if stretches.right and seen.observation.doubtful:
+        if stretches.right and run.observation.doubtful:
             growth = growth_of(stretches)
-        yield CheckResult("passed", seen, reach=_reach(stretches), growth=growth)
+        yield CheckResult("passed", run, reach=_reach(stretches), growth=growth)
 
 
-def _inputs_to_check(subject: Subject) -> list[Reproduction]:
+def _inputs_to_check(subject: Subject) -> list[ModelRun]:
     """The inputs on which noisy outputs could hide a fault.
 
     Large inputs of our own making are costly, so one counts only if it is the furthest off or has
@@ -55,21 +55,21 @@ def _inputs_to_check(subject: Subject) -> list[Reproduction]:
     return noisy[:1] + [each for each in noisy[1:] if _is_worth_a_look(each)]
 
 
-def _can_hide_a_fault(seen: Reproduction) -> bool:
-    is_noisy = reach_of_outputs(seen) > WANTED_REACH or not seen.runs_alike
-    return is_noisy or can_hide_a_large_fault(seen.trial)
+def _can_hide_a_fault(run: ModelRun) -> bool:
+    is_noisy = reach_of_outputs(run) > WANTED_REACH or not run.runs_alike
+    return is_noisy or can_hide_a_large_fault(run.trial)
 
 
-def _is_worth_a_look(seen: Reproduction) -> bool:
-    return seen.setup.origin is None or bool(seen.unjudged) or seen.trial.expected.cheap
+def _is_worth_a_look(run: ModelRun) -> bool:
+    return run.setup.origin is None or bool(run.unjudged) or run.trial.expected.cheap
 
 
-def _clearly_further_off(seen: Reproduction) -> float:
+def _clearly_further_off(run: ModelRun) -> float:
     """A sort key that puts the worst input first.
 
     It is coarse, so that among healthy inputs the user's first, which is the cheapest, stays first.
     """
-    return -math.floor(4 * seen.observation.severity[1])
+    return -math.floor(4 * run.observation.severity[1])
 
 
 def _reach(stretches: Stretches) -> Reach:

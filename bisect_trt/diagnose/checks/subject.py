@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from bisect_trt.core.experiment import Status
 from bisect_trt.diagnose.reproduce.actual import ActualOutputs
-from bisect_trt.diagnose.reproduce.observe import Reproduction
+from bisect_trt.diagnose.reproduce.observe import ModelRun
 from bisect_trt.diagnose.reproduce.whole_model import WholeModel
 from bisect_trt.quantisation.study import Study
 
@@ -25,20 +25,20 @@ class Subject:
 
     origin: Origin
     model: WholeModel  # The user's, whose reference decides what is right.
-    seen: Sequence[Reproduction]
+    runs: Sequence[ModelRun]
     # Restates a run in terms of the subject's graph, so that its inner tensors can be made outputs.
     # None for an engine file, which cannot be rebuilt with more outputs.
-    own_nodes: Callable[[Reproduction], Reproduction] | None = None
+    own_nodes: Callable[[ModelRun], ModelRun] | None = None
     not_run: tuple[str, str] | None = None  # Why there is no engine at all, and what to do.
     actual: ActualOutputs | None = None
     rebuild: Subject | None = None  # Of an engine file: our build of the same model.
     ruined: Collection[str] = ()  # Of a changed model: outputs that rounding ruined before.
     study: Callable[[], Study] | None = None  # Of what quantisation costs.
 
-    def that_ran(self) -> Iterator[Reproduction]:
-        return (each for each in self.seen if each.observation.outcome.status is Status.RAN)
+    def that_ran(self) -> Iterator[ModelRun]:
+        return (each for each in self.runs if each.observation.outcome.status is Status.RAN)
 
-    def rebuilt(self, seen: Reproduction) -> Reproduction | None:
+    def rebuilt(self, run: ModelRun) -> ModelRun | None:
         """What our build gave on the same input."""
-        ours = self.rebuild.seen if self.rebuild else ()
-        return next((each for each in ours if each.setup is seen.setup), None)
+        ours = self.rebuild.runs if self.rebuild else ()
+        return next((each for each in ours if each.setup is run.setup), None)

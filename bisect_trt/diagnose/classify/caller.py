@@ -103,9 +103,9 @@ def find_mistake(actual: ActualOutputs | None) -> Inquiry:
 
 def _suspect(actual: ActualOutputs) -> list[str]:
     """Wrong outputs, and those so far off that only a noisy model's envelope excuses them."""
-    seen = actual.observation
-    far = {*seen.symptom.wrong, *(n for n, found in seen.doubtful.items() if found.error)}
-    return [name for name in seen.comparisons if name in far]
+    observed = actual.observation
+    far = {*observed.symptom.wrong, *(n for n, found in observed.doubtful.items() if found.error)}
+    return [name for name in observed.comparisons if name in far]
 
 
 def _simplest(found: list[Explanation]) -> list[Explanation]:

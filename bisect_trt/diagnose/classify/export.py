@@ -9,7 +9,7 @@ import numpy as np
 
 from bisect_trt.core.experiment import Outcome, Status
 from bisect_trt.diagnose.fault import Fault
-from bisect_trt.diagnose.reproduce.observe import Reproduction
+from bisect_trt.diagnose.reproduce.observe import ModelRun
 from bisect_trt.graph.types import PRECISION_TYPES, numpy_type
 from bisect_trt.inputs.bind import Sample
 from bisect_trt.numerics.compare import Comparison, State
@@ -28,7 +28,7 @@ class ExportDiffers(Fault):
     agreeing: tuple[Sample, ...] = ()
 
 
-def compare_expected(ours: Reproduction) -> Observation:
+def compare_expected(ours: ModelRun) -> Observation:
     """The outputs that the user expects of this sample. Those that differ are the symptom."""
     given, judge = ours.setup.sample.expected, ours.model.problem.judge
     trial = as_the_framework_rounds(ours.trial, given)

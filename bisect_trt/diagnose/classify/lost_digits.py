@@ -32,10 +32,10 @@ def ruined(comparisons: Mapping[str, Comparison]) -> list[str]:
     ]
 
 
-def lost_digits(trial: Trial, seen: Observation, outputs: list[str]) -> LostDigits | None:
+def lost_digits(trial: Trial, observed: Observation, outputs: list[str]) -> LostDigits | None:
     if not trial.expected.low_precision:
         return None
-    before, after = seen.comparisons, trial.observe(widened=trial.nodes).comparisons
+    before, after = observed.comparisons, trial.observe(widened=trial.nodes).comparisons
     cured = (
         n in after and after[n].right and after[n].error < before[n].error / 4 for n in outputs
     )
@@ -63,18 +63,18 @@ def lost_digits(trial: Trial, seen: Observation, outputs: list[str]) -> LostDigi
         "precision",
         nodes,
         proven=False,
-        observation=seen,
+        observation=observed,
         cause=cause,
         outputs=tuple(outputs),
     )
 
 
-def magnified_rounding(trial: Trial, seen: Observation, growth: Growth) -> LostDigits | None:
+def magnified_rounding(trial: Trial, observed: Observation, growth: Growth) -> LostDigits | None:
     """The fault of a model that magnifies even FP32's rounding, or that of TF32 products."""
-    found = seen.comparisons
+    found = observed.comparisons
     far = tuple(name for name in found if BLIND_ERROR < found[name].error < math.inf)
     if not far:
         return None
     cause = Cause("drift", trial.graph.producer[growth.end])
-    fault = LostDigits(trial, "precision", observation=seen, cause=cause, outputs=far)
+    fault = LostDigits(trial, "precision", observation=observed, cause=cause, outputs=far)
     return replace(fault, growth=growth, float32_cures=False)

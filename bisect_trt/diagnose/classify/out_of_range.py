@@ -27,8 +27,8 @@ def out_of_range(trial: Trial, sample: str) -> OutOfRange | None:
     held, right = trial.expected.in_own_types(frozenset()), trial.expected.survey.tensors
     if not overflows and held.keys() >= right.keys() and loss_of(right, held).error < NOTABLE_ERROR:
         return None  # That spares the envelope.
-    seen = in_own_types(trial, set())
-    if not seen.symptom and not (overflows and ruined(seen.comparisons)):
+    observed = in_own_types(trial, set())
+    if not observed.symptom and not (overflows and ruined(observed.comparisons)):
         return None
 
     forced = forced_by_range([trial])
@@ -42,7 +42,7 @@ def out_of_range(trial: Trial, sample: str) -> OutOfRange | None:
         "precision",
         nodes,
         cured,
-        seen,
+        observed,
         cause=causes[0] if causes else None,
         engine_ran=False,
         sample=sample,

@@ -72,17 +72,17 @@ def overflowing_piece(trial: Trial, symptom: Symptom) -> Piece | None:
 
 
 def widen_all(
-    trial: Trial, seen: Observation, about: Circumstances
+    trial: Trial, observed: Observation, about: Circumstances
 ) -> tuple[list[Overflows], Trial, Observation]:
     """Several overflows as one fault, if there are any, and what is left to search."""
     causes = number_formats.overflows(trial) if trial.expected.low_precision else []
     if len(causes) < 2:
-        return [], trial, seen
+        return [], trial, observed
     trial.listener.step("ranges")
     forced = forced_by_range([trial])
     causes = [cause for cause in causes if cause.node in forced]
     if len(causes) < 2:
-        return [], trial, seen
+        return [], trial, observed
     # A Cast in the middle of a fusion can break the build, and one node further on may not.
     for nodes in (forced, spread(forced, trial.graph.readers, 1)):
         widened = trial.but(widened=trial.experiment.widened | nodes)
@@ -91,12 +91,14 @@ def widen_all(
         after = widened.observe()
         if not after.outcome.failed:
             break
-    if after.match(seen.symptom) in (Match.SAME, Match.BROKEN):
-        return [], trial, seen
+    if after.match(observed.symptom) in (Match.SAME, Match.BROKEN):
+        return [], trial, observed
 
-    alike = in_own_types(trial, set()).match(seen.symptom) is Match.SAME
+    alike = in_own_types(trial, set()).match(observed.symptom) is Match.SAME
     more, culprits = bool(after.symptom), frozenset(cause.node for cause in causes)
-    fault = Overflows(trial, "precision", culprits, alike and not more, seen, shapes=about.shapes)
+    fault = Overflows(
+        trial, "precision", culprits, alike and not more, observed, shapes=about.shapes
+    )
     fault = replace(fault, cut=trial.cut([causes[0].node]), cause=causes[0], causes=tuple(causes))
     return [replace(fault, reference_shows_it=alike, more_is_wrong=more)], widened, after
 

@@ -26,19 +26,21 @@ class Race(Fault):
 
 
 def follow_race(
-    trial: Trial, seen: Observation, about: Circumstances
+    trial: Trial, observed: Observation, about: Circumstances
 ) -> Generator[Race, None, tuple[Race | None, list[Lead] | None]]:
     """Returns the fault so far, and leads for the ordinary search, or None if that has no more."""
     trial.listener.step("locate")
-    search = RaceSearch(trial, victim_of(trial, seen.symptom.wrong))
+    search = RaceSearch(trial, victim_of(trial, observed.symptom.wrong))
     if not search.find_block():
         return None, []
-    race = Race(trial, "nondeterministic", observation=seen, rate=about.rate, shapes=about.shapes)
+    race = Race(
+        trial, "nondeterministic", observation=observed, rate=about.rate, shapes=about.shapes
+    )
 
     def narrowed() -> Race:
         nodes = frozenset(search.suspects)
         trial.suspect(nodes)
-        found = replace(race, nodes=nodes, seen=dict(search.moved), target=search.target)
+        found = replace(race, nodes=nodes, marked=dict(search.moved), target=search.target)
         return replace(found, withdrawn=len(nodes) > _MOST_NAMED)
 
     race = narrowed()
@@ -49,7 +51,7 @@ def follow_race(
     trial.listener.step("cut out")
     search.prefetch_narrowing()
     lead = Lead(race.nodes, search.target, growth=1)
-    if cut := isolate(trial, lead, seen.outcome.layers, (), ()):
+    if cut := isolate(trial, lead, observed.outcome.layers, (), ()):
         return race, [Lead(cut.part.nodes, cut.target, growth=0), lead]
     trial.listener.step("locate")
     search.narrow()
@@ -75,8 +77,8 @@ def race_in(trial: Trial, outputs: Collection[str]) -> Race | None:
     search = RaceSearch(trial, victim_of(trial, outputs))
     if not has_blocks(trial) or not search.find_block():
         return None
-    nodes, seen = frozenset(search.suspects), dict(search.moved)
-    return Race(trial, "nondeterministic", nodes, seen=seen, target=search.target)
+    nodes, marked = frozenset(search.suspects), dict(search.moved)
+    return Race(trial, "nondeterministic", nodes, marked=marked, target=search.target)
 
 
 def _cures(trial: Trial, mark: str) -> bool:

@@ -43,32 +43,32 @@ class Baseline:
     piece: Piece | None = None  # Of the copy, if one gives the file's own wrong values.
 
 
-def file_fault(trial: Trial, seen: Observation, cure: tuple[FileChange, ...]) -> FileFault:
+def file_fault(trial: Trial, observed: Observation, cure: tuple[FileChange, ...]) -> FileFault:
     stale = any(change.kind == "stale annotations" for change in cure)
     kind: Kind = "fusion"
     if stale:
         kind = "model"
-    elif seen.outcome.failed:
+    elif observed.outcome.failed:
         kind = "unsupported"
-    return FileFault(trial, kind, proven=bool(cure), observation=seen, cured_by=cure)
+    return FileFault(trial, kind, proven=bool(cure), observation=observed, cured_by=cure)
 
 
-def compare_with_copy(trial: Trial, seen: Observation) -> Baseline:
-    """`seen` is the bad observation of `trial`, which is the model as saved."""
-    unblameable = seen.outcome.status in (Status.OUT_OF_MEMORY, Status.HARNESS_ERROR)
+def compare_with_copy(trial: Trial, observed: Observation) -> Baseline:
+    """`observed` is the bad observation of `trial`, which is the model as saved."""
+    unblameable = observed.outcome.status in (Status.OUT_OF_MEMORY, Status.HARNESS_ERROR)
     if trial.experiment.form is Form.COPY or unblameable:
-        return Baseline(trial, seen)
+        return Baseline(trial, observed)
     copy = trial.but(form=Form.COPY)
     # Then the copy has the file's own fault, and need not be built whole.
     for find in (overflowing_piece, explaining_piece):
-        if seen.symptom and (piece := find(copy, seen.symptom)):
-            return Baseline(copy, _with_our_names(trial, seen, None), piece=piece)
+        if observed.symptom and (piece := find(copy, observed.symptom)):
+            return Baseline(copy, _with_our_names(trial, observed, None), piece=piece)
     trial.listener.step("check our copy")
-    ours = copy.observe(unfused=True) if seen.symptom and can_look_unfused(copy) else None
-    if ours is None or not _alike(trial, seen, ours):
+    ours = copy.observe(unfused=True) if observed.symptom and can_look_unfused(copy) else None
+    if ours is None or not _alike(trial, observed, ours):
         ours = copy.observe()
-    if _alike(trial, seen, ours):
-        return Baseline(copy, _with_our_names(trial, seen, ours))
+    if _alike(trial, observed, ours):
+        return Baseline(copy, _with_our_names(trial, observed, ours))
 
     still_bad = _is_bad(ours)
 
@@ -78,18 +78,18 @@ def compare_with_copy(trial: Trial, seen: Observation) -> Baseline:
 
     cure = _fewest_changes(trial, cures)
     kinds = {change.kind for change in cure}
-    same_stage = still_bad and ours.outcome.status is seen.outcome.status
+    same_stage = still_bad and ours.outcome.status is observed.outcome.status
     # Inlining changes the names in an error, and a right annotation is no fault of the file.
     harmless = {"annotations", "functions"} if same_stage else {"annotations"}
     if kinds - harmless:
         return Baseline(copy if still_bad else None, ours, cure, in_file=True)
     if same_stage and "annotations" not in kinds:
-        return Baseline(copy, _with_our_names(trial, seen, ours))
+        return Baseline(copy, _with_our_names(trial, observed, ours))
     faithful = trial.but(form=Form.FAITHFUL)
     again = faithful.observe()
-    if _alike(trial, seen, again):
-        return Baseline(faithful, _with_our_names(trial, seen, again), cure)
-    return Baseline(None, seen, cure, in_file=True)
+    if _alike(trial, observed, again):
+        return Baseline(faithful, _with_our_names(trial, observed, again), cure)
+    return Baseline(None, observed, cure, in_file=True)
 
 
 def stale_in(trial: Trial) -> dict[str, tuple[onnx.TypeProto, onnx.TypeProto]]:

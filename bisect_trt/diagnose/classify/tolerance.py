@@ -17,13 +17,13 @@ class BeyondTolerance(Fault):
 
 
 def beyond_tolerance(look: CloserLook) -> BeyondTolerance:
-    seen, stretches = look.seen, look.stretches
+    run, stretches = look.run, look.stretches
     return BeyondTolerance(
-        seen.trial,
+        run.trial,
         "precision",
-        seen=seen.observation.comparisons,
-        outputs=tuple(seen.model.missed(seen.trial, seen.observation)),
-        runs_alike=seen.runs_alike,
+        marked=run.observation.comparisons,
+        outputs=tuple(run.model.missed(run.trial, run.observation)),
+        runs_alike=run.runs_alike,
         by_rounding=look.by_rounding,
         right_stretches=len(stretches.ends) if stretches and stretches.right else 0,
     )

@@ -50,10 +50,12 @@ class WrongValues(Fault):
 
     @classmethod
     def of(
-        cls, seen: Observation, proof: Proof, cut: Cut | None, target: str, about: Circumstances
+        cls, observed: Observation, proof: Proof, cut: Cut | None, target: str, about: Circumstances
     ) -> WrongValues:
         fault = cls(proof.trial, about=about, isolated=cut, proof=proof, target=target)
-        return replace(fault, nodes=proof.nodes, observation=seen, cut=cut.trial if cut else None)
+        return replace(
+            fault, nodes=proof.nodes, observation=observed, cut=cut.trial if cut else None
+        )
 
     @property
     def near_noise(self) -> bool:
@@ -121,13 +123,13 @@ def _left_open(fault: WrongValues) -> Open | None:
 
 def _path(fault: WrongValues) -> dict[str, Comparison]:
     """The error on its way to an output: as marks saw it, or else as the reference carries it."""
-    trial, seen, values = fault.trial, fault.seen, fault.proof.wrong_values
+    trial, marked, values = fault.trial, fault.marked, fault.proof.wrong_values
     if not fault.proof.affected:
         return {}
     output = victim_of(trial, fault.proof.affected)
     names = _steps_to(trial, list(values), output)
     last = fault.proof.symptom.wrong[output].comparison
-    carried = trial.replay(values, [name for name in names if name not in seen]).tensors
+    carried = trial.replay(values, [name for name in names if name not in marked]).tensors
     # Their own envelopes would cost more than the whole proof, so their noise is left unknown.
     errors = {
         name: replace(
@@ -135,7 +137,7 @@ def _path(fault: WrongValues) -> dict[str, Comparison]:
         )
         for name, right in trial.expected.values(n for n in names if n in carried).items()
     }
-    errors = {**errors, **seen, output: last}
+    errors = {**errors, **marked, output: last}
     return {name: errors[name] for name in names if name in errors}
 
 

@@ -70,11 +70,12 @@ def _headline(actual: ActualOutputs) -> str:
 
 
 def _rounding_or_fault(actual: ActualOutputs) -> str:
-    seen = actual.observation
-    name, found = max(seen.comparisons.items(), key=lambda item: (item[1].wrong, item[1].error))
+    observed = actual.observation
+    name, found = max(observed.comparisons.items(), key=lambda item: (item[1].wrong, item[1].error))
     if found.state is State.SHAPE:
         shapes = (
-            show_shape(v.shape) for v in (seen.tensors[name], seen.symptom.wrong[name].expected)
+            show_shape(v.shape)
+            for v in (observed.tensors[name], observed.symptom.wrong[name].expected)
         )
         return "A fault: {} is {}, and should be {}.".format(name, *shapes)
     if actual.state == "fault":
@@ -86,10 +87,10 @@ def _rounding_or_fault(actual: ActualOutputs) -> str:
         coarser = f"{actual.coarser.upper()} could explain, but not this build's rounding"
         return f"{notes.off_by(name, found)}, which {coarser}."
     if actual.state == "unjudged":
-        name, found = next(item for item in seen.comparisons.items() if not item[1].right)
+        name, found = next(item for item in observed.comparisons.items() if not item[1].right)
         return f"{name} cannot be judged, as {found.reason}."
-    if seen.doubtful:
-        return f"Rounding, but a lot of it: {notes.doubt(seen, tolerated=False)}."
+    if observed.doubtful:
+        return f"Rounding, but a lot of it: {notes.doubt(observed, tolerated=False)}."
     return "Your outputs differ from the reference by rounding, and no more."
 
 

@@ -54,7 +54,8 @@ def hidden_overflows(trial: Trial, causes: Sequence[Cause]) -> str:
 
 def clamped_constants(trial: Trial, causes: Sequence[Cause]) -> str:
     count = f" ({len(causes)} nodes in all)" if len(causes) > 1 else ""
-    return f"{message(trial, causes[0])}{count}."
+    advice = "That is harmless for a mask's fill value. Otherwise convert with `bisect-trt fix`."
+    return f"{message(trial, causes[0])}{count}. {advice}"
 
 
 def clipping(trial: Trial, cause: Cause, moved: float) -> str:

@@ -9,24 +9,24 @@ import numpy as np
 from bisect_trt.core.findings import Covered
 from bisect_trt.diagnose.explain.describe import family, listing
 from bisect_trt.diagnose.explain.sizes import show_feeds
-from bisect_trt.diagnose.reproduce.observe import Reproduction
+from bisect_trt.diagnose.reproduce.observe import ModelRun
 from bisect_trt.inputs.conform import show_shape
 
 
-def covered(seen: Reproduction) -> tuple[str, Covered]:
+def covered(run: ModelRun) -> tuple[str, Covered]:
     """With the shape of every tensor, and by the model's own names for its sizes."""
-    sample, filled = seen.setup.sample, _how_filled(seen)
+    sample, filled = run.setup.sample, _how_filled(run)
     shapes = ", ".join(f"{name}:{show_shape(v.shape)}" for name, v in sample.feeds.items())
-    sizes = show_feeds(seen.trial.graph.inputs, sample.feeds)
+    sizes = show_feeds(run.trial.graph.inputs, sample.feeds)
     line = "; ".join((f"{sample.label} ({shapes})", *filled))
     return line, Covered(sample.label, sizes, tuple(filled))
 
 
-def _how_filled(seen: Reproduction) -> list[str]:
+def _how_filled(run: ModelRun) -> list[str]:
     """A long shape says little if the integers in it stayed small, so their ranges are told."""
-    if seen.setup.origin is None:
+    if run.setup.origin is None:
         return []
-    origin, feeds, counts = seen.model.origin.feeds, seen.setup.sample.feeds, seen.model.counts
+    origin, feeds, counts = run.model.origin.feeds, run.setup.sample.feeds, run.model.counts
     grown = [n for n in feeds if any(map(operator.gt, feeds[n].shape, origin[n].shape))]
     plain = [name for name in grown if feeds[name].dtype.kind not in "iu"]
     repeated = [name for name in plain if origin[name].size]

@@ -38,7 +38,7 @@ def _wrong_values(fault: WrongValues, finding: Finding) -> Finding:
     trial, cut, target, about = fault.trial, fault.isolated, fault.target, fault.about
     graph, own = trial.graph, fault.proof.nodes
     inputs = [name for name in graph.read_by(own) if graph.producer.get(name) not in own]
-    compared = {**fault.seen, **{n: w.comparison for n, w in fault.proof.symptom.wrong.items()}}
+    compared = {**fault.marked, **{n: w.comparison for n, w in fault.proof.symptom.wrong.items()}}
     local = {target: compared[target]} if target in compared else {}
     support = support_of(fault.places) or (cut.trial.nodes if cut else ())
     nodes = describe.node_infos(fault.whole or trial, fault.nodes, support)
@@ -48,7 +48,7 @@ def _wrong_values(fault: WrongValues, finding: Finding) -> Finding:
         finding,
         nodes=finding.nodes if fault.inner else nodes,
         affected_outputs=fault.proof.affected,
-        input_errors=measurements({n: fault.seen[n] for n in inputs if n in fault.seen}),
+        input_errors=measurements({n: fault.marked[n] for n in inputs if n in fault.marked}),
         output_errors=measurements(cut.observation.comparisons if cut else local),
         path=measurements(fault.path),
         evidence=tuple(_evidence(fault)),
@@ -120,7 +120,7 @@ def _wrong_alone(fault: WrongAlone, finding: Finding) -> Finding:
 
 
 def _race(fault: Race, finding: Finding) -> Finding:
-    apart = f", by {fault.seen[fault.target].error:.2g}" if fault.target in fault.seen else ""
+    apart = f", by {fault.marked[fault.target].error:.2g}" if fault.target in fault.marked else ""
     same = f"what goes in is the same in every run, and what comes out differs{apart}"
     hidden = "Extra outputs among these nodes hide the fault, so some may be healthy."
     finding = replace(

@@ -37,7 +37,7 @@ _WORDS = {
 
 
 def finding_of(fault: Fault) -> Finding:
-    trial, seen = fault.trial, fault.observation
+    trial, observed = fault.trial, fault.observation
     finding = Finding(
         fault.kind,
         fault.proven,
@@ -46,8 +46,8 @@ def finding_of(fault: Fault) -> Finding:
         triggered_by=fault.triggers,
         cause=fault.cause.name if fault.cause else "",
         message=causes.message(trial, fault.cause) if fault.cause else "",
-        affected_outputs=tuple(seen.symptom.wrong) if seen else (),
-        output_errors=describe.measurements(seen.comparisons) if seen else (),
+        affected_outputs=tuple(observed.symptom.wrong) if observed else (),
+        output_errors=describe.measurements(observed.comparisons) if observed else (),
         rate=fault.rate,
         shapes=shape_result(fault.shapes) if fault.shapes else None,
         versions=fault.versions,

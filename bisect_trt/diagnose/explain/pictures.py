@@ -74,7 +74,7 @@ def _picture(fault: Fault, finding: Finding, *, thorough: bool) -> Picture:
 def _points(fault: Fault, wanted: Sequence[str], *, thorough: bool) -> tuple[Point, ...]:
     assert fault.observation is not None
     trial, graph, facts = fault.trial, fault.trial.graph, fault.trial.expected.facts
-    measured = {**fault.seen, **fault.observation.comparisons}
+    measured = {**fault.marked, **fault.observation.comparisons}
     measured.update((name, wrong.comparison) for name, wrong in _wrong_in_cut(fault).items())
     usable = [
         name

@@ -120,7 +120,7 @@ def _beyond_tolerance(fault: BeyondTolerance, finding: Finding) -> Finding:
         summary=said,
         next_step=step,
         affected_outputs=fault.outputs,
-        output_errors=measurements(fault.seen),
+        output_errors=measurements(fault.marked),
         remarks=() if fault.runs_alike else (unsteady,),
         evidence=tuple(evidence),
     )

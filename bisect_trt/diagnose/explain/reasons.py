@@ -11,7 +11,7 @@ from bisect_trt.diagnose.explain.describe import listing
 from bisect_trt.diagnose.problem import Problem
 from bisect_trt.diagnose.reproduce.closer_look import CloserLook
 from bisect_trt.diagnose.reproduce.criterion import Criterion
-from bisect_trt.diagnose.reproduce.observe import Reproduction
+from bisect_trt.diagnose.reproduce.observe import ModelRun
 from bisect_trt.report.text import counted, number
 
 Said = tuple[str, str]  # The reason, and the next step.
@@ -22,9 +22,9 @@ _OTHER_INPUT = "Try another input, or judge by --atol and --rtol."
 _SAME_BUILD = "Give the command that built it with --trtexec, or try --rebuilds 8."
 
 
-def gives_no_values(subject: Subject, seen: Reproduction) -> Said:
-    label, outcome = seen.setup.sample.label, seen.observation.outcome
-    if seen.invalid:
+def gives_no_values(subject: Subject, run: ModelRun) -> Said:
+    label, outcome = run.setup.sample.label, run.observation.outcome
+    if run.invalid:
         return f"The model cannot take {label}.", ""
     if subject.origin is Origin.ENGINE_FILE:
         step = "Give the shapes that it was built for, and inputs that lie inside them."
@@ -42,64 +42,64 @@ def only_built(engine: EngineInfo) -> Said:
     return f"{built}: {engine.cannot_run}.", f"{step} To pass on a build alone, add --build-only."
 
 
-def wrong_outputs(subject: Subject, seen: Reproduction) -> Said:
-    if (ours := subject.rebuilt(seen)) and not ours.bad:
+def wrong_outputs(subject: Subject, run: ModelRun) -> Said:
+    if (ours := subject.rebuilt(run)) and not ours.bad:
         differ = (
             "Your engine file is wrong and our rebuild is right, so they were built differently"
         )
-        if len(subject.seen) > 1:
-            return f"{differ}. It shows on {seen.setup.sample.label}.", _SAME_BUILD
+        if len(subject.runs) > 1:
+            return f"{differ}. It shows on {run.setup.sample.label}.", _SAME_BUILD
         return f"{differ}.", _SAME_BUILD
-    if seen.criterion is Criterion.NOT_APPLIED:
-        return _off(seen, list(seen.observation.symptom.wrong)), ""
-    return _off(seen, seen.model.missed(seen.trial, seen.observation)), ""
+    if run.criterion is Criterion.NOT_APPLIED:
+        return _off(run, list(run.observation.symptom.wrong)), ""
+    return _off(run, run.model.missed(run.trial, run.observation)), ""
 
 
-def further_off(output: str, theirs: Reproduction, ours: Reproduction) -> Said:
+def further_off(output: str, theirs: ModelRun, ours: ModelRun) -> Said:
     off = notes.off_by(output, theirs.observation.comparisons[output])
     own = f"{100 * ours.observation.comparisons[output].error:.2g}%"
     more = "That is more than rounding usually gives, so they may have been built differently."
     return f"In your engine file {off}, against {own} in our rebuild. {more}", _SAME_BUILD
 
 
-def ruined_by_rounding(seen: Reproduction, outputs: Sequence[str]) -> str:
-    return _off(seen, outputs)
+def ruined_by_rounding(run: ModelRun, outputs: Sequence[str]) -> str:
+    return _off(run, outputs)
 
 
-def _off(seen: Reproduction, outputs: Sequence[str]) -> str:
-    error = max(seen.observation.comparisons[name].error for name in outputs)
+def _off(run: ModelRun, outputs: Sequence[str]) -> str:
+    error = max(run.observation.comparisons[name].error for name in outputs)
     size = (
         f"off by {number(error)}" if error < float("inf") else "NaN, infinite or of the wrong shape"
     )
     return f"{listing(outputs)} {'are' if len(outputs) > 1 else 'is'} {size}."
 
 
-def runs_differ(subject: Subject, seen: Reproduction) -> Said:
-    if rate := seen.rate:
+def runs_differ(subject: Subject, run: ModelRun) -> Said:
+    if rate := run.rate:
         return f"The outputs are wrong in {rate.wrong} of {counted(rate.trials, rate.varies)}.", ""
-    name, apart = next(iter(seen.apart.items()))
+    name, apart = next(iter(run.apart.items()))
     return f"{name} differs from run to run, by {number(apart.error)}.", ""
 
 
-def unjudged(subject: Subject, seen: Reproduction) -> Said:
-    if (ours := subject.rebuilt(seen)) and not ours.unjudged:
-        doubt = notes.doubt(seen.observation, tolerated=False)
+def unjudged(subject: Subject, run: ModelRun) -> Said:
+    if (ours := subject.rebuilt(run)) and not ours.unjudged:
+        doubt = notes.doubt(run.observation, tolerated=False)
         return f"Our rebuild is right, but your engine file may not be: {doubt}.", _SAME_BUILD
-    name = seen.unjudged[0]
-    why = seen.observation.comparisons[name].reason
+    name = run.unjudged[0]
+    why = run.observation.comparisons[name].reason
     return f"The output {name} cannot be judged: {why}.", _OTHER_INPUT
 
 
 def wrong_stretches(look: CloserLook) -> Said:
     if not look.wrong_ends:
         name = look.better_when_marked[0]
-        off = notes.off_by(name, look.seen.observation.comparisons[name])
+        off = notes.off_by(name, look.run.observation.comparisons[name])
         closer = "It is far closer with inner tensors as extra outputs, so a fusion loses accuracy."
         return f"{off}, more than rounding usually gives. {closer}", _OTHER_INPUT
     assert look.stretches is not None
     ends, worst = listing(look.wrong_ends), look.stretches.nodes(look.wrong_ends[0])
     wrong = f"With inner tensors marked as outputs, the engine gets {ends} wrong"
-    wrong += f", most of all in {listing(look.seen.trial.names(worst))}."
+    wrong += f", most of all in {listing(look.run.trial.names(worst))}."
     return f"{wrong} Your build may have the same fault, too faint to show.", _OTHER_INPUT
 
 
@@ -126,14 +126,14 @@ def not_compared(outputs: Sequence[str]) -> Said:
     )
 
 
-def only_nan(seen: Reproduction, tensor: str) -> Said:
-    label = seen.setup.sample.label
+def only_nan(run: ModelRun, tensor: str) -> Said:
+    label = run.setup.sample.label
     nan = f"On {label} the reference gives only NaN for {tensor}, so nothing can be judged there."
     return nan, "Try another input."
 
 
-def void_input(seen: Reproduction) -> Said:
-    why = f"on {seen.setup.sample.label}, {seen.void}"
+def void_input(run: ModelRun) -> Said:
+    why = f"on {run.setup.sample.label}, {run.void}"
     made = f"No input could be made that suits the model: {why}."
     return made, "Give a real input with --input."
 

@@ -20,7 +20,7 @@ GOOD_CACHE = (
 
 
 def _bad_tactic(fault: BadTactic, finding: Finding) -> Finding:
-    builds, title, outcome = fault.builds, fault.trial.engine.title, fault.builds.seen.outcome
+    builds, title, outcome = fault.builds, fault.trial.engine.title, fault.builds.observed.outcome
     when = "with your timing cache" if builds.users_cache else "in some builds"
     if not builds.users_cache and (rate := builds.rate):
         when = f"in {rate.wrong} of {counted(rate.trials, 'build')}"

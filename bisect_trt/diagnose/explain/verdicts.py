@@ -25,13 +25,13 @@ def agree(engines: Sequence[EngineInfo]) -> str:
 
 
 def beside_agreement(compared: Sequence[CheckResult]) -> Iterator[str]:
-    seen = [result.seen for result in compared if result.seen]
-    if any(each.observation.symptom for each in seen):
+    runs = [result.run for result in compared if result.run]
+    if any(each.observation.symptom for each in runs):
         yield notes.PASSES_BEYOND_ROUNDING
-    error = max(found.error for each in seen for found in each.observation.comparisons.values())
+    error = max(found.error for each in runs for found in each.observation.comparisons.values())
     if error > NOTABLE_ERROR:
         yield notes.notable_error(error)
-    if all(each.setup.sample.random for each in seen):
+    if all(each.setup.sample.random for each in runs):
         yield notes.RANDOM_INPUT
 
 

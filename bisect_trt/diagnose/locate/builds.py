@@ -30,7 +30,7 @@ class Pick:
 @dataclass(frozen=True, eq=False)
 class Builds:
     trial: Trial  # Built from the bad cache, and so wrong every time.
-    seen: Observation
+    observed: Observation
     good_cache: str
     suspects: tuple[Pick, ...]  # Those that most wrong builds share come first.
     right: int  # How many fresh builds were.
@@ -47,18 +47,20 @@ def with_cache(trial: Trial, cache: str) -> Trial:
     return Trial(trial.context, experiment, trial.spans, Repeats(), trial.expected)
 
 
-def is_right(seen: Observation) -> bool:
-    return not seen.outcome.failed and all(found.right for found in seen.comparisons.values())
+def is_right(observed: Observation) -> bool:
+    return not observed.outcome.failed and all(
+        found.right for found in observed.comparisons.values()
+    )
 
 
-def rebuilds_wanted(trial: Trial, seen: Observation) -> int:
+def rebuilds_wanted(trial: Trial, observed: Observation) -> int:
     """A wrong model may owe that to timing. A piece that is the whole fault tells it cheaply."""
     if (asked := trial.context.options.rebuilds) is not None:
         return asked
-    if trial.engine.repeatable_builds or not seen.symptom:
+    if trial.engine.repeatable_builds or not observed.symptom:
         return 0
     copy = trial.but(form=Form.COPY)
-    piece = explaining_piece(copy, seen.symptom)
+    piece = explaining_piece(copy, observed.symptom)
     if piece and (cut := copy.cut(piece.nodes)) and (alone := cut.observe()).symptom:
         fresh = (cut.attempt(build_repeat=number + 1) for number in range(REBUILDS_OF_A_CUT))
         if all(cut.judge(each).match(alone.symptom) is Match.SAME for each in fresh):
@@ -66,11 +68,11 @@ def rebuilds_wanted(trial: Trial, seen: Observation) -> int:
     return REBUILDS_OF_A_MODEL
 
 
-def compare_builds(trial: Trial, seen: Observation, rate: Rate) -> Builds | None:
+def compare_builds(trial: Trial, observed: Observation, rate: Rate) -> Builds | None:
     """`rate` counted the first build and the fresh ones after it, which the oracle remembers."""
     fresh = [trial.judge(trial.attempt(build_repeat=number)) for number in range(1, rate.trials)]
     right = [each.outcome for each in fresh if is_right(each) and each.outcome.timing_cache]
-    if not right or _number_format_explains(trial, seen):
+    if not right or _number_format_explains(trial, observed):
         return None
     trial.listener.step("compare builds")
     wrong = [each for each in fresh if each.symptom]
@@ -96,9 +98,9 @@ def compare_builds(trial: Trial, seen: Observation, rate: Rate) -> Builds | None
     return Builds(pinned, again, right[0].timing_cache, suspects, len(right), told, bool(users))
 
 
-def fails_by_cache(trial: Trial, seen: Observation) -> Builds | None:
+def fails_by_cache(trial: Trial, observed: Observation) -> Builds | None:
     """Compares builds with and without the user's timing cache, if with it the engine fails."""
-    users, status = trial.experiment.config.timing_cache, seen.outcome.status
+    users, status = trial.experiment.config.timing_cache, observed.outcome.status
     if not users or status in (Status.PARSE_ERROR, Status.OUT_OF_MEMORY, Status.HARNESS_ERROR):
         return None
     trial.listener.step("compare builds")
@@ -109,7 +111,7 @@ def fails_by_cache(trial: Trial, seen: Observation) -> Builds | None:
     again = pinned.observe()
     if again.outcome.status is not status or not is_right(with_cache(trial, good).observe()):
         return None
-    suspects = _suspects([seen.outcome], [fresh.outcome], again.outcome.layers)
+    suspects = _suspects([observed.outcome], [fresh.outcome], again.outcome.layers)
     return Builds(pinned, again, good, suspects, 1, None, users_cache=True)
 
 
@@ -130,14 +132,14 @@ def _suspects(
     return tuple(pick for _, pick in sorted(found, key=lambda pair: -pair[0]))
 
 
-def _number_format_explains(trial: Trial, seen: Observation) -> bool:
+def _number_format_explains(trial: Trial, observed: Observation) -> bool:
     """Timing also picks a layer's precision. A tactic that overflows as FP16 must is no bad one."""
     if not trial.expected.low_precision:
         return False
     narrow = trial.judge(Outcome(Status.RAN, trial.expected.in_own_types(frozenset())))
     # An engine that also accumulates in 16 bits overflows in more elements than the reference.
-    return Match.SAME in narrow.each(seen.symptom).values() or any(
+    return Match.SAME in narrow.each(observed.symptom).values() or any(
         narrow.comparisons[name].state is wrong.comparison.state is State.NON_FINITE
-        for name, wrong in seen.symptom.wrong.items()
+        for name, wrong in observed.symptom.wrong.items()
         if name in narrow.comparisons
     )

@@ -77,8 +77,8 @@ def study_good_model(trial: Trial, problem: Problem) -> GoodModel:
         return studied
 
     def right_with(extra: list[str]) -> bool:
-        seen = theirs.observe(outputs=(*shared, *extra))
-        return seen.outcome.status in (Status.RAN, Status.BUILT) and not seen.symptom
+        observed = theirs.observe(outputs=(*shared, *extra))
+        return observed.outcome.status in (Status.RAN, Status.BUILT) and not observed.symptom
 
     if right_with([]):
         return studied

@@ -37,7 +37,7 @@ class Locator:
         self.trial = trial
         self.graph = trial.graph
         self.symptom = symptom
-        self.seen: dict[str, Comparison] = {}
+        self.marked: dict[str, Comparison] = {}
         self.wrong_values: dict[str, np.ndarray] = {}
         self.hiding_sets: list[list[str]] = []
         self._dismissed: set[str] = set()  # Wrong, but harmless or refuted.
@@ -99,7 +99,7 @@ class Locator:
             below = self.graph.descendants(self.graph.producer[name] for name in self._refuted)
             stale = set(self.graph.written_by(below)).intersection(self.wrong_values)
         for name in stale:
-            self.seen.pop(name, None)
+            self.marked.pop(name, None)
             self.wrong_values.pop(name, None)
 
     def unfused_leads(self) -> Iterator[Lead]:
@@ -107,7 +107,7 @@ class Locator:
         found = look_unfused(self.trial, self.symptom)
         if found is None:
             return
-        self.seen.update(found.right)
+        self.marked.update(found.right)
         suspects = self.graph.ancestors(self.symptom.wrong, self._stops(), by_value=True)
         suspects -= self.graph.ancestors(found.right)
         self.trial.suspect(set(suspects) - self.graph.literals)
@@ -124,7 +124,7 @@ class Locator:
         may have been seen right only in such a build.
         """
         is_fingerprint = all(wrong.distinctive for wrong in self.symptom.wrong.values())
-        inputs = [name for name in self.graph.read_by(region) if name in self.seen]
+        inputs = [name for name in self.graph.read_by(region) if name in self.marked]
         together = frozenset([*inputs, target]).difference(self.trial.outputs)
         is_settled = together <= self._seen_together or target in self._looked_at_again
         if is_fingerprint or is_settled or not inputs:
@@ -137,13 +137,13 @@ class Locator:
         """Whether the error jumps here. One that barely crosses the threshold may be older."""
         if self.trial.expected.strict:  # Marks are judged by the usual threshold.
             return False
-        found = self.seen.get(target) or self.symptom.wrong[target].comparison
-        before = (self.seen.get(name) for name in self.graph.read_by(region))
+        found = self.marked.get(target) or self.symptom.wrong[target].comparison
+        before = (self.marked.get(name) for name in self.graph.read_by(region))
         return all(found.excess > TELLING_FACTOR * c.excess for c in before if c and c.right)
 
     def _stops(self) -> set[str]:
         """The tensors behind which the search need not look."""
-        right = {name for name, found in self.seen.items() if found.right}
+        right = {name for name, found in self.marked.items() if found.right}
         return right | self._dismissed | self.trial.given
 
     def _target(self) -> str | None:
@@ -168,12 +168,14 @@ class Locator:
             for name in graph.read_by(inside - graph.derived)
             if graph.producer.get(name) in inside and graph.can_mark(name)
             if name in self.trial.expected.facts
-        }.difference(self.seen, self._banned, self._dismissed, self.trial.given, self.trial.outputs)
+        }.difference(
+            self.marked, self._banned, self._dismissed, self.trial.given, self.trial.outputs
+        )
         # A node above a right tensor is rarely at fault, so it waits until the others are done.
         # One below the target clears nothing: the error has only thinned out by then.
         below = graph.descendants(region[-1:])
         right = (
-            n for n, found in self.seen.items() if found.right and graph.producer[n] not in below
+            n for n, found in self.marked.items() if found.right and graph.producer[n] not in below
         )
         cleared = graph.ancestors(right, self.trial.given)
         likely = [index for index in region if index not in cleared or index == region[-1]]
@@ -255,7 +257,7 @@ class Locator:
         if cured and not self.trial.repeats.runs_differ:  # Another cause keeps the symptom up.
             self.hiding_sets.append(list(marks))
             return Match.GONE
-        self.seen.update(judged)
+        self.marked.update(judged)
         self._seen_together = frozenset(judged)
         self._banned.update(set(marks) - set(judged))
         self.wrong_values.update((name, values[name]) for name in judged if judged[name].wrong)

@@ -53,10 +53,10 @@ def _where_nan_begins(trial: Trial, symptom: Symptom) -> Iterator[Piece]:
     if not 0 < sum(expected.facts[name].size for name in marks) <= expected.markable_bytes:
         return
     trial.listener.step("locate")
-    seen = trial.observe(marks)
-    if seen.match(symptom) is not Match.SAME:
+    observed = trial.observe(marks)
+    if observed.match(symptom) is not Match.SAME:
         return
-    suspects, own = graph.ancestors(symptom.wrong, trial.given, by_value=True), seen.tensors
+    suspects, own = graph.ancestors(symptom.wrong, trial.given, by_value=True), observed.tensors
     shown = (name for name in graph.written_by(suspects) if name in own)
     right = expected.values(name for name in shown if not np.isfinite(own[name]).all())
     spoilt = (n for n in right if expected.between(n, right[n], own[n]).state is State.NON_FINITE)
@@ -74,10 +74,10 @@ def _wrong_in_place(trial: Trial, symptom: Symptom, piece: Piece) -> bool:
     """In the whole model, with its ends marked: right values go in, and wrong ones come out."""
     graph = trial.graph
     before = sorted(filter(graph.can_mark, _handed(trial, [piece.nodes]) - trial.given))
-    seen = trial.observe([*before, piece.end])
-    if seen.match(symptom) is not Match.SAME:
+    observed = trial.observe([*before, piece.end])
+    if observed.match(symptom) is not Match.SAME:
         return False
-    marked = {name: seen.tensors[name] for name in (*before, piece.end)}
+    marked = {name: observed.tensors[name] for name in (*before, piece.end)}
     found = trial.expected.judge(marked, thorough=False)
     return found[piece.end].wrong and all(found[name].right for name in before)
 
@@ -95,15 +95,17 @@ def _wrong_alone(trial: Trial, outputs: Collection[str]) -> Iterator[Piece]:
             trial.prefetch(_experiments(trial, builds[number + 1 :]))
             if (cut := _apart(trial, together)) is None:
                 continue
-            seen = cut.observe()
+            observed = cut.observe()
             for piece in together:
-                ends = [name for name in graph.written_by(piece) if name in seen.comparisons]
-                if ends and all(seen.comparisons[name].right for name in ends):
+                ends = [name for name in graph.written_by(piece) if name in observed.comparisons]
+                if ends and all(observed.comparisons[name].right for name in ends):
                     cleared |= piece
             for piece in together:
-                wrong = [n for n in graph.written_by(piece & suspects) if n in seen.symptom.wrong]
+                wrong = [
+                    n for n in graph.written_by(piece & suspects) if n in observed.symptom.wrong
+                ]
                 if wrong:
-                    found, values = True, {name: seen.tensors[name] for name in wrong}
+                    found, values = True, {name: observed.tensors[name] for name in wrong}
                     nodes = piece.intersection(graph.ancestors(wrong[:1], trial.given))
                     trial.suspect(nodes)
                     yield Piece(nodes, wrong[0], values, frozenset(cleared))

@@ -33,9 +33,13 @@ def triggers_of(trial: Trial, victim: str, remaining: Symptom, likely: Sequence[
     """
 
     def shows(outputs: tuple[str, ...]) -> bool | None:
-        seen = trial.observe(outputs=outputs)
-        others_only = seen.each(remaining).get(victim) is Match.SAME
-        return None if seen.outcome.failed else victim in seen.symptom.wrong and not others_only
+        observed = trial.observe(outputs=outputs)
+        others_only = observed.each(remaining).get(victim) is Match.SAME
+        return (
+            None
+            if observed.outcome.failed
+            else victim in observed.symptom.wrong and not others_only
+        )
 
     # A choice of outputs also drops the nodes that none needs, and the fault may need those.
     unused = len(trial.graph.ancestors(trial.outputs, trial.given)) < len(trial.nodes)

@@ -133,10 +133,10 @@ def _wrong_when_cut_out(trial: Trial, first: Place, others: list[Place]) -> dict
         wrong, some_are_right = {}, False
         for place in like:
             cut = untried.pop(place)
-            seen = cut.observe()
-            if seen.symptom:
-                wrong[place] = Cut(place.part, cut, seen)
-            elif is_lone and seen.comparisons and is_right(seen):
+            observed = cut.observe()
+            if observed.symptom:
+                wrong[place] = Cut(place.part, cut, observed)
+            elif is_lone and observed.comparisons and is_right(observed):
                 if shared == _TWIN and _is_wrong_on_inputs_of(first, cut):
                     continue
                 if shared != _OTHER_SIZES:

@@ -13,7 +13,7 @@ from bisect_trt.core.experiment import Outcome, Status
 from bisect_trt.core.findings import ActualState
 from bisect_trt.diagnose.explain import notes
 from bisect_trt.diagnose.reproduce.criterion import Criterion
-from bisect_trt.diagnose.reproduce.observe import Reproduction
+from bisect_trt.diagnose.reproduce.observe import ModelRun
 from bisect_trt.diagnose.reproduce.whole_model import WholeModel
 from bisect_trt.engines.process import dtype_named
 from bisect_trt.graph.types import numpy_type
@@ -37,7 +37,7 @@ class ActualOutputs:
     trial: Trial  # The whole model on their sample.
     observation: Observation
     types: Mapping[str, np.dtype]  # Of the engine's inputs and outputs, or else the model's.
-    ours: Reproduction | None  # Our build on that sample, if it ran.
+    ours: ModelRun | None  # Our build on that sample, if it ran.
     criterion: Criterion = Criterion.NOT_APPLIED
     coarser: str = ""  # A precision that was not asked for, and whose rounding explains them.
     same: bool | None = None  # As our build's, to within rounding.
@@ -58,16 +58,16 @@ class ActualOutputs:
 
 
 @np.errstate(all="ignore")  # Misread bytes are any number at all.
-def compare_actual(model: WholeModel, seen: Sequence[Reproduction]) -> ActualOutputs | None:
-    """Needs only the reference. `seen` is whatever our own build has shown."""
+def compare_actual(model: WholeModel, runs: Sequence[ModelRun]) -> ActualOutputs | None:
+    """Needs only the reference. `runs` is whatever our own build has shown."""
     if not (stored := model.problem.actual):
         return None
     model.listener.step("check your outputs")
     graph, sample = model.context.graph, model.problem.samples[0]
-    ran = (each for each in seen if each.observation.outcome.status is Status.RAN)
+    ran = (each for each in runs if each.observation.outcome.status is Status.RAN)
     ours = next((each for each in ran if each.setup.sample is sample), None)
     types = {n: numpy_type(graph.element_type(n) or 1) for n in (*graph.inputs, *graph.outputs)}
-    for each in seen[:1]:
+    for each in runs[:1]:
         types.update((n, dtype_named(t)) for n, t in each.observation.outcome.types.items())
 
     trial = model.trial(sample.feeds)
@@ -143,9 +143,11 @@ def _judged(trial: Trial, values: Mapping[str, np.ndarray]) -> Observation:
     """Their engine drew other random numbers than the reference does."""
     graph = trial.graph
     drawn = [name for name in values if graph.random & graph.ancestors([name])]
-    seen = trial.judge(Outcome(Status.RAN, values), [name for name in values if name not in drawn])
-    comparisons = {**seen.comparisons, **dict.fromkeys(drawn, _RANDOM)}
-    return dataclasses.replace(seen, comparisons=comparisons)
+    observed = trial.judge(
+        Outcome(Status.RAN, values), [name for name in values if name not in drawn]
+    )
+    comparisons = {**observed.comparisons, **dict.fromkeys(drawn, _RANDOM)}
+    return dataclasses.replace(observed, comparisons=comparisons)
 
 
 def _by_criterion(model: WholeModel, trial: Trial, theirs: Observation) -> Criterion:
@@ -171,7 +173,7 @@ def _coarser(trial: Trial, theirs: Observation) -> str:
     return ""
 
 
-def _alike(name: str, theirs: Observation, ours: Reproduction) -> bool:
+def _alike(name: str, theirs: Observation, ours: ModelRun) -> bool:
     value, found, own = theirs.tensors[name], theirs.comparisons[name], ours.observation
     if wrong := own.symptom.wrong.get(name):
         return wrong.match(value, found) is Match.SAME

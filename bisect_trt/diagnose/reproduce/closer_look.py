@@ -11,7 +11,7 @@ from bisect_trt.core.experiment import Form
 from bisect_trt.diagnose.explain import notes
 from bisect_trt.diagnose.locate.stretches import Stretches, check_stretches, stretch_ends
 from bisect_trt.diagnose.reproduce.criterion import Criterion
-from bisect_trt.diagnose.reproduce.observe import Reproduction
+from bisect_trt.diagnose.reproduce.observe import ModelRun
 from bisect_trt.numerics.compare import Comparison, State
 from bisect_trt.numerics.rounding import is_float, largest_finite
 from bisect_trt.trial import Observation, Trial
@@ -28,7 +28,7 @@ _BY_MARKS = Comparison(State.UNJUDGED, reason="a mark makes it wrong")
 class CloserLook:
     """What the stretches show of one sample."""
 
-    seen: Reproduction
+    run: ModelRun
     stretches: Stretches | None
     by_rounding: bool = False  # The rounded reference misses the user's criterion too.
 
@@ -43,7 +43,7 @@ class CloserLook:
         if not (self.stretches and self.stretches.ends):
             return []
         expected, marked = self.stretches.trial.expected, self.stretches.outcome.tensors
-        found, factor, better = self.seen.observation.comparisons, thresholds.TELLING_FACTOR, []
+        found, factor, better = self.run.observation.comparisons, thresholds.TELLING_FACTOR, []
         far = [name for name in found if found[name].error > factor * found[name].noise]
         for name, right in expected.values(far).items():
             if is_float(right.dtype):
@@ -53,20 +53,20 @@ class CloserLook:
 
     def suspect(self) -> tuple[Trial, Observation] | None:
         """The trial with its outputs held strictly, if there is cause and that shows a symptom."""
-        seen, judge = self.seen, self.seen.model.problem.judge
-        missed = seen.criterion is Criterion.MISSED and not self.by_rounding
+        run, judge = self.run, self.run.model.problem.judge
+        missed = run.criterion is Criterion.MISSED and not self.by_rounding
         faulty = bool(self.wrong_ends)
         if not (faulty or missed or self.better_when_marked):
             return None
-        strict = Strict(seen.trial.outputs, judge if missed and faulty else None)
-        trial = seen.trial.but(form=Form.COPY).held_to(strict)
-        observation = trial.judge(seen.observation.outcome)
+        strict = Strict(run.trial.outputs, judge if missed and faulty else None)
+        trial = run.trial.but(form=Form.COPY).held_to(strict)
+        observation = trial.judge(run.observation.outcome)
         return (trial, observation) if observation.symptom else None
 
 
-def reach_of_outputs(seen: Reproduction) -> float:
+def reach_of_outputs(run: ModelRun) -> float:
     """How large a relative error in one node would have to be for the outputs to show it."""
-    trial, found = seen.trial, seen.observation.comparisons
+    trial, found = run.trial, run.observation.comparisons
     inner = thresholds.ENVELOPE_FACTOR * trial.expected.summed_rounding
     reaches = [inner]
     for name, right in trial.expected.values(found).items():
@@ -77,35 +77,35 @@ def reach_of_outputs(seen: Reproduction) -> float:
     return max(reaches)
 
 
-def look_closer(seen: Reproduction) -> CloserLook:
-    seen.trial.listener.step("stretches")
-    stretches = _in_users_build(seen)
+def look_closer(run: ModelRun) -> CloserLook:
+    run.trial.listener.step("stretches")
+    stretches = _in_users_build(run)
     if stretches and stretches.ends:
-        seen.trial.listener.saw(notes.stretches_seen(stretches.ends))
-    return CloserLook(seen, stretches)
+        run.trial.listener.saw(notes.stretches_seen(stretches.ends))
+    return CloserLook(run, stretches)
 
 
-def _in_users_build(seen: Reproduction) -> Stretches | None:
+def _in_users_build(run: ModelRun) -> Stretches | None:
     """A mark can make a stretch wrong. Then the model is checked once more, without its marks."""
-    trial = seen.trial
-    first = _marked(seen, set())
-    if not first or not (ours := _not_in_users_build(seen.observation, first)):
+    trial = run.trial
+    first = _marked(run, set())
+    if not first or not (ours := _not_in_users_build(run.observation, first)):
         return first
     trial.listener.saw(notes.stretches_seen(first.ends))
     trial.listener.note(notes.made_by_marks(ours))
     avoid = {name for end in ours for name in (end, *trial.graph.read_by(first.nodes(end)))}
-    again = _marked(seen, avoid)
+    again = _marked(run, avoid)
     stretches = again if again and again.ends else first
-    unjudged = dict.fromkeys(_not_in_users_build(seen.observation, stretches), _BY_MARKS)
+    unjudged = dict.fromkeys(_not_in_users_build(run.observation, stretches), _BY_MARKS)
     excused = frozenset(trial.graph.producer[end] for end in ours)
     return replace(stretches, ends={**stretches.ends, **unjudged}, excused=excused)
 
 
-def _marked(seen: Reproduction, avoid: set[str]) -> Stretches | None:
+def _marked(run: ModelRun, avoid: set[str]) -> Stretches | None:
     """Checks the stretches. If their marks break the build, it tries fewer and longer ones."""
-    trial, outputs = seen.trial, seen.observation.tensors.values()
+    trial, outputs = run.trial, run.observation.tensors.values()
     # A label can be the same in every run, though what it is made from is not.
-    again = not seen.runs_alike or not all(is_float(value.dtype) for value in outputs)
+    again = not run.runs_alike or not all(is_float(value.dtype) for value in outputs)
     stretches = check_stretches(trial, trial.outputs, avoid, again=again)
     if stretches is None:
         return None

@@ -6,12 +6,12 @@ import numpy as np
 
 from bisect_trt.core.experiment import Status
 from bisect_trt.diagnose.reproduce import undefined
-from bisect_trt.diagnose.reproduce.observe import Reproduction
+from bisect_trt.diagnose.reproduce.observe import ModelRun
 from bisect_trt.numerics.rounding import is_float
 from bisect_trt.trial import Trial
 
 
-def on_random_data(bad: Reproduction) -> tuple[bool, Trial | None]:
+def on_random_data(bad: ModelRun) -> tuple[bool, Trial | None]:
     """Whether random data could be tried, and the trial on it if it is right there."""
     trial, rng = bad.trial, np.random.default_rng(0)
     feeds = dict(trial.experiment.feeds)

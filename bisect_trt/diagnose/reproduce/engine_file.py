@@ -8,16 +8,16 @@ from bisect_trt.core.experiment import Status
 from bisect_trt.diagnose.explain import notes, stops
 from bisect_trt.diagnose.locate.layers import Layers
 from bisect_trt.diagnose.reproduce.criterion import Criterion
-from bisect_trt.diagnose.reproduce.observe import Reproduction, observe_runs
+from bisect_trt.diagnose.reproduce.observe import ModelRun, observe_runs
 from bisect_trt.diagnose.reproduce.samples import worst_outputs
 from bisect_trt.numerics.symptom import Match
 
 
-def observe_file(ours: Sequence[Reproduction]) -> list[Reproduction]:
+def observe_file(ours: Sequence[ModelRun]) -> list[ModelRun]:
     """Empty where no engine can run."""
     model, problem = ours[0].model, ours[0].model.problem
     model.listener.step("check the engine file")
-    seen: list[Reproduction] = []
+    runs: list[ModelRun] = []
     for each in ours:
         if each.void:
             continue
@@ -27,21 +27,19 @@ def observe_file(ours: Sequence[Reproduction]) -> list[Reproduction]:
             return []
         if outcome.failed and problem.covering and each.setup.origin:
             continue  # The user never said that their engine takes this shape.
-        theirs = observe_runs(model, each.setup, trial, trial.judge(outcome), first=not seen)
-        if not seen and not theirs.observation.comparisons:
+        theirs = observe_runs(model, each.setup, trial, trial.judge(outcome), first=not runs)
+        if not runs and not theirs.observation.comparisons:
             raise stops.unusable_engine_file(problem.engine_file, outcome)
-        seen.append(theirs)
-    return seen
+        runs.append(theirs)
+    return runs
 
 
-def layers_of_both(
-    theirs: Sequence[Reproduction], ours: Sequence[Reproduction]
-) -> tuple[Layers, Layers]:
+def layers_of_both(theirs: Sequence[ModelRun], ours: Sequence[ModelRun]) -> tuple[Layers, Layers]:
     return theirs[0].observation.outcome.layers, ours[0].observation.outcome.layers
 
 
 def compare_with_rebuild(
-    theirs: Sequence[Reproduction], ours: Sequence[Reproduction], *, passed: bool
+    theirs: Sequence[ModelRun], ours: Sequence[ModelRun], *, passed: bool
 ) -> None:
     """Tells whether what is found in our build is also about the file."""
     listener = ours[0].model.listener

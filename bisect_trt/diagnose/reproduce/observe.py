@@ -27,7 +27,7 @@ _SMALL_INPUT = 1 << 20  # Of a larger one, the reference has enough to do while 
 
 
 @dataclass(frozen=True, eq=False)
-class Reproduction:
+class ModelRun:
     """What the whole model gave on one sample."""
 
     model: WholeModel
@@ -37,7 +37,7 @@ class Reproduction:
     rate: Rate | None = None  # How often it is wrong, if runs or builds differ.
     invalid: InvalidNode | None = None  # A node that no engine could run on this sample.
     criterion: Criterion = Criterion.NOT_APPLIED
-    runs: int = 1
+    times_run: int = 1
     runs_alike: bool = True
     # Outputs on which two runs differ, where that was seen before any was judged.
     apart: Mapping[str, Comparison] = field(default_factory=dict)
@@ -67,24 +67,22 @@ class Reproduction:
         return bool(self.rate and self.rate.varies == "run") and is_large(self.trial)
 
 
-def observe(
-    model: WholeModel, setup: Setup, repeats: Repeats, *, first: bool = False
-) -> Reproduction:
+def observe(model: WholeModel, setup: Setup, repeats: Repeats, *, first: bool = False) -> ModelRun:
     trial, outcome = _build_and_run(model.trial_of(setup).repeating(repeats), first=first)
     if invalid := invalid_node(trial):
         unjudged = trial.judge(Outcome(Status.BUILT))
-        return Reproduction(model, setup, trial, unjudged, invalid=invalid)
+        return ModelRun(model, setup, trial, unjudged, invalid=invalid)
     ran = outcome.status is Status.RAN or outcome.stage == "run"
     if ran and (setup.sample.random or setup.origin) and (void := model.unfair(setup.sample.feeds)):
         unjudged = Observation(Outcome(Status.RAN), {}, {}, Symptom({}))
-        return Reproduction(model, setup, trial, unjudged, void=void)
+        return ModelRun(model, setup, trial, unjudged, void=void)
     if outcome.status is not Status.RAN:
-        return Reproduction(model, setup, trial, trial.judge(outcome))
+        return ModelRun(model, setup, trial, trial.judge(outcome))
     racing = bool(model.problem.profiles and trial.engine.gpu) and is_large(trial) and races(trial)
     if racing and (smaller := _smallest_race(model, setup, trial)):
-        seen = observe(model, smaller, repeats)
-        if seen.bad:
-            return seen
+        run = observe(model, smaller, repeats)
+        if run.bad:
+            return run
     _note_fallbacks(trial, outcome)
     trial, outcome = reference_limits.comparable(trial, outcome)
     # If this run of a race is a close call, another will be plainly wrong.
@@ -92,14 +90,14 @@ def observe(
 
 
 def observe_runs(
-    model: WholeModel, setup: Setup, trial: Trial, seen: Observation, *, first: bool
-) -> Reproduction:
-    """`seen` is one run of the trial. The `first` input gets the most repeats."""
-    if seen.outcome.status is not Status.RAN:
-        return Reproduction(model, setup, trial, seen)
+    model: WholeModel, setup: Setup, trial: Trial, observed: Observation, *, first: bool
+) -> ModelRun:
+    """`observed` is one run of the trial. The `first` input gets the most repeats."""
+    if observed.outcome.status is not Status.RAN:
+        return ModelRun(model, setup, trial, observed)
     # A race may need the larger shapes, but hardly other data.
     seconds = trial.engine.repeat_seconds / (1 if first or setup.origin else 10)
-    repeated = _repeated(trial, seen, first=first, seconds=seconds)
+    repeated = _repeated(trial, observed, first=first, seconds=seconds)
     observation, rate = repeated.observation, repeated.rate
     criterion = model.by_criterion(trial, observation)
     if criterion is Criterion.MET:  # Every other run has to meet it too.
@@ -109,13 +107,13 @@ def observe_runs(
                 break
     trial = trial.repeating(trial.repeats.after(rate or repeated.straying))
     runs, alike = repeated.runs, repeated.alike
-    return Reproduction(model, setup, trial, observation, rate, None, criterion, runs, alike)
+    return ModelRun(model, setup, trial, observation, rate, None, criterion, runs, alike)
 
 
-def without_running(model: WholeModel, sample: Sample) -> Reproduction:
-    """A reproduction with no engine's values, for a sample that only the reference is given."""
+def without_running(model: WholeModel, sample: Sample) -> ModelRun:
+    """A run with no engine's values, for a sample that only the reference is given."""
     trial = model.trial(sample.feeds)
-    return Reproduction(model, Setup(sample), trial, trial.judge(Outcome(Status.BUILT)))
+    return ModelRun(model, Setup(sample), trial, trial.judge(Outcome(Status.BUILT)))
 
 
 def _build_and_run(as_given: Trial, *, first: bool) -> tuple[Trial, Outcome]:
@@ -147,17 +145,19 @@ def _likely_next(trial: Trial) -> Iterator[Experiment | None]:
     yield from likely_pieces(trial.but(form=Form.COPY))
 
 
-def _repeated(trial: Trial, seen: Observation, *, first: bool, seconds: float) -> flaky.Repeated:
+def _repeated(
+    trial: Trial, observed: Observation, *, first: bool, seconds: float
+) -> flaky.Repeated:
     """Runs again, and builds again, for a fault that comes and goes."""
-    repeated = flaky.Repeated(seen)
-    if first or seen.symptom or seconds or trial.repeats.runs_differ:
-        repeated = flaky.repeat_runs(trial, seen, seconds)
-    seen = repeated.observation
-    trial.listener.saw(seen.summary)
-    steady = not (repeated.rate or repeated.straying or seen.outcome.failed)
+    repeated = flaky.Repeated(observed)
+    if first or observed.symptom or seconds or trial.repeats.runs_differ:
+        repeated = flaky.repeat_runs(trial, observed, seconds)
+    observed = repeated.observation
+    trial.listener.saw(observed.summary)
+    steady = not (repeated.rate or repeated.straying or observed.outcome.failed)
     ours = not trial.experiment.engine_file
-    if first and steady and ours and (rebuilds := rebuilds_wanted(trial, seen)):
-        rebuilt = flaky.repeat_builds(trial, seen, rebuilds)
+    if first and steady and ours and (rebuilds := rebuilds_wanted(trial, observed)):
+        rebuilt = flaky.repeat_builds(trial, observed, rebuilds)
         every = (*repeated.every, *rebuilt.every[1:])
         return repeated._replace(observation=rebuilt.observation, rate=rebuilt.rate, every=every)
     return repeated

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from bisect_trt.core.experiment import Shape, Status
 from bisect_trt.diagnose.explain import notes, stops
 from bisect_trt.diagnose.reproduce import invented, reference_limits
-from bisect_trt.diagnose.reproduce.observe import Reproduction, observe
+from bisect_trt.diagnose.reproduce.observe import ModelRun, observe
 from bisect_trt.diagnose.reproduce.shapes import warn_if_rows_mix
 from bisect_trt.diagnose.reproduce.whole_model import (
     Feeds,
@@ -26,57 +26,57 @@ from bisect_trt.trial import Repeats
 from bisect_trt.trial.spans import is_dynamic
 
 
-def reproduce(model: WholeModel) -> list[Reproduction]:
+def reproduce(model: WholeModel) -> list[ModelRun]:
     """What the engine gave on each input that was run."""
     model.listener.step("reproduce")
     model = invented.keeping_ties(model)
     problem, listener, repeats = model.problem, model.listener, Repeats()
-    seen: list[Reproduction] = []
+    runs: list[ModelRun] = []
     for setup in setups(model):
-        if setup.origin and any(earlier.bad for earlier in seen):
+        if setup.origin and any(earlier.bad for earlier in runs):
             break
-        last = observe(model, setup, repeats, first=not seen)
-        seen.append(last)
+        last = observe(model, setup, repeats, first=not runs)
+        runs.append(last)
         outcome, repeats = last.observation.outcome, last.trial.repeats
         if outcome.failed and (other := invented.without_profile(model, setup, outcome)):
             return reproduce(other)
-        bad = next((each for each in seen if each.bad), None)
-        listener.compared(bad.observation.comparisons if bad else worst_outputs(seen))
+        bad = next((each for each in runs if each.bad), None)
+        listener.compared(bad.observation.comparisons if bad else worst_outputs(runs))
         if outcome.failed or (outcome.status is Status.BUILT and not problem.profiles):
             break
         if bad and (setup.origin or setup.sample is problem.samples[-1]):
             break  # Before the reference is asked about the next shape.
     if problem.covering:
         listener.note(notes.ONE_ENGINE)
-    _note_wrong_samples(model, seen)
-    _check_types(seen)
-    if not any(each.bad for each in seen):
-        warn_if_rows_mix([each for each in seen if each.observation.comparisons])
-    return [dataclasses.replace(each, trial=each.trial.repeating(repeats)) for each in seen]
+    _note_wrong_samples(model, runs)
+    _check_types(runs)
+    if not any(each.bad for each in runs):
+        warn_if_rows_mix([each for each in runs if each.observation.comparisons])
+    return [dataclasses.replace(each, trial=each.trial.repeating(repeats)) for each in runs]
 
 
-def worst_outputs(seen: Sequence[Reproduction]) -> dict[str, Comparison]:
+def worst_outputs(runs: Sequence[ModelRun]) -> dict[str, Comparison]:
     """Each output on the input where it fared worst."""
     found: dict[str, list[Comparison]] = {}
-    for each in seen:
+    for each in runs:
         for name, comparison in each.observation.comparisons.items():
             found.setdefault(name, []).append(comparison)
     return {n: max(found[n], key=lambda c: (c.wrong, not c.right, c.error)) for n in found}
 
 
-def _note_wrong_samples(model: WholeModel, seen: list[Reproduction]) -> None:
+def _note_wrong_samples(model: WholeModel, runs: list[ModelRun]) -> None:
     """Says which of the user's samples are wrong, unless no engine was built at all."""
-    own, count = [each for each in seen if each.setup.origin is None], len(model.problem.samples)
-    first = seen[0].observation.outcome
+    own, count = [each for each in runs if each.setup.origin is None], len(model.problem.samples)
+    first = runs[0].observation.outcome
     if count == 1 or (first.failed and first.stage in ("parse", "build")):
         return
     if wrong := [each.setup.sample for each in own if each.bad]:
         model.listener.note(notes.wrong_samples(wrong, len(own), count - len(own)))
 
 
-def _check_types(seen: list[Reproduction]) -> None:
+def _check_types(runs: list[ModelRun]) -> None:
     """Refuses a sample of the user's that the engine cannot take, and notes any conversion."""
-    for each in (each for each in seen if each.setup.origin is None):
+    for each in (each for each in runs if each.setup.origin is None):
         feeds = each.setup.sample.feeds
         for name, value in in_engine_types(feeds, each.observation.outcome.types).items():
             if value.dtype != feeds[name].dtype:

@@ -10,7 +10,7 @@ from bisect_trt.diagnose.fault import ShapeDependence
 from bisect_trt.diagnose.locate.races import races
 from bisect_trt.diagnose.reproduce import reference_limits
 from bisect_trt.diagnose.reproduce.boundary import Shapes, boundary
-from bisect_trt.diagnose.reproduce.observe import Reproduction, observe
+from bisect_trt.diagnose.reproduce.observe import ModelRun, observe
 from bisect_trt.diagnose.reproduce.whole_model import (
     Feeds,
     Setup,
@@ -27,7 +27,7 @@ from bisect_trt.trial.spans import is_dynamic
 _WIDE_BATCH = 32
 
 
-def smallest_failing_shape(bad: Reproduction) -> tuple[Reproduction, Shapes | None]:
+def smallest_failing_shape(bad: ModelRun) -> tuple[ModelRun, Shapes | None]:
     """The run at the smallest shapes that are bad, and the largest right ones below, if any."""
     if not _can_vary(bad):
         return bad, None
@@ -50,7 +50,7 @@ def smallest_failing_shape(bad: Reproduction) -> tuple[Reproduction, Shapes | No
 class _AtOtherShapes:
     """Runs a bad input again at other shapes of its profile."""
 
-    def __init__(self, bad: Reproduction) -> None:
+    def __init__(self, bad: ModelRun) -> None:
         self._bad, self._model = bad, bad.model
         self.profile = profile = bad.model.problem.profiles[bad.setup.profile]
         origin = bad.setup.origin or bad.setup.sample
@@ -68,7 +68,7 @@ class _AtOtherShapes:
         feeds = self.setup(shapes).sample.feeds
         return {name: feeds[name].shape for name in self.profile}
 
-    def observed(self, shapes: Shapes) -> Reproduction:
+    def observed(self, shapes: Shapes) -> ModelRun:
         key = repr(shapes)
         if key not in self._seen:
             self._seen[key] = observe(self._model, self.setup(shapes), self._bad.trial.repeats)
@@ -85,11 +85,11 @@ class _AtOtherShapes:
             bad.invalid and reference_limits.fails_by_users_shapes(model, feeds, refusal)
         ):
             return None
-        seen = self.observed(shapes)
-        fails_in_our_profile = model.problem.covering and seen.observation.outcome.failed
-        if seen.void or (fails_in_our_profile and not bad.observation.outcome.failed):
+        run = self.observed(shapes)
+        fails_in_our_profile = model.problem.covering and run.observation.outcome.failed
+        if run.void or (fails_in_our_profile and not bad.observation.outcome.failed):
             return None
-        return seen.bad
+        return run.bad
 
     def is_wrong(self, shapes: Shapes) -> bool | None:
         """As `is_bad`, but runs that differ settle it without waiting for the reference."""
@@ -102,7 +102,7 @@ class _AtOtherShapes:
         return self.is_bad(shapes)
 
 
-def _values_decide(bad: Reproduction, right: Feeds) -> bool:
+def _values_decide(bad: ModelRun, right: Feeds) -> bool:
     """Cropping a sample also drops values. So the right input is stretched to the wrong shapes."""
     model, setup = bad.model, bad.setup
     if bad.is_race or bad.invalid or bad.observation.outcome.failed:
@@ -116,7 +116,7 @@ def _values_decide(bad: Reproduction, right: Feeds) -> bool:
     return True
 
 
-def dependence_on_shape(bad: Reproduction, passing: Shapes | None) -> ShapeDependence | None:
+def dependence_on_shape(bad: ModelRun, passing: Shapes | None) -> ShapeDependence | None:
     if not _can_vary(bad):
         return None
     setup, profile = bad.setup, bad.model.problem.profiles[bad.setup.profile]
@@ -132,12 +132,12 @@ def dependence_on_shape(bad: Reproduction, passing: Shapes | None) -> ShapeDepen
     return ShapeDependence(failing, passing, matters, dynamic, rows, batch, distinct, inputs)
 
 
-def warn_if_rows_mix(seen: list[Reproduction]) -> None:
+def warn_if_rows_mix(runs: list[ModelRun]) -> None:
     """The first row is the same with copies and with distinct rows, so its result should be too."""
-    for mixed in (o for o in seen if o.setup.distinct):
+    for mixed in (o for o in runs if o.setup.distinct):
         shapes = shapes_of(mixed.setup.sample.feeds)
         plain = [
-            o for o in seen if not o.setup.distinct and shapes_of(o.setup.sample.feeds) == shapes
+            o for o in runs if not o.setup.distinct and shapes_of(o.setup.sample.feeds) == shapes
         ]
         batch = next((shape[0] for shape in shapes.values() if len(shape) > 1), 1)
         trial, feeds = mixed.trial, mixed.setup.sample.feeds
@@ -166,17 +166,17 @@ def other_profile(graph: Graph, profile: Profile, feeds: Feeds) -> Profile:
     return other
 
 
-def _can_vary(bad: Reproduction) -> bool:
+def _can_vary(bad: ModelRun) -> bool:
     """A fault that comes and goes would put the boundary anywhere, unless runs are compared."""
     seldom = bad.rate and bad.rate.wrong < bad.rate.trials and not bad.is_race
     return bool(bad.model.problem.profiles) and not seldom
 
 
-def _within(profile: Profile, reproduction: Reproduction) -> Shapes:
-    return {name: reproduction.setup.sample.feeds[name].shape for name in profile}
+def _within(profile: Profile, run: ModelRun) -> Shapes:
+    return {name: run.setup.sample.feeds[name].shape for name in profile}
 
 
-def _profile_matters(bad: Reproduction, profile: Profile) -> bool | None:
+def _profile_matters(bad: ModelRun, profile: Profile) -> bool | None:
     other = other_profile(bad.trial.graph, profile, bad.setup.sample.feeds)
     if not other and not is_dynamic(profile):
         return None
@@ -187,7 +187,7 @@ def _profile_matters(bad: Reproduction, profile: Profile) -> bool | None:
     return None if match is Match.BROKEN else match is Match.GONE
 
 
-def _wrong_rows(bad: Reproduction, batch: int) -> tuple[int, ...]:
+def _wrong_rows(bad: ModelRun, batch: int) -> tuple[int, ...]:
     if not batch:
         return ()
     rows: set[int] = set()

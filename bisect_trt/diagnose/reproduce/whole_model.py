@@ -74,15 +74,17 @@ class WholeModel:
     def trial_of(self, setup: Setup) -> Trial:
         return self.trial(setup.sample.feeds, setup.profile).but(specialized=setup.specialized)
 
-    def by_criterion(self, trial: Trial, seen: Observation) -> Criterion:
-        if self.problem.judge is None or seen.outcome.failed:
+    def by_criterion(self, trial: Trial, observed: Observation) -> Criterion:
+        if self.problem.judge is None or observed.outcome.failed:
             return Criterion.NOT_APPLIED
-        return Criterion.MISSED if self.missed(trial, seen) else Criterion.MET
+        return Criterion.MISSED if self.missed(trial, observed) else Criterion.MET
 
-    def missed(self, trial: Trial, seen: Observation) -> list[str]:
+    def missed(self, trial: Trial, observed: Observation) -> list[str]:
         judge = self.problem.judge
-        right = trial.expected.values(n for n in seen.comparisons if n in trial.graph.outputs)
-        return [n for n, value in right.items() if judge and not judge(n, value, seen.tensors[n])]
+        right = trial.expected.values(n for n in observed.comparisons if n in trial.graph.outputs)
+        return [
+            n for n, value in right.items() if judge and not judge(n, value, observed.tensors[n])
+        ]
 
     @property
     def origin(self) -> Sample:

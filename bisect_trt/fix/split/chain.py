@@ -15,7 +15,7 @@ import numpy as np
 from bisect_trt.core.experiment import Experiment, Outcome, Status
 from bisect_trt.diagnose.explain.describe import listing
 from bisect_trt.diagnose.reproduce.criterion import Criterion
-from bisect_trt.diagnose.reproduce.observe import Reproduction
+from bisect_trt.diagnose.reproduce.observe import ModelRun
 from bisect_trt.diagnose.reproduce.samples import worst_outputs
 from bisect_trt.diagnose.reproduce.whole_model import WholeModel, holds
 from bisect_trt.errors import InconclusiveError
@@ -74,7 +74,7 @@ def grade_chain(
     )
 
 
-def _judged(split: Split, model: WholeModel, run: _Run) -> Reproduction:
+def _judged(split: Split, model: WholeModel, run: _Run) -> ModelRun:
     seen, label = _seen(model, run), run.check.setup.sample.label
     if seen.criterion is Criterion.MISSED:
         missed = listing(model.missed(seen.trial, seen.observation))
@@ -106,11 +106,11 @@ def _behind_decisions(split: Split) -> set[str]:
     return set(graph.written_by(graph.descendants(set(deciding) - graph.derived)))
 
 
-def _seen(model: WholeModel, run: _Run) -> Reproduction:
+def _seen(model: WholeModel, run: _Run) -> ModelRun:
     trial = run.check.trial
     observation = trial.judge(Outcome(Status.RAN, run.values))
     criterion = model.by_criterion(trial, observation)
-    return Reproduction(model, run.check.setup, trial, observation, criterion=criterion)
+    return ModelRun(model, run.check.setup, trial, observation, criterion=criterion)
 
 
 def _on_reference(split: Split, graph: Graph, values: Values) -> None:

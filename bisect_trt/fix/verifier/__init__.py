@@ -14,7 +14,7 @@ from bisect_trt.diagnose.checks.subject import Origin, Subject
 from bisect_trt.diagnose.classify.lost_digits import ruined
 from bisect_trt.diagnose.explain.describe import listing
 from bisect_trt.diagnose.reproduce.invented import keeping_ties, without_profile
-from bisect_trt.diagnose.reproduce.observe import Reproduction
+from bisect_trt.diagnose.reproduce.observe import ModelRun
 from bisect_trt.diagnose.reproduce.samples import worst_outputs
 from bisect_trt.diagnose.reproduce.whole_model import WholeModel
 from bisect_trt.diagnose.verdict import objection
@@ -106,7 +106,7 @@ class Verifier:
         if (against := objection(run_checks(subject))) is None:
             self._passed[draft] = grade, _steady_outcomes(seen)
             return grade
-        failed_on = seen[against.seen] if against.seen else self.inputs[0]
+        failed_on = seen[against.run] if against.run else self.inputs[0]
         return dataclasses.replace(grade, objection=_first_sentence(against), failed_on=failed_on)
 
     def as_saved(self, saved: Draft, draft: Draft) -> Grade:
@@ -160,7 +160,7 @@ class Verifier:
                 found[position] = self._oracle(draft)(experiment).tensors
         return found
 
-    def _on_every_input(self, draft: Draft) -> tuple[Grade, dict[Reproduction, Input]]:
+    def _on_every_input(self, draft: Draft) -> tuple[Grade, dict[ModelRun, Input]]:
         grade, seen = self._by_outputs(draft, list(self.inputs))
         if grade.passed and (unlike := self.likeness(draft).objection):
             return Grade(grade.status, unlike, self.inputs[0]), seen
@@ -170,9 +170,7 @@ class Verifier:
             return self._with_every_cast(draft, grade, seen), seen
         return grade, seen
 
-    def _with_every_cast(
-        self, draft: Draft, grade: Grade, ran: Mapping[Reproduction, Input]
-    ) -> Grade:
+    def _with_every_cast(self, draft: Draft, grade: Grade, ran: Mapping[ModelRun, Input]) -> Grade:
         """Grades a converted model on the reference too, with no Cast skipped.
 
         Another build may keep a Cast that this one skipped. An engine on the CPU skips so many that
@@ -180,43 +178,43 @@ class Verifier:
         """
         evidence = list(ran)
         for each in ran.values():
-            held, seen = self._graded_on_reference(draft, each, Question(narrow=True))
+            held, run = self._graded_on_reference(draft, each, Question(narrow=True))
             if not held.passed:
                 self.inputs.insert(0, self.inputs.pop(self.inputs.index(each)))
                 said = f"with every Cast honoured, {held.objection}"
                 return dataclasses.replace(held, status=Status.RAN, objection=said, failed_on=each)
-            if seen and not each.trial.engine.gpu:
-                evidence.append(seen)
+            if run and not each.trial.engine.gpu:
+                evidence.append(run)
         return dataclasses.replace(grade, outputs=worst_outputs(evidence))
 
     def _by_outputs(
         self, draft: Draft, inputs: Sequence[Input]
-    ) -> tuple[Grade, dict[Reproduction, Input]]:
+    ) -> tuple[Grade, dict[ModelRun, Input]]:
         """Stops at the first input that the draft does not pass. Also gives those that it ran."""
-        passed: dict[Reproduction, Input] = {}
+        passed: dict[ModelRun, Input] = {}
         status, listener = Status.BUILT, self._model.listener
         for each in inputs:
             experiment = experiment_on(draft, each)
             if experiment is None and not each.given:
                 continue
             listener.saw("")
-            grade, seen = self._on_one_input(draft, each, experiment)
+            grade, run = self._on_one_input(draft, each, experiment)
             listener.saw(grade.objection or ("right" if grade.status is Status.RAN else ""))
-            if seen and not grade.passed and _is_our_near_tie(each, seen):
+            if run and not grade.passed and _is_our_near_tie(each, run):
                 continue
             if not grade.passed:
-                if seen and seen.apart:
+                if run and run.apart:
                     self.reruns.saw_runs_differ(each)
                 self.inputs.insert(0, self.inputs.pop(self.inputs.index(each)))
                 return dataclasses.replace(grade, failed_on=each), passed
-            if seen:
-                status, passed[seen] = grade.status, each
+            if run:
+                status, passed[run] = grade.status, each
         covers = tuple(each.setup.sample.label for each in passed.values())
         return Grade(status, outputs=worst_outputs(list(passed)), covers=covers), passed
 
     def _on_one_input(
         self, draft: Draft, each: Input, experiment: Experiment | None
-    ) -> tuple[Grade, Reproduction | None]:
+    ) -> tuple[Grade, ModelRun | None]:
         if experiment is None:
             return Grade(Status.BUILT, f"its profile leaves out {each.setup.sample.label}"), None
         outcomes = self.reruns.distinct_outcomes(
@@ -226,15 +224,15 @@ class Verifier:
             first = next(outcomes)
         if first.status is Status.BUILT:
             return self._without_running(draft, each)
-        for seen in self._judged_runs(each, first, outcomes):
-            grade = self._graded(seen)
+        for run in self._judged_runs(each, first, outcomes):
+            grade = self._graded(run)
             if not grade.passed:
                 break
-        return grade, seen
+        return grade, run
 
     def _judged_runs(
         self, each: Input, first: Outcome, others: Iterator[Outcome]
-    ) -> Iterator[Reproduction]:
+    ) -> Iterator[ModelRun]:
         """Judges each different result. If runs differ, a large model needs no envelope."""
         if each.trial.expected.cheap or first.failed:
             yield self._judged(each, first)
@@ -243,29 +241,29 @@ class Verifier:
             later.append(other)
             if apart := self.reruns.differences(each.trial, first, other):
                 unjudged = Observation(other, other.tensors, {}, Symptom({}))
-                yield Reproduction(self._model, each.setup, each.trial, unjudged, apart=apart)
+                yield ModelRun(self._model, each.setup, each.trial, unjudged, apart=apart)
         for outcome in (*later, first):
             yield dataclasses.replace(self._judged(each, outcome), runs_alike=not later)
 
-    def _judged(self, each: Input, outcome: Outcome) -> Reproduction:
+    def _judged(self, each: Input, outcome: Outcome) -> ModelRun:
         if outcome.status in _NOT_THE_DRAFTS_FAULT:
             raise InconclusiveError(f"The engine gave no answer: {first_line(outcome.message)}.")
         observation = each.trial.judge(outcome)
         if outcome.status is Status.RAN and not observation.comparisons:
             raise InconclusiveError("No output of the model is a tensor, so no fix can be checked.")
         criterion = self._model.by_criterion(each.trial, observation)
-        return Reproduction(self._model, each.setup, each.trial, observation, criterion=criterion)
+        return ModelRun(self._model, each.setup, each.trial, observation, criterion=criterion)
 
-    def _graded(self, seen: Reproduction) -> Grade:
-        outcome, outputs = seen.observation.outcome, seen.apart or seen.observation.comparisons
+    def _graded(self, run: ModelRun) -> Grade:
+        outcome, outputs = run.observation.outcome, run.apart or run.observation.comparisons
         if outcome.failed:
             named = frozenset(outcome.named_nodes)
             return Grade(outcome.status, outcome.status.value, named=named)
-        against = objection(run_checks(self._for_checks([seen])))
+        against = objection(run_checks(self._for_checks([run])))
         said = _first_sentence(against) if against else ""
-        return Grade(outcome.status, said, outputs=outputs, runs_differ=bool(seen.apart))
+        return Grade(outcome.status, said, outputs=outputs, runs_differ=bool(run.apart))
 
-    def _without_running(self, draft: Draft, each: Input) -> tuple[Grade, Reproduction | None]:
+    def _without_running(self, draft: Draft, each: Input) -> tuple[Grade, ModelRun | None]:
         """The reference stands in for the engine. Nodes keep their types, so an overflow shows."""
         if draft.graph is each.trial.graph:
             return Grade(Status.BUILT), None
@@ -278,12 +276,12 @@ class Verifier:
 
     def _graded_on_reference(
         self, draft: Draft, each: Input, question: Question
-    ) -> tuple[Grade, Reproduction | None]:
+    ) -> tuple[Grade, ModelRun | None]:
         held = self._on_reference(draft, each, question)
         if held.gaps:
             return Grade(Status.BUILT, f"the reference cannot run {listing(held.gaps)}"), None
-        seen = self._judged(each, Outcome(Status.RAN, held.tensors))
-        return dataclasses.replace(self._graded(seen), status=Status.BUILT), seen
+        run = self._judged(each, Outcome(Status.RAN, held.tensors))
+        return dataclasses.replace(self._graded(run), status=Status.BUILT), run
 
     def _on_reference(self, draft: Draft, each: Input, question: Question) -> Evaluation:
         feeds = {name: each.trial.experiment.feeds[name] for name in draft.graph.inputs}
@@ -297,23 +295,23 @@ class Verifier:
 
     def _for_checks(
         self,
-        seen: Sequence[Reproduction],
-        own_nodes: Callable[[Reproduction], Reproduction] | None = None,
+        runs: Sequence[ModelRun],
+        own_nodes: Callable[[ModelRun], ModelRun] | None = None,
     ) -> Subject:
-        return Subject(Origin.FIXED_MODEL, self._model, seen, own_nodes, ruined=self._ruined)
+        return Subject(Origin.FIXED_MODEL, self._model, runs, own_nodes, ruined=self._ruined)
 
     def _own_nodes(
-        self, draft: Draft, inputs: Mapping[Reproduction, Input]
-    ) -> Callable[[Reproduction], Reproduction]:
+        self, draft: Draft, inputs: Mapping[ModelRun, Input]
+    ) -> Callable[[ModelRun], ModelRun]:
         @functools.cache
         def context() -> Context:
             own = self._session.context(draft.graph, self._model.listener)
             return dataclasses.replace(own, oracle=self._oracle(draft))
 
-        def as_its_own_trial(seen: Reproduction) -> Reproduction:
-            experiment = experiment_on(draft, inputs[seen])
+        def as_its_own_trial(run: ModelRun) -> ModelRun:
+            experiment = experiment_on(draft, inputs[run])
             assert experiment is not None  # The draft has run on this input.
-            return dataclasses.replace(seen, trial=Trial(context(), experiment))
+            return dataclasses.replace(run, trial=Trial(context(), experiment))
 
         return as_its_own_trial
 
@@ -323,15 +321,15 @@ class Verifier:
         return self._oracles[draft]
 
 
-def _steady_outcomes(seen: Mapping[Reproduction, Input]) -> dict[Input, Outcome]:
+def _steady_outcomes(seen: Mapping[ModelRun, Input]) -> dict[Input, Outcome]:
     return {each: run.observation.outcome for run, each in seen.items() if run.runs_alike}
 
 
-def _is_our_near_tie(each: Input, seen: Reproduction) -> bool:
+def _is_our_near_tie(each: Input, run: ModelRun) -> bool:
     """Whether a perturbed input is merely beyond judging. In 16 bits that may be an overflow."""
     if not each.perturbed or each.trial.expected.low_precision:
         return False
-    return bool(seen.unjudged) and not seen.observation.symptom
+    return bool(run.unjudged) and not run.observation.symptom
 
 
 def _first_sentence(against: CheckResult) -> str:
