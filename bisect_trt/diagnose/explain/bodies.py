@@ -11,7 +11,7 @@ from bisect_trt.report.text import counted
 
 
 def in_several_bodies(fault: Unsupported, finding: Finding) -> tuple[Finding, str]:
-    """`finding` has the first place's nodes. Gives it with all, and what to call them."""
+    """Extends `finding` from its first place to all of them. Also gives a phrase for those."""
     places = [finding.nodes]
     for index, inner in fault.inner_elsewhere.items():
         inside = (fault.trial.graph.nodes[index].name,)

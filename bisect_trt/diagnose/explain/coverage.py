@@ -14,7 +14,7 @@ from bisect_trt.inputs.conform import show_shape
 
 
 def covered(run: ModelRun) -> tuple[str, Covered]:
-    """With the shape of every tensor, and by the model's own names for its sizes."""
+    """The input in full, with every tensor's shape, and in brief, by its named sizes."""
     sample, filled = run.setup.sample, _how_filled(run)
     shapes = ", ".join(f"{name}:{show_shape(v.shape)}" for name, v in sample.feeds.items())
     sizes = show_feeds(run.trial.graph.inputs, sample.feeds)

@@ -79,7 +79,7 @@ def _numberless(name: str) -> str:
 
 
 def _stands_for(pattern: str, names: Sequence[str], others: Iterable[str]) -> bool:
-    """Another name counts as fitting if the pattern's two ends do, which errs on the safe side."""
+    """Whether the pattern fits these names and no other. Others need only match at its ends."""
     start, end = pattern.partition("*")[0], pattern.rpartition("*")[2]
     taken = any(name.startswith(start) and name.endswith(end) for name in others)
     return len(names) >= _FAMILY and bool(start) and not taken

@@ -291,7 +291,7 @@ def _your_engine(fault: Fault, nodes: frozenset[int]) -> tuple[Fusion, ...]:
 
 
 def _fusion(fault: WrongValues) -> tuple[Fusion, ...]:
-    """The user's engine, beside one that is right."""
+    """How the user's engine fuses these nodes, and how an engine that is right does."""
     if fault.right_layers is None:
         return ()
     trial, own, good = fault.trial, fault.proof.nodes, fault.about.good

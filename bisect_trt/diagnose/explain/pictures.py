@@ -32,7 +32,7 @@ _ILLUSTRATED = 4
 def illustrate(record: Record, *, thorough: bool) -> None:
     """`thorough` spends reference passes on the tensors that no experiment looked at."""
     if thorough and record.faults:
-        record.step("pictures")  # Which also saves the verdict, before these passes.
+        record.step("pictures")  # This saves the verdict, in case a limit ends the work.
     for fault in record.faults[:_ILLUSTRATED]:
         picture = _picture(fault, record.finding(fault), thorough=thorough)
         record.keep(dataclasses.replace(fault, picture=picture))

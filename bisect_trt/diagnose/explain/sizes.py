@@ -16,7 +16,7 @@ from bisect_trt.graph.types import dimensions
 from bisect_trt.inputs.conform import show_shape
 
 Inputs = Mapping[str, onnx.ValueInfoProto]
-_LONGEST_NAME = 64  # Which also bounds the work of evaluating one.
+_LONGEST_NAME = 64  # Longer ones are unreadable, and could be slow to evaluate.
 # What exporters write where the user gave no name.
 _MADE_UP = re.compile(r"^(\W*\d*|None)$|\b([su]\d+|unk__\d+|DynamicDimension)\b|_dynamic_axes_\d")
 _OPERATORS: dict[type, Callable[[int, int], int]] = {
@@ -43,7 +43,7 @@ def sizes(inputs: Inputs, shapes: Mapping[str, Shape]) -> list[str]:
         seen.setdefault(dim, set()).add(size)
     named = {dim: min(found) for dim, found in seen.items() if len(found) == 1}
     plain = {dim: size for dim, size in named.items() if dim.isidentifier()}
-    # A sum such as `past + seq` goes without saying, unless the shapes belie it.
+    # A sum such as `past + seq` is left out, unless the shapes contradict it.
     implied = {d: v for d in named if d not in plain and (v := _value(d, plain)) is not None}
     known = {**named, **implied}
     spelt = [name for name in shapes if any(known.get(dim) != size for dim, size in free[name])]
@@ -57,7 +57,7 @@ def name_of(inputs: Inputs, name: str, axis: int) -> str:
     dim = dims[axis] if dims and axis < len(dims) else None
     if not isinstance(dim, str) or len(dim) > _LONGEST_NAME or _MADE_UP.search(dim):
         return ""
-    return "" if dim == f"{name}_{axis}" else dim  # Ours, for a dimension that a profile frees.
+    return "" if dim == f"{name}_{axis}" else dim  # We gave that name, not the user.
 
 
 def _free_axes(inputs: Inputs, name: str, shape: Shape) -> list[tuple[str, int]]:

@@ -20,7 +20,7 @@ def held(x: Tensor) -> Tensor:
 
 
 def without_sign(x: Tensor) -> Tensor:
-    """A negative number with every bit flipped, so that division shifts it as it should."""
+    """Flips every bit of a negative number, so that a division shifts it as it should."""
     return (-1 - x).where(x < 0, x)
 
 

@@ -54,7 +54,9 @@ def _neighbours(site: Site, coordinate: str, size: str) -> list[tuple[str, str]]
         low, high = zero, last
     else:
         low, high = site.number(-1), extent
-    place = op("Where", op("Greater", place, low), op("Min", place, high), low)  # NaN too.
+    place = op(
+        "Where", op("Greater", place, low), op("Min", place, high), low
+    )  # NaN becomes `low`.
 
     neighbours, below = [], op("Floor", place)
     for pixel in (below, op("Add", below, one)):

@@ -66,7 +66,7 @@ def rewrite(site: Site) -> str:
 
 
 def _axes(site: Site, x: Tensor) -> Iterator[_Axis]:
-    """Those that may change."""
+    """The axes whose size may change."""
     numbers = [axis % x.rank for axis in site.attribute("axes", range(x.rank))]
     old, sizes = [x.size(number) for number in numbers], optional(site, 3)
     if sizes is None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from bisect_trt.fix.rewrites import _normalise
 from bisect_trt.graph.site import Site
 
-# ONNX Runtime has the second, in ONNX's own domain.
+# SimplifiedLayerNormalization is ONNX Runtime's, though it stands in ONNX's own domain.
 OP_TYPES = ("RMSNormalization", "SimplifiedLayerNormalization")
 TITLE = "with primitive operators"
 

@@ -24,7 +24,7 @@ def rewrite(site: Site) -> str:
         heads = heads_of(x, site.attribute("num_heads"))
     elif x.rank == 3:
         heads = x.reshape(0, 0, -1, turned).transpose(0, 2, 1, 3)
-    if positions.rank < 2:  # Only that of the first token.
+    if positions.rank < 2:  # Only the first token's position is given.
         positions = positions.cast(INT64).reshape(1, 1) + count_to(site, heads.size(2))
     y = rotated(heads, positions, caches, interleaved=site.attribute("interleaved", 0))
     return (joined(y) if x.rank == 3 else y).name
