@@ -40,6 +40,8 @@ MOST_PARTS = 0.9
 # After a TopK, the engine's rows are paired with the reference's. A pair this many times further
 # apart than the median pair is two different rows, and not one row with rounding.
 STRANGER_DISTANCE = 10.0
+# If no perturbed run replaces half of the rows, a healthy engine keeps at least this share.
+STAYING_ROWS = 1 / 3
 # No FP32 result is trusted further: reordered sums and folded normalisations lose the other bits.
 MOST_TRUSTED_BITS = 14
 # TensorRT adds up an FP16 product in FP16, which errs by 0.36% over 4,608 terms. That grows
@@ -81,6 +83,9 @@ FAINT_EXCESS = 4.0
 SLIGHT_OFFSET = 2.0
 # A cause must account for a third of an error, or leave only a third, since faults can add up.
 TELLING_FACTOR = 3.0
+# Wrong values are part of a larger error if they leave at most this share of it. Values that have
+# nothing to do with it only add to it.
+PART_OF_AN_ERROR = 0.9
 # A build that is merely slow needs many nodes to be slow. A hang needs few.
 MOST_HANGING_NODES = 8
 

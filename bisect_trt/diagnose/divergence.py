@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import enum
 import itertools
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from dataclasses import replace
 
 from bisect_trt.diagnose.classify.overflows import widen_all
@@ -23,6 +24,17 @@ from bisect_trt.numerics.symptom import Symptom
 from bisect_trt.trial import Observation, Trial
 
 _MOST_FAULTS = 10
+
+
+class _Ends(enum.Enum):
+    """Where a trial is compared. All but the user's outputs are marks, which can make a fault."""
+
+    OUTPUTS = enum.auto()
+    UPSTREAM = enum.auto()  # Before a fault whose proof has shown that more is wrong there.
+    BETWEEN_PLACES = enum.auto()  # Nothing shows that the user's build is wrong there.
+
+
+_Pending = tuple[Trial, Observation, Symptom, _Ends]
 
 
 def find_wrong_values(
@@ -65,10 +77,10 @@ class _WrongValueSearch:
         yield from self._report_unproven()
 
     def _one_by_one(self, observation: Observation, first: Iterable[Lead]) -> Iterator[Fault]:
-        pending = [(self.whole, observation, observation.symptom, True)]
+        pending = [(self.whole, observation, observation.symptom, _Ends.OUTPUTS)]
         earlier = len(self.faults)
         while pending:
-            trial, observed, symptom, users_outputs = pending.pop()
+            trial, observed, symptom, ends = pending.pop()
             trial = trial.repeating(self.whole.repeats)
             trial, observed, symptom = self._without_known_faults(trial, observed, symptom)
             if not symptom:
@@ -85,18 +97,28 @@ class _WrongValueSearch:
             proof = fault.proof
             if proof.cured is not None:  # It may have uncovered a race.
                 self.whole = self.whole.repeating(proof.cured.repeats)
-            # Upstream of another fault we compare at tensors of our own choosing, which are marks.
             at_the_end = not set(trial.outputs).isdisjoint(trial.graph.written_by(fault.nodes))
-            yield from self._add_fault(
-                replace(fault, through_mark=at_the_end and not users_outputs)
-            )
+            through_mark = ends is _Ends.BETWEEN_PLACES or (ends is _Ends.UPSTREAM and at_the_end)
+            yield from self._add_fault(replace(fault, through_mark=through_mark))
             if self.about.to_cure and fault.identity in self.faults and self._recurs(fault):
                 return  # A remedy in all its like places will show whether there is more.
+            pending += self._left_by(fault, ends)
 
-            if proof.cured is not None and proof.remaining:
-                pending.append((proof.cured, proof.cured.observe(), proof.remaining, users_outputs))
-            if proof.more_upstream and (above := _upstream(fault)):
-                pending.append((*above, above[1].symptom, False))
+    def _left_by(self, fault: WrongValues, ends: _Ends) -> Iterator[_Pending]:
+        """The parts of a fault's trial that are still wrong without it."""
+        proof, places = fault.proof, self.found[-1]
+        if places[1:] and not self.about.to_cure and not self._marks_cure_all(fault):
+            if between := _between(fault.trial, places):
+                yield *between, between[1].symptom, _Ends.BETWEEN_PLACES
+        if proof.cured is not None and proof.remaining:
+            yield proof.cured, proof.cured.observe(), proof.remaining, ends
+        if proof.more_upstream and (above := _upstream(fault)):
+            yield *above, above[1].symptom, _Ends.UPSTREAM
+
+    def _marks_cure_all(self, fault: WrongValues) -> bool:
+        """Whether a mark in each of its places makes the outputs right, so that it is alone."""
+        patterns, symptom = self.patterns.get(fault.identity, ()), fault.proof.symptom
+        return bool(hiders_in_all_places(fault.trial, patterns, symptom, other_faults=False))
 
     def _recurs(self, fault: WrongValues) -> bool:
         """Whether more is wrong, and the model has a place like this one."""
@@ -251,4 +273,18 @@ def _upstream(fault: WrongValues) -> tuple[Trial, Observation] | None:
         above = trial.cut(graph.ancestors(ends, trial.given), ends)
         if above and (observed := above.observe()).symptom:
             return above, observed
+    return None
+
+
+def _between(trial: Trial, places: Sequence[frozenset[int]]) -> tuple[Trial, Observation] | None:
+    """What lies between a fault's places, if it is wrong. Splices at the places cut it off."""
+    graph, nodes = trial.graph, trial.nodes & frozenset().union(*places)
+    below = graph.descendants(nodes) - nodes
+    ends = [n for n in graph.read_by(nodes) if graph.producer.get(n) in below and graph.can_mark(n)]
+    if not ends or trial.repeats.comes_and_goes:
+        return None
+    above = trial.cut(graph.ancestors(ends, trial.given), ends)
+    between = above and without_fault(above, nodes & above.nodes)[0]
+    if between and (observed := between.observe()).symptom:
+        return between, observed
     return None

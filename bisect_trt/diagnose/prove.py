@@ -91,6 +91,9 @@ def lost_in_rounding(proof: Proof) -> bool:
 
     A splice changes the rounding too, and a replay has none of the engine's.
     """
+    wrong = (each.comparison for each in proof.symptom.wrong.values())
+    if all(found.error <= found.noise for found in wrong):
+        return True  # Labels, of which ties change as many, so that any splice may excuse them.
     if not (proof.trial.expected.strict or is_faint(proof.symptom)):
         return False
     effect = proof.trial.held_to(None).replay(proof.wrong_values).symptom.within(proof.symptom)

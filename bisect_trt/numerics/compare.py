@@ -14,6 +14,7 @@ from bisect_trt.numerics.chunks import chunks
 from bisect_trt.numerics.distance import Distance, Scale, distance, misplaced, scale_of
 from bisect_trt.numerics.envelope import Envelope, largest_gap
 from bisect_trt.numerics.parts import AxisPart, TensorParts
+from bisect_trt.numerics.ranking import row_errors
 from bisect_trt.numerics.rounding import MANTISSA_BITS, convert, is_float
 from bisect_trt.thresholds import BLIND_ERROR, ENVELOPE_FACTOR, PUSHED_MARGIN
 
@@ -166,6 +167,8 @@ def _floats(
     found = _as_a_whole(reference, actual, scale, apart, step, envelope, margin)
     if not found.wrong:
         found = _part_by_part(reference, actual, scale, bits, envelope, margin, found)
+    if not found.wrong:
+        found = _row_by_row(reference, actual, step, envelope, found)
     if found.right and apart.bulk > BLIND_ERROR:
         reason = "rounding alone can move it about as far as its own size"
         return replace(found, state=State.UNJUDGED, reason=reason)
@@ -203,6 +206,22 @@ def _as_a_whole(
         if quiet.wrong and quiet.excess > found.excess:
             return quiet
     return found
+
+
+def _row_by_row(
+    reference: np.ndarray, actual: np.ndarray, step: float, envelope: Envelope, whole: Comparison
+) -> Comparison:
+    """Below a ranking, a few replaced rows widen the envelope. They excuse no error in the rest."""
+    if envelope.typical_rows is None:
+        return whole
+    for axis, typical in enumerate(envelope.typical_rows.tolist()):
+        errors, noise = row_errors(reference, actual, axis), max(typical, ONE_ROUNDING * step)
+        if len(errors):
+            reach = ENVELOPE_FACTOR * noise
+            excess = float(errors[int(thresholds.STAYING_ROWS * len(errors))]) / reach
+            if excess > 1:
+                return Comparison(State.VALUES, whole.error, noise, excess, reach=reach)
+    return whole
 
 
 def _part_by_part(

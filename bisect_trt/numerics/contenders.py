@@ -15,13 +15,13 @@ _RUNNERS_UP = 4  # Their noise counts too, beside that of the scores that are pi
 
 @dataclass(frozen=True, eq=False)
 class Contenders:
-    scores: np.ndarray  # With the ranked axis last.
+    scores: np.ndarray  # With the ranked axis last, and negated if the smallest win.
     slack: np.ndarray  # For each row: how far apart two scores can be, and still change places.
     axis: int
     ordered: bool
 
     def allow(self, right: np.ndarray, picked: np.ndarray) -> bool:
-        """Whether each index is another's equal in rank, and none comes twice."""
+        """Whether each index ties with the right one, no clear winner is left out, none repeats."""
         if right.shape != picked.shape or not picked.size:
             return True
         if picked.ndim < self.scores.ndim:
@@ -35,7 +35,14 @@ class Contenders:
         if not self.ordered:
             best, got = np.sort(best), np.sort(got)
         with np.errstate(invalid="ignore"):
-            return not (np.abs(best - got) > self.slack).any()
+            if (np.abs(best - got) > self.slack).any():
+                return False
+            # Where scores lie close, to leave one out shifts each later one by only a little.
+            is_picked = np.zeros(self.scores.shape, bool)
+            np.put_along_axis(is_picked, picked, values=True, axis=-1)
+            left_out = ~np.take_along_axis(is_picked, right, -1)
+            lead = np.take_along_axis(self.scores, right, -1) - got.min(-1, keepdims=True)
+            return not (left_out & (lead > self.slack)).any()
 
 
 def picks_of(node: onnx.NodeProto) -> str | None:
@@ -73,9 +80,8 @@ def contenders_of(
         moves = [np.abs(np.take_along_axis(run, near, -1) - top) for run in others]
         moves.append(one_rounding * np.abs(top))
     moved = np.nan_to_num(np.max(moves, 0), posinf=0).max(-1, keepdims=True, initial=0)
-    return Contenders(
-        np.ascontiguousarray(scores), 2 * PUSH_DISTANCE * moved, axis, not is_unordered(node)
-    )
+    signed = np.ascontiguousarray(scores if largest else -scores)
+    return Contenders(signed, 2 * PUSH_DISTANCE * moved, axis, not is_unordered(node))
 
 
 def _attribute(node: onnx.NodeProto, name: str, default: int) -> int:

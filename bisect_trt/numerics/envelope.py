@@ -12,10 +12,11 @@ from bisect_trt.numerics.chunks import chunks
 from bisect_trt.numerics.contenders import Contenders
 from bisect_trt.numerics.distance import Distance, distance, misplaced, scale_of
 from bisect_trt.numerics.parts import TensorParts
-from bisect_trt.numerics.ranking import Ranking, learn_ranking
+from bisect_trt.numerics.ranking import Ranking, learn_ranking, row_errors
 from bisect_trt.numerics.rounding import is_float
 
 _SHORTEST_LINE = 4
+_MOST_ELEMENTS_BY_ROW = 1 << 18  # A list of detections has far fewer, and each row is a pass.
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,6 +42,8 @@ class Envelope:
     unseen_flips: int = 0  # How many more flips another run may be expected to show.
     unstable: bool = False  # Rounding changes its shape, or makes it impossible to compute.
     ranking: Ranking | None = None  # The floats above are of runs put in the reference's order.
+    # Below a ranking, for each axis: the median row's distance from the reference's nearest.
+    typical_rows: np.ndarray | None = None
     contenders: Contenders | None = None  # If it holds the indices that a ranking picked.
 
 
@@ -70,6 +73,8 @@ def summarise(
     trials, pushes = usable(rounded), usable(pushed)
     if is_float(reference.dtype):
         found = _floats(reference, trials, pushes, cascaded=cascaded)
+        if ranked and found.pushed_worst and reference.size <= _MOST_ELEMENTS_BY_ROW:
+            found = replace(found, typical_rows=_typical_rows(reference, [*trials, *pushes]))
     else:  # Equal labels can be paired in many ways, so one that any run moves is excused.
         found = _integers(reference, trials, [*pushes, *(whole if ranking else ())])
         found = replace(found, worst=math.inf) if ranked else found
@@ -131,6 +136,16 @@ def _floats(
         np.sqrt(squares / max(len(trials), 1)),
         flips,
     )
+
+
+def _typical_rows(reference: np.ndarray, runs: Sequence[np.ndarray]) -> np.ndarray:
+    """For each axis, the error of the median row in the worst run. Infinite if it has no rows."""
+    found = []
+    for axis in range(reference.ndim):
+        each = (row_errors(reference, run, axis) for run in runs)
+        medians = [errors[len(errors) // 2] for errors in each if len(errors)]
+        found.append(max(medians, default=math.inf))
+    return np.array(found)
 
 
 def _noise(runs: Sequence[Distance]) -> tuple[float, float]:

@@ -12,6 +12,7 @@ from bisect_trt.numerics.rounding import is_float
 from bisect_trt.thresholds import BLIND_ERROR, STRANGER_DISTANCE
 
 _MOST_PAIRS = 1 << 26
+_SAMPLED_ROWS = 32
 _AT_ONCE = 1 << 18  # Differences between rows. For a batch with more, a call of its own is cheap.
 
 
@@ -62,14 +63,35 @@ def learn_ranking(
 ) -> Ranking | None:
     """Finds in perturbed runs which axis is ranked. `counts` are the rows that rankings pick."""
     shapes = [run.shape for run in runs if run.ndim == reference.ndim]
+    whole, sliced = [], []  # A model often keeps only the first so many of the rows picked.
     for axis, size in enumerate(reference.shape):
-        varies = any(shape[axis] != size for shape in shapes)
         small = size * math.prod(reference.shape[: axis + 1]) <= _MOST_PAIRS
-        if size > 1 and reference.size and small and (varies or size in counts):
-            alike = [run for run in runs if _alike(reference, run, axis)]
-            if ranking := _along(axis, reference, alike):
-                return ranking
+        if size > 1 and reference.size and small:
+            if size in counts or any(shape[axis] != size for shape in shapes):
+                whole.append(axis)
+            elif size < max(counts):
+                sliced.append(axis)
+    for axis in whole or sliced:
+        alike = [run for run in runs if _alike(reference, run, axis)]
+        if ranking := _along(axis, reference, alike):
+            return ranking
     return None
+
+
+def row_errors(reference: np.ndarray, actual: np.ndarray, axis: int) -> np.ndarray:
+    """How far rows along this axis lie from the reference's nearest, in rising order.
+
+    A tie moves or replaces some rows, and leaves the others as near as rounding does. Rows of
+    padding are left out, since they are right whatever the others hold.
+    """
+    expected, got = _bounded(_rows(reference, axis)), _bounded(_rows(actual, axis))
+    batches, rows = np.nonzero((got != got[:, :, :1]).any(2) if got.shape[2] > 1 else got[:, :, 0])
+    step = len(rows) // _SAMPLED_ROWS + 1
+    errors = []
+    for batch, row in zip(batches[::step], rows[::step], strict=True):
+        nearest = np.linalg.norm(expected[batch] - got[batch, row], axis=1).min()
+        errors.append(nearest / np.linalg.norm(got[batch, row]))
+    return np.sort(errors)
 
 
 def _along(axis: int, reference: np.ndarray, runs: Sequence[np.ndarray]) -> Ranking | None:

@@ -31,9 +31,13 @@ def wrong_alone(trial: Trial, cut: Cut) -> WrongAlone:
 def cut_out(stretches: Stretches, ends: list[str]) -> Iterator[WrongAlone]:
     """Cuts these stretches out, and yields those that stay wrong on the reference's values."""
     trial = stretches.trial.but(form=Form.COPY)
+    named: set[int] = set()
     for end in ends:
+        if trial.graph.producer[end] in named:
+            continue  # One node, such as a TopK, can end two stretches.
         cuts = (
             isolate(trial, lead, (), (), ()) for lead in leads_in_stretch(trial, stretches, end)
         )
         if cut := next(filter(None, cuts), None):
+            named |= cut.part.nodes
             yield wrong_alone(trial, cut)

@@ -31,11 +31,14 @@ def hiding_marks(
     return [] if found is None else minimal_subset(found, cures)
 
 
-def hiders_of_a_cut(cut: Trial) -> tuple[str, ...]:
+def single_hiders(cut: Trial) -> Iterator[str]:
     """Single marks that cure a cut. Many marks slow an engine down, which hides any race."""
     inner = _own_marks(cut, cut.nodes)[0][::-1]
-    cures = (name for name in inner if is_right(cut.observe([name])))
-    return tuple(itertools.islice(cures, _SINGLE_TRIES))
+    return (name for name in inner if is_right(cut.observe([name])))
+
+
+def hiders_of_a_cut(cut: Trial) -> tuple[str, ...]:
+    return tuple(itertools.islice(single_hiders(cut), _SINGLE_TRIES))
 
 
 def likely_hiders(trial: Trial, nodes: Collection[int]) -> Iterator[Experiment | None]:

@@ -1,7 +1,7 @@
 """One fault of the engine's that makes many places wrong, as in every layer of a model.
 
-A place counts if it is wrong when cut out, and also among its neighbours. Only one place of a
-pattern is searched for and proven.
+A place counts if it is wrong when cut out, has the first one's cure, and is also wrong among its
+neighbours. Only one place of a pattern is searched for and proven.
 """
 
 from __future__ import annotations
@@ -15,7 +15,7 @@ import onnx
 
 from bisect_trt.diagnose.classify.wrong_values import WrongValues
 from bisect_trt.diagnose.locate.builds import is_right
-from bisect_trt.diagnose.locate.hiding import hiders_of_a_cut
+from bisect_trt.diagnose.locate.hiding import hiders_of_a_cut, single_hiders
 from bisect_trt.diagnose.locate.stretches import can_hide_a_large_fault
 from bisect_trt.diagnose.prove import Standing
 from bisect_trt.diagnose.reduce import alike
@@ -23,6 +23,7 @@ from bisect_trt.diagnose.reduce.alike import Place
 from bisect_trt.diagnose.reduce.isolate import Cut
 from bisect_trt.numerics.contenders import picks_of
 from bisect_trt.numerics.symptom import Match, Symptom
+from bisect_trt.thresholds import PART_OF_AN_ERROR
 from bisect_trt.trial import Trial
 
 # How many of its traits a place shares with the first, from all of them to none.
@@ -58,6 +59,8 @@ class Pattern:
         wrong = _wrong_when_cut_out(trial, first, alike.lookalikes(trial, first, taken))
         if not is_race:  # Then a race may stand beside a steady fault.
             wrong = {p: other for p, other in wrong.items() if bool(other.rate) == bool(cut.rate)}
+        if wrong and not trial.repeats.comes_and_goes:
+            wrong = _with_the_same_cure(first, cut, wrong)
         cuts = {first: cut, **wrong}
         near = {place: _among_neighbours(trial, place, cuts) for place in wrong}
         trial.prefetch(each.asked() for each in near.values() if each)
@@ -148,6 +151,21 @@ def _wrong_when_cut_out(trial: Trial, first: Place, others: list[Place]) -> dict
     return cuts
 
 
+def _with_the_same_cure(first: Place, cut: Cut, others: dict[Place, Cut]) -> dict[Place, Cut]:
+    """If a mark cures the first place, a place that the like mark leaves wrong has another bug."""
+    hider = next(single_hiders(cut.trial), None)
+    if hider is None:
+        return others
+    graph = cut.trial.graph
+    marks = {place: alike.in_every_place(graph, [hider], first, [place]) for place in others}
+    cut.trial.prefetch(others[place].trial.asked(marks[place]) for place in others)
+    return {
+        place: other
+        for place, other in others.items()
+        if not other.trial.observe(marks[place]).symptom
+    }
+
+
 def _is_wrong_on_inputs_of(first: Place, twin: Trial) -> bool:
     """A bug that needs certain values leaves some of its places right on this input."""
     values = list(first.cut.experiment.feeds.values()) if first.cut else []
@@ -176,12 +194,21 @@ def _hides_errors(node: onnx.NodeProto) -> bool:
 
 
 def _shows_there(cut: Cut, near: Trial | None) -> bool:
-    """Whether the cut's own wrong values are what is wrong among its neighbours."""
+    """Whether the cut's own wrong values show in what is wrong among its neighbours."""
     if near is None or not (symptom := near.observe().symptom):
         return False
     if cut.trial.repeats.runs_differ:  # Then no two wrong runs need be alike.
         return True
-    return near.replay(cut.values).match(symptom) is Match.SAME
+    replay = near.replay(cut.values)
+    if replay.match(symptom) is Match.SAME:
+        return True
+    # A neighbour may have a bug of its own. Then these values still bring back part of the error.
+    return any(
+        wrong.offset(replay.tensors[name]) < PART_OF_AN_ERROR * wrong.offset(wrong.expected)
+        for name, wrong in symptom.wrong.items()
+        if wrong.distinctive and name in replay.symptom.wrong
+        if replay.tensors[name].shape == wrong.actual.shape == wrong.expected.shape
+    )
 
 
 def _traits(trial: Trial, place: Place) -> list[object]:
