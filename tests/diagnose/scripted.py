@@ -16,17 +16,24 @@ class Scripted:
     """Goes node by node, and rounds what FP32 products read as TF32 does.
 
     `spoil` maps a node's name to a function of its first result. `own` maps an operator to a
-    function of its operands that gives all its results.
+    function of its operands that gives all its results. `fused` is as `spoil`, but holds only while
+    the node's first input is made in the same build and is no output.
     """
 
     name = "scripted"
 
-    def __init__(self, spoil=None, own=None):
-        self.spoil, self.own = spoil or {}, own or {}
+    def __init__(self, spoil=None, own=None, fused=None):
+        self.spoil, self.own, self.fused = spoil or {}, own or {}, fused or {}
 
     def build(self, model):
         weights = {tensor.name: numpy_helper.to_array(tensor) for tensor in model.graph.initializer}
         opset = model.opset_import[0].version
+        inner = {name for node in model.graph.node for name in node.output}
+        inner -= {output.name for output in model.graph.output}
+        spoil = dict(self.spoil)
+        for node in model.graph.node:
+            if node.name in self.fused and node.input[0] in inner:
+                spoil[node.name] = self.fused[node.name]
 
         def run(feeds):
             values = {**weights, **feeds}
@@ -36,8 +43,8 @@ class Scripted:
                     operands[:2] = [tf32(each) for each in operands[:2]]
                 compute = self.own.get(node.op_type) or functools.partial(_on_ort, node, opset)
                 results = list(compute(*operands))
-                if node.name in self.spoil:
-                    results[0] = np.asarray(self.spoil[node.name](results[0]), results[0].dtype)
+                if node.name in spoil:
+                    results[0] = np.asarray(spoil[node.name](results[0]), results[0].dtype)
                 values.update(zip(node.output, results, strict=True))
             return [values[output.name] for output in model.graph.output]
 

@@ -42,7 +42,9 @@ class Pattern:
         cut, proof = fault.isolated, fault.proof
         if cut is None or proof.widened:
             return None
-        is_all = not (proof.remaining or proof.more_upstream or can_hide_a_large_fault(trial))
+        is_whole = fault.trial.nodes == trial.nodes  # No earlier fault's splice has cut any off.
+        has_more = proof.remaining or proof.more_upstream
+        is_all = is_whole and not has_more and not can_hide_a_large_fault(trial)
         # A remedy goes to all like places anyway, but a masked place is proven by the others.
         if is_all or (fault.about.to_cure and proof.standing is not Standing.MASKED):
             return cls({Place.of(cut.part, cut.trial): cut})
