@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 
@@ -86,9 +87,8 @@ class Pattern:
     def resembles(self, other: Pattern) -> bool:
         """One bug's cuts can come out differently. They still have their cure in common."""
         graph = self.cuts[self.places[0]].trial.graph
-        ours, theirs = (
-            {graph.nodes[index].op_type for index in each.places[0].order} for each in (self, other)
-        )
+        firsts = (self.places[0].order, other.places[0].order)
+        ours, theirs = (Counter(graph.nodes[index].op_type for index in each) for each in firsts)
         if not (ours <= theirs or theirs <= ours):
             return False
         cures = {alike.wiring(graph, name)[:2] for name in self.hiders}
