@@ -1,7 +1,8 @@
 """NonMaxSuppression with a fixed number of rows and a count, so that one engine can hold it.
 
-That changes the model's outputs, so it is no remedy like the others. The padded model is first held
-to the original on the reference, and is then a problem of its own.
+That changes the model's outputs, so it is no remedy like the others. Every later node must treat
+the rows one by one. The padded model is also held to the original on the reference, and is then a
+problem of its own.
 """
 
 from __future__ import annotations
@@ -20,6 +21,8 @@ from bisect_trt.diagnose import diagnose
 from bisect_trt.diagnose.explain.describe import listing
 from bisect_trt.diagnose.record import Record
 from bisect_trt.fix.general.fold import Folder
+from bisect_trt.fix.general.rows import RowFollower
+from bisect_trt.fix.general.rows.step import Count, Sizes, Step, row_axis
 from bisect_trt.fix.general.unused import prune
 from bisect_trt.fix.solve import Solver
 from bisect_trt.fix.verifier.grade import GradedDraft
@@ -28,6 +31,7 @@ from bisect_trt.graph.annotations import drop_annotations
 from bisect_trt.graph.edit import Editor
 from bisect_trt.graph.index import Graph
 from bisect_trt.graph.site import Dimensions, NotApplicableError, Site, require
+from bisect_trt.graph.sized import picks_rows
 from bisect_trt.graph.tensor import (
     FLOAT,
     INT32,
@@ -89,12 +93,21 @@ def pad_nms(
         session.engines.budget.check_time()
         solver = Solver(model, session, own_record)
         if (result := solver.solve()) is None:
-            last = (each.result for each in reversed(solver.search.attempts))
-            raise _CannotPadError(next(last, solver.original.grade.objection))
+            raise _CannotPadError(_why_unsolved(solver))
     except _CannotPadError as why:
         attempt = Attempt(f"--pad-nms {rows}", str(why))
         return None, dataclasses.replace(fix, attempts=(*fix.attempts, attempt))
     return Padded(solver, result, rows, outputs), fix
+
+
+def _why_unsolved(solver: Solver) -> str:
+    stuck, graph = set(solver.search.stuck_at), solver.problem.graph
+    if left := [
+        f"{n.op_type} '{n.name}'" for n in graph.nodes if n.name in stuck and picks_rows(n)
+    ]:
+        return f"it leaves {listing(left)}, whose size also depends on the data and is not padded"
+    last = (each.result for each in reversed(solver.search.attempts))
+    return next(last, solver.original.grade.objection)
 
 
 class _Padder:
@@ -109,6 +122,10 @@ class _Padder:
     def padded(self) -> tuple[Graph, Rows]:
         outputs = self._outputs_with_rows()
         plain = self._with_rows(self._rows)
+        found = self._run(plain, self._checks[0])
+        for name, (axis, _) in outputs.items():
+            if found[name].shape[axis : axis + 1] != (self._rows,):
+                raise _CannotPadError(f"{name} does not have one row for each box")
         editor = self._editor(plain)
 
         def zeroed(site: Site, name: str) -> str:
@@ -127,16 +144,21 @@ class _Padder:
         return graph, outputs
 
     def _outputs_with_rows(self) -> Rows:
-        """One more row shows which axis of each output holds them."""
         graph, found = self._graph, {}
-        one, other = (self._run(self._with_rows(self._rows + n), self._checks[0]) for n in (0, 1))
-        for name in graph.outputs:
-            above = graph.ancestors([name])
-            if counts := [c for c, node in self._nodes.items() if graph.index[node.name] in above]:
-                axes = np.flatnonzero(np.subtract(other[name].shape, one[name].shape))
-                if counts[1:] or [one[name].shape[axis] for axis in axes] != [self._rows]:
-                    raise _CannotPadError(f"{name} does not have one row for each box")
-                found[name] = int(axes[0]), counts[0]
+        counts = {node.name: count for count, node in self._nodes.items()}
+
+        def picked(step: Step) -> Sizes:
+            return Count(counts[step.site.node.name], most=self._rows), 3
+
+        pickers = {graph.index[name] for name in counts}
+        known = RowFollower(graph, self._editor(graph)).follow(pickers, picked)
+        for name in filter(known.depends_on_picks, graph.outputs):
+            if name in known.lost:
+                raise _CannotPadError(_why_lost(known.lost[name], name))
+            if name not in known.rows:
+                raise _CannotPadError(f"{name} does not have one row for each box")
+            axis, count = row_axis(known.rows[name])
+            found[name] = axis, str(count.source)
         return found
 
     def _compare(self, padded: Graph, outputs: Rows, check: Input) -> None:
@@ -185,6 +207,15 @@ class _Padder:
             return graph.element_type(name) or self._graph.element_type(name), dims
 
         return Editor(graph, describe)
+
+
+def _why_lost(node: onnx.NodeProto, output: str) -> str:
+    where = f"{node.op_type} '{node.name}'"
+    if picks_rows(node):
+        return f"{where} picks among the boxes again, so the size of {output} depends on the data"
+    if node.op_type == "Slice":
+        return f"{where} may drop rows. If it keeps the first ones, give their number to --pad-nms"
+    return f"{where} is not known to treat the boxes one by one, so padding could change {output}"
 
 
 def _fixed_size(site: Site, rows: int, limits: Tensors) -> list[str]:

@@ -43,7 +43,7 @@ class Editor:
         def replacement(node: onnx.NodeProto) -> list[onnx.NodeProto]:
             if node.name not in names:
                 return [node]
-            site = self._site(node)
+            site = self.site(node)
             try:
                 _hand_over(site, rewrite(site))
             except NotApplicableError:
@@ -68,7 +68,7 @@ class Editor:
             for position, name in enumerate(node.output):
                 if name not in tensors:
                     continue
-                site = self._site(node)
+                site = self.site(node)
                 try:
                     build(site, name)
                 except NotApplicableError:
@@ -95,7 +95,7 @@ class Editor:
         def preceded(node: onnx.NodeProto) -> list[onnx.NodeProto]:
             if node.name not in names:
                 return [node]
-            site, shared = self._site(node), node.input[0]
+            site, shared = self.site(node), node.input[0]
             try:
                 result = build(site, shared)
             except NotApplicableError:
@@ -110,7 +110,7 @@ class Editor:
         _expand(self.model.graph, preceded)
         return done
 
-    def _site(self, node: onnx.NodeProto) -> Site:
+    def site(self, node: onnx.NodeProto) -> Site:
         return Site(node, opset_of(self.model), self._describe, self._fresh, self._constant)
 
     def _constant(self, name: str) -> np.ndarray | None:

@@ -13,6 +13,8 @@ DETECTOR = """g (float[2,12,4] boxes, float[2,3,12] scores) => (float[] y)
     moved = Sin(boxes)  picks = NonMaxSuppression<center_point_box={}>
         (moved, scores, most, overlap, least)  {} }}"""
 GATHERED = "anchors = Gather<axis=1>(picks, two)  y = Gather<axis=1>(moved, anchors)"
+FIRST_THREE = """start = Constant<value_ints=[0]>()  first = Slice(picks, start, most)
+    y = Cast<to=1>(first)"""
 ENGINE = refusing("NonMaxSuppression", named=False)
 
 
@@ -38,14 +40,33 @@ def test_the_rows_up_to_the_count_are_the_originals_and_the_rest_are_zeros(tmp_p
     ("nodes", "rows", "said"),
     [
         (GATHERED, 4, "sample needs"),
-        ("f = Cast<to=1>(picks)  y = ReduceMean(f)", 20, "does not have one row for each box"),
-        ("f = Cast<to=1>(picks)  y = Softmax<axis=0>(f)", 20, "is not the original's"),
+        ("f = Cast<to=1>(picks)  y = ReduceMean(f)", 20, "ReduceMean 'y' is not known"),
+        # A padded row's indices are zeros, and so change this maximum only if nothing is picked.
+        ("f = Cast<to=1>(picks)  m = ReduceMax(f)  y = Sub(f, m)", 20, "ReduceMax 'm' is not"),
+        ("n = Shape<end=1>(picks)  y = Cast<to=1>(n)", 20, "Cast 'y' is not known"),
+        ("f = Flatten<axis=2>(picks)  y = Cast<to=1>(f)", 20, "not have one row for each box"),
+        (FIRST_THREE, 20, "give their number to --pad-nms"),
     ],
 )
 def test_a_model_that_padding_would_change_is_not_written(tmp_path, nodes, rows, said):
     model = model_of(DETECTOR.format(0, nodes))
     fix = fixed(tmp_path / "f.onnx", model, feeds(0), ENGINE, nms_rows=rows)
     assert fix.status == "not fixed" and said in fix.attempts[-1].result
+
+
+def test_a_slice_that_keeps_as_many_rows_as_are_padded_to_is_accepted(tmp_path):
+    model = model_of(DETECTOR.format(0, FIRST_THREE))
+    after = onnx.load(fixed(tmp_path / "f.onnx", model, feeds(0), ENGINE, nms_rows=3).path)
+    np.testing.assert_array_equal(run_on_ort(after, feeds(1))[0], run_on_ort(model, feeds(1))[0])
+
+
+def test_a_filter_before_the_suppression_is_named_as_the_cause(tmp_path):
+    filtered = """sure = Greater(boxes, least)  hits = NonZero(sure)  places = Transpose(hits)
+        some = GatherND(boxes, places)  top = ReduceSum(some)  moved = Mul(boxes, top)"""
+    model = model_of(DETECTOR.format(0, GATHERED).replace("moved = Sin(boxes)", filtered))
+    engine = refusing("NonMaxSuppression", "NonZero")
+    fix = fixed(tmp_path / "f.onnx", model, feeds(0), engine, nms_rows=20)
+    assert "it leaves NonZero 'hits'" in fix.attempts[-1].result and "--split" in fix.next_step
 
 
 def test_without_the_flag_it_is_only_offered_and_no_build_flag_is_tried(tmp_path):

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
 import ml_dtypes
 import onnx
 
+from bisect_trt.fix.general.rows.mask_origin import copies_behind
 from bisect_trt.graph.index import Graph, all_nodes, clusters, spread
 from bisect_trt.graph.types import LOW_FLOATS, dimensions, numpy_type
 from bisect_trt.numerics.evaluation import Fact
@@ -51,9 +52,8 @@ class ChangedRegion:
     @property
     def masks(self) -> list[str]:
         """The inputs that decide which rows a NonZero picks."""
-        graph = self.original
-        read = graph.read_by(i for i in self.old_nodes if graph.nodes[i].op_type == "NonZero")
-        return [name for name in self.inputs if name in read]
+        origins = {chain[-1] for chain in _masks_of(self.original, self.old_nodes)}
+        return [name for name in self.inputs if name in origins]
 
     @property
     def bits(self) -> int:
@@ -103,11 +103,19 @@ def cuts_between(original: Graph, changed: Graph) -> Iterator[ChangedRegion]:
         outputs = [name for name in original.written_by(group) if name in changed.producer]
         if not outputs:  # Nothing read these nodes, and they were dropped.
             continue
-        given = shared.difference(outputs)
+        # A mask's copies are made inside the cut, so that they still fit a mask of our making.
+        copies = (name for chain in _masks_of(original, group) for name in chain[:-1])
+        given = shared.difference(outputs, copies)
         old, new = (frozenset(graph.ancestors(outputs, given)) for graph in (original, changed))
         read = dict.fromkeys([*original.read_by(old), *changed.read_by(new)])
         inputs = [name for name in read if name in given or name in original.inputs]
         yield ChangedRegion(original, changed, old, new, tuple(inputs), tuple(outputs))
+
+
+def _masks_of(graph: Graph, nodes: Iterable[int]) -> list[list[str]]:
+    """For each NonZero, its mask and the tensors of which that is a copy."""
+    pickers = (graph.nodes[index] for index in nodes if graph.nodes[index].op_type == "NonZero")
+    return [copies_behind(graph, node.input[0]) for node in pickers]
 
 
 def _weight(graph: Graph, name: str) -> Hashable:

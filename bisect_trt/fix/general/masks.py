@@ -1,17 +1,25 @@
 """Replaces a NonZero whose rows are only scattered back: every row is computed, and a mask picks.
 
-That is equal only if no row affects another, which the cross-check tests with a mask of its own.
+That is equal only if no row affects another, which `rows` shows from the operators. The cross-check
+then tests it with a mask of its own.
 """
 
 from __future__ import annotations
 
-from collections.abc import Collection
+import itertools
+from collections.abc import Collection, Mapping
 
+import onnx
+
+from bisect_trt.fix.general.rows import RowFollower
+from bisect_trt.fix.general.rows.mask_origin import copies_behind, first_alike
+from bisect_trt.fix.general.rows.places import coordinates
+from bisect_trt.fix.general.rows.step import Count, Sizes, Step, merged, on_axes, row_axis
 from bisect_trt.graph.annotations import drop_annotations
 from bisect_trt.graph.edit import Editor
 from bisect_trt.graph.index import Graph
 from bisect_trt.graph.rename import rename_tensors
-from bisect_trt.graph.site import Site, require
+from bisect_trt.graph.site import NotApplicableError, Site, require
 from bisect_trt.graph.sized import picks_rows
 from bisect_trt.graph.tensor import BOOL, concat, count_to, operand, product, tensor
 
@@ -20,7 +28,7 @@ _ON_EVERY_ROW = "/on every row"
 
 def on_every_row(graph: Graph, editor: Editor, names: Collection[str]) -> list[str]:
     """Replaces these NonZeros and all others that can go, as one mask often has several."""
-    pickers = only_scattered_back(graph)
+    pickers = _replaceable(graph, editor)
     sources, scatters, _ = _follow(graph, pickers)
     chosen = [graph.nodes[index].name for index in sorted(pickers)]
     if set(chosen).isdisjoint(names):
@@ -40,11 +48,69 @@ def on_every_row(graph: Graph, editor: Editor, names: Collection[str]) -> list[s
     return chosen
 
 
-def only_scattered_back(graph: Graph) -> set[int]:
-    pickers = {index for index, node in enumerate(graph.nodes) if node.op_type == "NonZero"}
+def only_scattered_back(graph: Graph, unfit: Collection[int] = ()) -> set[int]:
+    nonzeros = {index for index, node in enumerate(graph.nodes) if node.op_type == "NonZero"}
+    pickers = nonzeros.difference(unfit)
     while leaking := _follow(graph, pickers)[2]:
         pickers -= leaking
     return pickers
+
+
+def _replaceable(graph: Graph, editor: Editor) -> set[int]:
+    """Those of them whose rows are treated one by one on the way."""
+    if not (pickers := only_scattered_back(graph)):
+        return pickers
+    follower, unfit = RowFollower(graph, editor), set[int]()
+    alike = first_alike(graph, graph.read_by(pickers))
+    while True:
+        sources, scatters, _ = _follow(graph, pickers)
+        follower.follow(pickers, lambda step: _picked(graph, step, alike), scatters)
+        for index in scatters:
+            picker = graph.nodes[min(sources[graph.nodes[index].input[1]])]
+            if not _puts_rows_back(follower, graph.nodes[index], picker):
+                unfit.update(p for name in graph.reads[index] for p in sources.get(name, ()))
+        if pickers.isdisjoint(unfit):
+            return pickers
+        pickers = only_scattered_back(graph, unfit)
+
+
+def _picked(graph: Graph, step: Step, alike: Mapping[str, str]) -> Sizes:
+    """A copy of a mask with more axes at the end picks the same rows, each several times over."""
+    shape, chain = step.shape(0), copies_behind(graph, step.site.inputs[0])
+    origin = chain[0]
+    for copy, source in itertools.pairwise(chain):
+        if not _keeps_first_axes(step.at(graph.nodes[graph.producer[copy]])):
+            break
+        origin = source
+    own = list(step.shape_of(origin))
+    while own and own[-1] == 1:
+        own.pop()
+    return len(shape), merged((Count(alike.get(origin, origin)), *shape[len(own) :]))
+
+
+def _keeps_first_axes(step: Step) -> bool:
+    rank = len(step.shape(0))
+    if step.site.node.op_type == "Unsqueeze":
+        axes = step.setting("axes", 1)
+        return min(on_axes(axes, rank + len(axes)), default=rank) == rank
+    return len(step.shape_of(step.site.node.output[0])) == rank
+
+
+def _puts_rows_back(follower: RowFollower, scatter: onnx.NodeProto, picker: onnx.NodeProto) -> bool:
+    """Each to a place of its own, since one that is not picked writes back what was there."""
+    _, places, updates = scatter.input
+    rows = follower.known.rows
+    if places not in rows or updates not in rows:
+        return False
+    axis, count = row_axis(rows[places])
+    if axis != 0 or not count.matches(rows[updates][0]):
+        return False
+    try:
+        held = coordinates(follower, places)
+        mask = follower.step(picker).shape(0)
+    except NotApplicableError:
+        return False
+    return all(axis in held for axis, size in enumerate(mask) if size != 1)
 
 
 def _follow(graph: Graph, pickers: set[int]) -> tuple[dict[str, set[int]], list[int], set[int]]:

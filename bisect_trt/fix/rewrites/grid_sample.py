@@ -54,9 +54,7 @@ def _neighbours(site: Site, coordinate: str, size: str) -> list[tuple[str, str]]
         low, high = zero, last
     else:
         low, high = site.number(-1), extent
-    place = op(
-        "Where", op("Greater", place, low), op("Min", place, high), low
-    )  # NaN goes low.
+    place = op("Where", op("Greater", place, low), op("Min", place, high), low)  # NaN goes low.
 
     neighbours, below = [], op("Floor", place)
     for pixel in (below, op("Add", below, one)):

@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 
+from bisect_trt.fix.general import masks
 from tests.fix.equivalence import objection
 from tests.fix.remedies import assert_same, changed, floats, model_of, operators
 
@@ -16,6 +17,12 @@ BY_ELEMENT = """g (float[n,m,4] x) => (float[n,m,4] y)
     picked = GatherND(x, places)  roots = Sqrt(picked)  sizes = Shape(x)  wide = Expand(mask, sizes)
     again = NonZero(wide)  aims = Transpose(again)  count = Shape<end=1>(aims)
     updates = Slice(roots, start, count)  y = ScatterND(x, aims, updates) }"""
+# As it exports `y[mask] = f(y[mask])` with a mask of rows, which it expands for the second.
+BY_ROW = """last = Constant<value_ints=[2]>()  other = Greater(gate, {})
+    deep = Unsqueeze(other, last)  sizes = Shape(x)  wide = Expand(deep, sizes)
+    again = NonZero(wide)  aims = Transpose(again)  count = Shape<end=1>(aims)  new = Softmax(rows)
+    all = Reshape(new, flat)  updates = Slice(all, rows_axis, count)
+    y = ScatterND(x, aims, updates)"""
 
 
 @pytest.mark.parametrize(
@@ -24,6 +31,8 @@ BY_ELEMENT = """g (float[n,m,4] x) => (float[n,m,4] y)
         PICKED.format("new = Softmax(rows)  y = ScatterND(x, places, new)"),
         PICKED.format('new = Exp(rows)  y = ScatterND<reduction="add">(x, places, new)'),
         BY_ELEMENT,
+        PICKED.format(BY_ROW.format("zero")),
+        PICKED.format(BY_ROW.format("zero").replace("Unsqueeze(other", "Unsqueeze(mask")),
     ],
 )
 def test_rows_that_are_scattered_back_need_no_nonzero(text):
@@ -36,7 +45,24 @@ def test_rows_that_reach_an_output_are_left_alone():
     assert changed(model_of(PICKED.format("y = Neg(rows)")), ("mask", "hits")) is None
 
 
-def test_rows_that_affect_each_other_are_caught_though_the_sample_picks_all():
+@pytest.mark.parametrize(
+    "nodes",
+    [
+        "top = ReduceSum(rows)  new = Min(rows, top)  y = ScatterND(x, places, new)",
+        # The updates are those of another mask.
+        "low = Constant<value_float=1e-9>()  " + BY_ROW.format("low"),
+        # Several elements of the mask share each place.
+        """images = Gather<axis=1>(places, rows_axis)  whole = GatherND(x, images)
+        new = Neg(whole)  y = ScatterND(x, images, new)""",
+    ],
+    ids=range(3),
+)
+def test_a_mask_is_declined_from_the_operators_whatever_the_samples_pick(nodes):
+    assert changed(model_of(PICKED.format(nodes)), ("mask", "hits")) is None
+
+
+def test_the_cross_check_also_catches_rows_that_affect_each_other(monkeypatch):
+    monkeypatch.setattr(masks, "_puts_rows_back", lambda *_: True)
     model = model_of(PICKED.format("new = Softmax<axis=0>(rows)  y = ScatterND(x, places, new)"))
     said = objection(model, changed(model, ("mask", "hits")), {"x": np.abs(X["x"])})
     assert "a mask that picks half of the rows" in said
