@@ -10,6 +10,7 @@ from onnx import helper
 
 from bisect_trt.fix.general._values import constant
 from bisect_trt.fix.general.fold import Folder
+from bisect_trt.fix.general.trips import COUNTER_TYPES, count_trips
 from bisect_trt.graph.edit import Editor
 from bisect_trt.graph.index import Graph, all_nodes, bodies, reads_of, spread
 from bisect_trt.graph.inline import inline
@@ -21,17 +22,16 @@ _COLLECTED = "/collected"
 
 
 def unroll(graph: Graph, editor: Editor, names: Collection[str]) -> list[str]:
-    """Unrolls loops whose number of trips follows from weights and sizes, with no early end."""
+    """Unrolls loops whose number of trips follows from weights, sizes and counters."""
     loops = _loops_at(graph, names)
-    folded = Folder(graph).values(name for loop in loops for name in loop.input[:2])
+    folded = Folder(graph).values(name for loop in loops for name in _counters(graph, loop))
 
     def rewrite(site: Site) -> list[str]:
         body = site.attribute("body")
-        limit, going = (folded.get(name, site.constant(name)) for name in site.inputs[:2])
-        require(limit is not None and graph.index[site.node.name] not in graph.random)
-        require(not site.inputs[1] or (np.all(going) and _always_goes_on(site, body)))
-        trips = int(np.asarray(limit).item())
-        require(0 < trips * len(list(all_nodes(body.node))) <= _MOST_UNROLLED_NODES)
+        require(graph.index[site.node.name] not in graph.random)
+        most = _MOST_UNROLLED_NODES // max(len(list(all_nodes(body.node))), 1)
+        trips = count_trips(site, folded, most)
+        require(trips)
         carried, collected = site.inputs[2:], []
         for trip in range(trips):
             given = (site.integers(trip), constant(site, np.array(True)), *carried)
@@ -70,12 +70,9 @@ def _loops_at(graph: Graph, names: Collection[str]) -> list[onnx.NodeProto]:
     return [node for node in nodes if node.op_type == "Loop"]
 
 
-def _always_goes_on(site: Site, body: onnx.GraphProto) -> bool:
-    copies = {n.output[0]: n.input[0] for n in body.node if n.op_type in ("Cast", "Identity")}
-    name = body.output[0].name
-    while name in copies:
-        name = copies[name]
-    return name in (body.input[1].name, site.inputs[1]) or bool(np.all(site.constant(name)))
+def _counters(graph: Graph, loop: onnx.NodeProto) -> list[str]:
+    """The tensors that may have a part in the number of trips."""
+    return [name for name in reads_of(loop) if graph.element_type(name) in COUNTER_TYPES]
 
 
 def _is_only_appended_to(graph: Graph, loop: onnx.NodeProto, position: int) -> bool:

@@ -66,6 +66,19 @@ def test_a_tensor_that_grows_is_unrolled_unless_the_loop_may_end_early():
     assert changed(appending(), ("unroll", "all")) is None
 
 
+def test_a_loop_that_a_counter_ends_is_unrolled():
+    model = model_of(
+        """g (float[n,4] x) => (float[n,4] y) <bool yes = {1}, int64 zero = {0}, int64 one = {1},
+        int64 three = {3}, int64 endless = {9223372036854775807}> {
+        y, end = Loop(endless, yes, x, zero) <body = step (int64 i, bool on, float[n,4] v, int64 at)
+            => (bool again, float[n,4] sines, int64 next) { sines = Sin(v)  next = Add(at, one)
+            early = Less(next, three)  again = And(early, yes) }> }"""
+    )
+    after = changed(model, ("unroll", "y"))
+    assert operators(after).count("Sin") == 3
+    assert_same(model, after, X)
+
+
 @pytest.mark.parametrize(
     "nodes",
     [
