@@ -6,12 +6,13 @@ import mmap
 from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
 
+import numpy as np
 import onnx
 import onnx.inliner
 import onnx.parser
 import onnx.version_converter
 from google.protobuf.message import DecodeError
-from onnx import helper
+from onnx import helper, numpy_helper
 
 from bisect_trt.errors import InputError, first_line
 from bisect_trt.graph import weights
@@ -19,10 +20,11 @@ from bisect_trt.graph.extract import DEFINITIONS
 from bisect_trt.graph.index import all_nodes
 from bisect_trt.graph.inline import inline
 from bisect_trt.graph.site import NotApplicableError, Site
-from bisect_trt.graph.types import opset_of
+from bisect_trt.graph.types import is_standard, opset_of
 
 _MOST_BYTES = 1 << 26
 _PLUGIN_ATTRIBUTES = ("plugin_version", "plugin_namespace")
+_LITERAL_TYPES = {"value_int": np.int64, "value_float": np.float32}
 _SEE_THE_MANUAL = "docs/guides/plugins.md shows how to write one."
 
 
@@ -81,16 +83,46 @@ def inlined(site: Site, function: onnx.FunctionProto, model: onnx.ModelProto) ->
     inputs = [name and f"in{position}" for position, name in enumerate(site.inputs)]
     try:
         alone = onnx.inliner.inline_local_functions(_call(site, function, inputs, model))
-        if opset_of(alone) != site.opset:
-            alone = onnx.version_converter.convert_version(alone, site.opset)
-    except Exception as error:  # These C++ passes raise a different type for each complaint.
+    except Exception as error:  # This C++ pass raises a different type for each complaint.
         raise InputError(
-            f"The definition of {node.op_type} does not fit the model: {first_line(error)}.",
-            f"Write it for opset {site.opset}, and check its operators.",
+            f"The definition of {node.op_type} does not fit the model: {_complaint(error)}.",
+            "Check its operators and attributes.",
         ) from error
+    if opset_of(alone) != site.opset:
+        alone = _in_opset(alone, site.opset, node.op_type)
     imported = {entry.domain for entry in model.opset_import} | {"", "ai.onnx", function.domain}
     model.opset_import.extend(e for e in alone.opset_import if e.domain not in imported)
     return inline(site, alone.graph, dict(zip(inputs, site.inputs, strict=True)))
+
+
+def _in_opset(model: onnx.ModelProto, opset: int, plugin: str) -> onnx.ModelProto:
+    own, nodes = opset_of(model), list(all_nodes(model.graph.node))
+    for node in nodes:
+        if node.op_type == "Constant" and node.attribute:
+            _as_tensor(node.attribute[0])
+    try:
+        return onnx.version_converter.convert_version(model, opset)
+    except Exception as error:  # This C++ pass raises a different type for each complaint.
+        used = dict.fromkeys(node.op_type for node in nodes if is_standard(node))
+        lacking = [op_type for op_type in used if not onnx.defs.has(op_type, opset)]
+        why = f"that opset has no {' or '.join(lacking)}" if lacking else _complaint(error)
+        raise InputError(
+            f"The definition of {plugin} is for opset {own}, and cannot be converted to the "
+            f"model's opset {opset}: {why}.",
+            f"Export the model with opset {own}, or write the definition for opset {opset}.",
+        ) from error
+
+
+def _as_tensor(value: onnx.AttributeProto) -> None:
+    """ONNX's converter reads a Constant only in the form `value`."""
+    if dtype := _LITERAL_TYPES.get(value.name.removesuffix("s")):
+        array = np.array(helper.get_attribute_value(value), dtype)
+        value.CopyFrom(helper.make_attribute("value", numpy_helper.from_array(array)))
+
+
+def _complaint(error: Exception) -> str:
+    """Without the place in ONNX's source and the text of its assertion."""
+    return first_line(str(error).rpartition("` failed: ")[2] or error)
 
 
 def _call(
