@@ -17,6 +17,7 @@ class Reason(enum.Enum):
     SCORES = "scores"
     LIMIT = "limit"
     FAULT = "fault"
+    REMEDY = "remedy"
 
 
 @dataclass(frozen=True, eq=False)

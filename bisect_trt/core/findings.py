@@ -399,6 +399,7 @@ class Fix:
     float32_groups: tuple[NodeGroup, ...] = ()
     headroom: Headroom | None = None
     conversion: Conversion | None = None  # With --max-error or --float-model.
+    node_count: int = 0  # Of the changed model, before a conversion adds its Casts.
 
 
 @dataclass(frozen=True)

@@ -15,6 +15,8 @@ from bisect_trt.fix.kept_nodes import with_kept_nodes
 from bisect_trt.fix.remedy import short_listing
 from bisect_trt.fix.solve import Solver
 from bisect_trt.fix.verifier.grade import Grade, GradedDraft
+from bisect_trt.graph.index import Graph
+from bisect_trt.graph.types import LOW_FLOATS
 from bisect_trt.report.text import error_of, worst_first
 
 _ON_A_GPU = "Run the same command on a machine with an NVIDIA GPU"
@@ -128,13 +130,16 @@ def fixed(fix: Fix, result: GradedDraft, solver: Solver, engine: EngineInfo) -> 
         changes.append(f"add up {short_listing(summed)} in FP32")
     if scaled := [name for name in fix.float32_nodes if name in draft.kept.scaled]:
         changes.append(f"scale {short_listing(scaled)} down, and back up in FP32")
-    converted_to = "" if draft.config.precision else problem.config.precision.upper()
-    if converted_to:
-        changes.append(f"convert {'the rest' if draft.kept else 'it'} to {converted_to}")
-        steps.append(f"It is converted already, so leave out --{problem.config.precision}.")
     costs = [remedy.cost for remedy in draft.plan if remedy.cost]
-    if converted_to and draft.kept and fix.headroom is None:
-        costs.append(f"Nothing is left to run in {converted_to}, so it gains no speed.")
+    asked = "" if draft.config.precision else problem.config.precision.upper()
+    converted_to = asked if _holds_16_bits(draft.graph) else ""
+    if converted_to:
+        changes.append(f"convert {'the rest' if fix.float32_nodes else 'it'} to {converted_to}")
+        steps.append(f"It is converted already, so leave out --{problem.config.precision}.")
+    elif asked:
+        steps.append(f"It stays in FP32, so leave out --{problem.config.precision}.")
+    if asked and (not converted_to or (draft.kept and fix.headroom is None)):
+        costs.append(f"Nothing is left to run in {asked}, so it gains no speed.")
     if any(remedy.kind == "output" for remedy in draft.plan):
         steps.append("Give the new output a buffer, and ignore its values.")
     fix = dataclasses.replace(
@@ -148,3 +153,7 @@ def fixed(fix: Fix, result: GradedDraft, solver: Solver, engine: EngineInfo) -> 
         flags=flags,
     )
     return with_grade(fix, result.grade) if engine.cannot_run else fix
+
+
+def _holds_16_bits(graph: Graph) -> bool:
+    return any(graph.element_type(name) in LOW_FLOATS for name in graph.types)

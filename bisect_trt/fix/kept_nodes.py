@@ -6,19 +6,24 @@ import dataclasses
 import re
 from collections import defaultdict
 
-from bisect_trt.conversion.kept import Reason
+from bisect_trt.conversion.kept import Kept, Reason, in_float32
 from bisect_trt.core.findings import Fix, NodeGroup
 from bisect_trt.diagnose.explain.conversion import headroom
 from bisect_trt.fix.draft import Draft
 from bisect_trt.fix.solve import Solver
+from bisect_trt.graph.precision import can_widen
 from bisect_trt.graph.source import scope_of
 
 
 def with_kept_nodes(fix: Fix, draft: Draft, solver: Solver) -> Fix:
-    graph, kept = draft.problem.graph, draft.kept
+    graph, kept = draft.problem.graph, _all_kept(draft)
     reasons = kept.reasons
     how = dict.fromkeys(kept.summed, "sums") | dict.fromkeys(kept.scaled, "scaled")
-    names = [node.name for node in graph.nodes if node.name in reasons]
+    names = [
+        node.name
+        for index, node in enumerate(graph.nodes)
+        if node.name in reasons and (reasons[node.name] != Reason.REMEDY or can_widen(graph, index))
+    ]
     alike: dict[tuple[Reason, str, str], list[str]] = defaultdict(list)
     for name in names:
         module = scope_of(graph.nodes[graph.index[name]])
@@ -33,5 +38,11 @@ def with_kept_nodes(fix: Fix, draft: Draft, solver: Solver) -> Fix:
         fix,
         float32_nodes=tuple(names),
         float32_groups=tuple(groups),
-        headroom=headroom(solver.protection.nearest(draft)),
+        headroom=headroom(solver.protection.nearest(dataclasses.replace(draft, kept=kept))),
+        node_count=len(graph.nodes),
     )
+
+
+def _all_kept(draft: Draft) -> Kept:
+    """With the nodes that a rewrite or a definition has made, and holds in FP32 itself."""
+    return draft.kept | in_float32(draft.problem.widened - draft.kept.names, Reason.REMEDY)

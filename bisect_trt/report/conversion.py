@@ -16,6 +16,7 @@ _REASONS = {
     "scores": "for large scores before a Softmax",
     "limit": "for your limit on the error",
     "fault": "for the outputs to agree",
+    "remedy": "for a rewrite or a plugin's definition",
 }
 
 

@@ -23,13 +23,14 @@ def fix_rows(
         older = f"the flags {where('fix.older_flags')}"
     how = "on weakly typed TensorRT, build the original (not checked)"
     how = "build the original (built and checked)" if fix.older_flags_verified else how
+    total = str(fix.node_count or findings.model.get("nodes", "?"))  # Older files have no count.
     rows = {
         "Model": [fix.path],
         "Beside": [*fix.parts, fix.timing_cache] if fix.timing_cache else [*fix.parts],
         "Changes": [*fix.changes],
         "Stages": [_stage(stage) for stage in fix.stages],
         "Cost": [*fix.costs],
-        "FP32": conversion.kept_lines(fix, findings.model.get("nodes", "?")),
+        "FP32": conversion.kept_lines(fix, total),
         "Range": conversion.headroom_lines(fix.headroom),
         "Left": _left(fix.recovery) if fix.recovery else [],
         "Error": [*_errors(fix), *(_held_out(fix.recovery) if fix.recovery else ())],

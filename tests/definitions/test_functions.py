@@ -85,6 +85,38 @@ def test_a_definition_is_converted_to_the_models_opset(tmp_path, opset):
     np.testing.assert_allclose(run_on_ort(in_standard_onnx(graph).model, X)[0], RIGHT, atol=1e-5)
 
 
+def newer(nodes):
+    return f'<domain: "p", opset_import: ["": 20]> SoftClip (x) => (y) {{ {nodes} }}'
+
+
+def test_a_newer_definition_may_hold_constants_in_any_form(tmp_path):
+    definition = newer("axes = Constant<value_ints=[1]>()  m = ReduceMean(x, axes)  y = Sub(x, m)")
+    graph = loaded(tmp_path, model_of(CLIPPED.format(""), 13), definition)
+    a = X["x"] @ X["x"]
+    expected = (a - a.mean(1, keepdims=True)) @ X["x"]
+    np.testing.assert_allclose(run_on_ort(in_standard_onnx(graph).model, X)[0], expected, atol=1e-4)
+
+
+def test_an_operator_that_the_models_opset_lacks_is_named(tmp_path):
+    with pytest.raises(InputError, match="opset 13: that opset has no Gelu"):
+        loaded(tmp_path, model_of(CLIPPED.format(""), 13), newer("y = Gelu(x)"))
+
+
+def test_a_conversion_is_reported_for_the_nodes_that_replace_a_plugin(command, tmp_path):
+    model = model_of(
+        """g (float[1,6,4] boxes, float[1,6,2] scores)
+        => (int32[1,1] count, float[1,2,4] found, float[1,2] sure, int32[1,2] labels) {
+        count, found, sure, labels = EfficientNMS_TRT
+            <score_threshold=0.3, iou_threshold=0.2, max_output_boxes=2>(boxes, scores) }"""
+    )
+    onnx.save(model, tmp_path / "m.onnx")
+    result = command("fix", "m.onnx", "--fp16", "-o", "f.onnx", *ON_ORT)
+    fix = result.json["fix"]
+    assert not fix["converted_to"] and not fix["headroom"] and "gains no speed" in fix["costs"][0]
+    assert 1 < len(fix["float32_nodes"]) <= fix["node_count"]
+    assert f"of {fix['node_count']} nodes kept in FP32" in result.text
+
+
 def test_the_models_own_function_stays_a_node_only_if_it_may_be_a_plugin(tmp_path):
     assert "SoftClip" not in operators(loaded(tmp_path, with_function()).model)
     marked = loaded(tmp_path, with_function(', plugin_version="1"'))
