@@ -130,7 +130,7 @@ class _Repair:
             if padded is not None:
                 fix = padded.told(describe.fixed(fix, padded.result, padded.solver, self.engine))
                 return self._with_caveats(self._deliver(fix, padded.solver, padded.result), model)
-        found = find_split(solver, self.session, self.record) if self.split else None
+        found = find_split(solver, model, self.session, self.record) if self.split else None
         if found is None:
             return describe.no_remedy(fix, solver, self.engine, split=self.split)
         describe_part = functools.partial(describe.fixed, fix, engine=self.engine)
@@ -139,7 +139,7 @@ class _Repair:
             self.record.step("verify the files")
             with self.session.engines.budget.lifted():
                 grade = write_split(found, self.output, model, self.session)
-            fix = split_words.as_written(describe.with_grade(fix, grade), self.output, grade)
+            fix = split_words.as_written(describe.with_grade(fix, grade), found, self.output, grade)
         return self._with_caveats(fix, model)
 
     def _deliver(self, fix: Fix, solver: Solver, result: GradedDraft) -> Fix:

@@ -51,7 +51,7 @@ def may_resize(graph: Graph, nodes: Collection[int]) -> list[int]:
     return [
         index
         for index in sorted(nodes)
-        if picks_rows(node := graph.nodes[index]) or any(bodies(node)) or _sizes_read(graph, node)
+        if _sizes_itself(node := graph.nodes[index]) or _sizes_read(graph, node)
     ]
 
 
@@ -96,7 +96,7 @@ class Extremes:
         graph = self._trial.graph
         node = graph.nodes[index]
         values = {n: found.tensors[n] for n in self._forced[index] if n in found.tensors}
-        if not (picks_rows(node) or any(bodies(node))):
+        if not _sizes_itself(node):
             for name, value in values.items():
                 sizes = [resize(size, _HEADROOM * size) for size in value.reshape(-1).tolist()]
                 yield {name: np.array(sizes, value.dtype).reshape(value.shape)}
@@ -140,6 +140,12 @@ def _shrunk(share: float, seen: int, limit: int) -> int:
     return max(int(share * seen), 1)
 
 
+def _sizes_itself(node: onnx.NodeProto) -> bool:
+    """No operand holds the size of its result. What comes out of a list can have any length."""
+    from_list = node.op_type in ("ConcatFromSequence", "SequenceAt")
+    return from_list or picks_rows(node) or any(bodies(node))
+
+
 def _sizes_read(graph: Graph, node: onnx.NodeProto) -> list[str]:
     """The operands that give a node's result its size, where they are computed from values."""
     if node.op_type not in SIZED_BY_VALUES or node.op_type in SIZED_BY_DATA or any(bodies(node)):
@@ -171,6 +177,8 @@ def _free_axis(graph: Graph, node: onnx.NodeProto, name: str, rank: int) -> int 
     """The last axis of a result whose size is neither fixed nor one of the model's inputs'."""
     if node.op_type in ("NonZero", "NonMaxSuppression"):
         return int(node.op_type == "NonZero")
+    if node.op_type == "ConcatFromSequence":
+        return next(attribute.i for attribute in node.attribute if attribute.name == "axis")
     if node.op_type in SIZED_BY_DATA:
         return next((a.i for a in node.attribute if a.name == "axis" and rank > 1), 0)
     dims = dimensions(graph.types[name]) if name in graph.types else None

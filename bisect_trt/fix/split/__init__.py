@@ -9,13 +9,17 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
+import onnx
+
 from bisect_trt.definitions import in_standard_onnx
 from bisect_trt.diagnose import diagnose
 from bisect_trt.diagnose.problem import Problem
 from bisect_trt.diagnose.record import Record
+from bisect_trt.diagnose.reproduce.whole_model import WholeModel
 from bisect_trt.fix.solve import Solver
 from bisect_trt.fix.split.crossing import Crossing
 from bisect_trt.fix.split.partition import Partition, StageNodes
+from bisect_trt.fix.split.uneven import facts_at_uneven_shapes
 from bisect_trt.fix.suggest import names_in
 from bisect_trt.fix.verifier.grade import GradedDraft
 from bisect_trt.graph.index import Graph, all_nodes
@@ -30,7 +34,8 @@ class SolvedStage:
 
     solver: Solver
     result: GradedDraft
-    open_ended: tuple[str, ...]  # Its inputs whose size may depend on the data.
+    # An engine's file states ranks. If one may change, this is the stage for ONNX Runtime.
+    any_rank: Graph | None
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,16 +59,20 @@ class Split:
         return sorted((part for part in self.parts if part.engine), key=lambda part: -part.share)
 
 
-def find_split(whole: Solver, session: Session, record: Record) -> Split | None:
+def find_split(whole: Solver, model: WholeModel, session: Session, record: Record) -> Split | None:
     graph, checks = whole.problem.graph, whole.verifier.inputs
     solved: dict[StageNodes, SplitPart] = {}
     avoided = _in_the_way(graph, whole, set())
-    for _ in range(_MOST_CUTS if avoided else 0):
+    if not avoided:
+        return None
+    profiles = whole.problem.profiles
+    uneven = [facts_at_uneven_shapes(model, profile) for profile in profiles]
+    for _ in range(_MOST_CUTS):
         record.step("split")
         partition = Partition(graph, avoided, checks[0].trial.expected.survey)
         if not partition.is_possible:
             return None
-        crossing = Crossing(partition, checks, whole.problem.profiles)
+        crossing = Crossing(partition, checks, profiles, uneven)
         parts, more = [], set[int]()
         for stage in partition.stages:
             part = partition.model_of(stage, crossing.described(stage))
@@ -76,10 +85,8 @@ def find_split(whole: Solver, session: Session, record: Record) -> Split | None:
                     # With no node to blame, none of the stage can be trusted to the engine.
                     more |= _in_the_way(graph, solver, avoided) or stage.nodes - graph.derived
                     continue
-                open_ended = tuple(name for name in crossing.open_ended if name in part.inputs)
-                solved[stage] = SplitPart(
-                    part, stage.share, SolvedStage(solver, result, open_ended)
-                )
+                any_rank = _without_ranks(part) if crossing.may_change_rank(stage) else None
+                solved[stage] = SplitPart(part, stage.share, SolvedStage(solver, result, any_rank))
             parts.append(solved[stage])
         if not more:
             return Split(
@@ -87,6 +94,14 @@ def find_split(whole: Solver, session: Session, record: Record) -> Split | None:
             )
         avoided |= more
     return None
+
+
+def _without_ranks(part: Graph) -> Graph:
+    model = onnx.ModelProto()
+    model.CopyFrom(part.model)
+    for value in model.graph.input:
+        value.type.tensor_type.ClearField("shape")
+    return in_standard_onnx(Graph(model, part.weights_folder))
 
 
 def _in_the_way(graph: Graph, solver: Solver, known: set[int]) -> set[int]:

@@ -17,11 +17,12 @@ from bisect_trt.diagnose.explain.describe import listing
 from bisect_trt.diagnose.reproduce.criterion import Criterion
 from bisect_trt.diagnose.reproduce.observe import ModelRun
 from bisect_trt.diagnose.reproduce.samples import worst_outputs
-from bisect_trt.diagnose.reproduce.whole_model import WholeModel, holds
+from bisect_trt.diagnose.reproduce.whole_model import WholeModel
 from bisect_trt.errors import InconclusiveError
 from bisect_trt.fix.draft import Draft
 from bisect_trt.fix.split import SolvedStage, Split
 from bisect_trt.fix.split.crossing import as_fed
+from bisect_trt.fix.split.limits import fits, has_ranks, limits, ranks
 from bisect_trt.fix.verifier.grade import Grade
 from bisect_trt.fix.verifier.inputs import Input
 from bisect_trt.graph.index import Graph, all_nodes
@@ -52,12 +53,12 @@ def grade_chain(
     runs = [_Run(check, dict(check.trial.experiment.feeds)) for check in checks]
     uncut = _Run(checks[0], dict(runs[0].values))
     for part, saved in zip(split.parts, files, strict=True):  # So each engine is loaded once.
-        _on_reference(split, part.graph if isinstance(saved, Draft) else saved, uncut.values)
         if isinstance(saved, Graph):
-            for run in runs:
+            for run in (uncut, *runs):
                 _on_reference(split, saved, run.values)
             continue
         assert part.engine is not None
+        _on_reference(split, part.engine.any_rank or part.graph, uncut.values)
         for run in runs:
             _on_engine(split, part.engine, saved, run, session)
         grade = part.engine.solver.verifier.as_saved(saved, part.engine.result.draft)
@@ -126,15 +127,16 @@ def _on_engine(
     """Runs a stage on its engine, or on ONNX Runtime with no GPU and beyond the profile."""
     graph, profiles = draft.graph, draft.problem.profiles
     feeds = as_fed(graph, run.values)
-    holding = [number for number, profile in enumerate(profiles) if holds(profile, feeds)]
-    if profiles and not holding and not engine.open_ended:
-        raise _fails("an engine's profile leaves out an input that the model's holds")
-    if session.engine.cannot_run or (profiles and not holding):
+    if engine.any_rank and not has_ranks(ranks(graph), feeds):
+        _on_reference(split, engine.any_rank, run.values)
+        return
+    fitting = [n for n, sizes in enumerate(limits(graph, profiles)) if fits(sizes, feeds)]
+    if session.engine.cannot_run or not fitting:
         _on_reference(split, graph, run.values)
         return
     experiment = Experiment(frozenset(range(len(graph.nodes))), graph.outputs, feeds)
     outcome = session.engines.oracle(graph)(
-        replace(experiment, config=draft.config, profiles=profiles, profile=min(holding, default=0))
+        replace(experiment, config=draft.config, profiles=profiles, profile=fitting[0])
     )
     if outcome.failed:
         raise _fails(f"an engine fails in the chain: {outcome.said}")

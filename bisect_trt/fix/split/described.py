@@ -11,15 +11,15 @@ from bisect_trt.diagnose.explain.describe import listing
 from bisect_trt.fix.remedy import short_listing
 from bisect_trt.fix.solve import Solver
 from bisect_trt.fix.split import Split
-from bisect_trt.fix.split.files import paths_of, script_path
+from bisect_trt.fix.split.files import any_rank_paths, paths_of, script_path
 from bisect_trt.fix.verifier.grade import Grade, GradedDraft
 from bisect_trt.numerics.compare import State
 from bisect_trt.report.text import counted
 
 _CROSSING = "Tensors cross to ONNX Runtime and back at every run."
 _BEYOND = (
-    "Where the data gives an engine no rows, or more than its profile holds, the chain runs that "
-    "stage on ONNX Runtime."
+    "Where an engine would get no rows, or a shape outside its profile, the chain runs that stage "
+    "on ONNX Runtime."
 )
 
 
@@ -36,7 +36,7 @@ def described(split: Split, output: Path, describe: Callable[[GradedDraft, Solve
         where = f" in {paths[part].name}" if len(fixes) > 1 else ""
         changes += [change + where for change in fix.changes]
     costs = [_CROSSING, *(cost for fix in fixes.values() for cost in fix.costs)]
-    if any(engine.open_ended for engine in engines.values()):
+    if any(engine.result.draft.problem.profiles for engine in engines.values()):
         costs.append(_BEYOND)
     stages = (
         Stage(str(path), on_engine=True, share=part.share, flags=fixes[part].flags)
@@ -59,8 +59,9 @@ def described(split: Split, output: Path, describe: Callable[[GradedDraft, Solve
     )
 
 
-def as_written(fix: Fix, output: Path, grade: Grade) -> Fix:
-    beside = (stage.path for stage in fix.stages if stage.path != str(output))
+def as_written(fix: Fix, split: Split, output: Path, grade: Grade) -> Fix:
+    beside = [stage.path for stage in fix.stages if stage.path != str(output)]
+    beside += map(str, any_rank_paths(split, output).values())
     fix = dataclasses.replace(fix, path=str(output), parts=(*beside, str(script_path(output))))
     if unjudged := [name for name, found in grade.outputs.items() if found.state is State.UNJUDGED]:
         return dataclasses.replace(

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import glob
+import inspect
 import pprint
 from pathlib import Path
 
@@ -13,13 +14,15 @@ from bisect_trt.fix import random_draws
 from bisect_trt.fix.draft import Draft
 from bisect_trt.fix.split import Split, SplitPart
 from bisect_trt.fix.split.chain import grade_chain
+from bisect_trt.fix.split.limits import fits, has_ranks, limits, ranks
 from bisect_trt.fix.verifier.grade import Grade
 from bisect_trt.fix.write import reopened, staged, staged_text
 from bisect_trt.graph.index import Graph
-from bisect_trt.graph.types import dimensions
 from bisect_trt.session.start import Session
 
 _CHAIN = '''"""Runs a model that `bisect-trt fix --split` cut into stages."""
+
+from __future__ import annotations
 
 import warnings
 from pathlib import Path
@@ -27,8 +30,9 @@ from pathlib import Path
 import numpy
 import onnxruntime
 
-# In running order. `sizes` has an entry for each profile, with the inputs whose size depends on
-# the data. Each axis has a name, and the least and the most that the engine is built for.
+# In running order. `sizes` has an entry for each profile, with the inputs whose size can change.
+# Each axis has a name, and the least and the most that the engine is built for. `values` has the
+# same for the inputs that hold a shape. `any_rank` runs a stage whose inputs lack their `ranks`.
 STAGES = {stages}
 MAIN_ENGINE = {main!r}
 OUTPUTS = {outputs!r}
@@ -44,12 +48,14 @@ def chain(infer, providers=("CPUExecutionProvider",)):
     names = [stage["file"] for stage in STAGES if stage["engine"]]
     if not set(engines) <= set(names):
         raise ValueError("The engines of this chain are " + ", ".join(names))
-    options = onnxruntime.SessionOptions()
-    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     sessions = {{}}
 
     def session(name):
         if name not in sessions:
+            options = onnxruntime.SessionOptions()
+            options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+            # ONNX Runtime would reuse a buffer on the word that axes of one name are equal.
+            options.enable_mem_reuse = name not in names
             path = str(Path(__file__).with_name(name))
             sessions[name] = onnxruntime.InferenceSession(path, options, list(providers))
         return sessions[name]
@@ -62,8 +68,11 @@ def chain(infer, providers=("CPUExecutionProvider",)):
 
     def step(stage, feeds):
         name = stage["file"]
-        if name in engines:
-            if any(fits(sizes, feeds) for sizes in stage["sizes"]):
+        if "any_rank" in stage and not has_ranks(stage["ranks"], feeds):
+            warnings.warn("ONNX Runtime runs " + name + ", as an input has another rank.")
+            name = stage["any_rank"]
+        elif name in engines:
+            if any(fits(limits, feeds) for limits in zip(stage["sizes"], stage["values"])):
                 return {{key: numpy.array(value) for key, value in engines[name](feeds).items()}}
             if all(value.size for value in feeds.values()):
                 warnings.warn("ONNX Runtime runs " + name + ", as an input is beyond its profile.")
@@ -78,15 +87,7 @@ def chain(infer, providers=("CPUExecutionProvider",)):
     return run
 
 
-def fits(sizes, feeds):
-    """Whether each axis is within its range, and as long as the others of its name."""
-    named = {{}}
-    return all(
-        least <= size <= most and named.setdefault(label, size) == size
-        for name, axes in sizes.items()
-        for (label, least, most), size in zip(axes, feeds[name].shape)
-    )
-'''
+{checks}'''
 
 
 def script_path(output: Path) -> Path:
@@ -95,7 +96,7 @@ def script_path(output: Path) -> Path:
 
 def paths_in_the_way(output: Path) -> list[Path]:
     """The program's, and those of any files that are named as a part may be."""
-    kinds = ("before", "after", "between[0-9]*", "engine[0-9]*")
+    kinds = ("before", "after", "between[0-9]*", "engine[0-9]*", "any_rank[0-9]*")
     patterns = (f"{glob.escape(output.stem)}.{kind}.onnx" for kind in kinds)
     return [script_path(output), *(path for each in patterns for path in output.parent.glob(each))]
 
@@ -115,12 +116,22 @@ def paths_of(split: Split, output: Path) -> dict[SplitPart, Path]:
     return {**paths, split.engines[0]: output}
 
 
+def any_rank_paths(split: Split, output: Path) -> dict[SplitPart, Path]:
+    """Numbered as the engines are."""
+    engines = [(part, part.engine) for part in split.parts if part.engine]
+    return {
+        part: output.with_name(f"{output.stem}.any_rank{number}.onnx")
+        for number, (part, engine) in enumerate(engines, 1)
+        if engine.any_rank
+    }
+
+
 def write_split(split: Split, output: Path, model: WholeModel, session: Session) -> Grade:
     """Gives the grade of the very files."""
     paths, random_nodes = paths_of(split, output), split.whole.problem.random_nodes
     surveys = [check.trial.expected.facts for check in split.whole.verifier.inputs]
     files: list[Graph | Draft] = []
-    stages = []
+    stages, spares = [], any_rank_paths(split, output)
     with contextlib.ExitStack() as stack:
         for part, path in paths.items():
             graph = part.engine.result.draft.graph if part.engine else part.graph
@@ -133,10 +144,15 @@ def write_split(split: Split, output: Path, model: WholeModel, session: Session)
             else:
                 files.append(random_draws.recorded(saved))
             stages.append(_entry(part, graph, path))
+            if part.engine and part.engine.any_rank:
+                spare = random_draws.restored(part.engine.any_rank, random_nodes)
+                stack.enter_context(staged(spare, surveys, spares[part]))
+                stages[-1] |= {"ranks": ranks(graph), "any_rank": spares[part].name}
         grade = grade_chain(split, files, model, session)
         text = _CHAIN.format(
             stages=pprint.pformat(stages, width=100, compact=True, sort_dicts=False),
             main=output.name,
+            checks=f"{inspect.getsource(has_ranks)}\n\n{inspect.getsource(fits)}",
             outputs=list(split.whole.problem.graph.outputs),
         )
         stack.enter_context(staged_text(text, script_path(output)))
@@ -152,13 +168,5 @@ def _entry(part: SplitPart, graph: Graph, path: Path) -> dict[str, object]:
     }
     if part.engine is None:
         return entry
-    sizes = [
-        {
-            name: list(zip(dimensions(graph.inputs[name].type) or (), low, high, strict=True))
-            for name in part.engine.open_ended
-            if name in profile
-            for low, _, high in [profile[name].shapes]
-        }
-        for profile in part.engine.result.draft.problem.profiles or ({},)
-    ]
-    return {**entry, "sizes": sizes}
+    sizes, values = zip(*limits(graph, part.engine.result.draft.problem.profiles), strict=True)
+    return {**entry, "sizes": list(sizes), "values": list(values)}

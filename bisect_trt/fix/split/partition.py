@@ -53,7 +53,7 @@ class Partition:
         counts = arithmetic(graph, survey.facts)
         total = sum(counts[index] for index in self._live) or 1
         self._shares = [count / total for count in counts]
-        self._outside = self._with_lists(self.staying)
+        self._outside = self.with_lists(self.staying)
         self._hand_over_light_work()
         self.stages = self._stages()
 
@@ -107,7 +107,7 @@ class Partition:
             self._shared -= between
             yield between & self._live
 
-    def _with_lists(self, nodes: Collection[int]) -> set[int]:
+    def with_lists(self, nodes: Collection[int]) -> set[int]:
         return spread(nodes, lambda i: (n for group in self._lists if i in group for n in group))
 
     def _levels(self) -> dict[int, set[int]]:
