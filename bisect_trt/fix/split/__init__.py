@@ -19,7 +19,7 @@ from bisect_trt.diagnose.reproduce.whole_model import WholeModel
 from bisect_trt.fix.solve import Solver
 from bisect_trt.fix.split.crossing import Crossing
 from bisect_trt.fix.split.partition import Partition, StageNodes
-from bisect_trt.fix.split.uneven import facts_at_uneven_shapes
+from bisect_trt.fix.split.uneven import uneven_trials
 from bisect_trt.fix.suggest import names_in
 from bisect_trt.fix.verifier.grade import GradedDraft
 from bisect_trt.graph.index import Graph, all_nodes
@@ -66,7 +66,7 @@ def find_split(whole: Solver, model: WholeModel, session: Session, record: Recor
     if not avoided:
         return None
     profiles = whole.problem.profiles
-    uneven = [facts_at_uneven_shapes(model, profile) for profile in profiles]
+    uneven = [uneven_trials(model, profile) for profile in profiles]
     for _ in range(_MOST_CUTS):
         record.step("split")
         partition = Partition(graph, avoided, checks[0].trial.expected.survey)

@@ -32,9 +32,9 @@ class Crossing:
         partition: Partition,
         checks: Sequence[Input],
         profiles: Sequence[Profile],
-        uneven: Sequence[Sequence[Facts]],
+        uneven: Sequence[Sequence[Trial]],
     ) -> None:
-        """`uneven` has more runs of the whole model under each profile."""
+        """`uneven` has more trials of the whole model under each profile."""
         self._graph = graph = partition.graph
         self._checks, self._profiles = checks, profiles
         self._own = [check for check in checks if check.given] or checks[:1]
@@ -48,7 +48,7 @@ class Crossing:
         self._results = [n for stage in engines for n in stage.outputs if n in behind]
         self._proven = Proven(graph, self._first.expected.facts)
         self._seen = [self._runs_under(number) for number in range(len(profiles) or 1)]
-        self._uneven = [self._of_usual_ranks(runs) for runs in uneven] or [[]]
+        self._uneven = [self._with_largest(trials, trials) for trials in uneven] or [[]]
 
     def described(self, stage: StageNodes) -> dict[str, onnx.ValueInfoProto]:
         return {name: self._described(name, stage) for name in stage.inputs}
@@ -86,26 +86,27 @@ class Crossing:
     def _runs_under(self, profile: int) -> list[Facts]:
         trials = [each.trial for each in self._checks if each.setup.profile == profile]
         trials.sort(key=lambda trial: size_of(trial.experiment.feeds))
-        runs = [trial.expected.facts for trial in trials]
-        if trials and self.open_ended:
-            # What no forced size reaches is as in the run that each started from.
-            least = Extremes(trials[0], self._resizing, self.open_ended).smallest(self._results)
-            runs.append({**runs[0], **least})
-            for trial in self._fullest(trials):
-                most = Extremes(trial, self._resizing, self.open_ended).largest()
-                runs.append({**trial.expected.facts, **most})
-        return self._of_usual_ranks(runs)
-
-    def _fullest(self, trials: Sequence[Trial]) -> list[Trial]:
-        """That with the largest input, and any sample that gives an engine more than all others."""
+        if not (trials and self.open_ended):
+            return self._with_largest(trials, ())
+        # What no forced size reaches is as in the run that it started from.
+        least = Extremes(trials[0], self._resizing, self.open_ended).smallest(self._results)
         own = [check.trial for check in self._own if check.trial in trials]
-        found = [trials[-1]]
+        return [
+            *self._of_usual_ranks([{**trials[0].expected.facts, **least}]),
+            *self._with_largest(trials, [trials[-1], *own]),
+        ]
+
+    def _with_largest(self, trials: Sequence[Trial], starts: Sequence[Trial]) -> list[Facts]:
+        """These runs, and what the first of `starts` grows to, and any that gives an input most."""
+        runs = [trial.expected.facts for trial in trials]
+        fullest = list(starts[:1]) if self.open_ended else []
         for name in self.open_ended:
-            reaching = [each for each in (trials[-1], *own) if name in each.expected.facts]
-            sizes = [each.expected.facts[name].size for each in reaching]
-            if sizes:
-                found.append(reaching[sizes.index(max(sizes))])
-        return list(dict.fromkeys(found))
+            sizes = {t: t.expected.facts[name].size for t in starts if name in t.expected.facts}
+            fullest += sorted(sizes, key=sizes.__getitem__, reverse=True)[:1]
+        for trial in dict.fromkeys(fullest):
+            most = Extremes(trial, self._resizing, self.open_ended).largest()
+            runs.append({**trial.expected.facts, **most})
+        return self._of_usual_ranks(runs)
 
     def _of_usual_ranks(self, runs: Sequence[Facts]) -> list[Facts]:
         ranks = {name: len(self._first.expected.facts[name].shape) for name in self._names}

@@ -10,19 +10,19 @@ from collections.abc import Iterator
 
 from bisect_trt.core.experiment import Profile, Shape
 from bisect_trt.diagnose.reproduce.whole_model import WholeModel, corner, holds, shapes_of
-from bisect_trt.fix.sizing import Facts
+from bisect_trt.trial import Trial
 
 _MOST_SHAPES = 8  # Each costs a run of the reference. This many are every corner of three axes.
 
 
-def facts_at_uneven_shapes(model: WholeModel, profile: Profile) -> list[Facts]:
+def uneven_trials(model: WholeModel, profile: Profile) -> list[Trial]:
     """With each free axis alone at its max, and alone at its min."""
     found, seen = [], []
     for shapes in list(_uneven_shapes(model, profile))[:_MOST_SHAPES]:
         for feeds in model.near(model.origin.feeds, shapes, profile):
             if shapes_of(feeds) not in seen and holds(profile, feeds) and not model.refusal(feeds):
                 seen.append(shapes_of(feeds))
-                found.append(model.expected(feeds).facts)
+                found.append(model.trial(feeds))
     return found
 
 
