@@ -13,9 +13,11 @@ import onnx
 
 from bisect_trt.definitions import in_standard_onnx
 from bisect_trt.diagnose import diagnose
+from bisect_trt.diagnose.explain.describe import listing
 from bisect_trt.diagnose.problem import Problem
 from bisect_trt.diagnose.record import Record
 from bisect_trt.diagnose.reproduce.whole_model import WholeModel
+from bisect_trt.fix.draft import Draft
 from bisect_trt.fix.solve import Solver
 from bisect_trt.fix.split.crossing import Crossing
 from bisect_trt.fix.split.partition import Partition, StageNodes
@@ -34,8 +36,7 @@ class SolvedStage:
 
     solver: Solver
     result: GradedDraft
-    # An engine's file states ranks. If one may change, this is the stage for ONNX Runtime.
-    any_rank: Graph | None
+    fallback: Graph | None  # The stage for ONNX Runtime, if the engine's file may not do.
 
 
 @dataclass(frozen=True, eq=False)
@@ -70,6 +71,11 @@ def find_split(whole: Solver, model: WholeModel, session: Session, record: Recor
     for _ in range(_MOST_CUTS):
         record.step("split")
         partition = Partition(graph, avoided, checks[0].trial.expected.survey)
+        if partition.unrunnable:
+            record.warn(
+                f"A split would leave {listing(partition.unrunnable)} to ONNX Runtime, which "
+                "cannot run that part. Load the model in ONNX Runtime to see why."
+            )
         if not partition.is_possible:
             return None
         crossing = Crossing(partition, checks, profiles, uneven)
@@ -85,8 +91,8 @@ def find_split(whole: Solver, model: WholeModel, session: Session, record: Recor
                     # With no node to blame, none of the stage can be trusted to the engine.
                     more |= _in_the_way(graph, solver, avoided) or stage.nodes - graph.derived
                     continue
-                any_rank = _without_ranks(part) if crossing.may_change_rank(stage) else None
-                solved[stage] = SplitPart(part, stage.share, SolvedStage(solver, result, any_rank))
+                fallback = _fallback(part, result.draft, any_rank=crossing.may_change_rank(stage))
+                solved[stage] = SplitPart(part, stage.share, SolvedStage(solver, result, fallback))
             parts.append(solved[stage])
         if not more:
             return Split(
@@ -96,7 +102,11 @@ def find_split(whole: Solver, model: WholeModel, session: Session, record: Recor
     return None
 
 
-def _without_ranks(part: Graph) -> Graph:
+def _fallback(part: Graph, draft: Draft, *, any_rank: bool) -> Graph | None:
+    """An engine's file states ranks, and ONNX Runtime has no plugins and few BF16 kernels."""
+    is_foreign = in_standard_onnx(part) is not part or draft.problem.config.precision == "bf16"
+    if not (any_rank or (is_foreign and draft.problem.profiles)):
+        return None
     model = onnx.ModelProto()
     model.CopyFrom(part.model)
     for value in model.graph.input:

@@ -22,7 +22,7 @@ from bisect_trt.errors import InconclusiveError
 from bisect_trt.fix.draft import Draft
 from bisect_trt.fix.split import SolvedStage, Split
 from bisect_trt.fix.split.crossing import as_fed
-from bisect_trt.fix.split.limits import fits, has_ranks, limits, ranks
+from bisect_trt.fix.split.limits import fits, limits
 from bisect_trt.fix.verifier.grade import Grade
 from bisect_trt.fix.verifier.inputs import Input
 from bisect_trt.graph.index import Graph, all_nodes
@@ -58,7 +58,7 @@ def grade_chain(
                 _on_reference(split, saved, run.values)
             continue
         assert part.engine is not None
-        _on_reference(split, part.engine.any_rank or part.graph, uncut.values)
+        _on_reference(split, part.engine.fallback or part.graph, uncut.values)
         for run in runs:
             _on_engine(split, part.engine, saved, run, session)
         grade = part.engine.solver.verifier.as_saved(saved, part.engine.result.draft)
@@ -127,11 +127,11 @@ def _on_engine(
     """Runs a stage on its engine, or on ONNX Runtime with no GPU and beyond the profile."""
     graph, profiles = draft.graph, draft.problem.profiles
     feeds = as_fed(graph, run.values)
-    if engine.any_rank and not has_ranks(ranks(graph), feeds):
-        _on_reference(split, engine.any_rank, run.values)
+    fitting = [n for n, each in enumerate(limits(graph, profiles)) if fits(each, feeds)]
+    if not fitting:
+        _on_reference(split, engine.fallback or graph, run.values)
         return
-    fitting = [n for n, sizes in enumerate(limits(graph, profiles)) if fits(sizes, feeds)]
-    if session.engine.cannot_run or not fitting:
+    if session.engine.cannot_run:
         _on_reference(split, graph, run.values)
         return
     experiment = Experiment(frozenset(range(len(graph.nodes))), graph.outputs, feeds)

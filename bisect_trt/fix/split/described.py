@@ -11,7 +11,7 @@ from bisect_trt.diagnose.explain.describe import listing
 from bisect_trt.fix.remedy import short_listing
 from bisect_trt.fix.solve import Solver
 from bisect_trt.fix.split import Split
-from bisect_trt.fix.split.files import any_rank_paths, paths_of, script_path
+from bisect_trt.fix.split.files import fallback_paths, paths_of, script_path
 from bisect_trt.fix.verifier.grade import Grade, GradedDraft
 from bisect_trt.numerics.compare import State
 from bisect_trt.report.text import counted
@@ -61,7 +61,7 @@ def described(split: Split, output: Path, describe: Callable[[GradedDraft, Solve
 
 def as_written(fix: Fix, split: Split, output: Path, grade: Grade) -> Fix:
     beside = [stage.path for stage in fix.stages if stage.path != str(output)]
-    beside += map(str, any_rank_paths(split, output).values())
+    beside += map(str, fallback_paths(split, output).values())
     fix = dataclasses.replace(fix, path=str(output), parts=(*beside, str(script_path(output))))
     if unjudged := [name for name, found in grade.outputs.items() if found.state is State.UNJUDGED]:
         return dataclasses.replace(

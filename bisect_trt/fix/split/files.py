@@ -14,7 +14,7 @@ from bisect_trt.fix import random_draws
 from bisect_trt.fix.draft import Draft
 from bisect_trt.fix.split import Split, SplitPart
 from bisect_trt.fix.split.chain import grade_chain
-from bisect_trt.fix.split.limits import fits, has_ranks, limits, ranks
+from bisect_trt.fix.split.limits import fits, limits
 from bisect_trt.fix.verifier.grade import Grade
 from bisect_trt.fix.write import reopened, staged, staged_text
 from bisect_trt.graph.index import Graph
@@ -30,9 +30,9 @@ from pathlib import Path
 import numpy
 import onnxruntime
 
-# In running order. `sizes` has an entry for each profile, with the inputs whose size can change.
-# Each axis has a name, and the least and the most that the engine is built for. `values` has the
-# same for the inputs that hold a shape. `any_rank` runs a stage whose inputs lack their `ranks`.
+# In running order. `sizes` has an entry for each profile, in which each axis of each input has a
+# name, and the least and the most that the engine is built for. `values` has the same for the
+# inputs that hold a shape. ONNX Runtime runs a stage's `fallback`, if it has one, for its `file`.
 STAGES = {stages}
 MAIN_ENGINE = {main!r}
 OUTPUTS = {outputs!r}
@@ -50,7 +50,8 @@ def chain(infer, providers=("CPUExecutionProvider",)):
         raise ValueError("The engines of this chain are " + ", ".join(names))
     sessions = {{}}
 
-    def session(name):
+    def session(stage):
+        name = stage.get("fallback", stage["file"])
         if name not in sessions:
             options = onnxruntime.SessionOptions()
             options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
@@ -62,21 +63,18 @@ def chain(infer, providers=("CPUExecutionProvider",)):
 
     for stage in STAGES:
         if stage["file"] not in engines:
-            session(stage["file"])
+            session(stage)
             if stage["engine"]:
                 warnings.warn(stage["file"] + " was given no engine, so ONNX Runtime runs it.")
 
     def step(stage, feeds):
         name = stage["file"]
-        if "any_rank" in stage and not has_ranks(stage["ranks"], feeds):
-            warnings.warn("ONNX Runtime runs " + name + ", as an input has another rank.")
-            name = stage["any_rank"]
-        elif name in engines:
+        if name in engines:
             if any(fits(limits, feeds) for limits in zip(stage["sizes"], stage["values"])):
                 return {{key: numpy.array(value) for key, value in engines[name](feeds).items()}}
             if all(value.size for value in feeds.values()):
                 warnings.warn("ONNX Runtime runs " + name + ", as an input is beyond its profile.")
-        return dict(zip(stage["outputs"], session(name).run(stage["outputs"], feeds)))
+        return dict(zip(stage["outputs"], session(stage).run(stage["outputs"], feeds)))
 
     def run(inputs):
         values = dict(inputs)
@@ -87,7 +85,7 @@ def chain(infer, providers=("CPUExecutionProvider",)):
     return run
 
 
-{checks}'''
+{fits}'''
 
 
 def script_path(output: Path) -> Path:
@@ -96,7 +94,7 @@ def script_path(output: Path) -> Path:
 
 def paths_in_the_way(output: Path) -> list[Path]:
     """The program's, and those of any files that are named as a part may be."""
-    kinds = ("before", "after", "between[0-9]*", "engine[0-9]*", "any_rank[0-9]*")
+    kinds = ("before", "after", "between[0-9]*", "engine[0-9]*", "fallback[0-9]*")
     patterns = (f"{glob.escape(output.stem)}.{kind}.onnx" for kind in kinds)
     return [script_path(output), *(path for each in patterns for path in output.parent.glob(each))]
 
@@ -116,13 +114,13 @@ def paths_of(split: Split, output: Path) -> dict[SplitPart, Path]:
     return {**paths, split.engines[0]: output}
 
 
-def any_rank_paths(split: Split, output: Path) -> dict[SplitPart, Path]:
+def fallback_paths(split: Split, output: Path) -> dict[SplitPart, Path]:
     """Numbered as the engines are."""
     engines = [(part, part.engine) for part in split.parts if part.engine]
     return {
-        part: output.with_name(f"{output.stem}.any_rank{number}.onnx")
+        part: output.with_name(f"{output.stem}.fallback{number}.onnx")
         for number, (part, engine) in enumerate(engines, 1)
-        if engine.any_rank
+        if engine.fallback
     }
 
 
@@ -131,7 +129,7 @@ def write_split(split: Split, output: Path, model: WholeModel, session: Session)
     paths, random_nodes = paths_of(split, output), split.whole.problem.random_nodes
     surveys = [check.trial.expected.facts for check in split.whole.verifier.inputs]
     files: list[Graph | Draft] = []
-    stages, spares = [], any_rank_paths(split, output)
+    stages, spares = [], fallback_paths(split, output)
     with contextlib.ExitStack() as stack:
         for part, path in paths.items():
             graph = part.engine.result.draft.graph if part.engine else part.graph
@@ -144,15 +142,15 @@ def write_split(split: Split, output: Path, model: WholeModel, session: Session)
             else:
                 files.append(random_draws.recorded(saved))
             stages.append(_entry(part, graph, path))
-            if part.engine and part.engine.any_rank:
-                spare = random_draws.restored(part.engine.any_rank, random_nodes)
+            if part.engine and part.engine.fallback:
+                spare = random_draws.restored(part.engine.fallback, random_nodes)
                 stack.enter_context(staged(spare, surveys, spares[part]))
-                stages[-1] |= {"ranks": ranks(graph), "any_rank": spares[part].name}
+                stages[-1]["fallback"] = spares[part].name
         grade = grade_chain(split, files, model, session)
         text = _CHAIN.format(
             stages=pprint.pformat(stages, width=100, compact=True, sort_dicts=False),
             main=output.name,
-            checks=f"{inspect.getsource(has_ranks)}\n\n{inspect.getsource(fits)}",
+            fits=inspect.getsource(fits),
             outputs=list(split.whole.problem.graph.outputs),
         )
         stack.enter_context(staged_text(text, script_path(output)))

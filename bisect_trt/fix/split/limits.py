@@ -1,29 +1,31 @@
 """Says whether an engine takes the tensors that reach it.
 
-`has_ranks` and `fits` are copied into the chain's program, so they use nothing else of ours, and
-stay valid on Python 3.8.
+`fits` is copied into the chain's program, so it uses nothing else of ours.
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
 
 import numpy
 
 from bisect_trt.core.experiment import Profile
 from bisect_trt.graph.index import Graph
-from bisect_trt.graph.types import dimensions
+from bisect_trt.graph.types import dimensions, fixed_shape
 
-# By input: the name, the least and the most of each axis, and the least and the most of each value.
-Limits = tuple[dict[str, list[tuple[int | str, int, int]]], dict[str, list[tuple[int, int]]]]
+Sizes = dict[str, list[tuple[int | str, int, int]]]  # Each axis's name, its least and its most.
+Limits = tuple[Sizes, dict[str, list[tuple[int, int]]]]  # With the least and most of each value.
 
 
 def limits(graph: Graph, profiles: Sequence[Profile]) -> list[Limits]:
     """One entry for each profile."""
     found: list[Limits] = []
     for profile in profiles or ({},):
-        sizes, values = {}, {}
+        fixed = {name: fixed_shape(value.type) for name, value in graph.inputs.items()}
+        sizes: Sizes = {
+            n: [(k, k, k) for k in shape] for n, shape in fixed.items() if shape is not None
+        }
+        values = {}
         for name, span in profile.items():
             low, _, high = span.shapes
             labels = dimensions(graph.inputs[name].type) or ("?",) * len(low)
@@ -34,16 +36,7 @@ def limits(graph: Graph, profiles: Sequence[Profile]) -> list[Limits]:
     return found
 
 
-def ranks(graph: Graph) -> dict[str, int]:
-    stated = {name: dimensions(value.type) for name, value in graph.inputs.items()}
-    return {name: len(dims) for name, dims in stated.items() if dims is not None}
-
-
-def has_ranks(ranks: dict[str, int], feeds: Any) -> bool:
-    return all(numpy.ndim(feeds[name]) == rank for name, rank in ranks.items())
-
-
-def fits(limits: Limits, feeds: Any) -> bool:
+def fits(limits: Limits, feeds: Mapping[str, numpy.ndarray]) -> bool:
     """Whether each axis and value is within its range, and axes of one name are equally long."""
     sizes, values = limits
     named: dict[int | str, int] = {}

@@ -61,7 +61,13 @@ class Partition:
     def is_possible(self) -> bool:
         """Whether ONNX Runtime runs all that it gets, and something is left for the engine."""
         has_engine = any(stage.on_engine for stage in self.stages)
-        return has_engine and self._engine_only.isdisjoint(self._outside & self._live)
+        return has_engine and not self.unrunnable
+
+    @property
+    def unrunnable(self) -> list[str]:
+        """The nodes that ONNX Runtime would get, and cannot run."""
+        nodes = self._engine_only & self._outside & self._live
+        return [self.graph.nodes[index].name for index in sorted(nodes)]
 
     def model_of(self, stage: StageNodes, inputs: Mapping[str, onnx.ValueInfoProto]) -> Graph:
         graph = self.graph
