@@ -105,7 +105,7 @@ def find_split(whole: Solver, model: WholeModel, session: Session, record: Recor
 def _fallback(part: Graph, draft: Draft, *, any_rank: bool) -> Graph | None:
     """An engine's file states ranks, and ONNX Runtime has no plugins and few BF16 kernels."""
     is_foreign = in_standard_onnx(part) is not part or draft.problem.config.precision == "bf16"
-    if not (any_rank or (is_foreign and draft.problem.profiles)):
+    if not (any_rank or is_foreign):
         return None
     model = onnx.ModelProto()
     model.CopyFrom(part.model)
