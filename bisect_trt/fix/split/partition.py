@@ -53,7 +53,7 @@ class Partition:
         counts = arithmetic(graph, survey.facts)
         total = sum(counts[index] for index in self._live) or 1
         self._shares = [count / total for count in counts]
-        self._outside = self._with_lists(self.staying)
+        self._outside = self.with_lists(self.staying)
         self._hand_over_light_work()
         self.stages = self._stages()
 
@@ -61,7 +61,13 @@ class Partition:
     def is_possible(self) -> bool:
         """Whether ONNX Runtime runs all that it gets, and something is left for the engine."""
         has_engine = any(stage.on_engine for stage in self.stages)
-        return has_engine and self._engine_only.isdisjoint(self._outside & self._live)
+        return has_engine and not self.unrunnable
+
+    @property
+    def unrunnable(self) -> list[str]:
+        """The nodes that ONNX Runtime would get, and cannot run."""
+        nodes = self._engine_only & self._outside & self._live
+        return [self.graph.nodes[index].name for index in sorted(nodes)]
 
     def model_of(self, stage: StageNodes, inputs: Mapping[str, onnx.ValueInfoProto]) -> Graph:
         graph = self.graph
@@ -107,7 +113,7 @@ class Partition:
             self._shared -= between
             yield between & self._live
 
-    def _with_lists(self, nodes: Collection[int]) -> set[int]:
+    def with_lists(self, nodes: Collection[int]) -> set[int]:
         return spread(nodes, lambda i: (n for group in self._lists if i in group for n in group))
 
     def _levels(self) -> dict[int, set[int]]:
