@@ -20,6 +20,7 @@ from bisect_trt.thresholds import BLIND_ERROR, ENVELOPE_FACTOR, PUSHED_MARGIN
 
 # One rounding to nearest errs by at most half a unit, and by about a fifth on average.
 _WORST_ROUNDING, ONE_ROUNDING = 0.5, 0.2
+_FEW_TIES = 8  # So few are a large share only of a small tensor, such as one label.
 # Given an output's name, its expected value and its actual one: is it good enough?
 Judge = Callable[[str, np.ndarray, np.ndarray], bool]
 
@@ -72,6 +73,7 @@ class Comparison:
     local: bool = False  # It is wrong in places only, and right in bulk.
     part: AxisPart | None = None  # Wrong only at its own scale. The numbers above are then its own.
     margin: Margin = Margin()
+    slightly: bool = False  # A few integers are a little off, such as a count of boxes.
 
     @property
     def wrong(self) -> bool:
@@ -141,9 +143,11 @@ def _integers(
     excess = count / (margin.bulk * usual + margin.local * math.sqrt(usual + 1))
     if margin.strict and excess > 1:
         return Comparison(State.VALUES, share, noise, excess)
-    if share > BLIND_ERROR and count > 8:
+    if share > BLIND_ERROR and count > _FEW_TIES:
         return Comparison(State.UNJUDGED, share, noise, reason="most of it hangs on near ties")
-    return Comparison(State.RIGHT, share, noise)
+    slightly = count <= _FEW_TIES and reference.dtype.kind in "iu"
+    slightly = slightly and farthest <= max(1, thresholds.RUINOUS_ERROR * float(reference.max()))
+    return Comparison(State.RIGHT, share, noise, slightly=slightly)
 
 
 def _floats(

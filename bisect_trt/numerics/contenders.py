@@ -51,13 +51,6 @@ def picks_of(node: onnx.NodeProto) -> str | None:
     return node.output[position] if position is not None and node.output[position:] else None
 
 
-def picks_twice(node: onnx.NodeProto, picked: np.ndarray) -> bool:
-    """Whether NonMaxSuppression gave a box twice, which no tie can explain."""
-    if node.op_type != "NonMaxSuppression" or picked.ndim != 2:
-        return False
-    return len(np.unique(picked, axis=0)) < len(picked)
-
-
 def is_unordered(node: onnx.NodeProto) -> bool:
     return node.op_type == "TopK" and not _attribute(node, "sorted", 1)
 

@@ -14,6 +14,7 @@ from bisect_trt.numerics.distance import Distance, distance, misplaced, scale_of
 from bisect_trt.numerics.parts import TensorParts
 from bisect_trt.numerics.ranking import Ranking, learn_ranking, row_errors
 from bisect_trt.numerics.rounding import is_float
+from bisect_trt.numerics.suppression import Suppression
 
 _SHORTEST_LINE = 4
 _MOST_ELEMENTS_BY_ROW = 1 << 18  # A list of detections has far fewer, and each row is a pass.
@@ -45,6 +46,7 @@ class Envelope:
     # Below a ranking, for each axis: the median row's distance from the reference's nearest.
     typical_rows: np.ndarray | None = None
     contenders: Contenders | None = None  # If it holds the indices that a ranking picked.
+    suppression: Suppression | None = None  # If it holds the boxes that NonMaxSuppression kept.
 
 
 def summarise(

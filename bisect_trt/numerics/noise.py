@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Sequence
 
@@ -35,6 +36,7 @@ ORDINARY_OPS = frozenset(
     Resize Sigmoid Softmax Softplus Sqrt Sub Sum Tanh Gelu Ceil Floor Round Sign""".split()
 )
 _RANKING_INPUT = {"ArgMax": 0, "ArgMin": 0, "Hardmax": 0, "TopK": 0, "NonMaxSuppression": 1}
+_RESIZING_OPS = frozenset({"Concat", "Pad", "ScatterND", "Slice", "Split"})
 _THRESHOLD_OPS = frozenset(
     """Ceil DynamicQuantizeLinear Equal Floor Greater GreaterOrEqual Less LessOrEqual Mod
     NonZero QuantizeLinear Round Shrink Sign ThresholdedRelu""".split()
@@ -82,6 +84,23 @@ def rows_picked(node: onnx.NodeProto, results: Sequence[np.ndarray]) -> set[int]
     if node.op_type == "NonMaxSuppression":
         return {len(results[0])}
     return {0} if node.op_type in _RANKING_INPUT else set()
+
+
+def rows_after_resizing(
+    node: onnx.NodeProto, operands: Sequence[object], results: Sequence[object], counts: set[int]
+) -> set[int]:
+    """How many rows there are once this node has cut picked rows short, or padded them."""
+    if node.op_type not in _RESIZING_OPS:
+        return set()
+    found: set[int] = set()
+    data = operands if node.op_type in ("Concat", "ScatterND") else operands[:1]
+    for operand, result in itertools.product(data, results):
+        before, after = getattr(operand, "shape", ()), getattr(result, "shape", ())
+        if len(before) == len(after):
+            found.update(
+                new for old, new in zip(before, after, strict=True) if old in counts and old > 1
+            )
+    return found
 
 
 def push(

@@ -63,18 +63,13 @@ def learn_ranking(
 ) -> Ranking | None:
     """Finds in perturbed runs which axis is ranked. `counts` are the rows that rankings pick."""
     shapes = [run.shape for run in runs if run.ndim == reference.ndim]
-    whole, sliced = [], []  # A model often keeps only the first so many of the rows picked.
     for axis, size in enumerate(reference.shape):
+        varies = any(shape[axis] != size for shape in shapes)
         small = size * math.prod(reference.shape[: axis + 1]) <= _MOST_PAIRS
-        if size > 1 and reference.size and small:
-            if size in counts or any(shape[axis] != size for shape in shapes):
-                whole.append(axis)
-            elif size < max(counts):
-                sliced.append(axis)
-    for axis in whole or sliced:
-        alike = [run for run in runs if _alike(reference, run, axis)]
-        if ranking := _along(axis, reference, alike):
-            return ranking
+        if size > 1 and reference.size and small and (varies or size in counts):
+            alike = [run for run in runs if _alike(reference, run, axis)]
+            if ranking := _along(axis, reference, alike):
+                return ranking
     return None
 
 
@@ -85,7 +80,7 @@ def row_errors(reference: np.ndarray, actual: np.ndarray, axis: int) -> np.ndarr
     padding are left out, since they are right whatever the others hold.
     """
     expected, got = _bounded(_rows(reference, axis)), _bounded(_rows(actual, axis))
-    batches, rows = np.nonzero((got != got[:, :, :1]).any(2) if got.shape[2] > 1 else got[:, :, 0])
+    batches, rows = np.nonzero(~_is_padding(got))
     step = len(rows) // _SAMPLED_ROWS + 1
     errors = []
     for batch, row in zip(batches[::step], rows[::step], strict=True):
@@ -149,6 +144,12 @@ def _in_place(expected: np.ndarray, got: np.ndarray) -> np.ndarray:
     return found
 
 
+def _is_padding(rows: np.ndarray) -> np.ndarray:
+    """Whether each row is one value all along, or a lone zero."""
+    fill = rows[..., :1] if rows.shape[-1] > 1 else 0
+    return np.asarray((rows == fill).all(-1))
+
+
 def _bounded(rows: np.ndarray) -> np.ndarray:
     return np.nan_to_num(rows.astype(np.float64)).clip(-1e9, 1e9)
 
@@ -175,7 +176,8 @@ def _pair(
 
     apart, paired = np.full(len(one), np.inf), partners >= 0
     apart[paired] = np.linalg.norm(one[paired] - other[partners[paired]], axis=1)
-    usual = np.median(apart[paired]) if is_float(expected.dtype) and paired.any() else 0.0
+    real = paired & ~_is_padding(one)
+    usual = np.median(apart[real]) if is_float(expected.dtype) and real.any() else 0.0
     return partners, np.where(free & (apart > STRANGER_DISTANCE * usual), apart, 0.0)
 
 

@@ -24,11 +24,11 @@ from bisect_trt.graph.types import LOW_FLOATS, is_standard, numpy_type
 from bisect_trt.graph.weights import byte_size, read_tensor
 from bisect_trt.numerics import noise
 from bisect_trt.numerics.compare import ONE_ROUNDING, Comparison, Judge, Margin, State, compare
-from bisect_trt.numerics.contenders import picks_twice
 from bisect_trt.numerics.envelope import Envelope
 from bisect_trt.numerics.evaluation import Evaluation, Fact, Question, Rounding, Tensors
 from bisect_trt.numerics.offsets import offset_bits
 from bisect_trt.numerics.rounding import MANTISSA_BITS, convert, is_float, largest_magnitude
+from bisect_trt.numerics.suppression import picks_twice
 from bisect_trt.trial.context import Context
 
 _SMALL_ELEMENTS = 1 << 24
@@ -223,7 +223,7 @@ class Expected:
         ordered = dict(tensors)
         for name in tensors.keys() & self._envelopes:
             envelope = self._envelopes[name][1]
-            if envelope.ranking is None or self._picks_twice(name, tensors[name]):
+            if envelope.ranking is None or self._is_no_suppression(name, tensors[name]):
                 continue
             right = self.values([name])[name]
             if envelope.contenders is None or envelope.contenders.allow(right, tensors[name]):
@@ -326,7 +326,7 @@ class Expected:
     def _compare(
         self, name: str, right: np.ndarray, actual: np.ndarray, envelope: Envelope
     ) -> Comparison:
-        if self._picks_twice(name, actual):
+        if self._is_no_suppression(name, actual):
             return compare(right, actual, self.bits(name))
         fine = self.bits(name, self._rounding.results)
         if self.strict is None or name not in self.strict.outputs:
@@ -341,8 +341,11 @@ class Expected:
             return dataclasses.replace(found, state=state, excess=1.0)
         return found
 
-    def _picks_twice(self, name: str, actual: np.ndarray) -> bool:
-        graph = self._context.graph
+    def _is_no_suppression(self, name: str, actual: np.ndarray) -> bool:
+        """Whether NonMaxSuppression gave boxes that no tie can explain."""
+        graph, envelope = self._context.graph, self._envelopes.get(name, (0, _NOT_MEASURED))[1]
+        if envelope.suppression and not envelope.suppression.allows(actual):
+            return True
         return name in graph.producer and picks_twice(graph.nodes[graph.producer[name]], actual)
 
     def _asked(self, question: Question) -> Question:

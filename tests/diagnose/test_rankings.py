@@ -63,3 +63,39 @@ def test_a_top_k_that_leaves_out_its_best_row_is_named_once(largest):
     x = np.linspace(1, 1.1, 200, dtype=np.float32)[:, None]
     found = diagnosed(model, {"x": x}, Scripted(own={"TopK": without_the_best}))
     assert [[node.op_type for node in each.nodes] for each in found.findings] == [["TopK"]]
+
+
+def padded_detector():
+    """Boxes that do not overlap, in a list that zeros fill up to a fixed length."""
+    lows = 10 * np.arange(400, dtype=np.float32)[:, None]
+    return model_of(
+        """g (float[400, 8] x) => (boxes, count) {
+            h = MatMul(x, w)  near = Add(h, one)  s = Reshape(near, row)
+            d = MatMul(x, v)  size = Abs(d)  corners = Add(size, anchors)
+            apart = Unsqueeze(anchors, zero)
+            kept = NonMaxSuppression(apart, s, most, half, least)  i = Gather<axis = 1>(kept, two)
+            picked = Gather(corners, i)  long = Concat<axis = 0>(picked, zeros)
+            boxes = Slice(long, zero, length)  count = Shape(i) }""",
+        w=normal(8, 1) / 2000 + 1,
+        v=(8, 4),
+        anchors=lows % 200 + np.float32([0, 0, 8, 8]) + lows // 200 * np.float32([9, 0, 9, 0]),
+        one=np.float32(1),
+        row=[1, 1, -1],
+        most=[400],
+        half=np.float32([0.5]),
+        least=np.float32([1.045]),
+        two=2,
+        zeros=np.zeros((100, 4), np.float32),
+        zero=[0],
+        length=[100],
+    )
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_ties_in_a_padded_list_and_its_count_are_no_fault(seed):
+    assert diagnosed(padded_detector(), image(seed)).verdict == "agree"
+
+
+def test_padding_does_not_hide_a_fault_in_the_rows_before_it():
+    engine = Scripted(fused={"corners": lambda corners: 1.05 * corners})
+    assert proven(diagnosed(padded_detector(), image(), engine)) == ["size", "corners"]

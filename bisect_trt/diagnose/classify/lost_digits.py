@@ -10,6 +10,7 @@ from bisect_trt.diagnose.fault import Cause, Fault
 from bisect_trt.diagnose.locate.stretches import Growth
 from bisect_trt.numerics.compare import Comparison, State
 from bisect_trt.numerics.evaluation import Question
+from bisect_trt.numerics.noise import EXACT_OPS
 from bisect_trt.thresholds import BLIND_ERROR, RUINOUS_ERROR, SUDDEN_GAIN
 from bisect_trt.trial import Observation, Trial
 
@@ -29,6 +30,7 @@ def ruined(comparisons: Mapping[str, Comparison]) -> list[str]:
         name
         for name, found in comparisons.items()
         if found.state is State.UNJUDGED or (found.right and found.error > RUINOUS_ERROR)
+        if not found.slightly
     ]
 
 
@@ -51,6 +53,8 @@ def lost_digits(trial: Trial, observed: Observation, outputs: list[str]) -> Lost
             max((facts[name].noise for name in names if name in facts), default=0.0)
             for names in (graph.writes[index], graph.reads[index])
         )
+        if graph.nodes[index].op_type in EXACT_OPS:
+            made = 0.0  # It only moves values. Its noise is that of a tie in what picks them.
         one_rounding = 0.5 * 2.0 ** -trial.expected.bits(graph.writes[index][0])
         # A jump that leaves the noise far below that of the outputs is not what ruins them.
         gains[index] = made / max(read, one_rounding) if made * SUDDEN_GAIN > final else 0.0

@@ -33,11 +33,10 @@ def cut_out(stretches: Stretches, ends: list[str]) -> Iterator[WrongAlone]:
     trial = stretches.trial.but(form=Form.COPY)
     named: set[int] = set()
     for end in ends:
-        if trial.graph.producer[end] in named:
-            continue  # One node, such as a TopK, can end two stretches.
         cuts = (
             isolate(trial, lead, (), (), ()) for lead in leads_in_stretch(trial, stretches, end)
         )
-        if cut := next(filter(None, cuts), None):
+        cut = next(filter(None, cuts), None)
+        if cut and not cut.part.nodes <= named:  # One node can lie in two stretches.
             named |= cut.part.nodes
             yield wrong_alone(trial, cut)

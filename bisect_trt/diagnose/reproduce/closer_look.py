@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
@@ -138,6 +139,9 @@ def _harmless_overflows(stretches: Stretches) -> Iterator[str]:
 
 def _not_in_users_build(plain: Observation, stretches: Stretches) -> list[str]:
     """The wrong stretches that would put an output far further off than it is."""
+    for own in plain.comparisons.values():
+        if own.reach < math.inf and own.error > thresholds.ENVELOPE_FACTOR * own.noise:
+            return []  # Only ties excuse it, and how far they move an output is down to chance.
 
     def too_far(name: str, found: Comparison) -> bool:
         if (own := plain.comparisons.get(name)) is None:

@@ -20,6 +20,7 @@ from bisect_trt.engines.reference.perturbed import (
     attempt,
     handed_over,
     is_wide_float,
+    lane,
     perturbed_runs,
     runs_of_bodies,
     widen,
@@ -38,6 +39,7 @@ from bisect_trt.numerics.rounding import (
     name_of,
     through,
 )
+from bisect_trt.numerics.suppression import Suppression, suppression_of
 
 _MOST_VALUES_IN_A_SHAPE = 16
 _SAMPLED = 500
@@ -143,6 +145,7 @@ class _Pass:
         self.ranked: dict[str, set[int]] = {}
         self.cascaded: set[str] = set()
         self.contenders: dict[str, Contenders] = {}
+        self.suppressions: dict[str, Suppression | None] = {}
 
     def run(self, on_node: Callable[[int], None]) -> Evaluation:
         graph, nodes = self.graph, sorted(self.experiment.nodes)
@@ -252,9 +255,12 @@ class _Pass:
         node = graph.nodes[index]
         reads = [name for name in graph.reads[index] if not graph.is_derived(name)]
         counts = noise.rows_picked(node, runs[0]).union(*(self.ranked.get(n, ()) for n in reads))
+        counts |= noise.rows_after_resizing(node, lane(inputs, 0), runs[0], counts)
         cascaded = not self.cascaded.isdisjoint(reads) or any(bodies(node))
         if (picks := picks_of(node)) in self.wanted and not cascaded:
             self._note_contenders(index, picks, inputs[0], runs[0][-1])
+        if node.op_type == "NonMaxSuppression" and node.output[0] in self.wanted:
+            self._note_suppression(index, inputs)
         if noise.decides(node, runs[0][0]):
             turned = ((lanes[0], run) for lanes in inputs for run in lanes[pushed:])
             cascaded = cascaded or not all(np.array_equal(*pair) for pair in turned)
@@ -269,6 +275,15 @@ class _Pass:
             bits = self.formats.bits(index, node.input[0], self.question.rounding.results)
             found = contenders_of(node, scores, picks, 2.0 ** -(bits + 1))
             self.contenders[name] = dataclasses.replace(found, scores=self._keep(found.scores))
+
+    def _note_suppression(self, index: int, inputs: list[list[Any]]) -> None:
+        """Below another decision, an engine may number the boxes in another way."""
+        node, most = self.graph.nodes[index], self.question.rounded_runs + 1
+        if all(len(lanes) <= most for lanes in inputs):
+            if all(isinstance(run, np.ndarray) for lanes in inputs for run in lanes):
+                bits = self.formats.bits(index, node.input[1], self.question.rounding.results)
+                runs = dict(zip(self.graph.reads[index], inputs, strict=True))
+                self.suppressions[node.output[0]] = suppression_of(node, runs, 2.0 ** -(bits + 1))
 
     def _narrow_input(self, index: int, name: str, value: Any) -> Any:
         element = self.formats.type_of(index, name)
@@ -301,7 +316,10 @@ class _Pass:
             self.deliver(name, exact)
             masks = {"calm": self._keep(envelope.calm), "flips": self._keep(envelope.flips)}
             self.envelopes[name] = dataclasses.replace(
-                envelope, **masks, contenders=self.contenders.get(name)
+                envelope,
+                **masks,
+                contenders=self.contenders.get(name),
+                suppression=self.suppressions.get(name),
             )
             for run, value in zip(self.runs, lanes[1:], strict=False):
                 run.update({name: value} if isinstance(value, np.ndarray) else {})

@@ -25,8 +25,10 @@ from bisect_trt.numerics.contenders import Contenders
 from bisect_trt.numerics.envelope import Envelope
 from bisect_trt.numerics.evaluation import Evaluation, Fact, Gap, Question, Reference, Run, Tensors
 from bisect_trt.numerics.ranking import Ranking
+from bisect_trt.numerics.suppression import Suppression
 
-_PARTS: dict[str, Any] = {"ranking": Ranking, "contenders": Contenders}  # Of an envelope.
+# Of an envelope.
+_PARTS: dict[str, Any] = {"ranking": Ranking, "contenders": Contenders, "suppression": Suppression}
 
 
 class RemoteReference:
