@@ -13,6 +13,8 @@ from bisect_trt.trial import Trial
 
 def on_random_data(bad: ModelRun) -> tuple[bool, Trial | None]:
     """Whether random data could be tried, and the trial on it if it is right there."""
+    if bad.model.problem.to_cure:
+        return False, None  # No remedy depends on the answer.
     trial, rng = bad.trial, np.random.default_rng(0)
     feeds = dict(trial.experiment.feeds)
     floats = [name for name in trial.graph.inputs if name in feeds and is_float(feeds[name].dtype)]

@@ -7,8 +7,8 @@ import time
 from typing import Callable
 
 _ROUNDS = 9
-_SLOW_SECONDS = 0.1  # A run that is this long evens out short disturbances by itself.
-_ROUND_SECONDS = 0.03
+_ROUND_SECONDS = 0.02
+_SLOW_SECONDS = 0.04  # A run that is this long evens out short disturbances by itself.
 _MOST_RUNS_A_ROUND = 200
 
 

@@ -27,6 +27,7 @@ from bisect_trt.fix.verifier.reruns import Reruns
 from bisect_trt.numerics.evaluation import Evaluation, Question, Tensors
 from bisect_trt.numerics.symptom import Symptom
 from bisect_trt.session.start import Session
+from bisect_trt.thresholds import STRAYING_SHARE
 from bisect_trt.trial import Context, Observation, Trial, flaky
 from bisect_trt.trial.expected import Strict
 
@@ -99,31 +100,31 @@ class Verifier:
 
     def full(self, draft: Draft) -> Grade:
         """Every check on every input. No model is written that has not passed this."""
-        grade, seen = self._on_every_input(draft)
+        grade, ran = self._on_every_input(draft)
         if not grade.passed or grade.status is not Status.RAN:
             return grade
-        subject = self._for_checks(list(seen), self._own_nodes(draft, seen))
+        subject = self._for_checks(list(ran), self._own_nodes(draft, ran))
         if (against := objection(run_checks(subject))) is None:
-            self._passed[draft] = grade, _steady_outcomes(seen)
+            self._passed[draft] = grade, _steady_outcomes(ran)
             return grade
-        failed_on = seen[against.run] if against.run else self.inputs[0]
+        failed_on = ran[against.run] if against.run else self.inputs[0]
         return dataclasses.replace(grade, objection=_first_sentence(against), failed_on=failed_on)
 
     def as_saved(self, saved: Draft, draft: Draft) -> Grade:
         """For the file of a draft that has passed. It is built, and run on every input.
 
         The other checks see only the nodes and weights, which are the draft's. They are made again
-        unless the file's engine gives what the draft's gave, bit for bit in every run.
+        unless the file's engine gives what the draft's gave, but for the order of its sums.
         """
         if draft not in self._passed or saved.config != draft.config or self.reruns.expects_a_race:
             return self.full(saved)
         passed, before = self._passed[draft]
-        grade, seen = self._by_outputs(saved, list(self.inputs))
+        grade, ran = self._by_outputs(saved, list(self.inputs))
         if not grade.passed:
             return grade
-        now = _steady_outcomes(seen)
+        now = _steady_outcomes(ran)
         if before.keys() == now.keys() == set(self.inputs):
-            if all(flaky.same_outcome(before[each], now[each]) for each in now):
+            if all(_as_good_as_same(each.trial, before[each], now[each]) for each in now):
                 return passed
         return self.full(saved)
 
@@ -161,14 +162,14 @@ class Verifier:
         return found
 
     def _on_every_input(self, draft: Draft) -> tuple[Grade, dict[ModelRun, Input]]:
-        grade, seen = self._by_outputs(draft, list(self.inputs))
+        grade, ran = self._by_outputs(draft, list(self.inputs))
         if grade.passed and (unlike := self.likeness(draft).objection):
-            return Grade(grade.status, unlike, self.inputs[0]), seen
+            return Grade(grade.status, unlike, self.inputs[0]), ran
         is_low = self.inputs[0].trial.expected.low_precision
         is_converted = is_low and draft.graph is not draft.problem.graph
         if grade.passed and grade.status is Status.RAN and is_converted:
-            return self._with_every_cast(draft, grade, seen), seen
-        return grade, seen
+            return self._with_every_cast(draft, grade, ran), ran
+        return grade, ran
 
     def _with_every_cast(self, draft: Draft, grade: Grade, ran: Mapping[ModelRun, Input]) -> Grade:
         """Grades a converted model on the reference too, with no Cast skipped.
@@ -321,8 +322,13 @@ class Verifier:
         return self._oracles[draft]
 
 
-def _steady_outcomes(seen: Mapping[ModelRun, Input]) -> dict[Input, Outcome]:
-    return {each: run.observation.outcome for run, each in seen.items() if run.runs_alike}
+def _steady_outcomes(ran: Mapping[ModelRun, Input]) -> dict[Input, Outcome]:
+    return {each: run.observation.outcome for run, each in ran.items() if run.runs_alike}
+
+
+def _as_good_as_same(trial: Trial, one: Outcome, other: Outcome) -> bool:
+    apart = flaky.differences(trial, one.tensors, other.tensors)
+    return all(found.right and found.excess < STRAYING_SHARE for found in apart.values())
 
 
 def _is_our_near_tie(each: Input, run: ModelRun) -> bool:
