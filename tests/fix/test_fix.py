@@ -218,8 +218,8 @@ def test_a_model_that_is_right_in_fp16_is_written_as_it_was_converted(fix):
     assert [node.op_type for node in model.graph.node] == ["Cast", "Tanh", "Cast"]
 
 
-@pytest.mark.parametrize("file_differs", [False, True])
-def test_the_file_is_checked_in_full_unless_it_gives_the_drafts_very_bits(tmp_path, file_differs):
+@pytest.mark.parametrize("factor, again", [(1, False), (1 + 1e-6, False), (1.005, True)])
+def test_the_file_is_checked_in_full_unless_it_gives_the_drafts_outputs(tmp_path, factor, again):
     def is_of_the_file(build):
         return build.weights_folder != engine.builds[0].weights_folder
 
@@ -227,8 +227,8 @@ def test_the_file_is_checked_in_full_unless_it_gives_the_drafts_very_bits(tmp_pa
         info = dataclasses.replace(TamperedEngine.info, float32_bits=7)  # So it needs stretches.
 
         def run(self, feeds, experiment):
-            if file_differs and is_of_the_file(self.builds[-1]):
-                feeds = {name: np.nextafter(value, 9) for name, value in feeds.items()}
+            if is_of_the_file(self.builds[-1]):
+                feeds = {name: factor * value for name, value in feeds.items()}
             return super().run(feeds, experiment)
 
     body = "a = MatMul(x, x)  b = Softmax(a)  c = Tanh(b)  y = MatMul(c, x)"
@@ -238,4 +238,4 @@ def test_the_file_is_checked_in_full_unless_it_gives_the_drafts_very_bits(tmp_pa
     assert fixed(tmp_path / "fixed.onnx", model, {"x": x}, engine).status == "fixed"
     of_the_file = next(n for n, build in enumerate(engine.builds) if is_of_the_file(build))
     marked = [n for n, build in enumerate(engine.builds) if len(build.experiment.outputs) > 1]
-    assert min(marked) < of_the_file and (max(marked) > of_the_file) == file_differs
+    assert min(marked) < of_the_file and (max(marked) > of_the_file) == again
