@@ -90,9 +90,8 @@ class _WrongValueSearch:
             leads = yield from self._first_leads(trial, observed, first)
             if leads is None:
                 continue
-            if not (
-                fault := find_cause(trial, observed, symptom, self.about, leads, self.unproven)
-            ):
+            fault = find_cause(trial, observed, symptom, self.about, leads, self.unproven)
+            if fault is None:
                 raise stops.no_node_shown(symptom)
             proof = fault.proof
             if proof.cured is not None:  # It may have uncovered a race.

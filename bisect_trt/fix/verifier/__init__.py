@@ -327,6 +327,8 @@ def _steady_outcomes(ran: Mapping[ModelRun, Input]) -> dict[Input, Outcome]:
 
 
 def _as_good_as_same(trial: Trial, one: Outcome, other: Outcome) -> bool:
+    if one.tensors.keys() != other.tensors.keys():
+        return False
     apart = flaky.differences(trial, one.tensors, other.tensors)
     return all(found.right and found.excess < STRAYING_SHARE for found in apart.values())
 
