@@ -32,17 +32,16 @@ class Contenders:
         if not np.diff(np.sort(picked)).all():
             return False
         best, got = (np.take_along_axis(self.scores, each, -1) for each in (right, picked))
-        if not self.ordered:
-            best, got = np.sort(best), np.sort(got)
+        is_picked = np.zeros(self.scores.shape, bool)
+        np.put_along_axis(is_picked, picked, values=True, axis=-1)
+        left_out = ~np.take_along_axis(is_picked, right, -1)
         with np.errstate(invalid="ignore"):
-            if (np.abs(best - got) > self.slack).any():
-                return False
             # Where scores lie close, to leave one out shifts each later one by only a little.
-            is_picked = np.zeros(self.scores.shape, bool)
-            np.put_along_axis(is_picked, picked, values=True, axis=-1)
-            left_out = ~np.take_along_axis(is_picked, right, -1)
-            lead = np.take_along_axis(self.scores, right, -1) - got.min(-1, keepdims=True)
-            return not (left_out & (lead > self.slack)).any()
+            if (left_out & (best - got.min(-1, keepdims=True) > self.slack)).any():
+                return False
+            if not self.ordered:
+                best, got = np.sort(best), np.sort(got)
+            return not (np.abs(best - got) > self.slack).any()
 
 
 def picks_of(node: onnx.NodeProto) -> str | None:

@@ -48,7 +48,7 @@ class CloserLook:
         far = [name for name in found if found[name].error > factor * found[name].noise]
         for name, right in expected.values(far).items():
             if is_float(right.dtype):
-                own = self.run.trial.expected.in_order({name: marked[name]})[name]
+                own = expected.in_order({name: marked[name]})[name]
                 if found[name].error > factor * expected.between(name, right, own).error:
                     better.append(name)
         return better

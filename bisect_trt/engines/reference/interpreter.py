@@ -272,18 +272,22 @@ class _Pass:
     def _note_contenders(self, index: int, name: str, scores: list[Any], picks: Any) -> None:
         if all(is_wide_float(run) and run.shape == scores[0].shape for run in scores):
             node = self.graph.nodes[index]
-            bits = self.formats.bits(index, node.input[0], self.question.rounding.results)
-            found = contenders_of(node, scores, picks, 2.0 ** -(bits + 1))
+            found = contenders_of(node, scores, picks, self._one_rounding(index, node.input[0]))
             self.contenders[name] = dataclasses.replace(found, scores=self._keep(found.scores))
 
     def _note_suppression(self, index: int, inputs: list[list[Any]]) -> None:
         """Below another decision, an engine may number the boxes in another way."""
         node, most = self.graph.nodes[index], self.question.rounded_runs + 1
-        if all(len(lanes) <= most for lanes in inputs):
-            if all(isinstance(run, np.ndarray) for lanes in inputs for run in lanes):
-                bits = self.formats.bits(index, node.input[1], self.question.rounding.results)
-                runs = dict(zip(self.graph.reads[index], inputs, strict=True))
-                self.suppressions[node.output[0]] = suppression_of(node, runs, 2.0 ** -(bits + 1))
+        if any(len(lanes) > most for lanes in inputs):
+            return
+        if all(isinstance(run, np.ndarray) for lanes in inputs for run in lanes):
+            runs = dict(zip(self.graph.reads[index], inputs, strict=True))
+            rounding = self._one_rounding(index, node.input[1])
+            self.suppressions[node.output[0]] = suppression_of(node, runs, rounding)
+
+    def _one_rounding(self, index: int, name: str) -> float:
+        """The most that one rounding moves this operand of a node, relative to its size."""
+        return 2.0 ** -(self.formats.bits(index, name, self.question.rounding.results) + 1)
 
     def _narrow_input(self, index: int, name: str, value: Any) -> Any:
         element = self.formats.type_of(index, name)

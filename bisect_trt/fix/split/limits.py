@@ -20,8 +20,8 @@ Limits = tuple[Sizes, dict[str, list[tuple[int, int]]]]  # With the least and mo
 def limits(graph: Graph, profiles: Sequence[Profile]) -> list[Limits]:
     """One entry for each profile."""
     found: list[Limits] = []
+    fixed = {name: fixed_shape(value.type) for name, value in graph.inputs.items()}
     for profile in profiles or ({},):
-        fixed = {name: fixed_shape(value.type) for name, value in graph.inputs.items()}
         sizes: Sizes = {
             n: [(k, k, k) for k in shape] for n, shape in fixed.items() if shape is not None
         }
