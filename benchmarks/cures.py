@@ -1,6 +1,6 @@
 """Has `fix` repair real networks that TensorRT-RTX gets wrong, and checks what it writes.
 
-    python -m benchmarks.cures FOLDER [--jobs 7] [--only PATTERN]
+    python -m benchmarks.cures FOLDER [--jobs 3] [--only PATTERN]
 
 The check, the floor and the latencies come from `benchmarks.steady`, which has none of our code.
 A try whose result is in FOLDER is not made again.
@@ -116,7 +116,7 @@ def _try(case, number, model, limit):
         subprocess.run([sys.executable, "-m", "benchmarks.steady", *plain], capture_output=True)
         floor = time.perf_counter() - began
         flags = [*precision, *(BATCH_32 if case.batch else [])]
-        _, seconds, findings = fix(model, title, [*flags, "--workers", "1", "--time-limit", limit])
+        _, seconds, findings = fix(model, title, [*flags, "--time-limit", limit])
         timings.write_text(json.dumps([seconds, floor]))
         print(f"{title}, {seconds:.0f} s, floor {floor:.0f} s: {what_it_did(findings)}", flush=True)
     written = model.with_name(f"{title}.fixed.onnx")
@@ -131,7 +131,7 @@ def _digest(path):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
-    parser.add_argument("--jobs", type=int, default=7)
+    parser.add_argument("--jobs", type=int, default=3)
     parser.add_argument("--only", default="", help="a pattern for the networks' names")
     parser.add_argument("--time-limit", default="900", help="for each `fix`")
     parser.add_argument("--no-check", action="store_true", help="leave that to a later call")
@@ -150,21 +150,21 @@ def main():
     if arguments.no_check:
         return
 
-    jobs = {}
+    jobs, digests = {}, {}
     for case in cases:
+        written = (tried.result()[0] for each, tried in tries if each is case)
+        distinct = {_digest(path): path for path in written if path}  # Each is checked once.
+        digests[case] = list(distinct)
         plain, sample = _baseline(case, models[case].result())
-        jobs[case] = (plain, sample), {"fp16": case.fp16, "runs": 300, "batch": case.batch}
-        for written in (tried.result()[0] for each, tried in tries if each is case):
-            if written:  # Tries that wrote the same bytes are checked once.
-                jobs[_digest(written)] = (written, sample, plain), {"batch": case.batch}
+        jobs[case] = (plain, sample, [*distinct.values()]), {"fp16": case.fp16, "batch": case.batch}
     seen = measure_together(jobs)
 
     print("| Network | Before | Seconds | Times the floor | After | Latency | Change |")
     for case, tried in sorted(tries, key=lambda pair: cases.index(pair[0])):
-        (written, seconds, floor, findings), before = tried.result(), seen[case]
+        (written, seconds, floor, findings), (before, *changed) = tried.result(), seen[case]
         cells = [case.name, _runs(before), f"{seconds:.0f}", f"{seconds / floor:.1f}"]
         if written:
-            after = seen[_digest(written)]
+            after = changed[digests[case].index(_digest(written))]
             cost = after["latency"] / before["latency"] - 1
             cells += [_runs(after), f"{after['latency']:.3f} ms, {cost:+.1%}"]
         else:

@@ -1,11 +1,12 @@
 """Runs a model many times back to back, with Polygraphy and ONNX Runtime alone: none of our code.
 
-    python -m benchmarks.steady MODEL INPUT.npz [--original MODEL] [--fp16] [--runs 2000]
+    python -m benchmarks.steady MODEL INPUT.npz [CHANGED ...] [--fp16] [--runs 2000]
 
-It prints what it saw as JSON.
+It prints what it saw of MODEL, and of each CHANGED model, as JSON.
 """
 
 import argparse
+import contextlib
 import json
 import os
 import sys
@@ -39,7 +40,9 @@ def engine_of(model, batch):
     os.environ["POLYGRAPHY_USE_TENSORRT_RTX"] = "1"
     sys.modules.setdefault("torch", None)
     from polygraphy.backend import trt
+    from polygraphy.logger import G_LOGGER
 
+    G_LOGGER.module_severity = G_LOGGER.ERROR
     profile = trt.Profile()
     for value in model.graph.input if batch else ():
         rest = [size.dim_value for size in value.type.tensor_type.shape.dim[1:]]
@@ -49,49 +52,60 @@ def engine_of(model, batch):
     return trt.TrtRunner(trt.engine_from_network(network, config))
 
 
-def latency_of(runner):
-    """The least of fifteen rounds, in milliseconds, with nothing copied."""
-    rounds = []
-    for _ in range(15):
-        began = time.perf_counter()
-        for _ in range(10):
-            runner.context.execute_async_v3(runner.stream.ptr)
-        runner.stream.synchronize()
-        rounds.append(100 * (time.perf_counter() - began))
-    return min(rounds)
+def latencies_of(runners):
+    """The least of forty rounds, in milliseconds, with nothing copied.
+
+    The engines take turns in one process. The time to launch a small network's kernels is most of
+    its latency, and differs by up to 70% from one process to the next.
+    """
+    rounds = [[] for _ in runners]
+    for _ in range(40):
+        for runner, times in zip(runners, rounds, strict=True):
+            began = time.perf_counter()
+            for _ in range(10):
+                runner.context.execute_async_v3(runner.stream.ptr)
+            runner.stream.synchronize()
+            times.append(100 * (time.perf_counter() - began))
+    return [min(times) for times in rounds]
 
 
-def measure(path, sample, original=None, *, fp16=False, runs=2000, batch=0, alone=None):
-    """`alone` is a context in which nothing else uses the GPU. The latency is taken there."""
-    feeds = dict(np.load(sample))
-    output, right = reference(original or path, feeds)
-    model = onnx.load(path)
-    with engine_of(in_fp16(model) if fp16 else model, batch) as runner:
-        results = [runner.infer(feeds, check_inputs=False)[output].copy()]
-        for _ in range(runs - 1):
-            result = runner.infer(feeds, check_inputs=False)[output]
-            if not np.array_equal(result, results[0], equal_nan=True):
-                results.append(result.copy())
-        latency = None
-        if alone:
-            with alone:
-                latency = latency_of(runner)
+def repeated(runner, feeds, output, right, runs):
+    results = [runner.infer(feeds, check_inputs=False)[output].copy()]
+    for _ in range(runs - 1):
+        result = runner.infer(feeds, check_inputs=False)[output]
+        if not np.array_equal(result, results[0], equal_nan=True):
+            results.append(result.copy())
     errors = [float(np.linalg.norm(each - right) / np.linalg.norm(right)) for each in results]
     return {
         "runs": runs,
         "unlike the first": len(results) - 1,
         "results": len({each.tobytes() for each in results}),
         "error": float(np.nan_to_num(np.max(errors), nan=np.inf, posinf=np.inf)),
-        "latency": latency,
     }
+
+
+def measure(path, sample, changed=(), *, fp16=False, runs=2000, batch=0, alone=None):
+    """`alone` is a context in which nothing else uses the GPU. The latencies are taken there."""
+    feeds = dict(np.load(sample))
+    output, right = reference(path, feeds)
+    plain = onnx.load(path)
+    models = [in_fp16(plain) if fp16 else plain, *map(onnx.load, changed)]
+    with contextlib.ExitStack() as stack:
+        runners = [stack.enter_context(engine_of(model, batch)) for model in models]
+        seen = [repeated(runner, feeds, output, right, runs) for runner in runners]
+        if alone:
+            with alone:
+                for each, latency in zip(seen, latencies_of(runners), strict=True):
+                    each["latency"] = latency
+    return seen
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("path", metavar="model")
     parser.add_argument("sample", metavar="input")
-    parser.add_argument("--original", help="the model that gives the right values")
-    parser.add_argument("--fp16", action="store_true")
+    parser.add_argument("changed", nargs="*", help="models that should give the same values")
+    parser.add_argument("--fp16", action="store_true", help="convert MODEL plainly")
     parser.add_argument("--runs", type=int, default=2000)
     parser.add_argument("--batch", type=int, default=0, help="build for batches up to this")
     print(json.dumps(measure(**vars(parser.parse_args()))))

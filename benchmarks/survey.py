@@ -28,10 +28,10 @@ WRONG_FROM = 0.05  # Healthy engines give up to 3% with these weights.
 
 
 def screened(model, sample, *flags):
-    """What a plain build gives. None if there is no build."""
+    """What a plain build of the last model gives. None if there is no build."""
     command = [sys.executable, "-m", "benchmarks.steady", model, sample, *flags]
     ended = subprocess.run(command, capture_output=True, text=True)
-    return None if ended.returncode else json.loads(ended.stdout.splitlines()[-1])
+    return None if ended.returncode else json.loads(ended.stdout.splitlines()[-1])[-1]
 
 
 def is_wrong(seen):
@@ -55,7 +55,7 @@ def survey(name, folder, limit):
         if before and is_wrong(before):
             limits = ["--workers", "1", "--time-limit", str(limit)]
             written, seconds, findings = fix(model, f"{model.stem}.{precision}", flags + limits)
-            after = written and screened(written, sample, "--original", model, "--runs", "500")
+            after = written and screened(model, sample, written, "--runs", "500")
             result = "repaired" if after and not is_wrong(after) else "MISSED"
             cells += [result, f"{seconds:.0f} s", _said(after), what_it_did(findings)]
         print("| " + " | ".join(cells) + " |", flush=True)

@@ -123,7 +123,7 @@ def detr(data):
     import transformers
 
     module = transformers.DetrForObjectDetection.from_pretrained(
-        "facebook/detr-resnet-50", use_pretrained_backbone=False, **_EAGER
+        "facebook/detr-resnet-50", **_EAGER
     )
     return module, _pixels(data.images, 160), ["logits", "pred_boxes"]
 

@@ -66,14 +66,25 @@ def later_siblings(graph: Graph, finding: Finding) -> list[str]:
     return later
 
 
-def ends_of_branches(graph: Graph, finding: Finding) -> list[str]:
-    """The tensors by which two branches meet among the finding's nodes."""
-    nodes, ends = nodes_in(graph, finding), []
-    for index in sorted(nodes):
+def ends_of_branches(graph: Graph, finding: Finding, *, unshared: bool = False) -> list[str]:
+    """The tensors by which two branches meet among the finding's nodes.
+
+    With `unshared`, nothing else reads either end. That leaves out a plain shortcut or a GELU,
+    one of whose ends was finished long before they meet.
+    """
+    ends = []
+    for index in sorted(nodes_in(graph, finding)):
         data = [n for n in graph.reads[index] if n in graph.producer and graph.can_mark(n)]
+        if unshared and any(_readers(graph, name) != [index] for name in data):
+            continue
         if len(data) > 1:
-            ends += [name for name in data if graph.producer[name] in nodes]
+            ends += data
     return list(dict.fromkeys(ends))
+
+
+def _readers(graph: Graph, tensor: str) -> list[int]:
+    """Those that read its values, and not only its shape."""
+    return [index for index in graph.consumers.get(tensor, ()) if index not in graph.derived]
 
 
 def wherever_it_could_race(graph: Graph, tensors: Sequence[str]) -> list[str]:
@@ -99,9 +110,15 @@ def widened(graph: Graph, remedy: Remedy) -> Remedy | None:
 
 
 def like_groups(graph: Graph, tensors: Sequence[str]) -> list[list[str]]:
-    """The tensors of a race's remedy by their wiring. The smallest and earliest group is first."""
+    """The tensors of a race's remedy by where they meet. The smallest group is first.
+
+    Both ends of a meeting are in one group, since a barrier on one only makes a race rarer.
+    """
     groups: dict[object, list[str]] = {}
     for name in sorted(tensors, key=lambda name: graph.producer.get(name, -1)):
-        key = wiring(graph, name)[:_RINGS_OF_A_RACE] if name in graph.producer else name
-        groups.setdefault(key, []).append(name)
+        meeting = None
+        if readers := _readers(graph, name):
+            last = max(readers)
+            meeting = graph.nodes[last].op_type, wiring(graph, graph.writes[last][0])[2]
+        groups.setdefault(meeting, []).append(name)
     return sorted(groups.values(), key=len)

@@ -76,11 +76,18 @@ def is_race(finding: Finding) -> bool:
 def _against_a_race(graph: Graph, finding: Finding) -> Iterator[list[Remedy]]:
     """No rewrite: the operators are right, and the order in which their kernels run is not."""
     hiders = [name for name in finding.hidden_by if name in graph.producer]
-    choices = places.ends_of_branches(graph, finding), hiders, places.inner_tensors(graph, finding)
-    sets = [tuple(places.wherever_it_could_race(graph, each)) for each in choices if each]
-    for names in sets:
-        yield [Remedy("barrier", names, key, grounds="race") for key in BARRIERS_TO_A_RACE]
-    yield [Remedy("output", names, grounds="race") for names in sets]
+    ends = [places.ends_of_branches(graph, finding, unshared=each) for each in (True, False)]
+    outputs = []
+    for choices in (ends, [hiders], [places.inner_tensors(graph, finding)]):
+        spread = (tuple(places.wherever_it_could_race(graph, each)) for each in choices if each)
+        sets = list(dict.fromkeys(spread))
+        yield [
+            Remedy("barrier", names, key, grounds="race")
+            for key in BARRIERS_TO_A_RACE
+            for names in sets
+        ]
+        outputs += [Remedy("output", names, grounds="race") for names in sets]
+    yield outputs
 
 
 def _against_a_steady_fault(

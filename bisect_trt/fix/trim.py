@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
-import statistics
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 
 from bisect_trt.diagnose.reduce.minimal import minimal_subset
 from bisect_trt.fix import places
-from bisect_trt.fix.barriers import BARRIERS, BARRIERS_TO_A_RACE
+from bisect_trt.fix.barriers import BARRIERS
 from bisect_trt.fix.draft import Draft, Drafter
 from bisect_trt.fix.remedy import Plan, Remedy
 from bisect_trt.fix.verifier import Verifier
@@ -69,34 +68,38 @@ class Trimmer:
             # A barrier that cured its cut was the fastest there.
             if remedy.kind != "barrier" or remedy.grounds == "cut":
                 continue
-            own, baseline = self._timings(self.best.draft), self._timings(without)
-            if not (own and baseline):
-                return
-            if remedy.grounds == "race":
-                self._keep_fewer_groups(position, _AFFORDABLE * statistics.median(baseline))
-            self._try_faster_barriers(position, _AFFORDABLE * max(baseline))
+            if remedy.grounds == "race":  # Another barrier may only make it rarer.
+                self._keep_fewer_groups(position, without)
+            else:
+                self._try_faster_barriers(position, without)
 
-    def _keep_fewer_groups(self, position: int, affordable: float) -> None:
+    def _keep_fewer_groups(self, position: int, without: Draft) -> None:
         """Like places stay or go together, since a race can be rare in any one of them."""
         draft = self.best.draft
         before = self._drafter.problem(draft.plan[:position]) or draft.problem
+        groups = places.like_groups(before.graph, draft.plan[position].names)
 
-        def is_adopted(groups: list[list[str]]) -> bool:
-            if statistics.median(self._timings(self.best.draft) or [0.0]) <= affordable:
+        def is_adopted(kept: list[list[str]]) -> bool:
+            if not self._costs_too_much(without):
                 return False
-            return self._adopt(self._changed(position, names=tuple(itertools.chain(*groups))))
+            return self._adopt(self._changed(position, names=tuple(itertools.chain(*kept))))
 
-        minimal_subset(places.like_groups(before.graph, draft.plan[position].names), is_adopted)
+        minimal_subset(groups, is_adopted)
 
-    def _try_faster_barriers(self, position: int, affordable: float) -> None:
-        """On a shared GPU timings scatter, so a difference counts only if all of them show it."""
-        for plan in self._with_other_barriers(position):
-            latency = min(self._timings(self.best.draft), default=0.0)
-            if latency <= affordable:
+    def _try_faster_barriers(self, position: int, without: Draft) -> None:
+        """On a shared GPU timings scatter, so a gain counts only if all of them show it."""
+        table = list(BARRIERS)
+        for key in table[table.index(self.best.draft.plan[position].how) + 1 :]:
+            if not self._costs_too_much(without):
                 return
+            plan, latency = self._changed(position, how=key), min(self._timings(self.best.draft))
             draft = self._drafter.draft(plan)
             if draft and _NOTICEABLY * max(self._timings(draft), default=latency) < latency:
                 self._adopt(plan)
+
+    def _costs_too_much(self, without: Draft) -> bool:
+        own, baseline = self._timings(self.best.draft), self._timings(without)
+        return bool(own and baseline) and min(own) > _AFFORDABLE * min(baseline)
 
     def _timings(self, draft: Draft) -> list[float]:
         """Empty if the engine cannot time it."""
@@ -104,14 +107,6 @@ class Trimmer:
             latencies = (self._verifier.latency(draft) for _ in range(_TIMINGS))
             self._timed[draft.plan] = [latency for latency in latencies if latency]
         return self._timed[draft.plan]
-
-    def _with_other_barriers(self, position: int) -> Iterator[Plan]:
-        """The plan with each later barrier of the table, but for a race's last resort."""
-        remedy = self.best.draft.plan[position]
-        table = list(BARRIERS_TO_A_RACE if remedy.grounds == "race" else BARRIERS)
-        end = -1 if remedy.grounds == "race" else None
-        for key in table[table.index(remedy.how) + 1 : end]:
-            yield self._changed(position, how=key)
 
     def _changed(self, position: int, **changes: object) -> Plan:
         plan = list(self.best.draft.plan)

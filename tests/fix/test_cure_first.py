@@ -11,7 +11,9 @@ import pytest
 from bisect_trt.engines.budget import Budget
 from bisect_trt.engines.custom import CustomEngine
 from bisect_trt.errors import InconclusiveError
+from bisect_trt.fix.places import like_groups
 from bisect_trt.fix.repair import repair
+from bisect_trt.graph.index import Graph
 from tests.diagnose.scripted import Scripted, model_of, normal
 from tests.simulation.harness import simulate
 
@@ -132,6 +134,34 @@ def test_a_race_is_cured_wherever_branches_meet_with_no_proof(tmp_path):
     assert not {"shrink", "prove"} & {build.step for build in found.experiments}
     makers = {node.output[0]: node.op_type for node in onnx.load(tmp_path / "f.onnx").graph.node}
     assert {makers[f"t{n}"] for n in range(12)} == {"Gather"}
+
+
+def gated_blocks():
+    """In each, `t` and `b` meet and have no other reader. The shortcut `y` is read twice."""
+    lines, weights, last = [], {}, "x"
+    for n in range(12):
+        lines += [
+            f"a{n} = MatMul({last}, u{n})  t{n} = Sin(a{n})  b{n} = MatMul({last}, v{n})",
+            f"y{n} = Add(t{n}, b{n})  g{n} = Sigmoid(y{n})  z{n} = Mul(y{n}, g{n})",
+        ]
+        weights |= {f"u{n}": (8, 8), f"v{n}": (8, 8)}
+        last = f"z{n}"
+    text = f"g (float[4, 8] x) => (float[4, 8] {last}) {{ {' '.join(lines)} }}"
+    return model_of(text, **weights)
+
+
+@pytest.mark.parametrize(("pair", "ends"), [(("Sin", "Add"), "tb"), (("Sigmoid", "Mul"), "g")])
+def test_a_shortcut_gets_a_barrier_only_if_the_race_needs_it(tmp_path, pair, ends):
+    diagnosed(gated_blocks(), Fusing(*pair, every=3), tmp_path / "f.onnx")
+    nodes = onnx.load(tmp_path / "f.onnx").graph.node
+    gathered = {node.output[0] for node in nodes if node.op_type == "Gather"}
+    assert gathered >= {f"{end}{n}" for end in ends for n in range(12)}
+    assert ("g5" in gathered) == (ends == "g")
+
+
+def test_both_ends_of_like_meetings_keep_or_lose_their_barriers_together(tmp_path):
+    groups = like_groups(Graph(gated_blocks(), tmp_path), ["t0", "b0", "y0", "g0", "t1", "b1"])
+    assert groups == [["y0", "g0"], ["t0", "b0", "t1", "b1"]]
 
 
 def test_a_race_that_a_barrier_only_makes_smaller_is_not_cured(tmp_path):
