@@ -52,9 +52,12 @@ def staged(graph: Graph, surveys: Sequence[Mapping[str, Fact]], path: Path) -> I
 
     with scratch_folder(inside=path.absolute().parent) as folder:
         file = weights.WeightFile(Path(folder, _weights_path(path).name))
-        for tensor in tensors:
-            (weights.embed if inline else file.take)(tensor, graph.weights_folder)
-        Path(folder, path.name).write_bytes(model.SerializeToString())
+        if inline:
+            weights.save_with_weights(model, graph.weights_folder, Path(folder, path.name))
+        else:
+            for tensor in tensors:
+                file.take(tensor, graph.weights_folder)
+            Path(folder, path.name).write_bytes(model.SerializeToString())
         yield Path(folder, path.name)
         check_free(path)
         if not inline:

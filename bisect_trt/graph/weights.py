@@ -14,6 +14,7 @@ from onnx import TensorProto, numpy_helper
 from bisect_trt.errors import InputError
 from bisect_trt.graph.index import EXPORT_AGAIN, all_nodes, bodies
 from bisect_trt.graph.types import numpy_type, onnx_type
+from bisect_trt.graph.wire_format import Piece, as_field
 
 # Smaller tensors stay in the model, where shape inference and parsers expect axes and shapes.
 INLINE_BYTES = 4096
@@ -132,6 +133,30 @@ def embed(tensor: TensorProto, folder: Path) -> None:
     tensor.raw_data = _raw(tensor, folder).tobytes()
     tensor.ClearField("external_data")
     tensor.ClearField("data_location")
+
+
+def save_with_weights(model: onnx.ModelProto, folder: Path, path: Path) -> None:
+    """Uses up `model` to write one file that holds its external data too.
+
+    The initialisers go from file to file. Protobuf would hold four copies of them all at once.
+    """
+    for tensor in filter(is_external, _held_by(model.graph.node)):
+        embed(tensor, folder)
+    initializers: list[Piece] = []
+    for tensor in model.graph.initializer:
+        data = []
+        if is_external(tensor):
+            data = as_field(TensorProto.RAW_DATA_FIELD_NUMBER, [_raw(tensor, folder).data])
+            tensor.ClearField("external_data")
+            tensor.ClearField("data_location")
+        whole = [tensor.SerializeToString(), *data]
+        initializers += as_field(onnx.GraphProto.INITIALIZER_FIELD_NUMBER, whole)
+    model.graph.ClearField("initializer")
+    graph = [model.graph.SerializeToString(), *initializers]
+    model.ClearField("graph")
+    with path.open("wb") as file:
+        file.write(model.SerializeToString())
+        file.writelines(as_field(onnx.ModelProto.GRAPH_FIELD_NUMBER, graph))
 
 
 class WeightFile:

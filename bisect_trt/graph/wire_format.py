@@ -1,15 +1,16 @@
-"""Walks protobuf's wire format, for what a parser does not tell: where fields lie, and how deep."""
+"""Protobuf's wire format, for what its library cannot do: find fields, and write in pieces."""
 
 from __future__ import annotations
 
 import mmap
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 _VARINT, _LENGTH_FIRST = 0, 2
 _FIXED_BYTES = {1: 8, 5: 4}  # By wire type.
 _LONGEST_VARINT = 10
 Bytes = mmap.mmap | memoryview
+Piece = bytes | memoryview
 
 
 def fields(data: Bytes, message: range) -> Iterator[tuple[int, range]]:
@@ -44,6 +45,20 @@ def nests_deeper(data: Bytes, message: range, kind: Any, inner: Any, limit: int)
                 deeper = depth + 1 if field.message_type is inner else depth
                 waiting.append((span, field.message_type, deeper))
     return False
+
+
+def as_field(number: int, pieces: Sequence[Piece]) -> list[Piece]:
+    """These bytes as one field of a message. None of them is copied."""
+    head = _as_varint(number << 3 | _LENGTH_FIRST) + _as_varint(sum(map(len, pieces)))
+    return [head, *pieces]
+
+
+def _as_varint(value: int) -> bytes:
+    digits = bytearray()
+    while value >= 0x80:
+        digits.append(value & 0x7F | 0x80)
+        value >>= 7
+    return bytes([*digits, value])
 
 
 def _varint(data: Bytes, at: int) -> tuple[int, int]:

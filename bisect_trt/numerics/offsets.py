@@ -22,13 +22,19 @@ def offset_bits(tensor: np.ndarray, added: np.ndarray | None = None) -> int:
     offsets = [sample.mean(axis, keepdims=True) for axis in range(sample.ndim)]
     if added is not None:
         offsets.append(np.broadcast_to(added, tensor.shape)[corner])
-    size = float(np.linalg.norm(sample))
+    size = _length(sample)
     # Next to no spread along an axis means copies, or a single row, and shows no offset.
-    spreads = [float(np.linalg.norm(sample - offset)) for offset in offsets]
+    spreads = [_length(sample - offset) for offset in offsets]
     spread = min((each for each in spreads if each > 1e-7 * size), default=size)
     if size <= OFFSET_DOMINATES * spread:
         return 0
     return math.ceil(math.log2(size / spread / OFFSET_DOMINATES))
+
+
+def _length(values: np.ndarray) -> float:
+    """NumPy's own norm wakes a BLAS thread on every core, and those spin long after it ends."""
+    with np.errstate(over="ignore"):
+        return math.sqrt(np.square(values).sum())
 
 
 def _corner(shape: tuple[int, ...]) -> tuple[slice, ...]:

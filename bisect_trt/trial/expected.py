@@ -8,7 +8,7 @@ import dataclasses
 import functools
 import math
 import threading
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -92,8 +92,13 @@ class Expected:
             return self._survey
 
     @contextlib.contextmanager
-    def meanwhile(self, *, envelope: bool = False) -> Iterator[None]:
-        """Has the reference work while the caller waits for a build, if memory allows."""
+    def meanwhile(
+        self, *, envelope: bool = False, then: Sequence[Callable[[], object]] = ()
+    ) -> Iterator[None]:
+        """Has the reference work while the caller waits for a build, if memory allows.
+
+        `then` is more of its work, of which the caller keeps the results.
+        """
         over = threading.Event()
 
         def work() -> None:
@@ -101,8 +106,11 @@ class Expected:
                 outputs = list(self.survey.tensors)
                 if envelope and not over.is_set():
                     self._measure(outputs, self._runs[0])
+                for job in then:
+                    if not over.is_set():
+                        job()
 
-        if self._survey is None or envelope:
+        if self._survey is None or envelope or then:
             sizes = [value.nbytes for value in self._experiment.feeds.values()]
             on_host = 0 if self._context.engine.gpu else max(sizes, default=0)
             if self._memory.holds_two_steps(on_host):

@@ -1,24 +1,31 @@
 """Large weights are not copied, saved or read more than they must be."""
 
 import dataclasses
+import functools
 from pathlib import Path
 
 import numpy as np
 import onnx
 import pytest
+from onnx.reference import ReferenceEvaluator
 
 from bisect_trt.core.experiment import Experiment
 from bisect_trt.engines import keys
 from bisect_trt.engines.budget import Budget
+from bisect_trt.engines.custom import CustomEngine
 from bisect_trt.engines.journal import Journal
 from bisect_trt.engines.oracle import Engines
+from bisect_trt.engines.reference.interpreter import Interpreter
 from bisect_trt.engines.reference.remote import RemoteReference
 from bisect_trt.engines.store import Store
 from bisect_trt.engines.worker.stopwatch import seconds_a_run
 from bisect_trt.errors import InconclusiveError
-from bisect_trt.graph import precision
+from bisect_trt.fix.repair import repair
+from bisect_trt.graph import precision, weights
 from bisect_trt.graph.index import Graph
 from bisect_trt.numerics.evaluation import Question
+from bisect_trt.trial import expected
+from tests.simulation.harness import simulate
 from tests.support import TamperedEngine, parse
 
 PRODUCT = Experiment(frozenset({0}), ("y",), {"x": np.full((1, 64), 2048, np.float16)})
@@ -57,10 +64,56 @@ def test_a_large_weight_is_widened_by_a_cast_and_not_copied(monkeypatch):
     assert np.array_equal(outcome.tensors["y"], PRODUCT.feeds["x"])
 
 
+def test_a_model_that_is_saved_in_pieces_reads_as_the_whole_one(tmp_path):
+    model = parse("g (float[64] x) => (float[64] y) { c = Constant<value_int = 1>()  y = Abs(x) }")
+    sizes = {"small": 3, "large": 5000, "empty": 0, "last": 40}
+    for name, size in sizes.items():
+        values = np.arange(size, dtype=np.float32)
+        model.graph.initializer.append(onnx.numpy_helper.from_array(values, name))
+    constant = onnx.helper.make_attribute("value", model.graph.initializer[1])
+    model.graph.node[0].attribute[0].CopyFrom(constant)
+    model.metadata_props.add(key="author", value="someone")
+    whole = onnx.ModelProto.FromString(model.SerializeToString())
+    for tensor in (*model.graph.initializer[1:], model.graph.node[0].attribute[0].t):
+        weights.WeightFile(tmp_path / "weights.bin").move_out(tensor)
+    weights.save_with_weights(model, tmp_path, tmp_path / "saved.onnx")
+    assert onnx.load(tmp_path / "saved.onnx", load_external_data=False) == whole
+
+
+def test_a_fix_neither_builds_the_original_again_to_grade_it_nor_repeats_a_pass(
+    tmp_path, monkeypatch
+):
+    passes, evaluate = [], Interpreter.__call__
+
+    def counted(self, experiment, question):
+        if question.narrow and len(experiment.nodes) > 3:
+            passes.append(experiment.feeds["x"].tobytes())
+        return evaluate(self, experiment, question)
+
+    class Half:
+        name = "half"
+
+        def build(self, model):
+            return functools.partial(ReferenceEvaluator(model).run, None)
+
+    monkeypatch.setattr(Interpreter, "__call__", counted)
+    monkeypatch.setattr(expected, "_FEW_NODES", 0)
+    text = "g (float16[16] x) => (float16[16] y) { a = Abs(x)  b = Mul(a, a)  y = Sqrt(b) }"
+    engine = CustomEngine(Half())
+    engine.info = dataclasses.replace(engine.info, gpu="simulated", repeat_seconds=0.0)
+    feeds = {"x": np.linspace(-900.5, 700, 16).astype(np.float16)}
+    fix = functools.partial(repair, tmp_path / "fixed.onnx")
+    with np.errstate(all="ignore"):
+        found = simulate(parse(text), feeds, engine, afterwards=fix, to_cure=True)
+    assert found.fix.status == "fixed"
+    assert "check the original" not in [build.step for build in found.experiments]
+    assert len(passes) == len(set(passes)) == 3
+
+
 def test_a_slow_engine_is_timed_by_three_runs(monkeypatch):
     now, lengths = [0.0], iter([0.9, 0.5, 0.25])
     monkeypatch.setattr("time.perf_counter", lambda: sum(now))
-    assert seconds_a_run(lambda: now.append(next(lengths))) == pytest.approx(0.5)
+    assert seconds_a_run(lambda: now.append(next(lengths))) == pytest.approx(0.25)
 
 
 def test_the_reference_tells_how_far_it_is_and_keeps_to_the_time_limit(tmp_path):

@@ -6,7 +6,7 @@ import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
-from bisect_trt.conversion.study import like_the_engine, whole
+from bisect_trt.conversion.study import like_the_engine
 from bisect_trt.core.experiment import Experiment, Oracle, Outcome, Status
 from bisect_trt.diagnose.checks import run_checks
 from bisect_trt.diagnose.checks.result import CheckResult
@@ -23,8 +23,9 @@ from bisect_trt.fix.draft import Draft
 from bisect_trt.fix.equivalence import Equivalence, Likeness
 from bisect_trt.fix.verifier.grade import Grade
 from bisect_trt.fix.verifier.inputs import Input, experiment_on, inputs_near, inputs_of
+from bisect_trt.fix.verifier.on_reference import DraftsOnReference
 from bisect_trt.fix.verifier.reruns import Reruns
-from bisect_trt.numerics.evaluation import Evaluation, Question, Tensors
+from bisect_trt.numerics.evaluation import Question, Tensors
 from bisect_trt.numerics.symptom import Symptom
 from bisect_trt.session.start import Session
 from bisect_trt.thresholds import STRAYING_SHARE
@@ -32,6 +33,7 @@ from bisect_trt.trial import Context, Observation, Trial, flaky
 from bisect_trt.trial.expected import Strict
 
 _NOT_THE_DRAFTS_FAULT = (Status.OUT_OF_MEMORY, Status.HARNESS_ERROR)
+_EVERY_CAST = Question(narrow=True)
 
 
 class Verifier:
@@ -44,9 +46,7 @@ class Verifier:
         self._model = keeping_ties(model)
         self._session, self._engines = session, session.engines
         self.equivalence = Equivalence(session)
-        self._reference_of = functools.cache(
-            lambda graph: session.reference(graph, session.engine.float32_bits)
-        )
+        self._on_reference = DraftsOnReference(session)
         self._oracles: dict[Draft, Oracle] = {}
         self._ruined: set[str] = set()  # Outputs that rounding alone ruins in the original.
         self.reruns = Reruns(session)
@@ -100,7 +100,11 @@ class Verifier:
 
     def full(self, draft: Draft) -> Grade:
         """Every check on every input. No model is written that has not passed this."""
-        grade, ran = self._on_every_input(draft)
+        passes = []
+        if self._session.engine.gpu and self._is_converted(draft):
+            passes = self._on_reference.ahead(draft, self.inputs, _EVERY_CAST)
+        with self.inputs[0].trial.expected.meanwhile(then=passes):
+            grade, ran = self._on_every_input(draft)
         if not grade.passed or grade.status is not Status.RAN:
             return grade
         subject = self._for_checks(list(ran), self._own_nodes(draft, ran))
@@ -165,11 +169,13 @@ class Verifier:
         grade, ran = self._by_outputs(draft, list(self.inputs))
         if grade.passed and (unlike := self.likeness(draft).objection):
             return Grade(grade.status, unlike, self.inputs[0]), ran
-        is_low = self.inputs[0].trial.expected.low_precision
-        is_converted = is_low and draft.graph is not draft.problem.graph
-        if grade.passed and grade.status is Status.RAN and is_converted:
+        if grade.passed and grade.status is Status.RAN and self._is_converted(draft):
             return self._with_every_cast(draft, grade, ran), ran
         return grade, ran
+
+    def _is_converted(self, draft: Draft) -> bool:
+        is_low = self.inputs[0].trial.expected.low_precision
+        return is_low and draft.graph is not draft.problem.graph
 
     def _with_every_cast(self, draft: Draft, grade: Grade, ran: Mapping[ModelRun, Input]) -> Grade:
         """Grades a converted model on the reference too, with no Cast skipped.
@@ -179,7 +185,7 @@ class Verifier:
         """
         evidence = list(ran)
         for each in ran.values():
-            held, run = self._graded_on_reference(draft, each, Question(narrow=True))
+            held, run = self._graded_on_reference(draft, each, _EVERY_CAST)
             if not held.passed:
                 self.inputs.insert(0, self.inputs.pop(self.inputs.index(each)))
                 said = f"with every Cast honoured, {held.objection}"
@@ -225,17 +231,21 @@ class Verifier:
             first = next(outcomes)
         if first.status is Status.BUILT:
             return self._without_running(draft, each)
-        for run in self._judged_runs(each, first, outcomes):
+        for run in self._judged_runs(draft, each, first, outcomes):
             grade = self._graded(run)
             if not grade.passed:
                 break
         return grade, run
 
     def _judged_runs(
-        self, each: Input, first: Outcome, others: Iterator[Outcome]
+        self, draft: Draft, each: Input, first: Outcome, others: Iterator[Outcome]
     ) -> Iterator[ModelRun]:
-        """Judges each different result. If runs differ, a large model needs no envelope."""
-        if each.trial.expected.cheap or first.failed:
+        """Judges each different result. If runs differ, a large model needs no envelope.
+
+        The original's first run is known from the diagnosis, and a second would need a new build.
+        """
+        is_known = draft.graph is each.trial.graph and not self.reruns.expects_a_race
+        if each.trial.expected.cheap or first.failed or is_known:
             yield self._judged(each, first)
         later = []
         for other in others:
@@ -271,9 +281,8 @@ class Verifier:
         if unlike := self.equivalence(draft.problem.graph, each.trial).objection:
             return Grade(Status.BUILT, unlike), None
         is_low = each.trial.expected.low_precision
-        return self._graded_on_reference(
-            draft, each, self._like_the_engine if is_low else Question(narrow=True)
-        )
+        question = self._like_the_engine if is_low else _EVERY_CAST
+        return self._graded_on_reference(draft, each, question)
 
     def _graded_on_reference(
         self, draft: Draft, each: Input, question: Question
@@ -283,11 +292,6 @@ class Verifier:
             return Grade(Status.BUILT, f"the reference cannot run {listing(held.gaps)}"), None
         run = self._judged(each, Outcome(Status.RAN, held.tensors))
         return dataclasses.replace(self._graded(run), status=Status.BUILT), run
-
-    def _on_reference(self, draft: Draft, each: Input, question: Question) -> Evaluation:
-        feeds = {name: each.trial.experiment.feeds[name] for name in draft.graph.inputs}
-        experiment = dataclasses.replace(whole(draft.graph, draft.config), feeds=feeds)
-        return self._reference_of(draft.graph)(experiment, question)
 
     @functools.cached_property
     def _like_the_engine(self) -> Question:

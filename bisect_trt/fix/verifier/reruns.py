@@ -50,6 +50,8 @@ class Reruns:
             return
         runs = max(self._repeats.runs, flaky.runs_to_agree(trial, first))
         seconds = self._patience(trial, likeliest) * trial.engine.repeat_seconds
+        if not seconds and trial is not likeliest.trial and self._repeats == Repeats():
+            return  # As in `run`, a CPU engine that is steady on one input is taken to be steady.
         bursts = Repeats(runs).bursts(seconds)
         if self.expects_a_race and trial is likeliest.trial and trial.engine.gpu:
             bursts.append({**bursts[-1], "shares_gpu": True})
