@@ -131,8 +131,10 @@ def unseen(folder, arguments):
         line = f"{folder.name} {name}: {summary(errors)}"
         if name == "ours":
             fix = json.loads((folder / "ours.json").read_text())["fix"]
-            told = max(each["error"] for each in fix["after"])
-            line += f"; reported {told:.1e}, {(errors > 3 * told).sum()} over three times that"
+            on_samples, varied = max(each["error"] for each in fix["after"]), fix["varied"]
+            told = {"samples": on_samples, f"{varied['inputs']} varied": varied["error"]}
+            for where, error in told.items():
+                line += f"; {error:.1e} on {where}, {(errors > 3 * error).sum()} over thrice that"
         print(line, flush=True)
 
 

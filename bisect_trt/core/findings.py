@@ -361,6 +361,14 @@ class Conversion:
 
 
 @dataclass(frozen=True)
+class Varied:
+    """A search among inputs like the samples, for that on which a conversion errs most."""
+
+    inputs: int
+    error: float  # Of the worst output on that input, against the FP32 original.
+
+
+@dataclass(frozen=True)
 class Stage:
     """One file of a split."""
 
@@ -400,6 +408,7 @@ class Fix:
     headroom: Headroom | None = None
     conversion: Conversion | None = None  # With --max-error or --float-model.
     node_count: int = 0  # Of the changed model, before a conversion adds its Casts.
+    varied: Varied | None = None
 
 
 @dataclass(frozen=True)

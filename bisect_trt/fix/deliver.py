@@ -9,7 +9,7 @@ from pathlib import Path
 from bisect_trt.core.findings import Fix
 from bisect_trt.diagnose.record import Record
 from bisect_trt.errors import InconclusiveError
-from bisect_trt.fix import describe, random_draws, timing_cache
+from bisect_trt.fix import describe, hardest_input, random_draws, timing_cache
 from bisect_trt.fix.solve import Solver
 from bisect_trt.fix.timing import timed
 from bisect_trt.fix.verifier.grade import Grade, GradedDraft
@@ -49,7 +49,11 @@ def deliver(
             grade = verifier.as_saved(draft, result.draft)
             if not grade.passed:
                 raise FileFailsError(grade)
-        record.step("measure")  # The file's engine is most often still loaded.
+        # The file's engine is most often still loaded.
+        if fix.converted_to and not solver.problem.random_nodes:
+            record.step("vary")
+            fix = dataclasses.replace(fix, varied=hardest_input.search(draft, verifier, session))
+        record.step("measure")
         with contextlib.suppress(InconclusiveError):  # The model matters more than its latency.
             fix = timed(fix, solver, GradedDraft(draft, grade), session, record)
         if cached:

@@ -11,10 +11,11 @@ from bisect_trt.core.experiment import EngineInfo
 from bisect_trt.core.findings import Fix
 from bisect_trt.diagnose.explain.describe import measurements
 from bisect_trt.diagnose.record import Record
-from bisect_trt.diagnose.reproduce.whole_model import WholeModel
+from bisect_trt.diagnose.reproduce.whole_model import Setup, WholeModel
 from bisect_trt.fix import advice, describe, quantised, random_draws, timing_cache
 from bisect_trt.fix.deliver import FileFailsError, deliver
 from bisect_trt.fix.general import IN_FLOATS
+from bisect_trt.fix.hardest_input import VariedInputFailsError
 from bisect_trt.fix.padded import pad_nms
 from bisect_trt.fix.solve import Solver
 from bisect_trt.fix.split import described as split_words
@@ -26,6 +27,7 @@ from bisect_trt.fix.within_limit import LimitSearch
 from bisect_trt.fix.write import check_free
 from bisect_trt.session.start import Session
 
+_MOST_ADDED_INPUTS = 4  # Each costs a whole new conversion.
 _UNFINISHED = Fix("unverified", "The search for a fix did not end, so no model was written.")
 
 
@@ -83,8 +85,19 @@ class _Repair:
         return recoverer.described(fix, found)
 
     def _change_model(self, model: WholeModel, *, with_cache: bool) -> Fix:
+        """A varied input on which the conversion overflows joins those that decide what is safe."""
         model = random_draws.with_recorded_draws(model, self.session)
-        solver = Solver(model, self.session, self.record)
+        failed_on: list[Setup] = []
+        while True:
+            solver = Solver(model, self.session, self.record, failed_on)
+            try:
+                return self._solve(model, solver, with_cache=with_cache)
+            except VariedInputFailsError as error:
+                if len(failed_on) == _MOST_ADDED_INPUTS:
+                    raise
+                failed_on.append(error.setup)
+
+    def _solve(self, model: WholeModel, solver: Solver, *, with_cache: bool) -> Fix:
         limited = None
         if model.problem.conversion.is_graded:
             limited = LimitSearch(model, solver, self.record)

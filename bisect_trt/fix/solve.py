@@ -2,23 +2,29 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from bisect_trt.core.experiment import Status
 from bisect_trt.diagnose.explain import conversion
 from bisect_trt.diagnose.record import Record
-from bisect_trt.diagnose.reproduce.whole_model import WholeModel
+from bisect_trt.diagnose.reproduce.whole_model import Setup, WholeModel
 from bisect_trt.fix.draft import Drafter
 from bisect_trt.fix.protection import Protection
 from bisect_trt.fix.search import Search
 from bisect_trt.fix.verifiable import check_verifiable
 from bisect_trt.fix.verifier import Verifier
 from bisect_trt.fix.verifier.grade import GradedDraft
+from bisect_trt.fix.verifier.inputs import Input
 from bisect_trt.session.start import Session
 
 
 class Solver:
     """The verifier, drafter and search of one model. Making it grades the model as it is."""
 
-    def __init__(self, model: WholeModel, session: Session, record: Record) -> None:
+    def __init__(
+        self, model: WholeModel, session: Session, record: Record, also: Sequence[Setup] = ()
+    ) -> None:
+        """`also` holds inputs of our making on which an earlier fix has failed."""
         record.step("check the original")
         self.problem = problem = model.problem
         # The timing cache in the problem's config has dealt with a bad tactic.
@@ -33,6 +39,7 @@ class Solver:
         self.original = GradedDraft(
             *verifier.begin(faulty=any(f.nodes and not f.rate for f in findings))
         )
+        verifier.inputs += [Input(setup, model.trial_of(setup), given=False) for setup in also]
         if expected.low_precision:
             record.step("ranges")
         self.protection = Protection(problem, [each.trial for each in verifier.inputs], session)

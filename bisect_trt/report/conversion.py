@@ -72,6 +72,9 @@ def error_lines(fix: Fix) -> list[str]:
         if before and (before.error is None or before.error > (each.error or 0)):
             line += f" (plain conversion: {error_of(before)})"
         lines.append(line)
+    if fix.varied and fix.varied.error > max((each.error or 0 for each in fix.after), default=0):
+        searched = f"a search of {counted(fix.varied.inputs, 'input')} like yours"
+        lines.append(f"{number(fix.varied.error)} on the worst that {searched} found")
     return lines
 
 

@@ -43,6 +43,7 @@ _STEPS = {
     "pictures": "drawing the report",
     "bundle": "writing the bundle",
     "trim": "taking out changes that are not needed",
+    "vary": "looking for inputs on which 16 bits err more",
     "measure": "measuring latency",
 }
 _WORK: dict[Work, str] = {

@@ -6,6 +6,8 @@ import pytest
 from bisect_trt.conversion.kept import Kept
 from bisect_trt.conversion.request import ConversionRequest
 from bisect_trt.engines.custom import CustomEngine
+from bisect_trt.fix.perturb import varied
+from bisect_trt.inputs.conform import Slot
 from bisect_trt.report.terminal import as_text
 from tests.conversion.support import Typed, converted, error_on, model_of, normal
 from tests.support import ON_ORT, TamperedEngine, parse
@@ -119,3 +121,59 @@ def test_scores_that_are_too_large_for_their_softmax_stay_in_fp32(tmp_path, offs
     weights[0], x[:, 0] = offset, 1
     found, written = converted(tmp_path, model := model_of(text, w=weights), [{"x": x}])
     assert found.fix.float32_nodes == kept and error_on({"x": x}, model, written) < 0.01
+
+
+def gated(gain, last):
+    """Token 3 is in no sample. Its first channel is `gain` times the others', before 8 products."""
+    table = normal(40, 8)
+    table[3, 0] = gain
+    products = " ".join(f"h{n + 1} = MatMul(h{n}, w)" for n in range(8))
+    text = f"""g (int64[16] ids) => (float[16,8] y) {{
+        h0 = Gather(table, ids)  {products}  {last} }}"""
+    model = model_of(text, table=table, w=np.eye(8, dtype=np.float32))
+    ids = np.int64([0, 39, 9, 20, 7, 31, 12, 5, 28, 16, 8, 33, 6, 24, 11, 19])
+    return model, {"ids": ids}, {"ids": np.where(ids == 9, 3, ids)}
+
+
+def test_the_report_gives_the_error_of_a_rare_input_that_no_sample_is_like(tmp_path):
+    model, sample, rare = gated(190.3, "y = Sin(h8)")
+    found, written = converted(tmp_path, model, [sample])
+    (on_samples,), on_rare = found.fix.after, error_on(rare, model, written)
+    assert 5 * on_samples.error < on_rare < 3 * found.fix.varied.error
+    assert "a search of 32 inputs like yours" in as_text(found)
+
+
+def test_an_overflow_on_a_varied_input_is_removed(tmp_path):
+    model, sample, rare = gated(900, "square = Mul(h8, h8)  y = Sqrt(square)")
+    found, written = converted(tmp_path, model, [sample])
+    assert "square" in found.fix.float32_nodes
+    assert error_on(rare, model, written) < 1e-2
+
+
+def test_an_output_below_a_ranking_is_not_searched_for_near_ties(tmp_path):
+    last = "k = Constant<value_ints = [8]>()  v, i = TopK(h8, k)  y = GatherElements<axis=1>(h0, i)"
+    model, sample, _ = gated(1, last)
+    found, _ = converted(tmp_path, model, [sample])
+    assert found.fix.status == "fixed" and found.fix.varied is None
+
+
+def test_a_varied_input_keeps_its_types_ranges_masks_and_positions():
+    feeds = {
+        "ids": np.int32([[7, 90, 12, 55, 7, 31, 64, 8, 23, 40]]),
+        "positions": np.arange(10)[None],
+        "mask": np.float32([[1] * 30 + [0] * 10]),
+        "sound": normal(2, 64).astype(np.float16),
+        "features": normal(2, 5),
+    }
+    slots = [
+        Slot(name, value.dtype, value.shape, 100 if value.dtype.kind == "i" else None)
+        for name, value in feeds.items()
+    ]
+    rng, changed = np.random.default_rng(0), set()
+    for _ in range(50):
+        for name, value in varied(feeds, feeds, slots, rng).items():
+            own = feeds[name]
+            assert (value.dtype, value.shape) == (own.dtype, own.shape)
+            assert own.min() <= value.min() and value.max() <= own.max()
+            changed |= set() if np.array_equal(value, own) else {name}
+    assert changed == {"ids", "sound"}

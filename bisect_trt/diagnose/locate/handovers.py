@@ -41,7 +41,7 @@ def handovers(graph: Graph, nodes: Collection[int]) -> dict[str, bool]:
     products = {index for index in order if _is_product(graph, index)}
     pads = (index for index in order if graph.nodes[index].op_type == "Pad")
     products |= {index for index in pads if products.issuperset(graph.readers(index))}  # Fused.
-    deciding = {index for index in order if _decides(graph, index)}
+    deciding = {index for index in order if decides(graph, index)}
     last = set(order) - graph.ancestors(graph.read_by(products))
     hiding = {index for index in last if _hides_small_values(graph, index)}
     chosen: dict[str, bool] = {}
@@ -134,7 +134,7 @@ def _is_product(graph: Graph, index: int) -> bool:
     return node.op_type in (*noise.PRODUCTS, *noise.HOLD_PRODUCTS) or any(bodies(node))
 
 
-def _decides(graph: Graph, index: int) -> bool:
+def decides(graph: Graph, index: int) -> bool:
     node = graph.nodes[index]
     looks_for_a_constant = node.op_type in _NO_NEAR_TIE and (
         len(node.input) == 1 or any(map(graph.is_derived, node.input))

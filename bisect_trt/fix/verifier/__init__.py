@@ -159,11 +159,19 @@ class Verifier:
         samples, found = self._model.problem.samples, {}
         for each in (each for each in self.inputs if each.given):
             position = next(i for i, sample in enumerate(samples) if sample is each.setup.sample)
-            if simulated:
-                found[position] = self._on_reference(draft, each, self._like_the_engine).tensors
-            elif experiment := experiment_on(draft, each):
-                found[position] = self._oracle(draft)(experiment).tensors
+            if tensors := self.tensors(draft, each, simulated=simulated):
+                found[position] = tensors
         return found
+
+    def tensors(self, draft: Draft, each: Input, *, simulated: bool) -> Tensors:
+        """A draft's outputs, unjudged. There are none if it cannot take the input."""
+        if simulated:
+            return self._on_reference(draft, each, self._like_the_engine).tensors
+        if (experiment := experiment_on(draft, each)) is None:
+            return {}
+        if not each.given:  # As a repeat it stays out of the journal, which hundreds would fill.
+            experiment = dataclasses.replace(experiment, runs=2)
+        return self._oracle(draft)(experiment).tensors
 
     def _on_every_input(self, draft: Draft) -> tuple[Grade, dict[ModelRun, Input]]:
         grade, ran = self._by_outputs(draft, list(self.inputs))
