@@ -7,16 +7,15 @@ A try whose result is in FOLDER is not made again.
 """
 
 import argparse
-import contextlib
+import functools
 import hashlib
 import json
-import multiprocessing
 import os
 import re
 import subprocess
 import sys
 import time
-from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -72,27 +71,6 @@ def fix(model, title, flags):
 def what_it_did(findings):
     done = findings.get("fix") or findings
     return "; ".join(done.get("changes", ()))[:200] or done["summary"][:200]
-
-
-@contextlib.contextmanager
-def _in_turn(barrier, lock):
-    barrier.wait(timeout=180)
-    with lock:
-        yield
-    barrier.wait(timeout=180)  # A process that ends would disturb those that are still timed.
-
-
-def _measure(arguments, options, barrier, lock):
-    return steady.measure(*arguments, **options, alone=_in_turn(barrier, lock))
-
-
-def measure_together(jobs):
-    """Each engine runs while the others do, which brings races out, and is then timed alone."""
-    context = multiprocessing.get_context("spawn")
-    with context.Manager() as manager, ProcessPoolExecutor(len(jobs), context) as pool:
-        shared = manager.Barrier(len(jobs)), manager.Lock()
-        futures = {key: pool.submit(_measure, *job, *shared) for key, job in jobs.items()}
-        return {key: future.result() for key, future in futures.items()}
 
 
 def _baseline(case, model):
@@ -156,8 +134,10 @@ def main():
         distinct = {_digest(path): path for path in written if path}  # Each is checked once.
         digests[case] = list(distinct)
         plain, sample = _baseline(case, models[case].result())
-        jobs[case] = (plain, sample, [*distinct.values()]), {"fp16": case.fp16, "batch": case.batch}
-    seen = measure_together(jobs)
+        jobs[case] = functools.partial(
+            steady.measure, plain, sample, [*distinct.values()], fp16=case.fp16, batch=case.batch
+        )
+    seen = steady.side_by_side(jobs)
 
     print("| Network | Before | Seconds | Times the floor | After | Latency | Change |")
     for case, tried in sorted(tries, key=lambda pair: cases.index(pair[0])):

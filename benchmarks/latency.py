@@ -2,29 +2,26 @@
 
     python -m benchmarks.latency SMALL [--batch 64] [--models NAME ...]
 
-A kernel's time hardly depends on the values, so no trained weight has to reach the GPU's host. All
-engines are built side by side, and then timed one at a time as `fix` times them.
+A kernel's time hardly depends on the values, so no trained weight has to reach the GPU's host. Each
+model's engines are built in one process, and take turns there while the GPU does nothing else.
 """
 
 import argparse
 import contextlib
+import functools
 import math
-import multiprocessing
-import tempfile
 from pathlib import Path
 
 import numpy as np
 import onnx
 
-from benchmarks.conversion import STRIPPED, on_engine
+from benchmarks import steady
+from benchmarks.conversion import STRIPPED
 from bisect_trt.graph.types import numpy_type
 from bisect_trt.graph.weights import all_tensors
 
-_ROUNDS = 3
-_DEADLINE = 300  # Seconds, for the slowest build.
 
-
-def filled(path, to):
+def filled(path):
     """No two weights are equal, since a builder would share them."""
     model, rng = onnx.load(path), np.random.default_rng(0)
     draws = rng.standard_normal(1 << 20, np.float32) * 0.02
@@ -32,24 +29,19 @@ def filled(path, to):
         if tensor.doc_string == STRIPPED:
             values = np.resize(np.roll(draws, rng.integers(draws.size)), math.prod(tensor.dims))
             tensor.raw_data = values.astype(numpy_type(tensor.data_type)).tobytes()
-    onnx.save(model, to)
+    return model
 
 
-def _time(path, arguments, built, turn, results):
-    sample = np.load(path.with_name("input.npz"))
-    feeds = {name: value.repeat(arguments.batch, axis=0) for name, value in sample.items()}
-    with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
-        try:
-            filled(path, file := Path(folder, path.name))
-            run = stack.enter_context(on_engine(file, arguments.candidate))
-            if (outcome := run(feeds, specialized=True)).failed:
-                print(f"{path}: {outcome.message[:300]}", flush=True)
-        finally:
-            built.wait(_DEADLINE)
-        for _ in range(0 if outcome.failed else _ROUNDS):
-            with turn:
-                latency = run(feeds, specialized=True, timed=True).latency
-            results.append((path.parent.name, path.stem, latency))
+def timed(paths, batch, alone):
+    sample = np.load(paths[0].with_name("input.npz"))
+    feeds = {name: value.repeat(batch, axis=0) for name, value in sample.items()}
+    with contextlib.ExitStack() as stack:
+        engines = (steady.engine_of(filled(path), feeds) for path in paths)
+        runners = [stack.enter_context(engine) for engine in engines]
+        for runner in runners:
+            runner.infer(feeds, check_inputs=False)
+        with alone:
+            return dict(zip(paths, steady.latencies_of(runners), strict=True))
 
 
 def main():
@@ -57,25 +49,17 @@ def main():
     parser.add_argument("folder", type=Path)
     parser.add_argument("--models", nargs="+", help="default: all in the folder")
     parser.add_argument("--batch", type=int, default=64)
-    parser.add_argument("--candidate")
     arguments = parser.parse_args()
     names = arguments.models or sorted(path.name for path in arguments.folder.iterdir())
-    paths = [path for name in names for path in sorted((arguments.folder / name).glob("*.onnx"))]
-    with multiprocessing.Manager() as manager:
-        shared = arguments, manager.Barrier(len(paths)), manager.Lock(), manager.list()
-        jobs = [multiprocessing.Process(target=_time, args=(path, *shared)) for path in paths]
-        for job in jobs:
-            job.start()
-        for job in jobs:
-            job.join()
-        results = list(shared[-1])
-    for name in names:
-        times = {}
-        for model, variant, latency in sorted(each for each in results if each[2]):
-            if model == name:
-                times.setdefault(variant, []).append(1e3 * latency)
-        said = (f"{v} {np.median(t):.3f} ({min(t):.3f} to {max(t):.3f})" for v, t in times.items())
-        print(f"{name}, batch {arguments.batch}, ms: {', '.join(said)}")
+    jobs = {
+        name: functools.partial(
+            timed, sorted((arguments.folder / name).glob("*.onnx")), arguments.batch
+        )
+        for name in names
+    }
+    for name, latencies in steady.side_by_side(jobs).items():
+        said = ", ".join(f"{path.stem} {latency:.3f}" for path, latency in latencies.items())
+        print(f"{name}, batch {arguments.batch}, ms: {said}")
 
 
 if __name__ == "__main__":

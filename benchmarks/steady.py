@@ -8,9 +8,11 @@ It prints what it saw of MODEL, and of each CHANGED model, as JSON.
 import argparse
 import contextlib
 import json
+import multiprocessing
 import os
 import sys
 import time
+from concurrent.futures import ProcessPoolExecutor
 
 import numpy as np
 import onnx
@@ -35,8 +37,8 @@ def reference(path, feeds):
     return session.get_outputs()[0].name, session.run(None, feeds)[0]
 
 
-def engine_of(model, batch):
-    """`batch` is the largest of a profile that begins at one, or zero for no profile."""
+def engine_of(model, feeds, batch=0):
+    """For the shapes of `feeds`, or with `batch` for every batch from one to that."""
     os.environ["POLYGRAPHY_USE_TENSORRT_RTX"] = "1"
     sys.modules.setdefault("torch", None)
     from polygraphy.backend import trt
@@ -44,9 +46,9 @@ def engine_of(model, batch):
 
     G_LOGGER.module_severity = G_LOGGER.ERROR
     profile = trt.Profile()
-    for value in model.graph.input if batch else ():
-        rest = [size.dim_value for size in value.type.tensor_type.shape.dim[1:]]
-        profile.add(value.name, (1, *rest), (batch, *rest), (batch, *rest))
+    for name, value in feeds.items():
+        least, most = (1, batch) if batch else (len(value), len(value))
+        profile.add(name, *((rows, *value.shape[1:]) for rows in (least, most, most)))
     network = trt.network_from_onnx_bytes(model.SerializeToString())
     config = trt.CreateConfig(tf32=True, profiles=[profile])
     return trt.TrtRunner(trt.engine_from_network(network, config))
@@ -91,13 +93,37 @@ def measure(path, sample, changed=(), *, fp16=False, runs=2000, batch=0, alone=N
     plain = onnx.load(path)
     models = [in_fp16(plain) if fp16 else plain, *map(onnx.load, changed)]
     with contextlib.ExitStack() as stack:
-        runners = [stack.enter_context(engine_of(model, batch)) for model in models]
+        runners = [stack.enter_context(engine_of(model, feeds, batch)) for model in models]
         seen = [repeated(runner, feeds, output, right, runs) for runner in runners]
         if alone:
             with alone:
                 for each, latency in zip(seen, latencies_of(runners), strict=True):
                     each["latency"] = latency
     return seen
+
+
+def side_by_side(jobs):
+    """Runs each in a process, where the others bring races out, and gives it its `alone`."""
+    context = multiprocessing.get_context("spawn")
+    with context.Manager() as manager, ProcessPoolExecutor(len(jobs), context) as pool:
+        shared = manager.Barrier(len(jobs)), manager.Lock()
+        futures = {key: pool.submit(_with_a_turn, job, *shared) for key, job in jobs.items()}
+        return {key: future.result() for key, future in futures.items()}
+
+
+def _with_a_turn(job, barrier, lock):
+    @contextlib.contextmanager
+    def alone():
+        barrier.wait()
+        with lock:
+            yield
+        barrier.wait()  # A process that ends would disturb those that are still timed.
+
+    try:
+        return job(alone=alone())
+    except Exception:
+        barrier.abort()
+        raise
 
 
 def main():
