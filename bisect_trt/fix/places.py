@@ -9,6 +9,7 @@ from bisect_trt.core.findings import Finding, NodeInfo
 from bisect_trt.diagnose.reduce.alike import like_nodes, like_tensors, wiring
 from bisect_trt.fix.remedy import Remedy
 from bisect_trt.graph.index import Graph, all_nodes, clusters
+from bisect_trt.numerics.noise import PRODUCTS
 
 _MOST_TENSORS_A_PLACE = 4
 _RINGS = (3, 2, 1)  # Of a tensor's wiring. The fewer that must agree, the more tensors are alike.
@@ -66,20 +67,25 @@ def later_siblings(graph: Graph, finding: Finding) -> list[str]:
     return later
 
 
-def ends_of_branches(graph: Graph, finding: Finding, *, unshared: bool = False) -> list[str]:
-    """The tensors by which two branches meet among the finding's nodes.
-
-    With `unshared`, nothing else reads either end. That leaves out a plain shortcut or a GELU,
-    one of whose ends was finished long before they meet.
-    """
+def ends_of_branches(graph: Graph, finding: Finding, *, likeliest: bool = False) -> list[str]:
+    """The tensors by which two branches meet among the finding's nodes."""
     ends = []
     for index in sorted(nodes_in(graph, finding)):
         data = [n for n in graph.reads[index] if n in graph.producer and graph.can_mark(n)]
-        if unshared and any(_readers(graph, name) != [index] for name in data):
-            continue
-        if len(data) > 1:
+        if len(data) > 1 and (not likeliest or _is_likely_to_race(graph, index, data)):
             ends += data
     return list(dict.fromkeys(ends))
+
+
+def _is_likely_to_race(graph: Graph, meeting: int, ends: Sequence[str]) -> bool:
+    """Whether an engine may fold it into one branch's kernel, just after the other's has run.
+
+    A product is a kernel of its own. An end that others read too, as a plain shortcut is, was
+    finished long before.
+    """
+    if graph.nodes[meeting].op_type in PRODUCTS:
+        return False
+    return all(_readers(graph, name) == [meeting] for name in ends)
 
 
 def _readers(graph: Graph, tensor: str) -> list[int]:

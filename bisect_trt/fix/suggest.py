@@ -76,7 +76,7 @@ def is_race(finding: Finding) -> bool:
 def _against_a_race(graph: Graph, finding: Finding) -> Iterator[list[Remedy]]:
     """No rewrite: the operators are right, and the order in which their kernels run is not."""
     hiders = [name for name in finding.hidden_by if name in graph.producer]
-    ends = [places.ends_of_branches(graph, finding, unshared=each) for each in (True, False)]
+    ends = [places.ends_of_branches(graph, finding, likeliest=each) for each in (True, False)]
     outputs = []
     for choices in (ends, [hiders], [places.inner_tensors(graph, finding)]):
         spread = (tuple(places.wherever_it_could_race(graph, each)) for each in choices if each)
