@@ -94,7 +94,9 @@ def measure(path, sample, changed=(), *, fp16=False, runs=2000, batch=0, alone=N
     models = [in_fp16(plain) if fp16 else plain, *map(onnx.load, changed)]
     with contextlib.ExitStack() as stack:
         runners = [stack.enter_context(engine_of(model, feeds, batch)) for model in models]
-        seen = [repeated(runner, feeds, output, right, runs) for runner in runners]
+        counts = [min(runs, 200) if changed else runs, *[runs] * len(changed)]
+        pairs = zip(runners, counts, strict=True)
+        seen = [repeated(runner, feeds, output, right, count) for runner, count in pairs]
         if alone:
             with alone:
                 for each, latency in zip(seen, latencies_of(runners), strict=True):
