@@ -252,7 +252,8 @@ class Verifier:
 
         The original's first run is known from the diagnosis, and a second would need a new build.
         """
-        is_known = draft.graph is each.trial.graph and not self.reruns.expects_a_race
+        is_original = not draft.plan and draft.graph is each.trial.graph
+        is_known = is_original and not self.reruns.expects_a_race
         if each.trial.expected.cheap or first.failed or is_known:
             yield self._judged(each, first)
         later = []

@@ -50,8 +50,8 @@ class Reruns:
             return
         runs = max(self._repeats.runs, flaky.runs_to_agree(trial, first))
         seconds = self._patience(trial, likeliest) * trial.engine.repeat_seconds
-        if not seconds and trial is not likeliest.trial and self._repeats == Repeats():
-            return  # As in `run`, a CPU engine that is steady on one input is taken to be steady.
+        if not seconds and self._repeats == Repeats() and _only_values_differ(trial, likeliest):
+            return  # As in `run`, a CPU engine that is steady on one input is so on its likes.
         bursts = Repeats(runs).bursts(seconds)
         if self.expects_a_race and trial is likeliest.trial and trial.engine.gpu:
             bursts.append({**bursts[-1], "shares_gpu": True})
@@ -80,6 +80,11 @@ class Reruns:
         if needs_same_bits and not _adds_in_any_order(trial.graph):
             return found  # A remedy may have made the race smaller, and not cured it.
         return {name: apart for name, apart in found.items() if apart.wrong}
+
+
+def _only_values_differ(trial: Trial, other: Input) -> bool:
+    ours, theirs = (shapes_of(each.experiment.feeds) for each in (trial, other.trial))
+    return trial is not other.trial and ours == theirs
 
 
 def _adds_in_any_order(graph: Graph) -> bool:
