@@ -153,7 +153,8 @@ def main():
 
 
 def _runs(seen):
-    return f"{seen['results']} results in {seen['runs']} runs, error {seen['error']:.1e}"
+    counts = f"{seen['results']} results and {seen['changes']} changes in {seen['runs']} runs"
+    return f"{counts}, error {seen['error']:.1e}"
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 """Measures `run` and `fix` on a decoder of up to billions of parameters, against the floor.
 
-    python -m benchmarks.large [--layers 16] [--growth 4 48] [--side-by-side] [--seconds 600]
+    python -m benchmarks.large [--layers 16] [--growth 4 48] [--models FOLDER] [--seconds 600]
 
 The floor is one plain build and run on the engine, and then one pass of ONNX Runtime on the CPU
 with its optimiser off. `--growth` repeats the healthy run at other depths. Linux only.
@@ -70,11 +70,12 @@ class Benchmark:
         self.results.mkdir(parents=True, exist_ok=True)
 
     def model_of(self, job):
-        return self.folder / f"{job.model}-{job.layers}"
+        return (self.arguments.models or self.folder) / f"{job.model}-{job.layers}"
 
     def write_model(self, job):
         sizes = Sizes(job.layers, self.arguments.width, self.arguments.vocabulary)
-        write_decoder(self.model_of(job), sizes, overflows=job.model == "overflow")
+        if not self.model_of(job).exists():
+            write_decoder(self.model_of(job), sizes, overflows=job.model == "overflow")
 
     def floor(self, job):
         engine, python = self.arguments.candidate, self.arguments.python
@@ -87,8 +88,6 @@ class Benchmark:
         return Usage(plain.seconds + exact.seconds, max(plain.memory, exact.memory), 0)
 
     def run(self, job):
-        if not self.model_of(job).exists():
-            self.write_model(job)
         (own := self.folder / job.name).mkdir()
         line = [sys.executable, "-m", "benchmarks.timeline", self.results / f"{job.name}.timeline"]
         line += [job.command, "model.onnx", "--input", "input.npz", "--journal", own / "journal"]
@@ -141,6 +140,10 @@ def shown(usage):
     return f"{usage.seconds:.1f} s, {usage.memory / 1e9:.2f} GB ({ended})"
 
 
+def _folder(name):
+    return Path(name).absolute()
+
+
 def parse():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--layers", type=int, default=Sizes.layers)
@@ -149,9 +152,9 @@ def parse():
     parser.add_argument("--growth", type=int, nargs="*", default=[], metavar="LAYERS")
     parser.add_argument("--candidate", default="tensorrt-rtx")
     parser.add_argument("--python", default=sys.executable)
-    parser.add_argument("--side-by-side", action="store_true", help="all but the floor, at once")
     parser.add_argument("--seconds", type=float, default=3600, help="for everything together")
-    parser.add_argument("--keep", type=lambda name: Path(name).absolute(), help="a folder for logs")
+    parser.add_argument("--keep", type=_folder, help="for the logs")
+    parser.add_argument("--models", type=_folder, help="to keep the models in, for another time")
     return parser.parse_args()
 
 
@@ -159,15 +162,15 @@ def main():
     arguments = parse()
     healthy, overflow = (Job("run", arguments.layers, model) for model in ("healthy", "overflow"))
     jobs = [healthy, overflow, replace(overflow, command="fix")]
-    jobs += [replace(healthy, layers=n) for n in set(arguments.growth) - {arguments.layers}]
+    jobs += [replace(healthy, layers=n) for n in arguments.growth if n != arguments.layers]
     with tempfile.TemporaryDirectory() as folder:
         benchmark, start = Benchmark(arguments, Path(folder)), time.monotonic()
         with ThreadPoolExecutor() as threads:
-            list(threads.map(benchmark.write_model, (healthy, overflow)))
+            list(threads.map(benchmark.write_model, (job for job in jobs if job.command == "run")))
         print(f"The models took {time.monotonic() - start:.1f} s to write.", flush=True)
         floor = benchmark.floor(healthy)
-        with ThreadPoolExecutor(len(jobs) if arguments.side_by_side else 1) as threads:
-            list(threads.map(lambda job: benchmark.tell(job, benchmark.run(job), floor), jobs))
+        for job in jobs:
+            benchmark.tell(job, benchmark.run(job), floor)
 
 
 if __name__ == "__main__":

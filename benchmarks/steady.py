@@ -72,15 +72,16 @@ def latencies_of(runners):
 
 
 def repeated(runner, feeds, output, right, runs):
+    """With dynamic shapes, TensorRT-RTX swaps in other kernels, and each swap is one change."""
     results = [runner.infer(feeds, check_inputs=False)[output].copy()]
     for _ in range(runs - 1):
         result = runner.infer(feeds, check_inputs=False)[output]
-        if not np.array_equal(result, results[0], equal_nan=True):
+        if not np.array_equal(result, results[-1], equal_nan=True):
             results.append(result.copy())
     errors = [float(np.linalg.norm(each - right) / np.linalg.norm(right)) for each in results]
     return {
         "runs": runs,
-        "unlike the first": len(results) - 1,
+        "changes": len(results) - 1,
         "results": len({each.tobytes() for each in results}),
         "error": float(np.nan_to_num(np.max(errors), nan=np.inf, posinf=np.inf)),
     }

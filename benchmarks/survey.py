@@ -35,13 +35,13 @@ def screened(model, sample, *flags):
 
 
 def is_wrong(seen):
-    return bool(seen["unlike the first"]) or seen["error"] > WRONG_FROM
+    return bool(seen["changes"]) or seen["error"] > WRONG_FROM
 
 
 def _said(seen):
     if seen is None:
         return "no build"
-    return f"{seen['error']:.1e}, {seen['unlike the first']} of {seen['runs']} runs differ"
+    return f"{seen['error']:.1e}, {seen['changes']} changes in {seen['runs']} runs"
 
 
 def survey(name, folder, limit):

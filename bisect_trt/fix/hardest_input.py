@@ -8,8 +8,9 @@ from __future__ import annotations
 
 import dataclasses
 import math
+import statistics
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
@@ -18,15 +19,16 @@ from bisect_trt.diagnose.locate.handovers import decides
 from bisect_trt.diagnose.reproduce.whole_model import Setup
 from bisect_trt.errors import InconclusiveError
 from bisect_trt.fix.draft import Draft
-from bisect_trt.fix.perturb import varied
+from bisect_trt.fix.vary import Variations
 from bisect_trt.fix.verifier import Verifier
 from bisect_trt.fix.verifier.inputs import Input
 from bisect_trt.graph.index import Graph
+from bisect_trt.graph.types import numpy_type
 from bisect_trt.graph.weights import total_bytes
 from bisect_trt.inputs.bind import Sample
-from bisect_trt.inputs.interface import interface_of
+from bisect_trt.numerics.evaluation import Tensors
 from bisect_trt.numerics.noise import PRODUCTS
-from bisect_trt.numerics.rounding import is_float
+from bisect_trt.numerics.rounding import convert
 from bisect_trt.quantisation.loss import loss_of
 from bisect_trt.session.start import Session
 from bisect_trt.system.memory import LARGE_WEIGHTS
@@ -34,6 +36,8 @@ from bisect_trt.system.memory import LARGE_WEIGHTS
 _MOST_TRIES, _MOST_SECONDS = 256, 20.0
 _TRIES_A_PRODUCT = 4  # The gains of many layers multiply, so a shallow model has little to find.
 _PARENTS = 4
+# An output counts as at least this share of its usual size, or the search would climb to its zero.
+_LEAST_SCALE = 0.5
 
 
 class VariedInputFailsError(InconclusiveError):
@@ -51,10 +55,10 @@ def search(draft: Draft, verifier: Verifier, session: Session) -> Varied | None:
     """None if the model's inputs cannot be varied, or its outputs not compared one to one."""
     samples = [each for each in verifier.inputs if each.given and not each.setup.sample.random]
     graph = verifier.inputs[0].trial.graph
-    outputs = _smooth_outputs(graph)
     is_large = total_bytes(graph.model.graph) >= LARGE_WEIGHTS
-    if not (samples and outputs and session.whole_reference) or is_large:
+    if not (samples and session.whole_reference) or is_large:
         return None
+    scales = _scales_of_smooth_outputs(graph, samples)
     original = session.whole_reference(graph.model, graph.weights_folder)
 
     def error_on(each: Input) -> float | None:
@@ -63,20 +67,20 @@ def search(draft: Draft, verifier: Verifier, session: Session) -> Varied | None:
             actual = verifier.tensors(draft, each, simulated=not session.engine.gpu)
         except InconclusiveError:  # The model may refuse such an input, or the time may be up.
             return None
-        right = {n: right[n] for n in outputs if n in right and is_float(right[n].dtype)}
-        if not right or not all(np.isfinite(value).all() for value in right.values()):
-            return None
-        return loss_of(right, actual).error if actual.keys() >= right.keys() else None
+        return _error(graph, right, actual, scales)
 
-    slots, rng = interface_of(graph).inputs, np.random.default_rng(0)
+    rng = np.random.default_rng(0)
+    variations = Variations(graph, rng)
     products = sum(node.op_type in PRODUCTS for node in graph.nodes)
     errors = dict.fromkeys(samples, 0.0)
     end, tried = time.monotonic() + _MOST_SECONDS, 0
-    for turn in range(min(_TRIES_A_PRODUCT * products, _MOST_TRIES)):
-        parent, donor = _parent(errors, samples, turn), samples[rng.integers(len(samples))]
-        feeds = varied(parent.trial.experiment.feeds, donor.trial.experiment.feeds, slots, rng)
-        if feeds is None or time.monotonic() > end:
+    for turn in range(min(_TRIES_A_PRODUCT * products, _MOST_TRIES) if scales else 0):
+        if time.monotonic() > end:
             break
+        parent, donor = _parent(errors, samples, turn), samples[rng.integers(len(samples))]
+        feeds = variations.of(parent.trial.experiment.feeds, donor.trial.experiment.feeds)
+        if feeds is None:
+            continue
         origin = parent.setup.origin or parent.setup.sample
         sample = Sample(f"{origin.label} varied ({turn + 1})", feeds)
         setup = dataclasses.replace(parent.setup, sample=sample, origin=origin)
@@ -90,6 +94,23 @@ def search(draft: Draft, verifier: Verifier, session: Session) -> Varied | None:
     return Varied(tried, max(errors.values())) if tried else None
 
 
+def _error(
+    graph: Graph, right: Tensors, actual: Tensors, scales: Mapping[str, float]
+) -> float | None:
+    """Of the worst output. None if the original has no answer there that its types can hold."""
+    errors = []
+    for name, scale in scales.items():
+        if name not in right or name not in actual:
+            return None
+        held = convert(right[name], numpy_type(graph.element_type(name)))
+        if not np.isfinite(convert(held, np.float32)).all():
+            return None
+        wrong, total = loss_of({name: right[name]}, actual).sums[name]
+        least = right[name].size * (_LEAST_SCALE * scale) ** 2
+        errors.append(math.sqrt(wrong / max(total, least, 1e-60)))
+    return max(errors)
+
+
 def _parent(errors: dict[Input, float], samples: Sequence[Input], turn: int) -> Input:
     """Each sample has a turn first, and then the worst inputs so far take turns."""
     if turn < min(len(samples), _MOST_TRIES // 4):
@@ -97,8 +118,14 @@ def _parent(errors: dict[Input, float], samples: Sequence[Input], turn: int) -> 
     return list(errors)[turn % len(errors)]
 
 
-def _smooth_outputs(graph: Graph) -> list[str]:
-    """Below a ranking or a threshold, the search would only find near ties."""
+def _scales_of_smooth_outputs(graph: Graph, samples: Sequence[Input]) -> dict[str, float]:
+    """How large each is on the samples. Below a decision, the search would only find near ties."""
     deciding = [i for i in range(len(graph.nodes)) if i not in graph.derived and decides(graph, i)]
     below = {*deciding, *graph.descendants(deciding)}
-    return [name for name in graph.outputs if graph.producer.get(name) not in below]
+    scales = {}
+    for name in graph.outputs:
+        if graph.producer.get(name) not in below and graph.element_type(name):
+            facts = (each.trial.expected.facts.get(name) for each in samples)
+            if sizes := [fact.typical for fact in facts if fact and 0 < fact.typical < math.inf]:
+                scales[name] = statistics.mean(sizes)
+    return scales

@@ -28,6 +28,10 @@ from bisect_trt.fix.write import check_free
 from bisect_trt.session.start import Session
 
 _MOST_ADDED_INPUTS = 4  # Each costs a whole new conversion.
+_VARIED_INPUT_COUNTS = (
+    "A first conversion was not finite on an input that we varied from yours, so that input also "
+    "decides what stays in FP32."
+)
 _UNFINISHED = Fix("unverified", "The search for a fix did not end, so no model was written.")
 
 
@@ -96,6 +100,7 @@ class _Repair:
                 if len(failed_on) == _MOST_ADDED_INPUTS:
                     raise
                 failed_on.append(error.setup)
+                self.record.note(_VARIED_INPUT_COUNTS)
 
     def _solve(self, model: WholeModel, solver: Solver, *, with_cache: bool) -> Fix:
         limited = None

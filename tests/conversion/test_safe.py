@@ -6,8 +6,8 @@ import pytest
 from bisect_trt.conversion.kept import Kept
 from bisect_trt.conversion.request import ConversionRequest
 from bisect_trt.engines.custom import CustomEngine
-from bisect_trt.fix.perturb import varied
-from bisect_trt.inputs.conform import Slot
+from bisect_trt.fix.vary import Variations
+from bisect_trt.graph.index import Graph
 from bisect_trt.report.terminal import as_text
 from tests.conversion.support import Typed, converted, error_on, model_of, normal
 from tests.support import ON_ORT, TamperedEngine, parse
@@ -157,23 +157,43 @@ def test_an_output_below_a_ranking_is_not_searched_for_near_ties(tmp_path):
     assert found.fix.status == "fixed" and found.fix.varied is None
 
 
-def test_a_varied_input_keeps_its_types_ranges_masks_and_positions():
+def test_a_sample_too_short_to_vary_does_not_end_the_search(tmp_path):
+    model, sample, _ = gated(1, "y = Tanh(h8)")
+    model.graph.input[0].type.tensor_type.shape.dim[0].dim_param = "tokens"
+    model.graph.output[0].type.tensor_type.shape.dim[0].dim_param = "tokens"
+    found, _ = converted(tmp_path, model, [{"ids": sample["ids"][:1]}, sample])
+    assert found.fix.varied.inputs > 16
+
+
+def test_an_output_that_crosses_zero_is_held_to_its_usual_size(tmp_path):
+    model, sample, _ = gated(1, "y = ReduceSum(h8)")
+    for dim in model.graph.output[0].type.tensor_type.shape.dim:
+        dim.dim_value = 1
+    found, _ = converted(tmp_path, model, [sample])
+    assert found.fix.varied.error < 0.005
+
+
+def test_only_tokens_and_signals_are_varied_and_each_feature_keeps_its_scale(tmp_path):
+    text = """g (int32[1,10] ids, int64[1,10] positions, float[1,1,64] sound, float[2,40] table,
+                 float[1,32,40] rows) => (float[] a, float[] b, float[] c, float[] d, float[] e) {
+        a = Gather(words, ids)  b = Gather(words, positions)  s = Neg(sound)  c = Conv(s, k)
+        d = MatMul(table, w)  e = MatMul(rows, w) }"""
+    model = model_of(text, words=normal(100, 4), k=normal(1, 1, 3), w=normal(40, 4))
+    scales = np.float32(10.0 ** np.arange(-20, 20))
     feeds = {
         "ids": np.int32([[7, 90, 12, 55, 7, 31, 64, 8, 23, 40]]),
         "positions": np.arange(10)[None],
-        "mask": np.float32([[1] * 30 + [0] * 10]),
-        "sound": normal(2, 64).astype(np.float16),
-        "features": normal(2, 5),
+        "sound": normal(1, 1, 64),
+        "table": normal(2, 40) * scales / 9,
+        "rows": normal(1, 32, 40) * scales / 9,
     }
-    slots = [
-        Slot(name, value.dtype, value.shape, 100 if value.dtype.kind == "i" else None)
-        for name, value in feeds.items()
-    ]
-    rng, changed = np.random.default_rng(0), set()
+    variations, changed = Variations(Graph(model, tmp_path), np.random.default_rng(0)), set()
     for _ in range(50):
-        for name, value in varied(feeds, feeds, slots, rng).items():
-            own = feeds[name]
-            assert (value.dtype, value.shape) == (own.dtype, own.shape)
-            assert own.min() <= value.min() and value.max() <= own.max()
-            changed |= set() if np.array_equal(value, own) else {name}
-    assert changed == {"ids", "sound"}
+        varied = variations.of(feeds, feeds)
+        assert (np.abs(varied["rows"]) < scales).all()
+        for name, own in feeds.items():
+            assert (varied[name].dtype, varied[name].shape) == (own.dtype, own.shape)
+            assert own.min() <= varied[name].min() and varied[name].max() <= own.max()
+            if not np.array_equal(varied[name], own):
+                changed.add(name)
+    assert changed == {"ids", "sound", "rows"}
