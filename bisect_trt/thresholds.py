@@ -9,6 +9,8 @@ CLEAR_EXCESS = 2.0
 CLOSE_CALL = 3.0
 # The noise of one element or part is known far less well than that of a whole tensor.
 CLOSE_CALL_IN_PLACES = 30.0
+# Over this many times the threshold in bulk, more rounded runs could not clear a large tensor.
+BEYOND_DOUBT = 100.0
 # Rounded runs for a first envelope and for a close call. Large tensors average over more elements.
 ROUNDED_RUNS, ROUNDED_RUNS_IF_LARGE = (6, 24), (2, 8)
 # Of a million normal errors, the worst is about five times the typical one.

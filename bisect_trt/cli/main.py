@@ -15,11 +15,13 @@ import bisect_trt
 from bisect_trt.cli import doctor, fix, run, show, sweep
 from bisect_trt.cli.help import Formatter, epilog
 from bisect_trt.core.options import with_values_joined
+from bisect_trt.engines.worker.heap import keep_freed
 from bisect_trt.errors import BisectError, UnfitError
 from bisect_trt.report.text import printable
 from bisect_trt.system.own_error import own_error
 
 _INTERRUPTED = 130
+_KEPT_FOR_REUSE = 1 << 25  # Bytes. A comparison makes and frees some arrays of a few MiB.
 _EXAMPLES = {
     "Find the node that goes wrong in FP16": "run model.onnx --input sample.npy --fp16",
     "Write an FP16 model that works": "fix model.onnx --input samples/ --fp16 -o safe.onnx",
@@ -53,6 +55,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         if hasattr(signal, name) and signal.getsignal(getattr(signal, name)) != signal.SIG_IGN:
             signal.signal(getattr(signal, name), _interrupt)
     _allow_more_open_files()
+    keep_freed(_KEPT_FOR_REUSE)
     try:
         return int(parsed.execute(parsed))
     except KeyboardInterrupt:

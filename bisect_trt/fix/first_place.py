@@ -53,10 +53,13 @@ class FirstPlace:
         )
 
     def cures(self, remedies: Sequence[Remedy]) -> list[Remedy]:
-        """The remedies that make the cut right, the fastest first."""
+        """The remedies that make the cut right, the fastest first.
+
+        They come cheapest first. Only on a GPU can a lost fusion cost enough to change that order.
+        """
         latencies: dict[Remedy, float] = {}
         for remedy in remedies:
-            outcome = self._outcome((*self.plan, remedy), timed=True)
+            outcome = self._outcome((*self.plan, remedy), timed=bool(self.session.engine.gpu))
             if outcome and outcome.status is Status.RAN and is_right(self.cut.judge(outcome)):
                 latencies[dataclasses.replace(remedy, grounds="cut")] = outcome.latency or 0.0
         good_enough = _NOTICEABLY * min(latencies.values(), default=0.0) + _SECONDS_OF_NOISE

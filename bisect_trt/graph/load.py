@@ -43,15 +43,16 @@ def read_model(path: Path) -> onnx.ModelProto:
                 "Save the model as a file, and give that.",
             )
         with path.open("rb") as file:
-            too_large = path.stat().st_size > MAX_MODEL_FILE_BYTES
-            # NumPy asks for huge pages, and so reads in a third of the time.
-            content = np.fromfile(file, np.uint8, 4 if too_large else -1).data
+            size = path.stat().st_size
+            too_large = size > MAX_MODEL_FILE_BYTES
+            # Mapped, since a copy would take as long as the parsing.
+            content = np.memmap(file, np.uint8, "r").data if size else memoryview(b"")
     except OSError as error:
         raise InputError(
             f"Cannot read the model {path}: {error.strerror}.", "Check the path."
         ) from error
     try:
-        model = onnx.ModelProto.FromString(content)
+        model = onnx.ModelProto.FromString(b"" if too_large else content)
     except DecodeError:
         model = onnx.ModelProto()
     if model.HasField("graph") and model.opset_import:

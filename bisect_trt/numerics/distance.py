@@ -71,7 +71,7 @@ def _fill_from(below: _Sizes, *, alone: bool = False) -> float:
         if peak >= limit:
             for sizes in below(found):
                 fills = sizes[sizes >= limit]
-                rest = max(rest, sizes.max(initial=0, where=sizes < limit))
+                rest = max(rest, (sizes * (sizes < limit)).max(initial=0))
                 lowest, filled = min(lowest, fills.min(initial=math.inf)), filled + fills.size
         if filled > share and (rest or alone) and lowest > FILL_GAP * max(rest, 1.0):
             found = float(lowest) / 2

@@ -32,7 +32,7 @@ from bisect_trt.numerics.suppression import picks_twice
 from bisect_trt.trial.context import Context
 
 _SMALL_ELEMENTS = 1 << 24
-_FEW_ELEMENTS = 256
+_FEW_ELEMENTS, _MANY_ELEMENTS = 256, 1 << 16
 _FEW_NODES = 1500
 _BORROWED_FROM_TIMES_SMALLER = 4
 _ROUNDED_TYPES = LOW_FLOATS | {TensorProto.FLOAT, TensorProto.DOUBLE}
@@ -219,7 +219,10 @@ class Expected:
         first, second = self._runs
         if self.lender:
             self._clear_by_borrowed_envelopes(expected, tensors, results)
-        decide(self._measure([name for name in expected if results[name].wrong], first))
+        gross = [name for name in expected if _is_gross(results[name], expected[name])]
+        decide(self._measure(gross, thresholds.ROUNDED_RUNS_IF_LARGE[0]))
+        settled = {name for name in gross if _is_beyond_doubt(results[name])}
+        decide(self._measure([n for n in expected if results[n].wrong and n not in settled], first))
         close = [name for name in expected if results[name].wrong and is_close(name)]
         if refine:
             decide(self._measure(close, second))
@@ -413,3 +416,13 @@ class Expected:
                 envelopes = self._context.reference(part, self._asked(Question(runs))).envelopes
                 self._envelopes.update((name, (runs, envelopes[name])) for name in envelopes)
         return names
+
+
+def _is_gross(found: Comparison, right: np.ndarray) -> bool:
+    """Whether a large float tensor is so far off that the fewest rounded runs may settle it."""
+    is_large = is_float(right.dtype) and right.size >= _MANY_ELEMENTS
+    return is_large and found.state is State.VALUES and found.error > thresholds.RUINOUS_ERROR
+
+
+def _is_beyond_doubt(found: Comparison) -> bool:
+    return found.wrong and not found.local and found.error > thresholds.BEYOND_DOUBT * found.reach

@@ -110,6 +110,27 @@ def test_a_fix_neither_builds_the_original_again_to_grade_it_nor_repeats_a_pass(
     assert len(passes) == len(set(passes)) == 3
 
 
+@pytest.mark.parametrize(("factor", "most_runs"), [(3, 2), (1.05, 6)])
+def test_a_large_tensor_that_is_far_off_needs_the_fewest_rounded_runs(
+    monkeypatch, factor, most_runs
+):
+    runs, evaluate = [], Interpreter.__call__
+
+    def counted(self, experiment, question):
+        runs.append(question.rounded_runs)
+        return evaluate(self, experiment, question)
+
+    def judge(model, session, record):
+        expected = model.trial({"x": -x}).expected
+        monkeypatch.setattr(Interpreter, "__call__", counted)
+        assert expected.judge({"y": factor * np.tanh(-x)})["y"].wrong
+
+    x = np.random.default_rng(0).standard_normal((256, 256), np.float32)
+    model = parse("g (float[256,256] x) => (float[256,256] y) { y = Tanh(x) }")
+    simulate(model, {"x": x}, TamperedEngine(), afterwards=judge)
+    assert max(runs) == most_runs
+
+
 def test_a_slow_engine_is_timed_by_three_runs(monkeypatch):
     now, lengths = [0.0], iter([0.9, 0.5, 0.25])
     monkeypatch.setattr("time.perf_counter", lambda: sum(now))

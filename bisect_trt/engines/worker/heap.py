@@ -35,16 +35,21 @@ def peak() -> int:
     return 0
 
 
-class Heap:
+def keep_freed(most: int) -> None:
     """glibc maps every tensor afresh, and the page faults cost more than most nodes do.
 
-    So it is told to keep what small ones free, until `give_back`.
+    So it is told to keep what small ones free, up to `most` bytes.
     """
+    _call("mallopt", _M_MMAP_THRESHOLD, min(_MAPPED_AFRESH_FROM, most // 4))
+    _call("mallopt", _M_TRIM_THRESHOLD, most)
+
+
+class Heap:
+    """A worker's heap, which keeps what is freed until `give_back`."""
 
     def __init__(self) -> None:
         self._rest = resident().own  # What it holds between requests.
-        _call("mallopt", _M_MMAP_THRESHOLD, _MAPPED_AFRESH_FROM)
-        _call("mallopt", _M_TRIM_THRESHOLD, 2**31 - 1)
+        keep_freed(2**31 - 1)
 
     def give_back(self, above: int) -> bool:
         """If the process has grown by more than that."""
