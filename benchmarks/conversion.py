@@ -90,14 +90,14 @@ def _outputs(path, batches, question, candidate=None):
 
 @contextlib.contextmanager
 def on_engine(path, candidate):
-    """Gives a function from feeds, and other fields of an experiment, to the outcome."""
+    """Gives a function from feeds to the outcome."""
     with scratch_folder() as scratch, contextlib.ExitStack() as stack:
         request = Request(path, candidate=candidate, workers=1, no_journal=True)
         record = Record(budget_of(request))
         session = start_sessions(request, record, scratch, stack)[0]
         graph = prepare(read_model(path), path, scratch)
         oracle, everything = session.context(graph, record).oracle, whole(graph, BuildConfig())
-        yield lambda feeds, **more: oracle(dataclasses.replace(everything, feeds=feeds, **more))
+        yield lambda feeds: oracle(dataclasses.replace(everything, feeds=feeds))
 
 
 def errors_by_input(right, found):

@@ -58,7 +58,8 @@ def search(draft: Draft, verifier: Verifier, session: Session) -> Varied | None:
     is_large = total_bytes(graph.model.graph) >= LARGE_WEIGHTS
     if not (samples and session.whole_reference) or is_large:
         return None
-    scales = _scales_of_smooth_outputs(graph, samples)
+    if not (scales := _scales_of_smooth_outputs(graph, samples)):
+        return None
     original = session.whole_reference(graph.model, graph.weights_folder)
 
     def error_on(each: Input) -> float | None:
@@ -74,7 +75,7 @@ def search(draft: Draft, verifier: Verifier, session: Session) -> Varied | None:
     products = sum(node.op_type in PRODUCTS for node in graph.nodes)
     errors = dict.fromkeys(samples, 0.0)
     end, tried = time.monotonic() + _MOST_SECONDS, 0
-    for turn in range(min(_TRIES_A_PRODUCT * products, _MOST_TRIES) if scales else 0):
+    for turn in range(min(_TRIES_A_PRODUCT * products, _MOST_TRIES)):
         if time.monotonic() > end:
             break
         parent, donor = _parent(errors, samples, turn), samples[rng.integers(len(samples))]

@@ -85,12 +85,7 @@ def _is_likely_to_race(graph: Graph, meeting: int, ends: Sequence[str]) -> bool:
     """
     if graph.nodes[meeting].op_type in PRODUCTS:
         return False
-    return all(_readers(graph, name) == [meeting] for name in ends)
-
-
-def _readers(graph: Graph, tensor: str) -> list[int]:
-    """Those that read its values, and not only its shape."""
-    return [index for index in graph.consumers.get(tensor, ()) if index not in graph.derived]
+    return all(graph.value_readers(name) == [meeting] for name in ends)
 
 
 def wherever_it_could_race(graph: Graph, tensors: Sequence[str]) -> list[str]:
@@ -123,7 +118,7 @@ def like_groups(graph: Graph, tensors: Sequence[str]) -> list[list[str]]:
     groups: dict[object, list[str]] = {}
     for name in sorted(tensors, key=lambda name: graph.producer.get(name, -1)):
         meeting = None
-        if readers := _readers(graph, name):
+        if readers := graph.value_readers(name):
             last = max(readers)
             meeting = graph.nodes[last].op_type, wiring(graph, graph.writes[last][0])[2]
         groups.setdefault(meeting, []).append(name)

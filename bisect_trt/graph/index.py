@@ -176,6 +176,10 @@ class Graph:
     def readers(self, index: int) -> list[int]:
         return [reader for name in self.writes[index] for reader in self.consumers.get(name, ())]
 
+    def value_readers(self, tensor: str) -> list[int]:
+        """The nodes that read its values, and not only its shape."""
+        return [index for index in self.consumers.get(tensor, ()) if index not in self.derived]
+
     def neighbours(self, index: int) -> list[int]:
         sources = [self.producer[name] for name in self.reads[index] if name in self.producer]
         return sources + self.readers(index)

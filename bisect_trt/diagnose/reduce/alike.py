@@ -98,7 +98,7 @@ def wiring(graph: Graph, tensor: str) -> tuple[object, object, object]:
         return tuple(graph.nodes[index].op_type for index in nodes)
 
     own = graph.producer[tensor]
-    readers = [index for index in graph.consumers.get(tensor, ()) if index not in graph.derived]
+    readers = graph.value_readers(tensor)
     joined = [(operators(producers(r)), sum(i < own for i in producers(r))) for r in readers]
     nearest = operators([own]), tuple(sorted(operators(readers)))
     return nearest, tuple(sorted(joined)), operators(producers(own))
