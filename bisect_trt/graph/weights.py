@@ -14,7 +14,7 @@ from onnx import TensorProto, numpy_helper
 from bisect_trt.errors import InputError
 from bisect_trt.graph.index import EXPORT_AGAIN, all_nodes, bodies
 from bisect_trt.graph.types import numpy_type, onnx_type
-from bisect_trt.graph.wire_format import Piece, as_field
+from bisect_trt.graph.wire_format import field_head
 
 # Smaller tensors stay in the model, where shape inference and parsers expect axes and shapes.
 INLINE_BYTES = 4096
@@ -142,21 +142,32 @@ def save_with_weights(model: onnx.ModelProto, folder: Path, path: Path) -> None:
     """
     for tensor in filter(is_external, _held_by(model.graph.node)):
         embed(tensor, folder)
-    initializers: list[Piece] = []
-    for tensor in model.graph.initializer:
-        data = []
-        if is_external(tensor):
-            data = as_field(TensorProto.RAW_DATA_FIELD_NUMBER, [_raw(tensor, folder).data])
-            tensor.ClearField("external_data")
-            tensor.ClearField("data_location")
-        whole = [tensor.SerializeToString(), *data]
-        initializers += as_field(onnx.GraphProto.INITIALIZER_FIELD_NUMBER, whole)
+    tensors = list(model.graph.initializer)
+    heads = [_up_to_external_data(tensor) for tensor in tensors]
     model.graph.ClearField("initializer")
-    graph = [model.graph.SerializeToString(), *initializers]
+    graph = model.graph.SerializeToString()
     model.ClearField("graph")
+    size = len(graph) + sum(map(len, heads)) + sum(map(byte_size, filter(is_external, tensors)))
     with path.open("wb") as file:
         file.write(model.SerializeToString())
-        file.writelines(as_field(onnx.ModelProto.GRAPH_FIELD_NUMBER, graph))
+        file.write(field_head(onnx.ModelProto.GRAPH_FIELD_NUMBER, size) + graph)
+        for tensor, head in zip(tensors, heads, strict=True):
+            file.write(head)
+            if is_external(tensor):  # Mapped only now, since each map keeps a file open.
+                file.write(_raw(tensor, folder).data)
+
+
+def _up_to_external_data(tensor: TensorProto) -> bytes:
+    """An initialiser as a field of its graph. Only data that lies in another file is to follow."""
+    if not is_external(tensor):
+        own, size = tensor.SerializeToString(), 0
+    else:
+        bare, size = TensorProto(), byte_size(tensor)
+        bare.CopyFrom(tensor)
+        bare.ClearField("external_data")
+        bare.ClearField("data_location")
+        own = bare.SerializeToString() + field_head(TensorProto.RAW_DATA_FIELD_NUMBER, size)
+    return field_head(onnx.GraphProto.INITIALIZER_FIELD_NUMBER, len(own) + size) + own
 
 
 class WeightFile:

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import mmap
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 _VARINT, _LENGTH_FIRST = 0, 2
 _FIXED_BYTES = {1: 8, 5: 4}  # By wire type.
 _LONGEST_VARINT = 10
 Bytes = mmap.mmap | memoryview
-Piece = bytes | memoryview
 
 
 def fields(data: Bytes, message: range) -> Iterator[tuple[int, range]]:
@@ -47,10 +46,9 @@ def nests_deeper(data: Bytes, message: range, kind: Any, inner: Any, limit: int)
     return False
 
 
-def as_field(number: int, pieces: Sequence[Piece]) -> list[Piece]:
-    """These bytes as one field of a message. None of them is copied."""
-    head = _as_varint(number << 3 | _LENGTH_FIRST) + _as_varint(sum(map(len, pieces)))
-    return [head, *pieces]
+def field_head(number: int, size: int) -> bytes:
+    """What comes before a field's `size` bytes."""
+    return _as_varint(number << 3 | _LENGTH_FIRST) + _as_varint(size)
 
 
 def _as_varint(value: int) -> bytes:

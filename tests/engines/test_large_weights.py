@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import resource
 from pathlib import Path
 
 import numpy as np
@@ -78,6 +79,19 @@ def test_a_model_that_is_saved_in_pieces_reads_as_the_whole_one(tmp_path):
         weights.WeightFile(tmp_path / "weights.bin").move_out(tensor)
     weights.save_with_weights(model, tmp_path, tmp_path / "saved.onnx")
     assert onnx.load(tmp_path / "saved.onnx", load_external_data=False) == whole
+
+
+def test_more_weights_are_saved_than_files_can_be_open(tmp_path):
+    model, file = onnx.ModelProto(), weights.WeightFile(tmp_path / "weights.bin")
+    model.graph.initializer.extend(file.store(str(n), np.full(1024, n, "f4")) for n in range(1500))
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (1024, limits[1]))
+    try:
+        weights.save_with_weights(model, tmp_path, tmp_path / "saved.onnx")
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+    saved = onnx.load(tmp_path / "saved.onnx").graph.initializer
+    assert [onnx.numpy_helper.to_array(each)[-1] for each in saved] == list(range(1500))
 
 
 def test_a_fix_neither_builds_the_original_again_to_grade_it_nor_repeats_a_pass(
