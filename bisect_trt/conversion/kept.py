@@ -6,6 +6,8 @@ import enum
 from collections.abc import Container, Iterable, Mapping
 from dataclasses import dataclass, field
 
+from bisect_trt.graph.precision import Divisors
+
 
 class Reason(enum.Enum):
     """The values are those of the findings file."""
@@ -15,6 +17,7 @@ class Reason(enum.Enum):
     POSITION = "position"
     RANGE = "range"
     SCORES = "scores"
+    SPEED = "speed"
     LIMIT = "limit"
     FAULT = "fault"
     REMEDY = "remedy"
@@ -27,8 +30,8 @@ class Kept:
     wide: Mapping[str, Reason] = field(default_factory=dict)  # In FP32 throughout.
     # Products that read 16-bit operands, and add up in FP32.
     summed: Mapping[str, Reason] = field(default_factory=dict)
-    # Products in FP16 whose weights are divided by this, and whose results are multiplied back.
-    scaled: Mapping[str, int] = field(default_factory=dict)
+    # Products in FP16 whose operands are divided, and whose results are multiplied back.
+    scaled: Mapping[str, Divisors] = field(default_factory=dict)
 
     @property
     def reasons(self) -> dict[str, Reason]:
@@ -42,7 +45,7 @@ class Kept:
         return Kept(
             {name: why for name, why in self.wide.items() if name in names},
             {name: why for name, why in self.summed.items() if name in names},
-            {name: divisor for name, divisor in self.scaled.items() if name in names},
+            {name: divisors for name, divisors in self.scaled.items() if name in names},
         )
 
     def __bool__(self) -> bool:

@@ -10,9 +10,10 @@ import numpy as np
 
 from bisect_trt.conversion.guards import BOUNDS, guarded, masked_tensors
 from bisect_trt.conversion.kept import Kept, Reason, in_float32, with_float32_sums
-from bisect_trt.conversion.scaling import divisor_for
+from bisect_trt.conversion.scaling import divisors_for
 from bisect_trt.conversion.scores import large_scores
 from bisect_trt.graph.index import Graph, clusters
+from bisect_trt.graph.precision import Divisors
 from bisect_trt.graph.types import LOW_FLOATS
 from bisect_trt.numerics.evaluation import Fact
 from bisect_trt.numerics.noise import PRODUCTS
@@ -61,13 +62,13 @@ def protected(
             near |= {name for name in names if peak(name) > end}
         if not near:
             continue
-        excess = max(map(reach, near)) * margin / end
-        if node.op_type not in PRODUCTS or not near.isdisjoint(graph.reads[index]):
-            wide.append(node.name)
-        elif dtype == np.float16 and (divisor := divisor_for(graph, index, excess)):
-            scaled[node.name] = divisor
-        else:
+        excess = {name: reach(name) * margin / end for name in near}
+        if dtype == np.float16 and (divisors := divisors_for(graph, index, excess)):
+            scaled[node.name] = divisors
+        elif node.op_type in PRODUCTS and near.isdisjoint(graph.reads[index]):
             summed.append(node.name)
+        else:
+            wide.append(node.name)
     kept |= in_float32(wide, Reason.RANGE) | with_float32_sums(summed, Reason.RANGE)
     return kept | Kept(scaled=scaled) | large_scores(graph, formats, peak, exempt)
 
@@ -82,9 +83,11 @@ def nearest_limit(
         node = graph.nodes[index].name
         if node in kept.wide:
             continue
-        peaks = {name: peak(name) for name in graph.reads[index] if not _is_stored(graph, name)}
+        divisors = kept.scaled.get(node, Divisors())
+        read = (name for name in graph.reads[index] if not _is_stored(graph, name))
+        peaks = {name: peak(name) / divisors.data for name in read}
         if node not in kept.summed:
-            peaks |= {name: peak(name) / kept.scaled.get(node, 1) for name in graph.writes[index]}
+            peaks |= {name: peak(name) / divisors.result for name in graph.writes[index]}
         readings += [
             RangeUse(name, value, dtype)
             for name, value in peaks.items()

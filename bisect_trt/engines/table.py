@@ -18,6 +18,7 @@ class EngineKind:
     tunable: tuple[str, ...] = ()  # The settings that `fix` may try.
     is_provider: bool = False  # It takes provider options, and one profile.
     builds_side_by_side: bool = False  # On the CPU alone, with kernels that no timing picks.
+    prefers_whole_activations: bool = False  # Measured to be faster in FP32 than in mixed types.
     has_optimizers: bool = False  # Passes that `disabled_optimizers` can switch off.
     takes_plugins: bool = True  # Its parser looks for a plugin where it lacks an operator.
     run_for_real: bool = True  # In our own tests, and not only through a stand-in.
@@ -39,6 +40,7 @@ ENGINES = {
         takes_settings=True,
         tunable=("level",),
         builds_side_by_side=True,
+        prefers_whole_activations=True,
         takes_plugins=False,
         if_gpu_refused="Install an earlier one: pip install 'tensorrt-rtx<1.7'.",
     ),

@@ -6,6 +6,7 @@ import dataclasses
 import functools
 from collections.abc import Sequence
 
+from bisect_trt.conversion.activations import whole_activations
 from bisect_trt.conversion.kept import Kept, Reason, in_float32
 from bisect_trt.conversion.margin import Formats, Peak, RangeUse, nearest_limit, protected
 from bisect_trt.conversion.study import whole
@@ -45,8 +46,11 @@ class Protection:
     def _protected(self, graph: Graph) -> Kept:
         facts = {**self._survey(graph).facts, **self._trials[0].expected.facts}
         margin = self._problem.conversion.margin
-        kept = protected(graph, self._formats(graph), self._peak(graph), facts, margin)
-        return kept | self._harmful_masks
+        formats = self._formats(graph)
+        kept = protected(graph, formats, self._peak(graph), facts, margin) | self._harmful_masks
+        if self._problem.config.precision and self._session.engine.kind.prefers_whole_activations:
+            kept |= whole_activations(graph, formats, kept, facts)
+        return kept
 
     @functools.cached_property
     def _harmful_masks(self) -> Kept:

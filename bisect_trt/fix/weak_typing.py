@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from bisect_trt.conversion.kept import Reason
 from bisect_trt.core.experiment import BuildConfig, EngineInfo
 from bisect_trt.core.findings import Attempt, Fix
 from bisect_trt.fix.draft import Draft
@@ -22,7 +23,8 @@ def with_weak_typing_flags(
 ) -> Fix:
     """Adds the flags. If the engine at hand takes them, they must first pass the verifier."""
     problem, graph = solver.problem, solver.problem.graph
-    wide = [n for n in fix.float32_nodes if n in graph.index and can_widen(graph, graph.index[n])]
+    needed = [n for n in fix.float32_nodes if result.draft.kept.wide.get(n) is not Reason.SPEED]
+    wide = [n for n in needed if n in graph.index and can_widen(graph, graph.index[n])]
     if (
         not wide
         or any(r.kind not in ("float32", "sums") for r in result.draft.plan)

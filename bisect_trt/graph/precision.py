@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Protocol
 
 import ml_dtypes
@@ -27,6 +28,18 @@ _NEVER_COPIED_WIDER_FROM = 1 << 18
 
 class WeightConverter(Protocol):
     def __call__(self, tensor: TensorProto, element_type: int, divisor: int = 1) -> TensorProto: ...
+
+
+@dataclass(frozen=True)
+class Divisors:
+    """The powers of two by which a scaled product's two operands are divided."""
+
+    data: int = 1
+    weights: int = 1
+
+    @property
+    def result(self) -> int:
+        return self.data * self.weights
 
 
 def node_types(graph: Graph, experiment: Experiment, *, lower: bool = True) -> dict[str, int]:
@@ -116,12 +129,12 @@ def retype(
     wanted: Mapping[str, int],
     convert: WeightConverter,
     summed: Mapping[str, int] | None = None,
-    scaled: Mapping[str, int] | None = None,
+    scaled: Mapping[str, Divisors] | None = None,
 ) -> None:
     """Rewrites `model`, an extract of `graph`, in place.
 
     Both of the last are about products that `wanted` has in FP32. `summed` gives a 16-bit type for
-    their two operands. `scaled` gives a divisor for their weights, with which they run in FP16.
+    their two operands. `scaled` gives the divisors with which they run in FP16.
     """
     if not wanted:
         return
@@ -182,26 +195,18 @@ class _Retyper:
         _retype_attributes(node, target, self._convert)
         self.nodes.append(node)
 
-    def add_scaled_down(self, node: onnx.NodeProto, divisor: int) -> None:
-        """The product runs in FP16 on divided weights, and is multiplied back up in FP32."""
-        result, half, wide = node.output[0], TensorProto.FLOAT16, TensorProto.FLOAT
-        node.input[0] = self._as_type(node.input[0], half)
-        for position, name in enumerate(node.input[1:], 1):
+    def add_scaled_down(self, node: onnx.NodeProto, divisors: Divisors) -> None:
+        """The product runs in FP16 on divided operands, and is multiplied back up in FP32."""
+        result, wide = node.output[0], TensorProto.FLOAT
+        by_position = (divisors.data, divisors.weights, divisors.result)  # The last is for a bias.
+        for position, name in enumerate(node.input):
             if name:
-                copy = node.input[position] = f"{name}/over{divisor}"
-                if copy not in self._copies:
-                    self._add_weight(copy, self._convert(self._constants[name], half, divisor))
-        small, widened, factor = f"{result}/scaled", f"{result}/scaled/float32", f"{result}/factor"
-        self._model.graph.initializer.append(
-            numpy_helper.from_array(np.array(divisor, np.float32), factor)
-        )
+                node.input[position] = self._divided(name, by_position[position])
+        small, widened = f"{result}/scaled", f"{result}/scaled/float32"
         node.output[0], self._held[result] = small, wide
-        restored = self._name_in(result, wide)
-        self.nodes += [
-            node,
-            helper.make_node("Cast", [small], [widened], f"{small}/cast", to=wide),
-            helper.make_node("Mul", [widened, factor], [restored], f"{small}/undo"),
-        ]
+        self.nodes.append(node)
+        self._add_cast(small, widened, wide)
+        self._add_multiple(widened, self._name_in(result, wide), divisors.result)
 
     def cast_back(self, names: Iterable[str]) -> None:
         """Makes sure that these tensors exist under their own names, in their own types."""
@@ -236,6 +241,26 @@ class _Retyper:
         if copy not in self._copies:
             self._add_cast(narrow, copy, TensorProto.FLOAT)
         return copy
+
+    def _divided(self, name: str, divisor: int) -> str:
+        """The name of the tensor in FP16, after a division in FP32."""
+        half, copy = TensorProto.FLOAT16, f"{name}/over{divisor}"
+        if divisor == 1:
+            return self._as_type(name, half)
+        if copy in self._copies:
+            return copy
+        if name in self._constants:
+            self._add_weight(copy, self._convert(self._constants[name], half, divisor))
+        else:
+            quotient = f"{copy}/float32"
+            self._add_multiple(self._as_type(name, TensorProto.FLOAT), quotient, 1 / divisor)
+            self._add_cast(quotient, copy, half)
+        return copy
+
+    def _add_multiple(self, source: str, copy: str, factor: float) -> None:
+        weight = f"{source}/times{factor}"
+        self._add_weight(weight, numpy_helper.from_array(np.array(factor, np.float32)))
+        self.nodes.append(helper.make_node("Mul", [source, weight], [copy], f"{weight}/mul"))
 
     def _add_cast(self, source: str, copy: str, element_type: int) -> None:
         self._copies.add(copy)

@@ -14,6 +14,7 @@ _REASONS = {
     "mask": "for a mask's large fill value",
     "position": "for ids, positions and angles",
     "scores": "for large scores before a Softmax",
+    "speed": "for speed, as an activation is faster in one type",
     "limit": "for your limit on the error",
     "fault": "for the outputs to agree",
     "remedy": "for a rewrite or a plugin's definition",

@@ -7,14 +7,9 @@ from collections.abc import Callable
 from bisect_trt.fix.general.rows import moves
 from bisect_trt.fix.general.rows.moves import broadcast, resized, without
 from bisect_trt.fix.general.rows.step import Count, Sizes, Step, has_count, on_axes, row_axis
+from bisect_trt.graph.elementwise import ELEMENTWISE
 from bisect_trt.graph.site import require
 
-_ELEMENTWISE = """Abs Acos Acosh Add And Asin Asinh Atan Atanh BiasGelu BitShift BitwiseAnd
-    BitwiseNot BitwiseOr BitwiseXor Cast Ceil Celu Clip Cos Cosh Div Dropout Elu Equal Erf Exp
-    FastGelu Floor Gelu Greater GreaterOrEqual HardSigmoid HardSwish Identity IsInf IsNaN LeakyRelu
-    Less LessOrEqual Log Max Mean Min Mish Mod Mul Neg Not Or Pow PRelu QuickGelu Reciprocal Relu
-    Round Selu Shrink Sigmoid Sign Sin Sinh Softplus Softsign Sqrt Sub Sum Swish Tan Tanh
-    ThresholdedRelu Where Xor""".split()
 _REDUCTIONS = """ReduceL1 ReduceL2 ReduceLogSum ReduceLogSumExp ReduceMax ReduceMean ReduceMin
     ReduceProd ReduceSum ReduceSumSquare""".split()
 _ON_A_BATCH = """AveragePool BatchNormalization Conv ConvTranspose DepthToSpace GlobalAveragePool
@@ -151,7 +146,7 @@ def _roi_align(step: Step) -> Sizes:
 # Every result of the node has the shape that its rule gives. An input that depends on the picks,
 # and that the rule has not asked about, loses the rows.
 RULES: dict[str, Callable[[Step], Sizes]] = {
-    **dict.fromkeys(_ELEMENTWISE, lambda step: broadcast(step.shapes())),
+    **dict.fromkeys(ELEMENTWISE, lambda step: broadcast(step.shapes())),
     **dict.fromkeys(_REDUCTIONS, _reduction),
     **dict.fromkeys(_ON_A_BATCH, _on_a_batch),
     **dict.fromkeys(_NORMALISATIONS, _normalisation),
