@@ -33,7 +33,9 @@ from bisect_trt.quantisation.loss import loss_of
 from bisect_trt.session.start import Session
 from bisect_trt.system.memory import LARGE_WEIGHTS
 
-_MOST_TRIES, _MOST_SECONDS = 256, 20.0
+# With half as many tries, one search in ten ends far short of the worst of 200 real inputs.
+_MOST_TRIES = 256
+_SECONDS_ON_A_GPU, _SECONDS_SIMULATED = 20.0, 60.0
 _TRIES_A_PRODUCT = 4  # The gains of many layers multiply, so a shallow model has little to find.
 _PARENTS = 4
 # An output counts as at least this share of its usual size, or the search would climb to its zero.
@@ -74,7 +76,8 @@ def search(draft: Draft, verifier: Verifier, session: Session) -> Varied | None:
     variations = Variations(graph, rng)
     products = sum(node.op_type in PRODUCTS for node in graph.nodes)
     errors = dict.fromkeys(samples, 0.0)
-    end, tried = time.monotonic() + _MOST_SECONDS, 0
+    seconds = _SECONDS_ON_A_GPU if session.engine.gpu else _SECONDS_SIMULATED
+    end, tried = time.monotonic() + seconds, 0
     for turn in range(min(_TRIES_A_PRODUCT * products, _MOST_TRIES)):
         if time.monotonic() > end:
             break

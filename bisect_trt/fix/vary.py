@@ -1,7 +1,8 @@
-"""Makes other inputs of the same kind as a sample: with other tokens, or a piece of another."""
+"""Makes other inputs of the same kind as a sample: with a piece of another, and new tokens."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 
 import numpy as np
@@ -12,7 +13,11 @@ from bisect_trt.inputs.interface import interface_of
 from bisect_trt.numerics.noise import PRODUCTS
 from bisect_trt.numerics.rounding import is_float
 
-_SHARE_OF_IDS = 0.15
+# A piece is from this share of an input up to all of it. Short ones refine a hard input, and long
+# ones get the search away from one that is only a little hard.
+_SHORTEST_PIECE = 1 / 16
+# Hard inputs mostly have common tokens in odd places, which more new ones would drown out.
+_SHARE_OF_NEW_TOKENS = 0.03
 _FEWEST_IDS = 9  # Fewer integers may be a shape.
 _SHORTEST_SIGNAL = 32  # A shorter axis may hold unlike things, such as heads or cameras.
 Feeds = Mapping[str, np.ndarray]
@@ -31,7 +36,7 @@ class Variations:
         for slot in self._slots:
             name, value = slot.name, feeds[slot.name]
             if slot.indexes and _holds_tokens(value):
-                changed[name] = self._with_other_tokens(value)
+                changed[name] = self._with_other_tokens(self._spliced(value, donor[name], -1))
             elif is_float(value.dtype) and not slot.mask and holds_measurements(value):
                 if (axis := self._signal_axis(name, value)) is not None:
                     changed[name] = self._spliced(value, donor[name], axis)
@@ -41,7 +46,7 @@ class Variations:
         """A vocabulary lists its common tokens first, so low ids are drawn far more often."""
         least, most = int(value.min()), int(value.max())
         others = least + ((most - least + 1) ** self._rng.random(value.shape)).astype(np.int64)
-        swapped = self._rng.random(value.shape) < _SHARE_OF_IDS
+        swapped = self._rng.random(value.shape) < max(_SHARE_OF_NEW_TOKENS, 1 / value.size)
         return np.where(swapped, others.astype(value.dtype), value)
 
     def _signal_axis(self, name: str, value: np.ndarray) -> int | None:
@@ -53,12 +58,13 @@ class Variations:
         return max(reversed(long), key=value.shape.__getitem__, default=None)
 
     def _spliced(self, value: np.ndarray, donor: np.ndarray, axis: int) -> np.ndarray:
-        """A quarter of the axis comes from any place in the donor."""
+        """A piece of the axis comes from any place in the donor."""
         if donor.shape != value.shape:
             donor = value
         size = value.shape[axis]
         starts = self._rng.integers(size, size=2)
-        here, there = ((start + np.arange(size // 4)) % size for start in starts)
+        piece = np.arange(math.ceil(size * _SHORTEST_PIECE ** self._rng.random()))
+        here, there = ((start + piece) % size for start in starts)
         spliced = value.copy()
         np.moveaxis(spliced, axis, 0)[here] = np.moveaxis(donor, axis, 0)[there]
         return spliced
