@@ -48,6 +48,15 @@ def test_a_scaled_product_may_give_more_than_fp16_holds(command, tmp_path):
     assert holds_on(command, tmp_path, normal(256, 512, scale=10, seed=2), 2e-3)
 
 
+def test_a_scaled_product_may_read_more_than_fp16_holds(command, tmp_path):
+    text = """g (float[256,512] x) => (float[256,512] y) {
+        h = MatMul(x, w)  square = Mul(h, h)  y = MatMul(square, w) }"""
+    model = model_of(text, w=normal(512, 512, scale=0.05))
+    found = fix(command, tmp_path, model, [normal(256, 512, scale=35, seed=1)])
+    assert [g["nodes"] for g in found["fix"]["float32_groups"] if g["how"] == "scaled"] == [["y"]]
+    assert holds_on(command, tmp_path, normal(256, 512, scale=100, seed=2), 4e-3)
+
+
 def test_a_layer_norm_in_fp16_keeps_its_own_epsilon(command, tmp_path):
     text = """g (float[64,512] x) => (float[64,512] y) {
         h = MatMul(x, w)  y = LayerNormalization<epsilon = 1e-12>(h, gain) }"""

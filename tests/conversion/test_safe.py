@@ -57,6 +57,38 @@ def test_weights_are_scaled_down_only_while_they_keep_their_digits(tmp_path, usu
     assert np.allclose(got, right, rtol=2e-3, atol=0.02 * usual)
 
 
+def gated_layer(weights):
+    text = """g (float[4,8] x) => (float[4,8] y) {
+        h = MatMul(x, v)  gate = Mul(h, h)  y = Gemm(gate, w, bias) }"""
+    return model_of(text, v=np.eye(8, dtype=np.float32), w=weights, bias=normal(8, scale=900))
+
+
+def treatments(found):
+    return {name: group.how for group in found.fix.float32_groups for name in group.nodes}
+
+
+@pytest.mark.parametrize("gain", [0.01, 30])
+def test_a_product_of_large_data_stays_in_fp16_and_keeps_the_margin(tmp_path, gain):
+    model = gated_layer(normal(8, 8, scale=gain, seed=1))
+    found, written = converted(tmp_path, model, [{"x": 60 * X}])
+    assert treatments(found) == {"gate": "float32", "y": "scaled"}
+    assert found.fix.headroom.share <= 1 / 16
+    for size in (0, 1, 220):
+        assert error_on({"x": size * X}, model, written) < 1e-3
+
+
+def test_data_are_not_scaled_so_far_down_that_small_ones_are_lost(tmp_path):
+    found, _ = converted(tmp_path, gated_layer(normal(8, 8, seed=1)), [{"x": 300 * X}])
+    assert treatments(found)["y"] == "float32"
+
+
+def test_a_product_of_large_raw_features_stays_in_fp32(tmp_path):
+    text = "g (float[4,8] x) => (float[4,8] y) { h = MatMul(x, w)  y = Tanh(h) }"
+    model = model_of(text, w=normal(8, 8, scale=1e-3))
+    found, _ = converted(tmp_path, model, [{"x": 5000 * X}])
+    assert treatments(found) == {"h": "float32"}
+
+
 @pytest.mark.parametrize("precision", ["fp16", "bf16"])
 def test_a_row_that_is_masked_throughout_is_the_originals(tmp_path, precision):
     text = """g (float[4,8] x, float[4,8] mask) => (float[4,8] y) <float fill = {-3.4028e38}> {
