@@ -1,4 +1,4 @@
-"""Makes other inputs of the same kind as a sample: with a piece of another, and new tokens."""
+"""Makes other inputs of the same kind as a sample: spliced, cut short or with new tokens."""
 
 from __future__ import annotations
 
@@ -18,6 +18,7 @@ from bisect_trt.numerics.rounding import is_float
 _SHORTEST_PIECE = 1 / 16
 # Hard inputs mostly have common tokens in odd places, which more new ones would drown out.
 _SHARE_OF_NEW_TOKENS = 0.03
+_CHANCE_OF_AN_EARLY_END = 0.5  # Short texts are often hard, and the samples may all be long.
 _FEWEST_IDS = 9  # Fewer integers may be a shape.
 _SHORTEST_SIGNAL = 32  # A shorter axis may hold unlike things, such as heads or cameras.
 Feeds = Mapping[str, np.ndarray]
@@ -32,19 +33,24 @@ class Variations:
 
     def of(self, feeds: Feeds, donor: Feeds) -> Feeds | None:
         """None if no input holds tokens or a signal."""
-        changed = {}
+        donor = {n: donor[n] if donor[n].shape == own.shape else own for n, own in feeds.items()}
+        changed: dict[str, np.ndarray] = {}
         for slot in self._slots:
             name, value = slot.name, feeds[slot.name]
-            if slot.indexes and _holds_tokens(value):
-                changed[name] = self._with_other_tokens(self._spliced(value, donor[name], -1))
+            if slot.indexes and _holds_tokens(donor[name]):
+                if self._rng.random() < _CHANCE_OF_AN_EARLY_END:
+                    changed |= self._ended_early(name, feeds, donor)
+                else:
+                    changed[name] = self._spliced(value, donor[name], -1)
+                changed[name] = self._with_other_tokens(changed[name], donor[name])
             elif is_float(value.dtype) and not slot.mask and holds_measurements(value):
                 if (axis := self._signal_axis(name, value)) is not None:
                     changed[name] = self._spliced(value, donor[name], axis)
         return {**feeds, **changed} if changed else None
 
-    def _with_other_tokens(self, value: np.ndarray) -> np.ndarray:
+    def _with_other_tokens(self, value: np.ndarray, donor: np.ndarray) -> np.ndarray:
         """A vocabulary lists its common tokens first, so low ids are drawn far more often."""
-        least, most = int(value.min()), int(value.max())
+        least, most = int(donor.min()), int(donor.max())
         others = least + ((most - least + 1) ** self._rng.random(value.shape)).astype(np.int64)
         swapped = self._rng.random(value.shape) < max(_SHARE_OF_NEW_TOKENS, 1 / value.size)
         return np.where(swapped, others.astype(value.dtype), value)
@@ -59,15 +65,23 @@ class Variations:
 
     def _spliced(self, value: np.ndarray, donor: np.ndarray, axis: int) -> np.ndarray:
         """A piece of the axis comes from any place in the donor."""
-        if donor.shape != value.shape:
-            donor = value
         size = value.shape[axis]
         starts = self._rng.integers(size, size=2)
-        piece = np.arange(math.ceil(size * _SHORTEST_PIECE ** self._rng.random()))
+        piece = np.arange(self._piece_of(size))
         here, there = ((start + piece) % size for start in starts)
         spliced = value.copy()
         np.moveaxis(spliced, axis, 0)[here] = np.moveaxis(donor, axis, 0)[there]
         return spliced
+
+    def _ended_early(self, tokens: str, feeds: Feeds, donor: Feeds) -> Feeds:
+        """The donor's last token, which is often padding, fills the end. Masks go along with it."""
+        shape = feeds[tokens].shape
+        masks = [slot.name for slot in self._slots if slot.mask and feeds[slot.name].shape == shape]
+        is_left = np.arange(shape[-1]) < max(shape[-1] - self._piece_of(shape[-1]), 1)
+        return {n: np.where(is_left, feeds[n], donor[n][..., -1:]) for n in (tokens, *masks)}
+
+    def _piece_of(self, size: int) -> int:
+        return math.ceil(size * _SHORTEST_PIECE ** self._rng.random())
 
 
 def _is_convolved(graph: Graph, name: str) -> bool:

@@ -198,9 +198,11 @@ def test_a_sample_too_short_to_vary_does_not_end_the_search(tmp_path):
 
 
 def test_an_output_that_crosses_zero_is_held_to_its_usual_size(tmp_path):
-    model, sample, _ = gated(1, "y = ReduceSum(h8)")
-    for dim in model.graph.output[0].type.tensor_type.shape.dim:
-        dim.dim_value = 1
+    """Where the last two tokens are alike, all that is left is an offset that FP16 rounds."""
+    last = """ends = Constant<value_ints = [14, 1, 1]>()  offset = Constant<value_float = 0.001>()
+        head, a, b = Split(h8, ends)  more = Add(a, offset)  y = Sub(more, b)"""
+    model, sample, _ = gated(1, last)
+    model.graph.output[0].type.tensor_type.shape.dim[0].dim_value = 1
     found, _ = converted(tmp_path, model, [sample])
     assert found.fix.varied.error < 0.005
 
@@ -229,3 +231,18 @@ def test_only_tokens_and_signals_are_varied_and_each_feature_keeps_its_scale(tmp
             if not np.array_equal(varied[name], own):
                 changed.add(name)
     assert changed == {"ids", "sound", "rows"}
+
+
+def test_a_text_is_cut_short_together_with_its_mask(tmp_path):
+    text = """g (int64[1,16] input_ids, int64[1,16] attention_mask) => (float[] a, float[] b) {
+        a = Gather(words, input_ids)  b = Cast<to = 1>(attention_mask) }"""
+    graph = Graph(model_of(text, words=normal(100, 4)), tmp_path)
+    ids = np.random.default_rng(0).integers(1, 100, (1, 16))
+    full = {"input_ids": ids, "attention_mask": np.ones_like(ids)}
+    padded = {name: value * (np.arange(16) < 15) for name, value in full.items()}
+    variations = Variations(graph, np.random.default_rng(0))
+    texts = [variations.of(full, padded) for _ in range(100)]
+    lengths = {int(each["attention_mask"].sum()) for each in texts}
+    assert min(lengths) == 1 and max(lengths) == 16
+    hidden = np.concatenate([each["input_ids"][each["attention_mask"] == 0] for each in texts])
+    assert np.mean(hidden == 0) > 0.9
