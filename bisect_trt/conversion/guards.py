@@ -104,17 +104,26 @@ def _guards(graph: Graph, constants: Mapping[str, float], dtype: np.dtype) -> se
 def _with_norms_before(graph: Graph, guards: Collection[int]) -> set[int]:
     """What an epsilon guards is as small as the epsilon, and its squares are smaller still."""
 
-    def makes_a_norm(index: int) -> bool:
-        node = graph.nodes[index]
-        is_square = node.op_type == "Mul" and len(graph.reads[index]) == 1
-        return is_square or node.op_type in _NORMS or node.op_type in ("Pow", "Sqrt")
+    squares, others = _sums_of_squares(graph), _NORMS | {"Cast", "Sqrt", "Unsqueeze"}
 
     def sources(index: int) -> Iterator[int]:
         for source in _float_sources(graph, index):
-            if makes_a_norm(source) or graph.nodes[source].op_type in ("Cast", "Unsqueeze"):
+            if source in squares or graph.nodes[source].op_type in others:
                 yield source
 
     return spread(guards, sources)
+
+
+def _sums_of_squares(graph: Graph) -> set[int]:
+    """Squares, and what only moves them or adds them up, as a filter bank does with a spectrum."""
+    adding, nodes = _MOVERS | _ADDERS | noise.PRODUCTS.keys(), set()
+    for index, node in enumerate(graph.nodes):
+        data = [name for name in _floats_read(graph, index) if not graph.is_derived(name)]
+        is_square = node.op_type == "Mul" and len(graph.reads[index]) == 1
+        of_squares = data and all(graph.producer.get(name) in nodes for name in data)
+        if is_square or node.op_type == "Pow" or (of_squares and node.op_type in adding):
+            nodes.add(index)
+    return nodes
 
 
 def _masks(graph: Graph, constants: Mapping[str, float]) -> set[int]:

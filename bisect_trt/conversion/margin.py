@@ -10,7 +10,7 @@ import numpy as np
 
 from bisect_trt.conversion.guards import BOUNDS, guarded, masked_tensors
 from bisect_trt.conversion.kept import Kept, Reason, in_float32, with_float32_sums
-from bisect_trt.conversion.scaling import divisors_for
+from bisect_trt.conversion.scaling import STREAM_LINKS, divisors_for
 from bisect_trt.conversion.scores import large_scores
 from bisect_trt.graph.index import Graph, clusters
 from bisect_trt.graph.precision import Divisors
@@ -19,7 +19,6 @@ from bisect_trt.numerics.evaluation import Fact
 from bisect_trt.numerics.noise import PRODUCTS
 from bisect_trt.numerics.rounding import largest_finite
 
-_LINKS = frozenset("Add Cast Identity Reshape Sum Transpose".split())
 Peak = Callable[[str], float]  # A tensor's largest finite magnitude, over all inputs.
 Formats = Mapping[int, np.dtype]  # The nodes that compute in a 16-bit type.
 
@@ -107,12 +106,12 @@ def _along_sums(graph: Graph, peak: Peak, exempt: Collection[str]) -> Peak:
         if name in exempt or name not in graph.producer or graph.is_derived(name):
             return False
         op_type = graph.nodes[graph.producer[name]].op_type
-        return op_type in _LINKS or op_type in PRODUCTS
+        return op_type in STREAM_LINKS or op_type in PRODUCTS
 
     def linked(index: int) -> Iterator[int]:
-        if graph.nodes[index].op_type in _LINKS:
+        if graph.nodes[index].op_type in STREAM_LINKS:
             yield from (graph.producer[name] for name in graph.reads[index] if joins(name))
-        yield from (i for i in graph.readers(index) if graph.nodes[i].op_type in _LINKS)
+        yield from (i for i in graph.readers(index) if graph.nodes[i].op_type in STREAM_LINKS)
 
     highest: dict[str, float] = {}
     for stream in clusters(

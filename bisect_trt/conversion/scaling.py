@@ -6,17 +6,20 @@ A power of two changes no digit, unless it takes the values down to where FP16 h
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 import numpy as np
 import onnx
 
-from bisect_trt.graph.index import Graph
+from bisect_trt.graph.elementwise import ELEMENTWISE
+from bisect_trt.graph.index import Graph, spread
 from bisect_trt.graph.precision import Divisors
 from bisect_trt.graph.weights import read_tensor
 from bisect_trt.numerics.noise import PRODUCTS
 from bisect_trt.numerics.rounding import convert
 
+STREAM_LINKS = frozenset("Add Cast Identity Reshape Sum Transpose".split())
+_FROM_HIDDEN_VALUES = ELEMENTWISE | STREAM_LINKS | {"Concat", "Slice", "Split"}
 _WEIGHTS_SECOND = frozenset("Conv ConvTranspose Gemm MatMul".split())
 # Down to here, the smallest weights lose too few digits to add to the error of the usual ones.
 _LEAST_USUAL_WEIGHT = 2.0**-12
@@ -36,7 +39,7 @@ def divisors_for(graph: Graph, index: int, excess: Mapping[str, float]) -> Divis
         return None
 
     for_data = _power_of_two_from(excess.get(data, 1))
-    if for_data > 1 and (for_data > _MOST_FOR_DATA or not _follows_a_product(graph, data)):
+    if for_data > 1 and (for_data > _MOST_FOR_DATA or not _ends_a_residual_block(graph, index)):
         return None
     for_weights = _power_of_two_from(excess.get(result, 1) / for_data)
     assert stored[0] is not None
@@ -49,10 +52,32 @@ def _power_of_two_from(least: float) -> int:
     return 1 << math.ceil(math.log2(max(least, 1)))
 
 
-def _follows_a_product(graph: Graph, name: str) -> bool:
-    """Large values that no layer has made are raw features, such as prices. They have no bound."""
-    ancestors = graph.ancestors([name], by_value=True) - graph.derived
-    return any(graph.nodes[index].op_type in PRODUCTS for index in ancestors)
+def _ends_a_residual_block(graph: Graph, index: int) -> bool:
+    """Only there do a product's data need no more than FP16's digits, nor its smallest values.
+
+    They are hidden values, which other products have rounded already, and what is made of them is
+    added to a skip connection. Raw features and a power spectrum are neither.
+    """
+
+    def sources(each: int) -> Iterator[int]:
+        if each == index or _passes_values_on(graph, each):
+            data = (name for name in graph.reads[each] if not graph.is_derived(name))
+            yield from (graph.producer.get(name, -1) for name in data)
+
+    def sums(each: int) -> Iterator[int]:
+        return (i for i in graph.readers(each) if graph.nodes[i].op_type in STREAM_LINKS)
+
+    origins = (i for i in spread([index], sources) if not _passes_values_on(graph, i))
+    if not all(i >= 0 and graph.nodes[i].op_type in PRODUCTS for i in origins):
+        return False
+    before = graph.ancestors(graph.nodes[index].input[:1], by_value=True)
+    earlier = {name for name in graph.read_by(before) if not graph.is_derived(name)}
+    return not earlier.isdisjoint(graph.read_by(spread([index], sums) - {index}))
+
+
+def _passes_values_on(graph: Graph, index: int) -> bool:
+    """-1 stands for the source of a model's input."""
+    return index >= 0 and graph.nodes[index].op_type in _FROM_HIDDEN_VALUES
 
 
 def _usual_size(graph: Graph, tensor: onnx.TensorProto) -> float:

@@ -19,6 +19,7 @@ _SHORTEST_PIECE = 1 / 16
 # Hard inputs mostly have common tokens in odd places, which more new ones would drown out.
 _SHARE_OF_NEW_TOKENS = 0.03
 _CHANCE_OF_AN_EARLY_END = 0.5  # Short texts are often hard, and the samples may all be long.
+_SHORTEST_TEXT = 3  # One token between a tokenizer's two.
 _FEWEST_IDS = 9  # Fewer integers may be a shape.
 _SHORTEST_SIGNAL = 32  # A shorter axis may hold unlike things, such as heads or cameras.
 Feeds = Mapping[str, np.ndarray]
@@ -32,23 +33,46 @@ class Variations:
         self._convolved = {name for name in graph.inputs if _is_convolved(graph, name)}
 
     def of(self, feeds: Feeds, donor: Feeds) -> Feeds | None:
-        """None if no input holds tokens or a signal."""
-        donor = {n: donor[n] if donor[n].shape == own.shape else own for n, own in feeds.items()}
+        """`donor` is a sample. None if no input holds tokens or a signal."""
         changed: dict[str, np.ndarray] = {}
         for slot in self._slots:
             name, value = slot.name, feeds[slot.name]
-            if slot.indexes and _holds_tokens(donor[name]):
-                if self._rng.random() < _CHANCE_OF_AN_EARLY_END:
-                    changed |= self._ended_early(name, feeds, donor)
-                else:
-                    changed[name] = self._spliced(value, donor[name], -1)
-                changed[name] = self._with_other_tokens(changed[name], donor[name])
+            if slot.indexes and value.size and _holds_tokens(donor[name]):
+                changed |= self._other_text(name, {**feeds, **changed}, donor)
             elif is_float(value.dtype) and not slot.mask and holds_measurements(value):
                 if (axis := self._signal_axis(name, value)) is not None:
-                    changed[name] = self._spliced(value, donor[name], axis)
+                    other = donor[name] if donor[name].shape == value.shape else value
+                    changed[name] = self._spliced(value, other, axis)
         return {**feeds, **changed} if changed else None
 
-    def _with_other_tokens(self, value: np.ndarray, donor: np.ndarray) -> np.ndarray:
+    def _other_text(self, name: str, feeds: Feeds, donor: Feeds) -> Feeds:
+        """Only ids with a mask are cut short, since others may be no text, like a graph's edges."""
+        ids, changed = feeds[name].copy(), {}
+        mask = self._mask_of(name, feeds, donor)
+        is_padded_right = mask and (feeds[mask][..., 0] == 1).all()
+        if mask and is_padded_right and self._rng.random() < _CHANCE_OF_AN_EARLY_END:
+            length = max(ids.shape[-1] - self._piece_of(ids.shape[-1]), _SHORTEST_TEXT)
+            ids, changed[mask] = _cut_short(ids, feeds[mask], length, donor[name].flat[-1])
+            places = _inner_tokens(changed[mask])
+        else:
+            places, pool = np.ones(ids.shape, bool), donor[name].reshape(-1)
+            if mask:
+                places, pool = _inner_tokens(feeds[mask]), donor[name][_inner_tokens(donor[mask])]
+            if places.any():
+                ids[places] = self._spliced(ids[places], pool, 0)
+        ids[places] = self._with_new_tokens(ids, donor[name])[places]
+        return {name: ids, **changed}
+
+    def _mask_of(self, tokens: str, feeds: Feeds, donor: Feeds) -> str | None:
+        """The input that has a one for each of these tokens but the padding."""
+        for slot in self._slots:
+            fits = all(each[slot.name].shape == each[tokens].shape for each in (feeds, donor))
+            if slot.mask and fits:
+                if len(np.unique(donor[tokens][_inner_tokens(donor[slot.name])])) > 1:
+                    return slot.name
+        return None
+
+    def _with_new_tokens(self, value: np.ndarray, donor: np.ndarray) -> np.ndarray:
         """A vocabulary lists its common tokens first, so low ids are drawn far more often."""
         least, most = int(donor.min()), int(donor.max())
         others = least + ((most - least + 1) ** self._rng.random(value.shape)).astype(np.int64)
@@ -65,23 +89,33 @@ class Variations:
 
     def _spliced(self, value: np.ndarray, donor: np.ndarray, axis: int) -> np.ndarray:
         """A piece of the axis comes from any place in the donor."""
-        size = value.shape[axis]
-        starts = self._rng.integers(size, size=2)
-        piece = np.arange(self._piece_of(size))
-        here, there = ((start + piece) % size for start in starts)
+        piece = np.arange(self._piece_of(value.shape[axis]))
+        sizes = (value.shape[axis], donor.shape[axis])
+        here, there = ((self._rng.integers(size) + piece) % size for size in sizes)
         spliced = value.copy()
         np.moveaxis(spliced, axis, 0)[here] = np.moveaxis(donor, axis, 0)[there]
         return spliced
 
-    def _ended_early(self, tokens: str, feeds: Feeds, donor: Feeds) -> Feeds:
-        """The donor's last token, which is often padding, fills the end. Masks go along with it."""
-        shape = feeds[tokens].shape
-        masks = [slot.name for slot in self._slots if slot.mask and feeds[slot.name].shape == shape]
-        is_left = np.arange(shape[-1]) < max(shape[-1] - self._piece_of(shape[-1]), 1)
-        return {n: np.where(is_left, feeds[n], donor[n][..., -1:]) for n in (tokens, *masks)}
-
     def _piece_of(self, size: int) -> int:
         return math.ceil(size * _SHORTEST_PIECE ** self._rng.random())
+
+
+def _inner_tokens(mask: np.ndarray) -> np.ndarray:
+    """Without the padding, and without each text's first and last, which a tokenizer adds."""
+    shown = mask == 1
+    count = np.cumsum(shown, axis=-1)
+    return shown & (count > 1) & (count < count[..., -1:])
+
+
+def _cut_short(
+    ids: np.ndarray, mask: np.ndarray, length: int, padding: np.generic
+) -> tuple[np.ndarray, np.ndarray]:
+    """Gives the ids and their mask. Each text keeps its last token."""
+    lengths, places = np.sum(mask == 1, axis=-1, keepdims=True), np.arange(ids.shape[-1])
+    last = np.take_along_axis(ids, lengths - 1, axis=-1)
+    ending = np.where(places == length - 1, last, padding)
+    is_changed = (lengths > length) & (places >= length - 1)
+    return np.where(is_changed, ending, ids), mask * (places < length)
 
 
 def _is_convolved(graph: Graph, name: str) -> bool:

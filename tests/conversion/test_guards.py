@@ -23,6 +23,12 @@ CASES = {
         "  i = Reciprocal(r)  z = Mul(h, i)",
         "s m a r i z",
     ),
+    "filter bank": (
+        "guard",
+        "r = Mul(h, h)  i = Mul(x, x)  p = Add(r, i)  f = MatMul(p, w)  c = Max(f, tiny)"
+        "  z = Log(c)",
+        "r i p f c z",
+    ),
     "logarithm": ("guard", "p = Sigmoid(h)  a = Add(p, tiny)  z = Log(a)", "a z"),
     "bound under one": (
         "guard",

@@ -50,10 +50,11 @@ def test_a_scaled_product_may_give_more_than_fp16_holds(command, tmp_path):
 
 def test_a_scaled_product_may_read_more_than_fp16_holds(command, tmp_path):
     text = """g (float[256,512] x) => (float[256,512] y) {
-        h = MatMul(x, w)  square = Mul(h, h)  y = MatMul(square, w) }"""
+        h = MatMul(x, w)  square = Mul(h, h)  last = MatMul(square, w)  y = Add(x, last) }"""
     model = model_of(text, w=normal(512, 512, scale=0.05))
     found = fix(command, tmp_path, model, [normal(256, 512, scale=35, seed=1)])
-    assert [g["nodes"] for g in found["fix"]["float32_groups"] if g["how"] == "scaled"] == [["y"]]
+    groups = found["fix"]["float32_groups"]
+    assert [group["nodes"] for group in groups if group["how"] == "scaled"] == [["last"]]
     assert holds_on(command, tmp_path, normal(256, 512, scale=100, seed=2), 4e-3)
 
 

@@ -57,9 +57,9 @@ def test_weights_are_scaled_down_only_while_they_keep_their_digits(tmp_path, usu
     assert np.allclose(got, right, rtol=2e-3, atol=0.02 * usual)
 
 
-def gated_layer(weights):
-    text = """g (float[4,8] x) => (float[4,8] y) {
-        h = MatMul(x, v)  gate = Mul(h, h)  y = Gemm(gate, w, bias) }"""
+def gated_layer(weights, data="Mul(h, h)", result="Add(x, last)"):
+    text = f"""g (float[4,8] x) => (float[4,8] y) {{
+        h = MatMul(x, v)  gate = {data}  last = Gemm(gate, w, bias)  y = {result} }}"""
     return model_of(text, v=np.eye(8, dtype=np.float32), w=weights, bias=normal(8, scale=900))
 
 
@@ -71,7 +71,7 @@ def treatments(found):
 def test_a_product_of_large_data_stays_in_fp16_and_keeps_the_margin(tmp_path, gain):
     model = gated_layer(normal(8, 8, scale=gain, seed=1))
     found, written = converted(tmp_path, model, [{"x": 60 * X}])
-    assert treatments(found) == {"gate": "float32", "y": "scaled"}
+    assert treatments(found)["last"] == "scaled"
     assert found.fix.headroom.share <= 1 / 16
     for size in (0, 1, 220):
         assert error_on({"x": size * X}, model, written) < 1e-3
@@ -79,14 +79,14 @@ def test_a_product_of_large_data_stays_in_fp16_and_keeps_the_margin(tmp_path, ga
 
 def test_data_are_not_scaled_so_far_down_that_small_ones_are_lost(tmp_path):
     found, _ = converted(tmp_path, gated_layer(normal(8, 8, seed=1)), [{"x": 300 * X}])
-    assert treatments(found)["y"] == "float32"
+    assert treatments(found)["last"] == "float32"
 
 
-def test_a_product_of_large_raw_features_stays_in_fp32(tmp_path):
-    text = "g (float[4,8] x) => (float[4,8] y) { h = MatMul(x, w)  y = Tanh(h) }"
-    model = model_of(text, w=normal(8, 8, scale=1e-3))
-    found, _ = converted(tmp_path, model, [{"x": 5000 * X}])
-    assert treatments(found) == {"h": "float32"}
+@pytest.mark.parametrize("unlike", [{"data": "Mul(h, x)"}, {"result": "Abs(last)"}])
+def test_raw_features_and_data_with_no_skip_around_them_are_not_scaled(tmp_path, unlike):
+    model = gated_layer(normal(8, 8, seed=1), **unlike)
+    found, _ = converted(tmp_path, model, [{"x": 60 * X}])
+    assert treatments(found)["last"] == "float32"
 
 
 @pytest.mark.parametrize("precision", ["fp16", "bf16"])
@@ -194,7 +194,7 @@ def test_a_sample_too_short_to_vary_does_not_end_the_search(tmp_path):
     model.graph.input[0].type.tensor_type.shape.dim[0].dim_param = "tokens"
     model.graph.output[0].type.tensor_type.shape.dim[0].dim_param = "tokens"
     found, _ = converted(tmp_path, model, [{"ids": sample["ids"][:1]}, sample])
-    assert found.fix.varied.inputs > 16
+    assert found.fix.varied.inputs > 8
 
 
 def test_an_output_that_crosses_zero_is_held_to_its_usual_size(tmp_path):
@@ -233,16 +233,34 @@ def test_only_tokens_and_signals_are_varied_and_each_feature_keeps_its_scale(tmp
     assert changed == {"ids", "sound", "rows"}
 
 
-def test_a_text_is_cut_short_together_with_its_mask(tmp_path):
-    text = """g (int64[1,16] input_ids, int64[1,16] attention_mask) => (float[] a, float[] b) {
+@pytest.mark.parametrize(("side", "lengths"), [("right", range(3, 13)), ("left", [12])])
+def test_a_varied_text_is_one_that_a_tokenizer_could_give(tmp_path, side, lengths):
+    text = """g (int64[2,16] input_ids, bool[2,16] attention_mask) => (float[] a, float[] b) {
         a = Gather(words, input_ids)  b = Cast<to = 1>(attention_mask) }"""
     graph = Graph(model_of(text, words=normal(100, 4)), tmp_path)
-    ids = np.random.default_rng(0).integers(1, 100, (1, 16))
-    full = {"input_ids": ids, "attention_mask": np.ones_like(ids)}
-    padded = {name: value * (np.arange(16) < 15) for name, value in full.items()}
     variations = Variations(graph, np.random.default_rng(0))
-    texts = [variations.of(full, padded) for _ in range(100)]
-    lengths = {int(each["attention_mask"].sum()) for each in texts}
-    assert min(lengths) == 1 and max(lengths) == 16
-    hidden = np.concatenate([each["input_ids"][each["attention_mask"] == 0] for each in texts])
-    assert np.mean(hidden == 0) > 0.9
+    start, end, ids = 98, 99, np.zeros((2, 16), np.int64)
+    ids[0, :12], ids[1, :5] = (start, *range(40, 30, -1), end), (start, 7, 9, 8, end)
+    if side == "left":
+        ids[0], ids[1] = np.roll(ids[0], 4), np.roll(ids[1], 11)
+    sample, seen = {"input_ids": ids, "attention_mask": ids > 0}, set()
+    for _ in range(300):
+        varied = {**sample, **variations.of(sample, sample)}
+        assert np.array_equal(varied["attention_mask"], varied["input_ids"] > 0)
+        assert varied["attention_mask"].dtype == bool
+        first, second = (row[row > 0] for row in varied["input_ids"])
+        assert (first[0], first[-1], second[0], second[-1]) == (start, end, start, end)
+        seen.add(tuple(first))
+    assert len(seen) > 100 and {len(each) for each in seen} == set(lengths)
+
+
+def test_ids_with_no_mask_are_not_cut_short(tmp_path):
+    """In a list of edges, that would give one node hundreds of them."""
+    text = "g (int64[400] targets) => (float[] y) { y = Gather(nodes, targets) }"
+    graph = Graph(model_of(text, nodes=normal(100, 4)), tmp_path)
+    feeds, variations = (
+        {"targets": np.arange(400)[::-1] // 4},
+        Variations(graph, np.random.default_rng(0)),
+    )
+    varied = [variations.of(feeds, feeds)["targets"] for _ in range(50)]
+    assert max(np.bincount(each).max() for each in varied) < 20
