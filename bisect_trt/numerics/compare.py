@@ -252,7 +252,7 @@ def _part_by_part(
     if tied:  # Then the next tie may fall in any part.
         relative = max(relative, float((measured / np.maximum(sizes, least)).max()))
     noise = np.maximum(parts.noise(measured), np.maximum(relative * sizes, least))
-    errors = parts.errors(actual)
+    noise, errors = noise * parts.chance(), parts.errors(actual)
     excess = errors / (margin.local * noise)
     if excess.max() > 1:
         part, wrong = parts.worst(excess)

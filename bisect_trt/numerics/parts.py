@@ -59,6 +59,15 @@ class TensorParts:
         lifted = np.minimum(np.concatenate([*usual, []]), SMALL_PART_MARGIN * measured)
         return np.maximum(measured, lifted)
 
+    def chance(self) -> np.ndarray:
+        """How much further each may stray, as one of very many parts with few values in it.
+
+        A Relu can leave one value in each of thousands of channels, and nothing averages out there.
+        """
+        lengths = (self._reference.shape[axis] for axis in self._axes)
+        of_many = [np.full(length, length > _LONGEST_RECORD) for length in lengths]
+        return np.sqrt(1 + np.concatenate([*of_many, []]) * _FEWEST_ELEMENTS / self._counts)
+
     def by_axis(self, numbers: np.ndarray) -> list[np.ndarray]:
         ends = np.cumsum([self._reference.shape[axis] for axis in self._axes], dtype=int)
         return np.split(numbers, ends)[:-1]

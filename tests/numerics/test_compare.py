@@ -63,3 +63,19 @@ def test_the_quick_way_through_fp16_is_numpys():
     values = np.append(values, edges).astype(np.float32)
     expected = convert(values, np.float16).astype(np.float32)
     np.testing.assert_array_equal(through(values, np.dtype(np.float16)), expected)
+
+
+def test_one_of_thousands_of_nearly_dead_channels_may_stray_by_chance_but_not_by_a_fault():
+    """The engine rounds three times as much as the envelope's runs, which is healthy."""
+    rng = np.random.default_rng(0)
+    reference = np.zeros((8192, 25), np.float32)
+    reference[:4096], reference[4096:, 0] = 10, 0.2
+
+    def rounded(size):
+        return np.float32(reference * (1 + size * rng.standard_normal(reference.shape)))
+
+    envelope = summarise(reference, [rounded(1e-3) for _ in range(24)], [])
+    actual = rounded(3e-3)
+    assert compare(reference, actual, 10, envelope).right
+    actual[5000] *= 1.04
+    assert compare(reference, actual, 10, envelope).part.places == (5000,)
