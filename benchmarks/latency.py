@@ -41,7 +41,10 @@ def timed(paths, batch, alone):
         for runner in runners:
             runner.infer(feeds, check_inputs=False)
         with alone:
-            return dict(zip(paths, steady.latencies_of(runners), strict=True))
+            return {
+                how.__name__: dict(zip(paths, steady.latencies_of(runners, how), strict=True))
+                for how in (steady.launched, steady.replayed)
+            }
 
 
 def main():
@@ -57,9 +60,10 @@ def main():
         )
         for name in names
     }
-    for name, latencies in steady.side_by_side(jobs).items():
-        said = ", ".join(f"{path.stem} {latency:.3f}" for path, latency in latencies.items())
-        print(f"{name}, batch {arguments.batch}, ms: {said}")
+    for name, ways in steady.side_by_side(jobs).items():
+        for how, latencies in ways.items():
+            said = ", ".join(f"{path.stem} {latency:.3f}" for path, latency in latencies.items())
+            print(f"{name}, batch {arguments.batch}, {how}, ms: {said}")
 
 
 if __name__ == "__main__":

@@ -7,6 +7,7 @@ It prints what it saw of MODEL, and of each CHANGED model, as JSON.
 
 import argparse
 import contextlib
+import ctypes
 import json
 import multiprocessing
 import os
@@ -54,18 +55,33 @@ def engine_of(model, feeds, batch=0):
     return trt.TrtRunner(trt.engine_from_network(network, config))
 
 
-def latencies_of(runners):
+def launched(runner):
+    return lambda: runner.context.execute_async_v3(runner.stream.ptr)
+
+
+def replayed(runner):
+    """As a CUDA graph, which leaves out the host's time to launch each kernel."""
+    cuda = ctypes.CDLL("libcuda.so.1")
+    stream, graph, ready = ctypes.c_void_p(runner.stream.ptr), ctypes.c_void_p(), ctypes.c_void_p()
+    assert cuda.cuStreamBeginCapture_v2(stream, 0) == 0
+    assert launched(runner)()
+    assert cuda.cuStreamEndCapture(stream, ctypes.byref(graph)) == 0
+    assert cuda.cuGraphInstantiateWithFlags(ctypes.byref(ready), graph, ctypes.c_ulonglong(0)) == 0
+    return lambda: cuda.cuGraphLaunch(ready, stream)
+
+
+def latencies_of(runners, how=launched):
     """The least of forty rounds, in milliseconds, with nothing copied.
 
     The engines take turns in one process. The time to launch a small network's kernels is most of
     its latency, and differs by up to 70% from one process to the next.
     """
-    rounds = [[] for _ in runners]
+    starts, rounds = list(map(how, runners)), [[] for _ in runners]
     for _ in range(40):
-        for runner, times in zip(runners, rounds, strict=True):
+        for runner, start, times in zip(runners, starts, rounds, strict=True):
             began = time.perf_counter()
             for _ in range(10):
-                runner.context.execute_async_v3(runner.stream.ptr)
+                start()
             runner.stream.synchronize()
             times.append(100 * (time.perf_counter() - began))
     return [min(times) for times in rounds]
