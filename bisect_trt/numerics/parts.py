@@ -60,13 +60,16 @@ class TensorParts:
         return np.maximum(measured, lifted)
 
     def chance(self) -> np.ndarray:
-        """How much further each may stray, as one of very many parts with few values in it.
+        """How much further each may stray, as one of very many parts that have few values left.
 
         A Relu can leave one value in each of thousands of channels, and nothing averages out there.
         """
-        lengths = (self._reference.shape[axis] for axis in self._axes)
-        of_many = [np.full(length, length > _LONGEST_RECORD) for length in lengths]
-        return np.sqrt(1 + np.concatenate([*of_many, []]) * _FEWEST_ELEMENTS / self._counts)
+        factors = []
+        for counts in self.by_axis(self._counts):
+            thinning = 1 / counts - len(counts) / self._reference.size  # Zero for a full part.
+            is_one_of_many = len(counts) > _LONGEST_RECORD
+            factors.append(np.sqrt(1 + is_one_of_many * _FEWEST_ELEMENTS * thinning))
+        return np.concatenate([*factors, []])
 
     def by_axis(self, numbers: np.ndarray) -> list[np.ndarray]:
         ends = np.cumsum([self._reference.shape[axis] for axis in self._axes], dtype=int)
